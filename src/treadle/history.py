@@ -1,0 +1,5 @@
+"""The record of a training run."""
+
+
+class History:
+    """The record of a training run."""

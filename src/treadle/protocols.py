@@ -1,0 +1,219 @@
+"""The three ways to extend treadle (task, transform, callback), and what each of them sees."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from treadle.history import History
+
+Direction = Literal["min", "max"]
+
+
+class Stateful:
+    """Something that checkpoints and snapshots carry.
+
+    A state is dicts, lists and tuples of tensors, NumPy arrays, numbers, strings, bytes and
+    `None`. It may share memory with the object: whoever keeps it makes the copy.
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give whatever is needed to go on from here."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a state that `state_dict` gave."""
+
+
+@dataclass
+class Output:
+    """What a task makes of one batch.
+
+    Attributes:
+        loss: A scalar tensor.
+        weight: How many things (samples, tokens, patches) `loss` is a mean over. `None` is the
+            number of samples in the batch.
+        reduction: `"sum"` if `loss` is a sum, which is then never divided.
+        prediction: What metrics and callbacks receive, with `target`.
+        target: The truth to compare `prediction` with.
+        logs: Scalars for the history.
+    """
+
+    loss: Tensor
+    weight: Tensor | float | None = None
+    reduction: Literal["mean", "sum"] = "mean"
+    prediction: Any = None
+    target: Any = None
+    logs: dict[str, Any] = field(default_factory=dict)
+
+
+class Task(Protocol):
+    """What is optimised. It runs inside the step, and never calls `backward`."""
+
+    def __call__(self, model: Any, batch: Any, /) -> Tensor | Output: ...
+
+
+class State(Protocol):
+    """Where training stands. Read-only."""
+
+    @property
+    def step(self) -> int:
+        """Updates done, over all fits."""
+
+    @property
+    def epoch(self) -> int:
+        """Epochs done, over all fits."""
+
+    @property
+    def loss(self) -> float:
+        """The loss of the latest update; NaN before the first."""
+
+    @property
+    def lr(self) -> float:
+        """The rate of the latest update."""
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The latest `train_loss`, `valid_loss`, `valid_<metric>` and so on."""
+
+    @property
+    def stage(self) -> Literal["train", "valid", "evaluate", "predict"] | None:
+        """What is running. `"valid"` is an evaluation that `fit` started."""
+
+    @property
+    def batch(self) -> Any:
+        """The latest batch."""
+
+    @property
+    def output(self) -> Any:
+        """The latest `Output` (in `predict`, the prediction), if a callback has `needs_output`."""
+
+    @property
+    def stop_reason(self) -> str | None:
+        """What was passed to `stop` in the latest fit."""
+
+    @property
+    def error(self) -> BaseException | None:
+        """What is ending the fit, if it is an exception. For `after_fit` to read."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one fit sets out to do. A length is `None` where it is not known beforehand.
+
+    Attributes:
+        first_step: `state.step` when the fit began.
+        first_epoch: `state.epoch` when the fit began.
+        steps: Updates in this fit.
+        epochs: Epochs in this fit, if it goes by epochs.
+        steps_per_epoch: Updates in one pass over the data.
+        monitors: The names that `state.metrics` will hold, each with its better direction.
+    """
+
+    first_step: int
+    first_epoch: int
+    steps: int | None
+    epochs: int | None
+    steps_per_epoch: int | None
+    monitors: Mapping[str, Direction | None]
+
+
+class TrainerView(Protocol):
+    """The trainer, as a callback sees it."""
+
+    @property
+    def model(self) -> nn.Module: ...
+    @property
+    def optimizer(self) -> torch.optim.Optimizer: ...
+    @property
+    def state(self) -> State: ...
+    @property
+    def history(self) -> History: ...
+    @property
+    def plan(self) -> Plan: ...
+
+    def stop(self, reason: str = ...) -> None: ...
+    def end_epoch(self) -> None: ...
+    def skip_step(self) -> None: ...
+    def log(self, name: str, value: Any) -> None: ...
+    def state_dict(self, parts: Collection[str] | None = None) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Callback(Stateful):
+    """Code that runs between steps. Override the events that you need; the others cost nothing.
+
+    Attributes:
+        order: Callbacks run from the lowest order to the highest, then as listed.
+        every: `before_step` and `after_step` come only for every Nth update.
+        needs_output: Whether `trainer.state.output` must be filled in during training.
+    """
+
+    order: int = 0
+    every: int = 1
+    needs_output: bool = False
+
+    def before_fit(self, trainer: TrainerView) -> None:
+        """`trainer.plan` is ready and nothing has been trained. A resume loads states next."""
+
+    def before_epoch(self, trainer: TrainerView) -> None:
+        """A pass over the training data begins."""
+
+    def before_step(self, trainer: TrainerView) -> None:
+        """An update is next; `trainer.skip_step()` drops it."""
+
+    def after_step(self, trainer: TrainerView) -> None:
+        """An update was applied."""
+
+    def on_tick(self, trainer: TrainerView) -> None:
+        """Between updates, at most ten times a second: for whatever goes by the clock."""
+
+    def before_evaluate(self, trainer: TrainerView) -> None:
+        """A validation or `evaluate` begins; `trainer.state.stage` tells which."""
+
+    def after_batch(self, trainer: TrainerView) -> None:
+        """A batch was evaluated or predicted."""
+
+    def after_evaluate(self, trainer: TrainerView) -> None:
+        """A validation or `evaluate` is over, and `trainer.state.metrics` holds its results."""
+
+    def after_epoch(self, trainer: TrainerView) -> None:
+        """A row was added to `history.epochs`: an epoch, or `valid_every` updates, ended."""
+
+    def after_checkpoint(self, trainer: TrainerView) -> None:
+        """A checkpoint was written."""
+
+    def after_fit(self, trainer: TrainerView) -> None:
+        """The fit is over, whatever ended it."""
+
+
+class Transform(Callback):
+    """Tensor code that runs inside the step, and is compiled with it.
+
+    Keep state in tensors that `before_fit` makes, `state_dict` lists, and the hooks and
+    `load_state_dict` change in place. A non-finite step then leaves that state as it was.
+    """
+
+    def on_batch(self, batch: Any, training: bool) -> Any:
+        """Give the batch that the task will see."""
+        return batch
+
+    def on_output(self, output: Output, training: bool) -> Output:
+        """Give the output that will be differentiated and scored."""
+        return output
+
+    def on_gradients(self, gradients: dict[str, Tensor], norm: Tensor) -> dict[str, Tensor]:
+        """Give the gradients to go on with, by parameter name. `norm` is their global norm.
+
+        They are those of the whole update: accumulated and unscaled.
+        """
+        return gradients
+
+    def after_update(self, model: nn.Module) -> None:
+        """Read or change the weights that the optimizer has just written."""
+
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        """Give tensors, by name, that stand in for the model's own outside training."""
+        return {}

@@ -1,0 +1,106 @@
+"""Seeded streams of random draws that leave the caller's generators alone."""
+
+import hashlib
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+def derive_seed(seed: int, *purpose: object) -> int:
+    """Give a 63-bit seed for one purpose, unrelated to the seed for any other.
+
+    >>> derive_seed(0, "shuffle", 1) == derive_seed(0, "shuffle", 2)
+    False
+    """
+    digest = hashlib.blake2b("/".join(map(str, (seed, *purpose))).encode(), digest_size=8)
+    return int.from_bytes(digest.digest()) >> 1
+
+
+class RandomStream:
+    """States of its own for the global generators of torch, NumPy and Python.
+
+    Inside `with stream:` every global draw comes from the stream, which goes on where it left
+    off. Outside, the generators are as the caller left them.
+
+    >>> with RandomStream(1):
+    ...     first = torch.rand(1), np.random.rand(), random.random()
+    >>> with RandomStream(1):
+    ...     first == (torch.rand(1), np.random.rand(), random.random())
+    True
+    """
+
+    def __init__(self, seed: int, device: torch.device = CPU) -> None:
+        self._devices = [CPU] if device.type == "cpu" else [CPU, device]
+        # Whichever states are not in use: the stream's outside `with`, the caller's inside.
+        self._torch = [torch.Generator(d).manual_seed(seed).get_state() for d in self._devices]
+        self._numpy: Any = np.random.MT19937(seed)
+        self._python = random.Random(seed).getstate()
+        self._inside = False
+
+    def __enter__(self) -> None:
+        self.swap()
+
+    def __exit__(self, *error: object) -> None:
+        self.swap()
+
+    def swap(self) -> None:
+        """Enter the stream from outside, or leave it from inside."""
+        waiting, self._torch = self._torch, [_torch_state(device) for device in self._devices]
+        for device, state in zip(self._devices, waiting, strict=True):
+            _set_torch_state(device, state)
+
+        # Five times faster than copying the state, at the price of a buffered normal draw.
+        numpy, self._numpy = self._numpy, np.random.get_bit_generator()
+        np.random.set_bit_generator(numpy)
+
+        python, self._python = self._python, random.getstate()
+        random.setstate(python)
+        self._inside = not self._inside
+
+    def reseed(self, seed: int) -> None:
+        """Start afresh from `seed`. Call it inside the stream; it is cheaper than a new one."""
+        torch.default_generator.manual_seed(seed)
+        for device in self._devices[1:]:
+            _set_torch_state(device, torch.Generator(device).manual_seed(seed).get_state())
+        np.random.seed(divmod(seed, 2**32))
+        random.seed(seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give the stream's position, from inside or outside."""
+        if not self._inside:
+            with self:
+                return self.state_dict()
+        return {
+            "torch": {device.type: _torch_state(device) for device in self._devices},
+            "numpy": np.random.get_state(),
+            "python": random.getstate(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Move the stream to a position that `state_dict` gave."""
+        if not self._inside:
+            with self:
+                return self.load_state_dict(state)
+        for device in self._devices:
+            if device.type in state["torch"]:  # It may come from another kind of device.
+                _set_torch_state(device, state["torch"][device.type])
+        np.random.set_state(state["numpy"])
+        random.setstate(state["python"])
+        return None
+
+
+def _torch_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_torch_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
