@@ -1,5 +1,184 @@
 """The record of a training run."""
 
+import math
+from array import array
+from bisect import bisect_right
+from collections.abc import Mapping
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from treadle.errors import DataError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_STEP_COLUMNS = ("step", "loss", "lr", "grad_norm")
+_EMPTY_EPOCH_COLUMNS = ("epoch", "step", "lr", "train_loss", "seconds")
+_COUNT_COLUMNS = ("epoch", "step", "skipped")
+
 
 class History:
-    """The record of a training run."""
+    """The record of a training run: a row for each update, and a row for each epoch.
+
+    Attributes:
+        rows: The epoch rows as plain dicts. With `valid_every` a row is that many updates.
+        best_step: The step that `mark_best` named, or `None`.
+
+    >>> history = History()
+    >>> history.add_step(1, loss=0.5, lr=0.01, grad_norm=2.0)
+    >>> history.add_step(2, loss=0.25, lr=0.01, grad_norm=1.0, logs={"kl": 0.1})
+    >>> history.steps
+       step  loss    lr  grad_norm   kl
+    0     1  0.50  0.01        2.0  NaN
+    1     2  0.25  0.01        1.0  0.1
+    """
+
+    def __init__(self) -> None:
+        self.rows: list[dict[str, float]] = []
+        self.best_step: int | None = None
+        # Typed arrays take 8 bytes a number, and give the garbage collector nothing to visit.
+        self._step = array("q")
+        self._loss = array("d")
+        self._lr = array("d")
+        self._grad_norm = array("d")
+        # A log's column ends at its latest value; whoever reads or extends it fills the gap.
+        self._logs: dict[str, array[float]] = {}
+
+    def add_step(
+        self,
+        step: int,
+        loss: float,
+        lr: float,
+        grad_norm: float,
+        logs: Mapping[str, float] | None = None,
+    ) -> None:
+        """Record one update. A log named like a built-in column goes under `logged_<name>`."""
+        if logs:
+            for name, value in logs.items():
+                self._log(f"logged_{name}" if name in _STEP_COLUMNS else name).append(value)
+        self._step.append(step)
+        self._loss.append(loss)
+        self._lr.append(lr)
+        self._grad_norm.append(grad_norm)
+
+    def add_epoch(self, row: dict[str, float]) -> None:
+        """Record one epoch. Rows need not all have the same keys."""
+        self.rows.append(dict(row))
+
+    @property
+    def step_count(self) -> int:
+        """The number of updates on record."""
+        return len(self._step)
+
+    def step_columns(self, start: int = 0) -> dict[str, NDArray[Any]]:
+        """Copy the updates from row `start` on, as an array for each column."""
+        for name in self._logs:
+            self._log(name)
+        return {
+            name: np.frombuffer(column[start:], column.typecode)
+            for name, column in self._columns().items()
+        }
+
+    def extend_steps(self, columns: Mapping[str, ArrayLike]) -> None:
+        """Append updates in the form that `step_columns` gives."""
+        arrays = {
+            name: np.asarray(values, np.int64 if name == "step" else np.float64)
+            for name, values in columns.items()
+        }
+        lengths = {name: values.size for name, values in arrays.items()}
+        if not lengths.keys() >= set(_STEP_COLUMNS) or len(set(lengths.values())) > 1:
+            raise DataError(
+                f"A history needs the columns {', '.join(_STEP_COLUMNS)}, all of one length, "
+                f"but got {lengths}. Pass what `step_columns` gave."
+            )
+        for name in arrays:
+            if name not in _STEP_COLUMNS:
+                self._log(name)
+        own = self._columns()
+        for name, values in arrays.items():
+            own[name].frombytes(values.tobytes())
+
+    def mark_best(self, step: int) -> None:
+        """Mark the epoch that ended at `step` in the `best` column of `epochs`."""
+        self.best_step = step
+
+    def truncate(self, step: int) -> None:
+        """Drop everything after `step`."""
+        count = bisect_right(self._step, step)
+        for column in self._columns().values():
+            del column[count:]
+        self._logs = {name: log for name, log in self._logs.items() if not np.isnan(log).all()}
+        self.rows[:] = [row for row in self.rows if row["step"] <= step]
+        if self.best_step is not None and self.best_step > step:
+            self.best_step = None
+
+    @property
+    def steps(self) -> "DataFrame":
+        """A row for each update: `step`, `loss`, `lr`, `grad_norm` and the task's logs."""
+        import pandas as pd
+
+        return pd.DataFrame(self.step_columns(), copy=False)
+
+    @property
+    def epochs(self) -> "DataFrame":
+        """A row for each epoch: `epoch`, `step`, `lr`, losses, metrics and `seconds`."""
+        import pandas as pd
+
+        names = epoch_columns(self.rows) or list(_EMPTY_EPOCH_COLUMNS)
+        frame = pd.DataFrame(self.rows, columns=names, dtype="float64")
+        counts = [name for name in _COUNT_COLUMNS if name in names]
+        frame[counts] = frame[counts].fillna(0).astype("int64")
+        if self.best_step is not None:
+            # An epoch whose updates were all skipped ends at the same step as the one before it.
+            frame["best"] = (frame["step"] == self.best_step) & ~frame["step"].duplicated()
+        return frame
+
+    def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
+        """Draw the losses, each metric and the rate, and save the figure if `path` is given."""
+        from treadle.plots import plot_history
+
+        return plot_history(self.step_columns(), self.rows, self.best_step, path)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give a copy of everything on record."""
+        rows = [dict(row) for row in self.rows]
+        return {"steps": self.step_columns(), "rows": rows, "best_step": self.best_step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replace the record with one that `state_dict` gave."""
+        self.truncate(-1)
+        self.extend_steps(state["steps"])
+        self.rows[:] = [dict(row) for row in state["rows"]]
+        self.best_step = state["best_step"]
+
+    def __repr__(self) -> str:
+        summary = f"History(steps={self.step_count}, rows={len(self.rows)})"
+        if not self.rows:
+            return summary
+        return f"{summary}\n{self.epochs.to_string(index=False, max_rows=20)}"
+
+    def _repr_html_(self) -> str:
+        return self.epochs.to_html(index=False, max_rows=20, escape=True)
+
+    def _columns(self) -> "dict[str, array[Any]]":
+        built_in = (self._step, self._loss, self._lr, self._grad_norm)
+        return {**dict(zip(_STEP_COLUMNS, built_in, strict=True)), **self._logs}
+
+    def _log(self, name: str) -> "array[float]":
+        """Give a log's column, with NaN for the updates that did not have it."""
+        column = self._logs.get(name)
+        if column is None:
+            column = self._logs[name] = array("d")
+        if missing := len(self._step) - len(column):
+            column.extend(array("d", [math.nan]) * missing)
+        return column
+
+
+def epoch_columns(rows: list[dict[str, float]]) -> list[str]:
+    """List the keys of epoch rows in the order of their first appearance, with `seconds` last."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return sorted(names, key=lambda name: name == "seconds")
