@@ -1,0 +1,147 @@
+"""Turn what a user passes as `metrics` into metrics with names."""
+
+import difflib
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from treadle.errors import SettingError
+from treadle.metrics.classification import Confusion, Places, auroc
+from treadle.metrics.objects import ObjectTally
+from treadle.metrics.pieces import WholeSet, align, join
+from treadle.metrics.regression import Errors, Moments, spearman
+from treadle.metrics.sklearn_adapter import (
+    SklearnMetric,
+    from_sklearn,
+    module_of,
+    parameters,
+    unwrap,
+)
+from treadle.metrics.tally import Metric, Rules, Tally
+from treadle.protocols import Direction
+
+_NAMED: dict[str, tuple[type[Tally], Callable[[Any], Any], Direction]] = {
+    "accuracy": (Confusion, Confusion.accuracy, "max"),
+    "precision": (Confusion, Confusion.precision, "max"),
+    "recall": (Confusion, Confusion.recall, "max"),
+    "f1": (Confusion, Confusion.f1, "max"),
+    "auroc": (WholeSet, auroc, "max"),
+    "mae": (Errors, Errors.mae, "min"),
+    "mse": (Errors, Errors.mse, "min"),
+    "rmse": (Errors, Errors.rmse, "min"),
+    "max_error": (Errors, Errors.max_error, "min"),
+    "r2": (Moments, Moments.r2, "max"),
+    "pearson": (Moments, Moments.pearson, "max"),
+    "spearman": (WholeSet, spearman, "max"),
+}
+_PRESETS = {
+    "classification": ("accuracy", "precision", "recall", "f1"),
+    "regression": ("mae", "mse", "rmse", "r2"),
+}
+_TOP_K = re.compile(r"top_?([1-9]\d*)(_accuracy)?")
+
+
+def choose(metrics: Any, rules: Rules) -> dict[str, Metric]:
+    """Build the metrics, by name. Those that need the same tally share it."""
+    tallies: dict[type[Tally], Tally] = {}
+
+    def shared(kind: type[Tally]) -> Tally:
+        return tallies.setdefault(kind, kind(rules))
+
+    chosen: dict[str, Metric] = {}
+    for name, choice in _flatten(metrics):
+        if not isinstance(name, str) or name in ("", "loss"):
+            raise SettingError(
+                f"A metric cannot be named {name!r}. Name it with a dict: metrics={{'score': ...}}."
+            )
+        if name in chosen:
+            raise SettingError(
+                f"Two metrics are named {name!r}. Drop one, or name them with a dict: "
+                "metrics={'first': ..., 'second': ...}."
+            )
+        chosen[name] = _build(choice, rules, shared)
+    return chosen
+
+
+def _flatten(metrics: Any) -> Iterator[tuple[str, Any]]:
+    """Give each single metric with its name."""
+    if _is_torchmetrics(metrics, "MetricCollection"):
+        for key, metric in metrics.items():
+            yield key.replace(type(metric).__name__, _name(metric)), metric
+    elif isinstance(metrics, Mapping):
+        for key, choice in metrics.items():
+            inner = list(_flatten([choice]))
+            for name, metric in inner:
+                yield (key if len(inner) == 1 else f"{key}_{name}"), metric
+    elif isinstance(metrics, str) and metrics in _PRESETS:
+        yield from ((name, name) for name in _PRESETS[metrics])
+    elif isinstance(metrics, str) or callable(metrics) or not isinstance(metrics, Iterable):
+        yield _name(metrics), metrics
+    else:
+        # A set's order changes from one process to the next, and would move the columns.
+        choices = sorted(metrics, key=_name) if isinstance(metrics, set) else list(metrics)
+        listed = {choice for choice in choices if isinstance(choice, str)}
+        for choice in choices:
+            preset = isinstance(choice, str) and choice in _PRESETS
+            yield from (pair for pair in _flatten(choice) if not (preset and pair[0] in listed))
+
+
+def _name(choice: Any) -> str:
+    if isinstance(choice, str):
+        return choice
+    if isinstance(choice, SklearnMetric):
+        return choice.name
+    inner = unwrap(choice)
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(inner).__name__)
+    return getattr(choice, "__name__", None) or getattr(inner, "__name__", words.lower())
+
+
+def _is_torchmetrics(value: Any, kind: str) -> bool:
+    # Whoever holds such an object has imported the package; nobody else should wait for that.
+    package = sys.modules.get("torchmetrics")
+    return package is not None and isinstance(value, getattr(package, kind))
+
+
+def _build(choice: Any, rules: Rules, shared: Callable[[type[Tally]], Tally]) -> Metric:
+    if isinstance(choice, str):
+        if top := _TOP_K.fullmatch(choice):
+            return Metric(shared(Places), partial(Places.top, k=int(top[1])), "max")
+        if choice not in _NAMED:
+            raise _unknown(choice)
+        kind, value, direction = _NAMED[choice]
+        return Metric(shared(kind), value, direction)
+    if isinstance(choice, type):
+        raise SettingError(
+            f"metrics holds the class {choice.__name__}. Pass an instance: {choice.__name__}(...)."
+        )
+    if not callable(choice):
+        raise SettingError(
+            f"metrics holds {choice!r}. Pass names, torchmetrics objects, "
+            "or functions (prediction, target)."
+        )
+    if module_of(choice).startswith("sklearn."):
+        choice = from_sklearn(choice)
+    if isinstance(choice, SklearnMetric):
+        return Metric(shared(WholeSet), choice.value, choice.direction)
+    higher = getattr(choice, "higher_is_better", None)
+    better: Direction | None = None if higher is None else "max" if higher else "min"
+    if _is_torchmetrics(choice, "Metric"):
+        return Metric(ObjectTally(rules, choice), ObjectTally.value, better)
+    return Metric(shared(WholeSet), partial(_call, choice), better)
+
+
+def _call(function: Callable[[Any, Any], Any], whole: WholeSet) -> Any:
+    # Each function gets a copy of its own, which it is free to change.
+    prediction, target = align(*(join(parts) for parts in zip(*whole.pieces, strict=True)))
+    if list(parameters(function))[:1] == ["y_true"]:
+        return function(target, prediction)
+    return function(prediction, target)
+
+
+def _unknown(name: str) -> SettingError:
+    known = [*_NAMED, "top5", *_PRESETS]
+    near = difflib.get_close_matches(name.lower(), known, cutoff=0.5)
+    hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+    return SettingError(f"There is no metric {name!r}.{hint} The names are: {', '.join(known)}.")

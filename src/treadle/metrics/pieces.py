@@ -1,0 +1,138 @@
+"""Join batches into larger pieces, and keep them for the metrics that need the whole set."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.errors import DataError
+from treadle.metrics.tally import Piece, Tally
+from treadle.nested import leaves, map_leaves
+
+
+class WholeSet(Tally):
+    """Every prediction and target, on the CPU."""
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return self.state.setdefault("pieces", [])
+
+    def add(self, prediction: Any, target: Any) -> None:
+        self.pieces.append(map_leaves(Tensor.cpu, (prediction, target)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pieces": plain(self.pieces)}
+
+
+def merge_alike(batches: Sequence[Piece]) -> list[Piece]:
+    """Join each run of tensor batches that differ only in their number of samples."""
+    pieces: list[Piece] = []
+    for form, group in groupby(batches, _form):
+        run = list(group)
+        if form is None or len(run) == 1:
+            pieces += run
+        else:
+            predictions, targets = zip(*run, strict=True)
+            pieces.append((_concatenate(predictions), _concatenate(targets)))
+    return pieces
+
+
+def _form(batch: Piece) -> object:
+    prediction, target = batch
+    if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
+        return None
+    first, second = prediction.shape, target.shape
+    if not first or first[:1] != second[:1]:
+        return None
+    return first[1:], second[1:], prediction.dtype, target.dtype
+
+
+def _concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    # Batches that came from a checkpoint may be on another device than the latest.
+    device = tensors[-1].device
+    if tensors[0].device != device:
+        tensors = [tensor.to(device) for tensor in tensors]
+    return torch.cat(list(tensors))
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Join one value from each batch into a new one, in the structure of the last.
+
+    Axes whose length varies between the batches are folded into the first.
+
+    >>> join([{"scores": torch.ones(2, 5, 3)}, {"scores": torch.ones(1, 4, 3)}])["scores"].shape
+    torch.Size([14, 3])
+    """
+    last = parts[-1]
+    if isinstance(last, Tensor):
+        return _join_tensors(parts)
+    if dataclasses.is_dataclass(last) and not isinstance(last, type):
+        return dataclasses.replace(last, **join([_fields(part) for part in parts]))
+    if isinstance(last, Mapping):
+        return {key: join([part[key] for part in parts]) for key in last}
+    if not isinstance(last, (tuple, list)):
+        return None if last is None else list(parts)
+    if not leaves(last):  # Such as a string for each sample.
+        return [item for part in parts for item in part]
+    if len(lengths := {len(part) for part in parts}) > 1:
+        raise DataError(
+            f"Batches hold lists of {min(lengths)} and of {max(lengths)} items, which cannot be "
+            "joined for a metric function. Stack them into a tensor, or use a torchmetrics object."
+        )
+    items = [join(column) for column in zip(*parts, strict=True)]
+    return type(last)(*items) if hasattr(last, "_fields") else type(last)(items)
+
+
+def _join_tensors(parts: Sequence[Tensor]) -> Tensor:
+    # A model that squeezes its output drops the first axis of a batch of one sample.
+    rank = max(1, *(part.ndim for part in parts))
+    parts = [part if part.ndim == rank else part[(None,) * (rank - part.ndim)] for part in parts]
+    if varying := [axis for axis in range(1, rank) if len({p.shape[axis] for p in parts}) > 1]:
+        front = list(range(1, len(varying) + 1))
+        parts = [part.movedim(varying, front).flatten(0, len(varying)) for part in parts]
+    return widen(torch.cat(list(parts)))
+
+
+def _fields(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value):
+        return value
+    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+
+
+def plain(value: Any) -> Any:
+    """Turn dataclasses and named tuples into the dicts and tuples that a checkpoint can hold."""
+    value = _fields(value)
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return (list if isinstance(value, list) else tuple)(plain(item) for item in value)
+    return value
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Make half precision float32."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def double(tensor: Tensor) -> Tensor:
+    """Give `tensor` in float64, which Apple's GPUs lack, and in one layout, as sums go by it."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double().contiguous()
+
+
+def same_but_for_ones(prediction: Tensor, target: Tensor) -> bool:
+    """Whether the shapes are equal once axes of length one are left out."""
+    return prediction.squeeze().shape == target.squeeze().shape and (
+        prediction.ndim != target.ndim or prediction.shape[:1] == target.shape[:1]
+    )
+
+
+def align(prediction: Any, target: Any) -> Piece:
+    """Give `(N, 1)` against `(N,)`, and the like, the shorter shape, lest they broadcast."""
+    tensors = isinstance(prediction, Tensor) and isinstance(target, Tensor)
+    if not tensors or not same_but_for_ones(prediction, target):
+        return prediction, target
+    shape = min(prediction.shape, target.shape, key=len) or (1,)
+    return prediction.reshape(shape), target.reshape(shape)

@@ -1,0 +1,150 @@
+"""Use scikit-learn's metrics, which take NumPy arrays and the truth first."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from treadle.errors import DataError, SettingError
+from treadle.metrics.pieces import WholeSet, same_but_for_ones
+from treadle.metrics.readings import YesOrNo, probabilities, read_whole
+from treadle.metrics.regression import whole_columns
+from treadle.metrics.tally import Rules, require_tensors
+from treadle.protocols import Direction
+
+Input = Literal["auto", "classes", "probabilities", "values"]
+
+
+@dataclass
+class SklearnMetric:
+    """A function `(y_true, y_pred)` of arrays, as a metric. `from_sklearn` makes it."""
+
+    function: Callable[..., Any]
+    name: str
+    input: Input
+    direction: Direction | None
+
+    def __call__(self, prediction: Tensor, target: Tensor) -> Any:
+        """Score one whole set."""
+        whole = WholeSet(Rules())
+        whole.add(prediction.detach(), target.detach())
+        return self.value(whole)
+
+    def value(self, whole: WholeSet) -> Any:
+        """Score the pieces that a `MetricSet` kept."""
+        kind = _input_by_data(whole) if self.input == "auto" else self.input
+        options = {}
+        if kind == "values":
+            given, truth = whole_columns(whole)
+            invalid = not given.isfinite().all()
+        else:
+            reading = read_whole(whole.pieces, whole.rules)
+            truth, invalid = reading.truth.long(), bool(reading.scores.isnan().any())
+            if kind == "classes":
+                given = reading.predicted.long()
+            else:
+                given = probabilities(reading, whole.rules)
+                if truth.shape[1:] in [(), (1,)] and _lacks(self.function, "labels"):
+                    # The function cannot tell the columns' classes if the set lacks one.
+                    options["labels"] = list(range(max(2, given.shape[1])))
+            if isinstance(reading, YesOrNo):
+                complete = (truth >= 0).all(1)
+                given, truth = given[complete], truth[complete]
+            elif given.shape[1:] == (2,):
+                given = given[:, 1]
+        if invalid or not len(truth):
+            return math.nan
+        try:
+            return self.function(truth.squeeze(-1).numpy(), given.squeeze(-1).numpy(), **options)
+        except ValueError as error:
+            raise DataError(
+                f"The metric {self.name!r} refused the predictions, given as {kind}: {error} "
+                "`from_sklearn` takes the function's keyword arguments, and `input`."
+            ) from error
+
+
+def from_sklearn(
+    function: Callable[..., Any], *, name: str | None = None, input: Input = "auto", **kwargs: Any
+) -> SklearnMetric:
+    """Make a metric of a function in scikit-learn's style: `(y_true, y_pred)` of NumPy arrays.
+
+    Higher is better if its name ends in `_score`, and lower if in `_error` or `_loss`.
+
+    Args:
+        function: The function.
+        name: The name in the history; by default the function's.
+        input: What the function receives as its second argument: the predicted `"classes"`,
+            `"probabilities"` (the positive class's if there are two), or the model's `"values"`.
+            `"auto"` goes by the function, and failing that by the loss and the data.
+        kwargs: Passed on to the function.
+
+    >>> from sklearn.metrics import fbeta_score
+    >>> f2 = from_sklearn(fbeta_score, name="f2", beta=2)
+    >>> round(f2(torch.tensor([3.0, -1.0, -2.0]), torch.tensor([1, 1, 0])), 3)
+    0.556
+    """
+    if not callable(function) or hasattr(function, "_score_func"):
+        raise SettingError(
+            f"from_sklearn needs a function (y_true, y_pred), but got {function!r}. "
+            "Pass a function such as sklearn.metrics.f1_score, not a name or a scorer."
+        )
+    if input not in get_args(Input):
+        raise SettingError(f"input is {input!r}. Choose from {list(get_args(Input))}.")
+    own_name = getattr(unwrap(function), "__name__", type(function).__name__)
+    direction: Direction | None = None
+    if own_name.endswith(("_score", "_corrcoef")):
+        direction = "max"
+    elif own_name.endswith(("_error", "_loss", "_deviance")):
+        direction = "min"
+    if input == "auto":
+        input = _input_by_function(function)
+    return SklearnMetric(partial(function, **kwargs), name or own_name, input, direction)
+
+
+def unwrap(function: Any) -> Any:
+    """Give the function inside any partials."""
+    return unwrap(function.func) if isinstance(function, partial) else function
+
+
+def module_of(function: Any) -> str:
+    """Name the module that a function, or the one inside a partial, comes from."""
+    return getattr(unwrap(function), "__module__", None) or ""
+
+
+def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Give a function's parameters; none for a built-in that does not tell."""
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:
+        return {}
+
+
+def _lacks(function: Callable[..., Any], name: str) -> bool:
+    """Whether `function` has an optional argument `name` that was not given."""
+    parameter = parameters(function).get(name)
+    return parameter is not None and parameter.default is None
+
+
+def _input_by_function(function: Callable[..., Any]) -> Input:
+    second, module = "".join(list(parameters(function))[1:2]), module_of(function)
+    # Some releases call the probabilities of the log losses `y_pred`.
+    log_loss = "log_loss" in getattr(unwrap(function), "__name__", "")
+    if "prob" in second or "score" in second or log_loss:
+        return "probabilities"
+    if not module.startswith("sklearn."):
+        return "auto"
+    return "values" if "regression" in module or "decision" in second else "classes"
+
+
+def _input_by_data(whole: WholeSet) -> Input:
+    prediction, target = whole.pieces[0]
+    require_tensors(prediction, target)
+    if whole.rules.scores or not same_but_for_ones(prediction, target):
+        return "classes"
+    binary = all(torch.equal(truth, truth.bool().to(truth.dtype)) for _, truth in whole.pieces)
+    return "classes" if binary and not target.is_floating_point() else "values"

@@ -1,0 +1,65 @@
+"""What all metrics are made of: a tally that takes pieces of the set, and a way to read it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+from treadle.errors import DataError
+from treadle.nested import map_leaves
+from treadle.protocols import Direction, Stateful
+
+Piece = tuple[Any, Any]  # A prediction and its target, for one batch or for several joined.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the loss tells about predictions and targets. The default index is torch's."""
+
+    scores: Literal["logits", "probabilities"] | None = None
+    ignore_index: int = -100
+
+
+class Tally(Stateful):
+    """What one or more metrics remember of the pieces seen so far.
+
+    The tensors in `state` are on the CPU, and are replaced rather than changed in place.
+    """
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.state: dict[str, Any] = {}
+
+    def add(self, prediction: Any, target: Any) -> None:
+        """Take one more piece into account."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        self.state = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state = map_leaves(lambda tensor: tensor.to("cpu", copy=True), state)
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One number, which `value` works out from `tally`. Metrics may share a tally."""
+
+    tally: Tally
+    value: Callable[[Any], Any]
+    direction: Direction | None
+
+
+def require_tensors(prediction: Any, target: Any) -> None:
+    """Refuse the structures that only a user's own metric can make sense of."""
+    if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
+        raise DataError(
+            "Named and scikit-learn metrics compare one tensor with another, but the prediction "
+            f"is a {type(prediction).__name__} and the target a {type(target).__name__}. Set "
+            "`prediction` and `target` in the task's `Output`, or pass a function "
+            "`(prediction, target)` that picks out what to compare."
+        )
