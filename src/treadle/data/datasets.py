@@ -1,0 +1,188 @@
+"""Batches that treadle makes from a Dataset's samples."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from treadle.data.arrays import from_numpy, is_numbers
+from treadle.data.source import Order, Settings
+from treadle.data.streams import StreamSource, draw_inside
+from treadle.data.tables import NUMERIC_KINDS
+from treadle.errors import DataError, SettingError
+from treadle.nested import leaves
+from treadle.randomness import RandomStream, derive_seed
+
+DEFAULT_BATCH_SIZE = 64
+ARRAYS = (Tensor, np.ndarray)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """A Dataset with options for batching it. The batch size and shuffling come from `fit`.
+
+    Attributes:
+        dataset: A map-style or iterable Dataset, or a list of samples.
+        collate: Makes a batch of a list of samples. By default they are stacked.
+        workers: Processes that load batches; 0 loads them in this one.
+        batch_sampler: Yields each batch's indices, in place of the batch size and shuffling.
+
+    >>> from torch.nn.utils.rnn import pad_sequence
+    >>> texts = [torch.ones(length) for length in (2, 5, 3)]
+    >>> train = Batches(texts, collate=lambda samples: pad_sequence(samples, batch_first=True))
+    """
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any] | None = None
+    workers: int = 0
+    batch_sampler: Iterable[Sequence[Any]] | None = None
+
+    def __post_init__(self) -> None:
+        if not (is_map_style(self.dataset) or isinstance(self.dataset, IterableDataset)):
+            raise DataError(
+                f"td.Batches needs a Dataset, but got a {type(self.dataset).__name__}. Pass an "
+                "IterableDataset, or an object with __len__ and __getitem__."
+            )
+        if type(self.workers) is not int or self.workers < 0:
+            raise SettingError(f"workers={self.workers!r} must be a whole number, 0 or more.")
+        if self.collate is not None and not callable(self.collate):
+            raise SettingError(f"collate={self.collate!r} must be a function of a list of samples.")
+        if self.batch_sampler is not None and isinstance(self.dataset, IterableDataset):
+            raise SettingError("An IterableDataset has no indices to sample. Drop batch_sampler.")
+
+
+class DatasetSource(StreamSource):
+    """A map-style Dataset. Each batch has a seed of its own, so any can be made at any time."""
+
+    kind = "Dataset"
+
+    def __init__(self, data: Batches, settings: Settings) -> None:
+        self._order = Order(len(data.dataset), settings)
+        super().__init__(data, settings)
+        if data.batch_sampler is None:
+            self.samples, self.shuffled = self._order.rows, settings.shuffle
+
+    def fingerprint(self) -> dict[str, Any]:
+        if self._data.batch_sampler is None:
+            return {"kind": self.kind, **self._order.fingerprint()}
+        return {**super().fingerprint(), "rows": self._order.rows}
+
+    def _count_batches(self) -> int | None:
+        sampler = self._data.batch_sampler
+        if sampler is None:
+            return self._order.batches
+        return len(sampler) if isinstance(sampler, Sized) else None
+
+    def _latest_digest(self) -> None:
+        return None  # Nothing is replayed, so there is nothing to compare.
+
+    def _open(self, epoch: int, start: int) -> Iterator[Any]:
+        self._begin(epoch)
+        jobs = (
+            (derive_seed(self._settings.seed, "batch", epoch, number), indices)
+            for number, indices in enumerate(self._indices(epoch, start), start)
+        )
+        if not self._data.workers:
+            return map(_BatchMaker(self._data, self._random).__getitem__, jobs)
+        # A worker must not touch the accelerator's generator.
+        maker = _BatchMaker(self._data, RandomStream(0))
+        workers = self._data.workers
+        return iter(DataLoader(maker, None, sampler=jobs, num_workers=workers, collate_fn=_as_is))
+
+    def _indices(self, epoch: int, start: int) -> Iterator[Sequence[Any]]:
+        if self._data.batch_sampler is not None:
+            random = RandomStream(derive_seed(self._settings.seed, "sampler", epoch))
+            return islice(draw_inside(random, self._data.batch_sampler), start, None)
+        order, rows = self._order, self._order.of_epoch(epoch)
+        return (
+            rows[order.edge(number) : order.edge(number + 1)].tolist()
+            for number in range(start, order.batches)
+        )
+
+
+class SampleStreamSource(StreamSource):
+    """An `IterableDataset`, whose samples are batched in the order that they come."""
+
+    kind = "IterableDataset"
+
+    def fingerprint(self) -> dict[str, Any]:
+        size, workers = self._settings.batch_size, self._data.workers
+        return {"kind": self.kind, "batch size": size, "workers": workers}
+
+    def _iterate(self) -> Iterator[Any]:
+        data, size = self._data, self._settings.batch_size
+        samples: Iterator[Any]
+        if data.workers:
+            parcel = size or DEFAULT_BATCH_SIZE
+            loader = DataLoader(data.dataset, parcel, num_workers=data.workers, collate_fn=list)
+            samples = chain.from_iterable(loader)
+        else:
+            samples = iter(data.dataset)
+
+        # Two samples of look-ahead tell whether exactly one would be left for the last batch.
+        ahead = 2 if self._settings.training and size != 1 else 0
+        held: list[Any] = []
+        while held := held + list(islice(samples, size and size + ahead - len(held))):
+            count = size if size and len(held) == size + ahead else len(held)
+            yield (data.collate or stack_samples)(held[:count])
+            held = held[count:]
+
+
+class _BatchMaker(Dataset[Any]):
+    """Makes the batch for a seed and indices, in this process or in a worker."""
+
+    def __init__(self, data: Batches, random: RandomStream) -> None:
+        self.dataset = data.dataset
+        self._collate = data.collate or stack_samples
+        self._random = random
+
+    def __getitem__(self, job: tuple[int, Sequence[Any]]) -> Any:
+        seed, indices = job
+        self._random.reseed(seed)
+        if fetch := getattr(self.dataset, "__getitems__", None):
+            return self._collate(fetch(indices))
+        return self._collate([self.dataset[index] for index in indices])
+
+
+def is_map_style(data: Any) -> bool:
+    """Tell whether samples can be asked of `data` by number."""
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    return indexed and not isinstance(data, (IterableDataset, str, bytes))
+
+
+def stack_samples(samples: Sequence[Any]) -> Any:
+    """Stack samples into a batch of the same structure. What is not numeric stays a list.
+
+    Unlike torch's default, it keeps tuples as tuples and takes a list of numbers as one row.
+
+    >>> stack_samples([([1, 2], "a"), ([3, 4], "b")])
+    (tensor([[1, 2],
+            [3, 4]]), ['a', 'b'])
+    """
+    first = samples[0]
+    if isinstance(first, Mapping):
+        return {key: stack_samples([sample[key] for sample in samples]) for key in first}
+    try:
+        if isinstance(first, Tensor):
+            return default_collate(list(samples))  # In a worker, straight into shared memory.
+        if hasattr(first, "__array__") or (is_numbers(first) and not leaves(first)):
+            array = np.asarray(samples)
+            return from_numpy(array) if array.dtype.kind in NUMERIC_KINDS else list(samples)
+        if not isinstance(first, tuple) and not (isinstance(first, list) and leaves(first, ARRAYS)):
+            return list(samples)
+        fields = list(zip(*samples, strict=True))
+    except (RuntimeError, ValueError) as error:
+        raise DataError(
+            f"The samples of a batch cannot be stacked: {error}. Give them one shape, or pass "
+            "td.Batches(dataset, collate=...) with a function that pads them."
+        ) from error
+    items = map(stack_samples, fields)
+    return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+
+
+def _as_is(batch: Any) -> Any:
+    return batch

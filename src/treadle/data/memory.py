@@ -1,0 +1,162 @@
+"""Batches of arrays, tensors and DataFrames, gathered by index."""
+
+import hashlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from itertools import islice, repeat, starmap
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+
+from treadle.data.arrays import Reader, RowView, open_reader, pandas_types
+from treadle.data.convert import place
+from treadle.data.source import Order, Settings, Source
+from treadle.data.tables import check_row_labels
+from treadle.errors import DataError
+from treadle.nested import leaves, map_leaves
+
+# One gather serves several batches, which shares out its cost, yet stays in the CPU's cache.
+GATHER_VALUES = 2**16
+CHUNK_VALUES = 2**21
+LIGHT_WIDTH = 64
+HASHED_VALUES = 2**23
+
+
+class MemorySource(Source):
+    """Arrays with a row for each sample, alone or in tuples and dicts."""
+
+    in_memory = True
+
+    def __init__(self, data: Any, settings: Settings) -> None:
+        self._settings = settings
+        self._structure = map_arrays(open_reader, data, settings.name)
+        self._readers: list[Reader] = leaves(self._structure, Reader)
+        self._order = Order(count_rows(data, settings.name), settings)
+        self.samples, self.batches = self._order.rows, self._order.batches
+        self.shuffled = settings.shuffle
+        frames = [table for table in leaves(data, pandas_types()) if table.ndim == 2]
+        self.columns = tuple(tuple(map(str, frame.columns.tolist())) for frame in frames)
+
+    def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
+        order, rows = self._order, self._order.of_epoch(epoch)
+        group = _rows_within(GATHER_VALUES // order.size, self._readers)
+        # Groups begin at the same batches whatever `start` is: a batch's alignment in memory can
+        # change how a matrix product rounds.
+        for first in range(start - start % group, order.batches, group):
+            end = min(first + group, order.batches)
+            index = rows[order.edge(first) : order.edge(end)]
+            sizes = [order.size] * (end - first - 1) + [order.edge(end) - order.edge(end - 1)]
+            batches = self._gather(index, sizes)
+            yield from islice(batches, start - first, None) if start > first else batches
+
+    def _gather(self, index: Tensor, sizes: list[int]) -> Iterable[Any]:
+        def cut(reader: Reader) -> Iterable[Tensor]:
+            # Unlike views, these pieces do not share a version counter, so changing one in place
+            # does not spoil another's backward pass.
+            return place(reader.take(index), self._settings).unsafe_split_with_sizes(sizes)
+
+        return _zip_structure(self._structure, cut)
+
+    def chunks(self, light: bool = True) -> Iterator[Any]:
+        items = self._structure
+        items = list(items.values()) if isinstance(items, dict) else items
+        last = leaves(items if isinstance(items, Reader) else items[-1], Reader)
+        wanted = [
+            reader
+            for reader in self._readers
+            if not light or reader.width <= LIGHT_WIDTH or reader in last
+        ]
+
+        def read(index: Tensor) -> Any:
+            return map_leaves(
+                lambda reader: (
+                    place(reader.take(index), self._settings) if reader in wanted else None
+                ),
+                self._structure,
+                Reader,
+            )
+
+        rows = torch.arange(self._order.rows, device="cpu")
+        return map(read, rows.split(_rows_within(CHUNK_VALUES, wanted)))
+
+    def fingerprint(self) -> dict[str, Any]:
+        description = {"kind": "arrays", **self._order.fingerprint()}
+        if self.columns:
+            description["columns"] = [list(names) for names in self.columns]
+        for reader in self._readers:
+            content = hashlib.sha256()
+            count = min(self._order.rows, _rows_within(HASHED_VALUES, [reader]))
+            spread = torch.arange(count, device="cpu") * (self._order.rows - 1) // max(count - 1, 1)
+            for index in spread.split(_rows_within(CHUNK_VALUES, [reader])):
+                values = reader.take(index)
+                content.update(tensor_bytes(values))
+            description[f"shape of {reader.name}"] = list(reader.shape)
+            description[f"type of {reader.name}"] = str(values.dtype).removeprefix("torch.")
+            description[f"content of {reader.name}"] = content.hexdigest()[:16]
+        return description
+
+
+def tensor_bytes(tensor: Tensor) -> bytes:
+    """Give the values of a tensor of any type and layout, to be hashed."""
+    dense = tensor.detach().cpu().to_dense()
+    flat = dense.clone(memory_format=torch.contiguous_format).view(-1)
+    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+
+
+def map_arrays(function: Callable[[Any, str], Any], data: Any, name: str) -> Any:
+    """Rebuild the tuples and dicts of `data` around `function(array, its name)`."""
+    if isinstance(data, (tuple, Mapping)) and not data:
+        raise DataError(f"`{name}` is an empty {type(data).__name__}. Put arrays in it.")
+    if isinstance(data, Mapping):
+        return {key: map_arrays(function, item, f"{name}[{key!r}]") for key, item in data.items()}
+    if isinstance(data, tuple):
+        items = [map_arrays(function, item, f"{name}[{at}]") for at, item in enumerate(data)]
+        return type(data)(*items) if hasattr(data, "_fields") else tuple(items)
+    return function(data, name)
+
+
+def count_rows(data: Any, name: str) -> int:
+    """Count the rows of in-memory data, checking that its arrays pair up."""
+    arrays: dict[str, Any] = {}
+    map_arrays(lambda array, path: arrays.setdefault(path, array), data, name)
+    lengths = {path: _length(array, path) for path, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"`{path}` has {length}" for path, length in lengths.items())
+        raise DataError(
+            f"The arrays in `{name}` have different lengths: {found}. Each needs one row for "
+            "each sample, along its first axis."
+        )
+    check_row_labels([item for item in arrays.items() if isinstance(item[1], pandas_types())])
+    return next(iter(lengths.values()))
+
+
+def tensors_of(dataset: Any) -> tuple[Any, ...] | None:
+    """Give the arrays behind a plain `TensorDataset` or a `Subset` of one, else `None`."""
+    # A subclass may do anything in `__getitem__`.
+    if type(dataset) is TensorDataset:
+        return tuple(dataset.tensors)
+    if type(dataset) is Subset and (tensors := tensors_of(dataset.dataset)):
+        return tuple(RowView(tensor, dataset.indices) for tensor in tensors)
+    return None
+
+
+def _length(array: Any, name: str) -> int:
+    if isinstance(array, (list, range)):
+        return len(array)
+    return (getattr(array, "shape", None) or open_reader(array, name).shape)[0]
+
+
+def _rows_within(values: int, readers: list[Reader]) -> int:
+    return max(1, values // max(1, sum(reader.width for reader in readers)))
+
+
+def _zip_structure(structure: Any, cut: Callable[[Reader], Iterable[Tensor]]) -> Iterable[Any]:
+    """Give batches in the shape of `structure`, with no Python code run for each batch."""
+    if isinstance(structure, Reader):
+        return cut(structure)
+    items = structure.values() if isinstance(structure, dict) else structure
+    rows = zip(*[_zip_structure(item, cut) for item in items], strict=True)
+    if isinstance(structure, dict):
+        return map(dict, map(zip, repeat(tuple(structure)), rows))
+    return rows if type(structure) is tuple else starmap(type(structure), rows)

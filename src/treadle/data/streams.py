@@ -1,0 +1,246 @@
+"""Batches that user code makes: run under a seed of their own, and replayed to resume."""
+
+import hashlib
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Sized
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.data.arrays import from_numpy
+from treadle.data.convert import convert_batch
+from treadle.data.memory import tensor_bytes
+from treadle.data.source import Settings, Source
+from treadle.data.tables import NUMERIC_KINDS
+from treadle.errors import DataError, TreadleWarning
+from treadle.nested import leaves
+from treadle.randomness import RandomStream, derive_seed
+
+
+class StreamSource(Source):
+    """Any re-iterable of batches. To start in mid-epoch, it replays the batches before."""
+
+    kind = "iterable"
+
+    def __init__(self, data: Any, settings: Settings) -> None:
+        self._data = data
+        self._settings = settings
+        self._random = RandomStream(derive_seed(settings.seed, "data"), settings.device)
+        self._parts = _parts_of(data)
+        owned = (getattr(part, "generator", None) for part in self._parts)
+        self._generators = [each for each in owned if isinstance(each, torch.Generator)]
+        self.batches = self._count_batches()
+
+        self._epoch: int | None = None
+        self._taken = 0
+        self._finished = False
+        self._generators_at_start: list[Tensor] = []
+        # The latest batch as it was made; after a load, only its digest.
+        self._latest: Any = None
+        self._digest: str | None = None
+        self._resuming = False
+
+    def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
+        if self._resuming and (doubt := self._doubt()):
+            self._warn_inexact(doubt)
+        if epoch == self._epoch and self._finished and start == self._taken > 0:
+            return
+        with self._random:
+            iterator = self._open(epoch, start)
+        self._epoch, self._taken, self._finished, self._resuming = epoch, start, False, False
+
+        upcoming = self._pull(iterator)
+        if not upcoming and start == 0:
+            raise DataError(self._describe_empty(epoch))
+        while upcoming:
+            self._latest, self._digest = upcoming[0], None
+            batch = self._convert(self._latest)
+            self._taken += 1
+            # Samplers draw once more as they end. Ending them now makes the next epoch the same
+            # whether or not the caller asks for a batch after the last.
+            if self._taken == self.batches:
+                upcoming = self._pull(iterator)
+                yield batch
+            else:
+                yield batch
+                upcoming = self._pull(iterator)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"kind": self.kind, "batches": self.batches, "rows": self.samples}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self._epoch,
+            "taken": self._taken,
+            "finished": self._finished,
+            "generators": self._generator_states(),
+            "generators_at_start": self._generators_at_start,
+            "digest": self._latest_digest(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state:  # From in-memory data, which the user chose to replace.
+            return
+        self._epoch, self._taken = state["epoch"], state["taken"]
+        self._finished = state["finished"]
+        self._generators_at_start = state["generators_at_start"]
+        self._set_generators(state["generators"])
+        self._latest, self._digest = None, state["digest"]
+        self._resuming = self._epoch is not None
+
+    def _count_batches(self) -> int | None:
+        return len(self._data) if isinstance(self._data, Sized) else None
+
+    def _iterate(self) -> Iterator[Any]:
+        return iter(self._data)
+
+    def _convert(self, batch: Any) -> Any:
+        return convert_batch(batch, self._settings)
+
+    def _doubt(self) -> str | None:
+        """Give a reason, known beforehand, why a resume may not be exact."""
+        return None
+
+    def _open(self, epoch: int, start: int) -> Iterator[Any]:
+        """Give the batches of `epoch` from `start` on. It runs inside the random stream."""
+        self._begin(epoch)
+        return self._replay(self._iterate(), start, epoch == self._epoch and start == self._taken)
+
+    def _begin(self, epoch: int) -> None:
+        """Put everything that decides an epoch's batches where it is at the epoch's start."""
+        if epoch == self._epoch:
+            self._set_generators(self._generators_at_start)
+        self._generators_at_start = self._generator_states()
+        self._random.reseed(derive_seed(self._settings.seed, "data", epoch))
+        for part in self._parts:
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch)
+
+    def _replay(self, iterator: Iterator[Any], count: int, compare: bool) -> Iterator[Any]:
+        """Pass over `count` batches. With `compare`, the last should be the latest handed out."""
+        if count == 0:
+            return iterator
+        expected = self._latest_digest() if compare else None
+        last = list(islice(iterator, count - 1, count))
+        if not last:
+            raise DataError(
+                f"`{self._settings.name}` ended before batch {count}, where the run had stopped. "
+                "Resume with the data that the run began with."
+            )
+        self._latest, self._digest = last[0], None
+        if expected is not None and self._latest_digest() != expected:
+            self._warn_inexact(
+                f"batch {count} came out differently when replayed, so the data has changed or "
+                "depends on a generator or counter of its own"
+            )
+        return iterator
+
+    def _pull(self, iterator: Iterator[Any]) -> list[Any]:
+        """Give a list of the next batch, which is empty at the end."""
+        with self._random:
+            upcoming = list(islice(iterator, 1))
+        self._finished = not upcoming
+        return upcoming
+
+    def _latest_digest(self) -> str | None:
+        if self._latest is None:
+            return self._digest
+        digest = hashlib.sha256()
+        for leaf in leaves(self._latest, (Tensor, np.ndarray)):
+            if isinstance(leaf, Tensor):
+                digest.update(tensor_bytes(leaf))
+            elif leaf.dtype.kind in NUMERIC_KINDS:
+                digest.update(tensor_bytes(from_numpy(leaf)))
+        return digest.hexdigest()[:16]
+
+    def _generator_states(self) -> list[Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+    def _set_generators(self, states: list[Tensor]) -> None:
+        for generator, state in zip(self._generators, states, strict=False):
+            generator.set_state(state)
+
+    def _warn_inexact(self, reason: str) -> None:
+        warnings.warn(
+            f"`{self._settings.name}` cannot be put back exactly: {reason}. The run goes on, but "
+            "may differ from an unbroken one. Arrays and td.Batches(dataset) resume exactly.",
+            TreadleWarning,
+            stacklevel=2,
+        )
+
+    def _describe_empty(self, epoch: int) -> str:
+        return (
+            f"`{self._settings.name}` is empty: it gave no batches in epoch {epoch + 1}. If it "
+            "reads from a generator or a file, make its __iter__ start afresh each time; if it "
+            "is a DataLoader with drop_last=True, give it at least one full batch."
+        )
+
+
+class OneShotSource(StreamSource):
+    """A generator or other iterator: each epoch goes on from where the last one left it."""
+
+    kind = "iterator"
+
+    def __init__(self, data: Any, settings: Settings) -> None:
+        super().__init__(data, settings)
+        self._used = 0
+        self._used_at_start = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "used_at_start": self._used_at_start}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A new generator makes all of its draws again, so its own generators are left alone.
+        super().load_state_dict(state and {**state, "generators": []})
+        self._used_at_start = state.get("used_at_start", 0)
+
+    def _count_batches(self) -> None:
+        return None
+
+    def _iterate(self) -> Iterator[Any]:
+        for batch in self._data:
+            self._used += 1
+            yield batch
+
+    def _open(self, epoch: int, start: int) -> Iterator[Any]:
+        reached = self._used_at_start + self._taken
+        if epoch != self._epoch or (start == 0 and not self._resuming):
+            self._used_at_start = reached
+        wanted = self._used_at_start + start
+        if wanted < self._used:
+            self._warn_inexact(f"an iterator cannot go back from batch {self._used} to {wanted}")
+            self._used_at_start, wanted = self._used - start, self._used
+        return self._replay(self._iterate(), wanted - self._used, wanted == reached)
+
+    def _describe_empty(self, epoch: int) -> str:
+        return (
+            f"`{self._settings.name}` gave no batches in epoch {epoch + 1}: it is a "
+            f"{type(self._data).__name__}, which is empty or spent, and can be read only once. "
+            "Pass something re-iterable: a list, a DataLoader, or an object with __iter__."
+        )
+
+
+def draw_inside(random: RandomStream, items: Iterable[Any]) -> Iterator[Any]:
+    """Iterate over `items`, with all of their random draws coming from `random`."""
+    with random:
+        iterator = iter(items)
+    while True:
+        with random:
+            upcoming = list(islice(iterator, 1))
+        if not upcoming:
+            return
+        yield upcoming[0]
+
+
+def _parts_of(data: Any) -> list[Any]:
+    """List a loader with the samplers and datasets inside it, each once."""
+    parts = [data]
+    for part in parts:
+        for name in ("batch_sampler", "sampler", "dataset"):
+            inner = getattr(part, name, None)
+            if inner is not None and not any(inner is known for known in parts):
+                parts.append(inner)
+    return parts

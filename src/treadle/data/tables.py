@@ -1,0 +1,139 @@
+"""Read chosen rows of NumPy arrays and pandas tables as plain numbers, or say why not."""
+
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import DataError
+
+# Takes row numbers, and gives a new array.
+Read = Callable[[NDArray[Any]], NDArray[Any]]
+
+NUMERIC_KINDS = "biufc"
+MISSING_TYPE_NAMES = ("NoneType", "NAType")
+NO_ROWS = np.empty(0, dtype=np.int64)
+
+
+def numpy_reader(array: NDArray[Any], label: str) -> Read:
+    """Read an array, which errors call `label`."""
+    if array.dtype == object:
+        return _object_reader(np.asarray(array), label)
+    if array.dtype.kind not in NUMERIC_KINDS:
+        raise _not_numbers(label, array.flat[0] if array.size else array.dtype)
+    if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        if array.dtype.kind != "f":
+            raise _missing_integers(label, int(np.ma.count_masked(array)))
+        return lambda index: np.ma.filled(array[index], np.nan)
+    plain = np.asarray(array)
+    # `take` is the faster, but first copies an array of any other layout whole.
+    if plain.flags.c_contiguous and plain.flags.aligned:
+        return lambda index: plain.take(index, axis=0)
+    return lambda index: plain[index]
+
+
+def series_reader(series: Any, name: str) -> Read:
+    """Read a Series."""
+    column = "" if series.name is None else f" (column {series.name!r})"
+    return _column_reader(series, f"`{name}`{column}")
+
+
+def frame_reader(frame: Any, name: str) -> Read:
+    """Read a DataFrame, in the one type that can hold all of its columns."""
+    if frame.shape[1] == 0:
+        raise DataError(f"`{name}` is a DataFrame with no columns. Select at least one.")
+    if _is_one_block(frame):
+        return numpy_reader(frame.to_numpy(), f"`{name}`")
+    readers = [
+        _column_reader(column, f"Column {title!r} of `{name}`") for title, column in frame.items()
+    ]
+    dtypes = {read(NO_ROWS).dtype for read in readers}
+    dtype = np.result_type(*dtypes)
+    if all(each.kind in "biu" for each in dtypes) and dtype.kind == "f":
+        dtype = np.dtype(np.int64)  # NumPy joins uint64 and int64 as floats.
+
+    def read_columns(index: NDArray[Any]) -> NDArray[Any]:
+        columns = np.empty((len(readers), len(index)), dtype)
+        for place, read in enumerate(readers):
+            columns[place] = read(index)
+        return columns.T
+
+    return read_columns
+
+
+def check_row_labels(tables: Sequence[tuple[str, Any]]) -> None:
+    """Refuse named tables whose rows would pair up one way by position and another by label."""
+    for name, table in tables[1:]:
+        first_name, labels, others = tables[0][0], tables[0][1].index, table.index
+        if labels.nlevels != others.nlevels or labels.equals(others):
+            continue
+        if labels.isin(others).all() and others.isin(labels).all():
+            raise DataError(
+                f"`{first_name}` and `{name}` have the same index labels in a different order "
+                f"({labels[:3].tolist()}... and {others[:3].tolist()}...). To pair rows by label, "
+                "use y.loc[x.index]; to pair them by position, use y.to_numpy()."
+            )
+
+
+def _is_one_block(frame: Any) -> bool:
+    """Tell whether `to_numpy` gives a view of numbers, by trying it on one row."""
+    head = frame.iloc[:1]
+    values = head.to_numpy()
+    return (
+        all(isinstance(dtype, np.dtype) for dtype in set(frame.dtypes))
+        and values.dtype.kind in NUMERIC_KINDS
+        and np.may_share_memory(values, head.iloc[:, 0].to_numpy())
+    )
+
+
+def _column_reader(column: Any, label: str) -> Read:
+    if isinstance(column.dtype, np.dtype):
+        return numpy_reader(column.to_numpy(), label)
+    # Categorical, then nullable or Arrow, then sparse: each names its values' type differently.
+    dtype = column.dtype.categories.dtype if column.dtype == "category" else column.dtype
+    dtype = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+    if not isinstance(dtype, np.dtype) or dtype.kind not in NUMERIC_KINDS:
+        return _object_reader(column.to_numpy(dtype=object), label)
+    values = column.array
+    if dtype.kind == "f":
+        return lambda index: values.take(index).to_numpy(dtype=dtype, na_value=np.nan)
+    if column.hasnans:
+        raise _missing_integers(label, int(column.isna().sum()))
+    return lambda index: values.take(index).to_numpy(dtype=dtype)
+
+
+def _object_reader(array: NDArray[Any], label: str) -> Read:
+    types = set(map(type, array.flat))
+    missing = {kind for kind in types if kind.__name__ in MISSING_TYPE_NAMES}
+    present = types - missing
+    if others := {kind for kind in present if not issubclass(kind, (Real, Decimal, np.bool_))}:
+        raise _not_numbers(label, next(item for item in array.flat if type(item) in others))
+
+    dtype: type = np.float64
+    if present and all(issubclass(kind, (Integral, np.bool_)) for kind in present):
+        if missing:
+            raise _missing_integers(label, sum(type(item) in missing for item in array.flat))
+        dtype = np.bool_ if present <= {bool, np.bool_} else np.int64
+    if not missing:
+        return lambda index: array[index].astype(dtype)
+    fill = np.vectorize(lambda item: np.nan if type(item) in missing else item, otypes=[dtype])
+    return lambda index: fill(array[index])
+
+
+def _not_numbers(label: str, value: Any) -> DataError:
+    if isinstance(value, (list, tuple)) or np.ndim(value):
+        remedy = "Stack its items into one array, with np.stack."
+    else:
+        remedy = "Encode it as numbers (pd.get_dummies, pd.factorize), or drop it."
+    shown = repr(str(value)) if isinstance(value, (str, np.generic)) else repr(value)
+    return DataError(f"{label} holds {shown:.60} ({type(value).__name__}), not a number. {remedy}")
+
+
+def _missing_integers(label: str, count: int) -> DataError:
+    return DataError(
+        f"{label} holds integers or booleans, with {count} missing. Fill them in, drop those "
+        "rows, or convert it to floats to get NaN."
+    )
