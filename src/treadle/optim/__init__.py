@@ -1,1 +1,42 @@
-"""."""
+"""Optimizers, their rates, and schedules. Nothing here knows of the training loop."""
+
+from treadle.optim.improvement import Improvement
+from treadle.optim.optimizers import Optimizer, OptimizerSpec, build_optimizer, needs_closure
+from treadle.optim.plateau import ReduceOnPlateau
+from treadle.optim.rates import base_rate, set_base_rate
+from treadle.optim.scalar import Scalar
+from treadle.optim.schedule import Schedule
+from treadle.optim.shapes import (
+    Cosine,
+    Exponential,
+    FunctionSchedule,
+    Linear,
+    OneCycle,
+    StepDecay,
+    WarmupStableDecay,
+)
+from treadle.optim.torch_schedule import TorchSchedule
+from treadle.optim.tuner import ScheduleSpec, Tuner
+
+__all__ = [
+    "Cosine",
+    "Exponential",
+    "FunctionSchedule",
+    "Improvement",
+    "Linear",
+    "OneCycle",
+    "Optimizer",
+    "OptimizerSpec",
+    "ReduceOnPlateau",
+    "Scalar",
+    "Schedule",
+    "ScheduleSpec",
+    "StepDecay",
+    "TorchSchedule",
+    "Tuner",
+    "WarmupStableDecay",
+    "base_rate",
+    "build_optimizer",
+    "needs_closure",
+    "set_base_rate",
+]

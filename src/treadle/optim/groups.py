@@ -1,0 +1,116 @@
+"""Pick parameters by name, by depth and by kind."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from treadle.errors import SettingError
+
+Layers = Sequence[str | Sequence[str]]
+
+_STACKS = (nn.Sequential, nn.ModuleList)
+
+
+def select(model: nn.Module, pattern: str) -> list[nn.Parameter]:
+    """List the parameters that a glob names, or that lie beneath a module that it names.
+
+    A tied parameter answers to each of its names.
+
+    >>> model = nn.ModuleDict({"head": nn.Linear(1, 1), "header": nn.Linear(1, 1)})
+    >>> len(select(model, "head")), len(select(model, "head*")), len(select(model, "*.bias"))
+    (2, 4, 2)
+    """
+    if not isinstance(pattern, str):
+        raise SettingError(f"A pattern is a name such as 'encoder.*', but got {pattern!r}.")
+    found = {
+        parameter: None
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    }
+    if not found:
+        names = [name for name, _ in model.named_parameters()]
+        deeper = any(f".{pattern}." in f"{name}." for name in names)
+        raise SettingError(
+            f"The pattern {pattern!r} matches no parameter. "
+            + (f"For that name at any depth, write '*.{pattern}'. " if deeper else "")
+            + "The model's parameters begin with: "
+            + ", ".join(dict.fromkeys(name.partition(".")[0] for name in names))
+            + "."
+        )
+    return list(found)
+
+
+def layer_scales(
+    model: nn.Module, decay: float, layers: Layers | None = None
+) -> dict[Tensor, float]:
+    """Give the last layer's parameters 1, and each earlier layer's `decay` times the next one's.
+
+    Args:
+        model: The model whose parameters are meant.
+        decay: The ratio between neighbouring layers.
+        layers: From input to output, a pattern or a list of patterns for each layer. By default
+            they are found in the order that the model defines them.
+
+    >>> model = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 1))
+    >>> list(layer_scales(model, 0.5).values())
+    [0.5, 0.5, 1.0, 1.0]
+    """
+    if layers is None:
+        found = _find_layers(model)
+    else:
+        lists = [layer if isinstance(layer, (list, tuple)) else [layer] for layer in layers]
+        found = [[p for pattern in layer for p in select(model, pattern)] for layer in lists]
+    scales: dict[Tensor, float] = {}
+    for depth, layer in enumerate(found):
+        for parameter in layer:  # A tied parameter belongs to the first layer that uses it.
+            scales.setdefault(parameter, decay ** (len(found) - 1 - depth))
+    return scales
+
+
+def norms_and_biases(model: nn.Module) -> list[nn.Parameter]:
+    """List the biases, the parameters of normalisation layers, and other vectors and scalars."""
+    return [
+        parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if "bias" in name.split("_")
+        or _is_norm(module)
+        or (not nn.parameter.is_lazy(parameter) and parameter.ndim <= 1)
+    ]
+
+
+def _find_layers(model: nn.Module) -> list[list[nn.Parameter]]:
+    layers: list[list[nn.Parameter]] = []
+    after_embedding = False
+    for module, parameters in _split(model):
+        embedding = isinstance(module, nn.Embedding)
+        # A norm is no deeper than what it normalises, and embeddings lie side by side.
+        if layers and (_is_norm(module) or (embedding and after_embedding)):
+            layers[-1] += parameters
+        else:
+            layers.append(parameters)
+        after_embedding = embedding
+    return layers
+
+
+def _split(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
+    """Open up `module` down to the blocks of its stacks, and no further."""
+    children = [child for child in module.children() if list(child.parameters())]
+    kinds = [type(child) for child in children]
+    loose = list(module.parameters(recurse=False))  # Such as a class token: they come first.
+    for child in children:
+        block = isinstance(module, nn.ModuleList) or (
+            isinstance(module, nn.Sequential) and kinds.count(type(child)) > 1
+        )
+        whole = block or not any(isinstance(part, _STACKS) for part in child.modules())
+        for part, parameters in [(child, list(child.parameters()))] if whole else _split(child):
+            yield part, loose + parameters
+            loose = []
+    if loose:
+        yield module, loose
+
+
+def _is_norm(module: nn.Module) -> bool:
+    # By name, since many libraries define norms of their own.
+    return "Norm" in type(module).__name__ and next(module.children(), None) is None

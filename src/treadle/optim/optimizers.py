@@ -1,0 +1,280 @@
+"""Make a torch optimizer from a name, a class, a factory or a recipe."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.errors import SettingError
+from treadle.optim import checks
+from treadle.optim.groups import Layers, layer_scales, norms_and_biases, select
+from treadle.optim.rates import Group, adopt_rates
+
+_BY_NAME: dict[str, type[torch.optim.Optimizer]] = {
+    name.lower(): kind
+    for name, kind in sorted(vars(torch.optim).items())
+    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
+}
+_TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam, torch.optim.LBFGS)
+
+
+class Optimizer:
+    """A recipe for an optimizer and its parameter groups. It can serve any number of models.
+
+    Args:
+        kind: The name of any optimizer in `torch.optim`, or an optimizer class.
+        groups: Options, `lr_scale` among them, for the parameters that each pattern matches.
+            Where patterns overlap, the later one's options win.
+        layer_decay: Each layer's rate is this multiple of the next layer's.
+        layers: For `layer_decay`: a pattern or a list of patterns for each layer, from input to
+            output. By default the layers are found in the model.
+        decay_norms_and_biases: `False` keeps weight decay off them.
+        **options: The optimizer's own arguments.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> recipe = Optimizer("sgd", groups={"0": {"lr_scale": 0.5}}, momentum=0.9)
+    >>> [group["lr"] for group in build_optimizer(recipe, model, 0.1).param_groups]
+    [0.05, 0.1]
+    """
+
+    def __init__(
+        self,
+        kind: str | type[torch.optim.Optimizer] = "adamw",
+        *,
+        groups: Mapping[str, Mapping[str, Any]] | None = None,
+        layer_decay: float | None = None,
+        layers: Layers | None = None,
+        decay_norms_and_biases: bool = True,
+        **options: Any,
+    ) -> None:
+        self.kind = _find_class(kind)
+        self.groups = _checked_groups({} if groups is None else groups)
+        if layer_decay is not None:
+            layer_decay = checks.positive("layer_decay", layer_decay, high=1.0)
+        if layers is not None and (layer_decay is None or isinstance(layers, str)):
+            raise SettingError(
+                "layers is a list of patterns, and goes with layer_decay, "
+                f"but got layers={layers!r} and layer_decay={layer_decay}."
+            )
+        self.layer_decay = layer_decay
+        self.layers = layers
+        self.decay_norms_and_biases = decay_norms_and_biases
+        self.options = options
+
+        accepted = inspect.signature(self.kind).parameters
+        if not any(option.kind is option.VAR_KEYWORD for option in accepted.values()):
+            self._check_options(options, list(accepted)[1:])
+
+    def __repr__(self) -> str:
+        settings = {"groups": self.groups, "layer_decay": self.layer_decay, "layers": self.layers}
+        shown: dict[str, Any] = {name: value for name, value in settings.items() if value}
+        if not self.decay_norms_and_biases:
+            shown["decay_norms_and_biases"] = False
+        shown.update(sorted(self.options.items()))
+        arguments = "".join(f", {name}={value!r}" for name, value in shown.items())
+        return f"Optimizer({self.kind.__name__!r}{arguments})"
+
+    def _build(self, model: nn.Module, lr: float | None) -> torch.optim.Optimizer:
+        groups = self._make_groups(model)
+        options = self.options if lr is None else {**self.options, "lr": lr}
+        if _can_fuse(self.kind, model, [{**options, **group} for group in groups]):
+            options = {**options, "fused": True}
+        make: Callable[..., torch.optim.Optimizer] = self.kind
+        try:
+            optimizer = make(groups, **options)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise SettingError(f"{self!r} cannot be made for this model: {error}") from error
+        for chosen in self.groups.values():  # torch ignores a misspelt option in a group.
+            self._check_options(chosen, [*optimizer.defaults, "lr_scale", "name"])
+        return optimizer
+
+    def _make_groups(self, model: nn.Module) -> list[Group]:
+        chosen: dict[Tensor, Group] = {p: {"lr_scale": 1.0} for p in model.parameters()}
+        for pattern, options in self.groups.items():
+            for parameter in select(model, pattern):
+                chosen[parameter].update(options)
+        if self.layer_decay is not None:
+            for tensor, scale in layer_scales(model, self.layer_decay, self.layers).items():
+                chosen[tensor]["lr_scale"] *= scale
+        if not self.decay_norms_and_biases:
+            for parameter in norms_and_biases(model):
+                chosen[parameter]["weight_decay"] = 0.0
+
+        groups: dict[str, Group] = {}
+        for tensor in _parameters(model, matrices_only=issubclass(self.kind, torch.optim.Muon)):
+            key = repr(sorted(chosen[tensor].items()))
+            groups.setdefault(key, {"params": [], **chosen[tensor]})["params"].append(tensor)
+        return list(groups.values())
+
+    def _check_options(self, options: Mapping[str, Any], known: list[str]) -> None:
+        for name in options:
+            if name not in known:
+                raise SettingError(
+                    f"{self.kind.__name__} has no option {name!r}. {checks.choices(name, known)}"
+                )
+
+
+OptimizerSpec = str | Optimizer | torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
+
+
+def build_optimizer(
+    spec: OptimizerSpec, model: nn.Module, lr: float | None = None
+) -> torch.optim.Optimizer:
+    """Give the optimizer that `spec` stands for, with an `lr_scale` in every group.
+
+    Frozen parameters are included, so that they train once they are unfrozen.
+
+    Args:
+        spec: A name, a class, a factory `params -> optimizer`, a built optimizer or a recipe.
+        model: The model to train, already on its device.
+        lr: The base rate. `None` keeps the optimizer's own.
+
+    >>> build_optimizer("AdamW", nn.Linear(2, 1), 0.01).param_groups[0]["lr"]
+    0.01
+    """
+    lr = None if lr is None else checks.number("lr", lr)
+    if isinstance(spec, (str, type)):
+        spec = Optimizer(spec)
+    if isinstance(spec, Optimizer):
+        optimizer = spec._build(model, lr)
+    elif callable(spec) and not isinstance(spec, nn.Module):
+        optimizer = spec(_parameters(model))
+    else:
+        optimizer = spec
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise SettingError(
+            "optimizer must be a name, a class, a td.Optimizer, a torch optimizer or a function "
+            f"that returns one, but it gave a {type(optimizer).__name__}."
+        )
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if held.isdisjoint(model.parameters()):
+        raise SettingError(
+            f"The {type(optimizer).__name__} optimizer holds none of this model's parameters. "
+            "Build it from model.parameters(), after any copying of the model."
+        )
+    _check_sparse(optimizer, model)
+    adopt_rates(optimizer, lr)
+    return optimizer
+
+
+def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether the optimizer's `step` must be given a function that works out the loss.
+
+    >>> needs_closure(build_optimizer("lbfgs", nn.Linear(2, 1)))
+    True
+    """
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _find_class(kind: object) -> type[torch.optim.Optimizer]:
+    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer):
+        return kind
+    if isinstance(kind, str) and kind.lower() in _BY_NAME:
+        return _BY_NAME[kind.lower()]
+    raise SettingError(
+        f"{kind!r} is not an optimizer's name or class. {checks.choices(kind, _BY_NAME)}"
+    )
+
+
+def _checked_groups(groups: object) -> dict[str, Group]:
+    if not isinstance(groups, Mapping) or not all(isinstance(o, Mapping) for o in groups.values()):
+        raise SettingError(
+            "groups maps patterns to options, as in {'encoder': {'lr_scale': 0.1}}, "
+            f"but it is {groups!r}."
+        )
+    checked = {pattern: dict(options) for pattern, options in groups.items()}
+    for pattern, options in checked.items():
+        if "lr" in options:
+            raise SettingError(
+                f"The group {pattern!r} sets lr={options['lr']!r}. Give lr_scale instead: a "
+                "multiple of the base rate, which holds under every rate and schedule."
+            )
+        for name in options.keys() & {"lr_scale", "weight_decay"}:
+            options[name] = checks.number(f"{name} of the group {pattern!r}", options[name])
+    return checked
+
+
+def _parameters(model: nn.Module, matrices_only: bool = False) -> list[nn.Parameter]:
+    """List the parameters that train, and the frozen ones that could."""
+    parameters = [
+        p
+        for p in model.parameters()
+        if p.requires_grad
+        or ((p.is_floating_point() or p.is_complex()) and (not matrices_only or p.ndim == 2))
+    ]
+    if not parameters:
+        raise SettingError(
+            f"The model ({type(model).__name__}) has no parameters to train. Layers in a plain "
+            "list or dict are not seen: keep them in nn.ModuleList or nn.ModuleDict."
+        )
+    return parameters
+
+
+def _sparse_weights(model: nn.Module) -> set[Tensor]:
+    return {
+        module.weight
+        for module in model.modules()
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+    }
+
+
+def _can_fuse(kind: type, model: nn.Module, groups: list[Group]) -> bool:
+    """Tell whether `fused=True` is open to us, and gives the right update."""
+    if "fused" not in inspect.signature(kind).parameters or _sparse_weights(model):
+        return False
+    if any(g.get(key) is not None for g in groups for key in ("fused", "foreach")):
+        return False
+    if any(group.get("differentiable") for group in groups):
+        return False
+    devices = {"cpu"} if issubclass(kind, torch.optim.Adagrad) else {"cpu", "cuda", "mps", "xpu"}
+    dtypes = {torch.float32, torch.float64}
+    if not issubclass(kind, torch.optim.SGD):  # Its half-precision CPU kernel is wrong.
+        dtypes |= {torch.bfloat16, torch.float16}
+    elif any(group.get("momentum") for group in groups):
+        return False  # It fails when a parameter gets its first gradient later than the others.
+    return all(
+        p.device.type in devices and p.dtype in dtypes and _is_packed(p)
+        for group in groups
+        for p in group["params"]
+    )
+
+
+def _is_packed(parameter: Tensor) -> bool:
+    """Fused kernels walk raw memory, and so go wrong on a slice with gaps."""
+    if nn.parameter.is_lazy(parameter):
+        return True
+    if parameter.layout != torch.strided:
+        return False
+    order = sorted(range(parameter.ndim), key=parameter.stride, reverse=True)
+    return parameter.detach().permute(order).is_contiguous()
+
+
+def _check_sparse(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    sparse, kind = _sparse_weights(model), type(optimizer)
+    if kind not in _BY_NAME.values():
+        return
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if not parameter.requires_grad or parameter not in names:
+                continue
+            if parameter not in sparse:
+                if kind is torch.optim.SparseAdam:
+                    raise SettingError(
+                        f"SparseAdam takes only sparse gradients, but {names[parameter]} has dense "
+                        "ones. 'sgd' and 'adagrad' take both."
+                    )
+            elif kind not in _TAKE_SPARSE:
+                raise SettingError(
+                    f"{names[parameter]} has sparse gradients, which {kind.__name__} cannot take. "
+                    "Use 'sgd', 'adagrad', 'lbfgs' or (if all gradients are sparse) 'sparseadam', "
+                    "or make the embedding with sparse=False."
+                )
+            elif group.get("weight_decay") or group.get("fused"):
+                raise SettingError(
+                    f"{names[parameter]} has sparse gradients, which rule out weight_decay and "
+                    "fused=True. Turn them off for its group."
+                )

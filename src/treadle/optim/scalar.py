@@ -1,0 +1,59 @@
+"""A number that a task reads and a schedule drives."""
+
+import math
+from typing import Any
+
+import torch
+
+from treadle.optim import checks
+from treadle.protocols import Stateful
+
+
+class Scalar(Stateful):
+    """A number, such as a KL weight or a temperature, that can change without a recompilation.
+
+    Args:
+        value: Its value, and the peak of a schedule that drives it.
+        name: Its column in the history.
+        dtype: The type of `tensor`. A fit that schedules it makes that float64 for a float64
+            model, and float32 for any other.
+
+    Attributes:
+        tensor: The value as a 0-dim tensor, changed in place. Tasks read this.
+
+    >>> beta = Scalar(1.0, name="beta")
+    >>> beta.value = 0.5
+    >>> beta.tensor * torch.tensor(3.0)
+    tensor(1.5000)
+    """
+
+    def __init__(
+        self, value: float = 1.0, name: str = "scalar", *, dtype: torch.dtype | None = None
+    ) -> None:
+        self.name = name
+        self.tensor = torch.zeros((), dtype=dtype, device="cpu")  # It mixes with any device.
+        self.value = checks.number(name, value, low=-math.inf)
+
+    def __repr__(self) -> str:
+        return f"Scalar({self.value}, name={self.name!r})"
+
+    @property
+    def value(self) -> float:
+        """The value as a Python float. Setting it changes `tensor` too."""
+        return self._value
+
+    @value.setter
+    def value(self, value: float) -> None:
+        self._value = float(value)
+        self.tensor.fill_(self._value)
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Change the type of `tensor`, which stays the same object."""
+        if dtype != self.tensor.dtype:
+            self.tensor.data = self.tensor.new_tensor(self._value, dtype=dtype)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self._value}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value = state["value"]
