@@ -63,10 +63,7 @@ class Confusion(_Counts):
         predicted, truth = reading.predicted, reading.truth
         if isinstance(reading, YesOrNo):
             true, chosen = truth == 1, predicted & (truth >= 0)
-            return torch.stack(
-                [cases.sum(0) for cases in (chosen & true, chosen, true, predicted == truth)]
-                + [(truth >= 0).sum(0)]
-            )
+            return torch.stack([chosen & true, chosen, true, predicted == truth, truth >= 0]).sum(1)
         if reading.scores.ndim == 2:
             classes = reading.scores.shape[1]
         else:

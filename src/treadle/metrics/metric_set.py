@@ -5,7 +5,6 @@ import numbers
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from treadle.errors import DataError, RunError, SettingError
@@ -35,6 +34,7 @@ class MetricSet(Stateful):
         names: The keys of what `compute` gives.
         directions: Whether lower or higher is better for each, or `None` if that is not known.
 
+    >>> import torch
     >>> metrics = MetricSet(["accuracy", "recall"], scores="logits")
     >>> metrics.update(torch.tensor([2.0, -1.0, 0.5]), torch.tensor([1, 0, 0]))
     >>> metrics.update(torch.tensor([0.25]), torch.tensor([1]))

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from treadle.metrics.pieces import align, double, widen
-from treadle.metrics.tally import Rules, Tally
+from treadle.metrics.tally import Rules, Tally, copy_to_cpu
 from treadle.nested import leaves, map_leaves
 
 if TYPE_CHECKING:
     import torchmetrics
+
+_YES_OR_NO = re.compile(r"torchmetrics\.classification\..*\.(Binary|Multilabel)")
 
 
 class ObjectTally(Tally):
@@ -24,7 +26,7 @@ class ObjectTally(Tally):
         self.metric.reset()
         path = f"{type(metric).__module__}.{type(metric).__name__}"
         self._regression = path.startswith("torchmetrics.regression.")
-        self._yes_or_no = re.match(r"torchmetrics\.classification\..*\.(Binary|Multilabel)", path)
+        self._yes_or_no = bool(_YES_OR_NO.match(path))
         if self._regression:
             # Their sums of squares cancel in float32 when the targets are far from zero.
             self.metric.set_dtype(torch.float64)
@@ -55,9 +57,9 @@ class ObjectTally(Tally):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = copy_to_cpu(state)
         self.metric.reset()
         self.metric.cpu()  # The next piece takes it to the right device, states and all.
-        state = map_leaves(lambda tensor: tensor.to("cpu", copy=True), state)
         for name, part in self._parts().items():
             part._update_count = state[name]["updates"]
             for key, value in state[name]["states"].items():

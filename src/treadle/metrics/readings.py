@@ -150,7 +150,8 @@ def _one_of_many(scores: Tensor, truth: Tensor, rules: Rules) -> OneOfMany:
 
 
 def _yes_or_no(prediction: Tensor, target: Tensor, rules: Rules) -> dict[str, Reading]:
-    labels = prediction.shape[1] if prediction.ndim == target.ndim == 2 else 1
+    shape = max(prediction.shape, target.shape, key=len)
+    labels = shape[1] if len(shape) == 2 else 1
     scores, target = prediction.reshape(-1, labels), target.reshape(-1, labels)
     ignored = target == rules.ignore_index
     wrong = ~(ignored | ((target >= 0) & (target <= 1)))

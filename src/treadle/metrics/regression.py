@@ -14,7 +14,8 @@ from treadle.metrics.tally import Tally, require_tensors
 def columns(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Give both as float64 `(M, outputs)`, where the outputs are the last axis."""
     require_tensors(prediction, target)
-    outputs = target.shape[-1] if target.ndim >= max(2, prediction.ndim) else 1
+    shape = max(prediction.shape, target.shape, key=len)
+    outputs = shape[-1] if len(shape) > 1 else 1
     prediction, target = align(prediction, target)
     if prediction.shape != target.shape:
         raise DataError(
@@ -76,8 +77,8 @@ class Moments(Tally):
             return torch.tensor(math.nan)
         squared, spread = self.state["squared"], self.state["products"][1]
         # As in scikit-learn, a constant target scores 1 if it is hit and 0 if not.
-        unexplained = torch.where(spread == 0, squared.sign() + 0 * squared, squared / spread)
-        return 1 - unexplained.mean()
+        unexplained = torch.where(spread == 0, (squared > 0).double(), squared / spread)
+        return 1 - torch.where(squared.isfinite(), unexplained, squared).mean()
 
     def pearson(self) -> Tensor:
         first, second, shared = self.state["products"]

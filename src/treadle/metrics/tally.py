@@ -42,7 +42,7 @@ class Tally(Stateful):
         return dict(self.state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.state = map_leaves(lambda tensor: tensor.to("cpu", copy=True), state)
+        self.state = copy_to_cpu(state)
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,11 @@ class Metric:
     tally: Tally
     value: Callable[[Any], Any]
     direction: Direction | None
+
+
+def copy_to_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    """Give a copy that shares no tensor or container with `state`."""
+    return map_leaves(lambda tensor: tensor.to("cpu", copy=True), state)
 
 
 def require_tensors(prediction: Any, target: Any) -> None:

@@ -1,0 +1,23 @@
+import pytest
+
+from treadle.metrics import MetricSet, metric_set
+
+
+@pytest.fixture(scope="session")
+def score():
+    """Give a function that scores a set in batches of `size`, each as a piece of its own."""
+
+    def run(metrics, prediction, target, size=7, **options):
+        batches = zip(prediction.split(size), target.split(size), strict=True)
+        return run.batches(metrics, batches, **options)
+
+    def batches(metrics, pairs, **options):
+        chosen = MetricSet(metrics, **options)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(metric_set, "_PIECE_SIZE", 1)
+            for prediction, target in pairs:
+                chosen.update(prediction, target)
+        return chosen.compute()
+
+    run.batches = batches
+    return run
