@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -59,7 +60,7 @@ def layer_scales(
     if layers is None:
         found = _find_layers(model)
     else:
-        lists = [layer if isinstance(layer, (list, tuple)) else [layer] for layer in layers]
+        lists: list[Any] = [one if isinstance(one, (list, tuple)) else [one] for one in layers]
         found = [[p for pattern in layer for p in select(model, pattern)] for layer in lists]
     scales: dict[Tensor, float] = {}
     for depth, layer in enumerate(found):

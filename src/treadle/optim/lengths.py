@@ -48,7 +48,7 @@ class Ruler:
                 "length. Give steps=."
             )
         self.needs_length = True
-        return self._plan.steps
+        return max(self._plan.steps, 1)
 
     def exact(self, length: Length) -> float:
         """Give `length` in steps, unrounded."""

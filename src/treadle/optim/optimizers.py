@@ -137,6 +137,7 @@ def build_optimizer(
     lr = None if lr is None else checks.number("lr", lr)
     if isinstance(spec, (str, type)):
         spec = Optimizer(spec)
+    optimizer: object
     if isinstance(spec, Optimizer):
         optimizer = spec._build(model, lr)
     elif callable(spec) and not isinstance(spec, nn.Module):

@@ -15,7 +15,7 @@ def base_rate(optimizer: Optimizer) -> float:
     """Give the rate that a group with an `lr_scale` of 1 has, or would have.
 
     >>> import torch
-    >>> group = {"params": [torch.zeros(1)], "lr": 0.01, "lr_scale": 0.1}
+    >>> group = {"params": [torch.zeros(1)], "lr": 0.05, "lr_scale": 0.5}
     >>> base_rate(torch.optim.SGD([group]))
     0.1
     """

@@ -138,7 +138,7 @@ class _FixedCurve(Curve):
         self._momentum_shape = schedule.momentum_shape(ruler)
         self.needs_length = ruler.needs_length
         # Data can hold more batches than its length said; the last value then stays.
-        self._last = max(ruler.total() - 1, 0) if ruler.needs_length else None
+        self._last = ruler.total() - 1 if ruler.needs_length else None
         self._per_epoch = schedule.per_epoch
         self._epoch = self._epoch_start = 0
 

@@ -252,7 +252,7 @@ class FunctionSchedule(FixedSchedule):
         return f"FunctionSchedule(<{digest}>{', per_epoch=True' if self.per_epoch else ''})"
 
     def shape(self, ruler: Ruler) -> Shape:
-        total = max(ruler.total(), 1)
+        total = ruler.total()
         return lambda step: self._call(step / total)
 
     def _call(self, progress: float) -> float:

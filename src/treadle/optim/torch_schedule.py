@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLR
 from treadle.errors import SettingError
 from treadle.optim.drivers import RateDriver, read_option, write_option
 from treadle.optim.improvement import Improvement
-from treadle.optim.rates import leading_group, set_base_rate
+from treadle.optim.rates import leading_group
 from treadle.optim.schedule import Curve, Schedule
 from treadle.protocols import Plan
 
@@ -86,8 +86,9 @@ class TorchCurve(Curve):
         self.groups = [dict(group) for group in optimizer.param_groups]
         self.built = isinstance(schedule.scheduler, LRScheduler)
         self._scheduler = self._adopt(schedule, rate) if self.built else self._make(schedule, rate)
-        key = "lr" if self.built else "initial_lr"
-        self.scaled = len({group.get(key) for group in self.groups}) == 1
+        # Groups that the scheduler starts at different rates have their ratios already.
+        keys = ("initial_lr", "lr") if self.built else ("initial_lr",)
+        self.scaled = all(len({group.get(key) for group in self.groups}) == 1 for key in keys)
         self._leader = leading_group(self.groups)
         self._every = self._interval(schedule, plan)
         self._position = 0
@@ -191,7 +192,7 @@ class TorchCurve(Curve):
             )
         if isinstance(scheduler, ReduceLROnPlateau):  # It works from whatever rate it finds.
             for group in self.groups:
-                group["lr"] = rate * group.get("lr_scale", 1.0)
+                group["lr"] = rate
             return scheduler
         for group, last in zip(self.groups, scheduler.get_last_lr(), strict=True):
             group["lr"] = float(last)
@@ -221,11 +222,13 @@ class TorchCurve(Curve):
                 "td.TorchSchedule(scheduler, every='step') or every='epoch'."
             )
         planned = plan.epochs if every == "epoch" else plan.steps
-        if isinstance(scheduler, OneCycleLR) and (planned or 0) > scheduler.total_steps:
-            raise SettingError(
-                f"The OneCycleLR ends after {scheduler.total_steps} steps, but this fit needs "
-                f"{planned}. td.OneCycle() sizes itself from the fit."
-            )
+        if isinstance(scheduler, OneCycleLR) and planned is not None:
+            left = scheduler.total_steps - scheduler.last_epoch
+            if planned > left:
+                raise SettingError(
+                    f"The OneCycleLR has {left} steps left, but this fit needs {planned}. "
+                    "td.OneCycle() sizes itself from the fit."
+                )
         return every or "step"
 
 
@@ -239,10 +242,12 @@ class TorchDriver(RateDriver):
         self._peak = 1.0
 
     def close(self) -> None:
-        super().close()
-        if self.curve.built:
+        if self.curve.built:  # It outlives the fit, so the groups are left as it would have them.
             self.curve.finish()
-            set_base_rate(self.optimizer, self.curve.rate)
+            self._peak = 1.0
+            self._write(self.curve.rate)
+        else:
+            super().close()
 
     def _write(self, rate: float) -> None:
         curve = self.curve
