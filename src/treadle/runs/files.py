@@ -1,0 +1,131 @@
+"""Durable writes, and the checksummed JSON documents that describe runs and checkpoints."""
+
+import glob
+import json
+import os
+import secrets
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import RunError
+
+FORMAT_VERSION = 1
+
+PathLike = str | os.PathLike[str]
+
+
+class DamagedError(RunError):
+    """A file is missing, or is not what was written."""
+
+
+@contextmanager
+def reporting(verb: str, path: Path) -> Iterator[None]:
+    """Turn a failure of the file system into a `RunError` that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Could not {verb} {path}: {error}.") from error
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Like `reporting`, with a missing file counted as damage."""
+    with reporting("read", path):
+        try:
+            yield
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing.") from None
+
+
+def flush(path: Path) -> None:
+    """Wait until a file's contents, or a folder's list of names, are on the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents, durably."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        flush(path.parent)
+
+
+def partial_path(path: Path) -> Path:
+    """Give a fresh hidden name under which `path` is written until it is whole."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def partial_paths(folder: Path, name: str | None = None) -> list[Path]:
+    """List what killed writers of `name`, or of anything, left in `folder`."""
+    return list(folder.glob(f".{glob.escape(name) if name else '*'}.{'[0-9a-f]' * 8}.partial"))
+
+
+def fingerprint(path: Path) -> dict[str, int]:
+    """Give a file's length and CRC-32, reading it piece by piece."""
+    length = checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 22):
+            length += len(piece)
+            checksum = zlib.crc32(piece, checksum)
+    return {"bytes": length, "crc32": checksum}
+
+
+def seal(fields: dict[str, Any], indent: int | None = None) -> bytes:
+    """Give `fields` as a JSON object that opens with the checksum of the rest of its own text.
+
+    >>> seal({"a": 1})
+    b'{"crc32": "ad9a3735", "a": 1}\\n'
+    """
+    rest = json.dumps(fields, indent=indent, allow_nan=False)[1:].encode() + b"\n"
+    return _opening(rest) + rest
+
+
+def is_sealed(text: bytes) -> bool:
+    """Whether `text` is, to the byte, something that `seal` gave."""
+    return text.startswith(_opening(text[len(_opening(b"")) :]))
+
+
+def _opening(rest: bytes) -> bytes:
+    return b'{"crc32": "%08x", ' % zlib.crc32(rest)
+
+
+def write_document(path: Path, kind: str, fields: dict[str, Any]) -> None:
+    """Write a sealed, versioned document so that `path` is always the old one or the new one."""
+    partial = partial_path(path)
+    header = {"format": f"treadle {kind}", "version": FORMAT_VERSION}
+    try:
+        partial.write_bytes(seal(header | fields, indent=1))
+        flush(partial)
+        partial.replace(path)
+        flush(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_document(path: Path, kind: str) -> dict[str, Any]:
+    """Read what `write_document` wrote, refusing a damaged, foreign or newer file."""
+    with reading(path):
+        text = path.read_bytes()
+    try:
+        document = json.loads(text)
+        found, version = document["format"], int(document["version"])
+    except (ValueError, KeyError, TypeError, OverflowError):
+        found = None
+    if found != f"treadle {kind}":
+        raise DamagedError(f"{path} is damaged, or is not from a treadle {kind}.")
+    newer = f"in format {version}, newer than this treadle's {FORMAT_VERSION}. Upgrade treadle."
+    if not is_sealed(text):
+        cause = f", or {newer}" if version > FORMAT_VERSION else ": its checksum does not match."
+        raise DamagedError(f"{path} is damaged{cause}")
+    if version > FORMAT_VERSION:
+        raise RunError(f"{path} is {newer}")
+    return document

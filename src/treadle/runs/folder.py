@@ -1,0 +1,223 @@
+"""The one writer of a run folder."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from treadle.errors import RunError, SettingError
+from treadle.history import History
+from treadle.runs import catalogue, files
+from treadle.runs.catalogue import CHECKPOINTS
+from treadle.runs.checkpoint import Checkpoint, Draft, remove_checkpoint, sweep
+from treadle.runs.codec import decode, encode
+from treadle.runs.history_log import HISTORY_FILES, HistoryLog, Marker, read_history
+from treadle.runs.run import Run
+from treadle.runs.stored import RUN_FILE, read_description
+
+LOCK_FILE = ".treadle.lock"
+
+
+class RunFolder:
+    """Create or reopen a run folder, and hold its lock until `close`.
+
+    Args:
+        run: The folder, whether to resume, and how many checkpoints to keep.
+        description: For a new run: `settings`, versions, seed and model summary, without tensors.
+
+    Attributes:
+        path: The folder.
+        resumed: Whether it held a run already.
+        description: What `run.json` holds. On a resume, that is the earlier writer's.
+
+    >>> import tempfile, torch
+    >>> with tempfile.TemporaryDirectory() as path:
+    ...     with RunFolder(Run(path), {"settings": {"lr": 0.1}}) as folder:
+    ...         _ = folder.save({"bias": torch.ones(1)}, {"position": 7}, {"step": 7})
+    ...     with RunFolder(Run(path, resume=True), {}) as folder:
+    ...         checkpoint, history = folder.resume()
+    ...         folder.description, checkpoint.state()
+    ({'settings': {'lr': 0.1}}, {'position': 7})
+    """
+
+    def __init__(self, run: Run, description: Mapping[str, Any]) -> None:
+        from filelock import FileLock, Timeout
+
+        self.path = run.path.resolve()
+        self.description: dict[str, Any] = decode(encode(dict(description)))
+        self._run = run
+        self._log: HistoryLog | None = None
+        self._known: list[Checkpoint] = []
+        self._damaged: list[Path] = []
+        self._pending: Future[None] | None = None
+        self._background = ThreadPoolExecutor(1, "treadle-save")
+        # filelock closes the descriptor in forked children, so a loader's workers, which outlive
+        # a killed parent by some seconds, do not hold the lock.
+        self._lock = FileLock(self.path / LOCK_FILE, timeout=0, thread_local=False)
+        with files.reporting("open the run folder", self.path), ExitStack() as on_failure:
+            files.make_folder(self.path)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise RunError(
+                    f"{self.path} is in use by another process or trainer. Wait for that run to "
+                    "end, or choose another folder. Run.open(path) can read it meanwhile."
+                ) from None
+            on_failure.callback(self._lock.release)
+            self.resumed = (self.path / RUN_FILE).exists()
+            if self.resumed:
+                self._reopen()
+            else:
+                self._create()
+            for partial in files.partial_paths(self.path, RUN_FILE):
+                partial.unlink()
+            sweep(self.path / CHECKPOINTS)
+            on_failure.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def describe(self, changes: Mapping[str, Any]) -> None:
+        """Set these top-level entries of the description, atomically."""
+        self._require_open()
+        encoded = encode({**self.description, **changes})
+        with files.reporting("write", self.path / RUN_FILE):
+            files.write_document(self.path / RUN_FILE, "run", {"description": encoded})
+        self.description = decode(encoded)
+
+    def newest(self) -> Checkpoint | None:
+        """Give the newest checkpoint that is whole, history included; `None` if none was saved.
+
+        Each damaged one that it passes over brings a warning. If all are damaged, that is an error.
+        """
+
+        def verify(checkpoint: Checkpoint) -> None:
+            checkpoint.verify()
+            read_history(self.path, checkpoint.info["history"])
+
+        self.wait()
+        paths = catalogue.checkpoint_paths(self.path)[::-1]
+        if not paths:
+            return None
+        checkpoint = catalogue.first_whole(paths, verify)
+        self._damaged = paths[: paths.index(checkpoint.path)]
+        return checkpoint
+
+    def resume(self) -> tuple[Checkpoint | None, History]:
+        """Give `newest()` and the history as it was then, and go on writing from that point.
+
+        Nothing on disk changes before the next `record` or `save`, so a resume that the caller
+        goes on to refuse leaves the run as it was.
+        """
+        checkpoint = self.newest()
+        self._log = self._log_from(checkpoint)
+        return checkpoint, self._log.history()
+
+    def record(self, history: History) -> None:
+        """Bring the stored history in line with `history`, which may have grown or been cut."""
+        self._open_log().record(history)
+
+    def history_marker(self) -> Marker:
+        """Give the point that the stored history has reached. `save` puts it in each checkpoint."""
+        return self._open_log().marker
+
+    def save(
+        self,
+        weights: Mapping[str, Any],
+        state: Any,
+        info: Mapping[str, Any],
+        name: str | None = None,
+    ) -> Path:
+        """Add a checkpoint, tied to the history as last recorded, and give its folder's path.
+
+        The tensors are free to change when this returns. The folder appears a little later, from
+        a background thread, which then cleans up. `wait` waits for that, and a failure there is
+        raised by the next `save`, `wait` or `close`.
+
+        Args:
+            weights: The plain model's `state_dict`, as it should be served.
+            state: Whatever else a resume needs.
+            info: Small facts. `step` is required. With a `score`, its `mode` (`"min"` or `"max"`)
+                and its `monitor`, the checkpoint competes to be among the best.
+            name: Keeps the checkpoint until the name is given to another.
+        """
+        if name in ("newest", "best", "") or not isinstance(name, str | None):
+            raise SettingError(
+                f'A checkpoint\'s name must be text other than "newest" or "best", not {name!r}.'
+            )
+        if info.get("score") is not None and info.get("mode") not in ("min", "max"):
+            raise SettingError(f'A score needs the mode "min" or "max", not {info.get("mode")!r}.')
+        self.wait()
+        info = {**info, "name": name, "history": self.history_marker()}
+        draft = Draft(catalogue.next_path(self.path, info["step"]), weights, state, info)
+        self._pending = self._background.submit(self._commit, draft)
+        return draft.path
+
+    @property
+    def saving(self) -> bool:
+        """Whether a save is still under way, so that `save` and `wait` would block."""
+        return self._pending is not None and not self._pending.done()
+
+    def wait(self) -> None:
+        """Wait until the latest save is on the disk, or raise its failure."""
+        if self._pending is not None:
+            failure = self._pending.exception()  # If this is interrupted, it is still pending.
+            self._pending = None
+            if failure is not None:
+                raise failure
+
+    def close(self) -> None:
+        """Finish the latest save and let go of the folder. Closing twice is harmless."""
+        try:
+            self.wait()
+        finally:
+            self._background.shutdown()
+            self._lock.release()
+
+    def _create(self) -> None:
+        taken = [path for name in HISTORY_FILES if (path := self.path / name).exists()]
+        if taken := taken + catalogue.checkpoint_paths(self.path):
+            raise RunError(
+                f"{taken[0]} is in the way: it belongs to something else, or to a run whose "
+                f"{RUN_FILE} is missing. Move it, or choose another folder."
+            )
+        self.describe({})  # This one rename makes the folder a run; all else comes when needed.
+
+    def _reopen(self) -> None:
+        self.description = read_description(self.path)
+        if not self._run.resume:
+            raise RunError(
+                f"{self.path} already holds a run. Go on with it by passing "
+                "run=Run(path, resume=True), or choose another folder."
+            )
+
+    def _require_open(self) -> None:
+        if not self._lock.is_locked:
+            raise RunError(f"The run folder {self.path} was closed. Open it again to write to it.")
+
+    def _log_from(self, checkpoint: Checkpoint | None) -> HistoryLog:
+        return HistoryLog(self.path, checkpoint.info["history"] if checkpoint else None)
+
+    def _open_log(self) -> HistoryLog:
+        self._require_open()
+        if self._log is None:
+            self._log = self._log_from(self.newest())
+        if self._damaged:
+            # Out of the sequence, they cannot take a whole checkpoint's place among those kept.
+            with files.reporting("set aside", self._damaged[-1]):
+                while self._damaged:
+                    path = self._damaged.pop()
+                    path.rename(path.with_suffix(".damaged"))
+        return self._log
+
+    def _commit(self, draft: Draft) -> None:
+        history = [path for name in HISTORY_FILES if (path := self.path / name).exists()]
+        draft.commit(*history, self.path)
+        with files.reporting("clean up", draft.path.parent):
+            self._known = catalogue.read_all(self.path, warn=False, known=self._known)
+            for checkpoint in catalogue.expendable(self._known, self._run.keep, self._run.best):
+                remove_checkpoint(checkpoint.path)

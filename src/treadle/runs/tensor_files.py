@@ -1,0 +1,92 @@
+"""Write and read safetensors files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.errors import RunError
+
+DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def holds_values(tensor: Tensor) -> bool:
+    """Tell an ordinary tensor from a meta, lazy, quantized, nested or distributed one."""
+    return not (
+        torch.nn.parameter.is_lazy(tensor)
+        or tensor.is_meta
+        or tensor.is_quantized
+        or tensor.is_nested
+        or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
+
+
+def fits_safetensors(value: object) -> bool:
+    """Whether `value` is a tensor that a safetensors file can hold as it is."""
+    return (
+        isinstance(value, Tensor)
+        and holds_values(value)
+        and value.layout == torch.strided
+        and value.dtype in DTYPE_NAMES
+    )
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """Give a tensor's values in row-major order as flat bytes on the CPU, uncopied if it can be."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # `reshape` may keep any stride on a tensor of one element, which `view` would refuse.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write a safetensors file straight from the tensors' memory, one tensor at a time.
+
+    The library's own writer refuses tied and strided tensors, and first copies all of a GPU's
+    tensors to the host.
+    """
+    # Widest first, so that every tensor is aligned in the file.
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        dtype = DTYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("xb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(raw_bytes(tensors[name]).numpy().data)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Read a safetensors file into memory of its own: the file may change or go afterwards."""
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return {name: mapped.clone() for name, mapped in load_file(path).items()}
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"{path} cannot be read as a safetensors file: {error}.") from error
