@@ -70,18 +70,18 @@ class Reader:
         return math.prod(self.shape[1:])
 
 
-def imported_types(module: str, *names: str) -> tuple[type, ...]:
+def imported_types(module: str, *names: str) -> Any:
     """Give a library's classes without importing it: until it is, it has no instances."""
     loaded = sys.modules.get(module)
     return tuple(getattr(loaded, name) for name in names) if loaded else ()
 
 
-def pandas_types() -> tuple[type, ...]:
+def pandas_types() -> Any:
     """Give the classes that have labelled rows."""
     return imported_types("pandas", "DataFrame", "Series")
 
 
-def sparse_types() -> tuple[type, ...]:
+def sparse_types() -> Any:
     """Give SciPy's sparse classes."""
     return imported_types("scipy.sparse", "spmatrix", "sparray")
 

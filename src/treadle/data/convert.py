@@ -29,7 +29,8 @@ def convert_batch(batch: Any, settings: Settings) -> Any:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):
             # Its own `to` knows that the batch sizes stay on the CPU.
-            return leaf._replace(data=convert(leaf.data)).to(settings.device)
+            packed: Any = leaf._replace(data=convert(leaf.data))
+            return packed.to(settings.device)
         if isinstance(leaf, np.ndarray):
             if leaf.dtype.kind not in NUMERIC_KINDS:
                 return leaf

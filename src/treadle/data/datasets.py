@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from treadle.data.arrays import from_numpy, is_numbers
 from treadle.data.source import Order, Settings
-from treadle.data.streams import StreamSource, draw_inside
+from treadle.data.streams import Opened, StreamSource, draw_inside
 from treadle.data.tables import NUMERIC_KINDS
 from treadle.errors import DataError, SettingError
 from treadle.nested import leaves
@@ -31,6 +31,7 @@ class Batches:
         workers: Processes that load batches; 0 loads them in this one.
         batch_sampler: Yields each batch's indices, in place of the batch size and shuffling.
 
+    >>> import torch
     >>> from torch.nn.utils.rnn import pad_sequence
     >>> texts = [torch.ones(length) for length in (2, 5, 3)]
     >>> train = Batches(texts, collate=lambda samples: pad_sequence(samples, batch_first=True))
@@ -80,18 +81,19 @@ class DatasetSource(StreamSource):
     def _latest_digest(self) -> None:
         return None  # Nothing is replayed, so there is nothing to compare.
 
-    def _open(self, epoch: int, start: int) -> Iterator[Any]:
+    def _open(self, epoch: int, start: int) -> Opened:
         self._begin(epoch)
         jobs = (
             (derive_seed(self._settings.seed, "batch", epoch, number), indices)
             for number, indices in enumerate(self._indices(epoch, start), start)
         )
         if not self._data.workers:
-            return map(_BatchMaker(self._data, self._random).__getitem__, jobs)
+            return map(_BatchMaker(self._data, self._random).__getitem__, jobs), 0
         # A worker must not touch the accelerator's generator.
         maker = _BatchMaker(self._data, RandomStream(0))
         workers = self._data.workers
-        return iter(DataLoader(maker, None, sampler=jobs, num_workers=workers, collate_fn=_as_is))
+        loader = DataLoader(maker, None, sampler=jobs, num_workers=workers, collate_fn=_as_is)
+        return iter(loader), 0
 
     def _indices(self, epoch: int, start: int) -> Iterator[Sequence[Any]]:
         if self._data.batch_sampler is not None:

@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Generator, Iterator, Sized
-from itertools import islice
 from typing import Any
 
 from torch.utils.data import (
@@ -17,8 +16,10 @@ from torch.utils.data import (
 )
 
 from treadle.data.source import Settings
-from treadle.data.streams import StreamSource
+from treadle.data.streams import Opened, StreamSource
 from treadle.errors import TreadleWarning
+
+Position = dict[str, Any]
 
 
 class LoaderSource(StreamSource):
@@ -96,93 +97,84 @@ class StatefulSource(StreamSource):
 
     def __init__(self, data: Any, settings: Settings) -> None:
         super().__init__(data, settings)
-        self._own_at_start: Any = None
-        self._open_epoch = False
+        self._position_at_start: Position = {}
+        self._iterating = False
         # A loaded position. It reaches the iterable when the next epoch opens, under its seed.
-        self._pending: dict[str, Any] | None = None
+        self._pending: Position = {}
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
-        self._open_epoch = True
+        self._iterating = True
         try:
             yield from super().epoch(epoch, start)
         finally:
-            self._open_epoch = False
+            self._iterating = False
 
     def state_dict(self) -> dict[str, Any]:
+        # Asking a DataLoader too early would make it begin an epoch, outside that epoch's seed.
+        early = self._epoch is None and isinstance(self._data, DataLoader)
         with self._random:
-            return {**super().state_dict(), "position": self._pending or self._position()}
+            position = {} if early else self._pending or self._position()
+        positions = {"position": position, "position_at_start": self._position_at_start}
+        return super().state_dict() | positions
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._pending = state.get("position")
-        if self._pending and self._epoch is None:
-            self._load_own(self._pending["own"])
-            self._pending = None
+        self._pending = state.get("position", {})
+        self._position_at_start = state.get("position_at_start", {})
+        if self._epoch is None and self._pending:
+            self._load_own(self._pending)
+            self._pending = {}
 
-    def _position(self) -> dict[str, Any] | None:
+    def _position(self) -> Position:
         return {
+            "own": copy.deepcopy(self._data.state_dict()),
             "random": self._random.state_dict(),
-            "own": self._data.state_dict(),
-            "own_at_start": self._own_at_start,
-            "open": self._open_epoch,
+            "generators": self._generator_states(),
+            "iterating": self._iterating,
         }
 
-    def _load_own(self, own: Any) -> None:
-        self._data.load_state_dict(copy.deepcopy(own))
+    def _load_own(self, position: Position) -> None:
+        self._data.load_state_dict(copy.deepcopy(position["own"]))
 
-    def _open(self, epoch: int, start: int) -> Iterator[Any]:
-        position, self._pending = self._pending, None
-        if position is not None:
-            self._own_at_start = position["own_at_start"]
-        if epoch != self._epoch:
-            if position is not None:
-                self._leave(position)
-            self._begin(epoch)
-            iterator = self._iterate()
-            self._own_at_start = copy.deepcopy(self._data.state_dict())
-            return self._replay(iterator, start, compare=False)
-        if start == self._taken and (position := position or self._position()):
-            return self._restore(position)
-        self._begin(epoch)
-        self._load_own(self._own_at_start)
-        return self._replay(self._iterate(), start, compare=False)
+    def _open(self, epoch: int, start: int) -> Opened:
+        pending, self._pending = self._pending, {}
+        # Without a position at the start, the state came from other data that this replaces.
+        if epoch == self._epoch and self._position_at_start:
+            if start == self._taken:
+                return self._restore(pending or self._position()), 0
+            return self._restore(self._position_at_start), start
+        if pending:
+            self._leave(pending)
+        opened = super()._open(epoch, start)
+        self._position_at_start = self._position()
+        return opened
 
-    def _restore(self, position: dict[str, Any]) -> Iterator[Any]:
-        """Give the rest of the epoch that `position` is in."""
-        generators = self._generator_states()
+    def _restore(self, position: Position) -> Iterator[Any]:
+        """Give the batches of the present epoch that come after `position`."""
         # A sampler without state draws its order again, so it needs the epoch's first draws.
         self._begin(self._epoch or 0)
-        self._load_own(position["own"])
+        self._load_own(position)
         iterator = self._iterate()
-        self._set_generators(generators)
+        self._set_generators(position["generators"])
         self._random.load_state_dict(position["random"])
         return iterator
 
-    def _leave(self, position: dict[str, Any]) -> None:
+    def _leave(self, position: Position) -> None:
         """Put the iterable where the epoch of `position` left it."""
         if self._finished:
-            self._load_own(position["own"])
+            self._load_own(position)
+            # A loader takes up a state only when asked for something, and draws as it does.
+            self._data.state_dict()
+            self._set_generators(position["generators"])
             return
         iterator = self._restore(position)
-        if self.batches is None and position["open"]:
+        if self.batches is None and position["iterating"]:
             # That batch may have been the last, and the iterable has yet to see its own end.
-            list(islice(iterator, 1))
+            next(iterator, None)
 
 
 class StatefulLoaderSource(StatefulSource, LoaderSource):
     """A `DataLoader` with state, such as torchdata's `StatefulDataLoader`."""
-
-    def _position(self) -> dict[str, Any] | None:
-        # Asking before the first epoch would make the loader begin one, outside that epoch's seed.
-        return None if self._epoch is None else super()._position()
-
-    def _leave(self, position: dict[str, Any]) -> None:
-        generators = self._generator_states()
-        super()._leave(position)
-        if self._finished:
-            # The loader takes up a state only when asked for something, and draws as it does.
-            self._data.state_dict()
-            self._set_generators(generators)
 
     def _doubt(self) -> str | None:
         if self._data.num_workers and self._taken and not self._finished:

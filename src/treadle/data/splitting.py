@@ -96,9 +96,9 @@ def _targets(data: Any, seed: int) -> Any:
 
 
 def _last_item(data: Any) -> Any:
-    if isinstance(data, (tuple, list)) and len(data) > 1:
-        if not isinstance(data[-1], (tuple, Mapping)):
-            return data[-1]
+    paired = isinstance(data, (tuple, list)) and len(data) > 1
+    if paired and not isinstance(data[-1], (tuple, Mapping)):
+        return data[-1]
     raise SettingError(
         "stratify=True needs data of the form (inputs, target), with one target. Pass the labels "
         "themselves: stratify=labels."

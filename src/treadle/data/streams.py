@@ -19,6 +19,9 @@ from treadle.errors import DataError, TreadleWarning
 from treadle.nested import leaves
 from treadle.randomness import RandomStream, derive_seed
 
+# An iterator of batches, and how many of them come before the one that was asked for.
+Opened = tuple[Iterator[Any], int]
+
 
 class StreamSource(Source):
     """Any re-iterable of batches. To start in mid-epoch, it replays the batches before."""
@@ -48,8 +51,10 @@ class StreamSource(Source):
             self._warn_inexact(doubt)
         if epoch == self._epoch and self._finished and start == self._taken > 0:
             return
+        as_left = epoch == self._epoch and start == self._taken
         with self._random:
-            iterator = self._open(epoch, start)
+            iterator, behind = self._open(epoch, start)
+        self._replay(iterator, behind, compare=as_left)
         self._epoch, self._taken, self._finished, self._resuming = epoch, start, False, False
 
         upcoming = self._pull(iterator)
@@ -104,10 +109,10 @@ class StreamSource(Source):
         """Give a reason, known beforehand, why a resume may not be exact."""
         return None
 
-    def _open(self, epoch: int, start: int) -> Iterator[Any]:
-        """Give the batches of `epoch` from `start` on. It runs inside the random stream."""
+    def _open(self, epoch: int, start: int) -> Opened:
+        """Open `epoch` as near to batch `start` as can be. It runs inside the random stream."""
         self._begin(epoch)
-        return self._replay(self._iterate(), start, epoch == self._epoch and start == self._taken)
+        return self._iterate(), start
 
     def _begin(self, epoch: int) -> None:
         """Put everything that decides an epoch's batches where it is at the epoch's start."""
@@ -119,24 +124,21 @@ class StreamSource(Source):
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
 
-    def _replay(self, iterator: Iterator[Any], count: int, compare: bool) -> Iterator[Any]:
+    def _replay(self, iterator: Iterator[Any], count: int, compare: bool) -> None:
         """Pass over `count` batches. With `compare`, the last should be the latest handed out."""
-        if count == 0:
-            return iterator
-        expected = self._latest_digest() if compare else None
-        last = list(islice(iterator, count - 1, count))
-        if not last:
-            raise DataError(
-                f"`{self._settings.name}` ended before batch {count}, where the run had stopped. "
-                "Resume with the data that the run began with."
-            )
-        self._latest, self._digest = last[0], None
+        expected = self._latest_digest() if compare and count else None
+        for _ in range(count):
+            if not (passed := self._pull(iterator)):
+                raise DataError(
+                    f"`{self._settings.name}` ended before batch {count}, where the run had "
+                    "stopped. Resume with the data that the run began with."
+                )
+            self._latest, self._digest = passed[0], None
         if expected is not None and self._latest_digest() != expected:
             self._warn_inexact(
                 f"batch {count} came out differently when replayed, so the data has changed or "
                 "depends on a generator or counter of its own"
             )
-        return iterator
 
     def _pull(self, iterator: Iterator[Any]) -> list[Any]:
         """Give a list of the next batch, which is empty at the end."""
@@ -205,15 +207,14 @@ class OneShotSource(StreamSource):
             self._used += 1
             yield batch
 
-    def _open(self, epoch: int, start: int) -> Iterator[Any]:
-        reached = self._used_at_start + self._taken
+    def _open(self, epoch: int, start: int) -> Opened:
         if epoch != self._epoch or (start == 0 and not self._resuming):
-            self._used_at_start = reached
+            self._used_at_start += self._taken
         wanted = self._used_at_start + start
         if wanted < self._used:
             self._warn_inexact(f"an iterator cannot go back from batch {self._used} to {wanted}")
             self._used_at_start, wanted = self._used - start, self._used
-        return self._replay(self._iterate(), wanted - self._used, wanted == reached)
+        return self._iterate(), wanted - self._used
 
     def _describe_empty(self, epoch: int) -> str:
         return (
