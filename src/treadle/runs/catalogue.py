@@ -67,9 +67,9 @@ def rankings(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
     for checkpoint in reversed(checkpoints):
         info = checkpoint.info
         if info.get("score") is not None and not math.isnan(info["score"]):
-            groups[info.get("monitor"), info["mode"]].append(checkpoint)
+            groups[info.get("monitor"), info["mode"]].insert(0, checkpoint)
     return [
-        sorted(group[::-1], key=lambda each: each.info["score"], reverse=mode == "max")
+        sorted(group, key=lambda each: each.info["score"], reverse=mode == "max")
         for (_, mode), group in groups.items()
     ]
 

@@ -166,7 +166,7 @@ def _encode_tensor(tensor: Tensor, store: Store, place: Place) -> dict[str, Any]
     encoded = {TAG: "tensor", "at": store(tensor)}
     if not tensor.is_contiguous():
         # A fused optimizer needs its state laid out like the parameter, channels-last included.
-        encoded["order"] = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        encoded["order"] = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
     return encoded
 
 
