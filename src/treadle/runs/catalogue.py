@@ -63,7 +63,7 @@ def rankings(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
 
     Scores of different metrics do not compare, so each has a ranking; the latest one's is first.
     """
-    groups = defaultdict(list)
+    groups: dict[tuple[str | None, str], list[Checkpoint]] = defaultdict(list)
     for checkpoint in reversed(checkpoints):
         info = checkpoint.info
         if info.get("score") is not None and not math.isnan(info["score"]):
