@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from treadle.history import History
 
 Direction = Literal["min", "max"]
+Stage = Literal["train", "valid", "evaluate", "predict"]
 
 
 class Stateful:
@@ -50,53 +51,42 @@ class Output:
 
 
 class Task(Protocol):
-    """What is optimised. It runs inside the step, and never calls `backward`."""
+    """What is optimised. It runs inside the step, and never calls `backward`.
+
+    Any `model_kwargs` of the call reach it as keyword arguments. An object may also have
+    `predict(model, batch)`, and `state_dict` with `load_state_dict`.
+    """
 
     def __call__(self, model: Any, batch: Any, /) -> Tensor | Output: ...
 
 
-class State(Protocol):
-    """Where training stands. Read-only."""
+class State(NamedTuple):
+    """Where training stands, at the moment that `trainer.state` is read.
 
-    @property
-    def step(self) -> int:
-        """Updates done, over all fits."""
+    Attributes:
+        step: Updates done, over all fits.
+        epoch: Epochs done, over all fits.
+        loss: The loss of the latest update; NaN before the first.
+        lr: The rate of the latest update, or in `before_step` of the next.
+        metrics: The latest `train_loss`, `valid_loss`, `valid_<metric>` and so on.
+        stage: What is running. `"valid"` is an evaluation that `fit` started.
+        batch: The latest batch.
+        output: The latest `Output` (in `predict`, the prediction). During training it is there
+            only if a callback has `needs_output`.
+        stop_reason: What was passed to `stop` in the latest fit.
+        error: The exception that is ending the fit, for `after_fit` to read.
+    """
 
-    @property
-    def epoch(self) -> int:
-        """Epochs done, over all fits."""
-
-    @property
-    def loss(self) -> float:
-        """The loss of the latest update; NaN before the first."""
-
-    @property
-    def lr(self) -> float:
-        """The rate of the latest update."""
-
-    @property
-    def metrics(self) -> Mapping[str, float]:
-        """The latest `train_loss`, `valid_loss`, `valid_<metric>` and so on."""
-
-    @property
-    def stage(self) -> Literal["train", "valid", "evaluate", "predict"] | None:
-        """What is running. `"valid"` is an evaluation that `fit` started."""
-
-    @property
-    def batch(self) -> Any:
-        """The latest batch."""
-
-    @property
-    def output(self) -> Any:
-        """The latest `Output` (in `predict`, the prediction), if a callback has `needs_output`."""
-
-    @property
-    def stop_reason(self) -> str | None:
-        """What was passed to `stop` in the latest fit."""
-
-    @property
-    def error(self) -> BaseException | None:
-        """What is ending the fit, if it is an exception. For `after_fit` to read."""
+    step: int
+    epoch: int
+    loss: float
+    lr: float
+    metrics: Mapping[str, float]
+    stage: Stage | None
+    batch: Any
+    output: Any
+    stop_reason: str | None
+    error: BaseException | None
 
 
 @dataclass(frozen=True)
@@ -137,6 +127,7 @@ class TrainerView(Protocol):
     def stop(self, reason: str = ...) -> None: ...
     def end_epoch(self) -> None: ...
     def skip_step(self) -> None: ...
+    def set_lr(self, lr: float) -> None: ...
     def log(self, name: str, value: Any) -> None: ...
     def state_dict(self, parts: Collection[str] | None = None) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
@@ -166,6 +157,12 @@ class Callback(Stateful):
 
     def after_step(self, trainer: TrainerView) -> None:
         """An update was applied."""
+
+    def on_non_finite(self, trainer: TrainerView) -> None:
+        """An update was not finite, and was dropped. Unless `skip_step` is called, fit raises."""
+
+    def on_log(self, trainer: TrainerView, name: str, value: Any) -> None:
+        """Someone called `trainer.log`."""
 
     def on_tick(self, trainer: TrainerView) -> None:
         """Between updates, at most ten times a second: for whatever goes by the clock."""

@@ -54,8 +54,8 @@ class RandomStream:
             _set_torch_state(device, state)
 
         # Five times faster than copying the state, at the price of a buffered normal draw.
-        numpy, self._numpy = self._numpy, np.random.get_bit_generator()
-        np.random.set_bit_generator(numpy)
+        numpy, self._numpy = self._numpy, np.random.mtrand.get_bit_generator()
+        np.random.mtrand.set_bit_generator(numpy)
 
         python, self._python = self._python, random.getstate()
         random.setstate(python)

@@ -1,1 +1,1 @@
-"""."""
+"""Code that runs between steps."""

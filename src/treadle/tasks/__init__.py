@@ -1,1 +1,1 @@
-"""."""
+"""What is optimised."""

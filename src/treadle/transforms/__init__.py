@@ -1,1 +1,1 @@
-"""."""
+"""Tensor code that runs inside the step."""

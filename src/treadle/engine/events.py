@@ -1,0 +1,77 @@
+"""Call the callbacks that listen to an event, and no others."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from treadle.errors import SettingError
+from treadle.protocols import Callback, TrainerView, Transform
+
+EVENTS = (
+    "before_fit", "before_epoch", "before_step", "after_step", "on_non_finite", "on_log", "on_tick",
+    "before_evaluate", "after_batch", "after_evaluate", "after_epoch", "after_checkpoint",
+    "after_fit",
+)  # fmt: skip
+
+
+def overriding(callbacks: Iterable[Any], method: str) -> list[Any]:
+    """Pick the callbacks or transforms that have a `method` of their own."""
+    inherited = getattr(Transform, method)
+    return [
+        callback
+        for callback in callbacks
+        if hasattr(callback, method)
+        and getattr(getattr(callback, method), "__func__", None) is not inherited
+    ]
+
+
+def checked_callbacks(callbacks: Callback | Iterable[Callback]) -> list[Callback]:
+    """Give `callbacks` as a new list, refusing anything that is not one."""
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    for callback in listed:
+        if isinstance(callback, type):
+            name = callback.__name__
+            raise SettingError(f"callbacks holds the class {name}. Pass an instance: {name}().")
+        if not isinstance(callback, Callback):
+            raise SettingError(
+                f"callbacks holds {callback!r}, which is no td.Callback or td.Transform. "
+                "Derive its class from one of them."
+            )
+        if not isinstance(callback.every, int) or callback.every < 1:
+            raise SettingError(
+                f"{type(callback).__name__}.every is {callback.every!r}. Make it a number of "
+                "updates, 1 or more."
+            )
+    return listed
+
+
+class Events:
+    """The callbacks in force, in the order in which they run.
+
+    Attributes:
+        count: Calls made so far. While it stands still, no callback has changed anything.
+    """
+
+    def __init__(self, trainer: TrainerView) -> None:
+        self._trainer = trainer
+        self.count = 0
+        self.use(())
+
+    def use(self, callbacks: Iterable[Callback]) -> None:
+        """Put these callbacks in force, in place of those before. Each counts once."""
+        distinct = {id(callback): callback for callback in callbacks}.values()
+        self.callbacks = sorted(distinct, key=lambda callback: callback.order)
+        self.transforms = [item for item in self.callbacks if isinstance(item, Transform)]
+        self.listeners = {event: overriding(self.callbacks, event) for event in EVENTS}
+
+    def emit(self, event: str, *details: Any) -> None:
+        """Call everything that listens to `event`."""
+        for callback in self.listeners[event]:
+            self.count += 1
+            getattr(callback, event)(self._trainer, *details)
+
+    def emit_step(self, event: str, step: int) -> None:
+        """Call the listeners that asked for update number `step`."""
+        for callback in self.listeners[event]:
+            if step % callback.every == 0:
+                self.count += 1
+                getattr(callback, event)(self._trainer)

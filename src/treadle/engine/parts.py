@@ -1,0 +1,81 @@
+"""What a trainer is made of, for the loop and evaluation to work on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.data import Source, open_source
+from treadle.engine.events import Events
+from treadle.engine.forward import Forward
+from treadle.engine.modes import Modes
+from treadle.engine.precision import Precision, floating_type
+from treadle.engine.status import Status
+from treadle.engine.tiers import CompileSetting, Programs
+from treadle.errors import DataError
+from treadle.history import History
+from treadle.metrics import MetricSet
+from treadle.nested import map_leaves
+from treadle.protocols import Task
+from treadle.randomness import RandomStream, derive_seed
+
+
+@dataclass
+class Parts:
+    """Everything that outlives a fit."""
+
+    model: nn.Module
+    task: Task
+    optimizer: torch.optim.Optimizer
+    metrics: Any
+    accumulate: int
+    precision: Precision
+    compile: CompileSetting
+    device: torch.device
+    seed: int
+    events: Events
+    modes: Modes
+    random: RandomStream
+    status: Status = field(default_factory=Status)
+    history: History = field(default_factory=History)
+    programs: Programs = field(default_factory=dict)
+    columns: tuple[tuple[str, ...], ...] = ()  # Those of the DataFrames last trained on.
+
+    def open(self, data: Any, name: str, batch_size: Any, shuffle: bool = False) -> Source:
+        """Give the batches of `data`, on the device and in the model's floating type."""
+        dtype = floating_type(self.model)
+        if getattr(self.task, "narrows_inputs", False):  # So targets keep their precision.
+            dtype = torch.promote_types(dtype, torch.float32)
+        source = open_source(
+            data, name=name, batch_size=batch_size, shuffle=shuffle, training=name == "train",
+            seed=derive_seed(self.seed, name), device=self.device, dtype=dtype,
+        )  # fmt: skip
+        if name == "train":
+            self.columns = source.columns
+        for known, found in zip(self.columns, source.columns, strict=False):
+            _check_columns(name, known, found)
+        return source
+
+    def forward(self, model_kwargs: Mapping[str, Any] | None) -> Forward:
+        """Give the way from a batch to its loss, with the transforms now in force."""
+        fixed = map_leaves(lambda tensor: tensor.to(self.device), model_kwargs or {})
+        return Forward(self.model, self.task, self.events.transforms, self.precision, fixed)
+
+    def metric_set(self, metrics: Any) -> MetricSet:
+        """Give fresh metrics, which read predictions as the task's loss does."""
+        return MetricSet(
+            metrics,
+            scores=getattr(self.task, "scores", None),
+            ignore_index=getattr(self.task, "ignore_index", None),
+        )
+
+
+def _check_columns(name: str, known: tuple[str, ...], found: tuple[str, ...]) -> None:
+    """The model takes columns by position, so other ones would give wrong results in silence."""
+    if found != known and set(found) & set(known):
+        raise DataError(
+            f"`{name}` has the columns {list(found)!r:.300}, but the model was trained on "
+            f"{list(known)!r:.300}. Select the same columns, in the same order."
+        )

@@ -1,0 +1,94 @@
+"""The device and the floating types that a model computes in."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.errors import SettingError
+from treadle.protocols import Stateful
+
+AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(device: str | torch.device, model: nn.Module) -> torch.device:
+    """Resolve `"auto"`: the accelerator that the model is on, else the machine's, else the CPU."""
+    if device == "auto":
+        for parameter in model.parameters():
+            if parameter.device.type not in ("cpu", "meta"):
+                return parameter.device
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        if str(device) == "mps" and floating_type(model) == torch.float64:  # It has no float64.
+            device = "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise SettingError(
+            f"device={device!r} cannot be used here ({str(error).splitlines()[0]}). "
+            "Pass 'auto' or 'cpu'."
+        ) from error
+
+
+def floating_type(model: nn.Module) -> torch.dtype:
+    """Give the type of the model's first floating parameter."""
+    floating = (p.dtype for p in model.parameters() if p.is_floating_point())
+    return next(floating, torch.get_default_dtype())
+
+
+class Precision(Stateful):
+    """Autocast, and for fp16 the loss scale, which moves as `torch.amp.GradScaler`'s does.
+
+    Attributes:
+        scale: What the loss is multiplied by before it is differentiated; `None` outside fp16.
+    """
+
+    FIRST_SCALE = 2.0**16
+    # Gradients that overflow even at this scale are infinite in their own right.
+    LEAST_SCALE = 2.0**-8
+    GROWTH_INTERVAL = 2000
+
+    def __init__(self, name: str, model: nn.Module, device: torch.device) -> None:
+        if name not in AUTOCAST_TYPES:
+            raise SettingError(f"precision={name!r} is unknown. Pass 'fp32', 'bf16' or 'fp16'.")
+        dtype = floating_type(model)
+        if name != "fp32" and dtype != torch.float32 and (name, dtype) != ("bf16", torch.bfloat16):
+            raise SettingError(
+                f"precision={name!r} needs float32 weights, but the model's are {dtype}. "
+                "Call model.float(), or leave precision out to train in the model's own type."
+            )
+        self.name = name
+        self._type = AUTOCAST_TYPES[name]
+        self._device_type = device.type
+        self.scale = torch.tensor(self.FIRST_SCALE, device=device) if name == "fp16" else None
+        self._healthy = 0
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Give the context that the task runs in."""
+        if self._type is None:
+            return nullcontext()
+        return torch.autocast(self._device_type, self._type)
+
+    def after_update(self) -> None:
+        """Raise the scale after a long enough run without overflow."""
+        if self.scale is not None:
+            self._healthy += 1
+            if self._healthy == self.GROWTH_INTERVAL:
+                self._healthy = 0
+                self.scale.mul_(2).clamp_(max=2.0**64)
+
+    def lower_scale(self) -> bool:
+        """Answer a non-finite gradient. Tells whether the scale may have been its cause."""
+        if self.scale is None or self.scale <= self.LEAST_SCALE:
+            return False
+        self._healthy = 0
+        self.scale.div_(2)
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.scale is None else {"scale": self.scale, "healthy": self._healthy}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.scale is not None and state:
+            self.scale.copy_(state["scale"])
+            self._healthy = state["healthy"]

@@ -1,0 +1,110 @@
+"""One stage of the step, compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle import internals
+from treadle.engine import dropout
+from treadle.nested import leaves, map_leaves
+
+
+class CannotCompile(Exception):
+    """A stage could not be compiled. None of it has run."""
+
+
+def _trace(stage: Callable[..., Any], *arguments: Any) -> Any:
+    return stage(*arguments)
+
+
+class Program:
+    """Compiles a stage as one graph, or not at all.
+
+    Dynamo traces the stage, and on each call checks that all it assumed still holds. For a small
+    model those checks take half as long as the update, so `repeat` calls the graph without them.
+    """
+
+    def __init__(self, device: torch.device, trace_gradients: bool) -> None:
+        self._on_cpu = device.type == "cpu"
+        self._trace_gradients = trace_gradients
+        self._function = internals.own_code(_trace)
+        self._backend = _Backend(self._on_cpu, cpp_wrapper=self._on_cpu and trace_gradients)
+        self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
+        self.repeat: Callable[[list[Tensor]], Any] | None = None
+
+    def __call__(self, stage: Callable[..., Any], *arguments: Any, repeatable: bool = False) -> Any:
+        """Run `stage`. If `repeatable`, also set `repeat`, where that is sure to be the same.
+
+        `repeat` takes the tensors of new arguments of the same shapes. It holds only until code
+        that could change the model's Python state next runs.
+        """
+        backend = self._backend
+        backend.started = False
+        self.repeat = None
+        try:
+            with internals.dynamo_settings(self._trace_gradients):
+                result = self._compiled(stage, *arguments)
+        except Exception as error:
+            if backend.started:
+                raise
+            raise CannotCompile(_first_line(error)) from error
+        latest, backend.latest = backend.latest, None
+        if repeatable and latest is not None:
+            self.repeat = _repeater(*latest, leaves(arguments), result)
+        return result
+
+
+class _Backend:
+    """Hands graphs to Inductor, and notes the latest call of one that has no side effects."""
+
+    def __init__(self, on_cpu: bool, cpp_wrapper: bool) -> None:
+        self._options = {"cpp_wrapper": cpp_wrapper}
+        self._decompositions: dict[Any, Callable[..., Any]] = {}
+        if on_cpu:
+            self._decompositions[torch.ops.aten.native_dropout.default] = dropout.native_dropout
+        self.started = False
+        self.latest: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None
+
+    def __call__(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        pure = internals.traced_code_is_pure()
+        compiled = internals.inductor(
+            graph, examples, self._options, self._decompositions, dropout.CACHE_TAG
+        )
+
+        def run(*inputs: Any) -> Any:
+            self.started = True
+            outputs = compiled(*inputs)
+            self.latest = (compiled, inputs, outputs) if pure else None
+            return outputs
+
+        return run
+
+
+def _repeater(
+    compiled: Callable[..., Any], inputs: Any, outputs: Any, given: list[Tensor], result: Any
+) -> Callable[[list[Tensor]], Any]:
+    """Learn from one call where its arguments went, and where its result came from."""
+    places = {id(tensor): index for index, tensor in enumerate(given)}
+    moves = [(slot, places[id(value)]) for slot, value in enumerate(inputs) if id(value) in places]
+    places |= {id(tensor): index for index, tensor in enumerate(outputs, len(given))}
+    # Holding `result` keeps the ids of its tensors from being reused.
+    inputs = list(inputs)
+
+    def repeat(tensors: list[Tensor]) -> Any:
+        for slot, index in moves:
+            inputs[slot] = tensors[index]
+        fresh = [*tensors, *compiled(*inputs)]
+        return map_leaves(lambda old: fresh[places[id(old)]] if id(old) in places else old, result)
+
+    return repeat
+
+
+def _first_line(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    places = [line for line in lines if line.startswith('File "') and "/torch/" not in line]
+    reason = lines[0] if lines else type(error).__name__
+    if reason.endswith(":") and len(lines) > 1:
+        reason += " " + lines[1]
+    return f"{reason[:200]} ({places[-1]})" if places else reason[:200]

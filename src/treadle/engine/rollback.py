@@ -1,0 +1,91 @@
+"""Keep a non-finite step from leaving any trace."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.internals import buffer_slots, norms
+
+Saved = list[tuple[Tensor, Tensor]]
+
+
+def global_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """Give the 2-norm of all the tensors' elements together."""
+    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    if torch.compiler.is_compiling():  # These sums fuse with the kernels that make the tensors.
+        squares = [tensor.abs().square().sum() for tensor in dense]
+        return sum(squares[1:], squares[0]).sqrt()
+    return torch.linalg.vector_norm(torch.stack(list(norms(dense))))
+
+
+def only_if(condition: Tensor, change: Callable[[], None], changed: Callable[[], Any]) -> None:
+    """Make a `change` in place, but only if `condition` holds.
+
+    A graph cannot branch, so there the change is always made, and each of the tensors that
+    `changed` lists then takes its new or its old value. The compiler fuses the two, and makes
+    no copies.
+    """
+    if not torch.compiler.is_compiling():
+        if condition:  # Waits for the device.
+            change()
+        return
+    saved = [(tensor, tensor.clone()) for tensor in changed()]
+    change()
+    for tensor, old in saved:
+        tensor.copy_(torch.where(condition, tensor, old))
+
+
+class Buffers:
+    """The tensors that a forward pass may change before any check can run, as BatchNorm does."""
+
+    def __init__(self, model: nn.Module, others: Sequence[Tensor]) -> None:
+        # Held by where they are kept, since a module may replace its buffer with a new tensor.
+        slots = [(buffer_slots(m), name) for m in model.modules() for name in buffer_slots(m)]
+        loose: dict[str, Tensor | None] = {str(index): t for index, t in enumerate(others)}
+        slots += [(loose, name) for name in loose]
+        self._slots = [(holder, name) for holder, name in slots if _can_change(holder[name])]
+        # A mask of -inf, or a running minimum that starts at inf, is no sign of trouble.
+        self._watched = [slot for slot in self._slots if _is_finite_float(slot[0][slot[1]])]
+
+    def save(self) -> Saved:
+        """Copy them."""
+        return [(tensor, tensor.detach().clone()) for tensor in _present(self._slots)]
+
+    def magnitudes(self) -> list[Tensor]:
+        """Give scalars that are all finite if the buffers are."""
+        watched = _present(self._watched)
+        if not watched:
+            return []
+        # Times zero, so that large values cannot overflow in the sum.
+        return [(torch.cat([tensor.flatten() for tensor in watched]) * 0).sum()]
+
+    def restore(self, saved: Saved, unless: Tensor | None = None) -> None:
+        """Put them back as they were saved, `unless` the step was healthy."""
+        if unless is not None and torch.compiler.is_compiling():
+            for tensor, (_, old) in zip(_present(self._slots), saved, strict=True):
+                if tensor.shape == old.shape:
+                    tensor.copy_(torch.where(unless, tensor, old))
+        elif saved and not unless:
+            for (holder, name), (tensor, old) in zip(self._slots, saved, strict=False):
+                tensor.data.copy_(old)
+                holder[name] = tensor
+
+
+def _present(slots: list[tuple[dict[str, Tensor | None], str]]) -> list[Tensor]:
+    tensors = [holder[name] for holder, name in slots]
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _can_change(tensor: Tensor | None) -> bool:
+    if tensor is None or nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return False
+    expanded = any(
+        size > 1 and not gap for size, gap in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return not expanded and not tensor.is_inference()
+
+
+def _is_finite_float(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.is_floating_point() and bool(tensor.isfinite().all())

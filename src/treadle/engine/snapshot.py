@@ -1,0 +1,115 @@
+"""The whole state of a trainer: what checkpoints, snapshots and keep-best all work with."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
+from treadle.errors import SettingError
+from treadle.nested import map_leaves
+from treadle.protocols import Callback, Stateful, Transform
+
+PARTS = (
+    "model", "task", "optimizer", "transforms", "precision", "modes",
+    "status", "random", "history", "callbacks", "fit",
+)  # fmt: skip
+
+
+def collect(parts: Parts, loop: Loop | None, names: Collection[str] | None) -> dict[str, Any]:
+    """Give the named parts of the state, or all. Tensors are the live ones, not copies."""
+    if unknown := set(names or ()) - set(PARTS):
+        raise SettingError(f"There is no part {sorted(unknown)}. The parts are {list(PARTS)}.")
+    holders = _holders(parts, loop).items()
+    return {name: part.state_dict() for name, part in holders if names is None or name in names}
+
+
+def restore(parts: Parts, loop: Loop | None, state: dict[str, Any]) -> None:
+    """Load whichever parts `state` has. Afterwards the trainer shares no memory with it."""
+    for name, part in _holders(parts, loop).items():
+        if name in state:
+            part.load_state_dict(state[name])
+    if loop is not None:
+        loop.disturb()
+
+
+def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
+    callbacks = parts.events.callbacks
+    holders = {
+        "model": parts.model,
+        "task": parts.task if hasattr(parts.task, "state_dict") else Stateful(),
+        "optimizer": _OptimizerState(parts),
+        "transforms": _Group(item for item in callbacks if isinstance(item, Transform)),
+        "precision": parts.precision,
+        "modes": parts.modes,
+        "status": parts.status,
+        "random": parts.random,
+        "history": parts.history,
+        "callbacks": _Group(item for item in callbacks if not isinstance(item, Transform)),
+    }
+    return holders if loop is None else holders | {"fit": loop}
+
+
+class _OptimizerState(Stateful):
+    """The optimizer's state, with any parameters that it trains outside the model."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._optimizer = parts.optimizer
+        self._model = parts.model
+
+    def _held(self) -> list[Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
+    def _outside(self) -> list[Tensor]:
+        inside = set(self._model.parameters())
+        return [parameter.detach() for parameter in self._held() if parameter not in inside]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._optimizer.state_dict() | {"outside": self._outside()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # torch keeps the very tensors that it is given, and would go on to change them.
+        own = map_leaves(torch.clone, {key: state[key] for key in state if key != "outside"})
+        self._optimizer.load_state_dict(own)
+        saved_ids = [index for group in own["param_groups"] for index in group["params"]]
+        for index, parameter in zip(saved_ids, self._held(), strict=True):
+            loaded = self._optimizer.state.get(parameter, {})
+            for key, saved in own["state"].get(index, {}).items():
+                if isinstance(saved, Tensor) and not saved.is_sparse:
+                    loaded[key] = _as_it_was(loaded[key], saved, parameter)
+        for parameter, value in zip(self._outside(), state.get("outside", ()), strict=False):
+            parameter.copy_(value)
+
+
+def _as_it_was(loaded: Tensor, saved: Tensor, parameter: Tensor) -> Tensor:
+    """Undo what a round trip does to a tensor of optimizer state."""
+    if loaded.shape != parameter.shape:  # torch casts even counters to the parameter's type.
+        return (
+            saved.to(loaded.device) if loaded.ndim == 0 and saved.dtype != loaded.dtype else loaded
+        )
+    if loaded.stride() != parameter.stride():  # A fused optimizer walks both in memory order.
+        return torch.empty_like(parameter, dtype=loaded.dtype).copy_(loaded)
+    return loaded
+
+
+class _Group(Stateful):
+    """Callbacks by the name of their class, so that adding one does not displace the others."""
+
+    def __init__(self, callbacks: Iterable[Callback]) -> None:
+        self._members = {}
+        counts: Counter[str] = Counter()
+        for callback in callbacks:
+            name = type(callback).__name__
+            counts[name] += 1
+            self._members[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: member.state_dict() for name, member in self._members.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, member in self._members.items():
+            if name in state:
+                member.load_state_dict(state[name])

@@ -1,0 +1,45 @@
+"""The counters and latest results that outlive a fit."""
+
+import math
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from treadle.protocols import Stage, State, Stateful
+
+_SAVED = ("step", "epoch", "passes", "loss", "lr", "metrics", "stop_reason")
+
+
+@dataclass
+class Status(Stateful):
+    """What the engine writes and `trainer.state` shows.
+
+    `passes` counts the epochs begun, and picks the order of the next one: a fit that ends in
+    mid-epoch must not leave the next fit the same first batches.
+    """
+
+    step: int = 0
+    epoch: int = 0
+    passes: int = 0
+    loss: float = math.nan
+    lr: float = math.nan
+    metrics: dict[str, float] = field(default_factory=dict)
+    stage: Stage | None = None
+    batch: Any = None
+    output: Any = None
+    stop_reason: str | None = None
+    error: BaseException | None = None
+
+    def view(self) -> State:
+        """Give a read-only record of this moment."""
+        return State(
+            self.step, self.epoch, self.loss, self.lr, MappingProxyType(self.metrics),
+            self.stage, self.batch, self.output, self.stop_reason, self.error,
+        )  # fmt: skip
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SAVED}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _SAVED:
+            setattr(self, name, state[name])

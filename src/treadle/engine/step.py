@@ -1,0 +1,297 @@
+"""One update, written once: the eager tier calls it, and the compiled tiers trace it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.engine.events import overriding
+from treadle.engine.forward import Forward, read_logs
+from treadle.engine.rollback import Buffers, Saved, global_norm, only_if
+from treadle.engine.tally import Tally
+from treadle.errors import ModelError
+from treadle.nested import leaves, map_leaves
+from treadle.optim import needs_closure
+from treadle.optim.functional import RULES, TraceableOptimizer
+from treadle.protocols import Output, Transform
+
+Gradients = dict[str, Tensor]
+
+
+class Report(NamedTuple):
+    """What an update tells the host.
+
+    Attributes:
+        numbers: Whether it was applied, its loss, its weight and its gradient norm.
+        outputs: Those of its batches, if they are wanted.
+    """
+
+    numbers: Tensor
+    summed: bool
+    logs: dict[str, Any]
+    outputs: list[Output]
+
+
+class Measurement(NamedTuple):
+    """The gradients of one batch or of several, with the loss that they are of."""
+
+    gradients: Gradients
+    loss: Tensor
+    weight: Tensor
+    summed: bool
+    logs: dict[str, Any]
+    outputs: list[Output]
+
+
+def call(stage: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a stage of the step as it is."""
+    return stage(*arguments)
+
+
+class Step:
+    """The update of one fit.
+
+    Its stages (`update`, `measure`, `predict_loss` and `apply`) are reached through `run`, which
+    is where a compiled program takes the place of one.
+
+    Attributes:
+        parameters: The optimizer's, by name.
+        inspect: Called with the next eager output, before it is differentiated.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        optimizer: torch.optim.Optimizer,
+        transforms: Sequence[Transform],
+        accumulate: int,
+        keep_outputs: bool,
+        device: torch.device,
+    ) -> None:
+        self.forward = forward
+        self.optimizer = optimizer
+        self.transforms = list(transforms)
+        self.accumulate = accumulate
+        self.keep_outputs = keep_outputs
+        self.searches = needs_closure(optimizer)
+        self.traceable = TraceableOptimizer(optimizer, device) if type(optimizer) in RULES else None
+        self.gradient_transforms = overriding(transforms, "on_gradients")
+        self.update_transforms = overriding(transforms, "after_update")
+        self.runner: Callable[..., Any] = call
+        self.inspect: Callable[[Output], None] | None = None
+        self.survey()
+
+    def survey(self) -> None:
+        """Find the parameters, the buffers and the transforms' state."""
+        model = self.forward.model
+        named = {id(parameter): name for name, parameter in model.named_parameters()}
+        held = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self.names = {id(p): named.get(id(p), f"optimizer.{index}") for index, p in enumerate(held)}
+        self.parameters = {self.names[id(parameter)]: parameter for parameter in held}
+        early = self.forward.batch_transforms + self.forward.output_transforms
+        early += self.gradient_transforms
+        late = [transform for transform in self.update_transforms if transform not in early]
+        self.buffers = Buffers(model, leaves([transform.state_dict() for transform in early]))
+        self.updated_state = leaves([transform.state_dict() for transform in late])
+
+    def run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
+        """Run one stage, compiled if the tier has it so."""
+        if torch.compiler.is_compiling():
+            return stage(*arguments)
+        return self.runner(stage, *arguments)
+
+    def update(self, window: list[Any]) -> Report:
+        """Make one update from a window of batches, or none if it would not be finite."""
+        saved = self.buffers.save()
+        try:
+            if self.searches:
+                return self.search(window, saved)
+            return self.run(self.apply, self.measure_window(window), saved)
+        except BaseException:
+            self.buffers.restore(saved)
+            raise
+
+    def predict_loss(self, batch: Any) -> Output:
+        """Run the transforms and the task."""
+        return self.forward(batch, True)
+
+    def measure(self, batch: Any) -> Measurement:
+        """Give the gradients of one batch, still scaled if the loss is."""
+        output = self.run(self.predict_loss, batch)
+        if not torch.compiler.is_compiling() and self.inspect is not None:
+            self.inspect(output)
+        scale = self.forward.precision.scale
+        gradients = self.differentiate(output.loss if scale is None else output.loss * scale)
+
+        loss, weight = output.loss.detach(), output.weight
+        if isinstance(weight, Tensor):
+            weight = weight.detach().to(loss.dtype).reshape(())
+        else:
+            weight = torch.full_like(loss, weight)
+        logs = map_leaves(Tensor.detach, output.logs) if output.logs else {}
+        kept = []
+        if self.keep_outputs:
+            prediction, target = map_leaves(Tensor.detach, (output.prediction, output.target))
+            kept.append(Output(loss, weight, output.reduction, prediction, target, logs))
+        return Measurement(gradients, loss, weight, output.reduction == "sum", logs, kept)
+
+    def differentiate(self, loss: Tensor) -> Gradients:
+        """Give the gradient of each parameter that `loss` depends on."""
+        trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        if not loss.requires_grad:
+            found: Sequence[Tensor | None] = [None] * len(trainable)
+        elif torch.compiler.is_compiling():
+            found = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
+        else:
+            # `backward` serves hooks and re-entrant checkpoints, and lays each gradient out as
+            # its parameter is, which the fused optimizers rely on.
+            loss.backward()
+            found = [parameter.grad for parameter in trainable.values()]
+            for parameter in trainable.values():
+                parameter.grad = None
+        return {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
+
+    def measure_window(self, window: list[Any]) -> Measurement:
+        """Give the gradients that the window's batches would have as one batch."""
+        if self.accumulate == 1:
+            return self.run(self.measure, window[0])
+        tally = Tally()
+        totals: Gradients = {}
+        outputs = []
+        for batch in window:
+            part = self.run(self.measure, batch)
+            weight = part.weight.item()  # Waits for the device.
+            tally.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
+            outputs += part.outputs
+            if weight != 0:  # The gradient of a mean over nothing may be NaN.
+                self._add(totals, part.gradients, 1.0 if part.summed else weight)
+            part.gradients.clear()
+        if not tally.summed:
+            for total in totals.values():
+                total.div_(tally.weight)
+        loss, weight = part.loss.new_tensor([tally.loss, tally.weight]).unbind()
+        ordered = {name: totals[name] for name in self.parameters if name in totals}
+        return Measurement(ordered, loss, weight, tally.summed, tally.logs, outputs)
+
+    def _add(self, totals: Gradients, gradients: Gradients, share: float) -> None:
+        for name, gradient in gradients.items():
+            if name in totals:
+                totals[name].add_(gradient, alpha=share)
+            elif gradient.is_sparse:
+                totals[name] = gradient * share
+            else:
+                totals[name] = torch.mul(
+                    gradient, share, out=torch.empty_like(self.parameters[name])
+                )
+
+    def judge(self, measured: Measurement) -> tuple[Gradients, Tensor, Report]:
+        """Unscale and transform the gradients, and tell whether they may be applied."""
+        gradients, loss, weight = measured.gradients, measured.loss, measured.weight
+        if not gradients and weight != 0:
+            raise ModelError(
+                "The loss does not depend on any trainable parameter. Check that the model is not "
+                "all frozen, and that nothing detaches its output (.detach(), .item(), argmax, "
+                "NumPy or torch.no_grad())."
+            )
+        scale = self.forward.precision.scale
+        if scale is not None:
+            gradients = {name: gradient / scale for name, gradient in gradients.items()}
+        norm = global_norm(gradients.values() or [loss])
+        total = loss * 0 + norm
+        for transform in self.gradient_transforms:
+            gradients = transform.on_gradients(gradients, norm)
+        if self.gradient_transforms and gradients:
+            total = total + global_norm(gradients.values())
+        for magnitude in self.buffers.magnitudes():
+            total = total + magnitude
+        healthy = (total < math.inf) & (weight > 0)
+        numbers = torch.stack([healthy, loss, weight, norm])
+        return gradients, healthy, Report(numbers, measured.summed, measured.logs, measured.outputs)
+
+    @torch.no_grad()
+    def apply(self, measured: Measurement, saved: Saved) -> Report:
+        """Change the weights if all is finite; otherwise put the buffers back."""
+        gradients, healthy, report = self.judge(measured)
+
+        def change() -> None:
+            if torch.compiler.is_compiling() and self.traceable is not None:
+                self.traceable.step(gradients)
+            else:
+                self.step_optimizer(gradients)
+            self.after_update()
+
+        def changed() -> list[Tensor]:
+            return (
+                self.traceable.tensors(gradients) if self.traceable else []
+            ) + self.updated_state
+
+        only_if(healthy, change, changed)
+        self.buffers.restore(saved, unless=healthy)
+        return report
+
+    def step_optimizer(self, gradients: Gradients) -> None:
+        """Let the optimizer itself make the update."""
+        self.set_gradients(gradients)
+        try:
+            self.optimizer.step()
+        finally:
+            self.set_gradients({})
+
+    def set_gradients(self, gradients: Gradients) -> None:
+        """Put the gradients where an optimizer looks for them, and clear all others."""
+        for name, parameter in self.parameters.items():
+            gradient = gradients.get(name)
+            # Fused optimizers walk memory in order, and a transform may have changed the layout.
+            if (
+                self.gradient_transforms
+                and gradient is not None
+                and not gradient.is_sparse
+                and gradient.stride() != parameter.stride()
+            ):
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            parameter.grad = gradient
+
+    def after_update(self) -> None:
+        """Run the transforms that follow the optimizer."""
+        for transform in self.update_transforms:
+            transform.after_update(self.forward.model)
+
+    def search(self, window: list[Any], saved: Saved) -> Report:
+        """Update with an optimizer that measures the window many times, as LBFGS does."""
+        weights = [parameter.detach().clone() for parameter in self.parameters.values()]
+        state = map_leaves(torch.clone, dict(self.optimizer.state))
+        reports: list[Report] = []
+
+        def closure() -> Tensor:
+            self.set_gradients({})
+            measured = self.measure_window(window)
+            with torch.no_grad():
+                gradients, healthy, report = self.judge(measured)
+            reports.append(report)
+            if not healthy:
+                raise _SearchFailed
+            self.set_gradients(gradients)
+            return measured.loss
+
+        try:
+            self.optimizer.step(closure)  # type: ignore[arg-type]
+        except BaseException as error:
+            for parameter, weight in zip(self.parameters.values(), weights, strict=True):
+                parameter.data.copy_(weight)
+            self.optimizer.state.clear()
+            self.optimizer.state.update(state)
+            if not isinstance(error, _SearchFailed):
+                raise
+            self.buffers.restore(saved)
+            return reports[-1]
+        finally:
+            self.set_gradients({})
+        with torch.no_grad():
+            self.after_update()
+        return reports[0]
+
+
+class _SearchFailed(Exception):
+    """Breaks out of an optimizer whose closure met a non-finite value."""

@@ -1,0 +1,59 @@
+"""Turn the losses and logs of many batches into those of all of them at once."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.protocols import Stateful
+
+
+class Tally(Stateful):
+    """Weighted means in float64. A loss that is a sum is only added up.
+
+    >>> tally = Tally()
+    >>> tally.add(1.0, weight=8, summed=False, logs={"kl": 2.0})
+    >>> tally.add(0.0, weight=2, summed=False, logs={})
+    >>> tally.loss, tally.logs
+    (0.8, {'kl': 2.0})
+    """
+
+    def __init__(self) -> None:
+        self.weight = 0.0
+        self.summed = False
+        self._total = 0.0
+        self._logs: dict[str, tuple[float, float]] = {}
+
+    def add(self, loss: float, weight: float, summed: bool, logs: Mapping[str, float]) -> None:
+        """Count one batch. One of no weight adds nothing, whatever its loss."""
+        if weight == 0:
+            return
+        self.weight += weight
+        self.summed = summed
+        self._total += loss if summed else loss * weight
+        for name, value in logs.items():
+            total, count = self._logs.get(name, (0.0, 0.0))
+            self._logs[name] = (total + value * weight, count + weight)
+
+    @property
+    def loss(self) -> float:
+        """The loss of everything counted; NaN if that is nothing."""
+        if self.weight == 0:
+            return math.nan
+        return self._total if self.summed else self._total / self.weight
+
+    @property
+    def logs(self) -> dict[str, float]:
+        """The mean of each log, over the batches that had it."""
+        return {name: total / count for name, (total, count) in self._logs.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weight": self.weight,
+            "summed": self.summed,
+            "total": self._total,
+            "logs": self._logs,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weight, self.summed = state["weight"], state["summed"]
+        self._total, self._logs = state["total"], dict(state["logs"])

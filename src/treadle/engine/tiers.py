@@ -1,0 +1,185 @@
+"""Choose how much of the step is compiled, and fall back when a model cannot be."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from treadle import internals
+from treadle.engine.program import CannotCompile, Program
+from treadle.engine.shapes import ShapePolicy
+from treadle.engine.step import Report, Step
+from treadle.nested import leaves
+from treadle.protocols import Stateful
+
+Tier = Literal["step", "model", "eager"]
+CompileSetting = bool | Literal["auto"]
+# Compiled stages, or the reason why one could not be. The trainer keeps them between fits.
+Programs = dict[tuple[Any, ...], Program | str]
+
+TITLES = {
+    "step": "whole step compiled",
+    "model": "model and loss compiled, eager optimizer",
+    "eager": "eager",
+}
+log = logging.getLogger("treadle")
+
+
+class Tiers(Stateful):
+    """Runs a fit's updates in the fastest tier that is right for them.
+
+    The first update is always eager. It makes the optimizer's state and any lazy parameters,
+    shows how much work an update is, and meets bad input with a plain traceback.
+
+    Attributes:
+        break_even: Updates from which compiling pays; `None` until the first has been measured.
+    """
+
+    def __init__(
+        self, step: Step, setting: CompileSetting, device: torch.device, programs: Programs
+    ) -> None:
+        self._step = step
+        self._setting = setting
+        self._device = device
+        self._programs = programs
+        self._shapes = ShapePolicy()
+        self.tier: Tier = "eager"
+        self.break_even: int | None = None
+        self._reason = "compile=False" if setting is False else "no update has been made yet"
+        self._chosen = setting is False
+        self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
+        self._stages: tuple[str, ...] = ()
+        self._repeat: Callable[[list[torch.Tensor]], Report] | None = None
+        self._repeatable = False
+        step.runner = self._run
+
+    def explain(self) -> str:
+        """Say which tier runs, and why."""
+        return f"{TITLES[self.tier]}: {self._reason}"
+
+    def update(self, window: list[Any], disturbed: bool) -> Report:
+        """Make one update. `disturbed`: the user's code has run since the last one."""
+        step = self._step
+        if self._repeat is not None and not disturbed and step.traceable is not None:
+            tensors = leaves(window[0])
+            if self._shapes.admits(tensors):
+                step.traceable.read_groups()
+                return self._repeat(tensors)
+        self._repeat = None
+        self._repeatable = not disturbed
+        if sum(len(group["params"]) for group in step.optimizer.param_groups) != len(step.names):
+            step.survey()
+        unready = self._prepare()
+        report: Report = self._run(step.update, window)
+        if unready and report.numbers[0]:
+            self._unused = self._refresh()
+        return report
+
+    def consider(self, planned: int) -> None:
+        """Choose a tier, if `planned` updates in all make it time to."""
+        if self._chosen or self.break_even is None:
+            return
+        if self._setting == "auto" and planned < self.break_even:
+            self._reason = (
+                f"compile='auto', and compiling pays from about {self.break_even:,} updates on, "
+                f"but {planned:,} are planned"
+            )
+            return
+        self._chosen = True
+        self.tier, self._reason = "step", "compile=True"
+        if self._setting == "auto":
+            self._reason = (
+                f"compile='auto', and compiling pays from about {self.break_even:,} updates on"
+            )
+        if self._device.type not in ("cpu", "cuda", "xpu"):
+            self._fall("eager", f"treadle does not compile for {self._device.type} devices")
+        elif self._device.type == "cpu" and not internals.has_cpp_compiler():
+            self._fall("eager", "no C++ compiler was found; install g++, or name one in CXX")
+        elif self._step.traceable is None:
+            name = type(self._step.optimizer).__name__
+            self._fall("model", f"{name} has no update rule that can be traced")
+
+    def _prepare(self) -> bool:
+        """Set the stages to compile in this update. Tells if the optimizer lacks some state."""
+        step = self._step
+        if self.tier == "step" and internals.has_step_hooks(step.optimizer):
+            self._fall("model", "the optimizer has step hooks")
+        if self.tier == "step" and any(map(internals.has_gradient_hooks, step.parameters.values())):
+            self._fall("model", "a parameter has a gradient hook")
+        if self.tier == "step" and not self._refresh() <= self._unused:
+            self._stages = ()
+            return True
+        self._set_stages()
+        return not self._chosen and self.break_even is None
+
+    def _refresh(self) -> set[str]:
+        traceable = self._step.traceable
+        if traceable is None:
+            return set()
+        unready = traceable.refresh(self._step.optimizer, self._step.names)
+        traceable.read_groups()
+        return unready
+
+    def _set_stages(self) -> None:
+        # With accumulation the model is compiled once, and not for each batch of the window.
+        whole = ("update",) if self._step.accumulate == 1 else ("measure", "apply")
+        self._stages = {"step": whole, "model": ("predict_loss",), "eager": ()}[self.tier]
+
+    def _run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
+        name = stage.__name__
+        if name not in self._stages:
+            if name == "measure" and not self._chosen:
+                self._shapes.admits(leaves(arguments))
+            return stage(*arguments)
+        marked = arguments
+        if name != "apply":
+            if not self._shapes.admits(leaves(arguments)):
+                return stage(*arguments)
+            marked = self._shapes.marked(arguments)
+
+        key = self._key(name)
+        if key not in self._programs:
+            self._programs[key] = Program(self._device, trace_gradients=name != "predict_loss")
+        program = self._programs[key]
+        if isinstance(program, Program):
+            try:
+                result = program(stage, *marked, repeatable=self._repeatable and name == "update")
+            except CannotCompile as failure:
+                program = self._programs[key] = str(failure)
+            else:
+                self._repeat, program.repeat = program.repeat, None
+                return result
+        self._fall("eager" if self.tier == "model" else "model", f"cannot compile: {program}")
+        return stage(*arguments)
+
+    def _key(self, stage: str) -> tuple[Any, ...]:
+        """Tell apart the programs that would otherwise use up each other's recompiles."""
+        step = self._step
+        return (
+            stage, self._shapes.pattern, id(step.forward.task), type(step.optimizer),
+            tuple(map(type, step.transforms)), step.keep_outputs,
+            tuple([parameter.requires_grad for parameter in step.parameters.values()]),
+        )  # fmt: skip
+
+    def _fall(self, tier: Tier, reason: str) -> None:
+        self.tier, self._reason = tier, reason
+        self._set_stages()
+        log.warning("treadle: %s", self.explain())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "tier": self.tier,
+            "reason": self._reason,
+            "chosen": self._chosen,
+            "break_even": self.break_even,
+            "unused": sorted(self._unused),
+            "shapes": self._shapes.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.break_even, self._unused = state["break_even"], set(state["unused"])
+        self._shapes.load_state_dict(state["shapes"])
+        self._repeat = None
+        if self._setting is not False and state["reason"] != "compile=False":
+            self.tier, self._reason, self._chosen = state["tier"], state["reason"], state["chosen"]

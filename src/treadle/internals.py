@@ -1,0 +1,135 @@
+"""Every private torch name that treadle uses. Check this file against each new torch."""
+
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_programs = itertools.count()
+
+# Each of these makes Dynamo follow, or refuse, something that it would otherwise miss or change.
+_DYNAMO_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # Hooks added between steps.
+    "use_numpy_random_stream": True,  # NumPy's draws are not replaced by torch's.
+    "allow_unspec_int_on_nn_module": True,  # A counter costs one more compile, not one a step.
+    "suppress_errors": False,
+}
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Give each tensor's 2-norm, in one call."""
+    return torch._foreach_norm(list(tensors))
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
+    """Give the live dict in which a module keeps its own buffers."""
+    return module._buffers
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Tell whether `register_hook` or `register_post_accumulate_grad_hook` is in force."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether anything is to run before or after `optimizer.step`."""
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
+
+
+def is_norm_layer(module: nn.Module) -> bool:
+    """Tell whether a module is a normalisation layer that can keep running statistics."""
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def output_sizes(node: Any) -> list[int]:
+    """Count the elements in each result of the operation behind an autograd node."""
+    return [torch.Size(result.shape).numel() for result in node._input_metadata]
+
+
+def has_cpp_compiler() -> bool:
+    """Tell whether Inductor finds a C++ compiler."""
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (exc.InvalidCxxCompiler, RuntimeError):
+        return False
+    return True
+
+
+def own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Copy a function with a code object, and a name, that nothing else has.
+
+    Dynamo counts recompiles by code object and remembers varying sizes by name, so programs that
+    shared either would spoil each other.
+    """
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_programs)}")
+    copy = types.FunctionType(code, function.__globals__, closure=function.__closure__)
+    weakref.finalize(copy, torch._C._dynamo.eval_frame.reset_code, code).atexit = False
+    return copy
+
+
+@contextmanager
+def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
+    """Set Dynamo up for one call. Three times cheaper than `config.patch`."""
+    config = torch._dynamo.config
+    settings = {**_DYNAMO_SETTINGS, "trace_autograd_ops": trace_gradients}
+    before = {name: getattr(config, name) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(config, name, value)
+
+
+def traced_code_is_pure() -> bool:
+    """Tell, from inside a backend, whether the graph is all that the traced code does."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+    output = InstructionTranslator.current_tx().output
+    return not output.random_calls and not any(
+        isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting))
+        for variable in output.side_effects._get_modified_vars()
+    )
+
+
+def inductor(
+    graph: torch.fx.GraphModule,
+    inputs: list[Any],
+    options: dict[str, Any],
+    decompositions: dict[Any, Callable[..., Any]],
+    cache_tag: str,
+) -> Callable[..., Any]:
+    """Compile a graph, backward pass included. `cache_tag` must identify the decompositions."""
+    from torch._functorch import config as functorch_config
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.decomposition import select_decomp_table
+
+    tag = torch.compiler.config.cache_key_tag + cache_tag
+    with (
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        functorch_config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        table = {**select_decomp_table(), **decompositions}
+        return compile_fx(graph, inputs, config_patches=options, decompositions=table)  # type: ignore[return-value]
+
+
+def mark_varying(tensor: Tensor, sizes: dict[int, int]) -> None:
+    """Ask for code that takes any size in these dimensions, tuned for the sizes given."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(sizes))
+    tensor._dynamo_hint_overrides = sizes  # type: ignore[attr-defined]

@@ -1,0 +1,234 @@
+"""What treadle knows of a loss: how it takes its target, and what it is a mean over."""
+
+import math
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from treadle.errors import DataError
+from treadle.nested import leaves
+
+LossFunction = Callable[..., Tensor]
+
+
+class Loss:
+    """Any function of a prediction and a target: taken for a mean over the samples."""
+
+    scores: Literal["logits", "probabilities"] | None = None
+    ignore_index: int | None = None
+
+    def __init__(self, function: LossFunction) -> None:
+        self.function = function
+        # Learnt from the first batch: the number of classes, or whether the function broadcasts.
+        self.learnt: dict[str, Any] = {}
+
+    def option(self, name: str, default: Any = None) -> Any:
+        """Give a keyword of a partial, or an attribute of a module."""
+        if isinstance(self.function, partial):
+            return self.function.keywords.get(name, default)
+        return getattr(self.function, name, default)
+
+    def __call__(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor | int | None, Any]:
+        """Give the loss, its weight (`None` for the number of samples) and the target as used."""
+        if target is None:
+            return self.function(prediction), None, None
+        if _differ_by_a_column(prediction, target):
+            if "broadcasts" not in self.learnt:
+                self.learnt["broadcasts"] = self._broadcasts(prediction, target)
+            if self.learnt["broadcasts"]:
+                target = target.reshape(prediction.shape)
+        return self.function(prediction, target), None, target
+
+    def _broadcasts(self, prediction: Tensor, target: Tensor) -> bool:
+        """Tell whether the function pairs every prediction with every target.
+
+        One that squeezes or unsqueezes for itself must be left alone. One that broadcasts gives
+        itself away by not caring about the order of the targets.
+        """
+        rows = len(target)
+        scores = torch.linspace(0.1, 0.9, rows).to(prediction).reshape(prediction.shape)
+        truth = (torch.arange(rows) >= rows // 2).to(target).reshape(target.shape)
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            try:
+                one, other = self.function(scores, truth), self.function(scores, truth.flip(0))
+            except (RuntimeError, ValueError):
+                return True
+        return bool(torch.isclose(one, other, rtol=1e-5, atol=0).all())
+
+    def check(self, target: Any) -> None:
+        """Raise if `target` holds values that the loss cannot take."""
+
+
+class TorchLoss(Loss):
+    """One of torch's own, which take one tensor of each."""
+
+    def tensors(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
+        """Refuse anything but two tensors."""
+        if not isinstance(target, Tensor):
+            found = "no target" if target is None else f"{len(leaves(target))} targets"
+            raise DataError(
+                f"The loss takes one target tensor, but the batch has {found}. Pass data as "
+                "(inputs, target), or a loss or task of your own."
+            )
+        if not isinstance(prediction, Tensor):
+            raise DataError(
+                f"The loss takes one tensor, but the model gave a {type(prediction).__name__}. "
+                "Say which part to use: td.Supervised(loss, output=...)."
+            )
+        return prediction, target
+
+
+class ElementLoss(TorchLoss):
+    """A mean over elements, such as `mse_loss`."""
+
+    def __call__(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor | int | None, Any]:
+        prediction, target = self.tensors(prediction, target)
+        if prediction.shape != target.shape:
+            longer, shorter = sorted((prediction.shape, target.shape), key=len, reverse=True)
+            if longer not in ((*shorter, 1), (1, *shorter), (1, *shorter, 1)):
+                raise DataError(
+                    f"The model's output has shape {tuple(prediction.shape)} and the target "
+                    f"{tuple(target.shape)}. The loss compares them element by element, so give "
+                    "the last layer as many outputs as the target has columns."
+                )
+            target = target.reshape(prediction.shape)
+        loss = self.function(prediction, target.to(prediction.dtype))
+        return loss, None if self.option("reduction") == "batchmean" else target.numel(), target
+
+
+class BinaryLoss(ElementLoss):
+    """Binary cross-entropy of probabilities."""
+
+    scores: Literal["logits", "probabilities"] | None = "probabilities"
+
+    def check(self, target: Any) -> None:
+        if not isinstance(target, Tensor):
+            return
+        wrong = target[(target < 0) | (target > 1)]
+        if len(wrong):
+            raise DataError(
+                f"The target holds {wrong[0].item():g}, but binary cross-entropy takes values "
+                "from 0 to 1. Code the two classes as 0 and 1."
+            )
+
+
+class BinaryLogitLoss(BinaryLoss):
+    """Binary cross-entropy of logits."""
+
+    scores = "logits"
+
+
+class ClassLoss(TorchLoss):
+    """A mean over class indices, such as `cross_entropy`, with class weights and `ignore_index`."""
+
+    scores = "logits"
+
+    def __init__(self, function: LossFunction) -> None:
+        super().__init__(function)
+        self.ignore_index = self.option("ignore_index", -100)
+
+    def __call__(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor | int | None, Any]:
+        prediction, target = self.tensors(prediction, target)
+        if prediction.ndim == 1 and len(target) == 1:  # The model squeezed a batch of one.
+            prediction = prediction[None]
+        if prediction.ndim < 2 or prediction.shape[1] < 2:
+            raise DataError(
+                f"The model's output has shape {tuple(prediction.shape)}, but the loss needs a "
+                "score for each class. Give the last layer one output for each class, or use "
+                "F.binary_cross_entropy_with_logits."
+            )
+        classes = prediction.shape[1]
+        if target.shape == prediction.shape:  # Probabilities, or one-hot.
+            loss = self.function(prediction, target.to(prediction.dtype))
+            return loss, target.numel() // classes, target
+
+        target = self._one_for_each_row(prediction, target)
+        if not torch.compiler.is_compiling():
+            self.learnt["classes"] = classes
+        index = target.long()
+        counted = index != self.ignore_index
+        if target.is_cpu and not target.is_floating_point() and not torch.compiler.is_compiling():
+            loss = self.function(prediction, index)  # Raises for an index out of range.
+        else:
+            # A kernel would abort on a wrong index, or wrap it round. A NaN stops the update,
+            # and the host then calls `check`.
+            wrong = self._wrong(target, classes)
+            index = torch.where(wrong, 0, index)
+            loss = self.function(prediction, index) + torch.where(wrong.any(), math.nan, 0.0)
+        class_weights = self.option("weight")
+        if class_weights is None:
+            return loss, counted.sum(), index
+        return loss, (class_weights[index * counted] * counted).sum(), index
+
+    def _one_for_each_row(self, prediction: Tensor, target: Tensor) -> Tensor:
+        wanted = (prediction.shape[0], *prediction.shape[2:])
+        if target.shape == wanted:
+            return target
+        if target.shape in ((*wanted, 1), (wanted[0], 1, *wanted[1:])):
+            return target.reshape(wanted)
+        remedy = "Pass one class index for each sample."
+        if target.shape == prediction.shape[:-1]:
+            remedy = "Classes belong in dimension 1: return output.transpose(1, 2)."
+        raise DataError(
+            f"The model's output has shape {tuple(prediction.shape)}, so the target should have "
+            f"shape {wanted}, but it has {tuple(target.shape)}. {remedy}"
+        )
+
+    def _wrong(self, target: Tensor, classes: int) -> Tensor:
+        index = target.long()
+        outside = ((index < 0) | (index >= classes)) & (index != self.ignore_index)
+        return outside | (index != target) if target.is_floating_point() else outside
+
+    def check(self, target: Any) -> None:
+        classes = self.learnt.get("classes")
+        if classes is None or not isinstance(target, Tensor):
+            return
+        wrong = target[self._wrong(target, classes) & target.isfinite()]
+        if len(wrong):
+            raise DataError(
+                f"The target holds {wrong[0].item():g}, but the model scores {classes} classes, so "
+                f"a class index is a whole number from 0 to {classes - 1}. Number the classes "
+                "from 0, or give the last layer more outputs."
+            )
+
+
+_KINDS: dict[type[Loss], tuple[Any, ...]] = {
+    ClassLoss: (F.cross_entropy, nn.CrossEntropyLoss, F.nll_loss, nn.NLLLoss),
+    BinaryLoss: (F.binary_cross_entropy, nn.BCELoss),
+    BinaryLogitLoss: (F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
+    ElementLoss: (
+        F.mse_loss, nn.MSELoss, F.l1_loss, nn.L1Loss, F.smooth_l1_loss, nn.SmoothL1Loss,
+        F.huber_loss, nn.HuberLoss, F.poisson_nll_loss, nn.PoissonNLLLoss, F.kl_div, nn.KLDivLoss,
+        F.soft_margin_loss, nn.SoftMarginLoss, F.hinge_embedding_loss, nn.HingeEmbeddingLoss,
+        F.multilabel_soft_margin_loss, nn.MultiLabelSoftMarginLoss,
+    ),
+    TorchLoss: (
+        F.multi_margin_loss, nn.MultiMarginLoss,
+        F.multilabel_margin_loss, nn.MultiLabelMarginLoss,
+    ),
+}  # fmt: skip
+
+
+def understand(function: LossFunction) -> Loss:
+    """Wrap a loss in what is known of it. A subclass of a torch loss counts as the user's own.
+
+    >>> type(understand(partial(F.cross_entropy, ignore_index=0))).__name__
+    'ClassLoss'
+    """
+    plain = function.func if isinstance(function, partial) else function
+    for kind, members in _KINDS.items():
+        if any(plain is member or type(plain) is member for member in members):
+            return kind(function)
+    return Loss(function)
+
+
+def _differ_by_a_column(prediction: Any, target: Any) -> bool:
+    if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
+        return False
+    shapes = sorted((tuple(prediction.shape), tuple(target.shape)), key=len)
+    return len(shapes[0]) == 1 and shapes[0][0] > 1 and shapes[1] == (*shapes[0], 1)

@@ -1,0 +1,48 @@
+"""From a batch to a prediction, for any task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.engine.forward import Forward
+from treadle.tasks.supervised import Supervised
+
+
+class Predictor:
+    """Gives the prediction and the target of each batch.
+
+    A task's own `predict(model, batch)` is used if it has one. Otherwise the model is called as
+    in supervised training.
+
+    Args:
+        forward: The model, the task, the transforms and the fixed keyword arguments.
+        all_inputs: Whether a tuple holds no target.
+        with_targets: Whether targets are wanted.
+    """
+
+    def __init__(self, forward: Forward, all_inputs: bool, with_targets: bool) -> None:
+        self._forward = forward
+        self._all_inputs = all_inputs
+        self._with_targets = with_targets
+        task = forward.task
+        self._supervised = task if isinstance(task, Supervised) else Supervised()
+
+    def __call__(self, batch: Any) -> tuple[Any, Any]:
+        forward, supervised = self._forward, self._supervised
+        target = supervised.split(batch)[1] if self._with_targets else None
+        bare = not isinstance(batch, Mapping) and (
+            self._all_inputs or not isinstance(batch, tuple) or len(batch) == 1
+        )
+        # Transforms were written for training batches, so `None` holds the target's place.
+        padded = bare and supervised is forward.task and supervised.loss is not None
+        if padded:
+            batch = (*batch, None) if type(batch) is tuple else (batch, None)
+        batch = forward.transform(batch, False)
+
+        if hasattr(forward.task, "predict"):
+            return forward.task.predict(forward.model, batch, **forward.model_kwargs), target
+        if bare:
+            inputs = batch[:-1] if padded else batch
+            inputs = inputs[0] if type(inputs) is tuple and len(inputs) == 1 else inputs
+        else:
+            inputs = supervised.split(batch)[0]
+        return supervised.call(forward.model, inputs, forward.model_kwargs), target

@@ -1,0 +1,197 @@
+"""The task behind `Trainer(model, loss)`: inputs go to the model, and its output to the loss."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.errors import DataError, ModelError, SettingError
+from treadle.nested import leaves, map_leaves
+from treadle.protocols import Output, Stateful
+from treadle.tasks.losses import LossFunction, TorchLoss, understand
+
+TARGET_KEYS = ("labels", "label", "target", "targets", "y")
+HALF_TYPES = (torch.float16, torch.bfloat16)
+# Hugging Face's mark for a label that does not count.
+IGNORED = -100
+
+
+class Supervised(Stateful):
+    """Minimise `loss(model(inputs), target)`.
+
+    Args:
+        loss: A function or module. Without one, the model's result carries the loss.
+        n_inputs: How many items of a flat batch are inputs; the rest are targets. By default all
+            but the last.
+        target: The key of the target in a dict batch. By default the one of `labels`, `label`,
+            `target`, `targets` and `y` that it has.
+        output: The part of the model's result that the loss and the metrics take: an index, a key
+            or a function. By default a torch loss and the metrics take the first item of a tuple,
+            or the `logits`; a loss of your own takes it all.
+        weight: `weight(prediction, target)` gives the number of things that your own loss is a
+            mean over, if that is not the samples.
+        reduction: `"sum"` if your own loss is a sum.
+
+    >>> task = Supervised(torch.nn.functional.l1_loss)
+    >>> task(nn.Identity(), (torch.tensor([[1.0], [3.0]]), torch.tensor([0.0, 0.0]))).loss
+    tensor(2.)
+    """
+
+    # Batches may come in float32 to a model of half precision.
+    narrows_inputs = True
+
+    def __init__(
+        self,
+        loss: LossFunction | None = None,
+        *,
+        n_inputs: int | None = None,
+        target: str | None = None,
+        output: int | str | Callable[[Any], Any] | None = None,
+        weight: Callable[[Any, Any], Tensor | float] | None = None,
+        reduction: str | None = None,
+    ) -> None:
+        if isinstance(loss, type):
+            name = loss.__name__
+            raise SettingError(f"loss is the class {name}. Pass an instance: {name}().")
+        if loss is not None and not callable(loss):
+            raise SettingError(f"loss={loss!r} is not callable. Pass one such as F.cross_entropy.")
+        if n_inputs is not None and (not isinstance(n_inputs, int) or n_inputs < 1):
+            raise SettingError(f"n_inputs={n_inputs!r} must be a whole number, 1 or more.")
+        if reduction not in (None, "mean", "sum"):
+            raise SettingError(f"reduction={reduction!r} is unknown. Pass 'mean' or 'sum'.")
+        self.loss = None if loss is None else understand(loss)
+        self.n_inputs = n_inputs
+        self.target = target
+        self.output = output
+        self.weight = weight
+        self.reduction = reduction
+        self.scores = self.loss.scores if self.loss else None
+        self.ignore_index = self.loss.ignore_index if self.loss else IGNORED
+        self._input_type: torch.dtype | None = None
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Get ready for a model of this type on this device."""
+        self._input_type = dtype if dtype in HALF_TYPES else None
+        if self.loss is not None and isinstance(self.loss.function, nn.Module):
+            self.loss.function.to(device, torch.promote_types(dtype, torch.float32))
+
+    def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
+        if self.loss is None:
+            return self._carried_loss(model, batch, model_kwargs)
+        inputs, target = self.split(batch)
+        if target is None and isinstance(batch, Mapping) and isinstance(self.loss, TorchLoss):
+            raise DataError(
+                f"The batch has the keys {list(batch)}, and none is known as the target. Name it: "
+                "td.Supervised(loss, target=...)."
+            )
+        result = self.call(model, inputs, model_kwargs)
+        whole = self.output is None and not isinstance(self.loss, TorchLoss)
+        scored = result if whole else self._select(result)
+        device_type = next((tensor.device.type for tensor in leaves(scored)), "cpu")
+        if self._input_type is not None or torch.is_autocast_enabled(device_type):
+            with torch.autocast(device_type, enabled=False):
+                scored = map_leaves(lambda t: t.float() if t.dtype in HALF_TYPES else t, scored)
+                loss, weight, target = self.loss(scored, target)
+        else:
+            loss, weight, target = self.loss(scored, target)
+
+        counted = weight if self.weight is None else self.weight(scored, target)
+        summed = (self.reduction or self.loss.option("reduction")) == "sum"
+        prediction = self._select(scored) if whole and isinstance(target, Tensor) else scored
+        return Output(loss, counted, "sum" if summed else "mean", prediction, target)
+
+    def split(self, batch: Any) -> tuple[Any, Any]:
+        """Give a batch's inputs (a tensor, positional or keyword arguments) and its target."""
+        if isinstance(batch, (tuple, list)) and not isinstance(batch, nn.utils.rnn.PackedSequence):
+            count = self.n_inputs or max(len(batch) - 1, 1)
+            if count > len(batch):
+                raise DataError(f"n_inputs={count}, but the batch has {len(batch)} items.")
+            inputs, targets = tuple(batch[:count]), tuple(batch[count:])
+            target = targets[0] if len(targets) == 1 else targets or None
+            return inputs[0] if count == 1 else inputs, target
+        if isinstance(batch, Mapping):
+            keys = [key for key in ((self.target,) if self.target else TARGET_KEYS) if key in batch]
+            if len(keys) > 1 and self.loss is not None:
+                raise DataError(
+                    f"Any of the keys {keys} could be the target. Name it: "
+                    "td.Supervised(loss, target=...)."
+                )
+            if keys:
+                return {key: batch[key] for key in batch if key != keys[0]}, batch[keys[0]]
+        return batch, None
+
+    def call(self, model: Any, inputs: Any, model_kwargs: Mapping[str, Any]) -> Any:
+        """Pass inputs to the model: a tuple as positional arguments, a dict as keywords."""
+        if self._input_type is not None:
+            narrow = self._input_type
+            inputs = map_leaves(lambda t: t.to(narrow) if t.is_floating_point() else t, inputs)
+        if isinstance(inputs, Tensor):
+            return model(inputs, **model_kwargs)
+        if isinstance(inputs, Mapping):
+            return model(**inputs, **model_kwargs)
+        # A loader turns a tuple of inputs into a list. A list of anything else is one input.
+        listed = type(inputs) is list and all(isinstance(item, Tensor) for item in inputs)
+        if type(inputs) is tuple or listed:
+            return model(*inputs, **model_kwargs)
+        return model(inputs, **model_kwargs)
+
+    def _select(self, result: Any) -> Any:
+        if callable(self.output):
+            return self.output(result)
+        if self.output is not None:
+            return result[self.output]
+        if isinstance(result, Tensor):
+            return result
+        if isinstance(result, Mapping):
+            return result.get("logits", result)
+        return result[0] if isinstance(result, (tuple, list)) else getattr(result, "logits", result)
+
+    def _carried_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Output:
+        result = self.call(model, batch, model_kwargs)
+        if isinstance(result, Mapping):
+            loss, prediction = result.get("loss"), self._select(result)
+        elif type(result) in (tuple, list):
+            loss, prediction = result[0], result[1] if len(result) > 1 else None
+        else:
+            loss, prediction = getattr(result, "loss", result), getattr(result, "logits", None)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise ModelError(
+                "No loss was given, and the model's result carries none. Pass one, as in "
+                "td.Trainer(model, F.cross_entropy), or put the labels in the batch."
+            )
+        target = self.split(batch)[1] if isinstance(batch, Mapping) else None
+        weight: Any = None
+        if isinstance(target, Tensor) and not target.is_floating_point():
+            tokens = isinstance(prediction, Tensor) and prediction.shape[:-1] == target.shape
+            if tokens and target.ndim == 2 and type(result).__name__.startswith("CausalLM"):
+                prediction, target = prediction[:, :-1], target[:, 1:]  # As its loss shifts them.
+            weight = (target != IGNORED).sum() if tokens else None
+        if self.weight is not None:
+            weight = self.weight(prediction, target)
+        return Output(
+            loss, weight, "sum" if self.reduction == "sum" else "mean", prediction, target
+        )
+
+    def check(self, batch: Any) -> None:
+        """Raise if the batch's target holds values that the loss cannot take."""
+        if self.loss is not None:
+            self.loss.check(self.split(batch)[1])
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.loss is None:
+            return {}
+        function = self.loss.function
+        module = dict(function.state_dict()) if isinstance(function, nn.Module) else {}
+        return {"learnt": self.loss.learnt, "module": module}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.loss is not None and state:
+            self.loss.learnt = dict(state["learnt"])
+            if isinstance(self.loss.function, nn.Module):
+                self.loss.function.load_state_dict(state["module"], strict=False)
+
+    def __repr__(self) -> str:
+        function = self.loss.function if self.loss else None
+        plain = getattr(function, "func", function)
+        return f"Supervised({getattr(plain, '__name__', type(plain).__name__)})"
