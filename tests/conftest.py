@@ -2,6 +2,8 @@ import hypothesis
 import pytest
 import torch
 
+from treadle import internals
+
 hypothesis.settings.register_profile(
     "treadle", derandomize=True, deadline=None, max_examples=30, database=None
 )
@@ -14,3 +16,28 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def quick_compiler(monkeypatch):
+    """Trace and functionalise as ever, but run the graph without generating C++.
+
+    What a compiled step means is settled in tracing, which is ten times quicker than building.
+    """
+    from torch._dynamo.backends.debugging import aot_eager
+
+    monkeypatch.setattr(internals, "inductor", lambda graph, inputs, *_: aot_eager(graph, inputs))
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """A list that gains an item for each graph compiled. Ask for it after `quick_compiler`."""
+    graphs = []
+    backend = internals.inductor
+
+    def counting(graph, *arguments):
+        graphs.append(graph)
+        return backend(graph, *arguments)
+
+    monkeypatch.setattr(internals, "inductor", counting)
+    return graphs

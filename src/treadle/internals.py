@@ -113,12 +113,22 @@ def inductor(
     inputs: list[Any],
     options: dict[str, Any],
     decompositions: dict[Any, Callable[..., Any]],
+    rewrite: Callable[[torch.fx.Graph], None] | None,
     cache_tag: str,
 ) -> Callable[..., Any]:
-    """Compile a graph, backward pass included. `cache_tag` must identify the decompositions."""
+    """Compile a graph, backward pass included. `cache_tag` identifies the two before it."""
     from torch._functorch import config as functorch_config
     from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
     from torch._inductor.decomposition import select_decomp_table
+
+    class Rewrite(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            if rewrite is not None:
+                rewrite(graph)
+
+        def uuid(self) -> str:
+            return cache_tag
 
     tag = torch.compiler.config.cache_key_tag + cache_tag
     with (
@@ -126,6 +136,7 @@ def inductor(
         functorch_config.patch(force_non_lazy_backward_lowering=True),
     ):
         table = {**select_decomp_table(), **decompositions}
+        options = options | {"post_grad_custom_post_pass": Rewrite()}
         return compile_fx(graph, inputs, config_patches=options, decompositions=table)  # type: ignore[return-value]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle import internals
-from treadle.engine import dropout
+from treadle.engine import dropout, rewrites
 from treadle.nested import leaves, map_leaves
 
 
@@ -64,13 +64,19 @@ class _Backend:
         self._decompositions: dict[Any, Callable[..., Any]] = {}
         if on_cpu:
             self._decompositions[torch.ops.aten.native_dropout.default] = dropout.native_dropout
+        self._rewrite = rewrites.rewrite if on_cpu else None
         self.started = False
         self.latest: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None
 
     def __call__(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         pure = internals.traced_code_is_pure()
         compiled = internals.inductor(
-            graph, examples, self._options, self._decompositions, dropout.CACHE_TAG
+            graph,
+            examples,
+            self._options,
+            self._decompositions,
+            self._rewrite,
+            dropout.CACHE_TAG + rewrites.CACHE_TAG,
         )
 
         def run(*inputs: Any) -> Any:
