@@ -1,5 +1,8 @@
 """treadle trains PyTorch models: fast, exact and easy to see into."""
 
+from treadle.callbacks.best import EarlyStopping, KeepBest
+from treadle.callbacks.limits import StopAtTarget, TimeLimit
+from treadle.callbacks.non_finite import SkipNonFinite
 from treadle.callbacks.progress import Progress
 from treadle.data import Batches, split
 from treadle.errors import (
@@ -30,7 +33,10 @@ from treadle.optim import (
 from treadle.protocols import Callback, Output, Plan, State, Task, TrainerView, Transform
 from treadle.tasks.supervised import Supervised
 from treadle.trainer import Trainer
+from treadle.transforms.averaging import EMA, SMA
+from treadle.transforms.batch_norm import recompute_batch_norm
 from treadle.transforms.clipping import ClipNorm, ClipValue
+from treadle.transforms.lookahead import Lookahead
 
 __version__ = "0.1.0"
 
@@ -41,10 +47,14 @@ __all__ = [
     "ClipValue",
     "Cosine",
     "DataError",
+    "EMA",
+    "EarlyStopping",
     "Exponential",
     "FunctionSchedule",
     "History",
+    "KeepBest",
     "Linear",
+    "Lookahead",
     "ModelError",
     "NonFiniteError",
     "OneCycle",
@@ -54,13 +64,17 @@ __all__ = [
     "Progress",
     "ReduceOnPlateau",
     "RunError",
+    "SMA",
     "Scalar",
     "Schedule",
     "SettingError",
+    "SkipNonFinite",
     "State",
     "StepDecay",
+    "StopAtTarget",
     "Supervised",
     "Task",
+    "TimeLimit",
     "TorchSchedule",
     "Trainer",
     "TrainerView",
@@ -69,5 +83,6 @@ __all__ = [
     "TreadleWarning",
     "WarmupStableDecay",
     "from_sklearn",
+    "recompute_batch_norm",
     "split",
 ]

@@ -1,0 +1,207 @@
+"""End a fit on its best weights, and stop when they no longer improve."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from treadle.errors import SettingError
+from treadle.nested import map_leaves
+from treadle.optim import Improvement, checks
+from treadle.protocols import Callback, Direction, TrainerView
+
+WEIGHTS = ("model", "task", "transforms")
+
+
+class _Best(Callback):
+    """Follows some metrics through one fit, and keeps a copy from the first one's best row."""
+
+    def __init__(self, improvements: list[Improvement], parts: tuple[str, ...]) -> None:
+        self._improvements = improvements
+        self._parts = parts
+        self._step: int | None = None
+        self._copy: dict[str, Any] = {}
+
+    @property
+    def best(self) -> float | None:
+        """The best value of the (first) monitor in the latest fit."""
+        return self._improvements[0].best
+
+    @property
+    def best_step(self) -> int | None:
+        """The step at which it was reached."""
+        return self._step
+
+    def before_fit(self, trainer: TrainerView) -> None:
+        for improvement in self._improvements:
+            improvement.check(trainer.plan.monitors)
+            improvement.reset()
+        self._step, self._copy = None, {}
+
+    def _observe(self, trainer: TrainerView) -> bool:
+        """Read the new row of the history, and tell whether it is the best."""
+        row = trainer.history.rows[-1]
+        improved, *_ = [improvement.update(row) for improvement in self._improvements]
+        if improved:
+            self._copy, self._step = _on_host(trainer.state_dict(self._parts)), int(row["step"])
+            trainer.history.mark_best(self._step)
+        return improved
+
+    def _restore(self, trainer: TrainerView) -> None:
+        state, self._copy = self._copy, {}
+        if "optimizer" in state:  # The groups hold the rate, which must stay as it now is.
+            groups = trainer.state_dict(["optimizer"])["optimizer"]["param_groups"]
+            state = state | {"optimizer": state["optimizer"] | {"param_groups": groups}}
+        if state and self._step is not None:
+            trainer.load_state_dict(state)
+            trainer.history.mark_best(self._step)
+
+    def state_dict(self) -> dict[str, Any]:
+        followed = {item.monitor: item.state_dict() for item in self._improvements}
+        return {"followed": followed, "step": self._step, "copy": self._copy}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A resume may follow another metric, of which the old best says nothing.
+        if list(state["followed"]) == list(self.state_dict()["followed"]):
+            for improvement in self._improvements:
+                improvement.load_state_dict(state["followed"][improvement.monitor])
+            self._step, self._copy = state["step"], _on_host(state["copy"])
+
+
+class EarlyStopping(_Best):
+    """Stop after `patience` evaluations in a row without improvement, and end on the best weights.
+
+    The best weights are also restored when the fit runs to its end, but not when an error or a
+    signal interrupts it. Each fit starts with fresh patience and no best.
+
+    Args:
+        monitor: A metric's name, or several. An improvement in any of them renews the patience,
+            and the first decides which weights are best.
+        patience: Evaluations (rows of the history) to wait.
+        mode: `"min"` or `"max"`, or one for each monitor. By default the metric's own direction.
+        min_delta: By how much an improvement must beat the best, or one for each monitor.
+        min_epochs: Epochs of this fit before which it does not stop.
+        restore: `False` ends on the last weights, and keeps no copy.
+
+    >>> import torch
+    >>> import treadle as td
+    >>> data = torch.ones(4, 1), torch.ones(4)
+    >>> stopping = EarlyStopping(patience=2)
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), lr=0, callbacks=[stopping])
+    >>> _ = trainer.fit(data, data, epochs=100, progress=False)
+    >>> trainer.state.epoch, stopping.best_step
+    (3, 1)
+    """
+
+    order = 500
+
+    def __init__(
+        self,
+        monitor: str | Sequence[str] = "valid_loss",
+        patience: int = 5,
+        mode: Direction | Sequence[Direction | None] | None = None,
+        *,
+        min_delta: float | Sequence[float] = 0.0,
+        min_epochs: int = 0,
+        restore: bool = True,
+    ) -> None:
+        names: list[Any] = list(monitor) if isinstance(monitor, (list, tuple)) else [monitor]
+        if not names:
+            raise SettingError("monitor is empty. Give a name such as 'valid_loss', or several.")
+        modes, deltas = _for_each("mode", mode, names), _for_each("min_delta", min_delta, names)
+        super().__init__(list(map(Improvement, names, modes, deltas)), WEIGHTS if restore else ())
+        self.patience = checks.count("patience", patience)
+        self.min_epochs = checks.count("min_epochs", min_epochs)
+
+    def after_epoch(self, trainer: TrainerView) -> None:
+        self._observe(trainer)
+        waited = min(improvement.waited for improvement in self._improvements)
+        epochs = trainer.state.epoch - trainer.plan.first_epoch
+        if waited >= max(self.patience, 1) and epochs >= self.min_epochs:
+            names = " or ".join(improvement.name for improvement in self._improvements)
+            plural = "s" if waited > 1 else ""
+            trainer.stop(f"no improvement in {names} for {waited} evaluation{plural}")
+
+    def after_fit(self, trainer: TrainerView) -> None:
+        if trainer.state.error is None:
+            self._restore(trainer)
+        self._copy = {}
+
+    def __repr__(self) -> str:
+        names = [improvement.monitor for improvement in self._improvements]
+        return f"EarlyStopping({names if names[1:] else names[0]!r}, patience={self.patience})"
+
+
+class KeepBest(_Best):
+    """Go back to the best weights, and their optimizer state, however the fit ends.
+
+    The rate and the step counter stay as they are. Each fit starts with no best.
+
+    Args:
+        monitor: A metric's name.
+        mode: `"min"` or `"max"`. By default the metric's own direction.
+        cut_history: Whether to drop the history after the best row.
+        on_best: Called with the trainer at each new best.
+
+    >>> import torch
+    >>> import treadle as td
+    >>> x = torch.ones(4, 1)
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=[KeepBest()])
+    >>> history = trainer.fit((x, 9 * x), (x, -9 * x), epochs=3, progress=False)
+    >>> history.epochs["best"].tolist()
+    [True, False, False]
+    """
+
+    order = 510  # After early stopping, so that it has the last word on the weights.
+
+    def __init__(
+        self,
+        monitor: str = "valid_loss",
+        mode: Direction | None = None,
+        *,
+        cut_history: bool = False,
+        on_best: Callable[[TrainerView], object] | None = None,
+    ) -> None:
+        if on_best is not None and not callable(on_best):
+            raise SettingError(f"on_best must be a function of the trainer, but it is {on_best!r}.")
+        super().__init__([Improvement(monitor, mode)], (*WEIGHTS, "optimizer"))
+        self.cut_history = cut_history
+        self.on_best = on_best
+
+    def after_epoch(self, trainer: TrainerView) -> None:
+        if self._observe(trainer) and self.on_best is not None:
+            self.on_best(trainer)
+
+    def after_fit(self, trainer: TrainerView) -> None:
+        self._restore(trainer)
+        if self.cut_history and self._step is not None:
+            trainer.history.truncate(self._step)
+
+    def __repr__(self) -> str:
+        return f"KeepBest({self._improvements[0].monitor!r})"
+
+
+def _for_each(name: str, value: Any, monitors: list[Any]) -> list[Any]:
+    values = list(value) if isinstance(value, (list, tuple)) else [value] * len(monitors)
+    if len(values) != len(monitors):
+        raise SettingError(f"{name}={value!r} must be one value, or one for each of {monitors}.")
+    return values
+
+
+def _on_host(state: dict[str, Any]) -> dict[str, Any]:
+    """Copy a state to the CPU, where it takes none of the device's memory."""
+    copies: dict[object, Tensor] = {}
+
+    def clone(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return copy.copy(value)
+        if value.is_sparse:
+            return value.detach().to("cpu", copy=True)
+        place = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+        if place not in copies:  # Tied weights come under several names.
+            copies[place] = value.detach().to("cpu", copy=True)
+        return copies[place]
+
+    return map_leaves(clone, state, (Tensor, np.ndarray))

@@ -1,0 +1,194 @@
+"""Running averages of the weights, which evaluation uses and training does not."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.engine.evaluation import substituted
+from treadle.errors import SettingError
+from treadle.internals import is_norm_layer
+from treadle.optim import checks
+from treadle.optim.lengths import Length, Ruler, check_length
+from treadle.protocols import TrainerView
+from treadle.transforms.shadows import Shadows
+
+
+class Average(Shadows):
+    """A running average of one model's weights. A subclass gives each update its share.
+
+    Parameters that train are averaged, and so are the running statistics of normalisation layers.
+    Frozen parameters and all other buffers, integer counters among them, are the model's own.
+
+    Args:
+        start: How much training to leave out, from the start of the first fit that this serves:
+            steps (`100`), a fraction of that fit (`0.75`) or epochs (`"2 epochs"`).
+        in_use: Whether evaluation, prediction and saved weights use it, or it is only kept.
+    """
+
+    order = 800  # After whatever else changes the weights.
+
+    def __init__(self, start: Length = 0, *, in_use: bool = True) -> None:
+        super().__init__()
+        self.start = check_length("start", start)
+        self.in_use = in_use
+
+    def share(self, count: Any) -> Any:
+        """Give the newest weights' share in an average of `count`, a number or a tensor."""
+        raise NotImplementedError
+
+    @property
+    def count(self) -> int:
+        """The number of updates in the average."""
+        return max(int(self._count), 0)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Give the averaged tensors by name, in the model's types; none before `start`."""
+        if not self.count:
+            return {}
+        if self._model is None:
+            return dict(self._shadows)
+        own = _tensors(self._model)
+        return {name: shadow.to(own[name]) for name, shadow in self._shadows.items() if name in own}
+
+    def applied(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Give a context in which `model` holds the average in place of its own weights."""
+        return substituted(model, self._weights_for(model))
+
+    @torch.no_grad()
+    def copy_to(self, model: nn.Module) -> None:
+        """Write the average over the weights of `model`: the trained one, or a copy of it."""
+        own = _tensors(model)
+        for name, weight in self._weights_for(model).items():
+            own[name].copy_(weight)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Give a context in which the trainer evaluates, predicts and saves the raw weights."""
+        before, self.in_use = self.in_use, False
+        try:
+            yield
+        finally:
+            self.in_use = before
+
+    def overwrite(self, tensors: Mapping[str, Tensor]) -> None:
+        """Replace the averages of these names, as recomputed statistics do."""
+        for name in tensors.keys() & self._shadows.keys():
+            self._shadows[name].copy_(tensors[name])
+
+    def before_fit(self, trainer: TrainerView) -> None:
+        self.before_evaluate(trainer)
+        super().before_fit(trainer)
+
+    def before_evaluate(self, trainer: TrainerView) -> None:
+        if self._model is not None and self._model is not trainer.model:
+            raise SettingError(
+                f"This {self!r} holds the average of another model. Give each trainer a new one."
+            )
+        used = [item for item in trainer.callbacks if isinstance(item, Average) and item.in_use]
+        if len(used) > 1:
+            raise SettingError(
+                f"Evaluation can use one average, but there are {used}. Give all but one "
+                "in_use=False: they are still kept."
+            )
+
+    def after_update(self, model: nn.Module) -> None:
+        count = self._advance(model)  # It runs up to 0 before `start`.
+        if torch.compiler.is_compiling():
+            share = self.share(count.clamp(min=1).double())
+            for shadow, live in zip(self._shadows.values(), self._live, strict=True):
+                shadow.lerp_(live.to(shadow.dtype), share.to(shadow.dtype))
+        elif count > 0 and self._live:
+            self._pull(self.share(count))
+
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        if not self.in_use or (self._model is not None and self._is_stale(self._model)):
+            return {}
+        return self.weights()
+
+    def _first_count(self, trainer: TrainerView) -> int:
+        return -Ruler(trainer.plan, self).steps(self.start)
+
+    def _choose(self, model: nn.Module) -> dict[str, Tensor]:
+        chosen = super()._choose(model)
+        statistics = {
+            buffer
+            for module in model.modules()
+            if is_norm_layer(module)
+            for buffer in module.buffers(recurse=False)
+            if buffer.is_floating_point() and not nn.parameter.is_lazy(buffer)
+        }
+        # What was frozen after it had trained still differs from its average.
+        return {
+            name: tensor
+            for name, tensor in _tensors(model).items()
+            if name in chosen or name in self._shadows or tensor in statistics
+            if not nn.parameter.is_lazy(tensor)
+        }
+
+    def _weights_for(self, model: nn.Module) -> dict[str, Tensor]:
+        own, weights = _tensors(model), self.weights()
+        for name, weight in weights.items():
+            if name not in own or own[name].shape != weight.shape:
+                raise SettingError(
+                    f"The average has {name} of shape {tuple(weight.shape)}, and this model does "
+                    "not. Pass the model that was trained, or a copy of it."
+                )
+        return {name: weight.to(own[name]) for name, weight in weights.items()}
+
+
+class EMA(Average):
+    """An exponential moving average of the weights.
+
+    After each update, `average = decay * average + (1 - decay) * weights`. It starts from zero and
+    is divided by `1 - decay**n`, so that the initial weights do not linger. See `Average` for
+    `start`, `in_use` and the methods.
+
+    >>> import treadle as td
+    >>> model, ema = nn.Linear(1, 1, bias=False), EMA(0.5)
+    >>> _ = nn.init.zeros_(model.weight)
+    >>> trainer = td.Trainer(model, nn.L1Loss(), optimizer="sgd", lr=3, callbacks=[ema])
+    >>> _ = trainer.fit((torch.ones(2, 1), torch.full((2,), 9.0)), steps=2, progress=False)
+    >>> model.weight.item(), ema.weights()["weight"].item()  # The weight was 3, then 6.
+    (6.0, 5.0)
+    """
+
+    def __init__(self, decay: float = 0.999, start: Length = 0, *, in_use: bool = True) -> None:
+        super().__init__(start, in_use=in_use)
+        self.decay = checks.number("decay", decay, high=1.0)
+        if self.decay == 1:
+            raise SettingError("decay must be below 1, as 0.999 is. For a plain mean, use td.SMA.")
+
+    def share(self, count: Any) -> Any:
+        return (1 - self.decay) / (1 - self.decay**count)
+
+    def __repr__(self) -> str:
+        return f"EMA({self.decay}, start={self.start!r})"
+
+
+class SMA(Average):
+    """The plain mean of the weights after each update from `start` on.
+
+    This is stochastic weight averaging (Izmailov et al., 2018). See `Average` for the arguments
+    and the methods.
+
+    >>> import treadle as td
+    >>> model, sma = nn.Linear(1, 1, bias=False), SMA(start=1)
+    >>> _ = nn.init.zeros_(model.weight)
+    >>> trainer = td.Trainer(model, nn.L1Loss(), optimizer="sgd", lr=1, callbacks=[sma])
+    >>> _ = trainer.fit((torch.ones(2, 1), torch.full((2,), 9.0)), steps=3, progress=False)
+    >>> sma.weights()["weight"].item()  # The weight was 1, 2 and 3.
+    2.5
+    """
+
+    def share(self, count: Any) -> Any:
+        return 1 / count
+
+    def __repr__(self) -> str:
+        return f"SMA(start={self.start!r})"
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())

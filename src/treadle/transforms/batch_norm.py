@@ -1,0 +1,125 @@
+"""Work BatchNorm's statistics out afresh, for weights that training never ran with."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from itertools import chain
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from treadle.data import open_source
+from treadle.engine.precision import floating_type
+from treadle.errors import DataError
+from treadle.nested import leaves
+from treadle.protocols import TrainerView
+from treadle.transforms.averaging import Average
+
+LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Scorer(TrainerView, Protocol):
+    """A trainer, with the verbs that run its model."""
+
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def seed(self) -> int: ...
+
+    def evaluate(self, data: Any, *, metrics: Any = ..., model_kwargs: Any = ...) -> Any: ...
+    def predict(self, data: Any, *, model_kwargs: Any = ...) -> Any: ...
+
+
+def recompute_batch_norm(
+    trainer: Scorer,
+    data: Any,
+    *,
+    batch_size: int | Literal["auto"] | None = "auto",
+    shuffle: bool = True,
+    model_kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Set each BatchNorm layer's running statistics to their mean over the batches of `data`.
+
+    The statistics are those of the weights that evaluation uses: an average's if one is in use,
+    else the model's. They equal those of torch's `update_bn`, except that dropout is off and
+    frozen layers keep theirs. `data` and the other arguments are as in `fit`; the inputs alone
+    will do if they are one array.
+
+    >>> import treadle as td
+    >>> trainer = td.Trainer(nn.BatchNorm1d(1), nn.MSELoss())
+    >>> recompute_batch_norm(trainer, torch.tensor([[1.0], [3.0]]))
+    >>> trainer.model.running_mean, trainer.model.running_var
+    (tensor([2.]), tensor([2.]))
+    """
+    layers = [module for module in trainer.model.modules() if _can_recompute(module)]
+    if not layers:
+        return
+    source = open_source(
+        data, name="data", batch_size=batch_size, shuffle=shuffle, training=True, seed=trainer.seed,
+        device=trainer.device, dtype=torch.promote_types(floating_type(trainer.model), torch.float32),
+    )  # fmt: skip
+    with ExitStack() as rollback, ExitStack() as cleanup:
+        gatherer = _Gatherer(rollback, cleanup)
+        for layer in layers:
+            cleanup.callback(layer.register_forward_pre_hook(gatherer.prepare).remove)
+            cleanup.callback(setattr, layer, "training", layer.training)
+            cleanup.callback(setattr, layer, "momentum", layer.momentum)
+        batches = cleanup.enter_context(closing(source.epoch(0)))
+        first = next(batches)
+        if len(leaves(first)) == 1:
+            trainer.predict(chain([first], batches), model_kwargs=model_kwargs)
+        else:
+            trainer.evaluate(chain([first], batches), metrics=(), model_kwargs=model_kwargs)
+        statistics = gatherer.results(trainer.model)
+        rollback.pop_all()
+    for callback in trainer.callbacks:
+        # An average lends a half-precision model only a rounded copy of its tensors.
+        if isinstance(callback, Average) and callback.evaluation_weights():
+            callback.overwrite(statistics)
+
+
+class _Gatherer:
+    """Makes BatchNorm layers gather statistics while the rest of the model is evaluated."""
+
+    def __init__(self, rollback: ExitStack, cleanup: ExitStack) -> None:
+        self._rollback = rollback
+        self._cleanup = cleanup
+        self._calls: Counter[nn.Module] = Counter()
+        self._statistics: dict[Tensor, Tensor] = {}
+
+    def prepare(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        layer.training = inputs[0].numel() > layer.num_features  # One value has no variance.
+        if not layer.training:
+            return
+        self._calls[layer] += 1
+        layer.momentum = 1 / self._calls[layer]
+        if self._calls[layer] == 1:
+            # Only now is it known whose memory the buffers show: the model's or an average's.
+            for buffer in (layer.running_mean, layer.running_var):
+                memory = self._statistics[buffer] = buffer.data
+                self._rollback.callback(memory.copy_, memory.clone())
+            counter = layer.num_batches_tracked
+            self._cleanup.callback(counter.copy_, counter.clone())
+            layer.reset_running_stats()
+
+    def results(self, model: nn.Module) -> dict[str, Tensor]:
+        found = self._statistics
+        if not found:
+            raise DataError(
+                "No BatchNorm layer met more than one value for each channel. Use larger batches."
+            )
+        named = {name: found[buffer] for name, buffer in model.named_buffers() if buffer in found}
+        for name, values in named.items():
+            if not values.isfinite().all():
+                raise DataError(
+                    f"`data` makes {name} NaN or infinite, so the statistics stay as they were. "
+                    "Look for such values in the inputs."
+                )
+        return named
+
+
+def _can_recompute(module: nn.Module) -> bool:
+    trainable = [parameter.requires_grad for parameter in module.parameters()]
+    frozen = bool(trainable) and not any(trainable)
+    return isinstance(module, LAYERS) and module.track_running_stats and not frozen

@@ -1,0 +1,52 @@
+"""Lookahead, around any optimizer."""
+
+import torch
+from torch import nn
+
+from treadle.optim import checks
+from treadle.protocols import TrainerView
+from treadle.transforms.shadows import Shadows
+
+
+class Lookahead(Shadows):
+    """Every `k` updates, move slow weights `alpha` of the way to the model's, and go on from them.
+
+    The optimizer's state is left as it is (Zhang et al., 2019).
+
+    >>> import treadle as td
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> _ = nn.init.zeros_(model.weight)
+    >>> trainer = td.Trainer(model, nn.L1Loss(), optimizer="sgd", lr=1, callbacks=[Lookahead(3)])
+    >>> data = torch.ones(2, 1), torch.full((2,), 9.0)
+    >>> [model.weight.item() for _ in trainer.steps(data, steps=4, progress=False)]
+    [1.0, 2.0, 1.5, 2.5]
+    """
+
+    order = 700  # Before the averages, which must see the weights that it leaves.
+
+    def __init__(self, k: int = 5, alpha: float = 0.5) -> None:
+        super().__init__()
+        self.k = checks.count("k", k, low=1)
+        self.alpha = checks.positive("alpha", alpha, high=1.0)
+
+    def before_fit(self, trainer: TrainerView) -> None:
+        if self._model is not None and self._model is not trainer.model:
+            self.reset()
+        super().before_fit(trainer)
+
+    def after_update(self, model: nn.Module) -> None:
+        due = self._advance(model) % self.k == 0
+        pairs = zip(self._shadows.values(), self._live, strict=True)
+        if torch.compiler.is_compiling():
+            for slow, fast in pairs:
+                if fast.requires_grad:
+                    slow.copy_(torch.where(due, slow.lerp(fast.to(slow.dtype), self.alpha), slow))
+                    fast.copy_(torch.where(due, slow, fast))
+        elif due and self._live:
+            self._pull(self.alpha)
+            for slow, fast in pairs:
+                if fast.requires_grad:
+                    fast.copy_(slow)
+
+    def __repr__(self) -> str:
+        return f"Lookahead(k={self.k}, alpha={self.alpha})"

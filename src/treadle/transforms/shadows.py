@@ -1,0 +1,135 @@
+"""A second copy of the weights that follows the first: what averages and Lookahead share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from treadle.errors import SettingError
+from treadle.protocols import TrainerView, Transform
+
+SAMPLE_SIZE = 64
+
+
+class Shadows(Transform):
+    """Keeps a shadow, in at least float32, of each tensor that `_choose` names.
+
+    Shadows last from one fit to the next, unless something else changes the model in between.
+    """
+
+    def __init__(self) -> None:
+        self._model: nn.Module | None = None
+        self._count = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._shadows: dict[str, Tensor] = {}
+        self._live: list[Tensor] = []  # In the order of the shadows.
+        self._waiting: list[Tensor] = []  # Frozen or lazy, and so without a shadow for now.
+        self._left: dict[str, Tensor] = {}  # Samples of the weights as the last fit left them.
+
+    def _choose(self, model: nn.Module) -> dict[str, Tensor]:
+        """Give the tensors to follow, by name."""
+        return {name: p for name, p in model.named_parameters() if _trains(p)}
+
+    def _first_count(self, trainer: TrainerView) -> int:
+        """Give the number that the count of updates starts from."""
+        return 0
+
+    def reset(self) -> None:
+        """Between fits, forget everything: the next fit starts afresh."""
+        self._model, self._count = None, torch.zeros_like(self._count)
+        self._shadows, self._live, self._waiting, self._left = {}, [], [], {}
+
+    def before_fit(self, trainer: TrainerView) -> None:
+        if self._is_stale(trainer.model):
+            self.reset()
+        if not self._shadows:
+            self._count.fill_(self._first_count(trainer))
+        self._left = {}
+        self._follow(trainer.model)
+
+    def before_epoch(self, trainer: TrainerView) -> None:
+        self._follow(trainer.model)  # A callback may have frozen or unfrozen something.
+
+    def after_fit(self, trainer: TrainerView) -> None:
+        self._left = _samples(trainer.model)
+
+    def _is_stale(self, model: nn.Module) -> bool:
+        """Tell whether the weights have been replaced, as by loading a file, since the last fit."""
+        if not self._left:
+            return False
+        now = _samples(model)
+        return not all(
+            name in now and torch.equal(now[name], sample.to(now[name]))
+            for name, sample in self._left.items()
+        )
+
+    def _follow(self, model: nn.Module) -> None:
+        """Pair each chosen tensor with its shadow, making those that are missing."""
+        chosen = self._choose(model)
+        shadows = {}
+        for name, live in chosen.items():
+            kept = self._shadows.get(name)
+            if kept is not None and kept.shape != live.shape:
+                raise SettingError(
+                    f"{type(self).__name__}'s state has {name} of shape {tuple(kept.shape)}, but "
+                    f"the model's is {tuple(live.shape)}. Call its reset(), or make a new one."
+                )
+            dtype = torch.promote_types(live.dtype, torch.float32)
+            source = live.detach() if kept is None else kept
+            shadows[name] = source.to(live.device, dtype, copy=kept is None)
+        self._model, self._shadows, self._live = model, shadows, list(chosen.values())
+        self._waiting = [p for name, p in model.named_parameters() if name not in chosen]
+        self._count = self._count.to(next(model.parameters()).device)
+
+    def _advance(self, model: nn.Module) -> Any:
+        """Count an update, and give the count: a tensor while compiling, else an int."""
+        self._count.add_(1)
+        if torch.compiler.is_compiling():
+            return self._count
+        if any(map(_trains, self._waiting)):
+            self._follow(model)
+        return self._count.item()
+
+    def _pull(self, share: float) -> None:
+        """Move every shadow `share` of the way to its tensor, in one eager call."""
+        shadows = list(self._shadows.values())
+        targets = [
+            live if live.dtype is shadow.dtype else live.to(shadow.dtype)
+            for shadow, live in zip(shadows, self._live, strict=True)
+        ]
+        get_ema_multi_avg_fn(1 - share)(shadows, targets, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self._count, "weights": dict(self._shadows), "left": dict(self._left)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        weights: Mapping[str, Tensor] = state["weights"]
+        if not weights:  # It was saved before any fit.
+            self.reset()
+            return
+        self._count.copy_(state["count"])
+        self._left = {name: sample.clone() for name, sample in state["left"].items()}
+        held = self._shadows
+        # In place where possible, since a compiled step holds these very tensors.
+        self._shadows = {
+            name: held[name].copy_(weight)
+            if name in held and held[name].shape == weight.shape
+            else weight.clone()
+            for name, weight in weights.items()
+        }
+        if self._model is not None:
+            self._follow(self._model)
+
+
+def _trains(parameter: Tensor) -> bool:
+    return parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+
+
+def _samples(model: nn.Module) -> dict[str, Tensor]:
+    """Copy a few elements of each parameter: enough to tell that it was replaced."""
+    return {
+        name: parameter.detach().flatten()[:: 1 + parameter.numel() // SAMPLE_SIZE].clone()
+        for name, parameter in model.named_parameters()
+        if not nn.parameter.is_lazy(parameter)
+    }
