@@ -55,9 +55,10 @@ def recompute_batch_norm(
     layers = [module for module in trainer.model.modules() if _can_recompute(module)]
     if not layers:
         return
+    dtype = torch.promote_types(floating_type(trainer.model), torch.float32)
     source = open_source(
         data, name="data", batch_size=batch_size, shuffle=shuffle, training=True, seed=trainer.seed,
-        device=trainer.device, dtype=torch.promote_types(floating_type(trainer.model), torch.float32),
+        device=trainer.device, dtype=dtype,
     )  # fmt: skip
     with ExitStack() as rollback, ExitStack() as cleanup:
         gatherer = _Gatherer(rollback, cleanup)
