@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,33 @@ def derive_seed(seed: int, *purpose: object) -> int:
     return int.from_bytes(digest.digest()) >> 1
 
 
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the global generators for one block. It is cheaper than a new `RandomStream`.
+
+    >>> with seeded(1):
+    ...     first = torch.rand(1), np.random.rand(), random.random()
+    >>> with seeded(1):
+    ...     first == (torch.rand(1), np.random.rand(), random.random())
+    True
+    """
+    devices = _with_cpu(device)
+    states = [_torch_state(each) for each in devices]
+    numpy, python = _numpy_state(), random.getstate()
+    try:
+        _seed_generators(seed, devices)
+        yield
+    finally:
+        for each, state in zip(devices, states, strict=True):
+            _set_torch_state(each, state)
+        np.random.set_state(numpy)
+        random.setstate(python)
+
+
+class MT19937(np.random.MT19937):
+    """Tells a stream's NumPy generator from the caller's. NumPy needs it to keep this name."""
+
+
 class RandomStream:
     """States of its own for the global generators of torch, NumPy and Python.
 
@@ -34,10 +63,11 @@ class RandomStream:
     """
 
     def __init__(self, seed: int, device: torch.device = CPU) -> None:
-        self._devices = [CPU] if device.type == "cpu" else [CPU, device]
+        self._devices = _with_cpu(device)
         # Whichever states are not in use: the stream's outside `with`, the caller's inside.
         self._torch = [torch.Generator(d).manual_seed(seed).get_state() for d in self._devices]
-        self._numpy: Any = np.random.MT19937(seed)
+        self._numpy: Any = MT19937(seed)
+        self._callers_numpy: Any = None
         self._python = random.Random(seed).getstate()
         self._inside = False
 
@@ -53,9 +83,14 @@ class RandomStream:
         for device, state in zip(self._devices, waiting, strict=True):
             _set_torch_state(device, state)
 
-        # Five times faster than copying the state, at the price of a buffered normal draw.
+        # Exchanging generators is far faster than copying states, but drops the second of a pair
+        # of normal draws. Streams can do without theirs; the caller gets theirs back.
         numpy, self._numpy = self._numpy, np.random.mtrand.get_bit_generator()
+        callers = self._callers_numpy
+        self._callers_numpy = None if type(self._numpy) is MT19937 else _numpy_state()
         np.random.mtrand.set_bit_generator(numpy)
+        if callers is not None and callers["has_gauss"]:
+            np.random.set_state(callers)
 
         python, self._python = self._python, random.getstate()
         random.setstate(python)
@@ -63,11 +98,7 @@ class RandomStream:
 
     def reseed(self, seed: int) -> None:
         """Start afresh from `seed`. Call it inside the stream; it is cheaper than a new one."""
-        torch.default_generator.manual_seed(seed)
-        for device in self._devices[1:]:
-            _set_torch_state(device, torch.Generator(device).manual_seed(seed).get_state())
-        np.random.seed(divmod(seed, 2**32))
-        random.seed(seed)
+        _seed_generators(seed, self._devices)
 
     def state_dict(self) -> dict[str, Any]:
         """Give the stream's position, from inside or outside."""
@@ -91,6 +122,25 @@ class RandomStream:
         np.random.set_state(state["numpy"])
         random.setstate(state["python"])
         return None
+
+
+def _with_cpu(device: torch.device) -> list[torch.device]:
+    return [CPU] if device.type == "cpu" else [CPU, device]
+
+
+def _seed_generators(seed: int, devices: list[torch.device]) -> None:
+    torch.default_generator.manual_seed(seed)
+    for device in devices[1:]:
+        _set_torch_state(device, torch.Generator(device).manual_seed(seed).get_state())
+    np.random.seed(divmod(seed, 2**32))
+    random.seed(seed)
+
+
+def _numpy_state() -> Any:
+    state: Any = np.random.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":  # NumPy reads a list back ten times faster.
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state
 
 
 def _torch_state(device: torch.device) -> torch.Tensor:

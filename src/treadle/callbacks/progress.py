@@ -1,5 +1,6 @@
 """Show how a fit is going."""
 
+import math
 import shutil
 import sys
 import warnings
@@ -21,8 +22,9 @@ _COUNTER = "{desc}step {n_fmt} [{elapsed}, {rate_fmt}{postfix}]"
 class Progress(Callback):
     """Print a table row for each epoch and, in a terminal or notebook, a bar.
 
-    The bar gives the time left, the speed, the mean loss of the last 50 updates and the latest
-    validation results. A file or pipe gets the table alone. `fit(progress=True)` adds this.
+    The bar gives the time left, the speed, the mean loss of the last 50 updates, the latest
+    validation results and the rate.
+    A file or pipe gets the table alone. `fit(progress=True)` adds this.
 
     >>> Progress().order  # Last, so that it shows what other callbacks did.
     1000
@@ -119,6 +121,8 @@ def _latest(trainer: TrainerView) -> str:
     values = {"loss": losses.mean()} if len(losses) else {}
     metrics = trainer.state.metrics
     values |= {name: value for name, value in metrics.items() if name.startswith("valid_")}
+    if math.isfinite(trainer.state.lr):
+        values["lr"] = trainer.state.lr
     return ", ".join(f"{name}={value:.4g}" for name, value in values.items())
 
 

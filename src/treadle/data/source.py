@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,15 @@ class Source(Stateful, ABC):
     @abstractmethod
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         """Yield the batches of `epoch` from number `start` on, on the device."""
+
+    def once(self) -> Generator[Any, None, None]:
+        """Yield every batch for an evaluation, without changing what training will see."""
+        return self.epoch(0)
+
+    def peek(self) -> Any:
+        """Give the first batch, or `None` if reading it might change what is read later."""
+        with closing(self.once()) as batches:
+            return next(batches)
 
     @abstractmethod
     def fingerprint(self) -> dict[str, Any]:

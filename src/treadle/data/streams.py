@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from treadle.data.arrays import from_numpy
 from treadle.data.convert import convert_batch
@@ -72,6 +73,24 @@ class StreamSource(Source):
             else:
                 yield batch
                 upcoming = self._pull(iterator)
+
+    def once(self) -> Generator[Any, None, None]:
+        # The training loader often has the same generator, which must not be wound back.
+        self._generators_at_start = states = self._generator_states()
+        try:
+            yield from self.epoch(0)
+        finally:
+            self._set_generators(states)
+
+    def peek(self) -> Any:
+        indexed = any(
+            hasattr(part, "__getitem__") and not isinstance(part, IterableDataset)
+            for part in self._parts
+        )
+        # The training data may share such a part, and be in the middle of its epoch.
+        marks = ("set_epoch", "state_dict", "persistent_workers", "__next__")
+        remembers = any(getattr(part, mark, False) for part in self._parts for mark in marks)
+        return super().peek() if indexed and self.batches and not remembers else None
 
     def fingerprint(self) -> dict[str, Any]:
         return {"kind": self.kind, "batches": self.batches, "rows": self.samples}

@@ -1,24 +1,26 @@
 """Score and predict whole sets, leaving the model as it was."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.data import Source
-from treadle.engine.failures import explain_error
+from treadle.data import Source, batch_length
+from treadle.engine.failures import explain_error, holds_non_finite
 from treadle.engine.forward import Forward, read_logs
+from treadle.engine.joining import join_batches
 from treadle.engine.modes import in_eval_mode
 from treadle.engine.parts import Parts
 from treadle.engine.tally import Tally
-from treadle.errors import ModelError
+from treadle.errors import DataError, ModelError, TreadleWarning
 from treadle.metrics import MetricSet
-from treadle.nested import leaves, map_leaves
+from treadle.nested import map_leaves
 from treadle.protocols import Output, Stage
-from treadle.randomness import RandomStream, derive_seed
+from treadle.randomness import derive_seed, seeded
 
 
 def evaluate(
@@ -32,9 +34,11 @@ def evaluate(
     def score(batch: Any) -> Output:
         output = forward(batch, False)
         loss = output.loss.item()  # Waits for the device.
+        weight = float(output.weight)  # type: ignore[arg-type]
         if not math.isfinite(loss):
             forward.check(batch)
-        weight = float(output.weight)  # type: ignore[arg-type]
+            if weight and (math.isfinite(tally.loss) or not tally.weight):
+                _warn_of_missing_values(batch, stage)
         tally.add(loss, weight, output.reduction == "sum", read_logs(output.logs))
         feed(metrics, output)
         return output
@@ -59,18 +63,23 @@ def predict(
     seed: int,
 ) -> tuple[Any, Any]:
     """Give the predictions and the targets that `predictor` finds in each batch, in NumPy."""
-    pieces = []
+    predictions, targets, rows = [], [], []
+    autocast = parts.precision.autocast
 
     def collect(batch: Any) -> Any:
-        with parts.precision.autocast():
+        with autocast():
             prediction, target = predictor(batch)
-        pieces.append(map_leaves(_to_host, (prediction, target)))
+        predictions.append(map_leaves(_to_host, prediction))
+        targets.append(None if target is None else map_leaves(_to_host, target))
+        try:
+            rows.append(batch_length(batch))
+        except DataError:  # The model may take anything; joining then goes by the first axis.
+            rows.append(0)
         return prediction
 
     with _in_stage(parts, "predict"):
         _each_batch(parts, forward, source, collect, seed)
-    columns = zip(*map(leaves, pieces), strict=True)
-    return map_leaves(lambda _: _join(next(columns)), pieces[0])
+    return join_batches(predictions, rows), join_batches(targets, rows)
 
 
 def feed(metrics: MetricSet, output: Output) -> None:
@@ -107,6 +116,20 @@ def evaluation_weights(parts: Parts) -> dict[str, Tensor]:
 
 
 @contextmanager
+def outside_training(parts: Parts, seed: int) -> Iterator[None]:
+    """Set eval mode, the evaluation weights and seeded draws, and put everything back after."""
+    with (
+        # Not inference mode: a task may turn gradients back on, and what a model caches here
+        # must be fit for training.
+        torch.no_grad(),
+        in_eval_mode(parts.model),
+        substituted(parts.model, evaluation_weights(parts)),
+        seeded(seed, parts.device),
+    ):
+        yield
+
+
+@contextmanager
 def _in_stage(parts: Parts, stage: Stage) -> Iterator[None]:
     status = parts.status
     before = status.stage, status.batch, status.output
@@ -121,35 +144,27 @@ def _each_batch(
     parts: Parts, forward: Forward, source: Source, handle: Callable[[Any], Any], seed: int
 ) -> None:
     status = parts.status
-    with ExitStack() as stack:
-        # Not inference mode: a task may turn gradients back on, and what a model caches here
-        # must be fit for training.
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(in_eval_mode(parts.model))
-        stack.enter_context(substituted(parts.model, evaluation_weights(parts)))
-        stack.enter_context(RandomStream(seed, parts.device))
-        for index, batch in enumerate(stack.enter_context(closing(source.epoch(0)))):
+    with outside_training(parts, seed), closing(source.once()) as batches:
+        for index, batch in enumerate(batches):
             status.batch = batch
             try:
                 status.output = handle(batch)
             except Exception as error:
-                explain_error(error, forward, [batch], first=index == 0)
+                explain_error(error, forward, [batch], index == 0, status.stage)
             parts.events.emit("after_batch")
 
 
-def _to_host(tensor: Tensor) -> Tensor:
-    if tensor.dtype in (torch.bfloat16, torch.float16):
-        tensor = tensor.float()
-    # A model that squeezes its output leaves no dimension to a batch of one.
-    return (tensor if tensor.ndim else tensor[None]).detach().cpu()
-
-
-def _join(pieces: tuple[Tensor, ...]) -> Any:
-    shapes = {tuple(piece.shape[1:]) for piece in pieces}
-    if len(shapes) > 1:
-        raise ModelError(
-            f"The outputs for one sample have several shapes ({sorted(shapes)[:3]}), so they do "
-            "not make one array. Pad them to one length, or collect them in a callback's "
-            "after_batch."
+def _warn_of_missing_values(batch: Any, stage: Stage) -> None:
+    if holds_non_finite(batch):
+        warnings.warn(
+            f"`{'valid' if stage == 'valid' else 'data'}` holds NaN or infinite values, so its "
+            "loss is not finite. Fill or drop those rows.",
+            TreadleWarning,
+            stacklevel=2,
         )
-    return torch.cat(pieces).numpy()
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor if tensor.is_cpu else tensor.cpu()

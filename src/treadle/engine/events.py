@@ -41,7 +41,23 @@ def checked_callbacks(callbacks: Callback | Iterable[Callback]) -> list[Callback
                 f"{type(callback).__name__}.every is {callback.every!r}. Make it a number of "
                 "updates, 1 or more."
             )
+        _check_event_names(callback)
     return listed
+
+
+def _check_event_names(callback: Callback) -> None:
+    """Refuse a callback that would never be called, since none of its events exists."""
+    hooks = [name for name in dir(callback) if name.startswith(("on_", "before_", "after_"))]
+    base = Transform if isinstance(callback, Transform) else Callback
+    unknown = [n for n in hooks if not hasattr(base, n) and callable(getattr(callback, n))]
+    if unknown and not any(overriding([callback], n) for n in hooks if hasattr(base, n)):
+        remedy = f"The events are {', '.join(EVENTS)}."
+        if hasattr(Transform, unknown[0]):
+            remedy = "Derive the class from td.Transform."
+        raise SettingError(
+            f"{type(callback).__name__}.{unknown[0]} is no event of a td.{base.__name__}, so it "
+            f"would never be called. {remedy}"
+        )
 
 
 class Events:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from treadle.data import batch_length
 from treadle.engine.events import overriding
 from treadle.engine.precision import Precision
-from treadle.errors import ModelError
+from treadle.errors import ModelError, SettingError
 from treadle.protocols import Output, Task, Transform
 
 
@@ -24,6 +24,8 @@ class Forward:
         precision: Precision,
         model_kwargs: Mapping[str, Any],
     ) -> None:
+        if not isinstance(model_kwargs, Mapping):
+            raise SettingError(f"model_kwargs={model_kwargs!r:.60} must be a dict of arguments.")
         self.model = model
         self.task = task
         self.precision = precision
@@ -37,13 +39,13 @@ class Forward:
         with self.precision.autocast():
             output = _as_output(self.task(self.model, batch, **self.model_kwargs), batch)
         for transform in self.output_transforms:
-            output = transform.on_output(output, training)
+            output = _returned(transform.on_output(output, training), transform, "output")
         return output
 
     def transform(self, batch: Any, training: bool) -> Any:
         """Give the batch as the task will see it."""
         for transform in self.batch_transforms:
-            batch = transform.on_batch(batch, training)
+            batch = _returned(transform.on_batch(batch, training), transform, "batch")
         return batch
 
     def check(self, batch: Any) -> None:
@@ -51,6 +53,12 @@ class Forward:
         # A batch transform may be there to mend just those values.
         if not self.batch_transforms and hasattr(self.task, "check"):
             self.task.check(batch)
+
+
+def _returned(value: Any, transform: Transform, name: str) -> Any:
+    if value is None:
+        raise ModelError(f"{type(transform).__name__}.on_{name} gave None. Return the {name}.")
+    return value
 
 
 def _as_output(result: Any, batch: Any) -> Output:

@@ -27,12 +27,16 @@ class Modes(Stateful):
         modules = dict(self._model.named_modules())
         if self._model.training:
             self.chosen = [
-                name
-                for name, module in modules.items()
-                if not module.training
-                and modules[name.rpartition(".")[0]].training
-                and (_is_single_layer(module) or _is_frozen(module))
+                name for name in modules if name and modules[name.rpartition(".")[0]].training
             ]
+        # Since an earlier fit, a module may have been thawed, replaced or set to train.
+        self.chosen = [
+            name
+            for name in self.chosen
+            if (module := modules.get(name)) is not None
+            and not module.training
+            and (_is_single_layer(module) or _is_frozen(module))
+        ]
         self._model.train()
         for name, module in modules.items():
             if name in self.chosen or (is_norm_layer(module) and _is_frozen(module)):

@@ -86,11 +86,11 @@ class MetricSet(Stateful):
         self._waiting.append((prediction, target))
         self._waiting_size += size + _BATCH_OVERHEAD
         if self._waiting_size >= _PIECE_SIZE:
-            self._feed()
+            self.flush()
 
     def compute(self) -> dict[str, float]:
         """Give each metric's value on everything since `reset`; NaN if that is nothing."""
-        self._feed()
+        self.flush()
         if self._empty:
             return dict.fromkeys(self.names, math.nan)
         return {
@@ -127,7 +127,8 @@ class MetricSet(Stateful):
         for tally, saved in zip(self._tallies, state["tallies"], strict=True):
             tally.load_state_dict(saved)
 
-    def _feed(self) -> None:
+    def flush(self) -> None:
+        """Take in the batches that wait, and raise if a metric cannot read them."""
         pieces = merge_alike(self._waiting)
         self._waiting, self._waiting_size = [], 0
         for prediction, target in pieces:

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.errors import DataError
-from treadle.nested import leaves
+from treadle.nested import leaves, map_leaves
 
 LossFunction = Callable[..., Tensor]
+NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
 
 
 class Loss:
@@ -24,8 +25,21 @@ class Loss:
 
     def __init__(self, function: LossFunction) -> None:
         self.function = function
-        # Learnt from the first batch: the number of classes, or whether the function broadcasts.
+        # Learnt from eager batches: the number of classes, whether the function broadcasts.
         self.learnt: dict[str, Any] = {}
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Bring the loss's own tensors, such as class weights, to the predictions' type."""
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
+
+        function = self.function
+        if isinstance(function, nn.Module):
+            function.to(device, dtype)
+        elif isinstance(function, partial) and isinstance(self, TorchLoss):
+            keywords = map_leaves(move, function.keywords)
+            self.function = partial(function.func, *function.args, **keywords)
 
     def option(self, name: str, default: Any = None) -> Any:
         """Give a keyword of a partial, or an attribute of a module."""
@@ -37,6 +51,8 @@ class Loss:
         """Give the loss, its weight (`None` for the number of samples) and the target as used."""
         if target is None:
             return self.function(prediction), None, None
+        if isinstance(target, Tensor) and target.dtype in NARROW_INTEGERS:
+            target = target.long()  # It may pass them on to a class-index loss.
         if _differ_by_a_column(prediction, target):
             if "broadcasts" not in self.learnt:
                 self.learnt["broadcasts"] = self._broadcasts(prediction, target)
@@ -50,9 +66,13 @@ class Loss:
         One that squeezes or unsqueezes for itself must be left alone. One that broadcasts gives
         itself away by not caring about the order of the targets.
         """
-        rows = len(target)
-        scores = torch.linspace(0.1, 0.9, rows).to(prediction).reshape(prediction.shape)
-        truth = (torch.arange(rows) >= rows // 2).to(target).reshape(target.shape)
+        rows = max(len(target), 2)
+        if target.shape[1:2] == (rows,):  # Sizes that differ cannot broadcast unnoticed.
+            rows += 1
+        shape = (rows, *prediction.shape[1:])
+        scores = torch.linspace(0.1, 0.9, math.prod(shape)).to(prediction).reshape(shape)
+        truth = target.new_zeros(rows, *target.shape[1:])
+        truth[rows // 2 :] = 1
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             try:
                 one, other = self.function(scores, truth), self.function(scores, truth.flip(0))
@@ -97,7 +117,8 @@ class ElementLoss(TorchLoss):
                     "the last layer as many outputs as the target has columns."
                 )
             target = target.reshape(prediction.shape)
-        loss = self.function(prediction, target.to(prediction.dtype))
+        same_type = target.dtype == prediction.dtype
+        loss = self.function(prediction, target if same_type else target.to(prediction.dtype))
         return loss, None if self.option("reduction") == "batchmean" else target.numel(), target
 
 
@@ -148,11 +169,12 @@ class ClassLoss(TorchLoss):
             return loss, target.numel() // classes, target
 
         target = self._one_for_each_row(prediction, target)
-        if not torch.compiler.is_compiling():
+        eager = not torch.compiler.is_compiling()
+        if eager:
             self.learnt["classes"] = classes
-        index = target.long()
+        index = target if target.dtype == torch.int64 else target.long()
         counted = index != self.ignore_index
-        if target.is_cpu and not target.is_floating_point() and not torch.compiler.is_compiling():
+        if eager and target.is_cpu and not target.is_floating_point():
             loss = self.function(prediction, index)  # Raises for an index out of range.
         else:
             # A kernel would abort on a wrong index, or wrap it round. A NaN stops the update,
@@ -166,7 +188,8 @@ class ClassLoss(TorchLoss):
         return loss, (class_weights[index * counted] * counted).sum(), index
 
     def _one_for_each_row(self, prediction: Tensor, target: Tensor) -> Tensor:
-        wanted = (prediction.shape[0], *prediction.shape[2:])
+        shape = prediction.shape
+        wanted = (shape[0], *shape[2:])
         if target.shape == wanted:
             return target
         if target.shape in ((*wanted, 1), (wanted[0], 1, *wanted[1:])):
@@ -215,20 +238,28 @@ _KINDS: dict[type[Loss], tuple[Any, ...]] = {
 
 
 def understand(function: LossFunction) -> Loss:
-    """Wrap a loss in what is known of it. A subclass of a torch loss counts as the user's own.
+    """Wrap a loss in what is known of it. One with a `forward` of its own counts as the user's.
 
     >>> type(understand(partial(F.cross_entropy, ignore_index=0))).__name__
     'ClassLoss'
     """
     plain = function.func if isinstance(function, partial) else function
     for kind, members in _KINDS.items():
-        if any(plain is member or type(plain) is member for member in members):
+        if any(plain is member or _inherits_forward(plain, member) for member in members):
             return kind(function)
     return Loss(function)
+
+
+def _inherits_forward(function: Any, base: Any) -> bool:
+    if not (isinstance(base, type) and isinstance(function, base)):
+        return False
+    return all(getattr(type(function), n) is getattr(base, n) for n in ("forward", "__call__"))
 
 
 def _differ_by_a_column(prediction: Any, target: Any) -> bool:
     if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
         return False
-    shapes = sorted((tuple(prediction.shape), tuple(target.shape)), key=len)
-    return len(shapes[0]) == 1 and shapes[0][0] > 1 and shapes[1] == (*shapes[0], 1)
+    if prediction.ndim == target.ndim:
+        return False
+    shorter, longer = sorted((prediction.shape, target.shape), key=len)
+    return len(shorter) > 0 and longer == (*shorter, 1)

@@ -29,13 +29,16 @@ class Predictor:
     def __call__(self, batch: Any) -> tuple[Any, Any]:
         forward, supervised = self._forward, self._supervised
         target = supervised.split(batch)[1] if self._with_targets else None
-        bare = not isinstance(batch, Mapping) and (
-            self._all_inputs or not isinstance(batch, tuple) or len(batch) == 1
-        )
+        if isinstance(batch, Mapping):
+            # In a dict of inputs, a key named like a target is an input all the same.
+            bare = supervised.grouped and not self._with_targets
+        else:
+            bare = self._all_inputs or not isinstance(batch, tuple) or len(batch) == 1
         # Transforms were written for training batches, so `None` holds the target's place.
         padded = bare and supervised is forward.task and supervised.loss is not None
         if padded:
-            batch = (*batch, None) if type(batch) is tuple else (batch, None)
+            flat = type(batch) is tuple and not (supervised.grouped and len(batch) > 1)
+            batch = (*batch, None) if flat else (batch, None)
         batch = forward.transform(batch, False)
 
         if hasattr(forward.task, "predict"):

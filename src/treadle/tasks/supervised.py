@@ -68,13 +68,15 @@ class Supervised(Stateful):
         self.reduction = reduction
         self.scores = self.loss.scores if self.loss else None
         self.ignore_index = self.loss.ignore_index if self.loss else IGNORED
+        # Whether the latest batch held its inputs in one tuple or dict, beside the target.
+        self.grouped = False
         self._input_type: torch.dtype | None = None
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """Get ready for a model of this type on this device."""
         self._input_type = dtype if dtype in HALF_TYPES else None
-        if self.loss is not None and isinstance(self.loss.function, nn.Module):
-            self.loss.function.to(device, torch.promote_types(dtype, torch.float32))
+        if self.loss is not None:
+            self.loss.to(device, torch.promote_types(dtype, torch.float32))
 
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
         if self.loss is None:
@@ -85,10 +87,12 @@ class Supervised(Stateful):
                 f"The batch has the keys {list(batch)}, and none is known as the target. Name it: "
                 "td.Supervised(loss, target=...)."
             )
+        if not isinstance(inputs, Tensor) and not torch.compiler.is_compiling():
+            self.grouped = isinstance(batch, tuple) and inputs is batch[0]
         result = self.call(model, inputs, model_kwargs)
         whole = self.output is None and not isinstance(self.loss, TorchLoss)
         scored = result if whole else self._select(result)
-        device_type = next((tensor.device.type for tensor in leaves(scored)), "cpu")
+        device_type = _device_type(scored)
         if self._input_type is not None or torch.is_autocast_enabled(device_type):
             with torch.autocast(device_type, enabled=False):
                 scored = map_leaves(lambda t: t.float() if t.dtype in HALF_TYPES else t, scored)
@@ -103,6 +107,8 @@ class Supervised(Stateful):
 
     def split(self, batch: Any) -> tuple[Any, Any]:
         """Give a batch's inputs (a tensor, positional or keyword arguments) and its target."""
+        if type(batch) is tuple and len(batch) == 2 and self.n_inputs is None:
+            return batch
         if isinstance(batch, (tuple, list)) and not isinstance(batch, nn.utils.rnn.PackedSequence):
             count = self.n_inputs or max(len(batch) - 1, 1)
             if count > len(batch):
@@ -132,7 +138,8 @@ class Supervised(Stateful):
             return model(**inputs, **model_kwargs)
         # A loader turns a tuple of inputs into a list. A list of anything else is one input.
         listed = type(inputs) is list and all(isinstance(item, Tensor) for item in inputs)
-        if type(inputs) is tuple or listed:
+        # It also gathers a batch's texts in a tuple.
+        if listed or (type(inputs) is tuple and not all(type(item) is str for item in inputs)):
             return model(*inputs, **model_kwargs)
         return model(inputs, **model_kwargs)
 
@@ -140,6 +147,11 @@ class Supervised(Stateful):
         if callable(self.output):
             return self.output(result)
         if self.output is not None:
+            if isinstance(result, Tensor):  # Indexing it would pick a sample.
+                raise ModelError(
+                    f"output={self.output!r} names a part of the model's result, but that is one "
+                    "tensor. Leave `output` out."
+                )
             return result[self.output]
         if isinstance(result, Tensor):
             return result
@@ -183,11 +195,11 @@ class Supervised(Stateful):
             return {}
         function = self.loss.function
         module = dict(function.state_dict()) if isinstance(function, nn.Module) else {}
-        return {"learnt": self.loss.learnt, "module": module}
+        return {"learnt": self.loss.learnt, "grouped": self.grouped, "module": module}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.loss is not None and state:
-            self.loss.learnt = dict(state["learnt"])
+            self.loss.learnt, self.grouped = dict(state["learnt"]), state["grouped"]
             if isinstance(self.loss.function, nn.Module):
                 self.loss.function.load_state_dict(state["module"], strict=False)
 
@@ -195,3 +207,8 @@ class Supervised(Stateful):
         function = self.loss.function if self.loss else None
         plain = getattr(function, "func", function)
         return f"Supervised({getattr(plain, '__name__', type(plain).__name__)})"
+
+
+def _device_type(value: Any) -> str:
+    tensors = leaves(value)
+    return "cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type

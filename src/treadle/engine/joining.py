@@ -1,0 +1,94 @@
+"""Join what a model gave for each batch into what it would give for all of them."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.errors import ModelError
+from treadle.metrics.pieces import widen
+from treadle.nested import leaves, map_leaves
+
+ARRAYS = (Tensor, np.ndarray)
+
+
+def join_batches(parts: Sequence[Any], rows: Sequence[int]) -> Any:
+    """Give one value of the structure of the parts, with NumPy arrays for their CPU tensors.
+
+    Args:
+        parts: A value for each batch.
+        rows: The number of samples in each batch.
+
+    >>> join_batches([(torch.ones(2), ["a", "b"]), (torch.zeros(1), ["c"])], [2, 1])
+    (array([1., 1., 0.], dtype=float32), ['a', 'b', 'c'])
+    """
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return _to_numpy(_join_tensors(parts, rows))
+    if isinstance(first, np.ndarray):
+        return np.concatenate([np.atleast_1d(part) for part in parts])
+    if isinstance(first, Mapping):
+        _one_structure({frozenset(part) for part in parts})
+        mapping = copy.copy(first) if isinstance(first, MutableMapping) else {}
+        for key in first:
+            mapping[key] = join_batches([part[key] for part in parts], rows)
+        return mapping
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        instance = copy.copy(first)
+        for field in dataclasses.fields(first):
+            value = join_batches([getattr(part, field.name) for part in parts], rows)
+            object.__setattr__(instance, field.name, value)  # It may be frozen.
+        return instance
+    if not isinstance(first, (tuple, list)):
+        return None if first is None else list(parts)
+    if _lists_samples(parts, rows):
+        return map_leaves(_to_numpy, [item for part in parts for item in part])
+    _one_structure({len(part) for part in parts})
+    items = [join_batches(column, rows) for column in zip(*parts, strict=True)]
+    return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+
+
+def _lists_samples(parts: Sequence[Any], rows: Sequence[int]) -> bool:
+    """Tell a list with an item for each sample, such as a detector's, from several outputs."""
+    pairs = list(zip(parts, rows, strict=True))
+    if any(len(part) != count for part, count in pairs):
+        return False
+    if len(set(rows)) > 1 or not leaves(parts[0], ARRAYS):
+        return True
+    shapes = (array.shape for array in leaves(parts, ARRAYS))
+    return type(parts[0]) is list and any(shape[:1] != (rows[0],) for shape in shapes)
+
+
+def _join_tensors(parts: Sequence[Tensor], rows: Sequence[int]) -> Tensor:
+    # A model that squeezes its output leaves no batch dimension to a batch of one.
+    rank = max(1, *(part.ndim for part in parts))
+    if rank == 1 and max(rows) == 1 and parts[0].numel() > 1:
+        rank = 2
+    parts = [part if part.ndim == rank else part[(None,) * (rank - part.ndim)] for part in parts]
+    shapes = {(part.shape, count) for part, count in zip(parts, rows, strict=True)}
+    axis = 0
+    if any(count and shape[0] % count for shape, count in shapes):  # Such as an RNN's state.
+        axis = next((a for a in range(rank) if all(shape[a] == n for shape, n in shapes)), 0)
+    if len(others := {(*shape[:axis], *shape[axis + 1 :]) for shape, _ in shapes}) > 1:
+        raise ModelError(
+            f"The outputs for one sample have several shapes ({sorted(others)[:3]}), so they do "
+            "not make one array. Pad them to one length, or collect them in a callback's "
+            "after_batch."
+        )
+    return torch.cat(parts, axis)
+
+
+def _to_numpy(tensor: Tensor) -> Any:
+    return widen(tensor).numpy()
+
+
+def _one_structure(structures: set[Any]) -> None:
+    if len(structures) > 1:
+        raise ModelError(
+            "The model's outputs have other keys, or another number of items, from one batch to "
+            "the next. Give them one structure, or collect them in a callback's after_batch."
+        )
