@@ -1,0 +1,52 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def score(name, printed):
+    return float(re.search(rf"{name}: ([-\d.]+)", printed)[1])
+
+
+def test_digits(run):
+    assert score("Held-out accuracy", run("digits.py")) > 0.95
+    assert Path("out/digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_mnist(run):
+    labels = np.arange(200, dtype=np.uint8) % 2
+    images = np.zeros((200, 28, 28), np.uint8)
+    images[labels == 0, :14] = images[labels == 1, 14:] = 255
+    np.savez("digits.npz", x=images, y=labels)
+    assert score("Test accuracy", run("mnist.py", "digits.npz", "--eager")) == 1
+
+
+def test_housing(run, quick_compiler):
+    names = ["longitude", "total_rooms", "total_bedrooms", "population", "households"]
+    values = np.random.default_rng(0).uniform(1, 3, (400, 6))
+    table = pd.DataFrame(values, columns=[*names, "median_income"])
+    table["ocean_proximity"] = ["INLAND", "NEAR BAY"] * 200
+    table["median_house_value"] = 100_000 * table["median_income"]
+    table.loc[::30, "total_bedrooms"] = np.nan
+    table.to_csv("housing.csv", index=False)
+    printed = run("housing.py", "housing.csv", "--epochs", "10")
+    assert "whole step compiled" in printed
+    assert score("Test R2", printed) > 0.8
