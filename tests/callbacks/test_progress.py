@@ -14,7 +14,7 @@ from treadle.protocols import Plan
 
 def fit(progress, *, total=600, resume_at=0, reason=None, extra=None):
     """Send `progress` the events of 3 epochs of 200 steps."""
-    state = SimpleNamespace(step=0, epoch=0, metrics={}, stop_reason=None)
+    state = SimpleNamespace(step=0, epoch=0, lr=0.01, metrics={}, stop_reason=None)
     plan = Plan(0, 0, total, 3, 200, {})
     trainer = SimpleNamespace(state=state, plan=plan, history=History())
     progress.before_fit(trainer)
@@ -94,7 +94,14 @@ def test_a_new_column_brings_a_new_header(capsys):
 
 def test_a_terminal_gets_a_bar_that_leaves_only_the_table(monkeypatch):
     text = in_terminal(monkeypatch)
-    for expected in ["epoch 2/3", "300/600", "left", "step/s", "loss=1.5, valid_loss=0.25"]:
+    for expected in [
+        "epoch 2/3",
+        "300/600",
+        "left",
+        "step/s",
+        "loss=1.5",
+        "valid_loss=0.25, lr=0.01",
+    ]:
         assert expected in text
     assert screen(text) == TABLE
 

@@ -1,0 +1,60 @@
+import pytest
+import toys
+from torch import nn
+from toys import callback, classes, fit
+
+
+def model():
+    body = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout())
+    return nn.Sequential(body, nn.Dropout(), nn.Linear(8, 3))
+
+
+def in_eval(net):
+    return [name for name, module in net.named_modules() if not module.training]
+
+
+def in_eval_while_fitting(trainer):
+    seen = []
+    watch = callback(after_step=lambda trainer: seen.append(in_eval(trainer.model)))
+    fit(trainer, classes(), classes(), epochs=2, callbacks=[watch])
+    assert seen[0] == seen[1]
+    assert not any(module.training for module in trainer.model.modules())
+    return seen[0]
+
+
+@pytest.mark.parametrize(
+    ("prepare", "expected"),
+    [
+        (lambda net: net.eval(), []),
+        (lambda net: net[0].eval(), []),
+        (lambda net: net[1].eval(), ["1"]),
+        (lambda net: net[0][1].eval(), ["0.1"]),
+        (lambda net: net[0].requires_grad_(False), ["0.1"]),
+        (lambda net: net[0].requires_grad_(False).eval(), ["0", "0.0", "0.1", "0.2"]),
+    ],
+)
+def test_what_stays_in_eval_mode_in_every_fit(prepare, expected):
+    trainer = toys.trainer(model())
+    prepare(trainer.model)
+    assert in_eval_while_fitting(trainer) == in_eval_while_fitting(trainer) == expected
+
+
+def test_what_is_thawed_or_set_to_train_between_fits_trains():
+    trainer = toys.trainer(model())
+    trainer.model[0].requires_grad_(False).eval()
+    trainer.model[1].eval()
+    in_eval_while_fitting(trainer)
+    trainer.model[0].requires_grad_(True)
+    trainer.model[1].train()
+    assert in_eval_while_fitting(trainer) == []
+
+
+def test_evaluate_and_predict_use_eval_mode_and_put_every_mode_back():
+    trainer, (x, y) = toys.trainer(model()), classes()
+    trainer.model[0].eval()
+    trainer.model[0][2].train()
+    before = toys.weights(trainer.model)
+    trainer.evaluate((x, y))
+    assert (trainer.predict(x) == trainer.predict(x)).all()
+    assert in_eval(trainer.model) == ["0", "0.0", "0.1"]
+    assert before.equal(toys.weights(trainer.model))
