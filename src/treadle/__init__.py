@@ -4,6 +4,7 @@ from treadle.callbacks.best import EarlyStopping, KeepBest
 from treadle.callbacks.limits import StopAtTarget, TimeLimit
 from treadle.callbacks.non_finite import SkipNonFinite
 from treadle.callbacks.progress import Progress
+from treadle.callbacks.snapshots import Snapshots
 from treadle.data import Batches, split
 from treadle.errors import (
     DataError,
@@ -31,6 +32,9 @@ from treadle.optim import (
     WarmupStableDecay,
 )
 from treadle.protocols import Callback, Output, Plan, State, Task, TrainerView, Transform
+from treadle.runs.export import export
+from treadle.runs.run import Run
+from treadle.runs.weights import load_weights
 from treadle.tasks.supervised import Supervised
 from treadle.trainer import Trainer
 from treadle.transforms.averaging import EMA, SMA
@@ -41,13 +45,14 @@ from treadle.transforms.lookahead import Lookahead
 __version__ = "0.1.0"
 
 __all__ = [
+    "EMA",
+    "SMA",
     "Batches",
     "Callback",
     "ClipNorm",
     "ClipValue",
     "Cosine",
     "DataError",
-    "EMA",
     "EarlyStopping",
     "Exponential",
     "FunctionSchedule",
@@ -63,12 +68,13 @@ __all__ = [
     "Plan",
     "Progress",
     "ReduceOnPlateau",
+    "Run",
     "RunError",
-    "SMA",
     "Scalar",
     "Schedule",
     "SettingError",
     "SkipNonFinite",
+    "Snapshots",
     "State",
     "StepDecay",
     "StopAtTarget",
@@ -82,7 +88,9 @@ __all__ = [
     "TreadleError",
     "TreadleWarning",
     "WarmupStableDecay",
+    "export",
     "from_sklearn",
+    "load_weights",
     "recompute_batch_norm",
     "split",
 ]

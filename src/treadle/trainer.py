@@ -3,19 +3,21 @@
 import weakref
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from numbers import Integral
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
 
+from treadle.arguments import build_task, check_arguments, check_optimizer, clipping
 from treadle.callbacks.progress import Progress
 from treadle.engine import evaluation, snapshot
 from treadle.engine.events import Events, checked_callbacks
-from treadle.engine.loop import FitSettings, Loop
+from treadle.engine.fit import FitSettings
+from treadle.engine.loop import Loop
 from treadle.engine.modes import Modes
 from treadle.engine.parts import Parts
-from treadle.engine.precision import Precision, choose_device, floating_type
+from treadle.engine.precision import Precision, choose_device
 from treadle.engine.tiers import CompileSetting
 from treadle.errors import DataError, SettingError
 from treadle.history import History
@@ -24,15 +26,20 @@ from treadle.optim import (
     OptimizerSpec,
     ScheduleSpec,
     build_optimizer,
-    needs_closure,
     set_base_rate,
 )
 from treadle.protocols import Callback, Plan, State, Task, Transform
 from treadle.randomness import RandomStream, derive_seed
+from treadle.runs.files import PathLike
+from treadle.runs.run import Run
+from treadle.runs.stored import StoredRun
+from treadle.runs.weights import LoadReport
+from treadle.saving import files
+from treadle.saving.keeper import RunKeeper
+from treadle.saving.rebuilding import stored_arguments
+from treadle.saving.store import Place, Store
 from treadle.tasks.losses import LossFunction
 from treadle.tasks.prediction import Predictor
-from treadle.tasks.supervised import Supervised
-from treadle.transforms.clipping import ClipNorm
 
 BatchSize = int | Literal["auto"] | None
 Callbacks = Callback | Iterable[Callback]
@@ -59,6 +66,7 @@ class Trainer:
             `"auto"` to compile where the planned work repays it.
         device: Where to train. `"auto"` takes an accelerator if there is one.
         seed: Drives shuffling and every random draw. `None` draws one from torch's generator.
+        run: A folder, or a `td.Run`, for history and checkpoints. Without it nothing is written.
 
     >>> x = torch.linspace(-1, 1, 64)[:, None]
     >>> trainer = Trainer(nn.Linear(1, 1), nn.MSELoss(), optimizer="sgd", lr=0.5, seed=0)
@@ -83,17 +91,23 @@ class Trainer:
         compile: CompileSetting = "auto",
         device: str | torch.device = "auto",
         seed: int | None = None,
+        run: Run | PathLike | None = None,
     ) -> None:
-        _check_arguments(model, accumulate, compile, seed)
+        check_arguments(model, accumulate, compile, seed)
+        keeper = None if run is None else RunKeeper(run)
         place = choose_device(device, model)
         model.to(place)
-        seed = int(torch.randint(2**31, (), device="cpu") if seed is None else seed)
+        if seed is None:
+            # A resume draws too, so that the script's later draws are as they first were.
+            drawn = int(torch.randint(2**31, (), device="cpu"))
+            seed = drawn if keeper is None or keeper.seed is None else keeper.seed
+        seed = int(seed)
         self._callbacks = checked_callbacks(callbacks)
         self._visitors: list[Callback] = []  # They serve one call.
-        self._clip = _clipping(clip)
+        self._clip = clipping(clip)
         self._parts = Parts(
             model=model,
-            task=_task(loss, task, model, place),
+            task=build_task(loss, task, model, place),
             optimizer=build_optimizer(optimizer, model, lr),
             metrics=list(metrics) if isinstance(metrics, Iterator) else metrics,
             accumulate=int(accumulate),
@@ -105,13 +119,36 @@ class Trainer:
             modes=Modes(model),
             random=RandomStream(derive_seed(seed, "training"), place),
         )
-        self._check_optimizer(self.optimizer)
+        check_optimizer(self.optimizer, self._parts.precision)
         self._parts.metric_set(self._parts.metrics)  # Refuses unknown names now.
+        self._store = Store(self._parts, keeper)
         self._loop: Loop | None = None
         self._paused: weakref.ref[Generator[State, None, None]] | None = None
         self._explanation = f"no fit has run yet (compile={compile!r})"
         self._predictions = 0
         self._use_callbacks()
+
+    @classmethod
+    def from_run(
+        cls,
+        run: StoredRun | PathLike,
+        model: nn.Module,
+        loss: LossFunction | None = None,
+        *,
+        at: str | int = "newest",
+        **arguments: Any,
+    ) -> Self:
+        """Rebuild a trainer from a run's checkpoint, with its history. The run is only read.
+
+        Settings that are torch's or treadle's own come from the run. Pass any others, such as a
+        loss of your own or callbacks. The run's checkpoints can be used by name in `at` and `load`.
+        """
+        stored = run if isinstance(run, StoredRun) else StoredRun(run)
+        checkpoint = stored.checkpoint(at)
+        trainer = cls(model, **stored_arguments(stored, checkpoint, arguments | {"loss": loss}))
+        trainer._store.folder = trainer._store.folder or stored.path
+        trainer.load(checkpoint)
+        return trainer
 
     @property
     def model(self) -> nn.Module:
@@ -152,6 +189,11 @@ class Trainer:
     def callbacks(self) -> tuple[Callback, ...]:
         """The callbacks and transforms in force, in the order in which they run."""
         return tuple(self._parts.events.callbacks)
+
+    @property
+    def snapshots(self) -> list[str]:
+        """The names of the snapshots, oldest first."""
+        return list(self._store.shelf.named)
 
     def fit(
         self,
@@ -259,12 +301,19 @@ class Trainer:
         batch_size: BatchSize = "auto",
         metrics: Any = None,
         model_kwargs: Mapping[str, Any] | None = None,
+        at: Place | None = None,
     ) -> dict[str, float]:
-        """Give the loss and the metrics on all of `data`. `metrics` replaces the trainer's."""
+        """Give the loss and the metrics on all of `data`. `metrics` replaces the trainer's.
+
+        `at` uses other weights, and leaves the model's own alone: a snapshot's name, `"initial"`,
+        the run's `"best"`, `"newest"` or named checkpoint or its step, a checkpoint, or a path.
+        """
         parts = self._parts
         chosen = parts.metric_set(parts.metrics if metrics is None else metrics)
         source = parts.open(data, "data", batch_size)
-        return evaluation.evaluate(parts, parts.forward(model_kwargs), source, chosen, "evaluate")
+        forward = parts.forward(model_kwargs)
+        with self._store.standing_at(at):
+            return evaluation.evaluate(parts, forward, source, chosen, "evaluate")
 
     def predict(
         self,
@@ -273,11 +322,13 @@ class Trainer:
         batch_size: BatchSize = "auto",
         with_targets: bool = False,
         model_kwargs: Mapping[str, Any] | None = None,
+        at: Place | None = None,
     ) -> Any:
         """Give the model's output for every sample, in order, as NumPy arrays.
 
         A tuple is all inputs, while the batches of a Dataset or a loader are split as in `fit`.
-        `with_targets` splits a tuple too, and gives `(predictions, targets)`.
+        `with_targets` splits a tuple too, and gives `(predictions, targets)`. `at` is as in
+        `evaluate`.
         """
         parts = self._parts
         source = parts.open(data, "data", batch_size)
@@ -290,7 +341,8 @@ class Trainer:
         predictor = Predictor(forward, isinstance(data, tuple) and not with_targets, with_targets)
         self._predictions += 1  # A model that samples gives new draws in each call.
         seed = derive_seed(parts.seed, "predict", self._predictions)
-        predictions, targets = evaluation.predict(parts, forward, source, predictor, seed)
+        with self._store.standing_at(at):
+            predictions, targets = evaluation.predict(parts, forward, source, predictor, seed)
         if with_targets and targets is None:
             raise DataError("with_targets=True, but `data` has no target. Pass (inputs, target).")
         return (predictions, targets) if with_targets else predictions
@@ -340,10 +392,12 @@ class Trainer:
         parts = self._parts
         new_task = parts.task
         if loss is not None or task is not None:
-            new_task = _task(loss, task, self.model, self.device)
-        new_clip = self._clip if clip is UNCHANGED else _clipping(clip)
+            new_task = build_task(loss, task, self.model, self.device)
+        new_clip = self._clip if clip is UNCHANGED else clipping(clip)
         if optimizer is not UNCHANGED:
-            parts.optimizer = self._check_optimizer(build_optimizer(optimizer, self.model, lr))
+            built = build_optimizer(optimizer, self.model, lr)
+            check_optimizer(built, parts.precision)
+            parts.optimizer = built
         elif lr is not None:
             self.set_lr(lr)
         parts.task, self._clip = new_task, new_clip
@@ -352,12 +406,7 @@ class Trainer:
     def reset_optimizer(self) -> None:
         """Between fits, clear the optimizer's state, such as its momenta."""
         self._settle("reset_optimizer")
-        self.optimizer.state.clear()
-        if isinstance(self.optimizer, torch.optim.Adagrad):  # It makes its state when it is built.
-            groups = self.optimizer.param_groups
-            self.optimizer.state.update(
-                torch.optim.Adagrad(groups, **self.optimizer.defaults).state
-            )
+        self._parts.clear_optimizer()
 
     def add_callback(self, callback: Callback) -> None:
         """Add a callback or a transform. During a fit, a callback gets its `before_fit` at once."""
@@ -385,6 +434,74 @@ class Trainer:
         self._visitors = [item for item in self._visitors if item not in gone]
         self._use_callbacks()
 
+    def snapshot(self, name: str | None = None) -> str:
+        """Copy the whole state into memory, and give the copy's name: by default `"step-N"`.
+
+        >>> trainer = Trainer(nn.Linear(1, 1), nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8)
+        >>> _ = trainer.fit(data, steps=2, progress=False), trainer.snapshot("early")
+        >>> _ = trainer.fit(data, steps=3, progress=False), trainer.reset("early")
+        >>> trainer.state.step
+        2
+        """
+        name = f"step-{self.state.step}" if name is None else name
+        self._store.shelf.add(name, self._loop)
+        return name
+
+    def drop_snapshot(self, name: str) -> None:
+        """Free a snapshot's memory."""
+        self._store.shelf.get(name)
+        self._store.shelf.named.pop(name, None)
+
+    def reset(self, to: str = "initial", *, keep_snapshots: bool = True) -> None:
+        """Go back to a snapshot, or to before the first fit: callbacks and history too."""
+        self._settle("reset")
+        self._store.reset(to, keep_snapshots)
+
+    @contextmanager
+    def trial(self, *, callbacks: bool = True) -> Iterator[None]:
+        """Undo, on leaving, all training done inside. Nothing of it reaches the run folder.
+
+        With `callbacks=False` the trainer's callbacks sit it out, while its transforms stay.
+        """
+        self._settle("trial")
+        own, explanation, predictions = self._callbacks, self._explanation, self._predictions
+        with self._store.trial():
+            self._callbacks = [item for item in own if callbacks or isinstance(item, Transform)]
+            self._use_callbacks()
+            try:
+                yield
+            finally:
+                self._settle("Leaving a trial")
+                self._callbacks, self._explanation = own, explanation
+                self._predictions = predictions
+                self._use_callbacks()
+
+    def checkpoint(self, name: str) -> None:
+        """Add a checkpoint to the run, which stays until its name is given to another."""
+        if self._store.keeper is None:
+            raise SettingError("checkpoint needs a run folder. Pass run=..., or call save(path).")
+        self._store.keeper.save(self._parts, name)
+        if self._loop is not None:
+            self._loop.request_visit()
+
+    def save(self, path: PathLike, *, optimizer: bool = True) -> Path:
+        """Write the whole state as a checkpoint folder, or as one file if `path` ends in `.pt`.
+
+        A path that ends in `.safetensors` gets the weights alone.
+        """
+        return files.save(self._parts, self._loop, path, optimizer)
+
+    def load(self, path: Place, *, optimizer: bool = True, strict: bool = True) -> LoadReport:
+        """Load what `save` wrote, a checkpoint, a run or a weights file: all of it, or nothing.
+
+        Another loop's `.pt` file gives its optimizer state and epoch too. Where no optimizer state
+        is loaded, the present one is cleared. With `strict=False`, a file from a model that differs
+        gives the weights that match, and nothing else.
+        """
+        self._settle("load")
+        return self._store.load(path, optimizer, strict)
+
     def state_dict(self, parts: Collection[str] | None = None) -> dict[str, Any]:
         """Give the whole state, or some parts of it. Tensors are live: copy them to keep them.
 
@@ -395,6 +512,8 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load whichever parts `state` has."""
+        if self._loop is None:
+            self._store.shelf.keep_initial()
         snapshot.restore(self._parts, self._loop, state)
 
     @contextmanager
@@ -403,7 +522,7 @@ class Trainer:
     ) -> Iterator[Generator[None, None, None]]:
         self._settle("Another fit")
         visitors = checked_callbacks(callbacks) + ([Progress()] if progress else [])
-        loop = self._loop = Loop(self._parts, settings, self)
+        loop = self._loop = Loop(self._parts, settings, self, self._store.attendant())
         self._visitors = visitors
         try:
             self._use_callbacks()
@@ -428,42 +547,3 @@ class Trainer:
             generator.close()
         if self._loop is not None:
             raise SettingError(f"{action} is not possible during a fit. Do it between fits.")
-
-    def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        if needs_closure(optimizer) and self._parts.precision.scale is not None:
-            raise SettingError(
-                f"{type(optimizer).__name__} cannot work with precision='fp16': its line search "
-                "cannot pass over an overflow. Use 'fp32' or 'bf16'."
-            )
-        return optimizer
-
-
-def _check_arguments(model: Any, accumulate: Any, compile: Any, seed: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise SettingError(f"model must be an instance of nn.Module, but is {model!r:.80}.")
-    if isinstance(accumulate, bool) or not isinstance(accumulate, Integral) or int(accumulate) < 1:
-        raise SettingError(f"accumulate={accumulate!r} must be a whole number, 1 or more.")
-    if not isinstance(compile, bool) and compile != "auto":
-        raise SettingError(f"compile={compile!r} is unknown. Pass True, False or 'auto'.")
-    if seed is not None and not isinstance(seed, Integral):
-        raise SettingError(f"seed={seed!r} must be a whole number, or None.")
-
-
-def _task(loss: Any, task: Task | None, model: nn.Module, device: torch.device) -> Task:
-    if loss is not None and task is not None:
-        raise SettingError("Both loss and task are given. A task works out its own loss: pass one.")
-    if task is None:
-        task = loss if isinstance(loss, Supervised) else Supervised(loss)
-    if isinstance(task, type) or not callable(task):
-        raise SettingError(f"task={task!r} must be a function or object: task(model, batch).")
-    if isinstance(task, Supervised):
-        task.to(device, floating_type(model))
-    elif isinstance(task, nn.Module):
-        task.to(device)
-    return task
-
-
-def _clipping(clip: float | Transform | None) -> list[Transform]:
-    if clip is None:
-        return []
-    return [clip if isinstance(clip, Transform) else ClipNorm(clip)]

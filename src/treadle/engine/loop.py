@@ -2,82 +2,41 @@
 
 import math
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from itertools import islice
-from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
-from treadle.data import is_batched
+from treadle.data import Source, is_batched
 from treadle.engine import payoff
 from treadle.engine.evaluation import evaluate, feed
 from treadle.engine.failures import explain_error, non_finite_error
+from treadle.engine.fit import FitSettings, Position, make_plan
 from treadle.engine.forward import read_logs
+from treadle.engine.keeping import Keeper
 from treadle.engine.parts import Parts
+from treadle.engine.rehearsal import rehearse
+from treadle.engine.signals import Abandoned, Signals
 from treadle.engine.step import Report, Step
 from treadle.engine.tally import Tally
 from treadle.engine.tiers import Tiers
-from treadle.errors import DataError, ModelError, SettingError
-from treadle.optim import ScheduleSpec, Tuner, base_rate, set_base_rate
-from treadle.protocols import Callback, Direction, Output, Plan, Stateful, TrainerView
+from treadle.errors import DataError, ModelError
+from treadle.optim import Tuner, base_rate, set_base_rate
+from treadle.protocols import Callback, Output, Stateful, TrainerView
 
 TICK_SECONDS = 0.1
 # A fit by steps gives up after this many epochs in a row without an update.
 IDLE_EPOCHS = 100
 
 
-@dataclass
-class FitSettings:
-    """The arguments of one `fit`."""
-
-    train: Any
-    valid: Any
-    epochs: int | None
-    steps: int | None
-    batch_size: Any
-    shuffle: bool
-    lr: float | None
-    schedule: ScheduleSpec
-    valid_every: int | None
-    train_metrics: bool
-    model_kwargs: Mapping[str, Any] | None
-
-    def __post_init__(self) -> None:
-        for name, least in (("epochs", 0), ("steps", 0), ("valid_every", 1)):
-            value = getattr(self, name)
-            if value is None:
-                continue
-            if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-                raise SettingError(f"{name}={value!r} must be a whole number, {least} or more.")
-            setattr(self, name, int(value))
-        if self.epochs is not None and self.steps is not None:
-            raise SettingError(
-                f"Both epochs={self.epochs} and steps={self.steps} are given. Pass one."
-            )
-        if self.epochs is None and self.steps is None:
-            self.epochs = 1
-
-
-@dataclass
-class Position:
-    """How far a fit has come. With it, the loop can be entered again between any two updates."""
-
-    in_epoch: bool = False
-    batches: int = 0  # Taken in this epoch.
-    ending: bool = False  # `end_epoch` was called.
-    idle_epochs: int = 0
-    # Since the latest row of the history:
-    unreported: bool = False
-    updates: int = 0
-    skipped: int = 0
-    seconds: float = 0.0
-
-
 class Loop(Stateful):
     """Runs one fit. Making it checks the settings; `run` does the training."""
 
-    def __init__(self, parts: Parts, settings: FitSettings, trainer: TrainerView) -> None:
+    def __init__(
+        self, parts: Parts, settings: FitSettings, trainer: TrainerView, keeper: Keeper
+    ) -> None:
+        self.keeper = keeper
         self.parts = parts
         self.trainer = trainer
         self.settings = settings
@@ -85,10 +44,11 @@ class Loop(Stateful):
         self.valid = None
         if settings.valid is not None:
             batch_size = "auto" if is_batched(settings.valid) else settings.batch_size
-            self.valid = parts.open(settings.valid, "valid", batch_size)
+            self.valid = parts.open(settings.valid, "valid", batch_size, like=self.source)
         self.train_metrics = parts.metric_set(parts.metrics if settings.train_metrics else ())
         self.valid_metrics = parts.metric_set(parts.metrics if self.valid else ())
-        self.plan = self._make_plan()
+        self.plan = make_plan(settings, parts, self.source, self.train_metrics, self.valid_metrics)
+        settings.check_valid(self.plan)
         self.position = Position()
         self.tally = Tally()
         self.skipping = False
@@ -98,43 +58,41 @@ class Loop(Stateful):
         self._exits = ExitStack()
         self._started: list[Callback] = []
         self._ready = False
-
-    def _make_plan(self) -> Plan:
-        settings, status = self.settings, self.parts.status
-        batches, steps = self.source.batches, settings.steps
-        per_epoch = None if batches is None else math.ceil(batches / self.parts.accumulate)
-        if settings.epochs is not None and per_epoch is not None:
-            steps = settings.epochs * per_epoch
-        monitors: dict[str, Direction | None] = {}
-        for stage, metrics in (("train", self.train_metrics), ("valid", self.valid_metrics)):
-            if stage == "train" or self.valid:
-                monitors[f"{stage}_loss"] = "min"
-                monitors |= {f"{stage}_{name}": way for name, way in metrics.directions.items()}
-        return Plan(status.step, status.epoch, steps, settings.epochs, per_epoch, monitors)
+        self._visit_is_due = False
+        self._signals = Signals(parts.events)
 
     def run(self) -> Generator[None, None, None]:
         """Train, pausing after each update. However this ends, everything is cleaned up."""
-        status = self.parts.status
-        with self._exits, self.parts.random:
+        status, signals = self.parts.status, self._signals
+        with signals, self._exits, self.parts.random:
             try:
                 self._begin()
-                while True:
+                going = self.keeper.start(self)
+                while going:
                     position = self.position
-                    # An epoch that has run out is closed before its last row is made.
                     spent = position.ending or position.batches == self.source.batches
-                    if not (position.in_epoch and spent):
-                        finished = self._finished()
-                        if position.unreported and (finished or self._row_is_due()):
-                            self._add_row()
-                            continue
-                        if finished:
-                            break
-                    window = self._next_window()
-                    if not window:
+                    # An epoch that has run out is closed before its last row is made.
+                    closing = position.in_epoch and spent
+                    finished = not closing and self._finished()
+                    if finished and not position.unreported:
+                        break
+                    if signals.received is not None:
+                        self._obey_signal(save=True)
+                    if not closing and position.unreported and (finished or self._row_is_due()):
+                        self._add_row()
+                    elif self._visit_is_due and not closing:
+                        self._visit_is_due = False
+                        self.keeper.visit()
+                    elif not (window := self._next_window()):
                         self._close_epoch()
                     elif self._update(window):
+                        signals.waiting = True
                         yield
+                        signals.waiting = False
+                self.keeper.end("finished")
             except GeneratorExit:
+                signals.waiting = False
+                self.keeper.end("left")
                 raise
             except BaseException as error:
                 status.error = error
@@ -142,10 +100,25 @@ class Loop(Stateful):
             finally:
                 self._end()
 
+    def request_visit(self) -> None:
+        """Have the keeper look in before the next update."""
+        self._visit_is_due = True
+
+    def _obey_signal(self, save: bool) -> NoReturn:
+        self._signals.waiting = False
+        if save and not self._signals.forced:
+            self.keeper.end("interrupted")
+        raise self._signals.exit() from None
+
     def _begin(self) -> None:
         parts, settings, exits = self.parts, self.settings, self._exits
-        parts.status.stage, parts.status.stop_reason, parts.status.error = "train", None, None
         rate = base_rate(parts.optimizer)
+        # What a state from within this fit needs, to serve between fits.
+        self._resting_options = [
+            {key: value for key, value in group.items() if type(value) in (int, float, tuple)}
+            for group in parts.optimizer.param_groups
+            if settings.schedule is not None or settings.lr is not None
+        ]
         self.tuner = Tuner(
             parts.optimizer,
             settings.schedule,
@@ -155,6 +128,9 @@ class Loop(Stateful):
         if settings.lr is not None:
             exits.callback(lambda: set_base_rate(parts.optimizer, rate))
         exits.callback(self.tuner.close)
+        exits.enter_context(self.keeper.attend(self))
+        parts.status.stage, parts.status.stop_reason, parts.status.error = "train", None, None
+        parts.status.columns = self.source.columns or parts.status.columns
         exits.callback(parts.model.eval)
         exits.callback(parts.model.zero_grad)
         parts.optimizer.zero_grad()
@@ -225,7 +201,17 @@ class Loop(Stateful):
             return []
         if self._batches is None:
             self._batches = self.source.epoch(status.passes - 1, position.batches)
-        window = list(islice(self._batches, self.parts.accumulate))
+        self._signals.waiting = True
+        try:
+            window = list(islice(self._batches, self.parts.accumulate))
+        except BaseException:
+            if self._signals.received is None:
+                raise
+            # The loader was blocked, or its workers died of the signal. Only the batch count
+            # still holds, so a loader with state of its own goes back to the last checkpoint.
+            replays = position.batches > 0 and not hasattr(self.settings.train, "state_dict")
+            self._obey_signal(save=replays)
+        self._signals.waiting = False
         position.batches += len(window)
         return window
 
@@ -235,6 +221,7 @@ class Loop(Stateful):
         self.parts.status.epoch += 1
         position.in_epoch = position.ending = False
         position.idle_epochs += 1
+        self._visit_is_due = True
         if self.plan.epochs is None and position.idle_epochs > IDLE_EPOCHS:
             raise DataError(
                 f"{IDLE_EPOCHS} epochs in a row brought no update, so steps={self.plan.steps} "
@@ -275,6 +262,9 @@ class Loop(Stateful):
         if (now := time.perf_counter()) >= self.next_tick:
             self.next_tick = now + TICK_SECONDS
             events.emit("on_tick")
+            self._visit_is_due = True
+        elif self.keeper.every_step:
+            self._visit_is_due = True
         return applied
 
     def _inspect(self, output: Output) -> None:
@@ -283,8 +273,8 @@ class Loop(Stateful):
         for source in filter(None, (self.source, self.valid)):
             for chunk in source.chunks() if hasattr(self.parts.task, "check") else ():
                 self.forward.check(chunk)
-        feed(self.valid_metrics, output)  # Refuses a task that gives them nothing to score.
-        self.valid_metrics.reset()
+        if self.valid is not None:
+            rehearse(self.parts, self.forward, self.valid, self.valid_metrics, output)
         if self.parts.compile is not False:
             self.tiers.break_even = payoff.break_even(output.loss, self.parts.accumulate)
 
@@ -332,7 +322,7 @@ class Loop(Stateful):
         results = {"train_loss": trained["loss"]} | {f"train_{k}": v for k, v in trained.items()}
         status.metrics = status.metrics | results
         if self.valid is not None:
-            scores = evaluate(parts, self.forward, self.valid, self.valid_metrics, "valid")
+            scores = self._validate(self.valid)
             results |= {f"valid_{name}": value for name, value in scores.items()}
 
         row = {"epoch": status.epoch + position.in_epoch, "step": status.step, "lr": status.lr}
@@ -350,6 +340,18 @@ class Loop(Stateful):
         self.step.survey()
         self.disturb()
         parts.events.emit("after_epoch")
+        self._visit_is_due = True
+
+    def _validate(self, valid: Source) -> dict[str, float]:
+        self._signals.waiting = True
+        try:
+            return evaluate(self.parts, self.forward, valid, self.valid_metrics, "valid")
+        except (Abandoned, Exception) as error:
+            if self._signals.received is None:
+                raise
+            self._obey_signal(save=isinstance(error, Abandoned))  # A resume validates again.
+        finally:
+            self._signals.waiting = False
 
     def _seconds(self) -> float:
         return self.position.seconds + time.perf_counter() - self._row_started
@@ -367,13 +369,16 @@ class Loop(Stateful):
         return {
             "first_step": self.plan.first_step,
             "first_epoch": self.plan.first_epoch,
-            "position": asdict(self.position) | {"seconds": self._seconds()},
+            "position": vars(self.position) | {"seconds": self._seconds()},
+            "epoch_length": self.source.batches,
+            "resting_options": self._resting_options,
         } | {name: part.state_dict() for name, part in self._stateful().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._drop_batches()
-        start = {"first_step": state["first_step"], "first_epoch": state["first_epoch"]}
-        self.plan = Plan(**(vars(self.plan) | start))
+        self.plan = replace(
+            self.plan, first_step=state["first_step"], first_epoch=state["first_epoch"]
+        )
         self.position = Position(**state["position"])
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])

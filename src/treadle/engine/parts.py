@@ -41,10 +41,19 @@ class Parts:
     status: Status = field(default_factory=Status)
     history: History = field(default_factory=History)
     programs: Programs = field(default_factory=dict)
-    columns: tuple[tuple[str, ...], ...] = ()  # Those of the DataFrames last trained on.
 
-    def open(self, data: Any, name: str, batch_size: Any, shuffle: bool = False) -> Source:
-        """Give the batches of `data`, on the device and in the model's floating type."""
+    def open(
+        self,
+        data: Any,
+        name: str,
+        batch_size: Any,
+        shuffle: bool = False,
+        like: Source | None = None,
+    ) -> Source:
+        """Give the batches of `data`, on the device and in the model's floating type.
+
+        Its columns must be those of `like`, or else those last trained on.
+        """
         dtype = floating_type(self.model)
         if getattr(self.task, "narrows_inputs", False):  # So targets keep their precision.
             dtype = torch.promote_types(dtype, torch.float32)
@@ -52,11 +61,18 @@ class Parts:
             data, name=name, batch_size=batch_size, shuffle=shuffle, training=name == "train",
             seed=derive_seed(self.seed, name), device=self.device, dtype=dtype,
         )  # fmt: skip
-        if name == "train":
-            self.columns = source.columns
-        for known, found in zip(self.columns, source.columns, strict=False):
-            _check_columns(name, known, found)
+        for known, found in zip((like or self.status).columns, source.columns, strict=False):
+            if name != "train" or set(found) == set(known):  # Training may move on to others.
+                _check_columns(name, known, found)
         return source
+
+    def clear_optimizer(self) -> None:
+        """Drop the optimizer's state, such as its momenta."""
+        optimizer = self.optimizer
+        optimizer.state.clear()
+        if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state when it is built.
+            fresh = torch.optim.Adagrad(optimizer.param_groups, **optimizer.defaults)
+            optimizer.state.update(fresh.state)
 
     def forward(self, model_kwargs: Mapping[str, Any] | None) -> Forward:
         """Give the way from a batch to its loss, with the transforms now in force."""

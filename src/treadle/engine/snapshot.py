@@ -68,11 +68,12 @@ class _OptimizerState(Stateful):
         return [parameter.detach() for parameter in self._held() if parameter not in inside]
 
     def state_dict(self) -> dict[str, Any]:
-        return self._optimizer.state_dict() | {"outside": self._outside()}
+        extras = {"outside": self._outside(), "class": type(self._optimizer).__name__}
+        return self._optimizer.state_dict() | extras
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # torch keeps the very tensors that it is given, and would go on to change them.
-        own = map_leaves(torch.clone, {key: state[key] for key in state if key != "outside"})
+        own = map_leaves(torch.clone, {k: state[k] for k in state.keys() - {"outside", "class"}})
         self._optimizer.load_state_dict(own)
         saved_ids = [index for group in own["param_groups"] for index in group["params"]]
         for index, parameter in zip(saved_ids, self._held(), strict=True):

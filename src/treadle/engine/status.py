@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.protocols import Stage, State, Stateful
 
-_SAVED = ("step", "epoch", "passes", "loss", "lr", "metrics", "stop_reason")
+_SAVED = ("step", "epoch", "passes", "loss", "lr", "metrics", "stop_reason", "columns")
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Status(Stateful):
     loss: float = math.nan
     lr: float = math.nan
     metrics: dict[str, float] = field(default_factory=dict)
+    columns: tuple[tuple[str, ...], ...] = ()  # Those of the DataFrames last trained on.
     stage: Stage | None = None
     batch: Any = None
     output: Any = None

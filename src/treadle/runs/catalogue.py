@@ -13,6 +13,7 @@ from treadle.runs.checkpoint import OWN_FILES, Checkpoint, read_checkpoint
 from treadle.runs.files import DamagedError
 
 CHECKPOINTS = "checkpoints"
+KEPT_FITS = 5
 FOLDER_NAME = re.compile(r"([0-9]{6,})-step-[0-9]+(\.damaged)?")
 
 
@@ -79,9 +80,16 @@ def by_name(checkpoints: Sequence[Checkpoint]) -> dict[str, Checkpoint]:
     return {each.info["name"]: each for each in checkpoints if each.info.get("name") is not None}
 
 
+def last_of_fits(checkpoints: Sequence[Checkpoint]) -> dict[int, Checkpoint]:
+    """Give the last checkpoint of each of the latest `KEPT_FITS` fits, by the fit's number."""
+    last = {each.info["fit"]: each for each in checkpoints if "fit" in each.info}
+    return {number: last[number] for number in last if number > max(last) - KEPT_FITS}
+
+
 def expendable(checkpoints: Sequence[Checkpoint], keep: int, best: int) -> list[Checkpoint]:
-    """List those that are neither among the newest `keep`, nor the best `best`, nor named."""
+    """List all but the newest `keep`, the best `best`, the named, and the ends of recent fits."""
     kept = [*checkpoints[-keep:], *by_name(checkpoints).values()]
+    kept += last_of_fits(checkpoints).values()
     kept += [checkpoint for ranking in rankings(checkpoints) for checkpoint in ranking[:best]]
     paths = {checkpoint.path for checkpoint in kept}
     return [checkpoint for checkpoint in checkpoints if checkpoint.path not in paths]

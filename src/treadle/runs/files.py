@@ -64,6 +64,21 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a hidden file to write, which then durably takes the place of `path`."""
+    partial = partial_path(path)
+    with reporting("write", path):
+        make_folder(path.parent)
+        try:
+            yield partial
+            flush(partial)
+            partial.replace(path)
+            flush(path.parent)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
 def partial_paths(folder: Path, name: str | None = None) -> list[Path]:
     """List what killed writers of `name`, or of anything, left in `folder`."""
     return list(folder.glob(f".{glob.escape(name) if name else '*'}.{'[0-9a-f]' * 8}.partial"))

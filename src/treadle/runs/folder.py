@@ -1,5 +1,6 @@
 """The one writer of a run folder."""
 
+import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -42,19 +43,26 @@ class RunFolder:
     """
 
     def __init__(self, run: Run, description: Mapping[str, Any]) -> None:
-        from filelock import FileLock, Timeout
+        from filelock import FileLock
 
         self.path = run.path.resolve()
         self.description: dict[str, Any] = decode(encode(dict(description)))
         self._run = run
         self._log: HistoryLog | None = None
         self._known: list[Checkpoint] = []
+        self._whole: Checkpoint | None = None
         self._damaged: list[Path] = []
         self._pending: Future[None] | None = None
-        self._background = ThreadPoolExecutor(1, "treadle-save")
+        self._left: list[Path] | None = None  # The checkpoints as this writer left them.
         # filelock closes the descriptor in forked children, so a loader's workers, which outlive
         # a killed parent by some seconds, do not hold the lock.
         self._lock = FileLock(self.path / LOCK_FILE, timeout=0, thread_local=False)
+        self.open()
+
+    def open(self) -> None:
+        """Take the lock. After `close`, this goes on where the writer left off."""
+        from filelock import Timeout
+
         with files.reporting("open the run folder", self.path), ExitStack() as on_failure:
             files.make_folder(self.path)
             try:
@@ -66,14 +74,25 @@ class RunFolder:
                 ) from None
             on_failure.callback(self._lock.release)
             self.resumed = (self.path / RUN_FILE).exists()
-            if self.resumed:
-                self._reopen()
-            else:
+            if self._left is not None and self._left != catalogue.checkpoint_paths(self.path):
+                raise RunError(
+                    f"{self.path} was changed by something else since this trainer last used it. "
+                    "Make a new Trainer with run=Run(path, resume=True)."
+                )
+            if not self.resumed:
                 self._create()
+            elif self._left is None:
+                self._reopen()
             for partial in files.partial_paths(self.path, RUN_FILE):
                 partial.unlink()
             sweep(self.path / CHECKPOINTS)
             on_failure.pop_all()
+        self._background = ThreadPoolExecutor(1, "treadle-save")
+
+    @property
+    def is_open(self) -> bool:
+        """Whether this writer holds the lock."""
+        return self._lock.is_locked
 
     def __enter__(self) -> Self:
         return self
@@ -104,8 +123,20 @@ class RunFolder:
         if not paths:
             return None
         checkpoint = catalogue.first_whole(paths, verify)
-        self._damaged = paths[: paths.index(checkpoint.path)]
+        self._whole, self._damaged = checkpoint, paths[: paths.index(checkpoint.path)]
         return checkpoint
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """List the checkpoints, oldest first, less those that `newest` found damaged."""
+        self.wait()
+        self._known = catalogue.read_all(self.path, warn=False, known=self._known)
+        return [checkpoint for checkpoint in self._known if checkpoint.path not in self._damaged]
+
+    def discard_if_empty(self) -> None:
+        """Undo the making of a run that nothing was written to, so that the folder stays free."""
+        if not self.resumed and self._log is None:
+            with files.reporting("remove", self.path / RUN_FILE):
+                (self.path / RUN_FILE).unlink(missing_ok=True)
 
     def resume(self) -> tuple[Checkpoint | None, History]:
         """Give `newest()` and the history as it was then, and go on writing from that point.
@@ -145,16 +176,17 @@ class RunFolder:
                 and its `monitor`, the checkpoint competes to be among the best.
             name: Keeps the checkpoint until the name is given to another.
         """
-        if name in ("newest", "best", "") or not isinstance(name, str | None):
-            raise SettingError(
-                f'A checkpoint\'s name must be text other than "newest" or "best", not {name!r}.'
-            )
+        if name is not None:
+            check_name(name)
         if info.get("score") is not None and info.get("mode") not in ("min", "max"):
             raise SettingError(f'A score needs the mode "min" or "max", not {info.get("mode")!r}.')
         self.wait()
         info = {**info, "name": name, "history": self.history_marker()}
         draft = Draft(catalogue.next_path(self.path, info["step"]), weights, state, info)
-        self._pending = self._background.submit(self._commit, draft)
+        if threading.main_thread().is_alive():
+            self._pending = self._background.submit(self._commit, draft)
+        else:  # Python is exiting, and starts no more threads.
+            self._commit(draft)
         return draft.path
 
     @property
@@ -176,7 +208,11 @@ class RunFolder:
             self.wait()
         finally:
             self._background.shutdown()
-            self._lock.release()
+            try:
+                if self.is_open:
+                    self._left = catalogue.checkpoint_paths(self.path)
+            finally:
+                self._lock.release()
 
     def _create(self) -> None:
         taken = [path for name in HISTORY_FILES if (path := self.path / name).exists()]
@@ -190,13 +226,10 @@ class RunFolder:
     def _reopen(self) -> None:
         self.description = read_description(self.path)
         if not self._run.resume:
-            raise RunError(
-                f"{self.path} already holds a run. Go on with it by passing "
-                "run=Run(path, resume=True), or choose another folder."
-            )
+            raise already_holds_a_run(self.path)
 
     def _require_open(self) -> None:
-        if not self._lock.is_locked:
+        if not self.is_open:
             raise RunError(f"The run folder {self.path} was closed. Open it again to write to it.")
 
     def _log_from(self, checkpoint: Checkpoint | None) -> HistoryLog:
@@ -205,7 +238,7 @@ class RunFolder:
     def _open_log(self) -> HistoryLog:
         self._require_open()
         if self._log is None:
-            self._log = self._log_from(self.newest())
+            self._log = self._log_from(self._whole or self.newest())
         if self._damaged:
             # Out of the sequence, they cannot take a whole checkpoint's place among those kept.
             with files.reporting("set aside", self._damaged[-1]):
@@ -221,3 +254,19 @@ class RunFolder:
             self._known = catalogue.read_all(self.path, warn=False, known=self._known)
             for checkpoint in catalogue.expendable(self._known, self._run.keep, self._run.best):
                 remove_checkpoint(checkpoint.path)
+
+
+def check_name(name: object) -> None:
+    """Refuse what cannot name a checkpoint."""
+    if not isinstance(name, str) or name in ("newest", "best", ""):
+        raise SettingError(
+            f'A checkpoint\'s name must be text other than "newest" or "best", not {name!r}.'
+        )
+
+
+def already_holds_a_run(path: Path) -> RunError:
+    """Give the refusal to write over a run."""
+    return RunError(
+        f"{path} already holds a run. Go on with it by passing run=Run(path, resume=True), or "
+        "choose another folder."
+    )

@@ -99,6 +99,19 @@ class HistoryLog:
             _apply(self._stored, entry, block)
 
 
+def cut(history: History, steps: int, epochs: int) -> None:
+    """Keep the first `steps` step rows and `epochs` epoch rows."""
+    state = history.state_dict()
+    built_in = History().step_columns()
+    state["rows"] = state["rows"][:epochs]
+    state["steps"] = {
+        name: column[:steps]
+        for name, column in state["steps"].items()
+        if name in built_in or not np.isnan(column[:steps]).all()
+    }
+    history.load_state_dict(state)
+
+
 def _changes(stored: History, history: History) -> list[Change]:
     changes: list[Change] = []
     steps, epochs = _shared_steps(stored, history), _shared_epochs(stored, history)
@@ -129,15 +142,7 @@ def _apply(history: History, entry: dict[str, Any], block: bytes | memoryview) -
         case {"best": step}:
             history.best_step = step
         case {"cut": {"steps": steps, "epochs": epochs}}:
-            state = history.state_dict()
-            built_in = History().step_columns()
-            state["rows"] = state["rows"][:epochs]
-            state["steps"] = {
-                name: column[:steps]
-                for name, column in state["steps"].items()
-                if name in built_in or not np.isnan(column[:steps]).all()
-            }
-            history.load_state_dict(state)
+            cut(history, steps, epochs)
 
 
 def _shared_steps(stored: History, history: History) -> int:

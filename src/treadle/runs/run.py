@@ -22,6 +22,11 @@ UNITS: dict[str, tuple[Unit, int]] = {
     "m|mins?|minutes?": ("seconds", 60),
     "h|hrs?|hours?": ("seconds", 3600),
 }
+ALLOWABLE = (
+    "model", "frozen", "data", "batch_size", "shuffle", "loss", "optimizer", "lr", "schedule",
+    "metrics", "train_metrics", "accumulate", "clip", "transforms", "precision", "compile", "seed",
+    "epochs", "steps", "valid_every", "model_kwargs", "machine", "stop",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,8 @@ class Run:
         best: How many of the best checkpoints stay as well.
         monitor: The metric that decides which are best.
         mode: `"min"` or `"max"`, where the metric's name does not tell.
-        allow: What may differ from the stored run on a resume.
+        allow: What may differ from the stored run on a resume, by the names that its refusal
+            gives. `"stop"` goes on with a fit that stopped early.
 
     >>> Run("runs/digits", resume=True, save_every="2 epochs").save_every
     Interval(amount=2, unit='epochs')
@@ -97,6 +103,7 @@ class Run:
         _require(isinstance(allow, Iterable), "allow", "a list of names", allow)
         names = (allow,) if isinstance(allow, str) else tuple(allow)
         _require(all(isinstance(name, str) for name in names), "allow", "a list of names", allow)
+        _require(set(names) <= set(ALLOWABLE), "allow", f"among {list(ALLOWABLE)}", allow)
 
         self.path = Path(path).expanduser().absolute()  # The script may change directory later.
         self.resume = bool(resume)

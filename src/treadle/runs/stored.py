@@ -9,7 +9,7 @@ from treadle.runs import catalogue, files
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.codec import decode
 from treadle.runs.files import PathLike
-from treadle.runs.history_log import read_history
+from treadle.runs.history_log import cut, read_history
 
 RUN_FILE = "run.json"
 
@@ -17,6 +17,16 @@ RUN_FILE = "run.json"
 def read_description(run: Path) -> dict[str, Any]:
     """Give what the run's writer said of it: settings, versions, seed and model summary."""
     return decode(files.read_document(run / RUN_FILE, "run")["description"])
+
+
+def history_at(run: Path, checkpoint: Checkpoint) -> History:
+    """Give the history as it was at the moment that one of a run's checkpoints holds."""
+    history = read_history(run, checkpoint.info["history"])
+    if "extent" in checkpoint.info:  # A best one may have been written some rows later.
+        steps, epochs, history.best_step = checkpoint.info["extent"]
+        if (steps, epochs) != (history.step_count, len(history.rows)):
+            cut(history, steps, epochs)
+    return history
 
 
 class StoredRun:
@@ -66,4 +76,4 @@ class StoredRun:
 
     def history_at(self, checkpoint: Checkpoint) -> History:
         """Give the history as it was when one of this run's checkpoints was saved."""
-        return read_history(self.path, checkpoint.info["history"])
+        return history_at(self.path, checkpoint)

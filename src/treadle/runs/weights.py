@@ -65,11 +65,13 @@ class ForeignFile:
         weights: The model's state, under the keys that the file has.
         optimizer: An optimizer's `state_dict`, if there is exactly one.
         epoch: The number stored as `epoch`, if any.
+        treadle: The encoded state, if `Trainer.save` wrote the file.
     """
 
     weights: dict[str, Any]
     optimizer: dict[str, Any] | None = None
     epoch: int | None = None
+    treadle: dict[str, Any] | None = None
 
 
 def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> LoadReport:
@@ -90,7 +92,22 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     >>> print(load_weights(nn.Linear(2, 1), saved, strict=False))
     1 loaded; 1 missing (bias)
     """
-    weights, origin = _read(source)
+    values, report = match_weights(model, source, strict=strict)
+    model.load_state_dict(values, strict=False)
+    return report
+
+
+def plain_key(key: str) -> str:
+    """Give a key or a module's name as it would be without `torch.compile`'s wrappers."""
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def match_weights(
+    model: nn.Module, source: Source, *, strict: bool = True, origin: str | None = None
+) -> tuple[dict[str, Any], LoadReport]:
+    """Give what `load_weights` would load, under the model's keys. `origin` names the source."""
+    weights, read_from = _read(source)
+    origin = origin or read_from
     own = model.state_dict(keep_vars=True)
     matched, unexpected = _match_keys(weights, own)
     mismatched = {
@@ -121,8 +138,15 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
                 f"{key} is on the meta device, in the model or in {origin}, so no values can be "
                 "copied. Give a model memory first, with model.to_empty(device=...)."
             )
-    model.load_state_dict(values, strict=False)
-    return report
+    return values, report
+
+
+def open_checkpoint(source: PathLike | Checkpoint) -> Checkpoint:
+    """Open a checkpoint's folder, or the newest checkpoint in a run's."""
+    if isinstance(source, Checkpoint):
+        return source
+    path = Path(source).expanduser()
+    return StoredRun(path).checkpoint() if (path / RUN_FILE).exists() else read_checkpoint(path)
 
 
 def read_foreign(path: PathLike) -> ForeignFile:
@@ -169,8 +193,7 @@ def _read(source: Source) -> tuple[dict[str, Any], str]:
             ) from None
         if path.is_file():
             return read_foreign(path).weights, str(path)
-        is_run = (path / RUN_FILE).exists()
-        source = StoredRun(path).checkpoint("newest") if is_run else read_checkpoint(path)
+        source = open_checkpoint(path)
     return source.weights(), str(source.path)
 
 
@@ -192,9 +215,8 @@ def _unpack(content: Any, origin: str) -> ForeignFile:
             case ({"param_groups": _} as found) | [{"param_groups": _} as found]:
                 optimizer = found
     epoch = content.get("epoch")
-    return ForeignFile(
-        weights, optimizer, int(epoch) if isinstance(epoch, int | np.integer) else None
-    )
+    epoch = int(epoch) if isinstance(epoch, int | np.integer) else None
+    return ForeignFile(weights, optimizer, epoch, content.get("treadle"))
 
 
 def _has_tensors(value: Any) -> bool:

@@ -1,0 +1,57 @@
+"""Check the trainer's arguments, and turn them into its parts."""
+
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.engine.precision import Precision, floating_type
+from treadle.errors import SettingError
+from treadle.optim import needs_closure
+from treadle.protocols import Task, Transform
+from treadle.tasks.supervised import Supervised
+from treadle.transforms.clipping import ClipNorm
+
+
+def check_arguments(model: Any, accumulate: Any, compile: Any, seed: Any) -> None:
+    """Refuse what no trainer could work with."""
+    if not isinstance(model, nn.Module):
+        raise SettingError(f"model must be an instance of nn.Module, but is {model!r:.80}.")
+    if isinstance(accumulate, bool) or not isinstance(accumulate, Integral) or int(accumulate) < 1:
+        raise SettingError(f"accumulate={accumulate!r} must be a whole number, 1 or more.")
+    if not isinstance(compile, bool) and compile != "auto":
+        raise SettingError(f"compile={compile!r} is unknown. Pass True, False or 'auto'.")
+    if seed is not None and not isinstance(seed, Integral):
+        raise SettingError(f"seed={seed!r} must be a whole number, or None.")
+
+
+def build_task(loss: Any, task: Task | None, model: nn.Module, device: torch.device) -> Task:
+    """Give the task that a loss or a task stands for, on the device."""
+    if loss is not None and task is not None:
+        raise SettingError("Both loss and task are given. A task works out its own loss: pass one.")
+    if task is None:
+        task = loss if isinstance(loss, Supervised) else Supervised(loss)
+    if isinstance(task, type) or not callable(task):
+        raise SettingError(f"task={task!r} must be a function or object: task(model, batch).")
+    if isinstance(task, Supervised):
+        task.to(device, floating_type(model))
+    elif isinstance(task, nn.Module):
+        task.to(device)
+    return task
+
+
+def clipping(clip: float | Transform | None) -> list[Transform]:
+    """Give the transform that `clip` stands for, if any."""
+    if clip is None:
+        return []
+    return [clip if isinstance(clip, Transform) else ClipNorm(clip)]
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer, precision: Precision) -> None:
+    """Refuse an optimizer that cannot work in this precision."""
+    if needs_closure(optimizer) and precision.scale is not None:
+        raise SettingError(
+            f"{type(optimizer).__name__} cannot work with precision='fp16': its line search "
+            "cannot pass over an overflow. Use 'fp32' or 'bf16'."
+        )

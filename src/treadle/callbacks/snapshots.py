@@ -1,0 +1,78 @@
+"""Take snapshots as a fit goes."""
+
+from collections.abc import Callable
+from typing import Protocol, cast
+
+from treadle.errors import SettingError
+from treadle.optim import checks
+from treadle.protocols import Callback, State, TrainerView
+from treadle.runs.run import Interval, parse_interval
+
+
+class _TakesSnapshots(Protocol):
+    def snapshot(self, name: str | None = ...) -> str: ...
+    def drop_snapshot(self, name: str) -> None: ...
+    @property
+    def snapshots(self) -> list[str]: ...
+
+
+class Snapshots(Callback):
+    """Keep copies of the trainer's state in memory, named `"step-100"` or `"epoch-3"`.
+
+    Args:
+        every: A number of updates, text such as `"2 epochs"`, or a function of the trainer's
+            state, which is asked after each update.
+        keep: How many of the newest stay; by default all.
+
+    >>> import torch, treadle as td
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=Snapshots(2))
+    >>> _ = trainer.fit((torch.ones(8, 1), torch.ones(8)), steps=5, progress=False)
+    >>> trainer.snapshots
+    ['step-2', 'step-4']
+    """
+
+    order = 900  # After the callbacks whose state it copies.
+
+    def __init__(
+        self, every: int | str | Callable[[State], bool] = "epoch", keep: int | None = None
+    ) -> None:
+        self._when = every if callable(every) else parse_interval(every, "every")
+        self._keep = None if keep is None else checks.count("keep", keep, 1)
+        self._names: list[str] = []
+        self._epoch = 0
+        self._epochs: int | None = None
+        if isinstance(self._when, Interval):
+            if self._when.unit == "seconds":
+                raise SettingError(f"Snapshots go by updates or epochs, not every={every!r}.")
+            if self._when.unit == "epochs":
+                self._epochs = int(self._when.amount)
+            self.every = 2**62 if self._epochs else int(self._when.amount)
+
+    def before_fit(self, trainer: TrainerView) -> None:
+        self._epoch = trainer.state.epoch
+
+    def after_step(self, trainer: TrainerView) -> None:
+        if isinstance(self._when, Interval) or self._when(trainer.state):
+            self._take(trainer, f"step-{trainer.state.step}")
+
+    def after_epoch(self, trainer: TrainerView) -> None:
+        before, self._epoch = self._epoch, trainer.state.epoch
+        if self._epochs and self._epoch > before and self._epoch % self._epochs == 0:
+            self._take(trainer, f"epoch-{self._epoch}")
+
+    # With `valid_every`, an epoch can end without a row.
+    before_epoch = after_epoch
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self._epoch}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._epoch = state["epoch"]
+
+    def _take(self, trainer: TrainerView, name: str) -> None:
+        owner = cast(_TakesSnapshots, trainer)
+        owner.snapshot(name)
+        present = set(owner.snapshots) - {name}
+        self._names = [*(each for each in self._names if each in present), name]
+        while self._keep is not None and len(self._names) > self._keep:
+            owner.drop_snapshot(self._names.pop(0))

@@ -1,0 +1,84 @@
+"""Refuse a resume whose settings differ from the run's, or make an allowed change take effect."""
+
+from pathlib import Path
+from typing import Any
+
+from treadle.engine import snapshot
+from treadle.engine.loop import Loop
+from treadle.errors import RunError
+from treadle.nested import map_leaves
+from treadle.runs.weights import match_weights
+from treadle.saving.description import differences
+
+Settings = dict[str, Any]
+LENGTHS = {"epochs", "steps"}
+SHOWN = 3
+
+
+def changed(stored: Settings, found: Settings) -> set[str]:
+    """Name the settings that differ. One that the stored run knows nothing of does not."""
+    return {name for name in found if name in stored and stored[name] != found[name]}
+
+
+def is_longer(stored: Settings, found: Settings) -> bool:
+    """Whether the fit now asks for more of the same unit."""
+    return any(None not in (stored[n], found[n]) and found[n] > stored[n] for n in LENGTHS)
+
+
+def refusal(path: Path, stored: Settings, found: Settings, names: set[str], why: str) -> RunError:
+    """Give the error for changes to `names`. `why` is the reason that the length is fixed."""
+    lines = []
+    for name in sorted(names):
+        each = list(differences(stored[name], found[name], name))
+        lines += each[:SHOWN] + [f"{name} differs in more places"] * (len(each) > SHOWN)
+    return RunError(
+        f"The run in {path} cannot be resumed with other settings: {'; '.join(lines)}. "
+        f"{why if names & LENGTHS else ''}Put them back, choose another folder, or accept the "
+        f"change with Run(path, resume=True, allow={sorted(names)})."
+    )
+
+
+def adapt(
+    state: dict[str, Any], stored: Settings, found: Settings, names: set[str], loop: Loop
+) -> None:
+    """Take out of a checkpoint's `state` whatever would undo the changes to `names`."""
+    parts, fit = loop.parts, state["fit"]
+    fresh = snapshot.collect(parts, loop, ("model", "optimizer", "fit"))
+    reshaped = "model" in names and stored["model"]["tensors"] != found["model"]["tensors"]
+    state["model"] = (
+        fresh["model"] | match_weights(parts.model, state["model"], strict=not reshaped)[0]
+    )
+    if reshaped or ("optimizer" in names and _form(stored) != _form(found)):
+        del state["optimizer"]
+    elif names & {"optimizer", "lr", "schedule"}:
+        state["optimizer"]["param_groups"] = fresh["optimizer"]["param_groups"]
+    if "transforms" in names:
+        gone = [each["class"] for each in stored["transforms"] if each not in found["transforms"]]
+        saved = state["transforms"]
+        state["transforms"] = {key: saved[key] for key in saved if key.split("#")[0] not in gone}
+
+    for part, is_stale in {
+        "task": "loss" in names,
+        "modes": reshaped or "frozen" in names,
+        "random": "seed" in names,
+        "transforms": reshaped,
+        "callbacks": reshaped,
+    }.items():
+        if is_stale:
+            del state[part]
+    for part, causes in {
+        "tuner": {"optimizer", "lr", "schedule"},
+        "tiers": {"model", "optimizer", "compile", "frozen", "loss", "data", "batch_size"},
+        "source": {"data", "batch_size", "shuffle", "seed"},
+        "train_metrics": {"metrics", "train_metrics", "loss"},
+    }.items():
+        if names & causes or (reshaped and part == "tuner"):
+            fit[part] = fresh["fit"][part]
+    if names & {"data", "batch_size"} and fit["epoch_length"] != loop.source.batches:
+        # A place in the old epoch means nothing in the new one.
+        fit["position"]["ending"] = fit["position"]["in_epoch"]
+
+
+def _form(settings: Settings) -> Any:
+    """Describe an optimizer without the numbers that can change while its state stays valid."""
+    return map_leaves(type, settings["optimizer"], float)

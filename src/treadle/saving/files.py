@@ -1,0 +1,171 @@
+"""Save a trainer by hand, and load one from treadle's files or from other people's."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.engine import snapshot
+from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
+from treadle.errors import RunError, SettingError
+from treadle.optim.rates import adopt_rates
+from treadle.runs import files
+from treadle.runs.checkpoint import Checkpoint, write_checkpoint
+from treadle.runs.codec import decode, encode
+from treadle.runs.files import PathLike
+from treadle.runs.stored import history_at
+from treadle.runs.tensor_files import fits_safetensors, write_tensors
+from treadle.runs.weights import (
+    TORCH_SUFFIXES,
+    LoadReport,
+    match_weights,
+    open_checkpoint,
+    read_foreign,
+)
+from treadle.saving.description import IMPLEMENTATION
+from treadle.saving.states import State, at_rest, copied, is_lazy, served_weights
+
+
+class Saved(NamedTuple):
+    """What a file holds. `state` has whichever parts were there."""
+
+    weights: State
+    state: State
+    origin: Path
+
+
+def save(parts: Parts, loop: Loop | None, path: PathLike, optimizer: bool) -> Path:
+    """Write a checkpoint folder or, if the name ends as one does, a single file."""
+    path = Path(path).expanduser()
+    weights, status = served_weights(parts), parts.status
+    state = at_rest(snapshot.collect(parts, loop, None))
+    if not optimizer:
+        del state["optimizer"]
+    if path.suffix.lower() == ".safetensors":
+        if odd := [key for key, value in weights.items() if not fits_safetensors(value)]:
+            raise RunError(f"safetensors cannot hold {odd[0]}. Save under a name with no suffix.")
+        with files.replacing(path) as partial:
+            write_tensors(partial, weights)
+    elif path.suffix.lower() in TORCH_SUFFIXES:
+        tensors: list[Tensor] = []
+
+        def store(tensor: Tensor) -> int:
+            tensors.append(tensor)
+            return len(tensors) - 1
+
+        own = {"version": files.FORMAT_VERSION, "state": encode(state, store), "tensors": tensors}
+        with files.replacing(path) as partial, partial.open("wb") as file:
+            torch.save({"model": weights, "epoch": status.epoch, "treadle": own}, file)
+    else:
+        info = {"step": status.step, "epoch": status.epoch, "metrics": dict(status.metrics)}
+        write_checkpoint(path, weights, state, info)
+    return path
+
+
+def read(source: PathLike | Checkpoint) -> Saved:
+    """Read a file, a checkpoint, or the newest checkpoint of a run."""
+    if not isinstance(source, Checkpoint | str) and not hasattr(source, "__fspath__"):
+        raise SettingError(f"Expected a path or a checkpoint, but got {source!r:.80}.")
+    if not isinstance(source, Checkpoint) and (path := Path(source).expanduser()).is_file():
+        return _read_file(path)
+    checkpoint = open_checkpoint(source)
+    state = at_rest(checkpoint.state())
+    if "history" in checkpoint.info:
+        state["history"] = history_at(checkpoint.path.parent.parent, checkpoint).state_dict()
+    return Saved(checkpoint.weights(), state, checkpoint.path)
+
+
+def load(parts: Parts, saved: Saved, unused: State, optimizer: bool, strict: bool) -> LoadReport:
+    """Load all of `saved`, or nothing. `unused` has each transform's state before it ran."""
+    state = dict(saved.state)
+    own = snapshot.collect(parts, None, None)
+    # Without the transform that made an average, the model itself must hold it.
+    trains_on = "model" in state and state["transforms"].keys() <= own["transforms"].keys()
+    source = state["model"] if trains_on else saved.weights
+    weights, report = match_weights(parts.model, source, strict=strict, origin=str(saved.origin))
+    if report.missing or report.unexpected or report.mismatched:
+        state, trains_on = {}, False  # It is the state of another model.
+    state["model"] = own["model"] | weights
+    # An average of the weights that are being replaced would hide the new ones.
+    state["transforms"] = copied(unused["transforms"]) | state.get("transforms", {})
+    if "status" in state:
+        state["status"] = own["status"] | state["status"]
+    if not optimizer:
+        state.pop("optimizer", None)
+    if "optimizer" in state:
+        state["optimizer"] = _fitted(parts.optimizer, state["optimizer"], saved.origin)
+
+    if is_lazy(parts.model):
+        del own["model"]
+    before = copied(own)
+    try:
+        snapshot.restore(parts, None, state)
+        if "optimizer" not in state:
+            parts.clear_optimizer()
+        elif "outside" not in saved.state["optimizer"]:  # It is not treadle's.
+            adopt_rates(parts.optimizer, None)
+    except BaseException as error:
+        snapshot.restore(parts, None, before)
+        if not isinstance(error, Exception):
+            raise
+        raise RunError(
+            f"The state in {saved.origin} does not fit this trainer, which is unchanged: "
+            f"{error!r}. td.load_weights loads the weights alone."
+        ) from error
+    if "modes" in state:
+        parts.model.eval()
+    return report
+
+
+def _read_file(path: Path) -> Saved:
+    file = read_foreign(path)
+    if (own := file.treadle) is not None:
+        if own["version"] > files.FORMAT_VERSION:
+            raise RunError(f"{path} is in format {own['version']}. Upgrade treadle.")
+        return Saved(file.weights, decode(own["state"], own["tensors"].__getitem__), path)
+    state: State = {}
+    if file.optimizer is not None:
+        state["optimizer"] = file.optimizer
+    if file.epoch is not None:
+        state["status"] = {"epoch": file.epoch, "passes": file.epoch}
+    return Saved(file.weights, state, path)
+
+
+def _fitted(optimizer: torch.optim.Optimizer, saved: State, origin: Path) -> State:
+    """Check that an optimizer's state is for this one, which torch leaves to the next update."""
+    groups, own_groups = saved["param_groups"], optimizer.param_groups
+    sizes, own_sizes = ([len(group["params"]) for group in each] for each in (groups, own_groups))
+    name = type(optimizer).__name__
+
+    def refuse(problem: str) -> RunError:
+        return RunError(
+            f"The optimizer state in {origin} is not for this {name}: {problem}. The trainer is "
+            "unchanged. Build it with the same optimizer, or pass optimizer=False."
+        )
+
+    if saved.get("class", name) != name:
+        raise refuse(f"it is of {saved['class']}")
+    if sizes != own_sizes:
+        raise refuse(f"its groups have {sizes} tensors, not {own_sizes}")
+    merged = []
+    for group, own in zip(groups, own_groups, strict=True):
+        numbers = {key for key in optimizer.defaults if type(own[key]) in (int, float, tuple)}
+        if lacking := sorted(numbers - group.keys()):
+            raise refuse(f"it lacks {', '.join(lacking)}")
+        for index, parameter in zip(group["params"], own["params"], strict=True):
+            for key, value in saved["state"].get(index, {}).items():
+                if _cannot_belong(value, parameter):
+                    raise refuse(f"{key} is {list(value.shape)}, not {list(parameter.shape)}")
+        flags = {key: own[key] for key in IMPLEMENTATION[2:] if key in own}
+        merged.append({key: own[key] for key in optimizer.defaults} | group | flags)
+    return saved | {"param_groups": merged}
+
+
+def _cannot_belong(value: Any, parameter: Tensor) -> bool:
+    """Whether a moment is of another parameter. Factored ones have sizes of one."""
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(parameter):
+        return False
+    pairs = zip(value.shape, parameter.shape, strict=False)
+    return value.ndim == parameter.ndim and any(size not in (1, own) for size, own in pairs)

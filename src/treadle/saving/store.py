@@ -1,0 +1,117 @@
+"""Everywhere that one trainer's state is kept."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from treadle.engine.keeping import Keeper
+from treadle.engine.parts import Parts
+from treadle.errors import SettingError, TreadleWarning
+from treadle.runs import catalogue
+from treadle.runs.checkpoint import Checkpoint
+from treadle.runs.files import PathLike
+from treadle.runs.weights import LoadReport, Source
+from treadle.saving import files, snapshots
+from treadle.saving.keeper import RunKeeper
+from treadle.saving.snapshots import INITIAL, Shelf
+from treadle.saving.standing_in import StandIn
+
+Place = PathLike | Checkpoint | int
+
+
+class Store:
+    """A trainer's snapshots and its run, and the way from a name to one of them.
+
+    Attributes:
+        keeper: Writes the run, if there is one.
+        folder: The run whose checkpoints are found by name.
+    """
+
+    def __init__(self, parts: Parts, keeper: RunKeeper | None) -> None:
+        self.keeper = keeper
+        self.folder = keeper.run.path if keeper else None
+        self.shelf = Shelf(parts)
+        self._parts = parts
+
+    def attendant(self) -> Keeper:
+        """Give the keeper for a fit that is about to begin."""
+        self.shelf.keep_initial()
+        return self.keeper or Keeper()
+
+    def load(self, place: Place, optimizer: bool, strict: bool) -> LoadReport:
+        """Load a checkpoint or a file."""
+        saved = files.read(self._locate(place))
+        self.shelf.keep_initial()
+        report = files.load(self._parts, saved, self.shelf.unused, optimizer, strict)
+        if self.keeper:
+            self.keeper.behind = False
+        return report
+
+    def reset(self, name: str, keep_snapshots: bool) -> None:
+        """Go back to a snapshot."""
+        snapshots.go_back(self._parts, self.shelf.get(name))
+        if name != INITIAL and self._parts.status.step:
+            self._parts.model.eval()  # As a fit leaves it.
+        if not keep_snapshots:
+            self.shelf.named = {key: item for key, item in self.shelf.named.items() if key == name}
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Write nothing for a while, and then put the state back."""
+        self.shelf.keep_initial()
+        before = self.keeper, dict(self.shelf.named)
+        taken = snapshots.take(self._parts, None)
+        self.keeper = None
+        try:
+            yield
+        finally:
+            self.keeper, self.shelf.named = before
+            snapshots.go_back(self._parts, taken)
+
+    @contextmanager
+    def standing_at(self, place: Place | None) -> Iterator[None]:
+        """Have evaluation use the weights of a snapshot, a checkpoint or a file."""
+        if place is None and self.keeper and self.keeper.behind and not self.keeper.attending:
+            warnings.warn(
+                f"No fit has resumed the run in {self.folder} yet, so its newest checkpoint "
+                "stands in for the untrained model. Choose with at='newest', 'best' or 'initial'.",
+                TreadleWarning,
+                stacklevel=4,
+            )
+            place = "newest"
+        if place is None:
+            yield
+            return
+        source: Source
+        if isinstance(place, str) and (place == INITIAL or place in self.shelf.named):
+            source = self.shelf.get(place).weights
+        else:
+            source = self._locate(place)
+        events, stand_in = self._parts.events, StandIn(self._parts.model, source)
+        events.use([*events.callbacks, stand_in])
+        try:
+            yield
+        finally:
+            events.use(item for item in events.callbacks if item is not stand_in)
+
+    def _locate(self, place: Place) -> PathLike | Checkpoint:
+        """Give the run's checkpoint of this name or step, or else the path that `place` is."""
+        if not isinstance(place, str | int):
+            return place
+        names: list[str] = []
+        if self.folder is not None:
+            if self.keeper:
+                self.keeper.flush()
+            names = ["newest", "best", *catalogue.by_name(catalogue.read_all(self.folder))]
+            if isinstance(place, int) or place in names:
+                return catalogue.find(self.folder, place)
+        if isinstance(place, str):
+            path = Path(place).expanduser()
+            if path.exists() or path.suffix or len(path.parts) > 1:
+                return path
+        raise SettingError(
+            f"{place!r} is no file, snapshot or checkpoint. The snapshots are "
+            f"{[INITIAL, *self.shelf.named]}, and "
+            + (f"the run's checkpoints {names}." if names else "this trainer has no run.")
+        )
