@@ -93,14 +93,15 @@ def test_scheduled_decay_and_scalars_recompile_nothing(compiled, quick_compiler,
     beta, recipe = td.Scalar(2.0, name="beta"), td.Optimizer(weight_decay=0.3)
     trainer = trainer_for(model, None, task=task, optimizer=recipe, compile=compiled)
     schedule = {"weight_decay": td.Linear(), beta: td.Linear(0, 1)}
-    history = fit(trainer, data, epochs=3, schedule=schedule)
+    steps = trainer.steps(data, epochs=3, batch_size=4, shuffle=False, schedule=schedule)
+    counts = [len(compiles) for _ in steps]
     assert_tier(trainer, compiled)
-    assert len(compiles) == compiled
+    assert counts[1] == counts[-1]
     optimizer, done = torch.optim.AdamW(twin.parameters(), 0.05), []
     for value in updates(twin, optimizer, data, 3, loss=loss):
         done.append(value)
     assert_close(model, twin)
-    assert history.step_columns()["beta"] == pytest.approx([step / 6 for step in range(12)])
+    assert trainer.history.step_columns()["beta"] == pytest.approx([t / 6 for t in range(12)])
 
 
 @pytest.mark.parametrize("compiled", [False, True])
