@@ -5,6 +5,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -135,9 +136,16 @@ def inductor(
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         functorch_config.patch(force_non_lazy_backward_lowering=True),
     ):
-        table = {**select_decomp_table(), **decompositions}
+        table = dict(select_decomp_table())
+        for operation, ours in decompositions.items():
+            table[operation] = partial(_first_that_applies, ours, table.get(operation))
         options = options | {"post_grad_custom_post_pass": Rewrite()}
         return compile_fx(graph, inputs, config_patches=options, decompositions=table)  # type: ignore[return-value]
+
+
+def _first_that_applies(ours: Any, usual: Any, *arguments: Any, **options: Any) -> Any:
+    result = ours(*arguments, **options)
+    return usual(*arguments, **options) if result is NotImplemented and usual else result
 
 
 def mark_varying(tensor: Tensor, sizes: dict[int, int]) -> None:

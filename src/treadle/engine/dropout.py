@@ -10,9 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Names this hash in the compiler's cache. Change it with any change to this file.
-CACHE_TAG = "treadle-dropout-1"
-
 _SPAN = 2**32
 
 

@@ -1,5 +1,8 @@
 """One stage of the step, compiled."""
 
+import functools
+import hashlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +12,10 @@ from torch import Tensor
 from treadle import internals
 from treadle.engine import dropout, rewrites
 from treadle.nested import leaves, map_leaves
+
+_CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
+    torch.ops.aten.native_dropout.default: dropout.native_dropout
+}
 
 
 class CannotCompile(Exception):
@@ -27,10 +34,9 @@ class Program:
     """
 
     def __init__(self, device: torch.device, trace_gradients: bool) -> None:
-        self._on_cpu = device.type == "cpu"
         self._trace_gradients = trace_gradients
         self._function = internals.own_code(_trace)
-        self._backend = _Backend(self._on_cpu, cpp_wrapper=self._on_cpu and trace_gradients)
+        self._backend = _Backend(device.type == "cpu", whole=trace_gradients)
         self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
         self.repeat: Callable[[list[Tensor]], Any] | None = None
 
@@ -59,12 +65,10 @@ class Program:
 class _Backend:
     """Hands graphs to Inductor, and notes the latest call of one that has no side effects."""
 
-    def __init__(self, on_cpu: bool, cpp_wrapper: bool) -> None:
-        self._options = {"cpp_wrapper": cpp_wrapper}
-        self._decompositions: dict[Any, Callable[..., Any]] = {}
-        if on_cpu:
-            self._decompositions[torch.ops.aten.native_dropout.default] = dropout.native_dropout
-        self._rewrite = rewrites.rewrite if on_cpu else None
+    def __init__(self, on_cpu: bool, whole: bool) -> None:
+        self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else {}
+        self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
+        self._rewrite = rewrites.hoist_scalars if on_cpu else None
         self.started = False
         self.latest: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None
 
@@ -76,7 +80,7 @@ class _Backend:
             self._options,
             self._decompositions,
             self._rewrite,
-            dropout.CACHE_TAG + rewrites.CACHE_TAG,
+            _cache_tag(),
         )
 
         def run(*inputs: Any) -> Any:
@@ -86,6 +90,13 @@ class _Backend:
             return outputs
 
         return run
+
+
+@functools.cache
+def _cache_tag() -> str:
+    """Name our rewrites in torch's cache, whose keys know nothing of them."""
+    source = inspect.getsource(rewrites) + inspect.getsource(dropout)
+    return hashlib.sha256(source.encode()).hexdigest()
 
 
 def _repeater(

@@ -200,10 +200,11 @@ class Step:
             gradients = {name: gradient / scale for name, gradient in gradients.items()}
         norm = global_norm(gradients.values() or [loss])
         total = loss * 0 + norm
+        present = norm
         for transform in self.gradient_transforms:
-            gradients = transform.on_gradients(gradients, norm)
-        if self.gradient_transforms and gradients:
-            total = total + global_norm(gradients.values())
+            gradients = transform.on_gradients(gradients, present)
+            present = global_norm(gradients.values() or [loss])
+            total = total + present
         for magnitude in self.buffers.magnitudes():
             total = total + magnitude
         healthy = (total < math.inf) & (weight > 0)
