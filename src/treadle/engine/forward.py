@@ -69,7 +69,7 @@ def _as_output(result: Any, batch: Any) -> Output:
             f"The loss is a {type(loss).__name__}, not a tensor. Return the loss tensor itself "
             "(without .item()), or td.Output(loss, ...)."
         )
-    if loss.numel() != 1:
+    if loss.ndim and loss.numel() != 1:
         raise ModelError(
             f"The loss has shape {tuple(loss.shape)}, but must be one number. Take its mean, or "
             "leave out reduction='none'."
@@ -80,6 +80,8 @@ def _as_output(result: Any, batch: Any) -> Output:
         loss = loss.reshape(())
     if loss.dtype not in (torch.float32, torch.float64):
         loss = loss.float()
+    if loss is output.loss and output.weight is not None:
+        return output
     weight = batch_length(batch) if output.weight is None else output.weight
     return Output(loss, weight, output.reduction, output.prediction, output.target, output.logs)
 

@@ -157,18 +157,20 @@ class ClassLoss(TorchLoss):
         prediction, target = self.tensors(prediction, target)
         if prediction.ndim == 1 and len(target) == 1:  # The model squeezed a batch of one.
             prediction = prediction[None]
-        if prediction.ndim < 2 or prediction.shape[1] < 2:
+        shape = prediction.shape
+        if len(shape) < 2 or shape[1] < 2:
             raise DataError(
                 f"The model's output has shape {tuple(prediction.shape)}, but the loss needs a "
                 "score for each class. Give the last layer one output for each class, or use "
                 "F.binary_cross_entropy_with_logits."
             )
-        classes = prediction.shape[1]
-        if target.shape == prediction.shape:  # Probabilities, or one-hot.
-            loss = self.function(prediction, target.to(prediction.dtype))
-            return loss, target.numel() // classes, target
+        classes = shape[1]
+        if target.shape != (shape[0],) or len(shape) > 2:
+            if target.shape == shape:  # Probabilities, or one-hot.
+                loss = self.function(prediction, target.to(prediction.dtype))
+                return loss, target.numel() // classes, target
+            target = self._one_for_each_row(prediction, target)
 
-        target = self._one_for_each_row(prediction, target)
         eager = not torch.compiler.is_compiling()
         if eager:
             self.learnt["classes"] = classes
@@ -184,7 +186,7 @@ class ClassLoss(TorchLoss):
             loss = self.function(prediction, index) + torch.where(wrong.any(), math.nan, 0.0)
         class_weights = self.option("weight")
         if class_weights is None:
-            return loss, counted.sum(), index
+            return loss, counted.count_nonzero() if eager else counted.sum(), index
         return loss, (class_weights[index * counted] * counted).sum(), index
 
     def _one_for_each_row(self, prediction: Tensor, target: Tensor) -> Tensor:
