@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -176,20 +175,18 @@ class ClassLoss(TorchLoss):
         if eager:
             self.learnt["classes"] = classes
         index = target if target.dtype == torch.int64 else target.long()
-        class_weights = self.option("weight")
+        counted = index != self.ignore_index
         if eager and target.is_cpu and not target.is_floating_point():
             loss = self.function(prediction, index)  # Raises for an index out of range.
-            if class_weights is None:  # On a small batch NumPy counts several times faster.
-                return loss, int(np.count_nonzero(index.numpy() != self.ignore_index)), index
         else:
             # A kernel would abort on a wrong index, or wrap it round. A NaN stops the update,
             # and the host then calls `check`.
             wrong = self._wrong(target, classes)
             index = torch.where(wrong, 0, index)
             loss = self.function(prediction, index) + torch.where(wrong.any(), math.nan, 0.0)
-        counted = index != self.ignore_index
+        class_weights = self.option("weight")
         if class_weights is None:
-            return loss, counted.sum(), index
+            return loss, counted.count_nonzero() if eager else counted.sum(), index
         return loss, (class_weights[index * counted] * counted).sum(), index
 
     def _one_for_each_row(self, prediction: Tensor, target: Tensor) -> Tensor:
