@@ -29,5 +29,5 @@ class Keeper:
     def visit(self) -> None:
         """The loop is at a point from which it can be entered again."""
 
-    def end(self, ending: Ending) -> None:
+    def end(self, loop: "Loop", ending: Ending) -> None:
         """The fit ends at such a point, and `after_fit` is next."""

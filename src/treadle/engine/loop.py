@@ -52,6 +52,7 @@ class Loop(Stateful):
         self.position = Position()
         self.tally = Tally()
         self.skipping = False
+        self.reloaded = False  # Weights were loaded, as by a callback that keeps the best.
         self.next_tick = 0.0
         self._batches: Generator[Any, None, None] | None = None
         self._events_seen = -1
@@ -89,10 +90,10 @@ class Loop(Stateful):
                         signals.waiting = True
                         yield
                         signals.waiting = False
-                self.keeper.end("finished")
+                self.keeper.end(self, "finished")
             except GeneratorExit:
                 signals.waiting = False
-                self.keeper.end("left")
+                self.keeper.end(self, "left")
                 raise
             except BaseException as error:
                 status.error = error
@@ -107,7 +108,7 @@ class Loop(Stateful):
     def _obey_signal(self, save: bool) -> NoReturn:
         self._signals.waiting = False
         if save and not self._signals.forced:
-            self.keeper.end("interrupted")
+            self.keeper.end(self, "interrupted")
         raise self._signals.exit() from None
 
     def _begin(self) -> None:
@@ -152,6 +153,7 @@ class Loop(Stateful):
         """Give a callback its `before_fit`, and in the end its `after_fit`."""
         callback.before_fit(self.trainer)
         self._started.append(callback)
+        self.parts.started.add(id(callback))
         if self._ready:
             self.step.keep_outputs = self._outputs_are_wanted()
 

@@ -41,6 +41,7 @@ class Parts:
     status: Status = field(default_factory=Status)
     history: History = field(default_factory=History)
     programs: Programs = field(default_factory=dict)
+    started: set[int] = field(default_factory=set)  # Ids of callbacks that have had `before_fit`.
 
     def open(
         self,

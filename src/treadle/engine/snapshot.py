@@ -33,7 +33,13 @@ def restore(parts: Parts, loop: Loop | None, state: dict[str, Any]) -> None:
         if name in state:
             part.load_state_dict(state[name])
     if loop is not None:
+        loop.reloaded |= "model" in state
         loop.disturb()
+
+
+def members(parts: Parts, group: str) -> dict[str, Callback]:
+    """Give the `"transforms"` or the `"callbacks"` by the names that their states go under."""
+    return _holders(parts, None)[group].members
 
 
 def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
@@ -42,13 +48,13 @@ def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
         "model": parts.model,
         "task": parts.task if hasattr(parts.task, "state_dict") else Stateful(),
         "optimizer": _OptimizerState(parts),
-        "transforms": _Group(item for item in callbacks if isinstance(item, Transform)),
+        "transforms": _Group([c for c in callbacks if isinstance(c, Transform)], parts.started),
         "precision": parts.precision,
         "modes": parts.modes,
         "status": parts.status,
         "random": parts.random,
         "history": parts.history,
-        "callbacks": _Group(item for item in callbacks if not isinstance(item, Transform)),
+        "callbacks": _Group([c for c in callbacks if not isinstance(c, Transform)], parts.started),
     }
     return holders if loop is None else holders | {"fit": loop}
 
@@ -99,18 +105,26 @@ def _as_it_was(loaded: Tensor, saved: Tensor, parameter: Tensor) -> Tensor:
 class _Group(Stateful):
     """Callbacks by the name of their class, so that adding one does not displace the others."""
 
-    def __init__(self, callbacks: Iterable[Callback]) -> None:
-        self._members = {}
+    def __init__(self, callbacks: Iterable[Callback], started: Collection[int]) -> None:
+        self._started = started
+        self.members = {}
         counts: Counter[str] = Counter()
         for callback in callbacks:
             name = type(callback).__name__
             counts[name] += 1
-            self._members[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
+            self.members[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: member.state_dict() for name, member in self._members.items()}
+        states = {}
+        for name, member in self.members.items():
+            try:
+                states[name] = member.state_dict()
+            except AttributeError:
+                if id(member) in self._started:  # Otherwise `before_fit` is yet to make its state.
+                    raise
+        return states
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, member in self._members.items():
+        for name, member in self.members.items():
             if name in state:
                 member.load_state_dict(state[name])

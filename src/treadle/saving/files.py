@@ -82,11 +82,12 @@ def load(parts: Parts, saved: Saved, unused: State, optimizer: bool, strict: boo
     state = dict(saved.state)
     own = snapshot.collect(parts, None, None)
     # Without the transform that made an average, the model itself must hold it.
-    trains_on = "model" in state and state["transforms"].keys() <= own["transforms"].keys()
-    source = state["model"] if trains_on else saved.weights
+    stateful = {name for name, held in state.get("transforms", {}).items() if held}
+    has_all = stateful <= snapshot.members(parts, "transforms").keys()
+    source = state["model"] if "model" in state and has_all else saved.weights
     weights, report = match_weights(parts.model, source, strict=strict, origin=str(saved.origin))
     if report.missing or report.unexpected or report.mismatched:
-        state, trains_on = {}, False  # It is the state of another model.
+        state = {}  # It is the state of another model.
     state["model"] = own["model"] | weights
     # An average of the weights that are being replaced would hide the new ones.
     state["transforms"] = copied(unused["transforms"]) | state.get("transforms", {})

@@ -71,6 +71,10 @@ class RunKeeper(Keeper):
                 self._find_place(loop)
                 self._match_machine(loop)
                 yield
+                if loop.reloaded and (self._saver or self._checkpoint in folder.checkpoints()[-1:]):
+                    # The newest checkpoint serves what the fit ended on: the best weights.
+                    folder.record(loop.parts.history)
+                    folder.save(*capture(loop.parts, None, {}))
             finally:
                 saver, self._saver = self._saver, None
                 if torch.get_num_threads() != threads:
@@ -113,7 +117,8 @@ class RunKeeper(Keeper):
         if self._saver is not None:
             self._saver.visit()
 
-    def end(self, ending: Ending) -> None:
+    def end(self, loop: Loop, ending: Ending) -> None:
+        loop.reloaded = False
         if self._saver is not None:
             self._saver.end(ending)
         self._cut_short = self._cut_short and ending != "finished"
@@ -150,8 +155,7 @@ class RunKeeper(Keeper):
             folder.open()
         with folder:
             if self._folder is None:
-                folder.newest()  # Finds out which are damaged.
-                self._stored = catalogue.last_of_fits(folder.checkpoints())
+                self._stored = _stored_fits(folder)
                 self._folder = folder
             yield folder
 
@@ -216,7 +220,7 @@ class RunKeeper(Keeper):
         try:
             state = checkpoint.state()
         except DamagedError as error:
-            if self._place == max(self._stored):
+            if self._place == max(self._stored):  # It was whole a moment ago.
                 raise
             _warn(f"Skipped the checkpoint {checkpoint.path.name}: {error}")
             self._load_later_fit(loop.parts)
@@ -245,6 +249,17 @@ class RunKeeper(Keeper):
             parts.history.load_state_dict(history_at(self.run.path, checkpoint).state_dict())
         except RunError as error:  # The fit that goes on has all that it needs without this.
             _warn(str(error))
+
+
+def _stored_fits(folder: RunFolder) -> dict[int, Checkpoint]:
+    """Give the last checkpoint of each stored fit. That of the latest is whole."""
+    newest = folder.newest()
+    fits = [checkpoint for checkpoint in folder.checkpoints() if "fit" in checkpoint.info]
+    if fits and newest is not None and fits[-1].path != newest.path:
+        whole = catalogue.first_whole([each.path for each in reversed(fits)], Checkpoint.verify)
+        while fits[-1].path != whole.path:
+            fits.pop()
+    return catalogue.last_of_fits(fits)
 
 
 def _description(parts: Parts) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Decide when one fit is written to its run folder, and write it."""
 
+import logging
 import math
 import time
 from bisect import insort
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from treadle.engine import snapshot
@@ -25,6 +27,7 @@ SPACING = 100
 # A best checkpoint up to this size waits in memory, as a better one may soon replace it.
 HELD_BYTES = 2**26
 STORED_PARTS = tuple(name for name in snapshot.PARTS if name != "history")
+log = logging.getLogger("treadle")
 
 
 class Moment(NamedTuple):
@@ -105,6 +108,8 @@ class Saver:
         if self.trained or ending == "finished":
             self.visit(ending)
         self.ended = True
+        if self.trained and ending == "interrupted":
+            log.warning("treadle: saved step %d in %s", self._parts.status.step, self._folder.path)
 
     def flush(self) -> None:
         """Write the history and any best checkpoint that is waiting. It is safe at any point."""
@@ -169,11 +174,11 @@ class Saver:
         state = copied(moment.state | {"served": moment.weights})
         self._held.append(Moment(state.pop("served"), state, moment.info))
 
-    def _write(self, moment: Moment | None = None, names: list[str] | None = None) -> None:
+    def _write(self, moment: Moment | None = None, names: Sequence[str | None] = ()) -> None:
         started = time.monotonic()
         self.flush()
         if moment is not None:
-            for name in names or [None]:  # type: ignore[list-item]
+            for name in names or [None]:
                 self._folder.save(*moment, name)
                 moment.info.pop("score", None)  # One moment takes one place among the best.
         self.saved = True

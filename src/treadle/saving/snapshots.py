@@ -52,22 +52,28 @@ class Shelf:
     def __init__(self, parts: Parts) -> None:
         self.named: dict[str, Snapshot] = {}
         self.unused: dict[str, State] = {name: {} for name in GROUPS}
+        self._met: dict[str, set[str]] = {name: set() for name in GROUPS}
         self._parts = parts
         self._initial: Snapshot | str | None = None  # Text says why there is none.
 
     def keep_initial(self) -> None:
         """Call this before anything changes the trainer."""
         parts = self._parts
-        for group, states in snapshot.collect(parts, None, GROUPS).items():
-            self.unused[group] |= copied({k: states[k] for k in states.keys() - self.unused[group]})
-        if self._initial is not None:
-            return
-        if is_lazy(parts.model):
-            self._initial = "its lazy layers had no weights yet"
-        elif (held := size(parts.model.state_dict())) > INITIAL_BYTES:
-            self._initial = f"it has {held >> 20} MB, and {INITIAL_BYTES >> 20} MB is the limit"
-        else:
-            self._initial = take(parts, None)
+        try:
+            for group, states in snapshot.collect(parts, None, GROUPS).items():
+                new = states.keys() - self._met[group]
+                self._met[group] |= snapshot.members(parts, group).keys()
+                self.unused[group] |= copied({name: states[name] for name in new})
+            self._initial = self._initial or self._copy_initial()
+        except Exception as error:  # A fit must not fail for a copy that it may never need.
+            self._initial = f"its state could not be copied ({error!r})"
+
+    def _copy_initial(self) -> Snapshot | str:
+        if is_lazy(self._parts.model):
+            return "its lazy layers had no weights yet"
+        if (held := size(self._parts.model.state_dict())) > INITIAL_BYTES:
+            return f"it has {held >> 20} MB, and {INITIAL_BYTES >> 20} MB is the limit"
+        return take(self._parts, None)
 
     def add(self, name: str, loop: Loop | None) -> None:
         """Take a snapshot, in place of any other of that name."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from treadle.engine.evaluation import evaluation_weights, substituted
 from treadle.engine.parts import Parts
 from treadle.nested import leaves
+from treadle.runs.tensor_files import fits_safetensors
 from treadle.runs.weights import plain_key
 
 State = dict[str, Any]
@@ -22,7 +23,7 @@ def copied(state: State) -> State:
     memo: dict[int, Any] = {}
     for tensor in leaves(live):
         place: Any = id(tensor)
-        if not tensor.is_sparse:  # Tied and served weights are copied once.
+        if fits_safetensors(tensor):  # Tied and served weights are copied once.
             place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if place not in by_place:
             by_place[place] = tensor.detach().to("cpu", copy=True)

@@ -1,0 +1,128 @@
+import functools
+import json
+import os
+
+import pytest
+import runs_by_trainer as runs
+import torch
+import torch.nn.functional as F
+import toys
+from runs_by_trainer import Crash, at_step, crash
+from torch import nn
+
+import treadle as td
+
+DATA = toys.classes(22)
+
+
+def frozen():
+    model = runs.model()
+    model[0].requires_grad_(False)
+    return model
+
+
+# The name, the trainer's arguments, the fit's, and words of the refusal.
+CHANGES = [
+    ("model", lambda: {"net": toys.mlp(3, nn.BatchNorm1d(8), nn.Dropout(0.5))}, {}, "p=0.5"),
+    ("model", lambda: {"net": toys.mlp(5, nn.BatchNorm1d(8), nn.Dropout(0.3))}, {}, r"\[5, 8\]"),
+    ("frozen", lambda: {"net": frozen()}, {}, "0.weight"),
+    ("data", dict, {"train": (DATA[0] + 1, DATA[1])}, r"content of train\[0\]"),
+    ("data", dict, {"train": toys.classes(8)}, "rows was 22 and is now 8"),
+    ("data", dict, {"valid": DATA}, "valid was None"),
+    ("batch_size", dict, {"batch_size": 11}, "was 6 and is now 11"),
+    ("shuffle", dict, {"shuffle": False}, "was True"),
+    ("loss", lambda: {"loss": functools.partial(F.cross_entropy, label_smoothing=0.1)}, {}, "0.1"),
+    ("optimizer", lambda: {"optimizer": "sgd"}, {}, "'AdamW' and is now 'SGD'"),
+    ("optimizer", lambda: {"optimizer": td.Optimizer("adamw", betas=(0.5, 0.9))}, {}, "betas"),
+    ("lr", lambda: {"lr": 0.5}, {}, "was 0.05 and is now 0.5"),
+    ("lr", dict, {"lr": 0.5}, "was 0.05 and is now 0.5"),
+    ("schedule", dict, {"schedule": td.Cosine()}, "Cosine"),
+    ("accumulate", lambda: {"accumulate": 2}, {}, "was 1"),
+    ("clip", lambda: {"clip": 0.01}, {}, "ClipNorm"),
+    ("precision", lambda: {"precision": "bf16"}, {}, "bf16"),
+    ("transforms", lambda: {"callbacks": [td.EMA(0.5)]}, {}, "EMA"),
+    ("seed", lambda: {"seed": 1}, {}, "was 0"),
+    ("metrics", lambda: {"metrics": ["accuracy"]}, {}, "accuracy"),
+    ("compile", lambda: {"compile": "auto"}, {}, "auto"),
+    ("valid_every", dict, {"valid_every": 1}, "was None"),
+    ("epochs", dict, {"epochs": 1}, "was 2"),
+]
+
+
+def fit(trainer, **arguments):
+    return toys.fit(trainer, **{"train": DATA, "epochs": 2, "batch_size": 6} | arguments)
+
+
+def final(trainer):
+    return runs.outcome(trainer), trainer.evaluate(DATA), trainer.state.metrics.keys()
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    with pytest.raises(Crash):
+        fit(runs.trainer(tmp_path, run={"save_every": 1}), callbacks=[at_step(3, crash)])
+    return tmp_path
+
+
+@pytest.mark.parametrize(("name", "made", "fitted", "words"), CHANGES)
+def test_a_change_is_refused_until_allowed_and_then_takes_effect(
+    stopped, name, made, fitted, words
+):
+    trainer, on_disk = runs.trainer(stopped, **made()), runs.contents(stopped)
+    before = runs.outcome(trainer), trainer.model.training, trainer.optimizer.param_groups[0]["lr"]
+    with pytest.raises(td.RunError, match=rf"{words}.*allow=\['{name}'\]"):
+        fit(trainer, **fitted)
+    after = runs.outcome(trainer), trainer.model.training, trainer.optimizer.param_groups[0]["lr"]
+    assert after == before
+    assert runs.contents(stopped) == on_disk
+
+    unchanged, allowed = runs.trainer(), runs.trainer(stopped, run={"allow": name}, **made())
+    fit(unchanged)
+    fit(allowed, **fitted)
+    assert allowed.history.steps.loss[:2].tolist() == unchanged.history.steps.loss[:2].tolist()
+    assert (final(allowed) == final(unchanged)) == (name == "compile")
+    if name == "lr":
+        assert allowed.history.steps.lr.tolist() == [0.05] * 2 + [0.5] * 6
+    fit(runs.trainer(stopped, **made()), **fitted)  # The new settings are now the run's.
+
+
+def test_an_allowed_rate_outlasts_the_fits_that_are_passed_over(tmp_path):
+    def script(fits, **arguments):
+        trainer = runs.trainer(tmp_path, run={"allow": "lr"}, **arguments)
+        return [fit(trainer, epochs=1) for _ in range(fits)][-1].epochs.lr.tolist()
+
+    script(1)
+    assert script(2, lr=0.5) == [0.05, 0.5]
+
+
+def test_an_unknown_name_to_allow_is_refused():
+    with pytest.raises(td.SettingError, match=r"allow must be among.*'lr'.*'rate'"):
+        td.Run("folder", allow="rate")
+
+
+def test_descriptions_hold_no_addresses(tmp_path):
+    class Layer(nn.Identity):
+        def extra_repr(self):
+            return repr(object())
+
+    task = functools.partial(lambda net, batch, marker: net(batch[0]).sum(), marker=object())
+    fit(runs.trainer(tmp_path, toys.mlp(3, Layer()), task=task))
+    assert "0x" not in json.dumps(td.Run.open(tmp_path).settings)
+
+
+@pytest.mark.skipif(os.cpu_count() < 2, reason="It needs two thread counts.")
+def test_the_thread_count_is_reused_for_the_fit_alone(stopped):
+    seen = set()
+    torch.set_num_threads(2)
+    try:
+        note = toys.callback(after_step=lambda _: seen.add(torch.get_num_threads()))
+        fit(runs.trainer(stopped), callbacks=[note])
+        assert (seen, torch.get_num_threads()) == ({1}, 2)
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_another_torch_is_named(stopped, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "9.9.0")
+    with pytest.warns(td.TreadleWarning, match=r"torch was .* and is now '9.9.0'"):
+        fit(runs.trainer(stopped))

@@ -1,0 +1,108 @@
+import pandas as pd
+import pytest
+import runs_by_trainer as runs
+import torch
+import torch.nn.functional as F
+import toys
+from runs_by_trainer import outcome
+from torch import nn
+
+import treadle as td
+
+DATA = toys.classes(22)
+
+
+def trained(**arguments):
+    trainer = runs.trainer(**arguments)
+    toys.fit(trainer, DATA, epochs=2, batch_size=6)
+    return trainer
+
+
+@pytest.mark.parametrize("name", ["saved", "saved.pt"])
+def test_a_loaded_trainer_goes_on_as_the_saved_one(tmp_path, name):
+    first, second = trained(callbacks=[td.EMA(0.5)]), runs.trainer(callbacks=[td.EMA(0.5)])
+    second.load(first.save(tmp_path / name))
+    assert second.evaluate(DATA) == first.evaluate(DATA)
+    for each in (first, second):
+        toys.fit(each, DATA, batch_size=6)
+    assert outcome(second) == outcome(first)
+
+
+@pytest.mark.parametrize("name", ["saved", "saved.pt", "saved.safetensors"])
+@pytest.mark.parametrize("averages", [True, False])
+def test_any_trainer_scores_what_the_saved_one_did(tmp_path, name, averages):
+    first = trained(callbacks=[td.EMA(0.9)] * averages)
+    second = trained(lr=0.5, callbacks=[td.EMA(0.9)] * (not averages))
+    second.load(first.save(tmp_path / name, optimizer=False))
+    assert second.evaluate(DATA) == first.evaluate(DATA)
+    assert not second.optimizer.state
+
+
+def test_a_pt_file_is_plain_torch_and_ties_stay_tied(tmp_path):
+    def tied():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model[1].weight = model[0].weight
+        return model
+
+    first, model = trained(net=tied()), tied()
+    path = first.save(tmp_path / "saved.pt")
+    assert runs.same(torch.load(path, weights_only=True)["model"], first.model.state_dict())
+    runs.trainer(net=model).load(path)
+    assert model[1].weight is model[0].weight
+    assert runs.same(model.state_dict(), first.model.state_dict())
+
+
+def test_another_loops_file_gives_optimizer_state_and_epoch(tmp_path):
+    model, x = toys.mlp().double(), DATA[0].double()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+
+    def update():
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), DATA[1]).backward()
+        optimizer.step()
+
+    update()
+    weights = {f"module.{key}": value for key, value in model.state_dict().items()}
+    torch.save(
+        {"model": weights, "optimizer": optimizer.state_dict(), "epoch": 7}, tmp_path / "a.pt"
+    )
+    update()
+    trainer = runs.trainer(net=toys.mlp().double())
+    trainer.load(tmp_path / "a.pt")
+    assert toys.fit(trainer, DATA).epochs.epoch.tolist() == [8]
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
+    with pytest.raises(td.RunError, match=r"not for this SGD: it lacks .*optimizer=False"):
+        runs.trainer(net=toys.mlp(), optimizer="sgd").load(tmp_path / "a.pt")
+
+
+def test_a_load_that_fails_leaves_the_trainer_as_it_was(tmp_path):
+    def refuse(state):
+        if state["mine"] != 1:
+            raise KeyError("mine")
+
+    own = toys.callback(state_dict=lambda: {"mine": 1}, load_state_dict=refuse)
+    trainer = trained(lr=0.5, callbacks=[own])
+    before = outcome(trainer)
+    trained(net=toys.mlp(5)).save(tmp_path / "wider")
+    trained(optimizer="sgd").save(tmp_path / "sgd")
+    trained(callbacks=[toys.callback(state_dict=lambda: {"mine": 2})]).save(tmp_path / "callback")
+    whole = trained().save(tmp_path / "cut.pt")
+    whole.write_bytes(whole.read_bytes()[:500])
+    for name in ("wider", "sgd", "callback", "cut.pt", "absent"):
+        with pytest.raises(td.RunError, match=name):
+            trainer.load(tmp_path / name)
+        assert outcome(trainer) == before
+        assert trainer.optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_the_columns_trained_on_are_saved(tmp_path):
+    frame, first, second = (
+        pd.DataFrame(DATA[0].numpy(), columns=list("abcd")),
+        *[runs.trainer() for _ in range(2)],
+    )
+    toys.fit(first, (frame, DATA[1]))
+    second.load(first.save(tmp_path / "saved"))
+    with pytest.raises(td.DataError, match="same order"):
+        second.predict(frame[list("dcba")])
+    with pytest.raises(td.DataError, match="same order"):
+        toys.fit(second, (frame[list("dcba")], DATA[1]))
