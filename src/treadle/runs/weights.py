@@ -99,7 +99,7 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
 
 def plain_key(key: str) -> str:
     """Give a key or a module's name as it would be without `torch.compile`'s wrappers."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+    return f".{key}.".replace("._orig_mod.", ".")[1:-1]
 
 
 def match_weights(

@@ -74,6 +74,7 @@ class Saver:
         self._seen = parts.status.step, parts.status.epoch, len(parts.history.rows)
         self._saved_at = self._recorded_at = time.monotonic()
         self._stall = 0.0
+        self._size = 0
         self._checked = False
 
     @property
@@ -168,7 +169,9 @@ class Saver:
         return score
 
     def _hold(self, moment: Moment) -> None:
-        if size([moment.state.get(name) for name in ("model", "optimizer")]) > HELD_BYTES:
+        if not self._size:
+            self._size = size([moment.state["model"], moment.state["optimizer"]])
+        if self._size > HELD_BYTES:
             self._write(moment)
             return
         state = copied(moment.state | {"served": moment.weights})
