@@ -148,6 +148,16 @@ def _first_that_applies(ours: Any, usual: Any, *arguments: Any, **options: Any) 
     return usual(*arguments, **options) if result is NotImplemented and usual else result
 
 
+def keep_eager(node: torch.fx.Node) -> None:
+    """Have Inductor call torch's own kernel for this operation."""
+    node.meta["should_fallback"] = True
+
+
+def suggest_layout(tensor: Tensor) -> torch.memory_format:
+    """Give the memory format that torch's operations take a tensor to have."""
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
 def mark_varying(tensor: Tensor, sizes: dict[int, int]) -> None:
     """Ask for code that takes any size in these dimensions, tuned for the sizes given."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(sizes))

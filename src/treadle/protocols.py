@@ -1,6 +1,6 @@
 """The three ways to extend treadle (task, transform, callback), and what each of them sees."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -195,6 +195,13 @@ class Transform(Callback):
     `load_state_dict` change in place. A non-finite step then leaves that state as it was.
     """
 
+    def prepare(self, batches: Iterable[Any]) -> None:
+        """Look at the training data, after `before_fit` and before any update of a fit.
+
+        `batches` can be read again and again, and has been through the transforms before this
+        one, with `training` false. It is not called when a fit is resumed.
+        """
+
     def on_batch(self, batch: Any, training: bool) -> Any:
         """Give the batch that the task will see."""
         return batch
@@ -202,6 +209,10 @@ class Transform(Callback):
     def on_output(self, output: Output, training: bool) -> Output:
         """Give the output that will be differentiated and scored."""
         return output
+
+    def on_prediction(self, prediction: Any) -> Any:
+        """Give what `predict` will return. Transforms undo their work here, the last one first."""
+        return prediction
 
     def on_gradients(self, gradients: dict[str, Tensor], norm: Tensor) -> dict[str, Tensor]:
         """Give the gradients to go on with, by parameter name. `norm` is their global norm.

@@ -10,16 +10,22 @@ import torch
 from torch import Tensor
 
 from treadle import internals
-from treadle.engine import dropout, rewrites
+from treadle.engine import dropout, indexing, rewrites
 from treadle.nested import leaves, map_leaves
 
 _CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
     torch.ops.aten.native_dropout.default: dropout.native_dropout
 }
+# A counter or a changing number needs a second compile, after which it is an input of the graph.
+MOST_MISSES = 3
 
 
 class CannotCompile(Exception):
     """A stage could not be compiled. None of it has run."""
+
+
+class KeepsChanging(CannotCompile):
+    """Each call would need a compile of its own, in any tier."""
 
 
 def _trace(stage: Callable[..., Any], *arguments: Any) -> Any:
@@ -38,6 +44,9 @@ class Program:
         self._function = internals.own_code(_trace)
         self._backend = _Backend(device.type == "cpu", whole=trace_gradients)
         self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
+        # A graph frees all its buffers at its end. glibc hands them back to the system, to be
+        # faulted in again at the next step, unless it has once seen a block this large.
+        torch.empty(30_000_000, dtype=torch.uint8, device="cpu")
         self.repeat: Callable[[list[Tensor]], Any] | None = None
 
     def __call__(self, stage: Callable[..., Any], *arguments: Any, repeatable: bool = False) -> Any:
@@ -49,13 +58,21 @@ class Program:
         backend = self._backend
         backend.started = False
         self.repeat = None
+        misses = backend.misses
         try:
             with internals.dynamo_settings(self._trace_gradients):
                 result = self._compiled(stage, *arguments)
         except Exception as error:
             if backend.started:
                 raise
+            if backend.misses > MOST_MISSES:
+                raise KeepsChanging(
+                    "the model depends on Python state that changes at every step, such as a list "
+                    "that a hook adds to"
+                ) from error
             raise CannotCompile(_first_line(error)) from error
+        if backend.misses == misses:
+            backend.misses = 0
         latest, backend.latest = backend.latest, None
         if repeatable and latest is not None:
             self.repeat = _repeater(*latest, leaves(arguments), result)
@@ -68,11 +85,15 @@ class _Backend:
     def __init__(self, on_cpu: bool, whole: bool) -> None:
         self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else {}
         self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
-        self._rewrite = rewrites.hoist_scalars if on_cpu else None
+        self._rewrite = _rewrite_for_cpu if on_cpu else None
         self.started = False
+        self.misses = 0  # Calls in a row that needed a compile.
         self.latest: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None
 
     def __call__(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        self.misses += 1
+        if self.misses > MOST_MISSES:
+            raise KeepsChanging
         pure = internals.traced_code_is_pure()
         compiled = internals.inductor(
             graph,
@@ -92,10 +113,15 @@ class _Backend:
         return run
 
 
+def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:
+    rewrites.hoist_invariants(graph)
+    indexing.check_indices(graph)
+
+
 @functools.cache
 def _cache_tag() -> str:
     """Name our rewrites in torch's cache, whose keys know nothing of them."""
-    source = inspect.getsource(rewrites) + inspect.getsource(dropout)
+    source = "".join(map(inspect.getsource, (dropout, indexing, rewrites)))
     return hashlib.sha256(source.encode()).hexdigest()
 
 

@@ -9,23 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from treadle import internals
+
 aten = torch.ops.aten
 Sizes = Sequence[int]
 
 # Up to this size in one dimension, the BLAS spends more on each call than on arithmetic.
 THIN = 4
+# Kernels of up to this many cells are written out in full.
 FEW_TAPS = 9
 
 
-def hoist_scalars(graph: fx.Graph) -> None:
-    """Work each scalar out once. Inlined, Adam's `beta ** step` runs for every weight."""
+def hoist_invariants(graph: fx.Graph) -> None:
+    """Work out once what Inductor would inline, and so repeat for every element that it meets.
+
+    That is each scalar, such as Adam's `beta ** step`, and the inverse deviation of each
+    normalisation.
+    """
     for node in list(graph.nodes):
-        if _rank(node) == 0 and torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+            continue
+        if _rank(node) == 0 or node.target is aten.rsqrt.default:
+            value = node.meta["val"]
             users = [user for user in node.users if _rank(user)]
-            if users:
+            if users and all(isinstance(size, int) for size in value.shape):
+                layout = (node, tuple(value.shape), value.stride())
                 with graph.inserting_after(node):
-                    stored = graph.call_function(aten.as_strided.default, (node, (), ()))
-                stored.meta["val"] = node.meta["val"]
+                    stored = graph.call_function(aten.as_strided.default, layout)
+                stored.meta["val"] = value
                 for user in users:
                     user.replace_input_with(node, stored)
 
@@ -46,6 +57,12 @@ def _stored(tensor: Tensor) -> Tensor:
     """Have a contiguous copy written to memory, as Inductor does for any strided view."""
     copy = tensor.clone(memory_format=torch.contiguous_format)
     return copy.as_strided(copy.shape, copy.stride())
+
+
+def _layout(*sources: Tensor) -> torch.memory_format:
+    """Give the layout of an image that torch works out from these."""
+    last = any(internals.suggest_layout(source) == torch.channels_last for source in sources)
+    return torch.channels_last if last else torch.contiguous_format
 
 
 def thin_bmm(left: Tensor, right: Tensor, *other: Any, **options: Any) -> Any:
@@ -108,7 +125,7 @@ def grey_convolution(
         return NotImplemented
     terms = [tap * row for tap, row in zip(taps, _stored(weight.flatten(1).T), strict=True)]
     total = sum(terms[1:], terms[0] if bias is None else terms[0] + bias)
-    return _stored(total).permute(0, 3, 1, 2).contiguous()
+    return _stored(total).permute(0, 3, 1, 2).contiguous(memory_format=_layout(image, weight))
 
 
 def grey_convolution_backward(
@@ -135,9 +152,58 @@ def grey_convolution_backward(
     return None, sums.T.reshape(weight.shape).contiguous() if wanted[1] else None, bias
 
 
+def _tiles(image: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> bool:
+    """Tell whether a pooling's few-celled windows cover the image exactly once."""
+    return (
+        image.ndim == 4
+        and list(stride or kernel) == list(kernel)
+        and kernel[0] * kernel[-1] <= FEW_TAPS
+        and not any(padding)
+        and set(dilation) == {1}
+        and _surely(image.shape[2] % kernel[0] == 0)
+        and _surely(image.shape[3] % kernel[-1] == 0)
+    )
+
+
+def _places(image: Tensor) -> Tensor:
+    """Number the pixels as max pooling's indices do, in a type that vectorises."""
+    height, width = image.shape[2:]
+    return torch.arange(height * width, dtype=torch.int32).view(1, height, width, 1)
+
+
+def _like(image: Tensor, channels_last: Tensor) -> Tensor:
+    """Give a result the layout that torch promises for `image`. That alone moves no data."""
+    return channels_last.permute(0, 3, 1, 2).contiguous(memory_format=_layout(image))
+
+
+def tiled_pool(
+    image: Tensor,
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    """Max-pool by comparing the cells of each window, all channels at once."""
+    if not _tiles(image, kernel, stride, padding, dilation):
+        return NotImplemented
+    high, wide = kernel[0], kernel[-1]
+    pixels, places = image.permute(0, 2, 3, 1), _places(image)
+    cells = [
+        (pixels[:, y::high, x::wide], places[:, y::high, x::wide])
+        for y in range(high)
+        for x in range(wide)
+    ]
+    best, where = cells[0]
+    for value, place in cells[1:]:
+        better = (value > best) | value.isnan()
+        best, where = torch.where(better, value, best), torch.where(better, place, where)
+    return _like(image, _stored(best)), _like(image, _stored(where.expand_as(best))).long()
+
+
 def tiled_pool_backward(
     gradient: Tensor,
-    inputs: Tensor,
+    image: Tensor,
     kernel: Sizes,
     stride: Sizes,
     padding: Sizes,
@@ -145,32 +211,24 @@ def tiled_pool_backward(
     ceil_mode: bool,
     indices: Tensor,
 ) -> Any:
-    """Differentiate max pooling whose windows tile the input with a comparison, not a scatter."""
-    if inputs.ndim != 4 or list(stride or kernel) != list(kernel):
+    """Differentiate `tiled_pool` with a comparison, in place of a scatter."""
+    if not _tiles(image, kernel, stride, padding, dilation):
         return NotImplemented
-    if any(padding) or set(dilation) != {1}:
-        return NotImplemented
-    high, wide = kernel[0], kernel[-1]
-    batch, channels, height, width = inputs.shape
-    rows, columns = gradient.shape[2:]
-    if not (_surely(rows * high == height) and _surely(columns * wide == width)):
-        return NotImplemented
+    batch, channels, rows, columns = gradient.shape
 
     def spread(pooled: Tensor) -> Tensor:
         stored = _stored(pooled.permute(0, 2, 3, 1))[:, :, None, :, None]
-        tiles = stored.expand(batch, rows, high, columns, wide, channels)
-        return tiles.reshape(batch, height, width, channels)
+        tiles = stored.expand(batch, rows, kernel[0], columns, kernel[-1], channels)
+        return tiles.reshape(batch, *image.shape[2:], channels)
 
-    place = torch.arange(height * width, dtype=torch.int32).view(height, width, 1)
-    result = torch.where(spread(indices.int()) == place, spread(gradient), 0).permute(0, 3, 1, 2)
-    last = _surely(inputs.stride(1) == 1)
-    return result.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+    return _like(image, torch.where(spread(indices.int()) == _places(image), spread(gradient), 0))
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.bmm.default: thin_bmm,
     aten.convolution.default: grey_convolution,
     aten.convolution_backward.default: grey_convolution_backward,
+    aten.max_pool2d_with_indices.default: tiled_pool,
     aten.max_pool2d_with_indices_backward.default: tiled_pool_backward,
 }
 

@@ -58,8 +58,9 @@ class Buffers:
         watched = _present(self._watched)
         if not watched:
             return []
-        # Times zero, so that large values cannot overflow in the sum.
-        return [(torch.cat([tensor.flatten() for tensor in watched]) * 0).sum()]
+        if torch.compiler.is_compiling():
+            return [tensor.abs().max() for tensor in watched]
+        return [torch.cat([tensor.flatten() for tensor in watched]).abs().max()]
 
     def restore(self, saved: Saved, unless: Tensor | None = None) -> None:
         """Put them back as they were saved, `unless` the step was healthy."""
@@ -88,4 +89,6 @@ def _can_change(tensor: Tensor | None) -> bool:
 
 
 def _is_finite_float(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.is_floating_point() and bool(tensor.isfinite().all())
+    if tensor is None or not tensor.is_floating_point() or not tensor.numel():
+        return False
+    return bool(tensor.isfinite().all())

@@ -108,10 +108,22 @@ class Step:
         try:
             if self.searches:
                 return self.search(window, saved)
-            return self.run(self.apply, self.measure_window(window), saved)
+            measured = self.measure_window(window)
+            if not measured.gradients:  # No target counts; not worth a program of its own.
+                return self.apply(measured, saved)
+            return self.run(self.apply, measured, saved)
         except BaseException:
             self.buffers.restore(saved)
             raise
+
+    def replay(self, window: list[Any]) -> None:
+        """Run the model eagerly on the window, to raise whatever it raises. Nothing changes."""
+        saved = self.buffers.save()
+        try:
+            for batch in window:
+                self.forward(batch, True)
+        finally:
+            self.buffers.restore(saved)
 
     def predict_loss(self, batch: Any) -> Output:
         """Run the transforms and the task."""
@@ -199,7 +211,7 @@ class Step:
         if scale is not None:
             gradients = {name: gradient / scale for name, gradient in gradients.items()}
         norm = global_norm(gradients.values() or [loss])
-        total = loss * 0 + norm
+        total = loss.abs() + norm
         present = norm
         for transform in self.gradient_transforms:
             gradients = transform.on_gradients(gradients, present)

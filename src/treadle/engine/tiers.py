@@ -7,16 +7,17 @@ from typing import Any, Literal
 import torch
 
 from treadle import internals
-from treadle.engine.program import CannotCompile, Program
+from treadle.engine.program import CannotCompile, KeepsChanging, Program
 from treadle.engine.shapes import ShapePolicy
 from treadle.engine.step import Report, Step
+from treadle.errors import TreadleError
 from treadle.nested import leaves
 from treadle.protocols import Stateful
 
 Tier = Literal["step", "model", "eager"]
 CompileSetting = bool | Literal["auto"]
 # Compiled stages, or the reason why one could not be. The trainer keeps them between fits.
-Programs = dict[tuple[Any, ...], Program | str]
+Programs = dict[tuple[Any, ...], Program | CannotCompile]
 
 TITLES = {
     "step": "whole step compiled",
@@ -52,6 +53,7 @@ class Tiers(Stateful):
         self._stages: tuple[str, ...] = ()
         self._repeat: Callable[[list[torch.Tensor]], Report] | None = None
         self._repeatable = False
+        self._fell = False
         step.runner = self._run
 
     def explain(self) -> str:
@@ -60,6 +62,16 @@ class Tiers(Stateful):
 
     def update(self, window: list[Any], disturbed: bool) -> Report:
         """Make one update. `disturbed`: the user's code has run since the last one."""
+        try:
+            return self._update(window, disturbed)
+        except RuntimeError as error:
+            if self.tier == "eager" or isinstance(error, TreadleError):
+                raise
+            failure = error
+        self._step.replay(window)  # A kernel's error says little, and the eager one says where.
+        raise failure
+
+    def _update(self, window: list[Any], disturbed: bool) -> Report:
         step = self._step
         if self._repeat is not None and not disturbed and step.traceable is not None:
             tensors = leaves(window[0])
@@ -72,6 +84,9 @@ class Tiers(Stateful):
             step.survey()
         unready = self._prepare()
         report: Report = self._run(step.update, window)
+        if self._fell:  # One line, even for a fall through two tiers.
+            self._fell = False
+            log.warning("treadle: %s", self.explain())
         if unready and report.numbers[0]:
             self._unused = self._refresh()
         return report
@@ -146,11 +161,22 @@ class Tiers(Stateful):
             try:
                 result = program(stage, *marked, repeatable=self._repeatable and name == "update")
             except CannotCompile as failure:
-                program = self._programs[key] = str(failure)
+                program = self._programs[key] = type(failure)(str(failure))  # No traceback.
             else:
                 self._repeat, program.repeat = program.repeat, None
                 return result
-        self._fall("eager" if self.tier == "model" else "model", f"cannot compile: {program}")
+        if self._unused and name in ("update", "apply"):
+            # It may be only that a parameter has its first gradient, and no state yet.
+            self._stages = ()
+            result = stage(*arguments)
+            if (unused := self._refresh()) != self._unused:
+                self._unused = unused
+                del self._programs[key]
+            else:
+                self._fall("model", f"cannot compile: {program}")
+            return result
+        hopeless = self.tier == "model" or isinstance(program, KeepsChanging)
+        self._fall("eager" if hopeless else "model", f"cannot compile: {program}")
         return stage(*arguments)
 
     def _key(self, stage: str) -> tuple[Any, ...]:
@@ -165,7 +191,7 @@ class Tiers(Stateful):
     def _fall(self, tier: Tier, reason: str) -> None:
         self.tier, self._reason = tier, reason
         self._set_stages()
-        log.warning("treadle: %s", self.explain())
+        self._fell = True
 
     def state_dict(self) -> dict[str, Any]:
         return {
