@@ -199,7 +199,8 @@ class Transform(Callback):
         """Look at the training data, after `before_fit` and before any update of a fit.
 
         `batches` can be read again and again, and has been through the transforms before this
-        one, with `training` false. It is not called when a fit is resumed.
+        one, with `training` false. It is not called when a fit is resumed, so `state_dict` and
+        `load_state_dict` must work before it has run.
         """
 
     def on_batch(self, batch: Any, training: bool) -> Any:

@@ -60,6 +60,7 @@ class FitSettings:
 class Position:
     """How far a fit has come. With it, the loop can be entered again between any two updates."""
 
+    unprepared: bool = False  # The start-up pass is yet to be made.
     in_epoch: bool = False
     batches: int = 0  # Taken in this epoch.
     ending: bool = False  # `end_epoch` was called.

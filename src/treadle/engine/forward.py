@@ -35,7 +35,7 @@ class Forward:
 
     def __call__(self, batch: Any, training: bool) -> Output:
         """Give the task's output, with a scalar loss of at least float32 and a weight."""
-        batch = self.transform(batch, training)
+        batch = transformed(batch, self.batch_transforms, training)
         with self.precision.autocast():
             output = _as_output(self.task(self.model, batch, **self.model_kwargs), batch)
         for transform in self.output_transforms:
@@ -44,15 +44,20 @@ class Forward:
 
     def transform(self, batch: Any, training: bool) -> Any:
         """Give the batch as the task will see it."""
-        for transform in self.batch_transforms:
-            batch = _returned(transform.on_batch(batch, training), transform, "batch")
-        return batch
+        return transformed(batch, self.batch_transforms, training)
 
     def check(self, batch: Any) -> None:
         """Let the task raise for values in `batch` that it cannot take."""
         # A batch transform may be there to mend just those values.
         if not self.batch_transforms and hasattr(self.task, "check"):
             self.task.check(batch)
+
+
+def transformed(batch: Any, transforms: Sequence[Transform], training: bool) -> Any:
+    """Pass a batch through each transform's `on_batch`."""
+    for transform in transforms:
+        batch = _returned(transform.on_batch(batch, training), transform, "batch")
+    return batch
 
 
 def _returned(value: Any, transform: Transform, name: str) -> Any:

@@ -16,6 +16,7 @@ from treadle.engine.fit import FitSettings, Position, make_plan
 from treadle.engine.forward import read_logs
 from treadle.engine.keeping import Keeper
 from treadle.engine.parts import Parts
+from treadle.engine.preparation import prepare
 from treadle.engine.rehearsal import rehearse
 from treadle.engine.signals import Abandoned, Signals
 from treadle.engine.step import Report, Step
@@ -49,7 +50,7 @@ class Loop(Stateful):
         self.valid_metrics = parts.metric_set(parts.metrics if self.valid else ())
         self.plan = make_plan(settings, parts, self.source, self.train_metrics, self.valid_metrics)
         settings.check_valid(self.plan)
-        self.position = Position()
+        self.position = Position(unprepared=True)
         self.tally = Tally()
         self.skipping = False
         self.reloaded = False  # Weights were loaded, as by a callback that keeps the best.
@@ -69,6 +70,10 @@ class Loop(Stateful):
             try:
                 self._begin()
                 going = self.keeper.start(self)
+                if going and self.position.unprepared:
+                    prepare(self.parts, self.settings)
+                    self.position.unprepared = False
+                    self.step.survey()
                 while going:
                     position = self.position
                     spent = position.ending or position.batches == self.source.batches

@@ -32,6 +32,8 @@ def restore(parts: Parts, loop: Loop | None, state: dict[str, Any]) -> None:
     for name, part in _holders(parts, loop).items():
         if name in state:
             part.load_state_dict(state[name])
+    if "model" in state and "task" not in state:  # Bare weights are taken to be trained ones.
+        parts.status.initialised = True
     if loop is not None:
         loop.reloaded |= "model" in state
         loop.disturb()

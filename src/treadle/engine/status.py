@@ -25,6 +25,7 @@ class Status(Stateful):
     lr: float = math.nan
     metrics: dict[str, float] = field(default_factory=dict)
     columns: tuple[tuple[str, ...], ...] = ()  # Those of the DataFrames last trained on.
+    initialised: bool = False  # The weights are past the point for a task's `prepare`.
     stage: Stage | None = None
     batch: Any = None
     output: Any = None
@@ -39,8 +40,9 @@ class Status(Stateful):
         )  # fmt: skip
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAVED}
+        return {name: getattr(self, name) for name in _SAVED} | {"initialised": self.initialised}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, name, state[name])
+        self.initialised = state.get("initialised", True)

@@ -1,0 +1,69 @@
+"""The pass over the training data that transforms and a task may make before a fit's updates."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from treadle.engine.events import overriding
+from treadle.engine.fit import FitSettings
+from treadle.engine.forward import transformed
+from treadle.engine.parts import Parts
+from treadle.errors import DataError
+from treadle.protocols import Transform
+from treadle.randomness import derive_seed, seeded
+
+
+def prepare(parts: Parts, settings: FitSettings) -> None:
+    """Show the training data to each transform that asks, and in a first fit to the task."""
+    transforms = parts.events.transforms
+    readers: list[tuple[Any, tuple[Any, ...], Sequence[Transform]]] = [
+        (transform, (), transforms[:index])
+        for index, transform in enumerate(transforms)
+        if overriding([transform], "prepare")
+    ]
+    if not parts.status.initialised and getattr(parts.task, "prepare", None) is not None:
+        readers.append((parts.task, (parts.model,), transforms))
+    for number, (reader, arguments, earlier) in enumerate(readers):
+        with (
+            torch.no_grad(),
+            seeded(derive_seed(parts.seed, "prepare", number), parts.device),
+            closing(_Batches(parts, settings, earlier, type(reader).__name__)) as batches,
+        ):
+            reader.prepare(*arguments, batches)
+    parts.status.initialised = True
+
+
+class _Batches:
+    """The training batches, read through sources of their own so that the fit's is untouched."""
+
+    def __init__(
+        self, parts: Parts, settings: FitSettings, transforms: Sequence[Transform], reader: str
+    ) -> None:
+        self._parts, self._settings, self._reader = parts, settings, reader
+        self._transforms = overriding(transforms, "on_batch")
+        self._passes = ExitStack()  # A reader may leave one unfinished.
+
+    def __iter__(self) -> Iterator[Any]:
+        parts, settings, data = self._parts, self._settings, self._settings.train
+        if isinstance(data, Iterator):
+            raise DataError(
+                f"{self._reader}.prepare reads the training data before the fit, but `train` is a "
+                f"{type(data).__name__}, which can be read only once. Pass something re-iterable: "
+                "a list, a DataLoader, or an object with __iter__."
+            )
+        # A loader begins afresh by itself, but a stream that keeps its position would not.
+        if hasattr(data, "load_state_dict") and not isinstance(data, DataLoader):
+            self._passes.callback(data.load_state_dict, copy.deepcopy(data.state_dict()))
+        source = parts.open(data, "train", settings.batch_size, settings.shuffle)
+        batches: Iterator[Any] = self._passes.enter_context(closing(source.once()))
+        if source.batches is None and settings.steps is not None:  # It may have no end.
+            batches = islice(batches, max(settings.steps, 1) * parts.accumulate)
+        return (transformed(batch, self._transforms, False) for batch in batches)
+
+    def close(self) -> None:
+        self._passes.close()

@@ -1,0 +1,122 @@
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import treadle as td
+
+X = torch.arange(40.0).reshape(20, 2) / 40
+DATA = X, X[:, :1]
+
+
+def make(**arguments):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Dropout(0.3), nn.Linear(2, 1))
+    return td.Trainer(model, None if "task" in arguments else F.mse_loss, seed=0, **arguments)
+
+
+class Reader(td.Transform):
+    def __init__(self):
+        self.sums = []
+
+    def prepare(self, batches):
+        torch.rand(3)
+        next(iter(batches))
+        self.sums.append(sum(x.sum().item() for x, _ in batches))
+
+
+class Double(td.Transform):
+    def on_batch(self, batch, training):
+        return batch if training else (2 * batch[0], batch[1])
+
+
+class Initialising:
+    calls = 0
+
+    def prepare(self, model, batches):
+        self.calls += 1
+        model[1].bias.copy_(torch.cat([y for _, y in batches]).mean())
+
+    def __call__(self, model, batch):
+        return F.mse_loss(model(batch[0]), batch[1])
+
+
+class Positioned:
+    at = 0
+
+    def __iter__(self):
+        for _ in range(5):
+            self.at += 1
+            yield X * self.at, DATA[1]
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def loader(generator=None):
+    return DataLoader(TensorDataset(*DATA), 4, shuffle=True, generator=generator)
+
+
+@pytest.mark.parametrize(
+    "data", [lambda: DATA, loader, lambda: loader(torch.Generator().manual_seed(1)), Positioned]
+)
+def test_reading_leaves_the_fit_as_it_was(data):
+    plain, read = make(), make(callbacks=[Reader()])
+    for trainer in (plain, read):
+        trainer.fit(data(), epochs=2, progress=False)
+    assert plain.history.steps.equals(read.history.steps)
+
+
+def test_batches_have_been_through_the_earlier_transforms_only():
+    before, after = Reader(), Reader()
+    make(callbacks=[before, Double(), after]).fit(DATA, batch_size=6, progress=False)
+    assert before.sums + after.sums == pytest.approx([X.sum(), 2 * X.sum()])
+
+
+def test_a_generator_cannot_be_read_twice():
+    with pytest.raises(td.DataError, match=r"Reader\.prepare reads .* only once"):
+        make(callbacks=[Reader()]).fit(iter([DATA]), progress=False)
+
+
+def test_an_endless_stream_is_read_as_far_as_the_fit_goes():
+    class Endless:
+        def __iter__(self):
+            return itertools.repeat(DATA)
+
+    make(callbacks=[reader := Reader()]).fit(Endless(), steps=3, progress=False)
+    assert reader.sums == pytest.approx([3 * X.sum()])
+
+
+def test_a_resume_prepares_nothing(tmp_path):
+    for epochs, calls in ((1, 1), (2, 0)):
+        task, reader = Initialising(), Reader()
+        trainer = make(task=task, callbacks=[reader], run=td.Run(tmp_path, resume=True))
+        trainer.fit(DATA, epochs=epochs, progress=False)
+        assert task.calls == len(reader.sums) == calls
+
+
+def test_a_task_prepares_once_and_again_after_a_reset():
+    trainer = make(task=(task := Initialising()), callbacks=[reader := Reader()])
+    trainer.fit(DATA, steps=0, progress=False)
+    assert trainer.model[1].bias.item() == pytest.approx(DATA[1].mean())
+    trainer.fit(DATA, progress=False)
+    assert (task.calls, len(reader.sums)) == (1, 2)
+    trainer.reset()
+    trainer.fit(DATA, progress=False)
+    assert task.calls == 2
+
+
+@pytest.mark.parametrize("name", ["saved", "saved.safetensors"])
+def test_loaded_weights_are_not_initialised(tmp_path, name):
+    trained = make(task=Initialising())
+    trained.fit(DATA, progress=False)
+    trainer = make(task=(task := Initialising()))
+    trainer.load(trained.save(tmp_path / name))
+    trainer.fit(DATA, progress=False)
+    assert task.calls == 0
