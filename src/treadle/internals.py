@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 _programs = itertools.count()
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 # Each of these makes Dynamo follow, or refuse, something that it would otherwise miss or change.
 _DYNAMO_SETTINGS = {
@@ -47,6 +48,19 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
     )
+
+
+def step_without_profiling(optimizer: torch.optim.Optimizer) -> None:
+    """Call `optimizer.step`, passing over its wrapper for hooks and the profiler when that is idle.
+
+    The wrapper takes a twentieth of a small model's update.
+    """
+    step: Any = optimizer.step
+    idle = not has_step_hooks(optimizer) and not torch.autograd._profiler_enabled()
+    if idle and "step" not in vars(optimizer) and getattr(step, "__code__", None) is _STEP_WRAPPER:
+        step.__wrapped__(optimizer)
+    else:
+        step()
 
 
 def is_norm_layer(module: nn.Module) -> bool:

@@ -20,7 +20,7 @@ def global_norm(tensors: Iterable[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(list(norms(dense))))
 
 
-def only_if(condition: Tensor, change: Callable[[], None], changed: Callable[[], Any]) -> None:
+def only_if(condition: Any, change: Callable[[], None], changed: Callable[[], Any]) -> None:
     """Make a `change` in place, but only if `condition` holds.
 
     A graph cannot branch, so there the change is always made, and each of the tensors that
@@ -28,7 +28,7 @@ def only_if(condition: Tensor, change: Callable[[], None], changed: Callable[[],
     no copies.
     """
     if not torch.compiler.is_compiling():
-        if condition:  # Waits for the device.
+        if condition:
             change()
         return
     saved = [(tensor, tensor.clone()) for tensor in changed()]
@@ -62,7 +62,7 @@ class Buffers:
             return [tensor.abs().max() for tensor in watched]
         return [torch.cat([tensor.flatten() for tensor in watched]).abs().max()]
 
-    def restore(self, saved: Saved, unless: Tensor | None = None) -> None:
+    def restore(self, saved: Saved, unless: Any = None) -> None:
         """Put them back as they were saved, `unless` the step was healthy."""
         if unless is not None and torch.compiler.is_compiling():
             for tensor, (_, old) in zip(_present(self._slots), saved, strict=True):

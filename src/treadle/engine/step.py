@@ -1,6 +1,7 @@
 """One update, written once: the eager tier calls it, and the compiled tiers trace it."""
 
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from treadle.engine.forward import Forward, read_logs
 from treadle.engine.rollback import Buffers, Saved, global_norm, only_if
 from treadle.engine.tally import Tally
 from treadle.errors import ModelError
+from treadle.internals import step_without_profiling
 from treadle.nested import leaves, map_leaves
 from treadle.optim import needs_closure
 from treadle.optim.functional import RULES, TraceableOptimizer
@@ -28,7 +30,7 @@ class Report(NamedTuple):
         outputs: Those of its batches, if they are wanted.
     """
 
-    numbers: Tensor
+    numbers: "Tensor | array[float]"
     summed: bool
     logs: dict[str, Any]
     outputs: list[Output]
@@ -138,10 +140,10 @@ class Step:
         gradients = self.differentiate(output.loss if scale is None else output.loss * scale)
 
         loss, weight = output.loss.detach(), output.weight
-        if isinstance(weight, Tensor):
-            weight = weight.detach().to(loss.dtype).reshape(())
-        else:
+        if not isinstance(weight, Tensor):
             weight = torch.full_like(loss, weight)
+        elif weight.ndim or weight.requires_grad:
+            weight = weight.detach().reshape(())
         logs = map_leaves(Tensor.detach, output.logs) if output.logs else {}
         kept = []
         if self.keep_outputs:
@@ -198,7 +200,7 @@ class Step:
                     gradient, share, out=torch.empty_like(self.parameters[name])
                 )
 
-    def judge(self, measured: Measurement) -> tuple[Gradients, Tensor, Report]:
+    def judge(self, measured: Measurement) -> tuple[Gradients, Tensor | bool, Report]:
         """Unscale and transform the gradients, and tell whether they may be applied."""
         gradients, loss, weight = measured.gradients, measured.loss, measured.weight
         if not gradients and weight != 0:
@@ -211,16 +213,18 @@ class Step:
         if scale is not None:
             gradients = {name: gradient / scale for name, gradient in gradients.items()}
         norm = global_norm(gradients.values() or [loss])
-        total = loss.abs() + norm
-        present = norm
+        checked, present = self.buffers.magnitudes(), norm
         for transform in self.gradient_transforms:
             gradients = transform.on_gradients(gradients, present)
             present = global_norm(gradients.values() or [loss])
-            total = total + present
-        for magnitude in self.buffers.magnitudes():
-            total = total + magnitude
-        healthy = (total < math.inf) & (weight > 0)
-        numbers = torch.stack([healthy, loss, weight, norm])
+            checked.append(present)
+        values: list[Any] = [loss, weight, norm, *checked]
+        tracing = torch.compiler.is_compiling()
+        if not tracing:  # Waits for the device. Python's arithmetic is far cheaper than torch's.
+            values = [value.item() for value in values]
+        healthy = (sum(values[2:], abs(values[0])) < math.inf) & (values[1] > 0)
+        found = [healthy, *values[:3]]
+        numbers = torch.stack(found) if tracing else array("d", found)
         return gradients, healthy, Report(numbers, measured.summed, measured.logs, measured.outputs)
 
     @torch.no_grad()
@@ -248,7 +252,7 @@ class Step:
         """Let the optimizer itself make the update."""
         self.set_gradients(gradients)
         try:
-            self.optimizer.step()
+            step_without_profiling(self.optimizer)
         finally:
             self.set_gradients({})
 
