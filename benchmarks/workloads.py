@@ -57,10 +57,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "mlp": Workload(mlp, F.cross_entropy, partial(classes, (32,), 2, 64_000)),
-    "cnn": Workload(cnn, F.cross_entropy, partial(classes, (1, 28, 28), 10, 3_200)),
-    "transformer": Workload(partial(PatchTransformer, 0.3), F.mse_loss, partial(series, 1_280)),
+    "mlp": Workload(mlp, F.cross_entropy, partial(classes, (32,), 2, 32_000)),
+    "cnn": Workload(cnn, F.cross_entropy, partial(classes, (1, 28, 28), 10, 1_920)),
+    "transformer": Workload(partial(PatchTransformer, 0.3), F.mse_loss, partial(series, 640)),
     "transformer-no-dropout": Workload(
-        partial(PatchTransformer, 0.0), F.mse_loss, partial(series, 1_280)
+        partial(PatchTransformer, 0.0), F.mse_loss, partial(series, 640)
     ),
 }
