@@ -15,7 +15,8 @@ from treadle.nested import map_leaves
 
 def place(tensor: Tensor, settings: Settings, copy: bool = False) -> Tensor:
     """Move a tensor to the device. A floating one also takes the model's type."""
-    dtype = settings.dtype if tensor.is_floating_point() else tensor.dtype
+    kept = settings.keep_float64 and tensor.dtype == torch.float64 and settings.device.type != "mps"
+    dtype = settings.dtype if tensor.is_floating_point() and not kept else tensor.dtype
     return tensor.to(settings.device, dtype, copy=copy)
 
 

@@ -36,6 +36,7 @@ def open_source(
     seed: int = 0,
     device: torch.device,
     dtype: torch.dtype,
+    keep_float64: bool = False,
 ) -> Source:
     """Check `data`, and give the source of its batches.
 
@@ -49,6 +50,7 @@ def open_source(
         seed: Decides the order, and every random draw made while loading.
         device: Where batches go.
         dtype: The type that floating values take.
+        keep_float64: Whether float64 values stay so, for a transform that narrows them itself.
 
     >>> data = np.zeros((5, 3)), [0, 1, 0, 1, 1]
     >>> cpu = torch.device("cpu")
@@ -56,7 +58,8 @@ def open_source(
     >>> [target for _, target in source.epoch(0)]
     [tensor([0, 1, 0]), tensor([1, 1])]
     """
-    settings = Settings(name, _check_size(batch_size), shuffle, training, seed, device, dtype)
+    size = _check_size(batch_size)
+    settings = Settings(name, size, shuffle, training, seed, device, dtype, keep_float64)
     if is_in_memory(data):
         return MemorySource(data, settings)
     _check_form(data, name)

@@ -27,6 +27,7 @@ class Settings:
     seed: int
     device: torch.device
     dtype: torch.dtype
+    keep_float64: bool = False
 
 
 class Source(Stateful, ABC):
