@@ -5,7 +5,7 @@ from treadle.callbacks.limits import StopAtTarget, TimeLimit
 from treadle.callbacks.non_finite import SkipNonFinite
 from treadle.callbacks.progress import Progress
 from treadle.callbacks.snapshots import Snapshots
-from treadle.data import Batches, split
+from treadle.data import Batches, Windows, split
 from treadle.errors import (
     DataError,
     ModelError,
@@ -35,24 +35,26 @@ from treadle.protocols import Callback, Output, Plan, State, Task, TrainerView, 
 from treadle.runs.export import export
 from treadle.runs.run import Run
 from treadle.runs.weights import load_weights
+from treadle.tasks.masked import MaskedReconstruction
 from treadle.tasks.supervised import Supervised
 from treadle.trainer import Trainer
+from treadle.transfer.weights import TransferReport, transfer_weights
 from treadle.transforms.averaging import EMA, SMA
 from treadle.transforms.batch_norm import recompute_batch_norm
 from treadle.transforms.clipping import ClipNorm, ClipValue
 from treadle.transforms.lookahead import Lookahead
+from treadle.transforms.series import Patches, RevIN
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "EMA",
-    "SMA",
     "Batches",
     "Callback",
     "ClipNorm",
     "ClipValue",
     "Cosine",
     "DataError",
+    "EMA",
     "EarlyStopping",
     "Exponential",
     "FunctionSchedule",
@@ -60,16 +62,20 @@ __all__ = [
     "KeepBest",
     "Linear",
     "Lookahead",
+    "MaskedReconstruction",
     "ModelError",
     "NonFiniteError",
     "OneCycle",
     "Optimizer",
     "Output",
+    "Patches",
     "Plan",
     "Progress",
     "ReduceOnPlateau",
+    "RevIN",
     "Run",
     "RunError",
+    "SMA",
     "Scalar",
     "Schedule",
     "SettingError",
@@ -84,13 +90,16 @@ __all__ = [
     "TorchSchedule",
     "Trainer",
     "TrainerView",
+    "TransferReport",
     "Transform",
     "TreadleError",
     "TreadleWarning",
     "WarmupStableDecay",
+    "Windows",
     "export",
     "from_sklearn",
     "load_weights",
     "recompute_batch_norm",
     "split",
+    "transfer_weights",
 ]

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,11 +58,13 @@ class Reader:
     Attributes:
         name: How the user would write it, such as `train[0]`.
         take: Gives the rows at an index as a new contiguous tensor.
+        basis: A smaller array that this one repeats, as windows repeat their series.
     """
 
     name: str
     shape: tuple[int, ...]
     take: Callable[[Tensor], Tensor]
+    basis: "Reader | None" = None
 
     @property
     def width(self) -> int:
@@ -125,6 +127,8 @@ def widen(tensor: Tensor) -> Tensor:
 
 def open_reader(value: Any, name: str) -> Reader:
     """Check that `value` is an array of numbers with rows, and give its reader."""
+    if isinstance(value, Reader):
+        return replace(value, name=name)
     if isinstance(value, RowView):
         whole, rows = open_reader(value.array, name), torch.from_numpy(value.rows)
         rows = torch.where(rows < 0, rows + whole.shape[0], rows)

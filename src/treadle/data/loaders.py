@@ -15,6 +15,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from treadle.data.datasets import describe_content
 from treadle.data.source import Settings
 from treadle.data.streams import Opened, StreamSource
 from treadle.errors import TreadleWarning
@@ -47,9 +48,10 @@ class LoaderSource(StreamSource):
 
     def fingerprint(self) -> dict[str, Any]:
         description = {"batch size": self._data.batch_size, "shuffle": self.shuffled}
+        content = describe_content(self._data.dataset, self._settings)
         if self._over_stream:  # The workers take turns, so their number decides the order.
             description["workers"] = self._data.num_workers
-        return super().fingerprint() | description
+        return super().fingerprint() | description | content
 
     def _count_batches(self) -> int | None:
         if self._over_stream:

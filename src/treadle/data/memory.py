@@ -1,6 +1,5 @@
 """Batches of arrays, tensors and DataFrames, gathered by index."""
 
-import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import islice, repeat, starmap
 from typing import Any
@@ -11,8 +10,10 @@ from torch.utils.data import Subset, TensorDataset
 
 from treadle.data.arrays import Reader, RowView, open_reader, pandas_types
 from treadle.data.convert import place
+from treadle.data.digests import describe_array, tensor_bytes
 from treadle.data.source import Order, Settings, Source
 from treadle.data.tables import check_row_labels
+from treadle.data.windows import Windows
 from treadle.errors import DataError
 from treadle.nested import leaves, map_leaves
 
@@ -20,23 +21,24 @@ from treadle.nested import leaves, map_leaves
 GATHER_VALUES = 2**16
 CHUNK_VALUES = 2**21
 LIGHT_WIDTH = 64
-HASHED_VALUES = 2**23
 
 
 class MemorySource(Source):
-    """Arrays with a row for each sample, alone or in tuples and dicts."""
+    """Arrays with a row for each sample, alone or in tuples and dicts; or `Windows`."""
 
     in_memory = True
 
     def __init__(self, data: Any, settings: Settings) -> None:
+        frames = [table for table in leaves(data, pandas_types()) if table.ndim == 2]
+        self.columns = tuple(tuple(map(str, frame.columns.tolist())) for frame in frames)
+        if isinstance(data, Windows):
+            data, self.columns = data.readers(), data.columns
         self._settings = settings
         self._structure = map_arrays(open_reader, data, settings.name)
         self._readers: list[Reader] = leaves(self._structure, Reader)
         self._order = Order(count_rows(data, settings.name), settings)
         self.samples, self.batches = self._order.rows, self._order.batches
         self.shuffled = settings.shuffle
-        frames = [table for table in leaves(data, pandas_types()) if table.ndim == 2]
-        self.columns = tuple(tuple(map(str, frame.columns.tolist())) for frame in frames)
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         order, rows = self._order, self._order.of_epoch(epoch)
@@ -85,23 +87,8 @@ class MemorySource(Source):
         if self.columns:
             description["columns"] = [list(names) for names in self.columns]
         for reader in self._readers:
-            content = hashlib.sha256()
-            count = min(self._order.rows, _rows_within(HASHED_VALUES, [reader]))
-            spread = torch.arange(count, device="cpu") * (self._order.rows - 1) // max(count - 1, 1)
-            for index in spread.split(_rows_within(CHUNK_VALUES, [reader])):
-                values = reader.take(index)
-                content.update(tensor_bytes(values))
-            description[f"shape of {reader.name}"] = list(reader.shape)
-            description[f"type of {reader.name}"] = str(values.dtype).removeprefix("torch.")
-            description[f"content of {reader.name}"] = content.hexdigest()[:16]
+            description |= describe_array(reader)
         return description
-
-
-def tensor_bytes(tensor: Tensor) -> bytes:
-    """Give the values of a tensor of any type and layout, to be hashed."""
-    dense = tensor.detach().cpu().to_dense()
-    flat = dense.clone(memory_format=torch.contiguous_format).view(-1)
-    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
 
 
 def map_arrays(function: Callable[[Any, str], Any], data: Any, name: str) -> Any:

@@ -22,6 +22,7 @@ from treadle.data.loaders import open_loader
 from treadle.data.memory import MemorySource, tensors_of
 from treadle.data.source import Settings, Source
 from treadle.data.streams import OneShotSource
+from treadle.data.windows import Windows
 from treadle.errors import DataError, SettingError
 from treadle.nested import leaves
 
@@ -60,7 +61,7 @@ def open_source(
     """
     size = _check_size(batch_size)
     settings = Settings(name, size, shuffle, training, seed, device, dtype, keep_float64)
-    if is_in_memory(data):
+    if is_in_memory(data) or isinstance(data, Windows):
         return MemorySource(data, settings)
     _check_form(data, name)
     if is_batched(data):

@@ -16,6 +16,7 @@ from treadle.data.arrays import RowView, pandas_types, sparse_types
 from treadle.data.datasets import Batches, is_map_style
 from treadle.data.memory import count_rows, map_arrays, tensors_of
 from treadle.data.opening import is_in_memory
+from treadle.data.windows import Windows
 from treadle.errors import DataError, SettingError
 from treadle.randomness import RandomStream, derive_seed
 
@@ -41,6 +42,11 @@ def split(
     >>> x_train.shape, sorted(y_valid.tolist())
     ((8, 3), [0, 1])
     """
+    if isinstance(data, Windows):
+        raise DataError(
+            "Windows overlap, so a random split would train on the validation targets. Split them "
+            "by time: windows.split(0.8)."
+        )
     if isinstance(data, Batches):
         if data.batch_sampler is not None:
             raise DataError(

@@ -1,23 +1,18 @@
 """Batches that user code makes: run under a seed of their own, and replayed to resume."""
 
-import hashlib
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sized
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from treadle.data.arrays import from_numpy
 from treadle.data.convert import convert_batch
-from treadle.data.memory import tensor_bytes
+from treadle.data.digests import digest
 from treadle.data.source import Settings, Source
-from treadle.data.tables import NUMERIC_KINDS
 from treadle.errors import DataError, TreadleWarning
-from treadle.nested import leaves
 from treadle.randomness import RandomStream, derive_seed
 
 # An iterator of batches, and how many of them come before the one that was asked for.
@@ -167,15 +162,7 @@ class StreamSource(Source):
         return upcoming
 
     def _latest_digest(self) -> str | None:
-        if self._latest is None:
-            return self._digest
-        digest = hashlib.sha256()
-        for leaf in leaves(self._latest, (Tensor, np.ndarray)):
-            if isinstance(leaf, Tensor):
-                digest.update(tensor_bytes(leaf))
-            elif leaf.dtype.kind in NUMERIC_KINDS:
-                digest.update(tensor_bytes(from_numpy(leaf)))
-        return digest.hexdigest()[:16]
+        return self._digest if self._latest is None else digest(self._latest)
 
     def _generator_states(self) -> list[Tensor]:
         return [generator.get_state() for generator in self._generators]

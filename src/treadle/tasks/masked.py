@@ -1,0 +1,93 @@
+"""Self-supervised pretraining: fill in the hidden patches of a series."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.data.sizes import check_count
+from treadle.errors import DataError, ModelError, SettingError
+from treadle.protocols import Output
+from treadle.tasks.losses import LossFunction, understand
+
+
+class MaskedReconstruction:
+    """Hide random patches of a series from the model, and score its output on those alone.
+
+    The model takes `(batch, time, channels)`, or `(batch, time)`, and returns the same shape.
+    Each channel of each sample has its own mask. Patches are counted back from the latest value,
+    as `td.Patches` cuts them. Of a tuple, the first item is the series and the rest is ignored.
+
+    Args:
+        patch_length: Values in a patch.
+        ratio: The share of patches to hide. At least one is hidden, and at least one shown.
+        loss: Compares the hidden values, `(batch, hidden patches, patch_length, channels)`.
+        fill: What hidden values are replaced by. By default the mean of the channel's visible
+            values, which gives nothing away and which `td.RevIN` turns into zero.
+
+    >>> task = MaskedReconstruction(2, ratio=0.5, fill=0.0)
+    >>> output = task(torch.nn.Identity(), torch.full((1, 8), 3.0))
+    >>> output.loss, output.weight
+    (tensor(9.), 4)
+    """
+
+    def __init__(
+        self,
+        patch_length: int,
+        ratio: float = 0.4,
+        *,
+        loss: LossFunction = F.mse_loss,
+        fill: float | None = None,
+    ) -> None:
+        if not isinstance(ratio, float) or not 0 < ratio < 1:
+            raise SettingError(f"ratio={ratio!r} must be a fraction between 0 and 1.")
+        self.patch_length = check_count("patch_length", patch_length)
+        self.ratio = ratio
+        self.loss = loss
+        self.fill = fill
+        self._loss = understand(loss)
+
+    def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
+        series = batch[0] if isinstance(batch, tuple) else batch
+        self._check(series)
+        count = series.shape[1] // self.patch_length
+        spare = series.shape[1] - count * self.patch_length
+        patches = series[:, spare:].unflatten(1, (count, self.patch_length))
+        # The same number is hidden everywhere, so that every shape is fixed.
+        hidden_count = min(max(round(self.ratio * count), 1), count - 1)
+        noise = torch.rand(patches[:, :, :1].shape, device=series.device)
+        places = noise.argsort(1)[:, :hidden_count]
+        hidden = torch.zeros_like(noise, dtype=torch.bool).scatter(1, places, True)
+        hidden = hidden.expand_as(patches).flatten(1, 2)
+        if spare:
+            hidden = torch.cat([torch.zeros_like(hidden[:, :spare]), hidden], 1)
+
+        fill: Any = self.fill
+        if fill is None:
+            visible = series.shape[1] - hidden_count * self.patch_length
+            fill = torch.where(hidden, 0, series).sum(1, keepdim=True) / visible
+        result = model(torch.where(hidden, fill, series), **model_kwargs)
+        if not isinstance(result, Tensor) or result.shape != series.shape:
+            found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise ModelError(
+                f"The model must give back a series of shape {tuple(series.shape)}, but gave "
+                f"{found}. Give it a head that maps each patch to its values."
+            )
+
+        places = places.expand(-1, -1, *patches.shape[2:])
+        precise = torch.promote_types(result.dtype, torch.float32)
+        prediction = result[:, spare:].reshape(patches.shape).gather(1, places).to(precise)
+        loss, weight, target = self._loss(prediction, patches.gather(1, places))
+        summed = self._loss.option("reduction") == "sum"
+        return Output(loss, weight, "sum" if summed else "mean", prediction, target)
+
+    def _check(self, series: Any) -> None:
+        if not isinstance(series, Tensor) or not series.is_floating_point():
+            found = series.dtype if isinstance(series, Tensor) else type(series).__name__
+            raise DataError(f"MaskedReconstruction needs a tensor of floats, but found {found}.")
+        if series.ndim < 2 or series.shape[1] < 2 * self.patch_length:
+            raise DataError(
+                f"The batch has shape {tuple(series.shape)}, so axis 1 holds fewer than two patches "
+                f"of {self.patch_length}. Pass (batch, time, channels), or use shorter patches."
+            )
