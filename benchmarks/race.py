@@ -14,7 +14,6 @@ import time
 import warnings
 from contextlib import ExitStack
 
-import torch
 
 from benchmarks.workloads import BATCH_SIZE
 

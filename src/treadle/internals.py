@@ -38,6 +38,18 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Tell whether anything is to run before or after this module's `forward`."""
+    shared = nn.modules.module
+    everywhere = shared._global_forward_hooks, shared._global_forward_pre_hooks
+    return any((module._forward_hooks, module._forward_pre_hooks, *everywhere))
+
+
+def version(tensor: Tensor) -> int:
+    """Give a number that grows whenever the tensor is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Tell whether anything is to run before or after `optimizer.step`."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks

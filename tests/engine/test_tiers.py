@@ -256,7 +256,9 @@ def test_parameters_that_join_late_or_never_are_followed():
 def test_varying_lengths_share_one_program(compiles):
     class Pooled(nn.Linear):
         def forward(self, x):
-            return super().forward(x).tanh().mean(1)
+            features = super().forward(x).tanh()
+            peaks = features.gather(1, x[..., :3].argmax(1, keepdim=True))[:, 0]
+            return features.mean(1) + peaks + features[torch.arange(len(x)), x[..., 0].argmin(1)]
 
     batches = [rows(4, (length, 4)) for length in (3, 5, 8, 2, 13, 4)] + [rows(3, (6, 4))]
     assert_compiled_means_the_same(Pooled(4, 3).double(), WHOLE, batches, optimizer="sgd")

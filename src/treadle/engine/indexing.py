@@ -5,6 +5,7 @@ negative index round even where torch refuses one, as for an embedding. So each 
 checked beforehand, on the calling thread.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -23,20 +24,22 @@ _BY_LIST = (aten.index, aten.index_put)
 def check_indices(graph: fx.Graph) -> None:
     """Put a check between each index that depends on data and the operations that use it."""
     from_data: set[fx.Node] = set()
-    checked: dict[fx.Node, fx.Node] = {}
+    checked: dict[tuple[fx.Node, str], fx.Node] = {}
     for node in list(graph.nodes):
         if node.op == "placeholder" or from_data.intersection(node.all_input_nodes):
             from_data.add(node)
-        for index, size, signed in _indices(node):
-            if index in from_data and isinstance(size, int):
-                if index not in checked:
+        for index, dim, signed in _indices(node):
+            if index in from_data:
+                indexed: Any = node.args[0]
+                key = (index, str(indexed.meta["val"].shape[dim]))
+                if key not in checked:
                     with graph.inserting_before(node):
-                        checked[index] = _checked(graph, index, size, signed)
-                node.replace_input_with(index, checked[index])
+                        checked[key] = _checked(graph, index, indexed, dim, signed)
+                node.replace_input_with(index, checked[key])
 
 
-def _indices(node: fx.Node) -> list[tuple[fx.Node, Any, bool]]:
-    """List a node's index tensors, each with the size it indexes and whether it may be negative."""
+def _indices(node: fx.Node) -> list[tuple[fx.Node, int, bool]]:
+    """List a node's index tensors, each with its dimension and whether it may be negative."""
     operation = getattr(node.target, "overloadpacket", None)
     arguments: Any = node.args
     if operation is aten.embedding:
@@ -47,29 +50,31 @@ def _indices(node: fx.Node) -> list[tuple[fx.Node, Any, bool]]:
         found = [(index, dim, True) for dim, index in enumerate(arguments[1]) if index is not None]
     else:
         return []
-    shape = arguments[0].meta["val"].shape
-    if not shape or any(
-        index.meta["val"].dtype in (torch.bool, torch.uint8) for index, *_ in found
-    ):
-        return []
-    return [(index, shape[dim], signed) for index, dim, signed in found]
+    masks = any(index.meta["val"].dtype in (torch.bool, torch.uint8) for index, *_ in found)
+    return [] if masks or not arguments[0].meta["val"].ndim else found
 
 
-def _checked(graph: fx.Graph, index: fx.Node, size: int, signed: bool) -> fx.Node:
+def _checked(graph: fx.Graph, index: fx.Node, indexed: fx.Node, dim: int, signed: bool) -> fx.Node:
+    example = index.meta["val"]
+
     def call(operation: Any, *arguments: Any, **options: Any) -> fx.Node:
         node = graph.call_function(operation, arguments, options)
-        with index.meta["val"].fake_mode:
+        with example.fake_mode:
             values = fx.map_arg(arguments, lambda argument: argument.meta["val"])
             node.meta["val"] = operation(*values, **options)
         return node
 
-    low, high = call(aten.lt.Scalar, index, -size * signed), call(aten.ge.Scalar, index, size)
-    wrong = call(aten.sum.default, call(aten.logical_or.default, low, high))
-    # Torch's own lookup in a table of one zero raises unless nothing is wrong. Adding its result
-    # makes every use of the index wait for it.
-    table = call(
-        aten.full.default, [1], 0, dtype=index.meta["val"].dtype, device=torch.device("cpu")
-    )
-    zero = call(aten.index.Tensor, table, [wrong])
+    size = indexed.meta["val"].shape[dim]
+    if isinstance(size, int):
+        least: Any = -size
+    else:
+        size = call(aten.sym_size.int, indexed, dim)
+        least = call(operator.neg, size)
+    below = call(aten.lt.Scalar, index, least if signed else 0)
+    outside = call(aten.logical_or.default, below, call(aten.ge.Scalar, index, size))
+    # torch's own lookup in a table of one zero raises unless no index is outside. Adding its
+    # result makes every use of the index wait for it.
+    table = call(aten.full.default, [1], 0, dtype=example.dtype, device=example.device)
+    zero = call(aten.index.Tensor, table, [call(aten.sum.default, outside)])
     internals.keep_eager(zero)
     return call(aten.add.Tensor, index, zero)
