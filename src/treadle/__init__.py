@@ -6,6 +6,7 @@ from treadle.callbacks.non_finite import SkipNonFinite
 from treadle.callbacks.progress import Progress
 from treadle.callbacks.snapshots import Snapshots
 from treadle.data import Batches, Windows, split
+from treadle.engine.histograms import Histogram, PooledHistogram
 from treadle.errors import (
     DataError,
     ModelError,
@@ -35,19 +36,24 @@ from treadle.protocols import Callback, Output, Plan, State, Task, TrainerView, 
 from treadle.runs.export import export
 from treadle.runs.run import Run
 from treadle.runs.weights import load_weights
+from treadle.tasks.likelihood import Likelihood
 from treadle.tasks.masked import MaskedReconstruction
+from treadle.tasks.phases import Phase, Phases
 from treadle.tasks.supervised import Supervised
 from treadle.trainer import Trainer
 from treadle.transfer.weights import TransferReport, transfer_weights
+from treadle.transforms.augmentation import Augment, Mixup
 from treadle.transforms.averaging import EMA, SMA
 from treadle.transforms.batch_norm import recompute_batch_norm
 from treadle.transforms.clipping import ClipNorm, ClipValue
 from treadle.transforms.lookahead import Lookahead
+from treadle.transforms.scaling import Standardize
 from treadle.transforms.series import Patches, RevIN
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Augment",
     "Batches",
     "Callback",
     "ClipNorm",
@@ -58,18 +64,24 @@ __all__ = [
     "EarlyStopping",
     "Exponential",
     "FunctionSchedule",
+    "Histogram",
     "History",
     "KeepBest",
+    "Likelihood",
     "Linear",
     "Lookahead",
     "MaskedReconstruction",
+    "Mixup",
     "ModelError",
     "NonFiniteError",
     "OneCycle",
     "Optimizer",
     "Output",
     "Patches",
+    "Phase",
+    "Phases",
     "Plan",
+    "PooledHistogram",
     "Progress",
     "ReduceOnPlateau",
     "RevIN",
@@ -81,6 +93,7 @@ __all__ = [
     "SettingError",
     "SkipNonFinite",
     "Snapshots",
+    "Standardize",
     "State",
     "StepDecay",
     "StopAtTarget",

@@ -16,11 +16,13 @@ class Modes(Stateful):
     Attributes:
         chosen: Names of the modules that the user set to eval inside a training parent. They are
             remembered, since a fit leaves every module in eval mode.
+        frozen: The modules that `freeze` froze, by name, and whether each stays in eval mode.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.chosen: list[str] = []
+        self.frozen: dict[str, bool] = {}
 
     def train(self) -> None:
         """Set the modes for a fit."""
@@ -35,22 +37,34 @@ class Modes(Stateful):
             for name in self.chosen
             if (module := modules.get(name)) is not None
             and not module.training
-            and (_is_single_layer(module) or _is_frozen(module))
+            and (_is_single_layer(module) or is_frozen(module))
         ]
+        self.apply()
+
+    def apply(self) -> None:
+        """Set the modes that follow from what is now frozen, and from the user's earlier choice."""
+        modules = dict(self._model.named_modules())
+        self.frozen = {n: mode for n, mode in self.frozen.items() if _stays_frozen(n, modules)}
         self._model.train()
         for name, module in modules.items():
-            if name in self.chosen or (is_norm_layer(module) and _is_frozen(module)):
+            if name in self.chosen:
+                in_eval = _is_single_layer(module) or is_frozen(module)
+            else:
+                in_eval = self.frozen.get(name, is_norm_layer(module) and is_frozen(module))
+            if in_eval:
                 module.eval()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "chosen": self.chosen,
+            "frozen_modules": dict(self.frozen),
             "eval": [name for name, module in self._model.named_modules() if not module.training],
             "frozen": [name for name, p in self._model.named_parameters() if not p.requires_grad],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.chosen = list(state["chosen"])
+        self.frozen = dict(state.get("frozen_modules", {}))
         in_eval, frozen = set(state["eval"]), set(state["frozen"])
         for name, module in self._model.named_modules():
             module.training = name not in in_eval
@@ -75,10 +89,22 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
                 module.train(training)
 
 
+def _stays_frozen(name: str, modules: dict[str, nn.Module]) -> bool:
+    """A module with no parameters, such as a dropout, thaws once all those around it have."""
+    if name not in modules:
+        return False
+    if list(modules[name].parameters()):
+        return is_frozen(modules[name])
+    while name and not list(modules[name].parameters()):
+        name = name.rpartition(".")[0]
+    return not all(parameter.requires_grad for parameter in modules[name].parameters())
+
+
 def _is_single_layer(module: nn.Module) -> bool:
     return next(module.children(), None) is None or isinstance(module, nn.MultiheadAttention)
 
 
-def _is_frozen(module: nn.Module) -> bool:
+def is_frozen(module: nn.Module) -> bool:
+    """Tell whether a module has parameters, none of which trains."""
     trainable = [parameter.requires_grad for parameter in module.parameters()]
     return bool(trainable) and not any(trainable)

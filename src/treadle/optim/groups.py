@@ -57,11 +57,7 @@ def layer_scales(
     >>> list(layer_scales(model, 0.5).values())
     [0.5, 0.5, 1.0, 1.0]
     """
-    if layers is None:
-        found = _find_layers(model)
-    else:
-        lists: list[Any] = [one if isinstance(one, (list, tuple)) else [one] for one in layers]
-        found = [[p for pattern in layer for p in select(model, pattern)] for layer in lists]
+    found = find_layers(model, layers)
     scales: dict[Tensor, float] = {}
     for depth, layer in enumerate(found):
         for parameter in layer:  # A tied parameter belongs to the first layer that uses it.
@@ -81,7 +77,13 @@ def norms_and_biases(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
-def _find_layers(model: nn.Module) -> list[list[nn.Parameter]]:
+def find_layers(model: nn.Module, named: Layers | None = None) -> list[list[nn.Parameter]]:
+    """List each layer's parameters, from input to output: as `named`, or as the model has them."""
+    if isinstance(named, str):
+        raise SettingError(f"layers={named!r} must be a list, with a pattern for each layer.")
+    if named is not None:
+        lists: list[Any] = [one if isinstance(one, (list, tuple)) else [one] for one in named]
+        return [[p for pattern in layer for p in select(model, pattern)] for layer in lists]
     layers: list[list[nn.Parameter]] = []
     after_embedding = False
     for module, parameters in _split(model):

@@ -43,15 +43,17 @@ class LoadReport:
     unexpected: list[str]
     mismatched: dict[str, tuple[tuple[int, ...] | None, tuple[int, ...]]]
 
-    def __str__(self) -> str:
+    def _problems(self) -> dict[str, list[str]]:
         shapes = [
             f"{key} is {found} but the model's is {wanted}"
             for key, (found, wanted) in self.mismatched.items()
         ]
-        groups = {"missing": self.missing, "unexpected": self.unexpected, "mismatched": shapes}
+        return {"missing": self.missing, "unexpected": self.unexpected, "mismatched": shapes}
+
+    def __str__(self) -> str:
         problems = [
             f"{len(keys)} {label} ({', '.join(keys[:5])}{', ...' if keys[5:] else ''})"
-            for label, keys in groups.items()
+            for label, keys in self._problems().items()
             if keys
         ]
         return "; ".join([f"{len(self.loaded)} loaded", *problems])
@@ -106,7 +108,7 @@ def match_weights(
     model: nn.Module, source: Source, *, strict: bool = True, origin: str | None = None
 ) -> tuple[dict[str, Any], LoadReport]:
     """Give what `load_weights` would load, under the model's keys. `origin` names the source."""
-    weights, read_from = _read(source)
+    weights, read_from = read_weights(source)
     origin = origin or read_from
     own = model.state_dict(keep_vars=True)
     matched, unexpected = _match_keys(weights, own)
@@ -121,8 +123,8 @@ def match_weights(
     missing = [key for key in own if key not in values and key not in mismatched]
     report = LoadReport(
         loaded=[key for key in own if key in values],
-        missing=[key for key in missing if not _is_counter(key)],
-        unexpected=[key for key in unexpected if not _is_counter(key)],
+        missing=[key for key in missing if not is_counter(key)],
+        unexpected=[key for key in unexpected if not is_counter(key)],
         mismatched=mismatched,
     )
     if not values:
@@ -181,7 +183,8 @@ def _numpy_numbers() -> list[Any]:
     return [rebuild, (rebuild, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]
 
 
-def _read(source: Source) -> tuple[dict[str, Any], str]:
+def read_weights(source: Source) -> tuple[dict[str, Any], str]:
+    """Give the weights in `source`, and its name for messages."""
     if isinstance(source, Mapping):
         return _unpack(source, "the mapping").weights, "the mapping"
     if not isinstance(source, Checkpoint):
@@ -279,5 +282,6 @@ def _shape(value: Any) -> tuple[int, ...] | None:
     return tuple(value.shape) if shaped else None
 
 
-def _is_counter(key: str) -> bool:
+def is_counter(key: str) -> bool:
+    """Tell whether a key is that of a count, which says nothing of what a model has learnt."""
     return key.rpartition(".")[2] in COUNTERS

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from treadle.errors import RunError
+from treadle.optim.splitting import ORIGIN
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.stored import StoredRun
 from treadle.tasks.supervised import Supervised
@@ -32,7 +33,9 @@ def stored_arguments(
         given = {**given, "loss": _loss(settings["loss"])}
     if "optimizer" not in given:
         name = settings["optimizer"]["class"]
-        if not hasattr(torch.optim, name) or len(settings["optimizer"]["groups"]) > 1:
+        groups = enumerate(settings["optimizer"]["groups"])
+        origins = {group.get(ORIGIN, [index])[0] for index, group in groups}
+        if not hasattr(torch.optim, name) or len(origins) > 1:
             raise _needs("optimizer", f"{name} with its groups")
         arguments["optimizer"] = name
     if "metrics" not in given:

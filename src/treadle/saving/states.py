@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from treadle.engine.evaluation import evaluation_weights, substituted
 from treadle.engine.parts import Parts
 from treadle.nested import leaves
+from treadle.optim.splitting import rejoined
 from treadle.randomness import CPU
 from treadle.runs.weights import plain_key
 
@@ -67,12 +68,10 @@ def served_weights(parts: Parts) -> State:
 
 def at_rest(state: State) -> State:
     """Turn a state from within a fit into one for use between fits, with no schedule applied."""
-    if "fit" not in state:
-        return state
     resting = {name: part for name, part in state.items() if name != "fit"}
     if "optimizer" in state:
         groups = list(state["optimizer"]["param_groups"])
-        for index, options in enumerate(state["fit"]["resting_options"]):
+        for index, options in enumerate(state.get("fit", {}).get("resting_options", ())):
             groups[index] = groups[index] | options
-        resting["optimizer"] = state["optimizer"] | {"param_groups": groups}
+        resting["optimizer"] = state["optimizer"] | {"param_groups": rejoined(groups)}
     return resting

@@ -1,0 +1,62 @@
+"""Give parameters rates of their own for a while, by cutting their groups into pieces."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import groupby
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from treadle.optim.rates import Group, base_rate, set_base_rate
+
+# In a piece: the index and the `lr_scale` of the group that it was cut from.
+ORIGIN = "cut_from"
+LISTS = ("params", "param_names")
+
+
+@contextmanager
+def scaled_rates(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> Iterator[None]:
+    """Multiply each parameter's `lr_scale` by its entry in `scales`, inside the block.
+
+    The parameters keep their order, so the optimizer's state fits with the pieces or without.
+
+    >>> import torch
+    >>> first, second = torch.zeros(1), torch.zeros(1)
+    >>> optimizer = torch.optim.SGD([first, second], lr=1.0)
+    >>> with scaled_rates(optimizer, {first: 0.5}):
+    ...     [group["lr"] for group in optimizer.param_groups]
+    [0.5, 1.0]
+    """
+    rate, pieces = base_rate(optimizer), []
+    set_base_rate(optimizer, rate)  # Now each group has an `lr_scale`.
+    for index, group in enumerate(optimizer.param_groups):
+        start, own = 0, group["lr_scale"]
+        for scale, run in groupby([scales.get(p, 1.0) for p in group["params"]] or [1.0]):
+            end = start + len(list(run))
+            lists = {key: group[key][start:end] for key in LISTS if key in group}
+            pieces.append(group | lists | {"lr_scale": own * scale, ORIGIN: [index, own]})
+            start = end
+    optimizer.param_groups = pieces
+    set_base_rate(optimizer, rate)
+    try:
+        yield
+    finally:
+        optimizer.param_groups = rejoined(optimizer.param_groups)
+        set_base_rate(optimizer, rate)
+
+
+def rejoined(groups: list[Group]) -> list[Group]:
+    """Give an optimizer's groups, or those in its state dict, as they were before any cutting."""
+    whole = []
+    for origin, run in groupby(groups, lambda group: group.get(ORIGIN)):
+        pieces = list(run)
+        if origin is None:
+            whole += pieces
+            continue
+        group = dict(max(pieces, key=lambda piece: piece["lr_scale"]))
+        _, scale = group.pop(ORIGIN)
+        if group["lr_scale"]:
+            group["lr"] *= scale / group["lr_scale"]
+        lists = {key: [x for piece in pieces for x in piece[key]] for key in LISTS if key in group}
+        whole.append(group | lists | {"lr_scale": scale})
+    return whole

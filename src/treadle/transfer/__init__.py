@@ -1,0 +1,1 @@
+"""Start from trained weights: freeze, probe, fine-tune, and reuse frozen features."""

@@ -1,0 +1,71 @@
+"""Find a model's head, and the parts that patterns name."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from treadle.errors import SettingError
+
+Patterns = str | Sequence[str]
+
+HEAD = "head"
+# The first of these that a model has is its head: `fc` may also be a hidden layer before one.
+USUAL_HEADS = (HEAD, "heads", "classifier", "lm_head", "qa_outputs", "score", "cls", "fc")
+
+
+def usual_head(model: nn.Module) -> list[str]:
+    """Name the modules that make up the head, if it has one of the usual names.
+
+    >>> usual_head(nn.Sequential(nn.ModuleDict({"body": nn.Linear(1, 1), "fc": nn.Linear(1, 1)})))
+    ['0.fc']
+    """
+    children = {name: child for name, child in model.named_children() if list(child.parameters())}
+    for name in USUAL_HEADS:
+        if name in children:  # DistilBERT's head begins with a `pre_classifier`.
+            return [each for each in (f"pre_{name}", name) if each in children]
+    if len(children) != 1:  # Only a wrapper is opened: an `fc` deep in a block is no head.
+        return []
+    [(name, child)] = children.items()
+    return [f"{name}.{inner}" for inner in usual_head(child)]
+
+
+def resolve(model: nn.Module, patterns: Patterns, others: Iterable[str] = ()) -> list[str]:
+    """List the patterns, with the model's head in place of `"head"`.
+
+    Each must name something in the model, or one of `others`.
+    """
+    listed = list(patterns) if isinstance(patterns, list | tuple) else [patterns]
+    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    names += [*(name for name, _ in model.named_parameters(remove_duplicate=False)), *others]
+    resolved = []
+    for pattern in listed:
+        if not isinstance(pattern, str):
+            raise SettingError(
+                f"A part of the model is given by a name or a pattern, such as 'encoder' or "
+                f"'blocks.[0-3]', but got {pattern!r:.60}."
+            )
+        for each in (pattern == HEAD and usual_head(model)) or [pattern]:
+            if not any(matches(name, [each]) for name in names):
+                raise _no_such_part(model, each, names)
+            resolved.append(each)
+    return resolved
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Tell whether a pattern names this module or tensor, or a module that it lies beneath.
+
+    >>> matches("head.weight", ["head"]), matches("multihead_attention.weight", ["head"])
+    (True, False)
+    """
+    return any(fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in patterns)
+
+
+def _no_such_part(model: nn.Module, pattern: str, names: list[str]) -> SettingError:
+    problem = f"Nothing in the model is named {pattern!r}."
+    if pattern == HEAD:
+        problem = f"The model has no head under a usual name ({', '.join(USUAL_HEADS)})."
+    if any(matches(name, [f"*.{pattern}"]) for name in names):
+        problem += f" For that name at any depth, write '*.{pattern}'."
+    children = [name for name, _ in model.named_children()]
+    return SettingError(f"{problem} Its children are {children}: name the one that you mean.")

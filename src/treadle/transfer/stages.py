@@ -1,0 +1,83 @@
+"""Fine-tuning as a series of fits, each with more of the model thawed.
+
+A run resumes any series of fits, so nothing here has state of its own.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from treadle.engine.parts import Parts
+from treadle.errors import SettingError
+from treadle.optim import base_rate, checks, needs_closure
+from treadle.optim.groups import Layers, find_layers
+from treadle.optim.splitting import scaled_rates
+from treadle.transfer.freezing import freeze, thaw, unfreeze
+from treadle.transfer.names import HEAD, Patterns, matches, resolve, usual_head
+
+
+def fine_tune(
+    parts: Parts,
+    cycle: Callable[..., object],
+    arguments: dict[str, Any],
+    *,
+    freeze_epochs: int,
+    head: Patterns,
+    gradual: int,
+    layer_decay: float | None,
+    layers: Layers | None,
+) -> None:
+    """Run the stages. `cycle` is one cycle on the data, and takes `arguments`."""
+    model, modes = parts.model, parts.modes
+    # What only a later stage needs is checked now, before an earlier one has spent its time.
+    freeze_epochs = checks.count("freeze_epochs", freeze_epochs)
+    gradual = checks.count("gradual", int(gradual) if isinstance(gradual, bool) else gradual)
+    given = {name: arguments.pop(name, None) for name in ("epochs", "steps")}
+    length = {name: checks.count(name, value) for name, value in given.items() if value is not None}
+    if len(length) > 1:
+        raise SettingError(f"Both epochs and steps are given: {length}. Pass one.")
+    rate = arguments.pop("lr", None)
+    rate = base_rate(parts.optimizer) if rate is None else checks.number("lr", rate)
+    needs_head = freeze_epochs or gradual or head != HEAD
+    heads = resolve(model, head) if needs_head else usual_head(model)
+    stack = _from_the_top(model, heads, layers)
+    scales = {}
+    if layer_decay is not None:
+        decay = checks.positive("layer_decay", layer_decay, high=1.0)
+        if needs_closure(parts.optimizer):
+            name = type(parts.optimizer).__name__
+            raise SettingError(f"{name} has one rate for all parameters. Leave layer_decay out.")
+        scales = {p: decay**depth for depth, layer in enumerate(stack) for p in layer}
+
+    if freeze_epochs or gradual:
+        freeze(model, modes, (), heads, eval_mode=True)
+    if freeze_epochs:
+        cycle(epochs=freeze_epochs, lr=rate, **arguments)
+    with scaled_rates(parts.optimizer, scales) if scales else nullcontext():
+        for layer in stack[1:-1] if gradual else ():
+            thaw(layer)
+            cycle(epochs=gradual, lr=rate / 2, **arguments)
+        unfreeze(model, modes, ())
+        if 0 not in length.values():
+            if arguments.get("reuse_features") is True:  # That was for the frozen stages.
+                del arguments["reuse_features"]
+            cycle(**length, lr=rate / 2, **arguments)
+
+
+def _from_the_top(model: nn.Module, heads: list[str], layers: Layers | None) -> list[list[Tensor]]:
+    """List the parameters of the head, and then those of each layer down to the input."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    body = {parameter for name, parameter in named if not matches(name, heads)}
+    stack: list[list[Tensor]] = [[p for p in model.parameters() if p not in body]]
+    found = []
+    for layer in find_layers(model, layers):  # A tied parameter goes with its first use.
+        found.append([parameter for parameter in layer if parameter in body])
+        body.difference_update(layer)
+    # Whatever `layers` leaves out lies beneath them all.
+    stack += [
+        *reversed(found),
+        [parameter for parameter in model.parameters() if parameter in body],
+    ]
+    return [layer for layer in stack if layer]
