@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from treadle.history import History
 
 Direction = Literal["min", "max"]
-Stage = Literal["train", "valid", "evaluate", "predict"]
+Stage = Literal["train", "valid", "evaluate", "test", "predict"]
 
 
 class Stateful:
@@ -39,7 +39,9 @@ class Output:
         reduction: `"sum"` if `loss` is a sum, which is then never divided.
         prediction: What metrics and callbacks receive, with `target`.
         target: The truth to compare `prediction` with.
-        logs: Scalars for the history.
+        logs: Scalars, histograms (a `td.Histogram`, or a tensor of several elements), and dicts
+            of them, whose names are joined with `/`.
+        losses: The loss of each sample, for `evaluate(per_sample=True)`.
     """
 
     loss: Tensor
@@ -48,13 +50,20 @@ class Output:
     prediction: Any = None
     target: Any = None
     logs: dict[str, Any] = field(default_factory=dict)
+    losses: Tensor | None = None
 
 
 class Task(Protocol):
     """What is optimised. It runs inside the step, and never calls `backward`.
 
-    Any `model_kwargs` of the call reach it as keyword arguments. An object may also have
-    `predict(model, batch)`, and `state_dict` with `load_state_dict`.
+    Any `model_kwargs` of the call reach it as keyword arguments. A keyword-only parameter `step`
+    gets the number of updates done, as a tensor. An object may also have any of these:
+
+    - `prepare(model, batches)`: a pass over the training data, before a trainer's first update.
+    - `validate(model, batch)` and `test(model, batch)`: what evaluation runs in place of the task.
+    - `start_evaluation(model)`, and `finish_evaluation(model, results)`, which gives more metrics.
+    - `metric_directions` and `log_directions`: `"min"` or `"max"` for names that can be monitored.
+    - `predict(model, batch)`, `check(batch)`, and `state_dict` with `load_state_dict`.
     """
 
     def __call__(self, model: Any, batch: Any, /) -> Tensor | Output: ...
@@ -142,11 +151,13 @@ class Callback(Stateful):
         order: Callbacks run from the lowest order to the highest, then as listed.
         every: `before_step` and `after_step` come only for every Nth update.
         needs_output: Whether `trainer.state.output` must be filled in during training.
+        log_every: `on_log` gets the task's logs every Nth update, besides at each history row.
     """
 
     order: int = 0
     every: int = 1
     needs_output: bool = False
+    log_every: int | None = None
 
     def before_fit(self, trainer: TrainerView) -> None:
         """`trainer.plan` is ready and nothing has been trained. A resume loads states next."""
@@ -164,7 +175,7 @@ class Callback(Stateful):
         """An update was not finite, and was dropped. Unless `skip_step` is called, fit raises."""
 
     def on_log(self, trainer: TrainerView, name: str, value: Any) -> None:
-        """Someone called `trainer.log`."""
+        """A row, a test or a task's logs brought a value, or someone called `trainer.log`."""
 
     def on_tick(self, trainer: TrainerView) -> None:
         """Between updates, at most ten times a second: for whatever goes by the clock."""
@@ -193,7 +204,18 @@ class Transform(Callback):
 
     Keep state in tensors that `before_fit` makes, `state_dict` lists, and the hooks and
     `load_state_dict` change in place. A non-finite step then leaves that state as it was.
+
+    Attributes:
+        essential: Whether the model's results are wrong without it, as without a scaling. Its
+            state then goes wherever the weights do.
+        takes_float64: Whether float64 data must reach it unrounded. It then narrows the batch.
     """
+
+    essential: bool = False
+    takes_float64: bool = False
+
+    def attach(self, model: nn.Module, task: Task) -> None:
+        """Learn what it serves, before the first batch of each fit, evaluation and prediction."""
 
     def prepare(self, batches: Iterable[Any]) -> None:
         """Look at the training data, after `before_fit` and before any update of a fit.

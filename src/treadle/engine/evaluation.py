@@ -11,24 +11,30 @@ from torch import Tensor, nn
 
 from treadle.data import Source, batch_length
 from treadle.engine.failures import explain_error, holds_non_finite
-from treadle.engine.forward import Forward, read_logs
+from treadle.engine.forward import Forward
 from treadle.engine.joining import join_batches
+from treadle.engine.logs import read_logs, scalars, send
 from treadle.engine.modes import in_eval_mode
 from treadle.engine.parts import Parts
 from treadle.engine.tally import Tally
 from treadle.errors import DataError, ModelError, TreadleWarning
 from treadle.metrics import MetricSet
+from treadle.metrics.pieces import widen
 from treadle.nested import map_leaves
-from treadle.protocols import Output, Stage
+from treadle.protocols import Output, Stage, Task
 from treadle.randomness import derive_seed, seeded
 
 
 def evaluate(
     parts: Parts, forward: Forward, source: Source, metrics: MetricSet, stage: Stage
-) -> dict[str, float]:
-    """Give the loss, the metrics and the task's logs over all of `source`."""
-    status = parts.status
+) -> dict[str, Any]:
+    """Give the loss, the metrics and the task's logs over all of `source`.
+
+    With `forward.per_sample`, `"losses"` is an array with the loss of each sample.
+    """
+    status, task = parts.status, forward.task
     tally = Tally()
+    losses = []
     metrics.reset()
 
     def score(batch: Any) -> Output:
@@ -41,18 +47,55 @@ def evaluate(
                 _warn_of_missing_values(batch, stage)
         tally.add(loss, weight, output.reduction == "sum", read_logs(output.logs))
         feed(metrics, output)
+        if forward.per_sample:
+            losses.append(_sample_losses(output, batch_length(batch)))
         return output
 
     with _in_stage(parts, stage):
         parts.events.emit("before_evaluate")
         # The same draws every time, so that scores differ only because the weights do.
-        _each_batch(parts, forward, source, score, derive_seed(parts.seed, "evaluate"))
-        results = {**tally.logs, **metrics.compute()}
-        results = {"loss": tally.loss} | {k: v for k, v in results.items() if k != "loss"}
-        prefix = "valid_" if stage == "valid" else ""
+        with outside_training(parts, derive_seed(parts.seed, "evaluate")):
+            if hasattr(task, "start_evaluation"):
+                task.start_evaluation(parts.model)
+            _each_batch(parts, forward, source, score)
+            found = {**tally.everything, **metrics.compute()}
+            found = {"loss": tally.loss} | {k: v for k, v in found.items() if k != "loss"}
+            if hasattr(task, "finish_evaluation"):
+                found |= read_logs(task.finish_evaluation(parts.model, scalars(found)) or {})
+        results: dict[str, Any] = scalars(found)
+        prefix = "" if stage == "evaluate" else f"{stage}_"
         status.metrics = status.metrics | {prefix + name: v for name, v in results.items()}
+        if stage == "valid":
+            _check_declared(task, results, tally.weight)
+        if prefix:
+            send(parts.events, prefix, found)
         parts.events.emit("after_evaluate")
-    return results
+    return results | {"losses": widen(torch.cat(losses)).numpy()} if losses else results
+
+
+def _sample_losses(output: Output, samples: int) -> Tensor:
+    if output.losses is None and samples != 1:
+        raise ModelError(
+            "per_sample=True, but the loss is not one of torch's, and the task gave no loss for "
+            "each sample. Pass batch_size=1, or return td.Output(loss, losses=...) from a task."
+        )
+    losses = output.loss if output.losses is None else output.losses
+    if losses.numel() != samples:
+        raise ModelError(
+            f"The task's losses have shape {tuple(losses.shape)}, but the batch has {samples} "
+            "samples. Give one number for each."
+        )
+    return _to_host(losses).reshape(samples)
+
+
+def _check_declared(task: Task, results: dict[str, float], weight: float) -> None:
+    """A monitor would wait for ever on a metric that never comes."""
+    missing = [name for name in getattr(task, "metric_directions", ()) if name not in results]
+    if missing and weight:
+        raise ModelError(
+            f"The task declares the metrics {missing}, but validation gave {list(results)}. "
+            "Return them from finish_evaluation."
+        )
 
 
 def predict(
@@ -77,8 +120,8 @@ def predict(
             rows.append(0)
         return prediction
 
-    with _in_stage(parts, "predict"):
-        _each_batch(parts, forward, source, collect, seed)
+    with _in_stage(parts, "predict"), outside_training(parts, seed):
+        _each_batch(parts, forward, source, collect)
     return join_batches(predictions, rows), join_batches(targets, rows)
 
 
@@ -141,10 +184,10 @@ def _in_stage(parts: Parts, stage: Stage) -> Iterator[None]:
 
 
 def _each_batch(
-    parts: Parts, forward: Forward, source: Source, handle: Callable[[Any], Any], seed: int
+    parts: Parts, forward: Forward, source: Source, handle: Callable[[Any], Any]
 ) -> None:
     status = parts.status
-    with outside_training(parts, seed), closing(source.once()) as batches:
+    with closing(source.once()) as batches:
         for index, batch in enumerate(batches):
             status.batch = batch
             try:

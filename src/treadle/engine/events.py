@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from treadle.errors import SettingError
+from treadle.optim import checks
 from treadle.protocols import Callback, TrainerView, Transform
 
 EVENTS = (
@@ -41,6 +42,8 @@ def checked_callbacks(callbacks: Callback | Iterable[Callback]) -> list[Callback
                 f"{type(callback).__name__}.every is {callback.every!r}. Make it a number of "
                 "updates, 1 or more."
             )
+        if callback.log_every is not None:
+            checks.count(f"{type(callback).__name__}.log_every", callback.log_every, low=1)
         _check_event_names(callback)
     return listed
 

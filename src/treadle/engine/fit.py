@@ -11,7 +11,7 @@ from treadle.engine.parts import Parts
 from treadle.errors import DataError, SettingError
 from treadle.metrics import MetricSet
 from treadle.optim import ScheduleSpec
-from treadle.protocols import Direction, Plan
+from treadle.protocols import Direction, Plan, Task
 
 
 @dataclass
@@ -67,6 +67,7 @@ class Position:
     idle_epochs: int = 0
     # Since the latest row of the history:
     unreported: bool = False
+    logged: bool = False  # Loggers have had the next row's training results.
     updates: int = 0
     skipped: int = 0
     seconds: float = 0.0
@@ -85,4 +86,18 @@ def make_plan(
         if stage == "train" or settings.valid is not None:
             monitors[f"{stage}_loss"] = "min"
             monitors |= {f"{stage}_{name}": way for name, way in metrics.directions.items()}
+            monitors |= {f"{stage}_{k}": way for k, way in _declared(parts.task, stage).items()}
     return Plan(status.step, status.epoch, steps, settings.epochs, per_epoch, monitors)
+
+
+def _declared(task: Task, stage: str) -> dict[str, Direction | None]:
+    """Give the names that a task says it will report in a stage, with their directions."""
+    declared = dict(getattr(task, "log_directions", {}))
+    if stage == "valid":
+        declared |= getattr(task, "metric_directions", {})
+    for name, direction in declared.items():
+        if direction not in ("min", "max", None):
+            raise SettingError(
+                f"The task gives {name!r} the direction {direction!r}. Use 'min' or 'max'."
+            )
+    return declared

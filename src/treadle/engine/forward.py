@@ -1,6 +1,10 @@
 """From a batch to a loss: the part of the step that evaluation shares."""
 
-from collections.abc import Mapping, Sequence
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +14,16 @@ from treadle.data import batch_length
 from treadle.engine.events import overriding
 from treadle.engine.precision import Precision
 from treadle.errors import ModelError, SettingError
-from treadle.protocols import Output, Task, Transform
+from treadle.protocols import Output, Stage, Task, Transform
 
 
 class Forward:
-    """Batch transforms, the task under autocast, and output transforms."""
+    """Batch transforms, the task under autocast, and output transforms.
+
+    Attributes:
+        step: The updates done, for a task that asks for them; otherwise `None`.
+        per_sample: Whether a task that can work out each sample's loss on request is to do so.
+    """
 
     def __init__(
         self,
@@ -23,21 +32,44 @@ class Forward:
         transforms: Sequence[Transform],
         precision: Precision,
         model_kwargs: Mapping[str, Any],
+        step: int = 0,
+        stage: Stage = "valid",
     ) -> None:
         if not isinstance(model_kwargs, Mapping):
             raise SettingError(f"model_kwargs={model_kwargs!r:.60} must be a dict of arguments.")
         self.model = model
-        self.task = task
         self.precision = precision
         self.model_kwargs = dict(model_kwargs)
         self.batch_transforms = overriding(transforms, "on_batch")
         self.output_transforms = overriding(transforms, "on_output")
+        self.prediction_transforms = overriding(transforms, "on_prediction")[::-1]
+        self.per_sample = False
+        self._stage = stage
+        # On the CPU, it mixes with any device and is written without a transfer.
+        self._counter = torch.tensor(step, device="cpu")
+        self._take(task)
+
+    def of(self, task: Task) -> "Forward":
+        """Give the same way through another task, which shares this one's step."""
+        other = copy.copy(self)
+        other._take(task)
+        return other
+
+    def _take(self, task: Task) -> None:
+        self.task = task
+        self._train = computation(task, "train", self._counter)
+        self._evaluate = computation(task, self._stage, self._counter)
+        asking = _takes_step(self._train) or _takes_step(self._evaluate)
+        self.step = self._counter if asking else None
 
     def __call__(self, batch: Any, training: bool) -> Output:
         """Give the task's output, with a scalar loss of at least float32 and a weight."""
         batch = transformed(batch, self.batch_transforms, training)
+        compute = self._train if training else self._evaluate
         with self.precision.autocast():
-            output = _as_output(self.task(self.model, batch, **self.model_kwargs), batch)
+            output = as_output(compute(self.model, batch, **self.model_kwargs), batch)
+        if self.per_sample and hasattr(self.task, "sample_losses"):
+            output = replace(output, losses=self.task.sample_losses(output))
         for transform in self.output_transforms:
             output = _returned(transform.on_output(output, training), transform, "output")
         return output
@@ -53,6 +85,23 @@ class Forward:
             self.task.check(batch)
 
 
+def computation(task: Task, stage: Stage, step: Tensor) -> Callable[..., Any]:
+    """Give what a task runs in a stage, with `step` bound if it asks for that."""
+    names = {"train": (), "test": ("test", "validate")}.get(stage, ("validate",))
+    own = (getattr(task, name, None) for name in names)
+    function = next(filter(callable, own), task)
+    return partial(function, step=step) if _takes_step(function) else function
+
+
+def _takes_step(function: Any) -> bool:
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except ValueError:  # Compiled code may have none.
+        return False
+    step = signature.parameters.get("step")
+    return step is not None and step.kind is step.KEYWORD_ONLY
+
+
 def transformed(batch: Any, transforms: Sequence[Transform], training: bool) -> Any:
     """Pass a batch through each transform's `on_batch`."""
     for transform in transforms:
@@ -66,7 +115,8 @@ def _returned(value: Any, transform: Transform, name: str) -> Any:
     return value
 
 
-def _as_output(result: Any, batch: Any) -> Output:
+def as_output(result: Any, batch: Any) -> Output:
+    """Give what a task returned as an `Output` with a scalar loss and a weight."""
     output = result if isinstance(result, Output) else Output(result)
     loss = output.loss
     if not isinstance(loss, Tensor):
@@ -88,14 +138,6 @@ def _as_output(result: Any, batch: Any) -> Output:
     if loss is output.loss and output.weight is not None:
         return output
     weight = batch_length(batch) if output.weight is None else output.weight
-    return Output(loss, weight, output.reduction, output.prediction, output.target, output.logs)
-
-
-def read_logs(logs: Mapping[str, Any]) -> dict[str, float]:
-    """Bring a task's logs to the host."""
-    for name, value in logs.items():
-        if not isinstance(value, (int, float)) and getattr(value, "shape", None) not in ((), (1,)):
-            raise ModelError(
-                f"The task's log {name!r} is not one number, but {value!r:.60}. Take its mean."
-            )
-    return {name: float(value) for name, value in logs.items()}
+    return Output(
+        loss, weight, output.reduction, output.prediction, output.target, output.logs, output.losses
+    )

@@ -13,11 +13,12 @@ from treadle.engine import payoff
 from treadle.engine.evaluation import evaluate, feed
 from treadle.engine.failures import explain_error, non_finite_error
 from treadle.engine.fit import FitSettings, Position, make_plan
-from treadle.engine.forward import read_logs
 from treadle.engine.keeping import Keeper
+from treadle.engine.logs import Ledger, read_logs, send
 from treadle.engine.parts import Parts
 from treadle.engine.preparation import prepare
 from treadle.engine.rehearsal import rehearse
+from treadle.engine.rounds import Rounds, has_phases
 from treadle.engine.signals import Abandoned, Signals
 from treadle.engine.step import Report, Step
 from treadle.engine.tally import Tally
@@ -52,6 +53,8 @@ class Loop(Stateful):
         settings.check_valid(self.plan)
         self.position = Position(unprepared=True)
         self.tally = Tally()
+        self.ledger = Ledger(parts.events)
+        self._phased = has_phases(parts)
         self.skipping = False
         self.reloaded = False  # Weights were loaded, as by a callback that keeps the best.
         self.next_tick = 0.0
@@ -146,12 +149,17 @@ class Loop(Stateful):
             self.admit(callback)
 
         self.forward = parts.forward(settings.model_kwargs)
-        self.step = Step(
-            self.forward, parts.optimizer, parts.events.transforms, parts.accumulate,
-            self._outputs_are_wanted(), parts.device,
-        )  # fmt: skip
+        self.step: Step | Rounds
+        self.tiers: Tiers | Rounds
+        if self._phased:
+            self.step = self.tiers = Rounds(parts, self.forward, self._outputs_are_wanted())
+        else:
+            self.step = Step(
+                self.forward, parts.optimizer, parts.events.transforms, parts.accumulate,
+                self._outputs_are_wanted(), parts.device,
+            )  # fmt: skip
+            self.tiers = Tiers(self.step, parts.compile, parts.device, parts.programs)
         self.step.inspect = self._inspect
-        self.tiers = Tiers(self.step, parts.compile, parts.device, parts.programs)
         self._ready = True
 
     def admit(self, callback: Callback) -> None:
@@ -291,13 +299,17 @@ class Loop(Stateful):
         if not applied:
             self._answer_failure(loss, weight, norm, window)
             return False
-        logs = read_logs(report.logs) if report.logs else {}
+        logs = self.ledger.add(read_logs(report.logs), weight) if report.logs else {}
         status.step += 1
+        if self.forward.step is not None:
+            self.forward.step.fill_(status.step)
         status.loss = loss
         position.updates += 1
         position.idle_epochs = 0
         self.tally.add(loss, weight, report.summed, logs)
         parts.history.add_step(status.step, loss, status.lr, norm, logs | self.tuner.logs)
+        if report.logs:
+            self.ledger.write_if_due(status.step)
         for status.output in report.outputs:
             feed(self.train_metrics, status.output)
         parts.precision.after_update()
@@ -323,9 +335,14 @@ class Loop(Stateful):
     def _add_row(self) -> None:
         """Validate, and add a row to the history."""
         parts, position, status = self.parts, self.position, self.parts.status
-        trained = {**self.tally.logs, "loss": self.tally.loss}
+        trained = {"loss": self.tally.loss}
         if self.train_metrics:
             trained |= self.train_metrics.compute() if self.tally.weight else {}
+        if not position.logged:  # A resume may come back to a validation that was cut short.
+            position.logged = True
+            self.ledger.write()
+            send(parts.events, "train_", trained)
+        trained = self.tally.logs | trained
         results = {"train_loss": trained["loss"]} | {f"train_{k}": v for k, v in trained.items()}
         status.metrics = status.metrics | results
         if self.valid is not None:
@@ -342,6 +359,7 @@ class Loop(Stateful):
 
         self.tally = Tally()
         self.train_metrics.reset()
+        position.logged = False
         position.unreported, position.updates, position.skipped, position.seconds = False, 0, 0, 0.0
         self._row_started = time.perf_counter()
         self.step.survey()
@@ -369,6 +387,7 @@ class Loop(Stateful):
             "tuner": self.tuner,
             "tiers": self.tiers,
             "tally": self.tally,
+            "ledger": self.ledger,
             "train_metrics": self.train_metrics,
         }
 
@@ -388,7 +407,10 @@ class Loop(Stateful):
         )
         self.position = Position(**state["position"])
         for name, part in self._stateful().items():
-            part.load_state_dict(state[name])
+            if name in state:  # An early checkpoint has no ledger.
+                part.load_state_dict(state[name])
+        if self.forward.step is not None:
+            self.forward.step.fill_(self.parts.status.step)
         if self.tiers.break_even is not None:
             self.step.inspect = None
         self._row_started = time.perf_counter()

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from treadle.data import Source, open_source
+from treadle.engine.combined import Combined
 from treadle.engine.events import Events
 from treadle.engine.forward import Forward
 from treadle.engine.modes import Modes
@@ -18,7 +19,7 @@ from treadle.errors import DataError
 from treadle.history import History
 from treadle.metrics import MetricSet
 from treadle.nested import map_leaves
-from treadle.protocols import Task
+from treadle.protocols import Stage, Task
 from treadle.randomness import RandomStream, derive_seed
 
 
@@ -61,6 +62,7 @@ class Parts:
         source = open_source(
             data, name=name, batch_size=batch_size, shuffle=shuffle, training=name == "train",
             seed=derive_seed(self.seed, name), device=self.device, dtype=dtype,
+            keep_float64=any(item.takes_float64 for item in self.events.transforms),
         )  # fmt: skip
         for known, found in zip((like or self.status).columns, source.columns, strict=False):
             if name != "train" or set(found) == set(known):  # Training may move on to others.
@@ -69,16 +71,20 @@ class Parts:
 
     def clear_optimizer(self) -> None:
         """Drop the optimizer's state, such as its momenta."""
-        optimizer = self.optimizer
-        optimizer.state.clear()
-        if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state when it is built.
-            fresh = torch.optim.Adagrad(optimizer.param_groups, **optimizer.defaults)
-            optimizer.state.update(fresh.state)
+        whole = self.optimizer
+        whole.state.clear()
+        for optimizer in whole.members.values() if isinstance(whole, Combined) else [whole]:
+            if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state when it is built.
+                fresh = torch.optim.Adagrad(optimizer.param_groups, **optimizer.defaults)
+                optimizer.state.update(fresh.state)
 
-    def forward(self, model_kwargs: Mapping[str, Any] | None) -> Forward:
+    def forward(self, model_kwargs: Mapping[str, Any] | None, stage: Stage = "valid") -> Forward:
         """Give the way from a batch to its loss, with the transforms now in force."""
         fixed = map_leaves(lambda tensor: tensor.to(self.device), model_kwargs or {})
-        return Forward(self.model, self.task, self.events.transforms, self.precision, fixed)
+        transforms, step = self.events.transforms, self.status.step
+        for transform in transforms:
+            transform.attach(self.model, self.task)
+        return Forward(self.model, self.task, transforms, self.precision, fixed, step, stage)
 
     def metric_set(self, metrics: Any) -> MetricSet:
         """Give fresh metrics, which read predictions as the task's loss does."""

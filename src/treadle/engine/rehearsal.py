@@ -26,14 +26,18 @@ def rehearse(
     calls, so it is only called if that batch and that output leave some doubt.
     """
     batch = valid.peek()
+    differs = hasattr(forward.task, "validate") or hasattr(forward.task, "phases")
     if batch is None:
-        _try_metrics(metrics, trained)
+        if not differs:
+            _try_metrics(metrics, trained)
         return
-    if _layout(batch) == _layout(parts.status.batch):
+    if not differs and _layout(batch) == _layout(parts.status.batch):
         with suppress(TreadleError):  # A task may give predictions in eval mode only.
             _try_metrics(metrics, trained)
             return
     with outside_training(parts, derive_seed(parts.seed, "evaluate")):
+        if hasattr(forward.task, "start_evaluation"):
+            forward.task.start_evaluation(parts.model)
         try:
             output = forward(batch, False)
         except Exception as error:

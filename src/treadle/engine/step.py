@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from treadle.engine.events import overriding
-from treadle.engine.forward import Forward, read_logs
+from treadle.engine.forward import Forward
+from treadle.engine.logs import read_logs
 from treadle.engine.rollback import Buffers, Saved, global_norm, only_if
 from treadle.engine.tally import Tally
 from treadle.errors import ModelError
@@ -187,7 +188,7 @@ class Step:
                 total.div_(tally.weight)
         loss, weight = part.loss.new_tensor([tally.loss, tally.weight]).unbind()
         ordered = {name: totals[name] for name in self.parameters if name in totals}
-        return Measurement(ordered, loss, weight, tally.summed, tally.logs, outputs)
+        return Measurement(ordered, loss, weight, tally.summed, tally.everything, outputs)
 
     def _add(self, totals: Gradients, gradients: Gradients, share: float) -> None:
         for name, gradient in gradients.items():

@@ -4,11 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.engine.histograms import PooledHistogram
 from treadle.protocols import Stateful
+
+Logs = dict[str, float | PooledHistogram]
 
 
 class Tally(Stateful):
-    """Weighted means in float64. A loss that is a sum is only added up.
+    """Weighted means in float64. A loss that is a sum is only added up, and histograms are pooled.
 
     >>> tally = Tally()
     >>> tally.add(1.0, weight=8, summed=False, logs={"kl": 2.0})
@@ -22,8 +25,9 @@ class Tally(Stateful):
         self.summed = False
         self._total = 0.0
         self._logs: dict[str, tuple[float, float]] = {}
+        self.histograms: dict[str, PooledHistogram] = {}
 
-    def add(self, loss: float, weight: float, summed: bool, logs: Mapping[str, float]) -> None:
+    def add(self, loss: float, weight: float, summed: bool, logs: Mapping[str, Any]) -> None:
         """Count one batch. One of no weight adds nothing, whatever its loss."""
         if weight == 0:
             return
@@ -31,8 +35,13 @@ class Tally(Stateful):
         self.summed = summed
         self._total += loss if summed else loss * weight
         for name, value in logs.items():
-            total, count = self._logs.get(name, (0.0, 0.0))
-            self._logs[name] = (total + value * weight, count + weight)
+            if isinstance(value, PooledHistogram):
+                self.histograms.setdefault(name, PooledHistogram()).merge(value)
+            elif name in self.histograms:  # A value for each sample, from a batch of one.
+                self.histograms[name].merge(PooledHistogram.of(value))
+            else:
+                total, count = self._logs.get(name, (0.0, 0.0))
+                self._logs[name] = (total + value * weight, count + weight)
 
     @property
     def loss(self) -> float:
@@ -46,14 +55,22 @@ class Tally(Stateful):
         """The mean of each log, over the batches that had it."""
         return {name: total / count for name, (total, count) in self._logs.items()}
 
+    @property
+    def everything(self) -> Logs:
+        """The means and the histograms."""
+        return {**self.logs, **self.histograms}
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "weight": self.weight,
             "summed": self.summed,
             "total": self._total,
             "logs": self._logs,
+            "histograms": {name: each.state_dict() for name, each in self.histograms.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.weight, self.summed = state["weight"], state["summed"]
         self._total, self._logs = state["total"], dict(state["logs"])
+        pooled = state.get("histograms", {})
+        self.histograms = {name: PooledHistogram.from_state(pooled[name]) for name in pooled}

@@ -1,5 +1,6 @@
 """What treadle knows of a loss: how it takes its target, and what it is a mean over."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable
@@ -80,6 +81,10 @@ class Loss:
                 return True
         return bool(torch.isclose(one, other, rtol=1e-5, atol=0).all())
 
+    def of_samples(self, prediction: Any, target: Any, summed: bool) -> Tensor | None:
+        """Give the loss that each sample would have as a batch of its own, if that is known."""
+        return None
+
     def check(self, target: Any) -> None:
         """Raise if `target` holds values that the loss cannot take."""
 
@@ -101,6 +106,26 @@ class TorchLoss(Loss):
                 "Say which part to use: td.Supervised(loss, output=...)."
             )
         return prediction, target
+
+    def of_samples(self, prediction: Any, target: Any, summed: bool) -> Tensor | None:
+        unreduced: Any
+        if isinstance(self.function, nn.Module):
+            unreduced = copy.copy(self.function)
+            unreduced.reduction = "none"
+        else:
+            unreduced = partial(self.function, reduction="none")
+        if prediction.ndim == 0 or len(prediction) != len(target):  # A squeezed batch of one.
+            return None
+        typed = target.to(prediction.dtype) if target.shape == prediction.shape else target
+        if type(self) is TorchLoss:  # Margin losses take indices in any shape.
+            typed = target
+        terms = unreduced(prediction, typed).reshape(len(target), -1)
+        if summed or self.option("reduction") == "batchmean":
+            return terms.sum(1)
+        return terms.sum(1) / self._sample_weights(terms, typed)
+
+    def _sample_weights(self, terms: Tensor, target: Tensor) -> Tensor | int:
+        return terms.shape[1]
 
 
 class ElementLoss(TorchLoss):
@@ -188,6 +213,13 @@ class ClassLoss(TorchLoss):
         if class_weights is None:
             return loss, counted.count_nonzero() if eager else counted.sum(), index
         return loss, (class_weights[index * counted] * counted).sum(), index
+
+    def _sample_weights(self, terms: Tensor, target: Tensor) -> Tensor | int:
+        if target.is_floating_point():
+            return terms.shape[1]
+        counted, class_weights = target != self.ignore_index, self.option("weight")
+        weights = counted if class_weights is None else class_weights[target * counted] * counted
+        return weights.reshape(len(terms), -1).sum(1)
 
     def _one_for_each_row(self, prediction: Tensor, target: Tensor) -> Tensor:
         shape = prediction.shape

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.data.mixed import Mixed
 from treadle.errors import DataError, ModelError, SettingError
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
-from treadle.tasks.losses import LossFunction, TorchLoss, understand
+from treadle.tasks.losses import Loss, LossFunction, TorchLoss, understand
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -96,9 +97,9 @@ class Supervised(Stateful):
         if self._input_type is not None or torch.is_autocast_enabled(device_type):
             with torch.autocast(device_type, enabled=False):
                 scored = map_leaves(lambda t: t.float() if t.dtype in HALF_TYPES else t, scored)
-                loss, weight, target = self.loss(scored, target)
+                loss, weight, target = _score(self.loss, scored, target)
         else:
-            loss, weight, target = self.loss(scored, target)
+            loss, weight, target = _score(self.loss, scored, target)
 
         counted = weight if self.weight is None else self.weight(scored, target)
         summed = (self.reduction or self.loss.option("reduction")) == "sum"
@@ -185,6 +186,12 @@ class Supervised(Stateful):
             loss, weight, "sum" if self.reduction == "sum" else "mean", prediction, target
         )
 
+    def sample_losses(self, output: Output) -> Tensor | None:
+        """Give the loss of each sample behind `output`, if the loss is one of torch's."""
+        if self.loss is None:
+            return None
+        return self.loss.of_samples(output.prediction, output.target, output.reduction == "sum")
+
     def check(self, batch: Any) -> None:
         """Raise if the batch's target holds values that the loss cannot take."""
         if self.loss is not None:
@@ -207,6 +214,10 @@ class Supervised(Stateful):
         function = self.loss.function if self.loss else None
         plain = getattr(function, "func", function)
         return f"Supervised({getattr(plain, '__name__', type(plain).__name__)})"
+
+
+def _score(loss: Loss, prediction: Any, target: Any) -> tuple[Tensor, Any, Any]:
+    return target.score(loss, prediction) if isinstance(target, Mixed) else loss(prediction, target)
 
 
 def _device_type(value: Any) -> str:

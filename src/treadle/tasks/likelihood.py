@@ -1,0 +1,124 @@
+"""Fit a density by maximum likelihood."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.data import batch_length
+from treadle.errors import ModelError, SettingError
+from treadle.nested import leaves, map_leaves
+from treadle.optim import checks
+from treadle.protocols import Output
+from treadle.tasks.supervised import HALF_TYPES, Supervised
+
+
+class Likelihood:
+    """Minimise the mean negative log-likelihood, in nats. Logs `bits_per_dim` and `log_det`.
+
+    The model (or its `log_prob` method, if it has one) gets the whole batch, and gives either the
+    log-density of each sample, `(N,)`, or as a flow does `(z, log_det)`. That `log_det` is a tensor
+    `(N,)`, or a list or dict with one for each layer; a scalar counts for every sample.
+
+    Args:
+        log_prob: `log_prob(model, batch)` takes the place of that call.
+        base: The distribution of a flow's `z`, or a function from `z` to its log-density. By
+            default the standard normal.
+        dimensions: The number of dimensions, or `dimensions(batch)` for that of each sample. By
+            default the elements in one sample of the batch's first tensor.
+        per_dimension: Whether the log-density is already divided by the dimensions.
+        prepare: `prepare(model, batches)` initialises the model from data, before its first fit.
+
+    >>> identity_flow = lambda x: (x, torch.zeros(len(x)))
+    >>> output = Likelihood()(identity_flow, torch.zeros(5, 2))
+    >>> output.loss, output.logs["bits_per_dim"]
+    (tensor(1.8379), tensor(1.3257))
+    """
+
+    log_directions = MappingProxyType({"bits_per_dim": "min"})
+
+    def __init__(
+        self,
+        log_prob: Callable[..., Any] | None = None,
+        *,
+        base: torch.distributions.Distribution | Callable[[Tensor], Tensor] | None = None,
+        dimensions: int | Callable[[Any], Tensor | int] | None = None,
+        per_dimension: bool = False,
+        prepare: Callable[[Any, Iterable[Any]], None] | None = None,
+    ) -> None:
+        if dimensions is not None and not callable(dimensions):
+            dimensions = checks.count("dimensions", dimensions, low=1)
+        if dimensions is not None and per_dimension:
+            raise SettingError("With per_dimension=True nothing is divided. Leave dimensions out.")
+        self.log_prob = log_prob
+        self.base = base
+        self.dimensions = dimensions
+        self.per_dimension = per_dimension
+        self.prepare = prepare
+        self._caller = Supervised()
+
+    def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
+        if self.log_prob is not None:
+            result = self.log_prob(model, batch, **model_kwargs)
+        else:
+            result = self._caller.call(getattr(model, "log_prob", model), batch, model_kwargs)
+        result = map_leaves(lambda t: t.float() if t.dtype in HALF_TYPES else t, result)
+        samples = batch_length(batch)
+        logs: dict[str, Any] = {}
+        if isinstance(result, Tensor):
+            density = _for_each_sample(result, samples, "log-density")
+        elif isinstance(result, (tuple, list)) and len(result) == 2:
+            density, logs["log_det"] = self._flow_density(result[0], result[1], samples)
+        else:
+            raise ModelError(
+                f"The model gave a {type(result).__name__}, but td.Likelihood takes each sample's "
+                "log-density, or (z, log_det). Pass td.Likelihood(lambda model, batch: ...)."
+            )
+        losses = -density
+        logs = {"bits_per_dim": (losses / self._dimensions(batch)).mean() / math.log(2)} | logs
+        return Output(losses.mean(), samples, logs=logs, losses=losses)
+
+    def _flow_density(self, latents: Any, log_det: Any, samples: int) -> tuple[Tensor, Any]:
+        """Give the log-density of each sample, and the mean log-determinant of each layer."""
+        terms = [self._base_density(z).reshape(samples, -1).sum(1) for z in leaves(latents)]
+        for layer in leaves(log_det, (Tensor, int, float)):
+            constant = not isinstance(layer, Tensor) or layer.ndim == 0
+            terms.append(layer if constant else _for_each_sample(layer, samples, "log_det"))
+        return sum(terms[1:], terms[0]), _means(log_det)
+
+    def _base_density(self, z: Tensor) -> Tensor:
+        if self.base is None:
+            return -0.5 * (z.square() + math.log(2 * math.pi))
+        density: Any = getattr(self.base, "log_prob", self.base)
+        return density(z)
+
+    def _dimensions(self, batch: Any) -> Tensor | int:
+        if self.per_dimension:
+            return 1
+        if not callable(self.dimensions):
+            return self.dimensions or math.prod(leaves(batch)[0].shape[1:])
+        counts = self.dimensions(batch)
+        if isinstance(counts, Tensor) and counts.ndim:
+            return _for_each_sample(counts, batch_length(batch), "dimensions")
+        return counts
+
+
+def _for_each_sample(values: Tensor, samples: int, name: str) -> Tensor:
+    # Any other shape could be a sum to take or a mean already taken, and a guess would be silent.
+    if values.shape not in ((samples,), (samples, 1)) and (values.ndim or samples != 1):
+        raise ModelError(
+            f"The {name} has shape {tuple(values.shape)}, but the batch has {samples} samples. "
+            "Give one number for each sample: sum over the other axes, as in .flatten(1).sum(1)."
+        )
+    return values.reshape(samples)
+
+
+def _means(log_det: Any) -> Any:
+    if isinstance(log_det, (tuple, list)):
+        log_det = dict(enumerate(log_det))
+    if isinstance(log_det, Mapping):
+        return {str(name): _means(layer) for name, layer in log_det.items()}
+    return log_det.mean() if isinstance(log_det, Tensor) else log_det
