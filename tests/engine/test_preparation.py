@@ -76,7 +76,7 @@ def test_reading_leaves_the_fit_as_it_was(data):
 def test_batches_have_been_through_the_earlier_transforms_only():
     before, after = Reader(), Reader()
     make(callbacks=[before, Double(), after]).fit(DATA, batch_size=6, progress=False)
-    assert before.sums + after.sums == pytest.approx([X.sum(), 2 * X.sum()])
+    assert before.sums + after.sums == pytest.approx([19.5, 39])
 
 
 def test_a_generator_cannot_be_read_twice():
@@ -90,7 +90,7 @@ def test_an_endless_stream_is_read_as_far_as_the_fit_goes():
             return itertools.repeat(DATA)
 
     make(callbacks=[reader := Reader()]).fit(Endless(), steps=3, progress=False)
-    assert reader.sums == pytest.approx([3 * X.sum()])
+    assert reader.sums == pytest.approx([3 * 19.5])
 
 
 def test_a_resume_prepares_nothing(tmp_path):
