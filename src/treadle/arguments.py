@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.data import Source
+from treadle.engine.events import checked_callbacks
 from treadle.engine.precision import Precision, floating_type
-from treadle.errors import SettingError
+from treadle.errors import DataError, SettingError
 from treadle.optim import needs_closure
-from treadle.protocols import Task, Transform
+from treadle.protocols import Callback, Task, Transform
+from treadle.tasks.phases import Phases
 from treadle.tasks.supervised import Supervised
 from treadle.transforms.clipping import ClipNorm
 
@@ -34,10 +37,11 @@ def build_task(loss: Any, task: Task | None, model: nn.Module, device: torch.dev
         task = loss if isinstance(loss, Supervised) else Supervised(loss)
     if isinstance(task, type) or not callable(task):
         raise SettingError(f"task={task!r} must be a function or object: task(model, batch).")
-    if isinstance(task, Supervised):
-        task.to(device, floating_type(model))
-    elif isinstance(task, nn.Module):
-        task.to(device)
+    for each in [p.task for p in task.phases.values()] if isinstance(task, Phases) else [task]:
+        if isinstance(each, Supervised):
+            each.to(device, floating_type(model))
+        elif isinstance(each, nn.Module):
+            each.to(device)
     return task
 
 
@@ -54,4 +58,25 @@ def check_optimizer(optimizer: torch.optim.Optimizer, precision: Precision) -> N
         raise SettingError(
             f"{type(optimizer).__name__} cannot work with precision='fp16': its line search "
             "cannot pass over an overflow. Use 'fp32' or 'bf16'."
+        )
+
+
+def checked_visitors(callbacks: Any, own: list[Callback]) -> list[Callback]:
+    """List the callbacks for one fit, refusing any that the model cannot do without afterwards."""
+    visitors = checked_callbacks(callbacks)
+    for item in visitors:
+        if getattr(item, "essential", False) and item not in own:
+            raise SettingError(
+                f"{type(item).__name__} must also serve evaluate and predict, but fit's callbacks "
+                "serve one call. Pass it to the Trainer: td.Trainer(..., callbacks=[...])."
+            )
+    return visitors
+
+
+def check_order(source: Source, result: str, other_remedy: str) -> None:
+    """Refuse shuffled data where there is a `result` for each sample."""
+    if source.shuffled:
+        raise DataError(
+            f"`data` is a loader that shuffles, so nobody could tell which {result} is whose. "
+            f"Pass one with shuffle=False, or its dataset{other_remedy}."
         )

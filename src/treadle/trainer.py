@@ -10,9 +10,17 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 
-from treadle.arguments import build_task, check_arguments, check_optimizer, clipping
+from treadle.arguments import (
+    build_task,
+    check_arguments,
+    check_optimizer,
+    check_order,
+    checked_visitors,
+    clipping,
+)
 from treadle.callbacks.progress import Progress
 from treadle.engine import evaluation, snapshot
+from treadle.engine.combined import optimizer_for
 from treadle.engine.events import Events, checked_callbacks
 from treadle.engine.fit import FitSettings
 from treadle.engine.loop import Loop
@@ -26,7 +34,6 @@ from treadle.optim import (
     OneCycle,
     OptimizerSpec,
     ScheduleSpec,
-    build_optimizer,
     set_base_rate,
 )
 from treadle.optim.groups import Layers
@@ -44,6 +51,7 @@ from treadle.tasks.losses import LossFunction
 from treadle.tasks.prediction import Predictor
 from treadle.transfer import freezing, stages
 from treadle.transfer.names import Patterns
+from treadle.transfer.reuse import FEATURE_MEMORY, FeatureReuse, ReuseSetting, reuse_for
 
 BatchSize = int | Literal["auto"] | None
 Callbacks = Callback | Iterable[Callback]
@@ -109,10 +117,11 @@ class Trainer:
         self._callbacks = checked_callbacks(callbacks)
         self._visitors: list[Callback] = []  # They serve one call.
         self._clip = clipping(clip)
+        task = build_task(loss, task, model, place)
         self._parts = Parts(
             model=model,
-            task=build_task(loss, task, model, place),
-            optimizer=build_optimizer(optimizer, model, lr),
+            task=task,
+            optimizer=optimizer_for(task, optimizer, model, lr),
             metrics=list(metrics) if isinstance(metrics, Iterator) else metrics,
             accumulate=int(accumulate),
             precision=Precision(precision, model, place),
@@ -127,6 +136,7 @@ class Trainer:
         self._parts.metric_set(self._parts.metrics)  # Refuses unknown names now.
         self._store = Store(self._parts, keeper)
         self._loop: Loop | None = None
+        self._reuse: FeatureReuse | None = None
         self._paused: weakref.ref[Generator[State, None, None]] | None = None
         self._explanation = f"no fit has run yet (compile={compile!r})"
         self._predictions = 0
@@ -215,6 +225,8 @@ class Trainer:
         progress: bool = True,
         train_metrics: bool = False,
         model_kwargs: Mapping[str, Any] | None = None,
+        reuse_features: ReuseSetting = "auto",
+        feature_memory: int = FEATURE_MEMORY,
     ) -> History:
         """Train, going on from the present weights, optimizer state and counters.
 
@@ -234,12 +246,16 @@ class Trainer:
             progress: Whether to show a bar and a table.
             train_metrics: Whether to work out the metrics on the training batches too.
             model_kwargs: Keyword arguments for every call of the model (or of your own task).
+            reuse_features: Whether a frozen backbone's features are computed only once. `"auto"`
+                does so where the result is the same; `explain()` tells.
+            feature_memory: The most bytes that those features may take.
         """
         settings = FitSettings(
             train, valid, epochs, steps, batch_size, shuffle, lr, schedule, valid_every,
             train_metrics, model_kwargs,
         )  # fmt: skip
-        with self._fitting(settings, callbacks, progress) as updates, torch.enable_grad():
+        fitting = self._fitting(settings, callbacks, progress, reuse_features, feature_memory)
+        with fitting as updates, torch.enable_grad():
             for _ in updates:
                 pass
         return self.history
@@ -260,6 +276,8 @@ class Trainer:
         progress: bool = True,
         train_metrics: bool = False,
         model_kwargs: Mapping[str, Any] | None = None,
+        reuse_features: ReuseSetting = "auto",
+        feature_memory: int = FEATURE_MEMORY,
     ) -> Generator[State, None, None]:
         """Train as `fit` does, yielding the state after each update. `break` ends the fit.
 
@@ -274,7 +292,8 @@ class Trainer:
         )  # fmt: skip
 
         def states() -> Generator[State, None, None]:
-            with self._fitting(settings, callbacks, progress) as updates:
+            fitting = self._fitting(settings, callbacks, progress, reuse_features, feature_memory)
+            with fitting as updates:
                 while torch.enable_grad()(next)(updates, False) is None:
                     # The body of the caller's loop has the caller's random generators.
                     self._parts.random.swap()
@@ -366,18 +385,31 @@ class Trainer:
         metrics: Any = None,
         model_kwargs: Mapping[str, Any] | None = None,
         at: Place | None = None,
-    ) -> dict[str, float]:
+        stage: Literal["evaluate", "test"] = "evaluate",
+        per_sample: bool = False,
+    ) -> dict[str, Any]:
         """Give the loss and the metrics on all of `data`. `metrics` replaces the trainer's.
 
         `at` uses other weights, and leaves the model's own alone: a snapshot's name, `"initial"`,
         the run's `"best"`, `"newest"` or named checkpoint or its step, a checkpoint, or a path.
+
+        `stage="test"` runs the task's `test` if it has one, and sends the results to the run folder
+        and the loggers. `per_sample` adds `"losses"`, an array in input order.
         """
+        if stage not in ("evaluate", "test"):
+            raise SettingError(f"stage={stage!r} is unknown. Pass 'test', or leave it out.")
         parts = self._parts
         chosen = parts.metric_set(parts.metrics if metrics is None else metrics)
         source = parts.open(data, "data", batch_size)
-        forward = parts.forward(model_kwargs)
+        if per_sample:
+            check_order(source, "loss", "")
+        forward = parts.forward(model_kwargs, stage)
+        forward.per_sample = per_sample
         with self._store.standing_at(at):
-            return evaluation.evaluate(parts, forward, source, chosen, "evaluate")
+            results = evaluation.evaluate(parts, forward, source, chosen, stage)
+        if stage == "test" and self._store.keeper is not None:
+            self._store.keeper.record_test(parts, at, results)
+        return results
 
     def predict(
         self,
@@ -396,11 +428,8 @@ class Trainer:
         """
         parts = self._parts
         source = parts.open(data, "data", batch_size)
-        if source.shuffled and not with_targets:
-            raise DataError(
-                "`data` is a loader that shuffles, so nobody could tell which prediction is whose. "
-                "Pass one with shuffle=False, or its dataset, or ask for with_targets=True."
-            )
+        if not with_targets:
+            check_order(source, "prediction", ", or ask for with_targets=True")
         forward = parts.forward(model_kwargs)
         predictor = Predictor(forward, isinstance(data, tuple) and not with_targets, with_targets)
         self._predictions += 1  # A model that samples gives new draws in each call.
@@ -412,8 +441,10 @@ class Trainer:
         return (predictions, targets) if with_targets else predictions
 
     def explain(self) -> str:
-        """Say which tier the latest fit ran in, and why."""
-        return self._explanation if self._loop is None else self._loop.explain()
+        """Say which tier the latest fit ran in and why, and if it reused frozen features."""
+        if self._loop is None:
+            return self._explanation
+        return "\n".join(part.explain() for part in (self._loop, self._reuse) if part)
 
     def stop(self, reason: str = "stop() was called") -> None:
         """End the fit before its next update. What was trained so far is validated."""
@@ -459,7 +490,7 @@ class Trainer:
             new_task = build_task(loss, task, self.model, self.device)
         new_clip = self._clip if clip is UNCHANGED else clipping(clip)
         if optimizer is not UNCHANGED:
-            built = build_optimizer(optimizer, self.model, lr)
+            built = optimizer_for(new_task, optimizer, self.model, lr)
             check_optimizer(built, parts.precision)
             parts.optimizer = built
         elif lr is not None:
@@ -582,19 +613,25 @@ class Trainer:
 
     @contextmanager
     def _fitting(
-        self, settings: FitSettings, callbacks: Callbacks, progress: bool
+        self,
+        settings: FitSettings,
+        callbacks: Callbacks,
+        progress: bool,
+        reuse_features: ReuseSetting,
+        feature_memory: int,
     ) -> Iterator[Generator[None, None, None]]:
         self._settle("Another fit")
-        visitors = checked_callbacks(callbacks) + ([Progress()] if progress else [])
-        loop = self._loop = Loop(self._parts, settings, self, self._store.attendant())
-        self._visitors = visitors
+        visitors = checked_visitors(callbacks, self._callbacks) + ([Progress()] if progress else [])
+        loop = Loop(self._parts, settings, self, self._store.attendant())
+        self._reuse = reuse = reuse_for(loop, reuse_features, feature_memory)
+        self._loop, self._visitors = loop, visitors + ([reuse] if reuse else [])
         try:
             self._use_callbacks()
             with closing(loop.run()) as updates:
                 yield updates
         finally:
-            self._explanation = loop.explain()
-            self._loop, self._visitors = None, []
+            self._explanation = self.explain()
+            self._loop, self._reuse, self._visitors = None, None, []
             self._use_callbacks()
 
     def _follow_freezing(self) -> None:

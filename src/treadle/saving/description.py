@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data import Source
-from treadle.data.memory import tensor_bytes
+from treadle.data.digests import tensor_bytes
 from treadle.engine.loop import Loop
 from treadle.optim import base_rate
 from treadle.runs.weights import plain_key

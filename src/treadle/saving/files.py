@@ -80,6 +80,7 @@ def read(source: PathLike | Checkpoint) -> Saved:
 def load(parts: Parts, saved: Saved, unused: State, optimizer: bool, strict: bool) -> LoadReport:
     """Load all of `saved`, or nothing. `unused` has each transform's state before it ran."""
     state = dict(saved.state)
+    check_essential(parts, state, str(saved.origin))
     own = snapshot.collect(parts, None, None)
     # Without the transform that made an average, the model itself must hold it.
     stateful = {name for name, held in state.get("transforms", {}).items() if held}
@@ -118,6 +119,18 @@ def load(parts: Parts, saved: Saved, unused: State, optimizer: bool, strict: boo
     if "modes" in state:
         parts.model.eval()
     return report
+
+
+def check_essential(parts: Parts, state: State, origin: str) -> None:
+    """Refuse weights that are wrong without a transform that this trainer lacks."""
+    present = snapshot.members(parts, "transforms")
+    for name, held in state.get("transforms", {}).items():
+        if held.get("essential") and name not in present:
+            raise RunError(
+                f"The model in {origin} was trained behind {name}, and gives wrong results "
+                f"without it. Pass callbacks=[td.{name.split('#')[0]}(...)], or take the bare "
+                "weights with td.load_weights."
+            )
 
 
 def _read_file(path: Path) -> Saved:

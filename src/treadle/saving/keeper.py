@@ -28,6 +28,7 @@ from treadle.runs.weights import load_weights
 from treadle.saving import changes
 from treadle.saving.description import describe_fit, describe_machine, differences
 from treadle.saving.saver import Saver, capture, watched_metric
+from treadle.saving.states import at_rest
 
 
 class RunKeeper(Keeper):
@@ -74,7 +75,8 @@ class RunKeeper(Keeper):
                 if loop.reloaded and (self._saver or self._checkpoint in folder.checkpoints()[-1:]):
                     # The newest checkpoint serves what the fit ended on: the best weights.
                     folder.record(loop.parts.history)
-                    folder.save(*capture(loop.parts, None, {}))
+                    weights, state, info = capture(loop.parts, loop, {})
+                    folder.save(weights, at_rest(state), info)
             finally:
                 saver, self._saver = self._saver, None
                 if torch.get_num_threads() != threads:
@@ -98,7 +100,7 @@ class RunKeeper(Keeper):
             return False
 
         description = _description(loop.parts) | {"settings": self._found}
-        if folder.description != description:
+        if folder.description | description != folder.description:
             folder.describe(description)
         facts = {
             "fit": self._place,
@@ -145,6 +147,18 @@ class RunKeeper(Keeper):
             if folder is not None and self._number > max(self._stored, default=-1):
                 folder.record(parts.history)
                 folder.save(*capture(parts, None, {}), name)
+
+    def record_test(self, parts: Parts, at: object, results: dict[str, Any]) -> None:
+        """Add a test's scores to the run's description, unless it has them from before a resume."""
+        entry = {
+            "step": parts.status.step,
+            "at": None if at is None else str(getattr(at, "path", at)),
+            "results": {name: value for name, value in results.items() if name != "losses"},
+        }
+        with nullcontext(self._folder) if self.attending else self._writing(parts) as folder:
+            tests = [] if folder is None else folder.description.get("tests", [])
+            if folder is not None and repr(entry) not in map(repr, tests):  # NaN equals nothing.
+                folder.describe({"tests": [*tests, entry]})
 
     @contextmanager
     def _writing(self, parts: Parts) -> Iterator[RunFolder]:

@@ -2,20 +2,22 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from treadle.engine import snapshot
 from treadle.engine.keeping import Keeper
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
 from treadle.runs import catalogue
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.files import PathLike
-from treadle.runs.weights import LoadReport, Source
+from treadle.runs.weights import LoadReport
 from treadle.saving import files, snapshots
 from treadle.saving.keeper import RunKeeper
 from treadle.saving.snapshots import INITIAL, Shelf
 from treadle.saving.standing_in import StandIn
+from treadle.saving.states import copied
 
 Place = PathLike | Checkpoint | int
 
@@ -83,17 +85,21 @@ class Store:
         if place is None:
             yield
             return
-        source: Source
         if isinstance(place, str) and (place == INITIAL or place in self.shelf.named):
-            source = self.shelf.get(place).weights
+            state, weights, *_ = self.shelf.get(place)
         else:
-            source = self._locate(place)
-        events, stand_in = self._parts.events, StandIn(self._parts.model, source)
-        events.use([*events.callbacks, stand_in])
-        try:
+            weights, state, _ = files.read(self._locate(place))
+        files.check_essential(self._parts, state, str(getattr(place, "path", place)))
+        events, stand_in = self._parts.events, StandIn(self._parts.model, weights)
+        with ExitStack() as undo:
+            for name, member in snapshot.members(self._parts, "transforms").items():
+                held = state.get("transforms", {}).get(name)
+                if held and getattr(member, "essential", False):
+                    undo.callback(member.load_state_dict, copied(member.state_dict()))
+                    member.load_state_dict(held)
+            events.use([*events.callbacks, stand_in])
+            undo.callback(lambda: events.use(c for c in events.callbacks if c is not stand_in))
             yield
-        finally:
-            events.use(item for item in events.callbacks if item is not stand_in)
 
     def _locate(self, place: Place) -> PathLike | Checkpoint:
         """Give the run's checkpoint of this name or step, or else the path that `place` is."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from treadle.engine.combined import Combined
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError
 from treadle.optim import base_rate, checks, needs_closure
@@ -46,9 +47,11 @@ def fine_tune(
     scales = {}
     if layer_decay is not None:
         decay = checks.positive("layer_decay", layer_decay, high=1.0)
-        if needs_closure(parts.optimizer):
+        if needs_closure(parts.optimizer) or isinstance(parts.optimizer, Combined):
             name = type(parts.optimizer).__name__
-            raise SettingError(f"{name} has one rate for all parameters. Leave layer_decay out.")
+            raise SettingError(
+                f"{name} cannot give each layer its own rate. Leave layer_decay out."
+            )
         scales = {p: decay**depth for depth, layer in enumerate(stack) for p in layer}
 
     if freeze_epochs or gradual:

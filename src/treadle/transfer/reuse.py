@@ -1,0 +1,213 @@
+"""Compute a frozen backbone's features once in a fit, where the result is the same."""
+
+import sys
+from collections import deque
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from treadle.data import Source
+from treadle.data.memory import MemorySource
+from treadle.engine.events import overriding
+from treadle.engine.loop import Loop
+from treadle.errors import SettingError
+from treadle.internals import has_forward_hooks, version
+from treadle.nested import leaves, map_leaves
+from treadle.optim import checks, needs_closure
+from treadle.protocols import Callback, TrainerView
+from treadle.tasks.supervised import Supervised
+from treadle.transfer.features import Features, Numbered
+from treadle.transfer.survey import NoReuse, Survey, is_close
+from treadle.transfer.watching import Watch, holds_generator
+
+ReuseSetting = bool | Literal["auto"]
+FEATURE_MEMORY = 2**30
+# A transform with one of these can change what the backbone sees, or what it is.
+MEDDLING = ("on_batch", "after_update", "evaluation_weights")
+SPOT_ROWS = 2
+
+
+def reuse_for(loop: Loop, setting: ReuseSetting, limit: int) -> "FeatureReuse | None":
+    """Give what reuses features in this fit, unless nothing is frozen."""
+    if not isinstance(setting, bool) and setting != "auto":
+        raise SettingError(f"reuse_features={setting!r} is unknown. Pass True, False or 'auto'.")
+    limit = int(checks.number("feature_memory", limit))
+    if setting is not True and not _frozen(loop.parts.model):
+        return None
+    return FeatureReuse(loop, setting, limit)
+
+
+class FeatureReuse(Callback):
+    """Serves one fit. It starts at the first update, by when a resume has loaded the weights.
+
+    While it listens to `before_step`, the engine never repeats a compiled graph on a batch's
+    tensors alone, which would leave their features behind.
+    """
+
+    order = sys.maxsize  # After any callback that could change the model.
+
+    def __init__(self, loop: Loop, setting: ReuseSetting, limit: int) -> None:
+        self._loop, self._parts = loop, loop.parts
+        self._forced = setting is True
+        self._limit = limit
+        self._frozen = _frozen(loop.parts.model)
+        self._note = "features not reused: no update has been made"
+        self._declined = False
+        self._train: Features | None = None
+        self._valid: Features | None = None
+        self._waiting: deque[tuple[Any, Tensor, list[int]]] = deque(maxlen=loop.parts.accumulate)
+        self._exits = ExitStack()
+        try:
+            self._check_settings(setting)
+        except NoReuse as reason:
+            self._decline(reason, self._forced)
+            return
+        size = loop.settings.batch_size
+        self._data = self._numbered(loop.source, "train", size, self._note_batch)
+        loop.source = self._data
+        if type(loop.valid) is MemorySource:
+            loop.valid = self._numbered(loop.valid, "valid", size, self._tag_valid)
+
+    def explain(self) -> str:
+        """Say whether features are reused, and why not."""
+        return self._note
+
+    def before_step(self, trainer: TrainerView) -> None:
+        self._review()
+        while self._train is not None and self._waiting:
+            batch, rows, versions = self._waiting.popleft()
+            if versions == list(map(version, leaves(batch))):
+                self._chain.tag(batch, self._train.of(rows))
+
+    def before_evaluate(self, trainer: TrainerView) -> None:
+        if trainer.state.stage == "valid" and not self._declined:
+            self._review()
+
+    def after_fit(self, trainer: TrainerView) -> None:
+        self._release()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"declined": self._declined, "note": self._note}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not self._declined and not (self._forced and state["declined"]):
+            if state["declined"]:  # A resumed fit goes on as the unbroken one would.
+                self._decline(NoReuse())
+            self._note = state["note"]
+
+    def _check_settings(self, setting: ReuseSetting) -> None:
+        loop, plan = self._loop, self._loop.plan
+        if setting is False:
+            raise NoReuse("reuse_features=False")
+        if not self._frozen:
+            raise NoReuse("nothing is frozen")
+        if type(loop.source) is not MemorySource:
+            raise NoReuse("`train` is not arrays in memory, so its rows may vary")
+        if not self._forced and (plan.steps or 0) <= (plan.steps_per_epoch or 0):
+            raise NoReuse("the fit reads each row only once")
+
+    def _check_parts(self) -> None:
+        parts = self._parts
+        if _frozen(parts.model) != self._frozen:
+            raise NoReuse("a callback has changed what is frozen")
+        if any(map(nn.parameter.is_lazy, parts.model.parameters())):
+            raise NoReuse("the model has lazy layers, which are yet to see a batch")
+        if self._forced:
+            return
+        if type(parts.task) is not Supervised:
+            raise NoReuse("a task of your own may vary what the model sees")
+        for method in MEDDLING:
+            for transform in overriding(parts.events.transforms, method):
+                raise NoReuse(f"the transform {type(transform).__name__} has {method}")
+        for name, module in parts.model.named_modules():
+            if has_forward_hooks(module):
+                raise NoReuse(f"{name or 'the model'!r} has a forward hook")
+            if holds_generator(module):
+                raise NoReuse(f"{name or 'the model'!r} has a random generator")
+
+    def _review(self) -> None:
+        """Start if this is the first call, and later make sure that the features still hold."""
+        starting = self._train is None
+        try:
+            if starting:
+                self._start()
+            else:
+                self._check_unchanged()
+        except NoReuse as reason:
+            since = "" if starting else f"after step {self._parts.status.step}, "
+            self._decline(NoReuse(f"{since}{reason}"), self._forced and starting)
+        except Exception as error:  # If the model is at fault, the update will say so properly.
+            self._decline(NoReuse(f"trying the model raised {error!r:.200}"), self._forced)
+
+    def _start(self) -> None:
+        self._check_parts()
+        loop, data = self._loop, self._data
+        first = data.source.peek()
+        sets = [data]
+        if isinstance(loop.valid, Numbered) and _layout(loop.valid.source.peek()) == _layout(first):
+            sets.append(loop.valid)
+        survey = self._survey = Survey(loop.forward, first, self._parts.device, self._forced)
+        chain, kept = survey.choose(sum(each.samples or 0 for each in sets), self._limit)
+        self._chain = chain
+        with survey.guarding(chain):
+            stored = [Features(each, partial(survey.compute, chain), kept) for each in sets]
+        self._train, self._valid = stored[0], stored[1] if stored[1:] else None
+        self._spot, self._spot_pass = self._spot_check(), self._parts.status.passes
+        self._watch = Watch(chain.modules, needs_closure(self._parts.optimizer))
+        self._exits.enter_context(chain.standing_in())
+        size = sum(features.size for features in stored)
+        self._note = f"features of {chain} computed once and reused ({size / 2**20:.1f} MiB)"
+
+    def _check_unchanged(self) -> None:
+        if self._forced:  # Other changes are the user's affair, but a thawed weight must train.
+            if any(p.requires_grad for module in self._chain.modules for p in module.parameters()):
+                raise NoReuse(f"{self._chain} was thawed")
+            return
+        if self._watch.has_changed():
+            raise NoReuse(f"{self._chain} was changed")
+        if self._spot_pass != self._parts.status.passes:
+            self._spot_pass = self._parts.status.passes
+            if not is_close(self._spot_check(), self._spot, 1e-6):
+                raise NoReuse(f"{self._chain} or the data was changed")
+
+    def _spot_check(self) -> Any:
+        """Compute a few rows afresh. This shows changes that no counter does, as to the arrays."""
+        rows = map_leaves(lambda tensor: tensor[:SPOT_ROWS], self._data.source.peek())
+        with self._survey.guarding(self._chain):
+            return self._survey.compute(self._chain, rows)
+
+    def _numbered(self, source: Source, name: str, batch_size: Any, listener: Any) -> Numbered:
+        rows = torch.arange(source.samples or 0, device="cpu")
+        return Numbered(source, self._parts.open(rows, name, batch_size, source.shuffled), listener)
+
+    def _note_batch(self, batch: Any, rows: Tensor) -> None:
+        if not self._declined:  # Callbacks see the batch before its features are attached.
+            self._waiting.append((batch, rows, list(map(version, leaves(batch)))))
+
+    def _tag_valid(self, batch: Any, rows: Tensor) -> None:
+        if self._valid is not None:
+            self._chain.tag(batch, self._valid.of(rows))
+
+    def _decline(self, reason: NoReuse, is_error: bool = False) -> None:
+        if is_error:
+            raise SettingError(f"reuse_features=True, but {reason}. Change that, or pass 'auto'.")
+        self._declined, self._note = True, f"features not reused: {reason}"
+        self.every = sys.maxsize  # From now on it costs a step nothing.
+        self._release()
+
+    def _release(self) -> None:
+        self._exits.close()
+        self._waiting.clear()
+        self._train = self._valid = None
+
+
+def _frozen(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+
+def _layout(batch: Any) -> str:
+    """Describe a batch's structure and the shape of its rows."""
+    return repr(map_leaves(lambda tensor: (tensor.shape[1:], tensor.dtype), batch))

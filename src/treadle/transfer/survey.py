@@ -1,0 +1,231 @@
+"""Find the largest frozen part of a model whose output can be stored, by trying a few rows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.data import batch_length
+from treadle.engine.forward import Forward
+from treadle.engine.modes import in_eval_mode
+from treadle.internals import version
+from treadle.nested import leaves, map_leaves
+from treadle.tasks.supervised import Supervised
+from treadle.transfer.chain import Chain, Dropped, Slot, is_plain
+from treadle.transfer.watching import Watch, next_draws, without_trace
+
+PROBE_ROWS = 8
+
+
+class NoReuse(Exception):
+    """Says why features are not reused."""
+
+
+def is_close(found: Any, wanted: Any, tolerance: float) -> bool:
+    """Tell whether the tensors in two results agree, to a share of each one's largest value."""
+    ours, theirs = leaves(found), leaves(wanted)
+    if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
+        return False
+    for one, other in zip(ours, theirs, strict=True):
+        inexact = other.is_floating_point() and other.numel()
+        scale = float(other.detach().nan_to_num(0, 0, 0).abs().max()) if inexact else 0.0
+        if not torch.allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=True):
+            return False
+    return True
+
+
+def with_tensors(structure: Any, tensors: list[Any]) -> Any:
+    """Give `structure` with these in place of its tensors."""
+    remaining = iter(tensors)
+    return map_leaves(lambda _: next(remaining), structure)
+
+
+class Survey:
+    """Tries the model on the first rows of one batch. Nothing of that remains afterwards.
+
+    Args:
+        forced: Whether the user has taken on the doubt that the result is the same.
+    """
+
+    def __init__(self, forward: Forward, batch: Any, device: torch.device, forced: bool) -> None:
+        self._forward = forward
+        self._model = forward.model
+        self._batch = map_leaves(lambda tensor: tensor[:PROBE_ROWS], batch)
+        self._device = device
+        self._forced = forced
+        self._references: dict[bool, Any] = {}
+        # Kernels for other batch sizes round differently, and on a GPU may use TF32.
+        full = forward.precision.name == "fp32" and all(
+            p.dtype not in (torch.float16, torch.bfloat16) for p in self._model.parameters()
+        )
+        self._rounding = 0.05 if not full else 1e-4 if device.type == "cpu" else 5e-3
+
+    def choose(self, rows: int, limit: int) -> tuple[Chain, list[bool]]:
+        """Give the chain to store for `rows` rows, and which tensors of its output to keep."""
+        chains = [
+            chain.prefix(length)
+            for chain in self._watch()
+            for length in range(len(chain.modules), 0, -1)
+        ]
+        reasons = []
+        for chain in sorted(filter(_size, chains), key=_size, reverse=True):
+            try:
+                return chain, self._examine(chain, rows, limit)
+            except NoReuse as refusal:
+                reasons.append(str(refusal))
+        raise NoReuse(
+            reasons[0] if reasons else "no frozen module takes its input straight from the batch"
+        )
+
+    def compute(self, chain: Chain, batch: Any) -> Any:
+        """Give the chain's output, as the model would get it."""
+        with torch.no_grad(), self._forward.precision.autocast():
+            return chain.compute(batch)
+
+    @contextmanager
+    def guarding(self, chain: Chain) -> Iterator[None]:
+        """Refuse the chain if, inside the block, it draws random numbers or changes its state."""
+        with without_trace(self._model, self._device):
+            untouched = next_draws(self._device)
+        with without_trace(self._model, self._device):
+            watch = Watch(chain.modules)
+            yield
+            if not self._forced and next_draws(self._device) != untouched:
+                raise NoReuse(f"{chain} draws random numbers")
+            if not self._forced and watch.has_changed():
+                raise NoReuse(f"{chain} changes its own state when it is called")
+
+    def _run(self, batch: Any, training: bool) -> Any:
+        """Give the whole model's result. The loss may have state, and is left out if it can be."""
+        forward, task = self._forward, self._forward.task
+        with without_trace(self._model, self._device), ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(training))
+            if not training:
+                stack.enter_context(in_eval_mode(self._model))
+            if type(task) is not Supervised or forward.batch_transforms:
+                return forward(batch, training)
+            inputs = batch if task.loss is None else task.split(batch)[0]
+            with forward.precision.autocast():
+                return task.call(self._model, inputs, forward.model_kwargs)
+
+    def _rows(self, index: Any = slice(None)) -> Any:
+        return map_leaves(lambda tensor: tensor[index].clone(), self._batch)
+
+    def _watch(self) -> list[Chain]:
+        """Run the model once, and link up the outermost calls of its frozen modules."""
+        batch = self._rows()
+        tensors = leaves(batch)
+        places = {id(tensor): Slot(place) for place, tensor in enumerate(tensors)}
+        names = {m: name for name, m in self._model.named_modules() if name and self._is_fixed(m)}
+        if not any(list(module.parameters()) for module in names):
+            raise NoReuse("no frozen module is in eval mode, as those that freeze() freezes are")
+        chains: list[Chain] = []
+        ends: dict[int, Chain] = {}  # By the id of the output that each has reached.
+        outputs = []  # While they are alive, their ids are their own.
+        depth = 0
+
+        def enter(*_: Any) -> None:
+            nonlocal depth
+            depth += 1
+
+        def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            nonlocal depth
+            depth -= 1
+            if depth:
+                return
+            given = leaves((args, kwargs))
+            if len(args) == 1 and not kwargs and id(args[0]) in ends:
+                chain = ends.pop(id(args[0]))
+            elif given and is_plain((args, kwargs)) and all(id(t) in places for t in given):
+                chain = Chain([], [], *map_leaves(lambda t: places[id(t)], (args, kwargs)))
+                chains.append(chain)
+            else:
+                return
+            chain.names.append(names[module])
+            chain.modules.append(module)
+            ends[id(output)] = chain
+            outputs.append(output)
+
+        versions = list(map(version, tensors))
+        with ExitStack() as hooks:
+            for module in names:
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave, with_kwargs=True))
+            self._references[True] = self._run(batch, True)
+        if versions != list(map(version, tensors)) or any(t.requires_grad for t in tensors):
+            raise NoReuse("the model changes its input in place")
+        self._references[False] = self._run(self._rows(), False)
+        return chains
+
+    def _is_fixed(self, module: nn.Module) -> bool:
+        return (
+            not any(parameter.requires_grad for parameter in module.parameters())
+            and not any("forward" in vars(part) for part in module.modules())
+            and (self._forced or not any(part.training for part in module.modules()))
+        )
+
+    def _examine(self, chain: Chain, rows: int, limit: int) -> list[bool]:
+        with self.guarding(chain):
+            output = self.compute(chain, self._rows())
+        tensors, probed = leaves(output), batch_length(self._batch)
+        by_row = all(t.layout is torch.strided and t.shape[:1] == (probed,) for t in tensors)
+        if not tensors or not by_row or not is_plain(output):
+            raise NoReuse(f"the output of {chain} is not tensors with a row for each sample")
+        if not self._forced:
+            with self.guarding(chain):
+                self._check_independence(chain, tensors)
+
+        def serves(kept: list[bool]) -> bool:
+            stored = [
+                t.contiguous() if k else Dropped() for t, k in zip(tensors, kept, strict=True)
+            ]
+            return self._gives_same(chain, with_tensors(output, stored))
+
+        def needed() -> int:
+            return rows * sum(t[0].nbytes for t, k in zip(tensors, kept, strict=True) if k)
+
+        kept = [True] * len(tensors)
+        if not serves(kept):
+            raise NoReuse(f"the model's output is not the same with stored features of {chain}")
+        for place in sorted(range(len(tensors)), key=lambda at: -tensors[at].nbytes):
+            if needed() > limit:
+                kept[place] = False
+                kept[place] = not serves(kept)
+        if needed() > limit:
+            raise NoReuse(
+                f"the features of {chain} need {needed():,} bytes, and feature_memory is {limit:,}"
+            )
+        return kept
+
+    def _check_independence(self, chain: Chain, tensors: list[Tensor]) -> None:
+        """Each row must give the same among other rows, and in another place of a smaller batch."""
+        rows = batch_length(self._batch)
+        half = (rows + 1) // 2
+        # With the shapes unchanged, the kernels are the same ones, and the test can be strict.
+        repeated = [row % half for row in range(rows)]
+        for index, compared, tolerance in (
+            (repeated, half, self._rounding / 100),
+            (list(range(rows - 1, rows - half - 1, -1)), half, self._rounding),
+        ):
+            found = [t[:compared] for t in leaves(self.compute(chain, self._rows(index)))]
+            if not is_close(found, [t[index[:compared]] for t in tensors], tolerance):
+                raise NoReuse(f"what {chain} gives for a row depends on the rest of its batch")
+
+    def _gives_same(self, chain: Chain, features: Any) -> bool:
+        for training, wanted in self._references.items():
+            batch = self._rows()
+            chain.tag(batch, features)
+            try:
+                with chain.standing_in():
+                    found = self._run(batch, training)
+            except Exception:  # It has used something that was not computed, or not kept.
+                return False
+            if not is_close(found, wanted, 1e30 if self._forced else self._rounding):
+                return False
+        return True
+
+
+def _size(chain: Chain) -> int:
+    return sum(parameter.numel() for module in chain.modules for parameter in module.parameters())

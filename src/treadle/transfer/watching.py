@@ -1,0 +1,80 @@
+"""Notice what a call of a model changes or draws, and leave no trace of it."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle.engine.rollback import Buffers
+from treadle.internals import has_forward_hooks, version
+from treadle.randomness import seeded
+
+PLAIN = {bool, int, float, str}
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def holds_generator(module: nn.Module) -> bool:
+    """Tell whether a module has a random generator of its own."""
+    return any(isinstance(value, GENERATORS) for value in vars(module).values())
+
+
+class Watch:
+    """Tells cheaply whether some modules have changed: in mode, hooks, attributes or tensors.
+
+    Buffers are compared by value, since a compiled step writes them back as they were. Parameters
+    go by their version, which misses writes through `.data`.
+
+    Args:
+        rewritten: Whether parameters too are written back as they were, as by LBFGS.
+    """
+
+    def __init__(self, roots: list[nn.Module], rewritten: bool = False) -> None:
+        self._whole = nn.ModuleList(roots)
+        self._rewritten = rewritten
+        self._facts, values = self._read()
+        self._values = [tensor.detach().clone() for tensor in values]
+
+    def has_changed(self) -> bool:
+        """Compare the modules with what they were at first."""
+        facts, values = self._read()
+        return facts != self._facts or not all(map(torch.equal, values, self._values))
+
+    def _read(self) -> tuple[list[Any], list[Tensor]]:
+        facts: list[Any] = []
+        for module in self._whole.modules():
+            attributes = vars(module).values()
+            facts += [value for value in attributes if type(value) in PLAIN]
+            facts += [len(value) for value in attributes if type(value) is list]
+            facts.append(has_forward_hooks(module))
+        parameters, values = list(self._whole.parameters()), list(self._whole.buffers())
+        facts += [(id(p), p.requires_grad, self._rewritten or version(p)) for p in parameters]
+        return [*facts, len(values)], [*values, *parameters] if self._rewritten else values
+
+
+@contextmanager
+def without_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put back the model's buffers and attributes, and the global generators, after the block."""
+    buffers = Buffers(model, [])
+    saved = buffers.save()
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    lists = [(v, list(v)) for _, held in attributes for v in held.values() if type(v) is list]
+    try:
+        with seeded(0, device):
+            yield
+    finally:
+        buffers.restore(saved)
+        for live, held in attributes:
+            live.clear()
+            live.update(held)
+        for items, before in lists:
+            items[:] = before
+
+
+def next_draws(device: torch.device) -> tuple[float, ...]:
+    """Draw from each global generator. Equal draws mean that the generators were in one state."""
+    from_torch = [torch.rand((), dtype=torch.float32, device=d).item() for d in ("cpu", device)]
+    return *from_torch, np.random.rand(), random.random()

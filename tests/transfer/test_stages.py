@@ -1,0 +1,120 @@
+import copy
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+import toys
+from runs_by_trainer import outcome, same
+from staged import Net, trainable
+
+import treadle as td
+
+X, Y = toys.classes()
+DATA = X.double(), Y
+QUIET = {"batch_size": 6, "progress": False}
+
+
+def test_a_probe_leaves_the_backbone_bit_identical():
+    model = Net()
+    before = copy.deepcopy(model)
+    trainer = toys.trainer(model, optimizer=td.Optimizer("adamw", weight_decay=0.5), lr=0.1)
+    trainer.linear_probe(DATA, DATA, epochs=3, **QUIET)
+    assert same(model.body.state_dict(), before.body.state_dict())
+    assert not same(model.head.state_dict(), before.head.state_dict())
+    assert trainable(model) == {"head"}
+
+
+@pytest.mark.parametrize("decay", [None, 0.5])
+def test_fine_tune_matches_a_loop_by_hand(decay):
+    ours, model = Net(dropout=0).double(), Net(dropout=0).double()
+    trainer = toys.trainer(ours)
+    trainer.fine_tune(
+        DATA, epochs=3, freeze_epochs=2, lr=0.1, pct_start=0.4, layer_decay=decay, shuffle=False,
+        **QUIET,
+    )  # fmt: skip
+
+    layers = [model.head, model.body[3], model.body[:2]]
+    optimizer = torch.optim.AdamW([{"params": layer.parameters()} for layer in layers])
+    for epochs, rate, thawed in ((2, 0.1, False), (3, 0.05, True)):
+        model.body.requires_grad_(thawed).train(thawed)
+        peaks = [rate * (decay or 1) ** depth for depth in range(3)]
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, peaks, 4 * epochs, pct_start=0.4)
+        for x, y in toys.batches(DATA, 6) * epochs:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            cycle.step()
+    torch.testing.assert_close(toys.weights(ours), toys.weights(model))
+    [group] = trainer.optimizer.param_groups
+    assert (group["lr"], group["lr_scale"]) == (1e-3, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stages"),
+    [
+        ({"freeze_epochs": 0}, [4]),
+        ({"epochs": 0}, [1]),
+        ({"epochs": 0, "freeze_epochs": 0}, []),
+        ({"gradual": True, "steps": 2}, [1, 2, 4]),
+        ({"gradual": 1, "layers": ["body.1", "body.3"]}, [1, 2, 3, 4]),
+    ],
+)
+def test_what_trains_in_each_stage(arguments, stages):
+    seen, trainer = [], toys.trainer(Net())
+    look = toys.callback(before_fit=lambda trainer: seen.append(len(trainable(trainer.model))))
+    trainer.fine_tune(DATA, callbacks=[look], **arguments, **QUIET)
+    assert seen == stages
+    assert len(trainable(trainer.model)) == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"epochs": -1}, "epochs must be an int"),
+        ({"epochs": 1, "steps": 1}, "Both epochs and steps"),
+        ({"layer_decay": 2}, "layer_decay must be"),
+        ({"head": "top"}, "Nothing in the model is named 'top'"),
+    ],
+)
+def test_bad_settings_are_refused_before_the_first_stage(arguments, message):
+    trainer = toys.trainer(Net())
+    with pytest.raises(td.SettingError, match=message):
+        trainer.fine_tune(DATA, **arguments)
+    assert trainer.state.step == 0
+
+
+@pytest.mark.filterwarnings("error::treadle.TreadleWarning")
+def test_resumes_from_every_step_of_every_stage(tmp_path):
+    def script(path, callbacks=()):
+        run = path and td.Run(path, resume=True, save_every=1)
+        trainer = toys.trainer(Net(), lr=0.05, run=run, callbacks=[td.KeepBest(), *callbacks])
+        trainer.fine_tune(
+            DATA, DATA, freeze_epochs=2, gradual=1, layer_decay=0.7, batch_size=8, progress=False
+        )
+        return outcome(trainer)
+
+    folders = []
+
+    def keep(trainer):
+        folders.append(shutil.copytree(tmp_path / "run", tmp_path / str(len(folders))))
+
+    expected = script(None)
+    assert script(tmp_path / "run", [toys.callback(after_checkpoint=keep)]) == expected
+    assert len(folders) >= 12
+    assert all(script(folder) == expected for folder in folders)
+    rebuilt = td.Trainer.from_run(tmp_path / "run", Net())
+    assert outcome(rebuilt)[0] == expected[0]
+    assert rebuilt.optimizer.param_groups[0]["lr"] == pytest.approx(0.05)
+
+
+def test_each_stage_compiles_whole(quick_compiler):
+    def tune(compile):
+        tiers, trainer = [], toys.trainer(Net(dropout=0).double(), lr=0.05, compile=compile)
+        look = toys.callback(after_fit=lambda trainer: tiers.append(trainer.explain()))
+        trainer.fine_tune(DATA, layer_decay=0.5, callbacks=[look], **QUIET)
+        return toys.weights(trainer.model), tiers
+
+    weights, tiers = tune(True)
+    assert [tier.partition(":")[0] for tier in tiers] == ["whole step compiled"] * 2
+    torch.testing.assert_close(weights, tune(False)[0])
