@@ -9,18 +9,16 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from treadle.data.arrays import from_numpy, is_numbers, open_reader
-from treadle.data.digests import describe_array, digest, spread
-from treadle.data.memory import tensors_of
+from treadle.data.arrays import from_numpy, is_numbers
+from treadle.data.contents import describe_content
 from treadle.data.source import Order, Settings
 from treadle.data.streams import Opened, StreamSource, draw_inside
 from treadle.data.tables import NUMERIC_KINDS
 from treadle.errors import DataError, SettingError
 from treadle.nested import leaves
-from treadle.randomness import RandomStream, derive_seed, seeded
+from treadle.randomness import RandomStream, derive_seed
 
 DEFAULT_BATCH_SIZE = 64
-HASHED_SAMPLES = 4
 ARRAYS = (Tensor, np.ndarray)
 
 
@@ -152,26 +150,6 @@ class _BatchMaker(Dataset[Any]):
         if fetch := getattr(self.dataset, "__getitems__", None):
             return self._collate(fetch(indices))
         return self._collate([self.dataset[index] for index in indices])
-
-
-def describe_content(dataset: Any, settings: Settings) -> dict[str, Any]:
-    """Describe a map-style Dataset's values: its tensors, or else a few of its samples."""
-    if tensors := tensors_of(dataset):
-        readers = [open_reader(each, f"{settings.name}[{at}]") for at, each in enumerate(tensors)]
-        return {key: value for reader in readers for key, value in describe_array(reader).items()}
-    if not is_map_style(dataset):
-        return {}
-
-    def read() -> str:
-        with seeded(0, settings.device):  # So random augmentation gives the same samples.
-            samples = [dataset[row] for row in spread(len(dataset), HASHED_SAMPLES).tolist()]
-        return digest(samples, (*ARRAYS, np.generic, int, float, str))
-
-    try:
-        first, second = read(), read()
-    except Exception:  # It may take other keys than numbers, or work in a loader's workers only.
-        return {}
-    return {f"content of {settings.name}": first} if first == second else {}
 
 
 def is_map_style(data: Any) -> bool:

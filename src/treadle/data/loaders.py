@@ -15,7 +15,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from treadle.data.datasets import describe_content
+from treadle.data.contents import describe_content
 from treadle.data.source import Settings
 from treadle.data.streams import Opened, StreamSource
 from treadle.errors import TreadleWarning

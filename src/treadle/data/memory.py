@@ -10,7 +10,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from treadle.data.arrays import Reader, RowView, open_reader, pandas_types
 from treadle.data.convert import place
-from treadle.data.digests import describe_array, tensor_bytes
+from treadle.data.digests import describe_array
 from treadle.data.source import Order, Settings, Source
 from treadle.data.tables import check_row_labels
 from treadle.data.windows import Windows

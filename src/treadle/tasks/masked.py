@@ -88,6 +88,6 @@ class MaskedReconstruction:
             raise DataError(f"MaskedReconstruction needs a tensor of floats, but found {found}.")
         if series.ndim < 2 or series.shape[1] < 2 * self.patch_length:
             raise DataError(
-                f"The batch has shape {tuple(series.shape)}, so axis 1 holds fewer than two patches "
+                f"The batch has shape {tuple(series.shape)}, so axis 1 has fewer than two patches "
                 f"of {self.patch_length}. Pass (batch, time, channels), or use shorter patches."
             )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle.engine.forward import Forward
+from treadle.errors import ModelError
 from treadle.tasks.supervised import Supervised
 
 
@@ -39,13 +40,21 @@ class Predictor:
         if padded:
             flat = type(batch) is tuple and not (supervised.grouped and len(batch) > 1)
             batch = (*batch, None) if flat else (batch, None)
-        batch = forward.transform(batch, False)
+        prediction = self._predict(forward.transform(batch, False), bare, padded)
+        for transform in forward.prediction_transforms:
+            prediction = transform.on_prediction(prediction)
+            if prediction is None:
+                name = type(transform).__name__
+                raise ModelError(f"{name}.on_prediction gave None. Return the prediction.")
+        return prediction, target
 
+    def _predict(self, batch: Any, bare: bool, padded: bool) -> Any:
+        forward, supervised = self._forward, self._supervised
         if hasattr(forward.task, "predict"):
-            return forward.task.predict(forward.model, batch, **forward.model_kwargs), target
+            return forward.task.predict(forward.model, batch, **forward.model_kwargs)
         if bare:
             inputs = batch[:-1] if padded else batch
             inputs = inputs[0] if type(inputs) is tuple and len(inputs) == 1 else inputs
         else:
             inputs = supervised.split(batch)[0]
-        return supervised.call(forward.model, inputs, forward.model_kwargs), target
+        return supervised.call(forward.model, inputs, forward.model_kwargs)

@@ -6,7 +6,6 @@ predictions stay in the data's units.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from treadle.data.sizes import check_count
@@ -24,6 +23,7 @@ class RevIN(nn.Module):
         channels: The input channels that the output's channels forecast, if not all of them.
         epsilon: Added to the variance, for windows that are constant.
 
+    >>> import torch
     >>> RevIN(nn.ReLU())(torch.tensor([[10.0, 30.0]]))
     tensor([[20., 30.]])
     """
@@ -67,6 +67,7 @@ class Patches(nn.Module):
         length: Values in a patch.
         stride: Values from one patch to the next. By default `length`, so that none overlap.
 
+    >>> import torch
     >>> Patches(3, 2)(torch.arange(6)[None])
     tensor([[[1, 2, 3],
              [3, 4, 5]]])

@@ -50,6 +50,9 @@ class Shadows(Transform):
 
     def before_epoch(self, trainer: TrainerView) -> None:
         self._follow(trainer.model)  # A callback may have frozen or unfrozen something.
+        if trainer.state.step == 0:  # A task may have initialised the weights since `before_fit`.
+            for shadow, live in zip(self._shadows.values(), self._live, strict=True):
+                shadow.copy_(live.detach())
 
     def after_fit(self, trainer: TrainerView) -> None:
         self._left = _samples(trainer.model)

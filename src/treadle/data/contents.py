@@ -1,0 +1,60 @@
+"""Describe what a Dataset holds, so that a resume can tell it from another of its size."""
+
+import copy
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from treadle.data.arrays import open_reader
+from treadle.data.digests import describe_array, digest, spread
+from treadle.data.memory import tensors_of
+from treadle.data.source import Settings
+from treadle.randomness import seeded
+
+HASHED_SAMPLES = 8
+HASHED_TYPES = (torch.Tensor, np.ndarray, np.generic, int, float, str)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+# Deep enough for a Subset of a Dataset with a chain of augmentations.
+SEARCH_DEPTH = 5
+SEARCHED_ITEMS = 32
+
+
+def describe_content(dataset: Any, settings: Settings) -> dict[str, Any]:
+    """Describe a Dataset's tensors, or else a few of its samples if they are always the same."""
+    if tensors := tensors_of(dataset):
+        readers = [open_reader(each, f"{settings.name}[{at}]") for at, each in enumerate(tensors)]
+        return {key: value for reader in readers for key, value in describe_array(reader).items()}
+    if isinstance(dataset, IterableDataset) or _has_memory(dataset, SEARCH_DEPTH):
+        return {}
+    try:
+        twin = _twin(dataset)
+        first, second = _read(twin, settings), _read(twin, settings)
+    except Exception:  # It may take other keys than numbers, or work in a loader's workers only.
+        return {}
+    return {f"content of {settings.name}": first} if first == second else {}
+
+
+def _read(dataset: Any, settings: Settings) -> str:
+    rows = spread(len(dataset), HASHED_SAMPLES).tolist()
+    with seeded(0, settings.device):  # So random augmentation gives the same samples.
+        return digest([digest(dataset[row], HASHED_TYPES) for row in rows], (str,))
+
+
+def _twin(dataset: Any) -> Any:
+    """Give a shallow copy, which keeps to itself a file that it opens before the workers fork."""
+    twin = copy.copy(dataset)
+    if "dataset" in getattr(twin, "__dict__", ()):
+        vars(twin)["dataset"] = _twin(twin.dataset)
+    return twin
+
+
+def _has_memory(value: Any, depth: int) -> bool:
+    """Tell whether samples may depend on the epoch, or on a generator that no seed reaches."""
+    if isinstance(value, GENERATORS) or hasattr(type(value), "set_epoch"):
+        return True
+    listed = isinstance(value, (list, tuple))
+    inner = value if listed else list(getattr(value, "__dict__", {}).values())
+    return depth > 0 and any(_has_memory(item, depth - 1) for item in inner[:SEARCHED_ITEMS])
