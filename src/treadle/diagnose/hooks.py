@@ -1,0 +1,99 @@
+"""Choose a model's layers, and listen to them for a while."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.errors import SettingError
+
+Choice = str | type[nn.Module] | nn.Module | Callable[[nn.Module], bool]
+Choices = Choice | Sequence[Choice] | None
+Hook = Callable[[str, nn.Module, tuple[Any, ...], Any], Any]
+
+ROOT = "model"
+
+
+def choose(model: nn.Module, modules: Choices) -> dict[str, nn.Module]:
+    """Give the chosen modules by name, in the model's order. `None` chooses every layer.
+
+    >>> model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.ReLU(), nn.Linear(2, 1)))
+    >>> list(choose(model, None)), list(choose(model, ["0", nn.ReLU])), list(choose(model, "1.*"))
+    (['0', '1.0', '1.1'], ['0', '1.0'], ['1.0', '1.1'])
+    """
+    named = named_modules(model)
+    if modules is None:
+        return {name: module for name, module in named.items() if _is_layer(module)}
+    listed: Any = modules if isinstance(modules, list | tuple | nn.ModuleList) else [modules]
+    if not listed:
+        raise SettingError("The list of modules is empty. Name some, or pass None for all layers.")
+    chosen: set[str] = set()
+    for choice in listed:
+        found = {name for name, module in named.items() if _fits(choice, name, module)}
+        if not found:
+            raise SettingError(
+                f"No module of the model matches {choice!r:.80}. Choose from "
+                f"{list(named)!r:.400}, by name, pattern, type or function."
+            )
+        chosen |= found
+    return {name: module for name, module in named.items() if name in chosen}
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Give every module by name, the model included, but not those that only compute a weight."""
+    root = f"({ROOT})" if ROOT in dict(model.named_children()) else ROOT
+    modules = model.named_modules()
+    return {name or root: m for name, m in modules if "parametrizations" not in name.split(".")}
+
+
+@contextmanager
+def forward_hooks(model: nn.Module, hook: Hook, modules: Choices = None) -> Iterator[None]:
+    """Call `hook(name, module, inputs, output)` after each chosen module, within the block.
+
+    As in torch, a result other than `None` replaces the output.
+
+    Args:
+        model: The model that the modules are in.
+        hook: What to call. Clone what it keeps: a later layer may change the output in place.
+        modules: A name, a pattern such as `"blocks.*.mlp"`, a type, a module, a function
+            `module -> bool`, or a list of those. By default, every layer.
+
+    >>> model = nn.Sequential(nn.Linear(2, 3), nn.ReLU())
+    >>> with forward_hooks(model, lambda name, _, __, output: print(name, output.shape), nn.ReLU):
+    ...     _ = model(torch.zeros(5, 2))
+    1 torch.Size([5, 3])
+    """
+    with ExitStack() as handles:
+        for name, module in choose(model, modules).items():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise SettingError(
+                    f"{name!r} is TorchScript, which takes no hooks. Choose other modules, or "
+                    "use the model from before torch.jit."
+                )
+            handles.enter_context(module.register_forward_hook(partial(hook, name)))
+        yield
+
+
+def _fits(choice: Any, name: str, module: nn.Module) -> bool:
+    if isinstance(choice, str):
+        return name == choice or fnmatchcase(name, choice)
+    if isinstance(choice, type):
+        return isinstance(module, choice)
+    if isinstance(choice, nn.Module):
+        return module is choice
+    if callable(choice):
+        return bool(choice(module))
+    raise SettingError(
+        f"Modules are chosen by name, pattern, type or function, but got {choice!r:.60}. The "
+        "names in an nn.Sequential are text, such as '0'."
+    )
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Attention has a child that it never calls, and a parametrised layer one that is a weight."""
+    children = [name for name, _ in module.named_children() if name != "parametrizations"]
+    return not children or isinstance(module, nn.MultiheadAttention)

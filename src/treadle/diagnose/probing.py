@@ -1,0 +1,70 @@
+"""Send the coming update's batch through the model beforehand, and leave no trace."""
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from treadle.diagnose.traces import early_parts, passing_through
+from treadle.engine.combined import Combined, held_by
+from treadle.engine.failures import explain_error
+from treadle.engine.forward import Forward
+from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
+from treadle.errors import SettingError
+from treadle.nested import map_leaves
+from treadle.saving.states import copied, is_lazy
+
+
+def probe(loop: Loop) -> dict[str, Tensor]:
+    """Give the gradients of the latest training batch, by parameter name, working eagerly.
+
+    The random draws are those that the next eager update will make.
+    """
+    parts = loop.parts
+    if parts.status.stage != "train" or parts.status.batch is None or is_lazy(parts.model):
+        raise SettingError(
+            "probe_step needs a training batch and a model without lazy layers. Call it in "
+            "before_step or after_step."
+        )
+    draws = parts.random.state_dict()
+    gradients: dict[str, Tensor] = {}
+    with ExitStack() as undo:
+        undo.enter_context(passing_through(parts))
+        for part in early_parts(parts):
+            if hasattr(part, "state_dict"):
+                undo.callback(part.load_state_dict, copied({"own": part.state_dict()})["own"])
+        # A forward pass may write to its weights, as a data-dependent initialisation does.
+        for parameter in parts.model.parameters():
+            undo.callback(parameter.data.copy_, parameter.detach().clone())
+        parts.random.load_state_dict(draws)
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for forward, optimizer in _phases(loop):
+            gradients |= _gradients(parts, forward, optimizer)
+    return gradients
+
+
+def _phases(loop: Loop) -> list[tuple[Forward, torch.optim.Optimizer]]:
+    optimizer = loop.parts.optimizer
+    if not isinstance(optimizer, Combined):
+        return [(loop.forward, optimizer)]
+    phases = loop.parts.task.phases  # type: ignore[attr-defined]
+    return [(loop.forward.of(phases[name].task), own) for name, own in optimizer.members.items()]
+
+
+def _gradients(
+    parts: Parts, forward: Forward, optimizer: torch.optim.Optimizer
+) -> dict[str, Tensor]:
+    batch = map_leaves(torch.clone, parts.status.batch)  # The model may work on it in place.
+    scale = 1.0 if parts.precision.scale is None else parts.precision.scale
+    parts.model.zero_grad()
+    try:
+        loss = forward(batch, True).loss
+        if loss.requires_grad:
+            (loss * scale).backward()  # Unlike `autograd.grad`, it serves re-entrant checkpoints.
+    except Exception as error:
+        explain_error(error, forward, [batch], parts.status.step == 0)
+    trained = held_by(optimizer)
+    named = parts.model.named_parameters()
+    return {name: p.grad.div_(scale) for name, p in named if p.grad is not None and p in trained}

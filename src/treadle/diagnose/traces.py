@@ -1,0 +1,112 @@
+"""Put back what running a model, or reading data, changes outside the trainer's own state."""
+
+import random
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from treadle.data import Batches, is_batched
+from treadle.engine.events import overriding
+from treadle.engine.parts import Parts
+from treadle.errors import DataError, SettingError, TreadleWarning
+from treadle.protocols import Callback, Transform
+from treadle.saving.states import is_lazy
+from treadle.transfer.watching import without_trace
+
+
+class Subject(Protocol):
+    """The verbs of the trainer that a diagnosis uses."""
+
+    def trial(self, *, callbacks: bool = ...) -> Any: ...
+    def remove_callback(self, callback: Any) -> None: ...
+    def explain(self) -> str: ...
+    def save(self, path: Any) -> Any: ...
+    def load(self, path: Any) -> Any: ...
+    @property
+    def fit(self) -> Any: ...
+
+
+@contextmanager
+def scratch(
+    trainer: Subject, parts: Parts, verb: str, data: dict[str, Any], *, callbacks: bool = False
+) -> Iterator[None]:
+    """Run a trial that never compiles, that no logger hears of, and that winds `data` back."""
+    if is_lazy(parts.model):
+        raise SettingError(
+            f"The model has lazy layers, whose weights {verb} would make for good. Call the model "
+            "on one batch first."
+        )
+    with ExitStack() as undo:
+        for name, each in data.items():
+            _keep_data(undo, parts, verb, name, each)
+        undo.enter_context(trainer.trial(callbacks=callbacks))
+        undo.enter_context(passing_through(parts))
+        undo.callback(vars(parts).update, compile=parts.compile, programs=parts.programs)
+        parts.compile, parts.programs = False, {}
+        for logger in filter(is_logger, parts.events.callbacks):
+            trainer.remove_callback(logger)
+        yield
+
+
+def is_logger(callback: Callback) -> bool:
+    """Tell whether a callback takes logs. What it did with them could not be undone."""
+    return bool(overriding([callback], "on_log")) and not isinstance(callback, Transform)
+
+
+@contextmanager
+def passing_through(parts: Parts) -> Iterator[None]:
+    """Put back the model's buffers, attributes and gradients, and every random generator."""
+    held = [p for group in parts.optimizer.param_groups for p in group["params"]]
+    with ExitStack() as undo:
+        undo.enter_context(without_trace(parts.model, parts.device))
+        _keep_generators(undo, [*parts.model.modules(), *early_parts(parts)])
+        for parameter in {*parts.model.parameters(), *held}:
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        yield
+
+
+def early_parts(parts: Parts) -> list[Any]:
+    """List what runs on the way from a batch to its loss, besides the model."""
+    transforms = parts.events.transforms
+    phases = getattr(parts.task, "phases", None)
+    tasks = [phase.task for phase in phases.values()] if isinstance(phases, dict) else []
+    found = [parts.task, *tasks, *overriding(transforms, "on_batch")]
+    found += overriding(transforms, "on_output")
+    return found + [m for each in found if isinstance(each, nn.Module) for m in each.children()]
+
+
+def _keep_data(undo: ExitStack, parts: Parts, verb: str, name: str, data: Any) -> None:
+    if isinstance(data, Iterator):
+        raise DataError(
+            f"`{name}` is a {type(data).__name__}, which can be read only once, so a fit would "
+            f"lack the batches that {verb} took. Pass something re-iterable, such as a DataLoader "
+            "or list(itertools.islice(batches, 100))."
+        )
+    if getattr(data, "persistent_workers", False):
+        warnings.warn(
+            f"`{name}` has persistent workers, whose random draws cannot be put back after {verb}. "
+            "If they make any, give the fit a new DataLoader.",
+            TreadleWarning,
+            stacklevel=6,
+        )
+    _keep_generators(undo, [data, getattr(data, "dataset", None), getattr(data, "sampler", None)])
+    if isinstance(data, Batches) or (isinstance(data, Iterable) and is_batched(data)):
+        source = parts.open(data, name, "auto")
+        undo.callback(source.load_state_dict, source.state_dict())
+
+
+def _keep_generators(undo: ExitStack, holders: Iterable[Any]) -> None:
+    for holder in holders:
+        for value in getattr(holder, "__dict__", {}).values():
+            if isinstance(value, torch.Generator | np.random.RandomState):
+                undo.callback(value.set_state, value.get_state())
+            elif isinstance(value, np.random.Generator):
+                undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+            elif type(value) is random.Random:
+                undo.callback(value.setstate, value.getstate())
