@@ -60,7 +60,7 @@ def optimizer_for(
                 f"The phases {owners[model.get_parameter(shared[0])]!r} and {name!r} both train "
                 f"{shared[0]}. Give each parameter to one phase, and add the losses there."
             )
-        owners |= dict.fromkeys(chosen, name)
+        owners |= dict.fromkeys(chosen, str(name))
         member = members[name] = build_optimizer(
             spec if phase.optimizer is None else phase.optimizer,
             _part_of(model, chosen),
@@ -81,7 +81,7 @@ def optimizer_for(
 
 def phase_parameters(model: nn.Module, patterns: str | Sequence[str]) -> set[Tensor]:
     """Give the parameters that any of the patterns matches."""
-    listed = patterns if isinstance(patterns, list | tuple) else [patterns]
+    listed: Any = patterns if isinstance(patterns, list | tuple) else [patterns]
     return {parameter for pattern in listed for parameter in select(model, pattern)}
 
 

@@ -89,7 +89,7 @@ def computation(task: Task, stage: Stage, step: Tensor) -> Callable[..., Any]:
     """Give what a task runs in a stage, with `step` bound if it asks for that."""
     names = {"train": (), "test": ("test", "validate")}.get(stage, ("validate",))
     own = (getattr(task, name, None) for name in names)
-    function = next(filter(callable, own), task)
+    function: Any = next(filter(callable, own), task)
     return partial(function, step=step) if _takes_step(function) else function
 
 

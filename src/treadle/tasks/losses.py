@@ -217,9 +217,11 @@ class ClassLoss(TorchLoss):
     def _sample_weights(self, terms: Tensor, target: Tensor) -> Tensor | int:
         if target.is_floating_point():
             return terms.shape[1]
-        counted, class_weights = target != self.ignore_index, self.option("weight")
-        weights = counted if class_weights is None else class_weights[target * counted] * counted
-        return weights.reshape(len(terms), -1).sum(1)
+        counted: Any = target != self.ignore_index
+        class_weights = self.option("weight")
+        if class_weights is not None:
+            counted = class_weights[target * counted] * counted
+        return counted.reshape(len(terms), -1).sum(1)
 
     def _one_for_each_row(self, prediction: Tensor, target: Tensor) -> Tensor:
         shape = prediction.shape
