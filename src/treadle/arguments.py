@@ -65,7 +65,7 @@ def checked_visitors(callbacks: Any, own: list[Callback]) -> list[Callback]:
     """List the callbacks for one fit, refusing any that the model cannot do without afterwards."""
     visitors = checked_callbacks(callbacks)
     for item in visitors:
-        if getattr(item, "essential", False) and item not in own:
+        if isinstance(item, Transform) and item.essential and item not in own:
             raise SettingError(
                 f"{type(item).__name__} must also serve evaluate and predict, but fit's callbacks "
                 "serve one call. Pass it to the Trainer: td.Trainer(..., callbacks=[...])."

@@ -9,6 +9,7 @@ from treadle.engine import snapshot
 from treadle.engine.keeping import Keeper
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
+from treadle.protocols import Transform
 from treadle.runs import catalogue
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.files import PathLike
@@ -94,7 +95,7 @@ class Store:
         with ExitStack() as undo:
             for name, member in snapshot.members(self._parts, "transforms").items():
                 held = state.get("transforms", {}).get(name)
-                if held and getattr(member, "essential", False):
+                if held and isinstance(member, Transform) and member.essential:
                     undo.callback(member.load_state_dict, copied(member.state_dict()))
                     member.load_state_dict(held)
             events.use([*events.callbacks, stand_in])

@@ -74,7 +74,7 @@ def _from_the_top(model: nn.Module, heads: list[str], layers: Layers | None) -> 
     named = list(model.named_parameters(remove_duplicate=False))
     body = {parameter for name, parameter in named if not matches(name, heads)}
     stack: list[list[Tensor]] = [[p for p in model.parameters() if p not in body]]
-    found = []
+    found: list[list[Tensor]] = []
     for layer in find_layers(model, layers):  # A tied parameter goes with its first use.
         found.append([parameter for parameter in layer if parameter in body])
         body.difference_update(layer)
