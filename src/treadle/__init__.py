@@ -6,6 +6,10 @@ from treadle.callbacks.non_finite import SkipNonFinite
 from treadle.callbacks.progress import Progress
 from treadle.callbacks.snapshots import Snapshots
 from treadle.data import Batches, Windows, split
+from treadle.diagnose.activations import Activations
+from treadle.diagnose.hooks import forward_hooks
+from treadle.diagnose.rates import RateSweep
+from treadle.diagnose.record import ActivationRecord
 from treadle.engine.histograms import Histogram, PooledHistogram
 from treadle.errors import (
     DataError,
@@ -33,6 +37,8 @@ from treadle.optim import (
     WarmupStableDecay,
 )
 from treadle.protocols import Callback, Output, Plan, State, Task, TrainerView, Transform
+from treadle.report.findings import Finding, findings
+from treadle.report.page import report
 from treadle.runs.export import export
 from treadle.runs.run import Run
 from treadle.runs.weights import load_weights
@@ -53,6 +59,10 @@ from treadle.transforms.series import Patches, RevIN
 __version__ = "0.1.0"
 
 __all__ = [
+    "EMA",
+    "SMA",
+    "ActivationRecord",
+    "Activations",
     "Augment",
     "Batches",
     "Callback",
@@ -60,9 +70,9 @@ __all__ = [
     "ClipValue",
     "Cosine",
     "DataError",
-    "EMA",
     "EarlyStopping",
     "Exponential",
+    "Finding",
     "FunctionSchedule",
     "Histogram",
     "History",
@@ -83,11 +93,11 @@ __all__ = [
     "Plan",
     "PooledHistogram",
     "Progress",
+    "RateSweep",
     "ReduceOnPlateau",
     "RevIN",
     "Run",
     "RunError",
-    "SMA",
     "Scalar",
     "Schedule",
     "SettingError",
@@ -110,9 +120,12 @@ __all__ = [
     "WarmupStableDecay",
     "Windows",
     "export",
+    "findings",
+    "forward_hooks",
     "from_sklearn",
     "load_weights",
     "recompute_batch_norm",
+    "report",
     "split",
     "transfer_weights",
 ]
