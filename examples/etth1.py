@@ -22,7 +22,7 @@ LENGTH, HORIZON = 336, 96
 ENDS = 8_640, 11_520, 14_400  # Of the training, validation and test rows.
 BATCH_SIZE = 32
 MODES = "supervised", "probe", "fine-tune"
-EPOCHS = {"supervised": 8, "pretrain": 6, "probe": 8, "fine-tune": 6}
+EPOCHS = {"supervised": 4, "pretrain": 2, "probe": 6, "fine-tune": 3}
 RATES = {"supervised": 1e-3, "pretrain": 3e-3, "probe": 1e-3, "fine-tune": 1e-3}
 
 

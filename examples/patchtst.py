@@ -1,6 +1,8 @@
 """A small forecaster after PatchTST (Nie et al., 2023).
 
 Each channel is cut into patches and encoded on its own, by a transformer that all channels share.
+Unlike the paper's, the forecasting head reads each patch beside its encoding, since so narrow an
+encoder drops detail in pretraining that a forecast needs.
 """
 
 import torch
@@ -25,7 +27,6 @@ class Encoder(nn.Module):
         self.embed = nn.Linear(PATCH_LENGTH, WIDTH)
         self.position = nn.Parameter(0.02 * torch.randn(self.patches.count(length), WIDTH))
         self.dropout = nn.Dropout(DROPOUT)
-        # Normalising inside the residual branches leaves a linear path from a patch to the head.
         options = {"batch_first": True, "norm_first": True}
         self.layers = nn.Sequential(
             *(
@@ -39,25 +40,34 @@ class Encoder(nn.Module):
         return self.layers(tokens.flatten(0, 1)).reshape(tokens.shape)
 
 
-class PatchTST(nn.Module):
-    """Forecasts `horizon` rows; or, with none, gives back its input's patches."""
+class Forecaster(nn.Module):
+    """Forecasts `horizon` rows from `length`."""
 
-    def __init__(self, length: int, horizon: int | None) -> None:
+    def __init__(self, length: int, horizon: int) -> None:
         super().__init__()
         self.encoder = Encoder(length)
-        if horizon is None:
-            self.head = nn.Sequential(nn.Linear(WIDTH, PATCH_LENGTH), nn.Flatten(2))
-        else:
-            features = self.encoder.position.numel()
-            self.head = nn.Sequential(nn.Flatten(2), nn.Linear(features, horizon))
+        self.head = nn.Linear(len(self.encoder.position) * (WIDTH + PATCH_LENGTH), horizon)
 
     def forward(self, series: Tensor) -> Tensor:
-        return self.head(self.encoder(series)).mT
+        features = torch.cat([self.encoder(series), self.encoder.patches(series)], 3)
+        return self.head(features.flatten(2)).mT
+
+
+class Reconstructor(nn.Module):
+    """Gives back each patch of its input, from that patch's encoding."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.encoder = Encoder(length)
+        self.head = nn.Linear(WIDTH, PATCH_LENGTH)
+
+    def forward(self, series: Tensor) -> Tensor:
+        return self.head(self.encoder(series)).flatten(2).mT
 
 
 def forecaster(length: int, horizon: int) -> nn.Module:
-    return td.RevIN(PatchTST(length, horizon))
+    return td.RevIN(Forecaster(length, horizon))
 
 
 def reconstructor(length: int) -> nn.Module:
-    return td.RevIN(PatchTST(length, None))
+    return td.RevIN(Reconstructor(length))

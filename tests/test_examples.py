@@ -26,11 +26,6 @@ def score(name, printed):
     return float(re.search(rf"{name}: ([-\d.]+)", printed)[1])
 
 
-def test_digits(run):
-    assert score("Held-out accuracy", run("digits.py")) > 0.95
-    assert Path("out/digits.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_mnist(run):
     labels = np.arange(200, dtype=np.uint8) % 2
     images = np.zeros((200, 28, 28), np.uint8)

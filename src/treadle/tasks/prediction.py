@@ -52,7 +52,10 @@ class Predictor:
         forward, supervised = self._forward, self._supervised
         if hasattr(forward.task, "predict"):
             return forward.task.predict(forward.model, batch, **forward.model_kwargs)
-        if bare:
+        config = getattr(forward.model, "config", None)
+        if isinstance(batch, Mapping) and getattr(config, "is_encoder_decoder", False):
+            inputs: Any = batch  # Hugging Face makes the decoder's inputs from the labels.
+        elif bare:
             inputs = batch[:-1] if padded else batch
             inputs = inputs[0] if type(inputs) is tuple and len(inputs) == 1 else inputs
         else:

@@ -177,7 +177,7 @@ class Supervised(Stateful):
         weight: Any = None
         if isinstance(target, Tensor) and not target.is_floating_point():
             tokens = isinstance(prediction, Tensor) and prediction.shape[:-1] == target.shape
-            if tokens and target.ndim == 2 and "CausalLM" in type(result).__name__:
+            if tokens and target.ndim == 2 and "CausalLM" in result.__class__.__name__:
                 prediction, target = prediction[:, :-1], target[:, 1:]  # As its loss shifts them.
             weight = (target != IGNORED).sum() if tokens else None
         if self.weight is not None:
