@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: demo test check bench
 
 demo: .venv/sklearn.installed
-	$(BIN)/python examples/digits.py
+	$(BIN)/treadle demo --output out
 
 test: check
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal

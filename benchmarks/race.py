@@ -14,7 +14,6 @@ import time
 import warnings
 from contextlib import ExitStack
 
-
 from benchmarks.workloads import BATCH_SIZE
 
 

@@ -33,6 +33,11 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    """Name the module's own buffers that its `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     """Tell whether `register_hook` or `register_post_accumulate_grad_hook` is in force."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
@@ -68,7 +73,7 @@ def step_without_profiling(optimizer: torch.optim.Optimizer) -> None:
     The wrapper takes a twentieth of a small model's update.
     """
     step: Any = optimizer.step
-    idle = not has_step_hooks(optimizer) and not torch.autograd._profiler_enabled()
+    idle = not has_step_hooks(optimizer) and not torch._C._autograd._profiler_enabled()
     if idle and "step" not in vars(optimizer) and getattr(step, "__code__", None) is _STEP_WRAPPER:
         step.__wrapped__(optimizer)
     else:

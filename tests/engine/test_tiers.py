@@ -388,3 +388,33 @@ def test_an_embedding_index_out_of_range_is_an_error_on_many_threads():
     finally:
         torch.set_num_threads(1)
     assert trainer.state.step == 4
+
+
+def test_a_schedule_function_that_changes_the_model_is_followed(quick_compiler):
+    class Gated(nn.Linear):
+        open = True
+
+        def forward(self, x):
+            return super().forward(x if self.open else -x)
+
+    def weights(compile):
+        torch.manual_seed(0)
+        model = Gated(2, 1).double()
+
+        def schedule(progress):
+            model.open = progress < 0.6
+            return 1.0
+
+        data = torch.randn(64, 2), torch.randn(64)
+        trainer = td.Trainer(model, nn.MSELoss(), lr=0.1, compile=compile, seed=0)
+        trainer.fit(data, batch_size=4, schedule=schedule, progress=False)
+        return model.weight
+
+    torch.testing.assert_close(weights(True), weights(False))
+
+
+def test_a_varying_size_of_one_does_not_lower_the_tier(quick_compiler):
+    batches = [(torch.randn(4, n, 2), torch.randn(4, n, 1)) for n in (3, 1, 5, 1, 4, 2)]
+    trainer = td.Trainer(nn.Linear(2, 1), nn.MSELoss(), compile=True)
+    trainer.fit(batches, epochs=2, progress=False)
+    assert trainer.explain().startswith("whole step")

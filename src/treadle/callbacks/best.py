@@ -12,7 +12,7 @@ from treadle.nested import map_leaves
 from treadle.optim import Improvement, checks
 from treadle.protocols import Callback, Direction, TrainerView
 
-WEIGHTS = ("model", "task", "transforms")
+WEIGHTS = ("model", "unlisted", "task", "transforms")
 
 
 class _Best(Callback):

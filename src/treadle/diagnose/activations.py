@@ -164,7 +164,7 @@ def _for_loggers(counts: list[int]) -> PooledHistogram:
     """Give the histogram with each value taken to lie in the middle of its bin."""
     width = TOP / BINS
     middles = (np.arange(BINS) + 0.5) * width
-    used = middles[np.nonzero(counts)]
+    used = middles[np.nonzero(np.array(counts))]
     state = {"counts": counts, "_width": width, "minimum": used[0], "maximum": used[-1]}
     sums = {"sum": middles @ counts, "sum_of_squares": middles**2 @ counts}
     return PooledHistogram.from_state(state | sums)

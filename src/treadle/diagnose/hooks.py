@@ -27,7 +27,8 @@ def choose(model: nn.Module, modules: Choices) -> dict[str, nn.Module]:
     """
     named = named_modules(model)
     if modules is None:
-        return {name: module for name, module in named.items() if _is_layer(module)}
+        inner = {part for m in named.values() if _is_layer(m) for part in m.children()}
+        return {name: m for name, m in named.items() if _is_layer(m) and m not in inner}
     listed: Any = modules if isinstance(modules, list | tuple | nn.ModuleList) else [modules]
     if not listed:
         raise SettingError("The list of modules is empty. Name some, or pass None for all layers.")

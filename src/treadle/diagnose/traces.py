@@ -1,18 +1,16 @@
 """Put back what running a model, or reading data, changes outside the trainer's own state."""
 
-import random
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-import numpy as np
-import torch
 from torch import nn
 
 from treadle.data import Batches, is_batched
 from treadle.engine.events import overriding
 from treadle.engine.parts import Parts
+from treadle.engine.unlisted import generators_of, move_to, position
 from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.protocols import Callback, Transform
 from treadle.saving.states import is_lazy
@@ -103,10 +101,5 @@ def _keep_data(undo: ExitStack, parts: Parts, verb: str, name: str, data: Any) -
 
 def _keep_generators(undo: ExitStack, holders: Iterable[Any]) -> None:
     for holder in holders:
-        for value in getattr(holder, "__dict__", {}).values():
-            if isinstance(value, torch.Generator | np.random.RandomState):
-                undo.callback(value.set_state, value.get_state())
-            elif isinstance(value, np.random.Generator):
-                undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-            elif type(value) is random.Random:
-                undo.callback(value.setstate, value.getstate())
+        for generator in generators_of(holder).values():
+            undo.callback(move_to, generator, position(generator))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from treadle.engine.timing import Timing
 from treadle.errors import SettingError
 from treadle.optim import checks
 from treadle.protocols import Callback, TrainerView, Transform
@@ -68,11 +69,13 @@ class Events:
 
     Attributes:
         count: Calls made so far. While it stands still, no callback has changed anything.
+        timing: Where the time goes, that of the callbacks included.
     """
 
     def __init__(self, trainer: TrainerView) -> None:
         self._trainer = trainer
         self.count = 0
+        self.timing = Timing()
         self.use(())
 
     def use(self, callbacks: Iterable[Callback]) -> None:
@@ -85,12 +88,18 @@ class Events:
     def emit(self, event: str, *details: Any) -> None:
         """Call everything that listens to `event`."""
         for callback in self.listeners[event]:
-            self.count += 1
-            getattr(callback, event)(self._trainer, *details)
+            self._call(callback, event, *details)
 
     def emit_step(self, event: str, step: int) -> None:
         """Call the listeners that asked for update number `step`."""
         for callback in self.listeners[event]:
             if step % callback.every == 0:
-                self.count += 1
-                getattr(callback, event)(self._trainer)
+                self._call(callback, event)
+
+    def _call(self, callback: Callback, event: str, *details: Any) -> None:
+        self.count += 1
+        before = self.timing.switch(self.timing.activity and "callbacks")
+        try:
+            getattr(callback, event)(self._trainer, *details)
+        finally:
+            self.timing.switch(before)

@@ -68,7 +68,7 @@ class Loop(Stateful):
 
     def run(self) -> Generator[None, None, None]:
         """Train, pausing after each update. However this ends, everything is cleaned up."""
-        status, signals = self.parts.status, self._signals
+        status, signals, timing = self.parts.status, self._signals, self.parts.timing
         with signals, self._exits, self.parts.random:
             try:
                 self._begin()
@@ -96,6 +96,7 @@ class Loop(Stateful):
                         self._close_epoch()
                     elif self._update(window):
                         signals.waiting = True
+                        timing.switch(None)
                         yield
                         signals.waiting = False
                 self.keeper.end(self, "finished")
@@ -107,6 +108,7 @@ class Loop(Stateful):
                 status.error = error
                 raise
             finally:
+                timing.switch(None)
                 self._end()
 
     def request_visit(self) -> None:
@@ -207,6 +209,7 @@ class Loop(Stateful):
     def _next_window(self) -> list[Any]:
         """Take the batches of the next update: none, if the epoch is over."""
         status, position = self.parts.status, self.position
+        self.parts.timing.switch("data")
         if not position.in_epoch:
             position.in_epoch = position.unreported = True
             position.batches, position.ending = 0, False
@@ -251,6 +254,7 @@ class Loop(Stateful):
     def _update(self, window: list[Any]) -> bool:
         """Try one update, with the events around it. Tells whether it was applied."""
         status, events, plan = self.parts.status, self.parts.events, self.plan
+        events.timing.switch("step")
         self.position.unreported = True
         status.batch = window[-1]
         done, epochs_done = status.step - plan.first_step, status.epoch - plan.first_epoch
@@ -261,7 +265,8 @@ class Loop(Stateful):
             status.lr = self.tuner.apply(done, epochs_done)  # A callback may have set it.
 
         if not self.skipping and status.stop_reason is None:
-            disturbed = events.count != self._events_seen or not self.source.in_memory
+            calm = self.source.in_memory and not self.tuner.calls_user_code
+            disturbed = events.count != self._events_seen or not calm
             self._events_seen = events.count
             first = self.step.inspect is not None
             try:
@@ -335,6 +340,7 @@ class Loop(Stateful):
     def _add_row(self) -> None:
         """Validate, and add a row to the history."""
         parts, position, status = self.parts, self.position, self.parts.status
+        parts.timing.switch("evaluation")
         trained = {"loss": self.tally.loss}
         if self.train_metrics:
             trained |= self.train_metrics.compute() if self.tally.weight else {}
@@ -365,6 +371,7 @@ class Loop(Stateful):
         self.step.survey()
         self.disturb()
         parts.events.emit("after_epoch")
+        parts.timing.switch(None)
         self._visit_is_due = True
 
     def _validate(self, valid: Source) -> dict[str, float]:
@@ -407,7 +414,7 @@ class Loop(Stateful):
         )
         self.position = Position(**state["position"])
         for name, part in self._stateful().items():
-            if name in state:  # An early checkpoint has no ledger.
+            if name in state:  # A resume with other settings leaves some out.
                 part.load_state_dict(state[name])
         if self.forward.step is not None:
             self.forward.step.fill_(self.parts.status.step)

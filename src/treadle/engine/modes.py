@@ -64,7 +64,7 @@ class Modes(Stateful):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.chosen = list(state["chosen"])
-        self.frozen = dict(state.get("frozen_modules", {}))
+        self.frozen = dict(state["frozen_modules"])
         in_eval, frozen = set(state["eval"]), set(state["frozen"])
         for name, module in self._model.named_modules():
             module.training = name not in in_eval

@@ -14,7 +14,9 @@ from treadle.engine.forward import Forward
 from treadle.engine.modes import Modes
 from treadle.engine.precision import Precision, floating_type
 from treadle.engine.status import Status
+from treadle.engine.surgery import Named, follow_model
 from treadle.engine.tiers import CompileSetting, Programs
+from treadle.engine.timing import Timing
 from treadle.errors import DataError
 from treadle.history import History
 from treadle.metrics import MetricSet
@@ -43,6 +45,23 @@ class Parts:
     history: History = field(default_factory=History)
     programs: Programs = field(default_factory=dict)
     started: set[int] = field(default_factory=set)  # Ids of callbacks that have had `before_fit`.
+    known: Named = field(init=False)  # The model's parameters when they were last looked at.
+
+    def __post_init__(self) -> None:
+        self.known = dict(self.model.named_parameters())
+
+    @property
+    def timing(self) -> Timing:
+        """Where the time of the fits has gone."""
+        return self.events.timing
+
+    def follow_model(self) -> None:
+        """Take in any layers that have been put into the model since the fit before."""
+        if any(parameter.device != self.device for parameter in self.model.parameters()):
+            self.model.to(self.device)
+        present = dict(self.model.named_parameters())
+        follow_model(self.optimizer, self.known, present)
+        self.known = present
 
     def open(
         self,

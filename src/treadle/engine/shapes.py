@@ -42,15 +42,16 @@ class ShapePolicy(Stateful):
 
         pairs = [list(zip(a, b, strict=True)) for a, b in zip(self.pattern, shapes, strict=True)]
         masked = tuple(tuple(VARIES if old == VARIES else new for old, new in p) for p in pairs)
+        # Dynamo takes a size of 0 or 1 as fixed, which a varying dimension must not be.
         if masked == self.pattern:
-            return True
+            return all(new > 1 for p in pairs for old, new in p if old == VARIES)
         only_rows_differ = all(a[1:] == b[1:] for a, b in zip(masked, self.pattern, strict=True))
         if only_rows_differ and self._odd in ((), masked):
             self._odd = masked
             return False
         self.pattern = tuple(tuple(old if old == new else VARIES for old, new in p) for p in pairs)
         self._odd = ()
-        return True
+        return self.admits(tensors)
 
     def marked(self, batch: Any) -> Any:
         """Give the batch with its varying dimensions marked for the compiler."""

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
+from treadle.engine.unlisted import Unlisted
 from treadle.errors import SettingError
 from treadle.nested import map_leaves
 from treadle.protocols import Callback, Stateful, Transform
 
 PARTS = (
-    "model", "task", "optimizer", "transforms", "precision", "modes",
-    "status", "random", "history", "callbacks", "fit",
+    "model", "unlisted", "task", "optimizer", "transforms", "precision", "modes",
+    "status", "random", "history", "timing", "callbacks", "fit",
 )  # fmt: skip
 
 
@@ -48,6 +49,7 @@ def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
     callbacks = parts.events.callbacks
     holders = {
         "model": parts.model,
+        "unlisted": Unlisted(parts.model),
         "task": parts.task if hasattr(parts.task, "state_dict") else Stateful(),
         "optimizer": _OptimizerState(parts),
         "transforms": _Group([c for c in callbacks if isinstance(c, Transform)], parts.started),
@@ -56,6 +58,7 @@ def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
         "status": parts.status,
         "random": parts.random,
         "history": parts.history,
+        "timing": parts.timing,
         "callbacks": _Group([c for c in callbacks if not isinstance(c, Transform)], parts.started),
     }
     return holders if loop is None else holders | {"fit": loop}

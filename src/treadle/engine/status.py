@@ -7,7 +7,9 @@ from typing import Any
 
 from treadle.protocols import Stage, State, Stateful
 
-_SAVED = ("step", "epoch", "passes", "loss", "lr", "metrics", "stop_reason", "columns")
+_SAVED = (
+    "step", "epoch", "passes", "loss", "lr", "metrics", "stop_reason", "columns", "initialised",
+)  # fmt: skip
 
 
 @dataclass
@@ -40,9 +42,8 @@ class Status(Stateful):
         )  # fmt: skip
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAVED} | {"initialised": self.initialised}
+        return {name: getattr(self, name) for name in _SAVED}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, name, state[name])
-        self.initialised = state.get("initialised", True)

@@ -72,5 +72,5 @@ class Tally(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.weight, self.summed = state["weight"], state["summed"]
         self._total, self._logs = state["total"], dict(state["logs"])
-        pooled = state.get("histograms", {})
+        pooled = state["histograms"]
         self.histograms = {name: PooledHistogram.from_state(pooled[name]) for name in pooled}

@@ -37,6 +37,7 @@ class Tuner(Stateful):
     Attributes:
         logs: The present scheduled values, other than the rate and the momentum.
         needs_length: Whether any value depends on `plan.steps`.
+        calls_user_code: Whether a schedule may do more than give a number.
 
     >>> import torch
     >>> from treadle.optim import Linear, build_optimizer
@@ -52,6 +53,7 @@ class Tuner(Stateful):
         self._rate_driver: RateDriver | None = None
         self._others: dict[str, OptionDriver | ScalarDriver] = {}
         self._descriptions: dict[str, str] = {}
+        self.calls_user_code = False
         for key, spec in (schedule if isinstance(schedule, Mapping) else {"lr": schedule}).items():
             if spec is not None:
                 self._add(key, _as_schedule(spec), plan)
@@ -140,6 +142,8 @@ class Tuner(Stateful):
                 "a name of its own: td.Scalar(value, name=...)."
             )
         self._descriptions[name] = repr(schedule)
+        self.calls_user_code |= isinstance(schedule, FunctionSchedule | TorchSchedule)
+        self.calls_user_code |= not type(schedule).__module__.startswith("treadle.")
         if isinstance(key, Scalar):
             self._others[name] = ScalarDriver(self._optimizer, schedule.curve(plan), key)
         elif name != "lr":

@@ -92,6 +92,8 @@ def load(parts: Parts, saved: Saved, unused: State, optimizer: bool, strict: boo
     state["model"] = own["model"] | weights
     # An average of the weights that are being replaced would hide the new ones.
     state["transforms"] = copied(unused["transforms"]) | state.get("transforms", {})
+    if "unlisted" in state:  # The model's author chose not to have its other buffers loaded.
+        state["unlisted"] = {"generators": state["unlisted"]["generators"]}
     if "status" in state:
         state["status"] = own["status"] | state["status"]
     if not optimizer:

@@ -59,6 +59,7 @@ class RunKeeper(Keeper):
         self._number = 0  # Of the next fit.
         self._machine: dict[str, Any] = {}
         self._saver: Saver | None = None
+        self._outcome: dict[str, Any] = {}  # How the latest fit ended, and why.
         self._cut_short = False  # The fit before did not finish.
         self._approximate = False  # The fit before was passed over without its own state.
 
@@ -77,12 +78,17 @@ class RunKeeper(Keeper):
                     folder.record(loop.parts.history)
                     weights, state, info = capture(loop.parts, loop, {})
                     folder.save(weights, at_rest(state), info)
+            except Exception as error:
+                self._outcome = {"ending": "crashed", "reason": f"{type(error).__name__}: {error}"}
+                raise
             finally:
                 saver, self._saver = self._saver, None
                 if torch.get_num_threads() != threads:
                     torch.set_num_threads(threads)
                 if saver is not None and saver.trained:
                     saver.flush()
+                if saver is not None and (saver.trained or saver.saved):
+                    folder.describe({"outcome": self._outcome})
                 if saver is not None and saver.saved:
                     self._number = self._place + 1
                 folder.discard_if_empty()
@@ -99,7 +105,8 @@ class RunKeeper(Keeper):
         if self._passing:
             return False
 
-        description = _description(loop.parts) | {"settings": self._found}
+        description = _description(loop.parts) | {"settings": self._found, "outcome": None}
+        self._outcome = {"ending": "interrupted", "reason": None}
         if folder.description | description != folder.description:
             folder.describe(description)
         facts = {
@@ -121,6 +128,7 @@ class RunKeeper(Keeper):
 
     def end(self, loop: Loop, ending: Ending) -> None:
         loop.reloaded = False
+        self._outcome = {"ending": ending, "reason": loop.parts.status.stop_reason}
         if self._saver is not None:
             self._saver.end(ending)
         self._cut_short = self._cut_short and ending != "finished"

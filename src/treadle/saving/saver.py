@@ -126,6 +126,7 @@ class Saver:
         if every is None:
             return self._has_waited(now, ROW_SECONDS if new_row else STEP_SECONDS)
         if not isinstance(every, Interval):
+            self._loop.disturb()
             return bool(every(self._parts.status.view()))
         if every.unit == "seconds":
             return now - self._saved_at >= every.amount

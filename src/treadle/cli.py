@@ -1,0 +1,158 @@
+"""The command line."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from treadle.demo import demo
+from treadle.errors import RunError, SettingError, TreadleError
+from treadle.history import epoch_columns
+from treadle.report.findings import examine
+from treadle.report.page import report, score_columns
+from treadle.report.record import RunRecord, find_runs
+from treadle.report.settings import is_detail
+from treadle.report.text import duration, printable, shown
+
+LEADING = ("name", "status", "epochs", "steps", "best_epoch")
+TRAILING = ("lr", "seconds", "updated")
+SHOWN_EPOCHS = 10
+
+app = typer.Typer(
+    help="Look into the runs that treadle has trained.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command("demo")
+def run_demo(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="Where the new run's folder goes.")
+    ] = Path("out"),
+) -> None:
+    """Train a small classifier on digits, and write its report."""
+    with _plain_errors():
+        demo(output.expanduser())
+
+
+@app.command("runs")
+def list_runs(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Searched to any depth.")],
+    sort: Annotated[str, typer.Option(metavar="COLUMN", help="The column to sort by.")] = "name",
+    reverse: Annotated[bool, typer.Option("--reverse", help="Largest first.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List the runs in a folder, each with its best epoch's scores."""
+    with _plain_errors():
+        folder = folder.expanduser()
+        summaries = _summaries(folder)
+        columns = [*LEADING, *score_columns(summaries), *TRAILING]
+        if sort not in columns:
+            raise SettingError(f"There is no column {sort!r}. Sort by: {', '.join(columns)}.")
+        known = [row for row in summaries if _strict(row.get(sort)) is not None]
+        unknown = [row for row in summaries if _strict(row.get(sort)) is None]
+        rows = sorted(known, key=lambda row: row[sort], reverse=reverse) + unknown
+        if as_json:
+            strict = [{name: _strict(row.get(name)) for name in columns} for row in rows]
+            typer.echo(json.dumps(strict, indent=1, allow_nan=False))
+        else:
+            _print_table([columns, *([row.get(name) for name in columns] for row in rows)], 2)
+
+
+@app.command("show")
+def show_run(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]) -> None:
+    """Print a run's scores, findings, latest epochs, checkpoints and settings."""
+    with _plain_errors():
+        record = RunRecord(run)
+        _print_table(list(record.summary().items()), 2)
+        for note in record.notes:
+            typer.echo(printable(note))
+        typer.echo("\nFindings")
+        found = [str(finding) for finding in examine(record)]
+        for finding in found or ["Nothing in the record points to a fault."]:
+            typer.echo(printable(finding))
+
+        rows = record.history.rows[-SHOWN_EPOCHS:]
+        columns = epoch_columns(rows)
+        epochs = [[row.get(name) for name in columns] for row in rows]
+        _print_section("Latest epochs", [columns, *epochs] if rows else [], 0)
+        timing = record.measurements.timing.items()
+        _print_section("Time", [(name, duration(seconds)) for name, seconds in timing], 1)
+        saved = [(each.path.name, each.info.get("name") or "") for each in record.checkpoints]
+        _print_section("Checkpoints", saved, 2)
+        settings = [line for line in record.flat_settings.items() if not is_detail(line[0])]
+        _print_section("Settings", settings, 2)
+
+
+@app.command("report")
+def write_report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The runs' folders.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The file. Only a report is ever replaced.")
+    ] = Path("report.html"),
+) -> None:
+    """Write one HTML page for a run, or for several compared."""
+    with _plain_errors():
+        typer.echo(f"The report is in {printable(report(runs, output))}")
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Give each warning, and any error that the user can mend, one line and no traceback."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain(message)
+        try:
+            yield
+        except TreadleError as error:
+            _complain(error)
+            raise typer.Exit(1) from None
+
+
+def _complain(message: object) -> None:
+    typer.echo(f"treadle: {printable(message)}", err=True)
+
+
+def _summaries(folder: Path) -> list[dict[str, Any]]:
+    """Summarise each run. One that cannot be read does not hide the others."""
+    summaries: list[dict[str, Any]] = []
+    for path in find_runs(folder):
+        name = folder.resolve().name if path == folder else path.relative_to(folder).as_posix()
+        try:
+            summaries.append(RunRecord(path, name).summary())
+        except RunError as error:
+            _complain(error)
+            summaries.append({"name": name, "status": "unreadable"})
+    if all(summary["status"] == "unreadable" for summary in summaries):
+        raise typer.Exit(1)
+    return summaries
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print_section(title: str, rows: Sequence[Sequence[object]], text_columns: int) -> None:
+    if rows:
+        typer.echo(f"\n{title}")
+        _print_table(rows, text_columns)
+
+
+def _print_table(rows: Sequence[Sequence[object]], text_columns: int) -> None:
+    """Print aligned columns: the first `text_columns` to the left, the others to the right."""
+    cells = [[shown(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = [
+            cell.ljust(width) if index < text_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        typer.echo("  ".join(padded).rstrip())

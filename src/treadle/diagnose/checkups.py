@@ -1,0 +1,123 @@
+"""Short trials to make before a long run: does it all work, and where does the time go?"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.data import Source, is_batched
+from treadle.diagnose.traces import Subject, is_logger, scratch
+from treadle.engine.events import checked_callbacks
+from treadle.engine.parts import Parts
+from treadle.engine.timing import ACTIVITIES
+from treadle.optim import checks
+from treadle.protocols import Callback, TrainerView
+from treadle.runs.files import PathLike
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """Where the time of a fit went. It prints as a table.
+
+    Attributes:
+        seconds: By `"data"`, `"step"`, `"evaluation"` and `"callbacks"`.
+        steps: The updates made.
+        tier: What `explain()` said of the fit. Any compiling is part of `"step"`.
+
+    >>> Profile({"data": 3.0, "step": 1.0}, 100, "eager: compile=False")
+    data           3.000 s   75%    30.000 ms a step
+    step           1.000 s   25%    10.000 ms a step
+    100 steps; eager: compile=False
+    """
+
+    seconds: dict[str, float]
+    steps: int
+    tier: str
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each part's share of the whole."""
+        total = sum(self.seconds.values()) or 1.0
+        return {name: seconds / total for name, seconds in self.seconds.items()}
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{name:<10}{seconds:>10.3f} s{self.shares[name]:>6.0%}"
+            f"{1000 * seconds / max(self.steps, 1):>10.3f} ms a step"
+            for name, seconds in self.seconds.items()
+        ]
+        return "\n".join([*lines, f"{self.steps:,} steps; {self.tier}"])
+
+
+def profile(
+    trainer: Subject, parts: Parts, train: Any, valid: Any, trace: PathLike | None, arguments: Any
+) -> Profile:
+    """Time a fit in a trial, in the tier that the trainer would use."""
+    setting, first, before = parts.compile, parts.status.step, parts.timing.state_dict()
+    with scratch(trainer, parts, "profile", {"train": train, "valid": valid}, callbacks=True):
+        parts.compile = setting
+        with ExitStack() as tracing:
+            if trace is not None:
+                path = Path(trace).expanduser()
+                path.parent.mkdir(parents=True, exist_ok=True)
+                tracing.enter_context(
+                    torch.profiler.profile(
+                        on_trace_ready=lambda done: done.export_chrome_trace(str(path))
+                    )
+                )
+            trainer.fit(train, valid, **_quiet(arguments))
+        after = parts.timing.state_dict()
+        seconds: dict[str, float] = {name: after[name] - before[name] for name in ACTIVITIES}
+        return Profile(seconds, parts.status.step - first, trainer.explain())
+
+
+def debug_run(
+    trainer: Subject, parts: Parts, train: Any, valid: Any, batches: int, arguments: Any
+) -> dict[str, float]:
+    """Begin a fit in a trial, cut it short, and save and load what it made."""
+    batches = checks.count("batches", batches, low=1)
+    with (
+        scratch(trainer, parts, "debug_run", {"train": train, "valid": valid}, callbacks=True),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        if valid is not None:
+            size = arguments.get("batch_size", "auto")
+            like = parts.open(train, "train", size)
+            size = "auto" if is_batched(valid) else size
+            valid = _FirstBatches(parts.open(valid, "valid", size, like=like), batches)
+        # The fit keeps its planned length, so that schedules are checked as they will be used.
+        trainer.fit(train, valid, **_quiet(arguments, _StopAfter(batches)))
+        results = dict(parts.status.metrics)
+        trainer.load(trainer.save(Path(folder, "checkpoint")))
+    return results
+
+
+def _quiet(arguments: dict[str, Any], *more: Callback) -> dict[str, Any]:
+    """Give the arguments of a fit with no loggers and, unless it is asked for, no bar."""
+    given = checked_callbacks(arguments.get("callbacks", ()))
+    kept = [item for item in given if not is_logger(item)]
+    return {"progress": False} | arguments | {"callbacks": [*kept, *more]}
+
+
+class _StopAfter(Callback):
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def after_step(self, trainer: TrainerView) -> None:
+        if trainer.state.step - trainer.plan.first_step >= self._steps:
+            trainer.stop("the debug run is over")
+
+
+@dataclass
+class _FirstBatches:
+    source: Source
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        with closing(self.source.once()) as batches:
+            yield from islice(batches, self.count)

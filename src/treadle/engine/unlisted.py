@@ -1,0 +1,80 @@
+"""State that a model holds outside its `state_dict`."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle.internals import buffer_slots, unsaved_buffer_names
+from treadle.protocols import Stateful
+
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+
+
+class Unlisted(Stateful):
+    """A model's non-persistent buffers and its own random generators, which a resume needs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def _buffers(self) -> Iterator[tuple[str, dict[str, Tensor | None], str]]:
+        for path, module in self._model.named_modules():
+            for name in sorted(unsaved_buffer_names(module)):
+                yield f"{path}.{name}", buffer_slots(module), name
+
+    def _generators(self) -> dict[str, Generator]:
+        modules = self._model.named_modules()
+        return {f"{path}.{n}": g for path, m in modules for n, g in generators_of(m).items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        held = {key: slots.get(name) for key, slots, name in self._buffers()}
+        return {
+            "buffers": {key: t if t is None else t.detach() for key, t in held.items()},
+            "generators": {key: position(each) for key, each in self._generators().items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = state.get("buffers", {})
+        device = next(self._model.parameters(), torch.empty(0)).device
+        for key, slots, name in self._buffers():
+            if key not in saved:
+                continue
+            own, value = slots.get(name), saved[key]
+            if own is None or value is None:
+                slots[name] = value if value is None else value.to(device, copy=True)
+            # One of another size is a cache that has grown, along with attributes that stay.
+            elif own.shape == value.shape and not torch.equal(own, value.to(own)):
+                slots[name] = value.to(own, copy=True)
+        for key, generator in self._generators().items():
+            if key in state["generators"]:
+                move_to(generator, state["generators"][key])
+
+
+def generators_of(holder: Any) -> dict[str, Generator]:
+    """Give the random generators among an object's attributes."""
+    found = getattr(holder, "__dict__", {}).items()
+    return {
+        name: value
+        for name, value in found
+        if isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
+    }
+
+
+def position(generator: Generator) -> Any:
+    """Give the state of a generator of torch, NumPy or Python."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def move_to(generator: Generator, state: Any) -> None:
+    """Give a generator a state from `position`."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -1,0 +1,178 @@
+"""The report's pictures, as addresses that hold their own data.
+
+Importing this module imports matplotlib.
+"""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+from numpy.typing import NDArray
+
+from treadle.report.record import RunRecord
+from treadle.report.text import printable
+
+# Paul Tol's palettes, which colour-blind readers can tell apart.
+COLORS = (
+    "#0077bb", "#ee7733", "#009988", "#cc3311", "#aa4499",
+    "#33bbee", "#999933", "#ee3377", "#332288", "#777777",
+)  # fmt: skip
+MOST_PANELS = 18
+MOST_POINTS = 300
+LARGEST = 1e100  # The ticks of an axis overflow long before its values do.
+_TITLES = {"loss": "loss of each update", "lr": "learning rate", "grad_norm": "gradient norm"}
+_STYLE: dict[str, Any] = {
+    "svg.fonttype": "none",  # The browser has the fonts for every script.
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans"],
+    "axes.edgecolor": "#c5cad3",
+    "axes.labelcolor": "#4b5563",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#eceef2",
+    "xtick.color": "#6b7280",
+    "ytick.color": "#6b7280",
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image with its title."""
+
+    title: str
+    source: str
+
+
+def color(index: int) -> str:
+    """Give the colour of the run at this place in the report."""
+    return COLORS[index % len(COLORS)]
+
+
+def curves(runs: Sequence[RunRecord]) -> tuple[list[Picture], list[str]]:
+    """Draw each loss, metric, rate and log against the step. Also name those left out."""
+    updates = [run.history.step_columns() for run in runs]
+    keys = (key.partition("_") for run in runs for row in run.history.rows for key in row)
+    stages: dict[str, set[str]] = {}
+    for stage, _, name in keys:
+        if stage in ("train", "valid"):
+            stages.setdefault(name, set()).add(stage)
+    columns = dict.fromkeys(
+        name for table in updates for name in table if name != "step" and len(table[name])
+    )
+    # A log that is never validated has a finer curve among the columns.
+    scores = [n for n in stages if n == "loss" or "valid" in stages[n] or n not in columns]
+    room = MOST_PANELS - min(len(columns), MOST_PANELS // 2)
+    logs = list(columns)[: MOST_PANELS - len(scores[:room])]
+    with _styled({"text.parse_math": False}):  # A user's "$" is a dollar sign.
+        pictures = [_score_panel(runs, name) for name in scores[:room]]
+        pictures += [_update_panel(updates, name) for name in logs]
+    return pictures, scores[room:] + list(columns)[len(logs) :]
+
+
+def activation_pictures(run: RunRecord) -> list[Picture]:
+    """Draw what each `td.Activations` of the run recorded."""
+    pictures = []
+    with _styled({"text.parse_math": True}):  # These plots escape names themselves.
+        for record in run.measurements.activations:
+            plots = {
+                "mean and spread of each layer's outputs": record.plot,
+                "gradients and updates": record.plot_gradients,
+                "outputs near zero": record.plot_dead,
+                "distribution of the outputs over time": record.plot_histograms,
+            }
+            pictures += [
+                Picture(title, _embed(plot(), "png", "image/png"))
+                for title, plot in plots.items()
+                if record.layers
+            ]
+    return pictures
+
+
+@contextmanager
+def _styled(style: dict[str, Any]) -> Iterator[None]:
+    """Draw alike whatever the user's own matplotlib settings are."""
+    with matplotlib.style.context(["default", _STYLE | style]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def _score_panel(runs: Sequence[RunRecord], name: str) -> Picture:
+    figure, panel = _panel(name)
+    alone = len(runs) == 1
+    for index, run in enumerate(runs):
+        for place, stage in enumerate(("train", "valid")):
+            key, shade = f"{stage}_{name}", color(place if alone else index)
+            rows = [row for row in run.history.rows if key in row]
+            steps, values = (np.array([row[k] for row in rows], float) for k in ("step", key))
+            dashed = stage == "train" and not alone
+            _draw(panel, steps, values, shade, "--" if dashed else "-")
+            if stage == "valid" and run.best and abs(run.best.get(key, np.nan)) < LARGEST:
+                panel.plot(run.best["step"], run.best[key], "o", ms=7, mfc="white", c=shade, mew=2)
+    return _finish(figure, panel, name, name == "loss")
+
+
+def _update_panel(updates: Sequence[dict[str, NDArray[Any]]], name: str) -> Picture:
+    title = _TITLES.get(name, name)
+    figure, panel = _panel(title)
+    for index, table in enumerate(updates):
+        if name in table:
+            _draw(panel, table["step"], table[name], color(index), "-", width=1.1)
+    return _finish(figure, panel, title, name != "lr")
+
+
+def _panel(label: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(4.4, 2.9))
+    panel = figure.add_axes((0.17, 0.16, 0.8, 0.78))  # A layout engine would double the time.
+    panel.set(xlabel="step", ylabel=printable(label))
+    panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return figure, panel
+
+
+def _draw(
+    panel: Axes,
+    steps: NDArray[Any],
+    values: NDArray[Any],
+    shade: str,
+    style: str,
+    width: float = 1.6,
+) -> None:
+    """Draw a line. A long one is the median of each stretch, in a band that keeps every spike."""
+    drawable = np.abs(values) < LARGEST  # NaN is not.
+    steps, values = steps[drawable], values[drawable]
+    if len(values) > MOST_POINTS:
+        stretches = np.array_split(values, min(MOST_POINTS, len(values) // 2))
+        steps = steps[np.cumsum([len(stretch) for stretch in stretches]) - 1]
+        low, values, high = (np.array([*map(f, stretches)]) for f in (np.min, np.median, np.max))
+        panel.fill_between(steps, low, high, color=shade, alpha=0.18, linewidth=0)
+    marker = "." if len(values) <= 30 else ""
+    panel.plot(steps, values, style, color=shade, linewidth=width, marker=marker, markersize=5)
+
+
+def _finish(figure: Figure, panel: Axes, title: str, may_be_logarithmic: bool) -> Picture:
+    low, high = panel.dataLim.intervaly
+    if may_be_logarithmic and 0 < 30 * low < high:
+        panel.set_yscale("log")
+        panel.yaxis.set_major_formatter("{x:g}")  # The usual labels are mathematical text.
+        panel.minorticks_off()
+    elif may_be_logarithmic and high > 1e4 * max(abs(low), 1):
+        panel.set_yscale("symlog")
+        panel.yaxis.set_major_formatter("{x:g}")
+    return Picture(title, _embed(figure, "svg", "image/svg+xml"))
+
+
+def _embed(figure: Figure, kind: str, media_type: str) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format=kind)
+    return f"data:{media_type};base64,{base64.b64encode(image.getvalue()).decode()}"

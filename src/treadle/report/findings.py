@@ -1,0 +1,193 @@
+"""Faults that a run's record shows, each with its evidence.
+
+Every rule compares medians, against the noise that the run itself shows: a false alarm would
+teach readers to pass over the true ones.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.diagnose.record import ActivationRecord
+from treadle.history import History
+from treadle.report.record import RunLike, RunRecord
+from treadle.report.text import duration, shown
+
+RECENT_UPDATES = 10
+STRETCHES = 40
+CONSTANT = 1e-6  # Outputs that deviate less than this carry nothing.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault.
+
+    Attributes:
+        kind: `"crashed"`, `"diverging"`, `"overfitting"`, `"dead layer"` or `"waiting for data"`.
+        title: The fault in a few words.
+        evidence: The numbers that show it.
+        advice: What usually helps.
+    """
+
+    kind: str
+    title: str
+    evidence: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.evidence} {self.advice}"
+
+
+def findings(run: RunLike | History) -> list[Finding]:
+    """List the faults of a run, given its folder. Of a `History`, only the curves can be judged.
+
+    >>> history = History()
+    >>> for step, loss in enumerate([1.0, 40.0, 9e3, 2e6], 1):
+    ...     history.add_step(step, loss, lr=1.0, grad_norm=1.0)
+    >>> [finding.kind for finding in findings(history)]
+    ['diverging']
+    """
+    if isinstance(run, History):
+        return diverging(run) + overfitting(run)
+    return examine(RunRecord(run))
+
+
+def examine(run: RunRecord) -> list[Finding]:
+    """Apply every rule to a run."""
+    found = []
+    if run.status == "crashed":
+        evidence = run.reason or "An error ended the fit."
+        advice = "Mend the cause; Run(path, resume=True) goes on from the newest checkpoint."
+        found.append(Finding("crashed", f"Crashed after step {run.step:,}", evidence, advice))
+    task = run.settings.get("loss")
+    if not (isinstance(task, dict) and task.get("class") == "Phases"):  # Rivals' losses may rise.
+        found += diverging(run.history, run.comparable_after)
+        found += overfitting(run.history, run.comparable_after)
+    layers = run.settings.get("model", {}).get("layers", {})
+    rectifiers = {name for name, text in layers.items() if text.startswith(("ReLU(", "ReLU6("))}
+    for record in run.measurements.activations:
+        found += dead_layers(record, rectifiers)
+    return list(dict.fromkeys(found + waiting_for_data(run.measurements.timing)))
+
+
+def diverging(history: History, after: int = 0) -> list[Finding]:
+    """Find a training loss that has blown up, or lost most of its gain, since the step `after`."""
+    columns = history.step_columns()
+    kept = (columns["step"] > after) & np.isfinite(columns["loss"])
+    steps, losses = columns["step"][kept], columns["loss"][kept]
+    if len(losses) < 3:
+        return []
+    first, latest = losses[0], np.median(losses[-RECENT_UPDATES:])
+    beginning = f"The training loss began at {shown(first)}"
+    evidence = None
+    if losses[-1] == losses.max() and losses[-1] > first + 1000 * abs(first):
+        evidence = f"{beginning}, and reached {shown(losses[-1])} at step {steps[-1]:,}."
+    elif len(losses) >= 2 * RECENT_UPDATES:
+        stretches = np.array_split(losses, min(STRETCHES, len(losses) // RECENT_UPDATES))
+        index = int(np.argmin([np.median(stretch) for stretch in stretches]))
+        calm = stretches[index]
+        low, floor = np.median(calm), losses[len(losses) // 2 :].min()
+        gain = max(np.median(losses[:3]) - low, abs(low))
+        # Only where batches agree this well does the first one tell the level at the start.
+        steady = _spread(losses[-RECENT_UPDATES:]) < abs(latest) / 5
+        if latest - low > max(gain / 2, 6 * _spread(calm), calm.max() - low):
+            step = steps[sum(map(len, stretches[: index + 1])) - 1]
+            evidence = (
+                f"The training loss was down to about {shown(low)} by step {step:,}, and is about "
+                f"{shown(latest)} in the last {RECENT_UPDATES} updates."
+            )
+        elif floor > first + abs(first):
+            evidence = f"{beginning}, and stayed above {shown(floor)} in the run's second half."
+        elif steady and losses.max() > first + 5 * abs(first) and latest > first - abs(first) / 10:
+            evidence = (
+                f"{beginning}, shot up to {shown(losses.max())} at step "
+                f"{steps[losses.argmax()]:,}, and is still about {shown(latest)}."
+            )
+    advice = "Lower the rate (find_lr suggests one), warm up, or clip the gradients."
+    return [Finding("diverging", "Diverging", evidence, advice)] if evidence else []
+
+
+def overfitting(history: History, after: int = 0) -> list[Finding]:
+    """Find a validation loss that has clearly risen while the training loss went on falling."""
+    rows = [
+        row
+        for row in history.rows
+        if row["step"] > after
+        and np.isfinite([row.get("train_loss", np.nan), row.get("valid_loss", np.nan)]).all()
+    ]
+    if len(rows) < 5:
+        return []
+    train, valid = (np.array([row[key] for row in rows]) for key in ("train_loss", "valid_loss"))
+    best, recent = int(valid.argmin()), max(3, len(rows) // 10)
+    if best >= len(rows) - recent:
+        return []
+    around = slice(max(best - 1, 0), best + 2)  # One lucky epoch is no level to measure from.
+    low, latest = np.median(valid[around]), np.median(valid[-recent:])
+    noise = _spread(np.diff(valid[best:])) / np.sqrt(2)
+    margin = max(0.1 * abs(low), 0.03 * (valid[0] - low), 5 * noise)
+    stayed_up = valid[-recent:].min() > low + margin / 2
+    trained_on = np.median(train[-recent:]) < train[best] - 0.1 * abs(train[best])
+    if latest - low <= margin or not stayed_up or not trained_on:
+        return []
+    evidence = (
+        f"The validation loss was lowest at step {rows[best]['step']:,.0f}, at "
+        f"{shown(valid[best])}, and has risen to {shown(valid[-1])}, while the training loss went "
+        f"from {shown(train[best])} to {shown(train[-1])}."
+    )
+    advice = "Use that epoch's weights, stop early, regularise or add data."
+    title = f"Overfitting since epoch {rows[best]['epoch']:,.0f}"
+    return [Finding("overfitting", title, evidence, advice)]
+
+
+def dead_layers(record: ActivationRecord, rectifiers: Collection[str] = ()) -> list[Finding]:
+    """Find layers that put out a constant, and `rectifiers` that put out hardly anything but zero.
+
+    Small outputs alone are no fault. Of a chain of dead layers, the first is named as the cause.
+    """
+    columns = {name: record.columns(name) for name in record.layers}
+    newest = max((layer["step"][-1] for layer in columns.values()), default=0)
+    dead = {}
+    for name, layer in columns.items():
+        constant = (layer["std"] < CONSTANT) & (record.histogram(name).sum(1) > 1)
+        # For outputs that are never negative, (mean / deviation)**2 is near the share above zero.
+        sparse = (layer["dead"] >= 0.98) & (layer["mean"] < 0.1 * layer["std"])
+        dead[name] = (constant | (sparse & (name in rectifiers))) & (layer["step"][-1] == newest)
+
+    found = []
+    for is_dead, chain in groupby(dead, lambda name: dead[name][-1]):
+        name, *later = chain
+        layer = columns[name]
+        if not is_dead or layer["grad_norm"][-1] > 0:  # It may be a layer that starts from zero.
+            continue
+        since = layer["step"][np.flatnonzero(~dead[name]).max(initial=-1) + 1]
+        evidence = (
+            f"At step {newest:,}, its outputs had mean {shown(layer['mean'][-1])} and standard "
+            f"deviation {shown(layer['std'][-1])}, with {layer['dead'][-1]:.1%} of them near zero."
+        )
+        evidence += f" So it has been since step {since:,}." if since < newest else ""
+        evidence += f" The layers after it are dead too, up to {later[-1]!r}." if later else ""
+        advice = "Check its initialisation and inputs, lower the rate, or use a leaky activation."
+        found.append(Finding("dead layer", f"Dead layer {name!r}", evidence, advice))
+    return found
+
+
+def waiting_for_data(timing: Mapping[str, float]) -> list[Finding]:
+    """Find a run that spent at least half of its time, and a quarter of a second, on `data`."""
+    waited, total = timing.get("data", 0.0), sum(timing.values())
+    if waited < max(0.25, total / 2):
+        return []
+    evidence = (
+        f"Getting batches took {duration(waited)}, {waited / total:.0%} of the time. "
+        f"The updates took {duration(timing.get('step', 0.0))}."
+    )
+    advice = "Give the loader workers, prepare samples ahead, or pass arrays if they fit in memory."
+    return [Finding("waiting for data", "Waiting for data", evidence, advice)]
+
+
+def _spread(values: NDArray[Any]) -> float:
+    """Estimate the standard deviation in a way that a few outliers cannot sway."""
+    return float(1.4826 * np.median(np.abs(values - np.median(values))))

@@ -1,0 +1,226 @@
+"""What a run folder says of its run, read once and without the weights."""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from treadle.diagnose.record import ActivationRecord
+from treadle.errors import RunError, SettingError
+from treadle.history import History
+from treadle.report.settings import flatten
+from treadle.runs import catalogue, files
+from treadle.runs.checkpoint import STATE, Checkpoint
+from treadle.runs.codec import decode
+from treadle.runs.files import DamagedError, PathLike
+from treadle.runs.history_log import LOG
+from treadle.runs.stored import RUN_FILE, StoredRun
+
+RunLike = StoredRun | PathLike
+Row = dict[str, float]
+TIMED = ("data", "step", "evaluation", "callbacks")
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """What the newest checkpoint holds for a report, or the `problem` that kept it from view."""
+
+    timing: dict[str, float]
+    activations: list[ActivationRecord]
+    problem: str | None = None
+
+
+class RunRecord:
+    """A run as it stands now. It takes no lock and writes nothing.
+
+    Attributes:
+        name: What the run is called: by default, its folder's name.
+        history: As far as it was written.
+        description: The settings, versions, seed and model summary.
+        checkpoints: Oldest first.
+    """
+
+    def __init__(self, run: RunLike, name: str | None = None) -> None:
+        stored = StoredRun(folder_of(run))  # Afresh, as the run may have ended since it was opened.
+        self.path = stored.path
+        self.name = name or self.path.name
+        self.description, self.settings = stored.description, stored.settings
+        self.history: History = stored.history
+        self.checkpoints = stored.checkpoints
+
+    @property
+    def status(self) -> str:
+        """How the latest fit ended. It is `unfinished` while it runs, or if it was killed."""
+        ending = (self.description.get("outcome") or {}).get("ending")
+        return {None: "unfinished", "left": "stopped"}.get(ending, str(ending))
+
+    @property
+    def reason(self) -> str | None:
+        """What stopped the latest fit early, or the error that ended it."""
+        return (self.description.get("outcome") or {}).get("reason")
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader should know that is no fault of the training."""
+        notes = [self.measurements.problem]
+        if self.status == "unfinished":
+            notes.append("The latest fit has not ended: it is in progress, or it was killed.")
+        elif self.status != "crashed" and self.reason:
+            notes.append(f"Stopped early: {self.reason}")
+        return [note for note in notes if note]
+
+    @property
+    def step(self) -> int:
+        """The latest update on record."""
+        count = self.history.step_count
+        return int(self.history.step_columns(count - 1)["step"][0]) if count else 0
+
+    @cached_property
+    def comparable_after(self) -> int:
+        """The last step trained with another loss or other data, as in pretraining; else 0."""
+        steps = [
+            each.info["step"]
+            for each in self.checkpoints
+            for name in ("loss", "data")
+            if "settings" in each.info and each.info["settings"][name] != self.settings.get(name)
+        ]
+        return max(steps, default=0)
+
+    @cached_property
+    def best(self) -> Row | None:
+        """The epoch that a callback kept, else the best by the run's monitor or validation loss."""
+        rows = [row for row in self.history.rows if row["step"] > self.comparable_after]
+        if marked := [row for row in rows if row["step"] == self.history.best_step]:
+            return marked[0]
+        ranked = catalogue.rankings(self.checkpoints)
+        info = ranked[0][0].info if ranked else {"monitor": "valid_loss", "mode": "min"}
+        scored = [row for row in rows if math.isfinite(row.get(info["monitor"], math.nan))]
+        sign = 1 if info["mode"] == "min" else -1
+        return min(scored, key=lambda row: sign * row[info["monitor"]], default=None)
+
+    @property
+    def scores(self) -> Row:
+        """The losses and validation metrics of the best epoch, or else of the latest."""
+        row = self.best or next(reversed(self.history.rows), {})
+        names = [name for name in row if name == "train_loss" or name.startswith("valid_")]
+        return {name: float(row[name]) for name in names}
+
+    @property
+    def tests(self) -> dict[str, Any]:
+        """The results of the latest `evaluate(stage="test")`."""
+        latest: Any = next(reversed(self.description.get("tests", [])), {"results": {}})
+        return {f"test_{name}": value for name, value in latest["results"].items()}
+
+    @property
+    def flat_settings(self) -> dict[str, str]:
+        """The settings, the model's size and the libraries' versions, one to a line."""
+        model = self.description.get("model", {}) | self.settings.get("model", {})
+        return flatten(
+            self.settings | {"model": model, "version of": self.description.get("versions")}
+        )
+
+    @cached_property
+    def measurements(self) -> Measurements:
+        """The timing and the activation statistics, as of the newest checkpoint."""
+        # One from between fits lacks the callbacks that served a single fit.
+        newest = [each for each in self.checkpoints if "fit" in each.info] or self.checkpoints
+        try:
+            return _measurements(newest[-1]) if newest else Measurements({}, [])
+        except RunError as error:  # The curves are still worth showing.
+            problem = str(error).replace(f"{self.path}{os.sep}", "")
+            return Measurements({}, [], f"Timing and activations are left out: {problem}")
+
+    def summary(self) -> dict[str, Any]:
+        """Give the run in one row."""
+        rows = self.history.rows
+        with files.reporting("read", self.path):
+            written = [path for name in (RUN_FILE, LOG) if (path := self.path / name).exists()]
+            updated = max(path.stat().st_mtime for path in written)
+        return {
+            "name": self.name,
+            "status": self.status,
+            "epochs": int(rows[-1]["epoch"]) if rows else 0,
+            "steps": self.step,
+            "best_epoch": int(self.best["epoch"]) if self.best else None,
+            **self.scores,
+            **self.tests,
+            "lr": self.settings.get("lr"),
+            "seconds": float(sum(row.get("seconds", 0) for row in rows)),
+            "updated": datetime.fromtimestamp(updated).astimezone().isoformat(timespec="seconds"),
+        }
+
+
+def folder_of(run: RunLike) -> Path:
+    """Give a run's folder as an absolute path."""
+    path = getattr(run, "path", run)
+    if not isinstance(path, str | os.PathLike):
+        raise SettingError(
+            f"A run is given by its folder, but this is a {type(run).__name__}. Train with "
+            "Trainer(..., run='runs/name'), and pass that path."
+        )
+    return Path(path).expanduser().resolve()
+
+
+def read_runs(runs: RunLike | Iterable[RunLike]) -> list[RunRecord]:
+    """Read each run once, naming it by as much of its path as tells it from the others."""
+    listed = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
+    paths = list(dict.fromkeys(map(folder_of, listed)))
+    if not paths:
+        raise SettingError("runs is empty. Pass a run's folder, or several.")
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    return [RunRecord(path, Path(*path.parts[-depth:]).as_posix()) for path in paths]
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """List the run folders at or below `folder`, in the order of their names."""
+    if not folder.is_dir():
+        reason = "is not a folder" if folder.exists() else "does not exist"
+        raise RunError(f"{folder} {reason}. Name a folder that holds runs.")
+    found, seen = [], set()
+    for parent, children, names in os.walk(folder, followlinks=True):
+        place = Path(parent).resolve()
+        children[:] = [] if place in seen else sorted(children)  # Links can lead in a circle.
+        if RUN_FILE in names and place not in seen:
+            found.append(Path(parent))
+        seen.add(place)
+    if not found:
+        raise RunError(f"{folder} holds no run: there is no {RUN_FILE} in it or below it.")
+    return found
+
+
+def _measurements(checkpoint: Checkpoint) -> Measurements:
+    """Decode two small branches of a state. Its tensor files may be huge, and are only mapped."""
+    from safetensors import SafetensorError, safe_open
+
+    def fetch(at: list[str]) -> Any:
+        if at[0] not in checkpoint.fingerprints:
+            raise DamagedError(f"{checkpoint.path / STATE} names the unknown file {at[0]!r}.")
+        with safe_open(checkpoint.path / at[0], "pt") as tensors:
+            return tensors.get_tensor(at[1]).clone()
+
+    path = checkpoint.path / STATE
+    with files.reading(path):
+        if files.fingerprint(path) != checkpoint.fingerprints[STATE]:
+            raise DamagedError(f"{path} is damaged: its checksum does not match.")
+        state = json.loads(path.read_bytes())["state"]
+    members = state.get("callbacks", {}) | state.get("transforms", {})
+    try:
+        timing = decode(state.get("timing", {}), fetch)
+        watchers = [decode(members[name], fetch) for name in members if _is_watcher(name)]
+    except (OSError, SafetensorError) as error:
+        raise DamagedError(f"The tensors in {checkpoint.path} cannot be read: {error}.") from error
+    return Measurements(
+        {name: float(timing[name]) for name in TIMED if name in timing},
+        [ActivationRecord.from_state(watcher) for watcher in watchers],
+    )
+
+
+def _is_watcher(name: str) -> bool:
+    return name.partition("#")[0] == "Activations"

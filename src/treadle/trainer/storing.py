@@ -1,0 +1,120 @@
+"""The verbs that keep a trainer's state and bring it back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from treadle.errors import SettingError
+from treadle.protocols import Transform
+from treadle.runs.files import PathLike
+from treadle.runs.stored import StoredRun
+from treadle.runs.weights import LoadReport
+from treadle.saving import files
+from treadle.saving.rebuilding import stored_arguments
+from treadle.saving.store import Place
+from treadle.tasks.losses import LossFunction
+from treadle.trainer.core import Core
+
+
+class Storing(Core):
+    """Snapshots, checkpoints and files."""
+
+    @classmethod
+    def from_run(
+        cls,
+        run: StoredRun | PathLike,
+        model: nn.Module,
+        loss: LossFunction | None = None,
+        *,
+        at: str | int = "newest",
+        **arguments: Any,
+    ) -> Self:
+        """Rebuild a trainer from a run's checkpoint, with its history. The run is only read.
+
+        Settings that are torch's or treadle's own come from the run. Pass any others, such as a
+        loss of your own or callbacks. The run's checkpoints can be used by name in `at` and `load`.
+        """
+        stored = run if isinstance(run, StoredRun) else StoredRun(run)
+        checkpoint = stored.checkpoint(at)
+        trainer = cls(model, **stored_arguments(stored, checkpoint, arguments | {"loss": loss}))
+        trainer._store.folder = trainer._store.folder or stored.path
+        trainer.load(checkpoint)
+        return trainer
+
+    @property
+    def snapshots(self) -> list[str]:
+        """The names of the snapshots, oldest first."""
+        return list(self._store.shelf.named)
+
+    def snapshot(self, name: str | None = None) -> str:
+        """Copy the whole state into memory, and give the copy's name: by default `"step-N"`.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8)
+        >>> _ = trainer.fit(data, steps=2, progress=False), trainer.snapshot("early")
+        >>> _ = trainer.fit(data, steps=3, progress=False), trainer.reset("early")
+        >>> trainer.state.step
+        2
+        """
+        name = f"step-{self.state.step}" if name is None else name
+        self._store.shelf.add(name, self._loop)
+        return name
+
+    def drop_snapshot(self, name: str) -> None:
+        """Free a snapshot's memory."""
+        self._store.shelf.get(name)
+        self._store.shelf.named.pop(name, None)
+
+    def reset(self, to: str = "initial", *, keep_snapshots: bool = True) -> None:
+        """Go back to a snapshot, or to before the first fit: callbacks and history too."""
+        self._settle("reset")
+        self._store.reset(to, keep_snapshots)
+
+    @contextmanager
+    def trial(self, *, callbacks: bool = True) -> Iterator[None]:
+        """Undo, on leaving, all training done inside. Nothing of it reaches the run folder.
+
+        With `callbacks=False` the trainer's callbacks sit it out, while its transforms stay.
+        """
+        self._settle("trial")
+        self._parts.follow_model()
+        own, explanation, predictions = self._callbacks, self._explanation, self._predictions
+        with self._store.trial():
+            self._callbacks = [item for item in own if callbacks or isinstance(item, Transform)]
+            self._use_callbacks()
+            try:
+                yield
+            finally:
+                self._settle("Leaving a trial")
+                self._callbacks, self._explanation = own, explanation
+                self._predictions = predictions
+                self._use_callbacks()
+
+    def checkpoint(self, name: str) -> None:
+        """Add a checkpoint to the run, which stays until its name is given to another."""
+        if self._store.keeper is None:
+            raise SettingError("checkpoint needs a run folder. Pass run=..., or call save(path).")
+        self._store.keeper.save(self._parts, name)
+        if self._loop is not None:
+            self._loop.request_visit()
+
+    def save(self, path: PathLike, *, optimizer: bool = True) -> Path:
+        """Write the whole state as a checkpoint folder, or as one file if `path` ends in `.pt`.
+
+        A path that ends in `.safetensors` gets the weights alone.
+        """
+        return files.save(self._parts, self._loop, path, optimizer)
+
+    def load(self, path: Place, *, optimizer: bool = True, strict: bool = True) -> LoadReport:
+        """Load what `save` wrote, a checkpoint, a run or a weights file: all of it, or nothing.
+
+        Another loop's `.pt` file gives its optimizer state and epoch too. Where no optimizer state
+        is loaded, the present one is cleared. With `strict=False`, a file from a model that differs
+        gives the weights that match, and nothing else.
+        """
+        self._settle("load")
+        return self._store.load(path, optimizer, strict)
