@@ -1,33 +1,61 @@
 """Run the benchmarks, or those that are named, and print their tables in Markdown."""
 
 import argparse
+import inspect
+import pkgutil
 import platform
-from functools import partial
+import time
+from pathlib import Path
 
 import torch
 
-from benchmarks import storage
-from benchmarks.contenders import PLAIN, TOOLBOX
-from benchmarks.race import race
-from benchmarks.workloads import WORKLOADS
-
-ROUNDS = 9
+# Each is "module:function". A function with a parameter named `data` gets the `--data` folder.
 BENCHMARKS = {
-    **{name: partial(race, name, work, PLAIN, ROUNDS) for name, work in WORKLOADS.items()},
-    "toolbox": partial(race, "mlp with one cycle, clipping and EMA", WORKLOADS["mlp"], TOOLBOX, 21),
-    "storage": storage.main,
+    "mlp": "contenders:mlp",
+    "cnn": "contenders:cnn",
+    "transformer": "contenders:transformer",
+    "toolbox": "contenders:toolbox",
+    "untuned": "contenders:untuned",
+    "jobs": "jobs:short",
+    "inference": "inference:main",
+    "interfaces": "interfaces:main",
+    "memory": "memory:main",
+    "quality": "quality:main",
+    "import": "jobs:importing",
+    "gpu": "gpu:main",
+    "storage": "storage:main",
 }
+# These run only when they are named.
+LONG = {
+    "long-jobs": "jobs:long",
+    "transformer-no-dropout": "contenders:transformer_without_dropout",
+}
+
+
+def run(name, data):
+    function = pkgutil.resolve_name(f"benchmarks.{(BENCHMARKS | LONG)[name]}")
+    if "data" not in inspect.signature(function).parameters:
+        function()
+    elif data is not None:
+        function(data=data)
+    else:
+        print(f"\n{name} is skipped: it needs --data FOLDER.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)}")
-    names = parser.parse_args().names or BENCHMARKS
-    if unknown := set(names) - set(BENCHMARKS):
+    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS | LONG)}")
+    parser.add_argument("--data", type=Path, help="the folder of real data sets")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS | LONG):
         parser.error(f"there is no benchmark {sorted(unknown)}")
+    if options.data is not None and not options.data.is_dir():
+        parser.error(f"--data {options.data} is not a folder")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()}")
-    for name in names:
-        BENCHMARKS[name]()
+    for name in options.names or BENCHMARKS:
+        started = time.perf_counter()
+        run(name, options.data)
+        print(f"\n({name} took {time.perf_counter() - started:.0f} s)", flush=True)
 
 
 if __name__ == "__main__":
