@@ -16,8 +16,14 @@ check: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/bench.installed
+bench: .venv/bench.installed .venv/keras/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Keras and JAX are kept apart from torch and its pins.
+.venv/keras/installed: benchmarks/keras-requirements.txt | $(BIN)/python
+	$(PYTHON) -m venv .venv/keras
+	.venv/keras/bin/pip install --quiet --requirement $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

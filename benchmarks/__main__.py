@@ -5,17 +5,18 @@ import inspect
 import pkgutil
 import platform
 import time
+import traceback
 from pathlib import Path
 
 import torch
 
 # Each is "module:function". A function with a parameter named `data` gets the `--data` folder.
 BENCHMARKS = {
-    "mlp": "contenders:mlp",
-    "cnn": "contenders:cnn",
-    "transformer": "contenders:transformer",
-    "toolbox": "contenders:toolbox",
-    "untuned": "contenders:untuned",
+    "mlp": "races:mlp",
+    "cnn": "races:cnn",
+    "transformer": "races:transformer",
+    "toolbox": "races:toolbox",
+    "untuned": "races:untuned",
     "jobs": "jobs:short",
     "inference": "inference:main",
     "interfaces": "interfaces:main",
@@ -28,7 +29,7 @@ BENCHMARKS = {
 # These run only when they are named.
 LONG = {
     "long-jobs": "jobs:long",
-    "transformer-no-dropout": "contenders:transformer_without_dropout",
+    "transformer-no-dropout": "races:transformer_without_dropout",
 }
 
 
@@ -52,10 +53,17 @@ def main():
     if options.data is not None and not options.data.is_dir():
         parser.error(f"--data {options.data} is not a folder")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()}")
+    failed = []
     for name in options.names or BENCHMARKS:
         started = time.perf_counter()
-        run(name, options.data)
+        try:
+            run(name, options.data)
+        except Exception:  # The others are still worth having.
+            traceback.print_exc()
+            failed.append(name)
         print(f"\n({name} took {time.perf_counter() - started:.0f} s)", flush=True)
+    if failed:
+        raise SystemExit(f"These failed: {failed}")
 
 
 if __name__ == "__main__":

@@ -5,16 +5,21 @@ progress bars, loggers and checkpoints off, and every AdamW is fused.
 """
 
 import logging
+import os
+import subprocess
+import tempfile
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader, TensorDataset
 
-import treadle as td
 from benchmarks.workloads import BATCH_SIZE
 
 EPOCHS = 10_000  # More than any benchmark asks for.
+KERAS_PYTHON = Path(__file__).parents[1] / ".venv/keras/bin/python"
 
 
 def adamw(model):
@@ -25,12 +30,38 @@ def loader(data):
     return DataLoader(TensorDataset(*data), BATCH_SIZE, shuffle=True)
 
 
-def tuned_loop(model, loss, data, lap):
-    (x, y), optimizer = data, adamw(model)
+def shuffled(data):
+    """Give an epoch's batches. Those that are ready-made keep their order."""
+    if isinstance(data, list):
+        return data
+    x, y = data
+    return (
+        (x[rows], y[rows]) for rows in torch.randperm(len(x), device=x.device).split(BATCH_SIZE)
+    )
+
+
+class Batches:
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return iter(shuffled(self.data))
+
+
+def tuned_loop(model, loss, data, lap, device="cpu", precision="fp32"):
+    if device != "cpu":
+        model, data = model.to(device), tuple(column.to(device) for column in data)
+    optimizer = adamw(model)
+
+    def forward(x, y):
+        return loss(model(x), y)
+
+    if precision == "bf16":
+        forward = torch.autocast(device, torch.bfloat16)(forward)
     while True:
-        for rows in torch.randperm(len(x)).split(BATCH_SIZE):
+        for x, y in shuffled(data):
             optimizer.zero_grad()
-            loss(model(x[rows]), y[rows]).backward()
+            forward(x, y).backward()
             optimizer.step()
         lap()
 
@@ -62,19 +93,19 @@ def loader_loop(model, loss, data, lap):
         lap()
 
 
-def compiled_model(model, loss, data, lap):
-    tuned_loop(torch.compile(model), loss, data, lap)
+def compiled_model(model, loss, data, lap, mode=None, **placement):
+    tuned_loop(torch.compile(model, mode=mode), loss, data, lap, **placement)
 
 
-def quiet_lightning(**settings):
+def quiet_lightning(device="cpu", **settings):
     import lightning
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    return lightning.Trainer(accelerator="cpu", **dict.fromkeys(off, False), **settings)
+    return lightning.Trainer(accelerator=device, devices=1, **dict.fromkeys(off, False), **settings)
 
 
-def with_lightning(model, loss, data, lap):
+def with_lightning(model, loss, data, lap, device="cpu", precision="fp32"):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -94,7 +125,11 @@ def with_lightning(model, loss, data, lap):
         def configure_optimizers(self):
             return adamw(self)
 
-    quiet_lightning(max_epochs=EPOCHS).fit(Module(), loader(data))
+    precision = {"fp32": "32-true", "bf16": "bf16-mixed"}[precision]
+    trainer = quiet_lightning(device, max_epochs=EPOCHS, precision=precision)
+    # On a GPU it gets the data where the tuned loop has it, and gathers batches in the same way.
+    batches = loader(data) if device == "cpu" else Batches(tuple(part.to(device) for part in data))
+    trainer.fit(Module(), batches)
 
 
 def with_ignite(model, loss, data, lap):
@@ -126,24 +161,51 @@ def with_skorch(model, loss, data, lap):
     net.fit(*data)
 
 
-def with_treadle(model, loss, data, lap, compile, toolbox=False):
+def with_keras(model, loss, data, lap, name, steps_per_execution):
+    """Pass the turns on to `keras_peer`, which ends when its input is closed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "data.npz")
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        np.savez(path, x=data[0], y=data[1], parameters=parameters, batch_size=BATCH_SIZE)
+        peer = subprocess.Popen(
+            [KERAS_PYTHON, "-m", "benchmarks.keras_peer", name, str(steps_per_execution), path],
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0,
+            env=os.environ | {"KERAS_BACKEND": "jax", "KERAS_HOME": scratch},
+        )  # fmt: skip
+        peer.stdout.readline()
+    lap(restart=True)
+    while True:
+        peer.stdin.write(b"go\n")
+        lap(peak=float(peer.stdout.readline()))
+
+
+def keras_contenders(name, choices):
+    return {
+        f"Keras on JAX, {steps} a call": partial(with_keras, name=name, steps_per_execution=steps)
+        for steps in choices
+    }
+
+
+def with_treadle(model, loss, data, lap, compile, toolbox=False, device="cpu", precision="fp32"):
+    import treadle as td  # Here, so that it is no part of a peer's time or memory.
+
     class Lap(td.Callback):
         def after_epoch(self, trainer):
-            if compile and not trainer.explain().startswith("whole step"):
-                raise RuntimeError(trainer.explain())
-            lap()
+            lap(tier=trainer.explain().partition(":")[0])
 
     extras = {"clip": 1.0, "callbacks": [td.EMA(0.999)]} if toolbox else {}
-    trainer = td.Trainer(model, loss, compile=compile, device="cpu", **extras)
+    trainer = td.Trainer(model, loss, compile=compile, device=device, precision=precision, **extras)
     schedule = td.OneCycle() if toolbox else None
     trainer.fit(data, epochs=EPOCHS, schedule=schedule, callbacks=[Lap()])
 
 
 # In each race the first contender is the one that the others are measured against.
-PLAIN = {
+OURS = {
     "tuned loop": tuned_loop,
     "treadle, compiled": partial(with_treadle, compile=True),
     "treadle, eager": partial(with_treadle, compile=False),
+}
+PLAIN = OURS | {
     "DataLoader loop": loader_loop,
     "torch.compile(model)": compiled_model,
     "Lightning": with_lightning,

@@ -6,75 +6,144 @@ their compiler caches, which start empty.
 
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import tempfile
 import time
 import warnings
 from contextlib import ExitStack
+from typing import NamedTuple
 
-from benchmarks.workloads import BATCH_SIZE
+import psutil
+import torch
+
+from benchmarks.peak import peak_megabytes
+from benchmarks.workloads import batch_count
+
+ROUNDS = 7
+RESULTS = {}  # The laps of each race that has been run, by its title.
 
 
-def _compete(contender, workload, pipe, scratch):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = scratch
+class Lap(NamedTuple):
+    step: float  # Seconds for each update.
+    seconds: float
+    peak: float  # MB, as is `resident`.
+    resident: float
+    tier: str
+
+
+def heading(title, *columns):
+    print(f"\n### {title}\n")
+    row("", *columns)
+    print("|---|" + "--:|" * len(columns))
+
+
+def row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def keep_freed_memory():
+    """Once glibc has freed a block this large, it stops returning each step's buffers to the
+    system. treadle sees to that when it compiles; here everyone has the benefit."""
+    torch.empty(30_000_000, dtype=torch.uint8)
+
+
+def speed(baseline, seconds):
+    """Give the median and the quartiles of the ratios of times that were taken in turns."""
+    ratios = [theirs / ours for theirs, ours in zip(baseline, seconds, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return middle, f"{middle:.2f}x ({low:.2f} to {high:.2f})"
+
+
+def steady(laps):
+    return [lap.step for lap in laps[1:]]
+
+
+def alternate(functions, rounds, least=0.05):
+    """Time functions in turns in this process, after a warm-up. Quick ones are repeated."""
+    keep_freed_memory()
+    times = [[] for _ in functions]
+    for _ in range(rounds + 1):
+        for function, seconds in zip(functions, times, strict=True):
+            calls, started = 0, time.perf_counter()
+            while not calls or time.perf_counter() - started < least:
+                function()
+                calls += 1
+            seconds.append((time.perf_counter() - started) / calls)
+    return [seconds[1:] for seconds in times]
+
+
+def _compete(contender, workload, pipe, scratch, cold):
+    if cold:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = scratch
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     warnings.simplefilter("ignore")
     import torch._dynamo  # Every optimizer imports it; that is no part of a compile.
 
-    # Once glibc has freed a block this large it stops returning each step's buffers to the
-    # system. treadle sees to that when it compiles; here everyone has the benefit.
-    torch.empty(30_000_000, dtype=torch.uint8)
+    keep_freed_memory()
     torch.manual_seed(0)
     model, data = workload.model(), workload.data()
-    pipe.send(len(data[0]) // BATCH_SIZE)
+    pipe.send("ready")
     pipe.recv()
     started = time.perf_counter()
 
-    def lap(restart=False):
+    def lap(restart=False, tier="", peak=None):
         nonlocal started
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         if not restart:
             seconds = time.perf_counter() - started
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            pipe.send((seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)))
+            memory = peak or peak_megabytes(), psutil.Process().memory_info().rss / 2**20
+            pipe.send(Lap(seconds / batch_count(data), seconds, *memory, tier))
             pipe.recv()
         started = time.perf_counter()
 
     contender(model, workload.loss, data, lap)
 
 
-def race(title, workload, contenders, rounds):
-    """Print a table of each contender's steady rate, start-up time and peak memory."""
+def take_turns(workload, contenders, rounds=ROUNDS, cold=True):
+    """Give each contender's laps: a warm-up and `rounds` more.
+
+    Without `cold` they use the machine's compiler cache, which changes only the warm-up.
+    """
     context = multiprocessing.get_context("spawn")
     pipes, laps = {}, {name: [] for name in contenders}
     with ExitStack() as stack:
         for name, contender in contenders.items():
             pipes[name], far_end = context.Pipe()
-            scratch = stack.enter_context(tempfile.TemporaryDirectory())
-            process = context.Process(target=_compete, args=(contender, workload, far_end, scratch))
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            arguments = contender, workload, far_end, scratch, cold
+            process = context.Process(target=_compete, args=arguments, name=name)
             process.start()
             far_end.close()
             stack.callback(process.join)
             stack.callback(process.kill)
-        (steps,) = {pipe.recv() for pipe in pipes.values()}
+        for pipe in pipes.values():
+            pipe.recv()
         for _ in range(rounds + 1):
             for name, pipe in pipes.items():
-                time.sleep(0.05)  # The last contender's threads spin for a moment.
+                if len(pipes) > 1:
+                    time.sleep(0.05)  # The last contender's threads spin for a moment.
                 pipe.send("go")
                 laps[name].append(pipe.recv())
+    return laps
 
-    print(f"\n### {title}\n")
-    print("| | µs a step | speed | (quartiles) | compile and warm-up, s | peak MB |")
-    print("|---|--:|--:|--:|--:|--:|")
-    baseline = [seconds for seconds, _ in next(iter(laps.values()))[1:]]
-    for name, results in laps.items():
-        first, *steady = (seconds for seconds, _ in results)
-        epoch = statistics.median(steady)
-        ratios = [theirs / ours for theirs, ours in zip(baseline, steady, strict=True)]
-        low, middle, high = statistics.quantiles(ratios, n=4)
-        print(
-            f"| {name} | {epoch / steps * 1e6:,.0f} | {middle:.2f}x | {low:.2f} to {high:.2f} "
-            f"| {max(first - epoch, 0):.1f} | {results[-1][1]:,.0f} |",
-            flush=True,
-        )
+
+def race(title, workload, contenders, rounds=ROUNDS, target=None, cold=True):
+    """Print each contender's steady rate, start-up time and peak memory, and treadle's lead."""
+    RESULTS[title] = laps = take_turns(workload, contenders, rounds, cold)
+    steps = {name: steady(results) for name, results in laps.items()}
+    baseline = next(iter(steps.values()))
+    start = "compile and warm-up, s" if cold else "warm-up with a cache, s"
+    heading(title, "µs a step", "speed (quartiles)", start, "peak MB", "tier")
+    for name, (first, *rest) in laps.items():
+        warm_up = max(first.seconds - statistics.median(lap.seconds for lap in rest), 0)
+        row(
+            name, f"{statistics.median(steps[name]) * 1e6:,.0f}", speed(baseline, steps[name])[1],
+            f"{warm_up:.1f}", f"{rest[-1].peak:,.0f}", rest[-1].tier,
+        )  # fmt: skip
+    peers = [name for name in laps if not name.startswith("treadle")]
+    fastest = min(peers, key=lambda name: statistics.median(steps[name]))
+    _, lead = speed(steps[fastest], steps["treadle, compiled"])
+    wanted = f"; the target is {target}x" if target else ""
+    print(f"\ntreadle against the fastest peer ({fastest}): {lead}{wanted}.")

@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 BATCH_SIZE = 64
+THREE = ("mlp", "cnn", "transformer")
+
+Data = tuple[Tensor, Tensor] | list[tuple[Tensor, Tensor]]  # Whole columns, or batches.
 
 
 def mlp() -> nn.Module:
@@ -49,11 +52,15 @@ def series(rows: int) -> tuple[Tensor, Tensor]:
     return torch.randn(rows, 41, 16), torch.randn(rows, 96)
 
 
+def batch_count(data: Data) -> int:
+    return len(data) if isinstance(data, list) else len(data[0]) // BATCH_SIZE
+
+
 @dataclass(frozen=True)
 class Workload:
     model: Callable[[], nn.Module]
     loss: Callable[[Tensor, Tensor], Tensor]
-    data: Callable[[], tuple[Tensor, Tensor]]
+    data: Callable[[], Data]
 
 
 WORKLOADS = {

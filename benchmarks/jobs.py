@@ -1,0 +1,98 @@
+"""Whole processes, from start to exit, with an empty compiler cache.
+
+python -m benchmarks.jobs WORKLOAD EPOCHS {tuned,treadle}
+"""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+
+from benchmarks.contenders import tuned_loop
+from benchmarks.race import heading, keep_freed_memory, row
+from benchmarks.workloads import THREE, WORKLOADS
+
+
+def tuned_job(workload, epochs):
+    """Give the time at which each epoch ended."""
+    ends = []
+
+    def lap():
+        ends.append(time.perf_counter())
+        if len(ends) == epochs:
+            raise InterruptedError
+
+    keep_freed_memory()
+    with contextlib.suppress(InterruptedError):
+        tuned_loop(workload.model(), workload.loss, workload.data(), lap)
+    return ends
+
+
+def treadle_job(workload, epochs):
+    import treadle as td
+
+    trainer = td.Trainer(workload.model(), workload.loss, device="cpu")
+    trainer.fit(workload.data(), epochs=epochs)
+    print(trainer.explain().partition(":")[0])
+
+
+def python(*arguments):
+    """Give the seconds that a new Python takes, and the last line that it prints."""
+    with tempfile.TemporaryDirectory() as scratch:
+        cold = os.environ | {"TORCHINDUCTOR_CACHE_DIR": scratch, "TMPDIR": scratch}
+        started = time.perf_counter()
+        done = subprocess.run(
+            [sys.executable, *arguments], env=cold, text=True, capture_output=True
+        )
+        seconds = time.perf_counter() - started
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return seconds, done.stdout.strip().rpartition("\n")[2]
+
+
+def jobs(names, lengths, target):
+    """Time jobs in which the tuned loop trains for about each of `lengths` seconds."""
+    heading("whole jobs", "epochs", "tuned loop, s", "treadle, s", "time", "target", "tier")
+    for name in names:
+        ends = tuned_job(WORKLOADS[name], 5)
+        epoch = (ends[-1] - ends[1]) / 3
+        for length in lengths:
+            epochs = str(max(round(length / epoch), 1))
+            times, tiers = {"tuned": [], "treadle": []}, {}
+            for side in [*times, *reversed(times)] if length < 10 else times:
+                seconds, tiers[side] = python("-m", "benchmarks.jobs", name, epochs, side)
+                times[side].append(seconds)
+            theirs, ours = map(statistics.mean, times.values())
+            cells = f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}x", f"at most {target}x"
+            row(f"{name}, {length} s of training", epochs, *cells, tiers["treadle"])
+
+
+def short():
+    jobs(THREE, (2, 20), 1.15)
+
+
+def long():
+    jobs(("mlp", "transformer"), (180,), 0.5)
+
+
+def importing(rounds=5):
+    script = (
+        "from time import perf_counter as now; a = now(); import torch; b = now(); "
+        "import treadle; print(b - a, now() - b)"
+    )
+    times = [map(float, python("-c", script)[1].split()) for _ in range(rounds)]
+    theirs, ours = map(statistics.median, zip(*times, strict=True))
+    heading("import", "seconds", "target")
+    row("`import torch`", f"{theirs:.3f}", "")
+    row("`import treadle` adds", f"{ours:.3f}", "under 0.2")
+
+
+if __name__ == "__main__":
+    name, epochs, side = sys.argv[1:]
+    torch.manual_seed(0)
+    {"tuned": tuned_job, "treadle": treadle_job}[side](WORKLOADS[name], int(epochs))
