@@ -1,6 +1,7 @@
 """Every private torch name that treadle uses. Check this file against each new torch."""
 
 import itertools
+import logging
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,27 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     """Give the live dict in which a module keeps its own buffers."""
     return module._buffers
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """Give the live dict in which a module keeps its own parameters."""
+    return module._parameters
+
+
+def has_module_hooks(module: nn.Module) -> bool:
+    """Tell whether anything is to run around this module's forward or backward pass."""
+    return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+@contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Send eager code down its paths for tracing, which never branch on a tensor's value."""
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
@@ -118,6 +140,9 @@ def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
     """Set Dynamo up for one call. Three times cheaper than `config.patch`."""
     config = torch._dynamo.config
     settings = {**_DYNAMO_SETTINGS, "trace_autograd_ops": trace_gradients}
+    # Hugging Face adds this method, and GPT-2 calls it in each step. Dynamo refuses all logging.
+    if warning_once := getattr(logging.Logger, "warning_once", None):
+        settings["ignore_logger_methods"] = {*config.ignore_logger_methods, warning_once}
     before = {name: getattr(config, name) for name in settings}
     try:
         for name, value in settings.items():
@@ -193,3 +218,41 @@ def mark_varying(tensor: Tensor, sizes: dict[int, int]) -> None:
     """Ask for code that takes any size in these dimensions, tuned for the sizes given."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(sizes))
     tensor._dynamo_hint_overrides = sizes  # type: ignore[attr-defined]
+
+
+# An accelerator's generator has a seed and an offset. The CPU's is an MT19937, whose state begins
+# with the seed, the words left (plus one), the next word's index and the words, in 8 bytes each.
+COUNTER_STATE_BYTES = 16
+_TWISTER_STATE_BYTES = 5056
+
+
+def twister_of(state: Tensor) -> tuple[list[int], int] | None:
+    """Give the words in a CPU generator's state, and how many of them are used up."""
+    if state.numel() != _TWISTER_STATE_BYTES:
+        return None
+    return state.view(torch.int64)[3:627].tolist(), 625 - int(state.view(torch.int32)[2])
+
+
+def with_twister(state: Tensor, words: list[int], used: int) -> Tensor:
+    """Give a CPU generator's state with these words in the place of its own."""
+    state = state.clone()
+    state.view(torch.int32)[2] = 625 - used
+    state.view(torch.int64)[2:627] = torch.tensor([used, *words], device="cpu")
+    return state
+
+
+@contextmanager
+def around_compiles(start: Callable[[Any], None], end: Callable[[Any], None]) -> Iterator[None]:
+    """Call `start` and `end` around each compile within the block."""
+    from torch._dynamo.callback import callback_handler
+
+    callback_handler.register_start_callback(start)
+    callback_handler.register_end_callback(end)
+    try:
+        yield
+    finally:  # `torch.compiler.reset` may have cleared them.
+        for listed, ours in (
+            (callback_handler.start_callbacks, start),
+            (callback_handler.end_callbacks, end),
+        ):
+            listed[:] = [each for each in listed if each is not ours]

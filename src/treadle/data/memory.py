@@ -52,6 +52,18 @@ class MemorySource(Source):
             batches = self._gather(index, sizes)
             yield from islice(batches, start - first, None) if start > first else batches
 
+    def rows(self, epoch: int, batch: int) -> list[int]:
+        return self._order.of_batch(epoch, batch)
+
+    @property
+    def order(self) -> Order:
+        """Which rows make up each batch."""
+        return self._order
+
+    def take(self, rows: Tensor) -> Any:
+        """Give these rows as one batch."""
+        return next(iter(self._gather(rows, [len(rows)])))
+
     def _gather(self, index: Tensor, sizes: list[int]) -> Iterable[Any]:
         def cut(reader: Reader) -> Iterable[Tensor]:
             # Unlike views, these pieces do not share a version counter, so changing one in place

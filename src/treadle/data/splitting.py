@@ -73,7 +73,7 @@ def split(
             count_rows({"data": data, "stratify": stratify}, "split's arguments")
         classes = _classes(_targets(data, seed) if stratify is True else stratify, rows)
         held[_stratified(order, classes, count)] = True
-    return _select(data, np.flatnonzero(~held)), _select(data, np.flatnonzero(held))
+    return select(data, np.flatnonzero(~held)), select(data, np.flatnonzero(held))
 
 
 def _count_held_out(valid: Any, rows: int) -> int:
@@ -144,7 +144,8 @@ def _stratified(order: NDArray[Any], classes: NDArray[Any], count: int) -> NDArr
     return by_class[place_in_class < np.repeat(quotas, sizes)]
 
 
-def _select(data: Any, rows: NDArray[Any]) -> Any:
+def select(data: Any, rows: NDArray[Any]) -> Any:
+    """Give some rows of arrays or of a map-style Dataset, in the form of `data`."""
     if is_in_memory(data) or isinstance(data, list):
         return map_arrays(lambda array, _: _select_rows(array, rows), data, "data")
     return Subset(data, rows.tolist())

@@ -28,6 +28,14 @@ class Dials(NamedTuple):
     beta2: Any
 
 
+def dial_values(groups: list[Group]) -> list[tuple[float, ...]]:
+    """Give each group's present settings, in the order of `Dials`."""
+    return [
+        (group["lr"], group["weight_decay"], *group.get("betas", (group.get("momentum", 0), 0)))
+        for group in groups
+    ]
+
+
 def _column(states: States, key: str) -> list[Tensor]:
     return [state[key] for state in states if state.get(key) is not None]
 
@@ -154,10 +162,7 @@ class TraceableOptimizer:
 
     def read_groups(self) -> None:
         """Bring the groups' present rates, decays and momenta into the tensor that is traced."""
-        values = [
-            (group["lr"], group["weight_decay"], *group.get("betas", (group.get("momentum", 0), 0)))
-            for group in self._groups
-        ]
+        values = dial_values(self._groups)
         # A tensor among the values may have been changed in place.
         if values != self._values or isinstance(values[0][0], Tensor):
             self._staged_array[:] = self._values = values

@@ -34,6 +34,8 @@ BatchSize = int | Literal["auto"] | None
 class Fitting(Core):
     """Training, evaluation and prediction."""
 
+    _loop_type = Loop
+
     def fit(
         self,
         train: Any,
@@ -218,7 +220,7 @@ class Fitting(Core):
         self._settle("Another fit")
         self._parts.follow_model()
         visitors = checked_visitors(callbacks, self._callbacks) + ([Progress()] if progress else [])
-        loop = Loop(self._parts, settings, self, self._store.attendant())
+        loop = self._loop_type(self._parts, settings, self, self._store.attendant())
         self._reuse = reuse = reuse_for(loop, reuse_features, feature_memory)
         self._loop, self._visitors = loop, visitors + ([reuse] if reuse else [])
         try:
