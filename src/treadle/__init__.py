@@ -4,6 +4,7 @@ from treadle.callbacks.best import EarlyStopping, KeepBest
 from treadle.callbacks.limits import StopAtTarget, TimeLimit
 from treadle.callbacks.non_finite import SkipNonFinite
 from treadle.callbacks.progress import Progress
+from treadle.callbacks.pruning import OptunaPruning
 from treadle.callbacks.snapshots import Snapshots
 from treadle.data import Batches, Windows, split
 from treadle.diagnose.activations import Activations
@@ -21,6 +22,11 @@ from treadle.errors import (
     TreadleWarning,
 )
 from treadle.history import History
+from treadle.loggers.csv_file import CSVLogger
+from treadle.loggers.layers import LayerHistograms
+from treadle.loggers.logger import Logger
+from treadle.loggers.tensorboard_files import TensorBoardLogger
+from treadle.loggers.weights_and_biases import WandbLogger
 from treadle.metrics import from_sklearn
 from treadle.optim import (
     Cosine,
@@ -65,6 +71,7 @@ __all__ = [
     "Activations",
     "Augment",
     "Batches",
+    "CSVLogger",
     "Callback",
     "ClipNorm",
     "ClipValue",
@@ -77,8 +84,10 @@ __all__ = [
     "Histogram",
     "History",
     "KeepBest",
+    "LayerHistograms",
     "Likelihood",
     "Linear",
+    "Logger",
     "Lookahead",
     "MaskedReconstruction",
     "Mixup",
@@ -86,6 +95,7 @@ __all__ = [
     "NonFiniteError",
     "OneCycle",
     "Optimizer",
+    "OptunaPruning",
     "Output",
     "Patches",
     "Phase",
@@ -109,6 +119,7 @@ __all__ = [
     "StopAtTarget",
     "Supervised",
     "Task",
+    "TensorBoardLogger",
     "TimeLimit",
     "TorchSchedule",
     "Trainer",
@@ -117,6 +128,7 @@ __all__ = [
     "Transform",
     "TreadleError",
     "TreadleWarning",
+    "WandbLogger",
     "WarmupStableDecay",
     "Windows",
     "export",

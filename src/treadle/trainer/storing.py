@@ -8,11 +8,13 @@ from typing import Any, Self
 from torch import nn
 
 from treadle.errors import SettingError
+from treadle.loggers.logger import Logger
 from treadle.protocols import Transform
 from treadle.runs.files import PathLike
 from treadle.runs.stored import StoredRun
 from treadle.runs.weights import LoadReport
 from treadle.saving import files
+from treadle.saving.description import describe_fit
 from treadle.saving.rebuilding import stored_arguments
 from treadle.saving.store import Place
 from treadle.tasks.losses import LossFunction
@@ -43,6 +45,23 @@ class Storing(Core):
         trainer._store.folder = trainer._store.folder or stored.path
         trainer.load(checkpoint)
         return trainer
+
+    @property
+    def run_folder(self) -> Path | None:
+        """The folder that the run is written to, if there is one."""
+        return self._store.keeper.run.path if self._store.keeper else None
+
+    @property
+    def resumed(self) -> bool:
+        """Whether that folder held a run when this trainer was made."""
+        return self._store.keeper is not None and self._store.keeper.seed is not None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of the fit in progress, in JSON's types. They say nothing of the data."""
+        found = describe_fit(self._running("settings"))
+        del found["data"]
+        return found | {"model": type(self.model).__name__, "frozen": len(found["frozen"])}
 
     @property
     def snapshots(self) -> list[str]:
@@ -79,12 +98,14 @@ class Storing(Core):
         """Undo, on leaving, all training done inside. Nothing of it reaches the run folder.
 
         With `callbacks=False` the trainer's callbacks sit it out, while its transforms stay.
+        Its loggers always sit it out.
         """
         self._settle("trial")
         self._parts.follow_model()
         own, explanation, predictions = self._callbacks, self._explanation, self._predictions
         with self._store.trial():
-            self._callbacks = [item for item in own if callbacks or isinstance(item, Transform)]
+            heard = [item for item in own if not isinstance(item, Logger)]
+            self._callbacks = [item for item in heard if callbacks or isinstance(item, Transform)]
             self._use_callbacks()
             try:
                 yield

@@ -1,0 +1,67 @@
+"""Log the distributions inside a model."""
+
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor, nn
+
+from treadle.diagnose.hooks import Choices, choose, forward_hooks
+from treadle.engine.histograms import PooledHistogram
+from treadle.nested import leaves
+from treadle.optim import checks
+from treadle.protocols import Callback, TrainerView
+from treadle.saving.states import is_lazy
+
+
+class _Probed(Protocol):
+    def probe_step(self) -> dict[str, Tensor]: ...
+
+
+class LayerHistograms(Callback):
+    """Send histograms of parameters, gradients and activations to every logger.
+
+    They are those of the sampled update's batch, before clipping and before the weights move. The
+    batch goes through the model once more, without a trace, so the step stays compiled.
+
+    Args:
+        modules: The layers, chosen as for `Activations`. By default, all.
+        every: Sample every so many updates.
+    """
+
+    order = 1000  # After callbacks that change the batch or the model.
+
+    def __init__(self, modules: Choices = None, *, every: int = 500) -> None:
+        self.modules = modules
+        self.every = checks.count("every", every, low=1)
+        self._sample: dict[str, PooledHistogram] = {}
+
+    def before_fit(self, trainer: TrainerView) -> None:
+        choose(trainer.model, self.modules)
+
+    def before_step(self, trainer: TrainerView) -> None:
+        self._sample, model = {}, trainer.model
+        if is_lazy(model):  # Only the update itself may make the weights.
+            return
+        with forward_hooks(model, self._note, self.modules):
+            gradients = cast(_Probed, trainer).probe_step()
+        chosen = [model] if self.modules is None else choose(model, self.modules).values()
+        wanted = {parameter for module in chosen for parameter in module.parameters()}
+        for name, parameter in model.named_parameters():
+            if parameter in wanted:
+                self._count(f"parameters/{name}", parameter)
+                if name in gradients:
+                    self._count(f"gradients/{name}", gradients[name])
+
+    def after_step(self, trainer: TrainerView) -> None:
+        for name, histogram in self._sample.items():
+            trainer.log(name, histogram)
+
+    def _note(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if (values := next((t for t in leaves(output) if t.is_floating_point()), None)) is not None:
+            self._count(f"outputs/{name}", values)
+
+    def _count(self, name: str, values: Tensor) -> None:
+        values = values.detach().coalesce() if values.is_sparse else values.detach()
+        values = values if values.layout == torch.strided else values.values()
+        pooled = PooledHistogram.of(values.abs() if values.is_complex() else values)
+        self._sample.setdefault(name, PooledHistogram()).merge(pooled)
