@@ -1,0 +1,82 @@
+"""The default network, and the making of an estimator's module."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from treadle.errors import SettingError
+from treadle.optim import checks
+
+
+class MLP(nn.Module):
+    """The estimators' default network: `depth` hidden layers of `width` units, with ReLU.
+
+    >>> import torch
+    >>> MLP(n_features=6, n_outputs=2)(torch.ones(5, 2, 3)).shape
+    torch.Size([5, 2])
+    """
+
+    def __init__(
+        self,
+        n_features: int,
+        n_outputs: int,
+        width: int = 128,
+        depth: int = 3,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        width = checks.count("width", width, low=1)
+        dropout = checks.number("dropout", dropout, high=1)
+        self.layers = nn.Sequential()
+        for _ in range(checks.count("depth", depth)):
+            self.layers.extend([nn.Linear(n_features, width), nn.ReLU()])
+            if dropout:
+                self.layers.append(nn.Dropout(dropout))
+            n_features = width
+        self.layers.append(nn.Linear(n_features, n_outputs))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.layers(features.flatten(1))
+
+
+def build_module(module: Any, options: Mapping[str, Any], sizes: Mapping[str, int]) -> nn.Module:
+    """Copy an instance, or call a class or a factory with `options` and the `sizes` it names."""
+    if isinstance(module, nn.Module):
+        if options:
+            raise SettingError(
+                f"module__{next(iter(options))} cannot change a module that is already built. "
+                f"Pass its class, module={type(module).__name__}, or a function that makes it."
+            )
+        return copy.deepcopy(module)
+    make = MLP if module is None else module
+    if not callable(make):
+        raise SettingError(f"module={module!r} must be an nn.Module, its class, or a function.")
+    signature = inspect.signature(make)
+    fixed = getattr(make, "keywords", {})  # A partial has settled these.
+    wanted = {name: sizes[name] for name in sizes if name in signature.parameters.keys() - fixed}
+    arguments = {**wanted, **options}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise SettingError(
+            f"The module cannot be made: {error}. Its arguments are {list(signature.parameters)}; "
+            "give them as module__<name>."
+        ) from error
+    built = make(**arguments)
+    if not isinstance(built, nn.Module):
+        raise SettingError(f"module gave a {type(built).__name__}. Return an nn.Module.")
+    # A factory may hand out layers that it shares with others, such as a pretrained backbone.
+    return built if module is None else copy.deepcopy(built)
+
+
+def takes_indices(module: nn.Module) -> bool:
+    """Tell whether some features may be indices into an embedding."""
+    return any(isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) for layer in module.modules())
+
+
+def last_layer(module: nn.Module) -> nn.Module:
+    """Give the layer that makes the output, as far as `nn.Sequential` tells."""
+    return last_layer(module[-1]) if isinstance(module, nn.Sequential) and len(module) else module

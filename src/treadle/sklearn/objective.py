@@ -1,0 +1,75 @@
+"""The estimators' task: a loss with a weight for each row."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.errors import ModelError, SettingError
+from treadle.protocols import Output
+
+
+class Objective:
+    """Scores batches of `(features, target)` or `(features, target, weights)`.
+
+    Weights have a mean of 1 over the whole set, so that they need no rescaling in a batch: that
+    would take the weight from a rare class in every batch that has it.
+
+    Args:
+        loss: Called as torch's functional losses are.
+        outputs: How many values the module must give for each row.
+        exclusive: Whether they are scores of classes. One score can then serve for two.
+    """
+
+    def __init__(self, loss: Callable[..., Tensor], outputs: int, exclusive: bool) -> None:
+        self.loss = loss
+        self.unreduced = _unreduced(loss)
+        self.outputs = outputs
+        self.exclusive = exclusive
+
+    def __call__(self, model: Any, batch: Any) -> Output:
+        scores, target = self.predict(model, batch), batch[1]
+        if len(batch) == 2:
+            return Output(self.loss(scores, target), len(target))
+        if self.unreduced is None:
+            raise SettingError(
+                "Weights need the loss of each row. Give the loss an argument `reduction`, and "
+                "when that is 'none', return them."
+            )
+        terms = self.unreduced(scores, target).reshape(len(target), -1)
+        return Output((terms * batch[2][:, None]).mean(), len(target))
+
+    def predict(self, model: Any, batch: Any) -> Tensor:
+        """Give the module's output, with a row for each sample and a column for each output."""
+        features = batch[0]
+        scores = model(features)
+        if isinstance(scores, (tuple, list)):
+            scores = scores[0]
+        if not isinstance(scores, Tensor):
+            raise ModelError(f"The module gave a {type(scores).__name__}. Return a tensor.")
+        rows = features.shape[0]
+        if scores.shape == (rows, self.outputs):
+            return scores
+        if scores.squeeze().shape == tuple(size for size in (rows, self.outputs) if size != 1):
+            return scores.reshape(rows, self.outputs)
+        if self.exclusive and self.outputs == 2 and scores.numel() == rows:
+            scores = scores.reshape(rows, 1)
+            return torch.cat([torch.zeros_like(scores), scores], 1)
+        raise ModelError(
+            f"The module's output has shape {tuple(scores.shape)}, but y calls for "
+            f"{(rows, self.outputs)}. Give the last layer {self.outputs} outputs, or give the "
+            "module's class an argument `n_outputs`, which is then filled in."
+        )
+
+
+def _unreduced(loss: Any) -> Callable[..., Tensor] | None:
+    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
+        other: Any = copy.copy(loss)
+        other.reduction = "none"
+        return other
+    known = "reduction" in inspect.signature(loss).parameters
+    return partial(loss, reduction="none") if known else None

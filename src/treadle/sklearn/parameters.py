@@ -1,0 +1,149 @@
+"""The estimators' parameters: stored as given, and turned into the Trainer's when a fit begins."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from torch import Tensor, nn
+
+from treadle.callbacks.best import EarlyStopping
+from treadle.engine.events import checked_callbacks
+from treadle.errors import SettingError
+from treadle.optim import OneCycle, Optimizer, OptimizerSpec, ScheduleSpec, checks
+from treadle.protocols import Callback, Transform
+
+Auto = Literal["auto"]
+Scaling = bool | Literal["auto", "features", "target"]
+PREFIX = "module__"
+
+# What "auto" stands for.
+PEAK_RATE, CONSTANT_RATE = 1e-2, 1e-3
+ADAMW_DECAY = 0.1
+BATCHES_PER_EPOCH, SMALLEST_BATCH, LARGEST_BATCH = 32, 32, 256
+PATIENCE = 10
+
+
+class Parameters(BaseEstimator):  # type: ignore[misc]
+    """scikit-learn's parameters, with the module's own arguments as `module__<name>`."""
+
+    def __init__(
+        self,
+        module: nn.Module | Callable[..., nn.Module] | None = None,
+        *,
+        epochs: int = 100,
+        batch_size: int | Auto | None = "auto",
+        lr: float | Auto = "auto",
+        weight_decay: float | Auto = "auto",
+        optimizer: OptimizerSpec = "adamw",
+        schedule: ScheduleSpec | Auto = "auto",
+        loss: Callable[..., Tensor] | None = None,
+        early_stopping: bool | Auto = "auto",
+        validation_fraction: float = 0.1,
+        patience: int | Auto = "auto",
+        scale: Scaling = "auto",
+        n_members: int = 1,
+        warm_start: bool = False,
+        callbacks: Sequence[Callback] = (),
+        compile: bool | Auto = "auto",
+        device: str | torch.device = "auto",
+        verbose: bool = False,
+        random_state: int | np.random.RandomState | None = None,
+        **module__options: Any,
+    ) -> None:
+        self.module = module
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.optimizer = optimizer
+        self.schedule = schedule
+        self.loss = loss
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.patience = patience
+        self.scale = scale
+        self.n_members = n_members
+        self.warm_start = warm_start
+        self.callbacks = callbacks
+        self.compile = compile
+        self.device = device
+        self.verbose = verbose
+        self.random_state = random_state
+        self._module_options = self._checked_options(module__options)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Give the parameters, with any `module__<name>` that were set."""
+        return super().get_params(deep) | self._module_options
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, among them `module__<name>`."""
+        own = {name: params.pop(name) for name in self._get_param_names() if name in params}
+        self._module_options = self._module_options | self._checked_options(params)
+        return super().set_params(**own)
+
+    def _checked_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        for name in options:
+            if not name.startswith(PREFIX):
+                raise SettingError(
+                    f"Invalid parameter {name!r} for {type(self).__name__}. For an argument of the "
+                    f"module, write {PREFIX}{name.removeprefix('module_')}. For the estimator's "
+                    f"own: {checks.choices(name, self._get_param_names())}"
+                )
+        return options
+
+    def _check_choices(self) -> None:
+        words = {"scale": ("auto", "features", "target"), "early_stopping": ("auto",)}
+        for name in ("scale", "early_stopping", "warm_start"):
+            value, allowed = getattr(self, name), (True, False, *words.get(name, ()))
+            if value not in allowed:
+                raise SettingError(f"{name}={value!r} is unknown. Pass one of {allowed}.")
+        if self.loss is not None and (isinstance(self.loss, type) or not callable(self.loss)):
+            raise SettingError(f"loss={self.loss!r} must be a function such as F.huber_loss.")
+        checks.count("epochs", self.epochs, low=1)
+        checks.count("n_members", self.n_members, low=1)
+        checks.positive("validation_fraction", self.validation_fraction, high=1)
+
+    def _scales(self, side: str, auto: bool) -> bool:
+        """Tell whether the `"features"` or the `"target"` are to be scaled."""
+        return auto if self.scale == "auto" else self.scale in (True, side)
+
+    def _trainer_arguments(self) -> dict[str, Any]:
+        optimizer, decay = self.optimizer, self.weight_decay
+        if decay == "auto" and optimizer in ("adamw", torch.optim.AdamW):
+            decay = ADAMW_DECAY
+        if decay != "auto":
+            if not isinstance(optimizer, (str, type)):
+                raise SettingError(
+                    f"weight_decay={decay!r} goes with an optimizer's name or class. Set it in "
+                    f"{optimizer!r} instead."
+                )
+            optimizer = Optimizer(optimizer, weight_decay=checks.number("weight_decay", decay))
+        return {"optimizer": optimizer, "compile": self.compile, "device": self.device}
+
+    def _fit_arguments(self, rows: int, partial: bool, validates: bool) -> dict[str, Any]:
+        schedule = None if partial else OneCycle() if self.schedule == "auto" else self.schedule
+        lr, batch_size, patience = self.lr, self.batch_size, self.patience
+        if lr == "auto":
+            lr = CONSTANT_RATE if schedule is None else PEAK_RATE
+        if batch_size == "auto":
+            batch_size = min(max(rows // BATCHES_PER_EPOCH, SMALLEST_BATCH), LARGEST_BATCH)
+        if patience == "auto":  # The loss stalls while a schedule is near its peak.
+            patience = PATIENCE if schedule is None else max(self.epochs // 2, PATIENCE)
+        callbacks = checked_callbacks(self.callbacks)
+        if transforms := [item for item in callbacks if isinstance(item, Transform)]:
+            raise SettingError(
+                f"callbacks holds the transform {type(transforms[0]).__name__}, which an estimator "
+                "would not apply when it predicts. Put it in the module, or use td.Trainer."
+            )
+        if validates and not any(isinstance(item, EarlyStopping) for item in callbacks):
+            callbacks.append(EarlyStopping(patience=patience))
+        return {
+            "epochs": 1 if partial else self.epochs,
+            "batch_size": batch_size,
+            "lr": lr,
+            "schedule": schedule,
+            "callbacks": callbacks,
+            "progress": bool(self.verbose),
+        }

@@ -1,0 +1,106 @@
+"""A scikit-learn regressor over the Trainer."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch.nn.functional as F
+from sklearn.base import RegressorMixin
+from sklearn.preprocessing import StandardScaler
+from torch import nn
+
+from treadle.errors import DataError, SettingError
+from treadle.sklearn.base import Array, Estimator
+from treadle.sklearn.inputs import checked_target
+from treadle.sklearn.modules import last_layer
+from treadle.sklearn.objective import Objective
+
+# Losses of the difference alone, which mean the same on a standardised target.
+DISTANCES = (
+    F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss,
+    nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss,
+)  # fmt: skip
+# Last layers that cannot reach all of a standardised target.
+BOUNDED = (nn.ReLU, nn.Sigmoid, nn.Softmax, nn.Softplus, nn.Tanh)
+
+
+class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
+    """Train a PyTorch module to predict one number, or several.
+
+    Args:
+        module: An instance, which is copied; a class or a function, which gets `n_features` and
+            `n_outputs` if it names them; or `None` for `MLP`.
+        epochs: Passes over the data, at most.
+        batch_size: `"auto"` is a 32nd of the rows, from 32 to 256; `None` is all of them.
+        lr: `"auto"` is a peak of 0.01 under a schedule, and 0.001 without one.
+        weight_decay: `"auto"` is 0.1 for AdamW, and otherwise the optimizer's own.
+        optimizer: A name, a class, a factory or a `td.Optimizer`.
+        schedule: `"auto"` is one cycle. `partial_fit` has none.
+        loss: Called as torch's functional losses are. By default the squared error.
+        early_stopping: Whether to hold out `validation_fraction` of the rows, stop after
+            `patience` epochs without improvement on them, and end on the best weights. `"auto"`
+            does if that is 20 rows or more.
+        validation_fraction: The share to hold out.
+        patience: `"auto"` is half of `epochs` under a schedule, and at least 10.
+        scale: Whether to scale the `"features"`, the `"target"`, both or neither. `"auto"` leaves
+            out what the module or the loss needs in its own units.
+        n_members: How many modules to train from different seeds, and average.
+        warm_start: Whether `fit` goes on from the latest fit.
+        callbacks: As for the Trainer, but no transforms.
+        compile: As for the Trainer.
+        device: Where to train and predict. Between calls the modules are on the CPU.
+        verbose: Whether to show progress.
+        random_state: Drives the initial weights, the split, shuffling and dropout.
+        **module__options: `module__width=64` calls `module` with `width=64`.
+
+    >>> X = np.linspace(1000, 1001, 50)[:, None]
+    >>> regressor = Regressor(module__width=32, random_state=0).fit(X, 1e6 * X[:, 0])
+    >>> regressor.score(X, 1e6 * X[:, 0]) > 0.99
+    True
+    """
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Make one pass over these rows. The first call's rows decide the scaling."""
+        return self._fit(X, y, sample_weight, partial=True)
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Give the members' mean, in the shape and units of `y`, and on request their deviation."""
+        outputs = self._outputs(X)
+        if self._target_scale is not None:
+            outputs = outputs * self._target_scale.scale_ + self._target_scale.mean_
+        outputs = outputs.reshape(len(outputs), -1, *self._target_shape)
+        if not return_std:
+            return outputs.mean(0)
+        if len(outputs) < 2:
+            raise SettingError("return_std is the spread of the members. Set n_members=2 or more.")
+        return outputs.mean(0), outputs.std(0, ddof=1)
+
+    def _read_target(self, y: Any, rows: int, fresh: bool, classes: Any = None) -> Array:
+        target = checked_target(self, y, rows, np.float64)
+        columns = target.reshape(rows, -1)
+        if fresh:
+            self._target_shape = target.shape[1:]
+        elif columns.shape[1] != self.n_outputs_:
+            raise DataError(
+                f"y has {columns.shape[1]} columns, but had {self.n_outputs_} in the first fit. "
+                "Pass as many, or fit a clone."
+            )
+        return columns
+
+    def _objective(self, target: Array) -> Objective:
+        return Objective(self.loss or F.mse_loss, target.shape[1], exclusive=False)
+
+    def _measure_target(self, target: Array, weights: Array, module: nn.Module) -> None:
+        loss = getattr(self.loss, "func", self.loss or F.mse_loss)
+        free = not isinstance(last_layer(module), BOUNDED)
+        self._target_scale = None
+        if self._scales("target", auto=free and (loss in DISTANCES or type(loss) in DISTANCES)):
+            self._target_scale = StandardScaler().set_output(transform="default")
+            self._target_scale.fit(target, sample_weight=weights)
+
+    def _scaled_target(self, target: Array) -> Array:
+        return target if self._target_scale is None else self._target_scale.transform(target)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

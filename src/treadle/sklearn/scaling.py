@@ -1,0 +1,58 @@
+"""Bring features to a common scale, alike for dense and sparse input."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.preprocessing import StandardScaler
+
+
+class FeatureScale:
+    """A centre and a scale for each feature, measured on the training rows.
+
+    A feature is standardised, unless it is an indicator or mostly zero. Then it is only divided by
+    the typical size of its other values: dividing a rare category by its deviation would make it
+    dwarf all else, and centring would fill a sparse matrix.
+
+    Args:
+        features: An array with a row for each sample, or a CSR matrix.
+        weights: The weight of each row.
+        axis: The axis that has statistics for each place. `None` gives every place its own.
+
+    >>> features = np.array([[10.0, 0], [10, 0], [30, 0], [30, 500]])
+    >>> FeatureScale(features, None, None)(features)
+    array([[-1.,  0.],
+           [-1.,  0.],
+           [ 1.,  0.],
+           [ 1.,  1.]])
+    """
+
+    def __init__(self, features: Any, weights: NDArray[Any] | None, axis: int | None) -> None:
+        rows, *shape = features.shape
+        weights = np.ones(rows) if weights is None else weights
+        if axis is None:
+            table = features.reshape(rows, -1)
+        else:
+            table = np.moveaxis(features, axis, -1).reshape(-1, features.shape[axis])
+            weights = np.repeat(weights, len(table) // rows)
+            shape = [size if place == axis else 1 for place, size in enumerate(shape, 1)]
+        table = table.astype(np.float64, copy=False)
+        moments = StandardScaler(with_mean=False).fit(table, sample_weight=weights)
+        present = table != 0
+        share = present.T @ weights / weights.sum()
+        indicator = np.asarray(present.sum(0) == (table == 1).sum(0)).ravel()
+        centred = (share > 0.5) & ~indicator
+        size = np.sqrt((moments.var_ + moments.mean_**2) / np.where(share > 0, share, 1))
+        self.centre = np.where(centred, moments.mean_, 0).reshape(shape)
+        self.scale = np.where(centred, moments.scale_, np.where(size > 0, size, 1)).reshape(shape)
+
+    def __call__(self, features: Any) -> Any:
+        if not sparse.issparse(features):
+            scaled = features - self.centre
+            scaled /= self.scale
+            return scaled
+        ones = sparse.csr_array(np.ones((features.shape[0], 1)))
+        scaled = sparse.csr_array(features) - ones @ sparse.csr_array(self.centre[None])
+        scaled.data /= self.scale[scaled.indices]
+        return scaled
