@@ -120,3 +120,25 @@ def test_loaded_weights_are_not_initialised(tmp_path, name):
     trainer.load(trained.save(tmp_path / name))
     trainer.fit(DATA, progress=False)
     assert task.calls == 0
+
+
+@pytest.mark.parametrize("way", ["load", "transfer", "freeze"])
+def test_prepare_leaves_pretrained_weights_and_sets_the_rest(way):
+    class Filling(Initialising):
+        def prepare(self, model, batches):
+            for tensor in model.state_dict().values():
+                tensor.fill_(7)
+
+    source = nn.BatchNorm1d(2)
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    if way == "load":
+        td.load_weights(model[0], source.state_dict())
+    elif way == "transfer":
+        td.transfer_weights(model, source, rename={"": "0"})
+    trainer = td.Trainer(model.double(), task=Filling())
+    if way == "freeze":
+        trainer.freeze("0")
+    with pytest.warns(td.TreadleWarning, match=r"prepare changed \['0.weight'.* put back"):
+        trainer.fit(DATA, steps=0, progress=False)
+    torch.testing.assert_close(model[0].state_dict(), source.double().state_dict())
+    assert model[1].weight.eq(7).all()

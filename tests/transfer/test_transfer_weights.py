@@ -67,3 +67,11 @@ def test_a_tied_head_follows_its_embedding():
     assert new.head.weight is new.embed.weight
     assert torch.equal(new.embed.weight, old.embed.weight)
     assert (report.loaded, report.excluded) == (["embed.weight", "head.weight"], ["head.bias"])
+
+
+def test_the_source_may_be_the_run_that_a_trainer_was_given(tmp_path):
+    run, old, new = td.Run(tmp_path), nn.Linear(2, 1), nn.Linear(2, 1)
+    data = torch.randn(4, 2), torch.randn(4, 1)
+    td.Trainer(old, nn.MSELoss(), run=run).fit(data, progress=False)
+    td.transfer_weights(new, run)
+    assert torch.equal(new.weight, old.weight)

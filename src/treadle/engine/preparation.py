@@ -1,21 +1,24 @@
 """The pass over the training data that transforms and a task may make before a fit's updates."""
 
 import copy
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from treadle.engine.events import overriding
 from treadle.engine.fit import FitSettings
 from treadle.engine.forward import transformed
 from treadle.engine.parts import Parts
-from treadle.errors import DataError
+from treadle.errors import DataError, TreadleWarning
 from treadle.protocols import Transform
 from treadle.randomness import derive_seed, seeded
+from treadle.runs.provenance import was_loaded
 
 
 def prepare(parts: Parts, settings: FitSettings) -> None:
@@ -31,11 +34,40 @@ def prepare(parts: Parts, settings: FitSettings) -> None:
     for number, (reader, arguments, earlier) in enumerate(readers):
         with (
             torch.no_grad(),
+            _keeping_pretrained(parts) if reader is parts.task else nullcontext(),
             seeded(derive_seed(parts.seed, "prepare", number), parts.device),
             closing(_Batches(parts, settings, earlier, type(reader).__name__)) as batches,
         ):
             reader.prepare(*arguments, batches)
     parts.status.initialised = True
+
+
+@contextmanager
+def _keeping_pretrained(parts: Parts) -> Iterator[None]:
+    """Put back what the block changes of the tensors that were loaded, or frozen by `freeze`."""
+    kept = [
+        (f"{path}.{name}".removeprefix("."), module, name, tensor.clone())
+        for path, module in parts.model.named_modules()
+        for name, tensor in (*module.named_parameters("", False), *module.named_buffers("", False))
+        if (was_loaded(module, name) or path in parts.modes.frozen) and not is_lazy(tensor)
+    ]
+    changed = []
+    try:
+        yield
+    finally:
+        for key, module, name, old in kept:
+            tensor = getattr(module, name)
+            if tensor.shape == old.shape and not torch.equal(tensor, old):
+                tensor.copy_(old)
+                changed.append(key)
+    if changed:
+        warnings.warn(
+            f"The task's prepare changed {changed!s:.200}, which were loaded or frozen, so they "
+            "have been put back. To initialise them, neither load nor freeze them before the "
+            "first fit.",
+            TreadleWarning,
+            stacklevel=2,
+        )
 
 
 class _Batches:

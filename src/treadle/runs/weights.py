@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from treadle.errors import RunError, SettingError
 from treadle.runs.checkpoint import Checkpoint, read_checkpoint
 from treadle.runs.files import PathLike
+from treadle.runs.provenance import note_loaded
 from treadle.runs.stored import RUN_FILE, StoredRun
 from treadle.runs.tensor_files import read_tensors
 
@@ -96,6 +97,7 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     """
     values, report = match_weights(model, source, strict=strict)
     model.load_state_dict(values, strict=False)
+    note_loaded(model, values)
     return report
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from treadle.errors import RunError
+from treadle.runs.provenance import note_loaded
+from treadle.runs.run import Run
 from treadle.runs.stored import StoredRun
 from treadle.runs.weights import (
     WRAPPERS,
@@ -34,7 +36,7 @@ class TransferReport(LoadReport):
 
 def transfer_weights(
     model: nn.Module,
-    source: nn.Module | StoredRun | Source,
+    source: nn.Module | Run | StoredRun | Source,
     *,
     exclude: Patterns = (),
     rename: Mapping[str, str] | None = None,
@@ -57,7 +59,9 @@ def transfer_weights(
     if isinstance(source, nn.Module):
         weights, origin = source.state_dict(), f"the {type(source).__name__}"
     else:
-        weights, origin = read_weights(source.path if isinstance(source, StoredRun) else source)
+        weights, origin = read_weights(
+            source.path if isinstance(source, Run | StoredRun) else source
+        )
     for old, new in (rename or {}).items():
         weights = {_renamed(key, old, new): value for key, value in weights.items()}
     own = list(model.state_dict())
@@ -74,6 +78,7 @@ def transfer_weights(
     if all(map(is_counter, values)):
         raise RunError(f"Nothing in {origin} matches the model, apart from counters: {found}.")
     model.load_state_dict(values, strict=False)
+    note_loaded(model, values)
     # A head that is tied to a loaded weight has been loaded with it.
     excluded = [key for key in own if is_excluded(key) and key not in values]
     known = set(map(_unwrapped, own))
