@@ -44,3 +44,11 @@ def test_bad_settings_and_shapes_are_named():
         td.MaskedReconstruction(4)(nn.Identity(), torch.ones(2, 7, 30))
     with pytest.raises(td.ModelError, match=r"shape \(2, 8\), but gave \(2, 3\)"):
         td.MaskedReconstruction(4)(nn.Linear(8, 3), torch.ones(2, 8))
+
+
+def test_each_sample_has_its_own_loss():
+    model = nn.Linear(8, 8, bias=False)
+    nn.init.zeros_(model.weight)
+    series = torch.arange(5.0)[:, None].repeat(1, 8)
+    trainer = td.Trainer(model, task=td.MaskedReconstruction(2))
+    assert trainer.evaluate(series, per_sample=True)["losses"].tolist() == [0, 1, 4, 9, 16]

@@ -184,3 +184,49 @@ def test_optimizers_and_frequencies_must_fit_the_phases():
         fit(trainer)
     trainer.configure(optimizer="sgd")
     assert fit(trainer).step_count == 6
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(
+    ("frozen", "other", "task"), [("critic", "forger", forge), ("forger", "critic", criticise)]
+)
+def test_a_frozen_phase_is_scored_but_not_trained(frozen, other, task, compile, quick_compiler):
+    trainer = make(every=1, compile=compile)
+    trainer.freeze(frozen)
+    assert fit(trainer).steps[f"{frozen}/loss"].notna().all()
+
+    settings = {"optimizer": td.Optimizer("sgd", momentum=0.9), "lr": 0.1}
+    if other == "forger":
+        settings = {"optimizer": "adam", "lr": 0.01}
+    alone = td.Trainer(gan(), task=task, **settings)
+    alone.freeze(frozen)
+    fit(alone)
+    for ours, theirs in zip(trainer.model.parameters(), alone.model.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs)
+
+    trainer.freeze(other)
+    with pytest.raises(td.TreadleError, match="frozen"):
+        fit(trainer)
+
+
+def test_layer_decay_reaches_the_phases(tmp_path):
+    def tune(run=None, layer_decay=0.5):
+        task = td.Phases(
+            critic=td.Phase(lambda model, _: model.critic[0].bias.sum(), "critic", lr=0.3),
+            forger=td.Phase(
+                lambda model, _: sum(model.forger[i].bias[0] for i in (0, 3)), "forger"
+            ),
+        )
+        trainer = td.Trainer(gan(), task=task, optimizer="sgd", lr=0.1, run=run)
+        trainer.fine_tune(
+            DATA, freeze_epochs=0, layer_decay=layer_decay, batch_size=8, progress=False,
+            layers=["forger.[01]", "forger.3", "critic"],
+        )  # fmt: skip
+        assert [len(each.param_groups) for each in trainer.optimizer.members.values()] == [1, 1]
+        before, after = gan().state_dict(), trainer.model.state_dict()
+        keys = "forger.0.bias", "forger.3.bias", "critic.0.bias"
+        return torch.stack([after[key][0] - before[key][0] for key in keys])
+
+    moved = tune(td.Run(tmp_path, resume=True))
+    assert (moved / tune(layer_decay=None)).tolist() == pytest.approx([0.25, 0.5, 1])
+    assert torch.equal(tune(td.Run(tmp_path, resume=True)), moved)

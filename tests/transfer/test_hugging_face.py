@@ -69,6 +69,18 @@ def test_small_batches_equal_one_large_one(kind, tmp_path):
     assert torch.equal(toys.weights(fresh), toys.weights(model))
 
 
+def test_a_causal_model_compiles_whole(quick_compiler):
+    def train(compile):
+        model = build(*KINDS["causal"]).double()
+        trainer = toys.trainer(model, None, optimizer="sgd", lr=0.1, compile=compile)
+        toys.fit(trainer, texts("causal"), epochs=3, batch_size=7)
+        return trainer
+
+    ours, plain = train(True), train(False)
+    assert ours.explain().startswith("whole step compiled")
+    torch.testing.assert_close(*(toys.weights(t.model) for t in (ours, plain)), atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_probe_keeps_only_the_pooled_output_if_it_must(compile, quick_compiler):
     data = texts("classes")

@@ -118,3 +118,24 @@ def test_each_stage_compiles_whole(quick_compiler):
     weights, tiers = tune(True)
     assert [tier.partition(":")[0] for tier in tiers] == ["whole step compiled"] * 2
     torch.testing.assert_close(weights, tune(False)[0])
+
+
+def test_a_stream_is_fine_tuned_by_steps():
+    class Stream:
+        def __iter__(self):
+            return iter([DATA] * 3)
+
+    trainer = toys.trainer(Net(), lr=0.1)
+    with pytest.raises(td.SettingError, match="Give freeze_steps="):
+        trainer.fine_tune(Stream(), steps=4, progress=False)
+    seen = []
+    look = toys.callback(after_step=lambda trainer: seen.append(len(trainable(trainer.model))))
+    trainer.fine_tune(Stream(), freeze_steps=2, steps=4, callbacks=[look], progress=False)
+    assert seen == [1, 1, 4, 4, 4, 4]
+
+
+def test_an_optimizer_without_the_backbone_brings_a_warning():
+    model = Net()
+    trainer = toys.trainer(model, optimizer=torch.optim.SGD(model.head.parameters(), 0.1))
+    with pytest.warns(td.TreadleWarning, match=r"optimizer lacks \['body.0.weight'"):
+        trainer.fine_tune(DATA, **QUIET)

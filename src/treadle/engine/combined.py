@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from treadle.errors import SettingError
 from treadle.optim import OptimizerSpec, base_rate, build_optimizer, needs_closure, set_base_rate
 from treadle.optim.groups import select
+from treadle.optim.splitting import ORIGIN
 from treadle.protocols import Task
 
 
@@ -21,7 +22,7 @@ class Combined(torch.optim.Optimizer):
 
     def __init__(self, members: Mapping[str, torch.optim.Optimizer], lr: float | None) -> None:
         self.members = dict(members)
-        self._sizes = [len(member.param_groups) for member in members.values()]
+        self._owners = [member for member in members.values() for _ in member.param_groups]
         rates = [base_rate(member) for member in members.values()]
         rate = next(filter(None, rates), 0.0) if lr is None else lr
         for member, own in zip(members.values(), rates, strict=True):
@@ -30,18 +31,19 @@ class Combined(torch.optim.Optimizer):
         super().__init__([g for each in members.values() for g in each.param_groups], {"lr": rate})
         for member in members.values():
             self.state.update(member.state)
-        self._share()
+        self.share()
         set_base_rate(self, rate)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._share()  # torch has made new groups and a new state.
+        self.share()  # torch has made new groups and a new state.
 
-    def _share(self) -> None:
-        start = 0
-        for member, size in zip(self.members.values(), self._sizes, strict=True):
-            member.param_groups, member.state = self.param_groups[start : start + size], self.state
-            start += size
+    def share(self) -> None:
+        """Hand each member the state, and its groups or the pieces that they are cut into."""
+        for member in self.members.values():
+            member.param_groups, member.state = [], self.state
+        for index, group in enumerate(self.param_groups):
+            self._owners[group.get(ORIGIN, [index])[0]].param_groups.append(group)
 
 
 def optimizer_for(

@@ -51,6 +51,10 @@ class PhaseStep(Step):
         self.set_gradients({})
         return found
 
+    def is_frozen(self) -> bool:
+        """Tell whether none of the phase's parameters trains."""
+        return not any(parameter.requires_grad for parameter in self.parameters.values())
+
     def remember(self) -> Callable[[], None]:
         """Copy all that an update changes, and give the function that puts it back."""
         state, buffers = self.optimizer.state, self.buffers.save()
@@ -107,6 +111,9 @@ class Rounds(Stateful):
         done = self._parts.status.step
         due = [name for name, phase in self._phases.items() if done % phase.every == 0]
         self._steps[self._leader].keep_outputs = self.keep_outputs
+        frozen = {name for name, step in self._steps.items() if step.is_frozen()}
+        for name, step in self._steps.items():
+            step.idle = name in frozen and len(frozen) < len(self._steps)
         undoings = []
         logs = {}
         try:

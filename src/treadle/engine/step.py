@@ -62,7 +62,10 @@ class Step:
     Attributes:
         parameters: The optimizer's, by name.
         inspect: Called with the next eager output, before it is differentiated.
+        idle: Whether to have no gradients is in order, as for a frozen phase beside others.
     """
+
+    idle = False
 
     def __init__(
         self,
@@ -204,7 +207,7 @@ class Step:
     def judge(self, measured: Measurement) -> tuple[Gradients, Tensor | bool, Report]:
         """Unscale and transform the gradients, and tell whether they may be applied."""
         gradients, loss, weight = measured.gradients, measured.loss, measured.weight
-        if not gradients and weight != 0:
+        if not gradients and not self.idle and weight != 0:
             raise ModelError(
                 "The loss does not depend on any trainable parameter. Check that the model is not "
                 "all frozen, and that nothing detaches its output (.detach(), .item(), argmax, "

@@ -36,13 +36,18 @@ def scaled_rates(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> Iterat
             lists = {key: group[key][start:end] for key in LISTS if key in group}
             pieces.append(group | lists | {"lr_scale": own * scale, ORIGIN: [index, own]})
             start = end
-    optimizer.param_groups = pieces
-    set_base_rate(optimizer, rate)
+    _use(optimizer, pieces, rate)
     try:
         yield
     finally:
-        optimizer.param_groups = rejoined(optimizer.param_groups)
-        set_base_rate(optimizer, rate)
+        _use(optimizer, rejoined(optimizer.param_groups), rate)
+
+
+def _use(optimizer: Optimizer, groups: list[Group], rate: float) -> None:
+    optimizer.param_groups = groups
+    if hasattr(optimizer, "share"):  # It stands for the optimizers of several phases.
+        optimizer.share()
+    set_base_rate(optimizer, rate)
 
 
 def rejoined(groups: list[Group]) -> list[Group]:

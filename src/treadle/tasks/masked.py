@@ -82,6 +82,10 @@ class MaskedReconstruction:
         summed = self._loss.option("reduction") == "sum"
         return Output(loss, weight, "sum" if summed else "mean", prediction, target)
 
+    def sample_losses(self, output: Output) -> Tensor | None:
+        """Give the loss of each sample behind `output`, if the loss is one of torch's."""
+        return self._loss.of_samples(output.prediction, output.target, output.reduction == "sum")
+
     def _check(self, series: Any) -> None:
         if not isinstance(series, Tensor) or not series.is_floating_point():
             found = series.dtype if isinstance(series, Tensor) else type(series).__name__

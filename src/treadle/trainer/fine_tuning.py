@@ -51,6 +51,7 @@ class FineTuning(Fitting):
         valid: Any = None,
         *,
         freeze_epochs: int = 1,
+        freeze_steps: int | None = None,
         head: Patterns = "head",
         gradual: int = 0,
         layer_decay: float | None = None,
@@ -61,6 +62,7 @@ class FineTuning(Fitting):
 
         Args:
             freeze_epochs: Epochs on the head alone.
+            freeze_steps: Updates on the head alone, in place of that. A stream needs it.
             head: Its name or names, if it has none of the usual ones.
             gradual: Between the two, thaw a layer at a time, with a cycle of so many epochs each.
             layer_decay: Each layer's rate is this multiple of the next layer's.
@@ -71,7 +73,8 @@ class FineTuning(Fitting):
         self._settle("fine_tune")
         stages.fine_tune(
             self._parts, partial(self.fit_one_cycle, train, valid), arguments, head=head,
-            freeze_epochs=freeze_epochs, gradual=gradual, layer_decay=layer_decay, layers=layers,
+            freeze_epochs=freeze_epochs, freeze_steps=freeze_steps, gradual=gradual,
+            layer_decay=layer_decay, layers=layers,
         )  # fmt: skip
         return self.history
 

@@ -3,15 +3,17 @@
 A run resumes any series of fits, so nothing here has state of its own.
 """
 
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from treadle.engine.combined import Combined
+from treadle.engine.combined import Combined, held_by
 from treadle.engine.parts import Parts
-from treadle.errors import SettingError
+from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import base_rate, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers
 from treadle.optim.splitting import scaled_rates
@@ -25,6 +27,7 @@ def fine_tune(
     arguments: dict[str, Any],
     *,
     freeze_epochs: int,
+    freeze_steps: int | None,
     head: Patterns,
     gradual: int,
     layer_decay: float | None,
@@ -33,7 +36,8 @@ def fine_tune(
     """Run the stages. `cycle` is one cycle on the data, and takes `arguments`."""
     model, modes = parts.model, parts.modes
     # What only a later stage needs is checked now, before an earlier one has spent its time.
-    freeze_epochs = checks.count("freeze_epochs", freeze_epochs)
+    unit, count = ("epochs", freeze_epochs) if freeze_steps is None else ("steps", freeze_steps)
+    probing = checks.count(f"freeze_{unit}", count)
     gradual = checks.count("gradual", int(gradual) if isinstance(gradual, bool) else gradual)
     given = {name: arguments.pop(name, None) for name in ("epochs", "steps")}
     length = {name: checks.count(name, value) for name, value in given.items() if value is not None}
@@ -41,23 +45,30 @@ def fine_tune(
         raise SettingError(f"Both epochs and steps are given: {length}. Pass one.")
     rate = arguments.pop("lr", None)
     rate = base_rate(parts.optimizer) if rate is None else checks.number("lr", rate)
-    needs_head = freeze_epochs or gradual or head != HEAD
+    needs_head = probing or gradual or head != HEAD
     heads = resolve(model, head) if needs_head else usual_head(model)
     stack = _from_the_top(model, heads, layers)
     scales = {}
     if layer_decay is not None:
         decay = checks.positive("layer_decay", layer_decay, high=1.0)
-        if needs_closure(parts.optimizer) or isinstance(parts.optimizer, Combined):
+        if needs_closure(parts.optimizer):
             name = type(parts.optimizer).__name__
             raise SettingError(
                 f"{name} cannot give each layer its own rate. Leave layer_decay out."
             )
         scales = {p: decay**depth for depth, layer in enumerate(stack) for p in layer}
 
-    if freeze_epochs or gradual:
+    if not isinstance(parts.optimizer, Combined):  # Phases name what they train.
+        _warn_of_untrained(model, parts.optimizer)
+
+    if probing or gradual:
         freeze(model, modes, (), heads, eval_mode=True)
-    if freeze_epochs:
-        cycle(epochs=freeze_epochs, lr=rate, **arguments)
+    if probing:
+        try:
+            cycle(**{unit: probing}, lr=rate, **arguments)
+        except SettingError as error:  # `steps` is for the last stage, so it would not help.
+            error.args = (str(error).replace("Give steps=.", "Give freeze_steps= and steps=."),)
+            raise
     with scaled_rates(parts.optimizer, scales) if scales else nullcontext():
         for layer in stack[1:-1] if gradual else ():
             thaw(layer)
@@ -67,6 +78,18 @@ def fine_tune(
             if arguments.get("reuse_features") is True:  # That was for the frozen stages.
                 del arguments["reuse_features"]
             cycle(**length, lr=rate / 2, **arguments)
+
+
+def _warn_of_untrained(model: nn.Module, optimizer: Optimizer) -> None:
+    held = held_by(optimizer)
+    floats = [(name, p) for name, p in model.named_parameters() if p.is_floating_point()]
+    if left_out := [name for name, parameter in floats if parameter not in held]:
+        warnings.warn(
+            f"fine_tune thaws the whole model, but the optimizer lacks {left_out!s:.200}, which "
+            "will not train. Build it from all of model.parameters(), frozen or not.",
+            TreadleWarning,
+            stacklevel=4,
+        )
 
 
 def _from_the_top(model: nn.Module, heads: list[str], layers: Layers | None) -> list[list[Tensor]]:
