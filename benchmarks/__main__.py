@@ -28,6 +28,7 @@ BENCHMARKS = {
 }
 # These run only when they are named.
 LONG = {
+    "forecasting": "forecasting:main",
     "long-jobs": "jobs:long",
     "transformer-no-dropout": "races:transformer_without_dropout",
 }

@@ -34,38 +34,39 @@ def read(path: str, ends: Sequence[int] = ENDS) -> tuple[td.Windows, ...]:
     return td.Windows(values, LENGTH, HORIZON).split(*ends[:2])
 
 
+def settings(stage: str, epochs: int | None) -> dict[str, object]:
+    length = EPOCHS[stage] if epochs is None else epochs
+    return {"epochs": length, "lr": RATES[stage], "batch_size": BATCH_SIZE, "progress": False}
+
+
+def trainer_for(seed: int, compile: bool, pretrained: nn.Module | None = None) -> td.Trainer:
+    torch.manual_seed(seed)
+    model = forecaster(LENGTH, HORIZON)
+    if pretrained is not None:
+        td.transfer_weights(model, pretrained, exclude="head")
+    return td.Trainer(model, F.mse_loss, metrics=["mse", "mae"], compile=compile, seed=seed)
+
+
 def train_models(
     train: td.Windows, modes: Sequence[str], seed: int, epochs: int | None, compile: bool
 ) -> Iterator[tuple[str, td.Trainer]]:
     """Train a forecaster in each of `modes`."""
-
-    def settings(stage: str) -> dict[str, object]:
-        length = EPOCHS[stage] if epochs is None else epochs
-        return {"epochs": length, "lr": RATES[stage], "batch_size": BATCH_SIZE, "progress": False}
-
-    def trainer_for(pretrained: nn.Module | None, compile: bool) -> td.Trainer:
-        torch.manual_seed(seed)
-        model = forecaster(LENGTH, HORIZON)
-        if pretrained is not None:
-            td.transfer_weights(model, pretrained, exclude="model.head")
-        return td.Trainer(model, F.mse_loss, metrics=["mse", "mae"], compile=compile, seed=seed)
-
     if "supervised" in modes:
-        trainer = trainer_for(None, compile)
-        trainer.fit_one_cycle(train, **settings("supervised"))
+        trainer = trainer_for(seed, compile)
+        trainer.fit_one_cycle(train, **settings("supervised", epochs))
         yield "supervised", trainer
     if "probe" in modes or "fine-tune" in modes:
         torch.manual_seed(seed)
         pretrained, task = reconstructor(LENGTH), td.MaskedReconstruction(PATCH_LENGTH, 0.4)
         trainer = td.Trainer(pretrained, task=task, compile=compile, seed=seed)
-        trainer.fit_one_cycle(train, **settings("pretrain"))
+        trainer.fit_one_cycle(train, **settings("pretrain", epochs))
     if "probe" in modes:
-        trainer = trainer_for(pretrained, compile=False)  # One linear layer gains little from it.
-        trainer.linear_probe(train, head="model.head", **settings("probe"))
+        trainer = trainer_for(seed, False, pretrained)  # Compiling gains one linear layer little.
+        trainer.linear_probe(train, **settings("probe", epochs))
         yield "probe", trainer
     if "fine-tune" in modes:
-        trainer = trainer_for(pretrained, compile)
-        trainer.fine_tune(train, head="model.head", **settings("fine-tune"))
+        trainer = trainer_for(seed, compile, pretrained)
+        trainer.fine_tune(train, **settings("fine-tune", epochs))
         yield "fine-tune", trainer
 
 

@@ -34,6 +34,12 @@ def test_mnist(run):
     assert score("Test accuracy", run("mnist.py", "digits.npz", "--eager")) == 1
 
 
+def test_shakespeare(run):
+    Path("text.txt").write_text("to be, or not to be: that is the question. " * 40)
+    printed = run("shakespeare.py", "text.txt", "--steps", "30")
+    assert score("last tenth", printed) < 1  # The characters' frequencies alone give 3.5 bits.
+
+
 def test_housing(run, quick_compiler):
     names = ["longitude", "total_rooms", "total_bedrooms", "population", "households"]
     values = np.random.default_rng(0).uniform(1, 3, (400, 6))
