@@ -25,6 +25,7 @@ BENCHMARKS = {
     "import": "jobs:importing",
     "gpu": "gpu:main",
     "storage": "storage:main",
+    "watching": "watching:main",
 }
 # These run only when they are named.
 LONG = {

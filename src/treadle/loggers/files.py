@@ -37,6 +37,7 @@ class FileLogger(Logger, ABC):
             self.path = self._given
         self._loaded_path: str | None = None
         self._held: set[tuple[int, str]] = set()
+        self._last = 0  # The highest step in the files.
 
     @abstractmethod
     def files(self) -> list[Path]:
