@@ -7,15 +7,18 @@ from treadle.callbacks.progress import Progress
 from treadle.callbacks.pruning import OptunaPruning
 from treadle.callbacks.snapshots import Snapshots
 from treadle.data import Batches, Windows, split
+from treadle.data.marks import Sharded
 from treadle.diagnose.activations import Activations
 from treadle.diagnose.hooks import forward_hooks
 from treadle.diagnose.rates import RateSweep
 from treadle.diagnose.record import ActivationRecord
 from treadle.engine.histograms import Histogram, PooledHistogram
+from treadle.ensemble import CrossValidation, Ensemble, Sweep, cross_validate, sweep
 from treadle.errors import (
     DataError,
     ModelError,
     NonFiniteError,
+    ParallelError,
     RunError,
     SettingError,
     TreadleError,
@@ -42,6 +45,8 @@ from treadle.optim import (
     TorchSchedule,
     WarmupStableDecay,
 )
+from treadle.parallel.launch import launch
+from treadle.parallel.options import DDP, FSDP
 from treadle.protocols import Callback, Output, Plan, State, Task, TrainerView, Transform
 from treadle.report.findings import Finding, findings
 from treadle.report.page import report
@@ -65,7 +70,9 @@ from treadle.transforms.series import Patches, RevIN
 __version__ = "0.1.0"
 
 __all__ = [
+    "DDP",
     "EMA",
+    "FSDP",
     "SMA",
     "ActivationRecord",
     "Activations",
@@ -76,8 +83,10 @@ __all__ = [
     "ClipNorm",
     "ClipValue",
     "Cosine",
+    "CrossValidation",
     "DataError",
     "EarlyStopping",
+    "Ensemble",
     "Exponential",
     "Finding",
     "FunctionSchedule",
@@ -97,6 +106,7 @@ __all__ = [
     "Optimizer",
     "OptunaPruning",
     "Output",
+    "ParallelError",
     "Patches",
     "Phase",
     "Phases",
@@ -111,6 +121,7 @@ __all__ = [
     "Scalar",
     "Schedule",
     "SettingError",
+    "Sharded",
     "SkipNonFinite",
     "Snapshots",
     "Standardize",
@@ -118,6 +129,7 @@ __all__ = [
     "StepDecay",
     "StopAtTarget",
     "Supervised",
+    "Sweep",
     "Task",
     "TensorBoardLogger",
     "TimeLimit",
@@ -131,13 +143,16 @@ __all__ = [
     "WandbLogger",
     "WarmupStableDecay",
     "Windows",
+    "cross_validate",
     "export",
     "findings",
     "forward_hooks",
     "from_sklearn",
+    "launch",
     "load_weights",
     "recompute_batch_norm",
     "report",
     "split",
+    "sweep",
     "transfer_weights",
 ]

@@ -29,6 +29,11 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors))
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, in one call."""
+    torch._foreach_copy_(targets, sources)
+
+
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     """Give the live dict in which a module keeps its own buffers."""
     return module._buffers
@@ -53,6 +58,17 @@ def as_if_compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+def teach_vmap_fma() -> None:
+    """Dynamo writes optimizers' updates with `fma`, which `vmap` would run member by member."""
+    from torch._inductor import inductor_prims
+
+    def rule(_: Any, dims: Sequence[int | None], *operands: Any) -> tuple[Tensor, int]:
+        return torch.vmap(lambda a, b, c: a * b + c, tuple(dims))(*operands), 0
+
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("prims::fma", "FuncTorchBatched"):
+        torch.library.register_vmap(inductor_prims.fma, rule)
 
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:

@@ -1,0 +1,265 @@
+"""Many models of one architecture, with the trainer's arguments and verbs."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+
+from treadle.ensemble.arguments import check_models, each, member_run, parts_of, set_decay
+from treadle.ensemble.fits import Fits
+from treadle.ensemble.likeness import alike
+from treadle.ensemble.member import Member
+from treadle.errors import DataError, NonFiniteError, SettingError, TreadleWarning
+from treadle.history import History
+from treadle.nested import leaves, map_leaves
+from treadle.optim import OneCycle, Scalar
+from treadle.randomness import derive_seed
+from treadle.runs.files import PathLike
+from treadle.runs.run import Run
+from treadle.tasks.losses import LossFunction
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Numbers = float | Iterable[float] | None
+
+
+class Ensemble:
+    """Trains models of one architecture in place, as one vectorised program where it can.
+
+    Args:
+        models: The members, each with initial weights of its own.
+        loss: As for a `Trainer`. It is copied for each member, as are a task and callbacks.
+        lr: A rate, or one for each member.
+        weight_decay: A decay, or one for each member, in place of the optimizer's own.
+        seed: One from which the members' seeds are derived, or one for each member.
+        callbacks: Callbacks and transforms, or a function that gives them for a member's number.
+        run: A folder or a `td.Run`. The members' runs are `member-0`, `member-1`, ... inside it.
+        vectorize: `False` trains the members one after another.
+        **arguments: The other arguments of a `Trainer`.
+
+    Attributes:
+        trainers: Each member's own `Trainer`.
+        failures: The errors of the members that diverged in the latest fit, by number.
+
+    >>> x = torch.linspace(-1, 1, 64)[:, None]
+    >>> models = [nn.Linear(1, 1) for _ in range(3)]
+    >>> ensemble = Ensemble(models, nn.MSELoss(), optimizer="sgd", lr=[0.3, 0.4, 0.5], seed=0)
+    >>> histories = ensemble.fit((x, 3 * x + 1), epochs=20, batch_size=16, progress=False)
+    >>> ensemble.predict(torch.tensor([[2.0]])).round(3)
+    array([[7.]], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        models: Iterable[nn.Module],
+        loss: LossFunction | None = None,
+        *,
+        lr: Numbers = None,
+        weight_decay: Numbers = None,
+        seed: int | Iterable[int] | None = None,
+        callbacks: Any = (),
+        run: Run | PathLike | None = None,
+        vectorize: bool = True,
+        **arguments: Any,
+    ) -> None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if distributed or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise SettingError(
+                "An Ensemble runs in one process, but this is one of several. Start the script "
+                "with python, not torchrun, or give each process a td.Trainer."
+            )
+        members = check_models(models, arguments.get("optimizer"))
+        count = len(members)
+        seeds, decays = each("seed", seed, count), each("weight_decay", weight_decay, count)
+        if isinstance(seed, int | np.integer):
+            seeds = [derive_seed(int(seed), "member", at) % 2**31 for at in range(count)]
+        self.vectorize = vectorize
+        self.failures: dict[int, NonFiniteError] = {}
+        self.trainers: list[Member] = []
+        self._scalars: list[list[tuple[Scalar, Scalar]]] = []  # Each with the member's copy of it.
+        self._explanation = "no fit has run yet"
+        callbacks = list(callbacks) if isinstance(callbacks, Iterator) else callbacks
+        if isinstance(arguments.get("metrics"), Iterator):
+            arguments["metrics"] = list(arguments["metrics"])
+        for at, rate in enumerate(each("lr", lr, count)):
+            self._scalars.append([])
+            own = self._copied(at, arguments | {"loss": loss, "callbacks": callbacks})
+            trainer = Member(members[at], lr=rate, seed=seeds[at], run=member_run(run, at), **own)
+            if decays[at] is not None:
+                set_decay(trainer.optimizer, decays[at])
+            self.trainers.append(trainer)
+
+    def _copied(self, at: int, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Give a member its own copy of whatever may hold state."""
+        names = {"loss", "task", "metrics", "clip", "callbacks", "schedule"} & arguments.keys()
+        made = {}
+        if callable(maker := arguments.get("callbacks")) and not hasattr(maker, "before_fit"):
+            made, names = {"callbacks": maker(at)}, names - {"callbacks"}
+        # A Scalar that a task reads must stay the one that the schedule drives.
+        memo: dict[int, Any] = {id(original): own for original, own in self._scalars[at]}
+        schedule = arguments.get("schedule")
+        for key in schedule if isinstance(schedule, Mapping) else ():
+            memo.setdefault(id(key), key)
+        try:
+            copies = {name: copy.deepcopy(arguments[name], memo) for name in sorted(names)}
+        except (TypeError, RuntimeError) as error:
+            raise SettingError(
+                f"Each member needs its own {', '.join(sorted(names))}, but copying failed: "
+                f"{error}. Callbacks can be made for each: callbacks=lambda member: [...]."
+            ) from error
+        originals = [item for item in memo.get(id(memo), ()) if isinstance(item, Scalar)]
+        self._scalars[at] += [(item, memo[id(item)]) for item in originals]
+        return arguments | copies | made
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """The models that were given."""
+        return [trainer.model for trainer in self.trainers]
+
+    @property
+    def histories(self) -> list[History]:
+        """Each member's record of every fit so far."""
+        return [trainer.history for trainer in self.trainers]
+
+    @property
+    def healthy(self) -> list[int]:
+        """The numbers of the members that did not diverge in the latest fit."""
+        return [at for at in range(len(self.trainers)) if at not in self.failures]
+
+    def explain(self) -> str:
+        """Say how the latest fit trained the members, and why."""
+        return self._explanation
+
+    def fit(
+        self,
+        train: Any,
+        valid: Any = None,
+        *,
+        rows: Sequence[Any] | None = None,
+        valid_rows: Sequence[Any] | None = None,
+        lr: Numbers = None,
+        progress: bool = True,
+        **arguments: Any,
+    ) -> list[History]:
+        """Train every member. One that diverges stops, with a warning, and the others go on.
+
+        Args:
+            train: As for `Trainer.fit`.
+            valid: Data to score every member on after each epoch.
+            rows: For each member, the rows of `train` that it trains on: indices or a mask.
+            valid_rows: For each member, the rows of `train` that it is scored on.
+            lr: A rate for this call only, or one for each member.
+            progress: Whether to show a bar in a terminal.
+            **arguments: The other arguments of `Trainer.fit`.
+        """
+        count = len(self.trainers)
+        if valid is not None and valid_rows is not None:
+            raise SettingError("Both valid and valid_rows are given. Pass one.")
+        if isinstance(train, Iterator) or isinstance(valid, Iterator):
+            raise DataError(
+                "A generator can be read only once, but every member needs the data. Pass "
+                "something re-iterable, such as arrays, a list or a DataLoader."
+            )
+        if isinstance(arguments.get("callbacks"), Iterator):
+            arguments["callbacks"] = list(arguments["callbacks"])
+        trains = [train] * count if rows is None else parts_of(train, rows, "rows", count)
+        valids = [valid] * count
+        if valid_rows is not None:
+            valids = parts_of(train, valid_rows, "valid_rows", count)
+        calls = [
+            self._copied(at, arguments)
+            | {"train": trains[at], "valid": valids[at], "lr": rate, "progress": False}
+            for at, rate in enumerate(each("lr", lr, count))
+        ]
+        fits = Fits(self.trainers, calls, progress)
+        try:
+            if reason := self._reason_for_turns(arguments):
+                fits.in_turn(reason)
+            else:
+                fits.together()
+        finally:
+            self.failures, self._explanation = fits.failures, fits.explanation
+        if len(self.failures) == count:
+            raise self.failures[0]
+        for at, error in sorted(self.failures.items()):
+            message = f"Member {at} diverged, and is left out of predictions. {error}"
+            warnings.warn(message, TreadleWarning, stacklevel=2)
+        return self.histories
+
+    def fit_one_cycle(
+        self, train: Any, valid: Any = None, *, pct_start: float = 0.3, **arguments: Any
+    ) -> list[History]:
+        """Run `fit` under `td.OneCycle(pct_start=pct_start)`, peaking at each member's rate."""
+        if "schedule" in arguments:
+            raise SettingError("fit_one_cycle brings its own schedule. To pass one, call fit.")
+        return self.fit(train, valid, schedule=OneCycle(pct_start=pct_start), **arguments)
+
+    def _reason_for_turns(self, arguments: dict[str, Any]) -> str | None:
+        schedule = arguments.get("schedule")
+        if not self.vectorize:
+            return "vectorize=False"
+        if len(self.trainers) == 1:
+            return "there is one member"
+        if isinstance(schedule, Mapping) and any(isinstance(key, Scalar) for key in schedule):
+            return "a schedule drives a td.Scalar"
+        return "reuse_features=True" if arguments.get("reuse_features") is True else None
+
+    def evaluate(self, data: Any, **arguments: Any) -> "DataFrame":
+        """Give `Trainer.evaluate`'s results on `data`, in a row for each member."""
+        import pandas as pd
+
+        data = list(data) if isinstance(data, Iterator) else data
+        table = pd.DataFrame([trainer.evaluate(data, **arguments) for trainer in self.trainers])
+        return table.rename_axis("member")
+
+    def predict(
+        self, data: Any, *, reduce: Literal["mean", "std"] | None = "mean", **arguments: Any
+    ) -> Any:
+        """Give the members' outputs, as NumPy arrays in the structure that the model returns.
+
+        Args:
+            data: As for `Trainer.predict`.
+            reduce: `"mean"` or `"std"` (the population's) over the members that did not diverge;
+                or `None` for every member, along a new first axis.
+            **arguments: The other arguments of `Trainer.predict`.
+        """
+        if reduce not in ("mean", "std", None):
+            raise SettingError(f"reduce={reduce!r} is unknown. Pass 'mean', 'std' or None.")
+        data = list(data) if isinstance(data, Iterator) else data
+        chosen = self.trainers if reduce is None else [self.trainers[at] for at in self.healthy]
+        if not chosen:
+            raise NonFiniteError("Every member diverged in the latest fit. Try a lower lr.")
+        results = [trainer.predict(data, **arguments) for trainer in chosen]
+        targets = results[0][1] if arguments.get("with_targets") else None
+        if targets is not None:
+            if not all(alike(theirs, targets) for _, theirs in results):
+                raise DataError("`data` gave the members different orders. Pass shuffle=False.")
+            results = [predictions for predictions, _ in results]
+        joined = join_arrays(results, np.stack)
+        if reduce is not None:
+            joined = map_leaves(lambda array: getattr(array, reduce)(axis=0), joined, np.ndarray)
+        return joined if targets is None else (joined, targets)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give every member's whole state. Tensors are live: copy them to keep them."""
+        failures = {str(at): str(error) for at, error in self.failures.items()}
+        return {"members": [each.state_dict() for each in self.trainers], "failures": failures}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a state that `state_dict` gave."""
+        states = each("The state's members", state["members"], len(self.trainers))
+        for trainer, own in zip(self.trainers, states, strict=True):
+            trainer.load_state_dict(own)
+        self.failures = {int(at): NonFiniteError(text) for at, text in state["failures"].items()}
+
+
+def join_arrays(results: Sequence[Any], join: Callable[[Any], Any]) -> Any:
+    """Give the structure that `results` share, with `join` of their arrays in each place."""
+    columns = zip(*[leaves(result, np.ndarray) for result in results], strict=True)
+    return map_leaves(lambda _: join(next(columns)), results[0], np.ndarray)

@@ -1,0 +1,103 @@
+"""Run the members' fits side by side."""
+
+import sys
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Any
+
+from treadle.engine.events import Events
+from treadle.engine.signals import Signals
+from treadle.ensemble.member import Member, MemberLoop
+from treadle.ensemble.together import Together
+from treadle.errors import NonFiniteError
+
+
+class _Relay(Signals):
+    """Handlers for all members. With these in place, their loops set none."""
+
+    def __init__(self, member: Member, loops: list[MemberLoop]) -> None:
+        super().__init__(Events(member))
+        self._loops = loops
+
+    def _receive(self, number: int) -> None:
+        super()._receive(number)
+        for loop in self._loops:
+            loop.interrupt(number)
+
+
+class Fits:
+    """One call of `Trainer.fit` for each member. A member that diverges ends only its own.
+
+    Attributes:
+        failures: The errors of those that diverged, by number.
+        explanation: How the members are trained, and why.
+    """
+
+    def __init__(self, members: Sequence[Member], calls: list[dict[str, Any]], bar: bool) -> None:
+        self.failures: dict[int, NonFiniteError] = {}
+        self.explanation = "no update has been made yet"
+        self._members, self._calls = members, calls
+        self._shows_bar = bar and sys.stdout is not None
+        self._loops: list[MemberLoop] = []
+        self._signals = _Relay(members[0], self._loops)
+        self._paused: dict[int, Generator[Any, None, None]] = {}
+
+    def in_turn(self, reason: str) -> None:
+        """Run each fit to its end, one after another."""
+        self.explanation = f"member by member: {reason}"
+        with self._bar(len(self._members), "member") as bar:
+            for at, member in enumerate(self._members):
+                self._attempt(at, partial(member.fit, **self._calls[at]))
+                bar.update()
+
+    def together(self) -> None:
+        """Run each fit up to its next pause, make the updates that they wait for, and so on."""
+        loops = self._loops
+        with self._signals, ExitStack() as exits:
+            for at, member in enumerate(self._members):
+                member.enlisted = loops
+                exits.callback(setattr, member, "enlisted", None)
+                exits.push(partial(self._abandon, at))
+                self._paused[at] = member.steps(**self._calls[at] | {"reuse_features": False})
+                self._resume(at)
+            updates = Together(loops)
+            bar = exits.enter_context(self._bar(sum(x.plan.steps or 0 for x in loops), "update"))
+            while self._paused and self._signals.received is None:
+                going = updates.serve({at: loops[at] for at in self._paused})
+                self.explanation = updates.explanation
+                for at in going:
+                    self._resume(at)
+                bar.update(sum(x.parts.status.step - x.plan.first_step for x in loops) - bar.n)
+            self.explanation = updates.explanation
+
+    def _resume(self, at: int) -> None:
+        fit = self._paused.pop(at)
+        if self._attempt(at, partial(next, fit, None)) is not None:
+            self._paused[at] = fit
+
+    def _abandon(self, at: int, kind: object, error: BaseException | None, _: object) -> None:
+        """End a paused fit: with a checkpoint after a signal, or else with the others' error."""
+        if (fit := self._paused.pop(at, None)) is None:
+            return
+        loop, signals = self._loops[at], self._signals
+        obeyed = error is None or isinstance(error, SystemExit | KeyboardInterrupt)
+        with closing(fit), suppress(SystemExit, KeyboardInterrupt, type(error or SystemExit())):
+            if signals.received is not None and obeyed and not signals.forced:
+                loop.interrupt(signals.received)
+                next(fit, None)
+            elif error is not None:  # It may have come in mid-update, so nothing is saved.
+                loop.updates.throw(error)
+
+    def _attempt(self, at: int, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except NonFiniteError as error:
+            self.failures[at] = error.with_traceback(None)
+            return None
+
+    def _bar(self, total: int, unit: str) -> Any:
+        from tqdm.auto import tqdm
+
+        disable = None if self._shows_bar else True  # None: unless it is a terminal or notebook.
+        return tqdm(total=total or None, unit=unit, file=sys.stdout, disable=disable)

@@ -1,0 +1,325 @@
+"""Cross-validation and grids of settings, each trained as one ensemble."""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import nn
+
+from treadle.data.memory import tensors_of
+from treadle.data.splitting import select, split
+from treadle.ensemble.arguments import Rows, checked_rows, listed, member_run, row_count
+from treadle.ensemble.core import Ensemble, join_arrays
+from treadle.errors import DataError, NonFiniteError, SettingError
+from treadle.metrics import MetricSet
+from treadle.optim import Improvement
+from treadle.protocols import Direction
+from treadle.randomness import derive_seed, seeded
+from treadle.tasks.losses import LossFunction
+from treadle.trainer import Trainer
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Maker = nn.Module | Callable[[], nn.Module]
+Fold = tuple[Rows, Rows]
+_FOR_FIT = set(inspect.signature(Trainer.fit).parameters) - {"train", "valid", "lr", "callbacks"}
+
+
+@dataclass
+class CrossValidation:
+    """What `cross_validate` found.
+
+    Attributes:
+        scores: The loss and the metrics on each fold's held-out rows; NaN if it diverged.
+        predictions: For each row, in order, the mean prediction of the members that held it out;
+            NaN if none did.
+        folds: Each fold's training rows and held-out rows.
+        ensemble: The members, one for each fold.
+    """
+
+    scores: "DataFrame"
+    predictions: Any
+    folds: list[Fold]
+    ensemble: Ensemble
+
+    @property
+    def summary(self) -> "DataFrame":
+        """The `mean` and the sample deviation `std` of each score over the folds."""
+        import pandas as pd
+
+        mean, std = self.scores.mean(skipna=False), self.scores.std(skipna=False)
+        return pd.DataFrame({"mean": mean, "std": std})
+
+    def __repr__(self) -> str:
+        return f"CrossValidation({len(self.folds)} folds)\n{self.summary}"
+
+
+@dataclass
+class Sweep:
+    """What `sweep` found.
+
+    Attributes:
+        table: A row for each rate and decay, the best first: the mean of each score over seeds
+            and folds, and the monitor's deviation. NaN if any of its members diverged.
+        scores: A row for each member.
+        best: The best `lr` and `weight_decay`.
+        trainer: The best model's trainer, which predicts through any scaling.
+        ensemble: The members, in the order of `scores`.
+    """
+
+    table: "DataFrame"
+    scores: "DataFrame"
+    best: dict[str, float | None]
+    trainer: Trainer
+    ensemble: Ensemble
+
+    @property
+    def model(self) -> nn.Module:
+        """The best model."""
+        return self.trainer.model
+
+    def __repr__(self) -> str:
+        return f"Sweep(best={self.best})\n{self.table.to_string(index=False)}"
+
+
+def cross_validate(
+    model: Maker,
+    loss: LossFunction | None,
+    data: Any,
+    *,
+    cv: Any = 5,
+    groups: Any = None,
+    holdout: float | None = None,
+    seed: int = 0,
+    **arguments: Any,
+) -> CrossValidation:
+    """Train a member on each fold's training rows, and score it on the rows that it never saw.
+
+    Args:
+        model: A module, which is copied, or a function that makes one.
+        loss: As for a `Trainer`; `None` with a `task`.
+        data: Arrays, DataFrames or a map-style Dataset.
+        cv: A number of shuffled folds, a scikit-learn splitter, or pairs of row numbers.
+        groups: For a splitter that takes them.
+        holdout: The share of each fold's training rows to validate on, as early stopping needs.
+        seed: Drives the folds, the initial weights and the training.
+        **arguments: Those of `Ensemble` and of `fit`. A `td.Standardize` among the callbacks is
+            fitted inside each fold.
+
+    >>> import torch
+    >>> x = torch.linspace(-1, 1, 60)[:, None]
+    >>> found = cross_validate(
+    ...     lambda: nn.Linear(1, 1), nn.MSELoss(), (x, 3 * x), cv=3, metrics=["r2"],
+    ...     optimizer="sgd", lr=0.3, epochs=20, batch_size=10, progress=False,
+    ... )
+    >>> found.scores["r2"].round(3).tolist(), found.predictions.shape
+    ([1.0, 1.0, 1.0], (60, 1))
+    """
+    import pandas as pd
+
+    folds = _folds(data, cv, groups, seed)
+    seeds = [derive_seed(seed, "fold", at) % 2**31 for at in range(len(folds))]
+    rows = [train for train, _ in folds]
+    ensemble = _trained(model, loss, data, None, rows, holdout, seeds, arguments)
+    tests = [select(data, test) for _, test in folds]
+    scores = pd.DataFrame(_scores(ensemble, tests, arguments)).rename_axis("fold")
+    options = _scoring_options(arguments)
+    results = [_predict(ensemble.trainers[at], tests[at], options) for at in ensemble.healthy]
+    held, total = np.concatenate([folds[at][1] for at in ensemble.healthy]), row_count(data)
+
+    def by_row(arrays: Sequence[Any]) -> Any:
+        values = np.concatenate(arrays)
+        sums = np.zeros((total, *values.shape[1:]), np.result_type(values, np.float32))
+        np.add.at(sums, held, values)
+        counts = np.bincount(held, minlength=total).astype(sums.dtype)
+        return (sums.T / np.where(counts, counts, np.nan)).T
+
+    return CrossValidation(scores, join_arrays(results, by_row), folds, ensemble)
+
+
+def sweep(
+    model: Maker,
+    loss: LossFunction | None,
+    train: Any,
+    valid: Any = None,
+    *,
+    lr: float | Iterable[float] | None = None,
+    weight_decay: float | Iterable[float] | None = None,
+    seed: int | Iterable[int] = 0,
+    cv: Any = None,
+    groups: Any = None,
+    holdout: float | None = None,
+    monitor: str = "valid_loss",
+    mode: Direction | None = None,
+    **arguments: Any,
+) -> Sweep:
+    """Train every combination of rate, decay and seed, and find the best rate and decay.
+
+    With `valid`, the best model is the best seed's at the best setting. With `cv`, each
+    combination is trained on every fold, and the best setting then once more on all of `train`.
+
+    Args:
+        model: A module, which is copied, or a function that makes one for each seed.
+        loss: As for a `Trainer`; `None` with a `task`.
+        train: The training data.
+        valid: The data that members are compared on, unless there is `cv`.
+        lr: The rates to try.
+        weight_decay: The decays to try.
+        seed: The seeds to average over.
+        cv: As in `cross_validate`, and so are `groups` and `holdout`.
+        monitor: `"valid_loss"` or `"valid_<metric>"`.
+        mode: `"min"` or `"max"`. By default the metric's own direction.
+        **arguments: Those of `Ensemble` and of `fit`.
+
+    >>> import torch
+    >>> x = torch.linspace(-1, 1, 60)[:, None]
+    >>> sweep(
+    ...     lambda: nn.Linear(1, 1), nn.MSELoss(), (x, 3 * x), cv=3, lr=[1e-4, 0.1],
+    ...     epochs=10, batch_size=10, progress=False,
+    ... ).best
+    {'lr': 0.1, 'weight_decay': None}
+    """
+    import pandas as pd
+
+    if (valid is None) == (cv is None):
+        raise SettingError("sweep compares members on `valid`, or on the folds of `cv`. Pass one.")
+    if cv is None and (groups is not None or holdout is not None):
+        raise SettingError("groups and holdout go with cv. With `valid`, leave them out.")
+    monitor, direction = _monitored(monitor, mode, arguments)
+    seeds = _axis("seed", seed)
+    settings = list(itertools.product(_axis("lr", lr), _axis("weight_decay", weight_decay)))
+    folds = [] if cv is None else _folds(train, cv, groups, seeds[0])
+    grid = [
+        {"lr": rate, "weight_decay": decay, "seed": own} | ({"fold": fold} if folds else {})
+        for (rate, decay), own, fold in itertools.product(settings, seeds, range(len(folds) or 1))
+    ]
+    varied = {name: [member[name] for member in grid] for name in ("lr", "weight_decay")}
+    rows = [folds[member["fold"]][0] for member in grid] if folds else None
+    own_seeds = [member["seed"] for member in grid]
+    ensemble = _trained(model, loss, train, valid, rows, holdout, own_seeds, arguments | varied)
+
+    tests = [select(train, test) for _, test in folds] or [valid]
+    found = pd.DataFrame(_scores(ensemble, tests * (len(grid) // len(tests)), arguments))
+    found = found.add_prefix("valid_")
+    by_setting = found.groupby(np.arange(len(grid)) // (len(grid) // len(settings)))
+    table = pd.DataFrame(settings, columns=list(varied)).dropna(axis=1, how="all")
+    table = table.join(by_setting.agg(lambda column: column.mean(skipna=False)))
+    table[f"{monitor}_std"] = by_setting[monitor].agg(lambda column: column.std(skipna=False))
+    table = table.sort_values(monitor, ascending=direction == "min", kind="stable")
+    if np.isnan(table[monitor].iloc[0]):
+        raise NonFiniteError(f"{monitor} is NaN at every setting. Try lower rates.")
+    best = dict(zip(varied, settings[table.index[0]], strict=True))
+
+    if folds:
+        again = arguments | best | {"run": member_run(arguments.get("run"), "best")}
+        everything = None if holdout is None else [np.arange(row_count(train))]
+        refitted = _trained(model, loss, train, None, everything, holdout, seeds[:1], again)
+        trainer = refitted.trainers[0]
+    else:
+        rivals = by_setting.get_group(table.index[0])[monitor]
+        trainer = ensemble.trainers[int(rivals.idxmin() if direction == "min" else rivals.idxmax())]
+    scores = pd.DataFrame(grid).dropna(axis=1, how="all").join(found).rename_axis("member")
+    return Sweep(table.reset_index(drop=True), scores, best, trainer, ensemble)
+
+
+def _axis(name: str, value: Any) -> list[Any]:
+    values = listed(value)
+    if values == []:
+        raise SettingError(f"{name} is empty. Give at least one value, or leave it out.")
+    return values or [value]
+
+
+def _monitored(monitor: str, mode: Direction | None, arguments: dict[str, Any]) -> tuple[str, Any]:
+    """Give the monitor's full name and its direction, before anything is trained."""
+    known: dict[str, Direction | None] = {"loss": "min"}
+    known |= MetricSet(arguments.get("metrics")).directions
+    for declared in ("log_directions", "metric_directions"):
+        known |= getattr(arguments.get("task"), declared, {})
+    improvement = Improvement(monitor, mode)
+    improvement.check({f"valid_{name}": way for name, way in known.items()})
+    return improvement.name, improvement.direction
+
+
+def _folds(data: Any, cv: Any, groups: Any, seed: int) -> list[Fold]:
+    total = row_count(data)
+    if groups is not None and not hasattr(cv, "split"):
+        raise SettingError("groups needs a splitter that takes them: cv=GroupKFold(5).")
+    if isinstance(cv, Integral) and 2 <= int(cv) <= total:
+        order = np.random.default_rng(derive_seed(seed, "folds")).permutation(total)
+        tests = np.array_split(order, int(cv))
+        return [(np.setdiff1d(order, test), np.sort(test)) for test in tests]
+    if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
+        raise SettingError(
+            f"cv={cv!r} must be a number of folds from 2 to {total}, a scikit-learn splitter, or "
+            "pairs of training rows and held-out rows."
+        )
+    pairs = cv.split(np.zeros((total, 1)), _target(data), groups) if hasattr(cv, "split") else cv
+    folds = []
+    for at, (train, test) in enumerate(pairs):
+        fold = checked_rows(train, f"Fold {at}", total), checked_rows(test, f"Fold {at}", total)
+        if len(both := np.intersect1d(*fold)):
+            raise DataError(f"Fold {at} both trains on row {both[0]} and holds it out. Part them.")
+        folds.append(fold)
+    if not folds:
+        raise SettingError("cv gave no folds. If it is a generator, it has been used up.")
+    return folds
+
+
+def _target(data: Any) -> Any:
+    """Give the labels that a stratifying splitter needs, where they are at hand."""
+    items = tensors_of(data) or data
+    if not isinstance(items, tuple) or len(items) < 2 or isinstance(items[-1], tuple | Mapping):
+        return None
+    labels = items[-1][:]
+    return np.asarray(labels.detach().cpu() if hasattr(labels, "detach") else labels)
+
+
+def _trained(
+    model: Maker,
+    loss: LossFunction | None,
+    train: Any,
+    valid: Any,
+    rows: list[Rows] | None,
+    holdout: float | None,
+    seeds: list[Any],
+    arguments: dict[str, Any],
+) -> Ensemble:
+    if not callable(model):
+        raise SettingError(f"model={model!r:.60} must be a module, or a function that makes one.")
+    models = []
+    for seed in seeds:
+        with seeded(derive_seed(seed, "weights")):
+            models.append(copy.deepcopy(model) if isinstance(model, nn.Module) else model())
+    fitting = {name: value for name, value in arguments.items() if name in _FOR_FIT}
+    others = {name: value for name, value in arguments.items() if name not in _FOR_FIT}
+    ensemble = Ensemble(models, loss, seed=seeds, **others)
+    valid_rows = None
+    if rows is not None and holdout is not None:
+        parts = [split(own, holdout, seed=seed) for own, seed in zip(rows, seeds, strict=True)]
+        rows, valid_rows = [first for first, _ in parts], [second for _, second in parts]
+    ensemble.fit(train, valid, rows=rows, valid_rows=valid_rows, **fitting)
+    return ensemble
+
+
+def _scoring_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in ("batch_size", "model_kwargs") if name in arguments}
+
+
+def _scores(ensemble: Ensemble, tests: list[Any], arguments: dict[str, Any]) -> list[Any]:
+    options = _scoring_options(arguments)
+    return [
+        {} if at in ensemble.failures else trainer.evaluate(test, **options)
+        for at, (trainer, test) in enumerate(zip(ensemble.trainers, tests, strict=True))
+    ]
+
+
+def _predict(trainer: Trainer, data: Any, options: dict[str, Any]) -> Any:
+    if isinstance(data, tuple) and len(data) > 1:  # Otherwise its target would be an input.
+        return trainer.predict(data, with_targets=True, **options)[0]
+    return trainer.predict(data, **options)

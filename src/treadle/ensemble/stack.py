@@ -1,0 +1,219 @@
+"""The members' tensors, stacked, and the trainer's step mapped over them."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle import internals
+from treadle.engine.forward import Forward
+from treadle.engine.step import Gradients, Measurement, Step
+from treadle.ensemble.likeness import inner_transforms
+from treadle.optim.functional import TraceableOptimizer
+
+Tensors = dict[str, Tensor]
+States = dict[str, Tensors]
+
+
+class _Rebindable(TraceableOptimizer):
+    def bind(self, tensors: Tensors, states: States, dials: Tensor) -> None:
+        """Work on these parameters, states and dials from now on."""
+        self._members = [
+            {name: (tensors[name], states[name]) for name in group} for group in self._members
+        ]
+        self._dials = dials
+
+
+class Stack:
+    """Maps a copy of one member's `Step` over tensors with an axis of members in front.
+
+    Eagerly, the model, the loss and the judging of the gradients are mapped, and each member's
+    own optimizer makes its update. For the compiler, `update` maps all of `Step.apply`.
+
+    Attributes:
+        step: The copy. Under `vmap`, the stacked tensors stand in for its model's own.
+        tensors: The parameters and buffers, by name.
+        gradients: Where `measure_and_judge` leaves them, each laid out as its parameter is.
+        states: The optimizer's state, for `update`.
+        dials: Each member's rates, decays and momenta, for `update`.
+    """
+
+    def __init__(self, like: Step, width: int, device: torch.device) -> None:
+        own = like.forward
+        model, task, transforms, optimizer = copy.deepcopy(
+            (own.model, own.task, inner_transforms(like), like.optimizer)
+        )
+        forward = Forward(model, task, transforms, own.precision, own.model_kwargs)
+        self.step = Step(forward, optimizer, transforms, 1, False, device)
+        self.step.update_transforms, self.step.updated_state = [], []
+        self.width = width
+        self.summed = False
+        self._own = _tensors(self.step)
+        names = {id(tensor): name for name, tensor in self._own.items()}
+        self._slots = [
+            (holder, key, names[id(tensor)])
+            for module in model.modules()
+            for holder in (internals.parameter_slots(module), internals.buffer_slots(module))
+            for key, tensor in holder.items()
+            if tensor is not None
+        ]
+        self._buffers = [name for name, _ in model.named_buffers()]
+        self._trainable = [name for name, p in self.step.parameters.items() if p.requires_grad]
+        self.tensors = {name: self._room_for(tensor) for name, tensor in self._own.items()}
+        for name in self._trainable:
+            self.tensors[name].requires_grad_()
+        self.gradients = {name: self._room_for(self._own[name]) for name in self._trainable}
+        self._views = self._by_member(self.tensors)
+        self._gradient_views = self._by_member(self.gradients)
+        self.states: States = {}
+        self.dials = torch.zeros(width, len(optimizer.param_groups), 4, dtype=torch.float64)
+
+    def make_traceable(self, device: torch.device) -> None:
+        """Get ready for `update`."""
+        internals.teach_vmap_fma()
+        optimizer = self.step.optimizer
+        self.step.traceable = self._traceable = _Rebindable(optimizer, device)
+        self._traceable.refresh(optimizer, self.step.names)
+        self.states = {
+            name: {key: self._room_for(tensor) for key, tensor in state.items()}
+            for name, state in _states(self.step).items()
+        }
+        self.dials = self.dials.to(device)
+        self._traceable.bind(self.tensors, self.states, self.dials)
+
+    def _room_for(self, tensor: Tensor) -> Tensor:
+        # Fused optimizers walk a parameter, its gradient and its state in memory order.
+        strides = (tensor.numel(), *torch.empty_like(tensor).stride())
+        return tensor.detach().new_empty_strided((self.width, *tensor.shape), strides)
+
+    def _by_member(self, tensors: Tensors) -> list[Tensors]:
+        return [{name: t.detach()[at] for name, t in tensors.items()} for at in range(self.width)]
+
+    @contextmanager
+    def holding(self, steps: dict[int, Step], with_states: bool) -> Iterator[None]:
+        """Take in these members, by place, and afterwards give them back what has changed.
+
+        Any other place holds a copy of the first of them, whose results nobody reads.
+        """
+        lent, states = [], []
+        with torch.no_grad():
+            for place in range(self.width):
+                step = steps.get(place) or next(iter(steps.values()))
+                for name, tensor in _tensors(step).items():
+                    view = self._views[place][name].copy_(tensor)
+                    lent += [(tensor, tensor.data, view)] if place in steps else []
+                for name, state in _states(step).items() if with_states else ():
+                    for key, tensor in state.items():
+                        view = self.states[name][key][place].copy_(tensor)
+                        states += [(tensor, view)] if place in steps else []
+        try:
+            for tensor, _, view in lent:
+                tensor.data = view
+            yield
+        finally:
+            for tensor, storage, view in lent:
+                tensor.data = storage.copy_(view)
+            for tensor, view in states:
+                tensor.copy_(view)
+
+    def _map(self, stage: Callable[..., Any], *arguments: Any) -> Any:
+        """Run `stage` for each member, with that member's tensors in the model."""
+
+        def for_one(tensors: Tensors, *given: Any) -> Any:
+            for holder, key, name in self._slots:
+                holder[key] = tensors[name]
+            result = stage(tensors, *given)
+            for holder, key, name in self._slots:
+                if holder[key] is not tensors[name]:  # A buffer was replaced with a new tensor.
+                    tensors[name].copy_(holder[key].detach())
+            return result
+
+        try:
+            return torch.vmap(for_one, randomness="different")(self.tensors, *arguments)
+        finally:
+            for holder, key, name in self._slots:
+                holder[key] = self._own[name]
+
+    def predict_loss(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """Give each member's loss on its batch, and the weight of that loss."""
+
+        def stage(_: Tensors, batch: Any) -> tuple[Tensor, Tensor]:
+            output = self.step.predict_loss(batch)
+            if output.logs:
+                raise NotImplementedError("the task gives logs")
+            if (output.reduction == "sum") != self.summed:
+                self.summed = not self.summed
+            weight: Any = output.weight
+            if isinstance(weight, Tensor):
+                return output.loss, weight.detach().reshape(())
+            return output.loss, torch.full_like(output.loss, weight)
+
+        return self._map(stage, batch)
+
+    def _measure(self, batch: Any) -> tuple[Gradients, Tensor, Tensor]:
+        loss, weight = self.predict_loss(batch)
+        # Members share nothing, so the gradient of the sum holds each one's own.
+        parameters = [self.tensors[name] for name in self._trainable]
+        found = torch.autograd.grad(loss.sum(), parameters, allow_unused=True)
+        named = {name: g for name, g in zip(self._trainable, found, strict=True) if g is not None}
+        return named, loss.detach(), weight
+
+    def save_buffers(self) -> Tensors:
+        """Copy the buffers, which a forward pass may change."""
+        return {name: self.tensors[name].clone() for name in self._buffers}
+
+    def restore_buffers(self, saved: Tensors, place: int | slice = slice(None)) -> None:
+        """Put back one member's buffers, or everyone's."""
+        for name, old in saved.items():
+            self.tensors[name][place] = old[place]
+
+    def measure_and_judge(self, batch: Any) -> tuple[Tensor, Sequence[Gradients]]:
+        """Give the numbers of each member's `Report`, and the gradients for it to apply."""
+
+        def stage(_: Tensors, *measured: Any) -> tuple[Gradients, Tensor]:
+            gradients, _healthy, report = self.step.judge(_measurement(*measured))
+            return gradients, report.numbers  # type: ignore[return-value]
+
+        with internals.as_if_compiling():
+            measured = self._measure(batch)
+            with torch.no_grad():
+                gradients, numbers = self._map(stage, *measured)
+        for name, gradient in gradients.items():
+            self.gradients[name].copy_(gradient)
+        if len(gradients) == len(self.gradients):
+            return numbers, self._gradient_views
+        return numbers, [{name: own[name] for name in gradients} for own in self._gradient_views]
+
+    def update(self, batch: Any) -> Tensor:
+        """Make each member's update if it is finite, and give its numbers. For the compiler."""
+
+        def stage(tensors: Tensors, states: States, dials: Tensor, saved: Any, *rest: Any) -> Any:
+            self._traceable.bind(tensors, states, dials)
+            return self.step.apply(_measurement(*rest), saved).numbers
+
+        saved = self._map(lambda _: self.step.buffers.save())
+        measured = self._measure(batch)
+        with torch.no_grad():
+            numbers = self._map(stage, self.states, self.dials, saved, *measured)
+        self._traceable.bind(self.tensors, self.states, self.dials)
+        return numbers
+
+
+def _measurement(gradients: Gradients, loss: Tensor, weight: Tensor) -> Measurement:
+    return Measurement(gradients, loss, weight, False, {}, [])
+
+
+def _tensors(step: Step) -> Tensors:
+    model = step.forward.model
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _states(step: Step) -> States:
+    held = step.optimizer.state
+    return {
+        name: {key: value for key, value in held.get(p, {}).items() if isinstance(value, Tensor)}
+        for name, p in step.parameters.items()
+    }
