@@ -3,7 +3,9 @@
 python -m benchmarks.jobs WORKLOAD EPOCHS {tuned,treadle}
 """
 
+import compileall
 import contextlib
+import importlib.util
 import os
 import statistics
 import subprocess
@@ -43,6 +45,9 @@ def treadle_job(workload, epochs):
 
 def python(*arguments):
     """Give the seconds that a new Python takes, and the last line that it prints."""
+    # pip gave torch its bytecode, while an editable treadle may have none.
+    (source,) = importlib.util.find_spec("treadle").submodule_search_locations
+    compileall.compile_dir(source, quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         cold = os.environ | {"TORCHINDUCTOR_CACHE_DIR": scratch, "TMPDIR": scratch}
         started = time.perf_counter()

@@ -1,13 +1,13 @@
 """Peak memory beside the tuned loop's, and its growth in a long fit."""
 
-from dataclasses import replace
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from benchmarks.contenders import OURS, tuned_loop
 from benchmarks.race import RESULTS, heading, row, take_turns
-from benchmarks.workloads import BATCH_SIZE, THREE, WORKLOADS, classes
+from benchmarks.workloads import BATCH_SIZE, THREE, WORKLOADS, Workload, classes
 
 STEPS_PER_EPOCH = 5_000
 
@@ -33,12 +33,13 @@ def peaks(names):
 
 def growth(steps):
     data = partial(classes, (32,), 2, STEPS_PER_EPOCH * BATCH_SIZE)
+    linear = Workload(partial(torch.nn.Linear, 32, 2), F.cross_entropy, data)  # To be quick.
     contender, epochs = {"treadle": OURS["treadle, compiled"]}, steps // STEPS_PER_EPOCH
-    (laps,) = take_turns(replace(WORKLOADS["mlp"], data=data), contender, epochs, False).values()
+    (laps,) = take_turns(linear, contender, epochs, False).values()
     sizes = ", ".join(f"{laps[epochs * quarter // 4].resident:,.0f}" for quarter in range(5))
     each = (laps[-1].resident - laps[0].resident) * 2**20 / steps
     print(
-        f"Resident MB at the start and after each quarter of {steps:,} compiled `mlp` updates: "
+        f"Resident MB at the start and after each quarter of {steps:,} compiled updates: "
         f"{sizes}. That is {each:.0f} bytes an update, the history included."
     )
 

@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 import psutil
 import torch
+from tqdm import tqdm
 
 from benchmarks.peak import peak_megabytes
 from benchmarks.workloads import batch_count
@@ -78,6 +80,7 @@ def _compete(contender, workload, pipe, scratch, cold):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = scratch
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     warnings.simplefilter("ignore")
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which the kill would leak.
     import torch._dynamo  # Every optimizer imports it; that is no part of a compile.
 
     keep_freed_memory()

@@ -23,7 +23,7 @@ def timed(function, *arguments, **options):
     return time.perf_counter() - started
 
 
-def run_folder(scratch, pairs=15):
+def run_folder(scratch, pairs=9):
     """Whole compiled fits of `mlp`, with validation, with and without a default run folder."""
     workload = WORKLOADS["mlp"]
     x, y = workload.data()
@@ -86,7 +86,9 @@ def resume(scratch):
         for _, (step, folder) in itertools.product(range(12), folders.items()):
             seconds[step].append(timed(attempt, data, folder, step))
         early, late = (1e3 * statistics.median(times[1:]) for times in seconds.values())
-        history = 1e3 * min(timed(lambda f=folder: td.Run.open(f).history) for _ in range(5))
+        history = 1e3 * min(
+            timed(lambda f=folders[100_000]: td.Run.open(f).history) for _ in range(5)
+        )
         print(
             f"| Resume on {name}, at step 100 and at 100,000 | {early:.0f} and {late:.0f} ms, "
             f"of which the long history takes {history:.0f} |"
