@@ -1,5 +1,9 @@
 """Everything that treadle raises or warns with."""
 
+from typing import Literal
+
+Origin = Literal["input", "target", "module", "loss", "gradient", "buffer", "transform", "unknown"]
+
 
 class TreadleError(Exception):
     """The base of every error that treadle raises."""
@@ -18,11 +22,29 @@ class ModelError(TreadleError, RuntimeError):
 
 
 class NonFiniteError(TreadleError, ArithmeticError):
-    """A loss, gradient or buffer was NaN or infinite. That update was not applied."""
+    """A loss, gradient or buffer was NaN or infinite. That update was not applied.
+
+    Attributes:
+        step: The number of that update, from 1.
+        origin: The kind of place where such a value first arose.
+        name: Which module (`""` is the model itself), parameter or buffer that was.
+        rows: Of an input or a target, the data set's rows, if treadle made the batches.
+        phase: The phase that failed, of a task that has phases.
+    """
+
+    step: int | None = None
+    origin: Origin = "unknown"
+    name: str | None = None
+    rows: list[int] | None = None
+    phase: str | None = None
 
 
 class RunError(TreadleError):
     """A run folder, checkpoint or weights file cannot be read, written or resumed."""
+
+
+class ParallelError(TreadleError, RuntimeError):
+    """Another process has failed, died or stopped answering."""
 
 
 class TreadleWarning(UserWarning):

@@ -64,11 +64,9 @@ def teach_vmap_fma() -> None:
     """Dynamo writes optimizers' updates with `fma`, which `vmap` would run member by member."""
     from torch._inductor import inductor_prims
 
-    def rule(_: Any, dims: Sequence[int | None], *operands: Any) -> tuple[Tensor, int]:
-        return torch.vmap(lambda a, b, c: a * b + c, tuple(dims))(*operands), 0
-
-    if not torch._C._dispatch_has_kernel_for_dispatch_key("prims::fma", "FuncTorchBatched"):
-        torch.library.register_vmap(inductor_prims.fma, rule)
+    name, key = inductor_prims.fma.name(), "FuncTorchBatched"
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
+        torch.library.impl(name, key, lambda a, b, c: a * b + c)
 
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:

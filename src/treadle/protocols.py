@@ -152,12 +152,15 @@ class Callback(Stateful):
         every: `before_step` and `after_step` come only for every Nth update.
         needs_output: Whether `trainer.state.output` must be filled in during training.
         log_every: `on_log` gets the task's logs every Nth update, besides at each history row.
+        main_process_only: Whether, of many processes, only the first runs it: for printing and
+            writing. What it asks of the trainer, such as `evaluate`, that process does alone.
     """
 
     order: int = 0
     every: int = 1
     needs_output: bool = False
     log_every: int | None = None
+    main_process_only: bool = False
 
     def before_fit(self, trainer: TrainerView) -> None:
         """`trainer.plan` is ready and nothing has been trained. A resume loads states next."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from treadle.errors import SettingError
 from treadle.nested import map_leaves
 from treadle.optim import Improvement, checks
+from treadle.parallel.shards import is_sharded
 from treadle.protocols import Callback, Direction, TrainerView
 
 WEIGHTS = ("model", "unlisted", "task", "transforms")
@@ -197,7 +198,7 @@ def _on_host(state: dict[str, Any]) -> dict[str, Any]:
     def clone(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return copy.copy(value)
-        if value.is_sparse:
+        if value.is_sparse or is_sharded(value):
             return value.detach().to("cpu", copy=True)
         place = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
         if place not in copies:  # Tied weights come under several names.

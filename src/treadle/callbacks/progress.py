@@ -31,6 +31,7 @@ class Progress(Callback):
     """
 
     order = 1000
+    main_process_only = True
 
     def __init__(self) -> None:
         self._bar: Any = None

@@ -67,12 +67,20 @@ class DatasetSource(StreamSource):
         super().__init__(data, settings)
         if data.batch_sampler is None:
             self.samples, self.shuffled = self._order.rows, settings.shuffle
+            self.ordered = True
+
+    def narrow(self, change: Callable[[Order], Order]) -> None:
+        self._order = change(self._order)
 
     def fingerprint(self) -> dict[str, Any]:
         content = describe_content(self._data.dataset, self._settings)
         if self._data.batch_sampler is None:
             return {"kind": self.kind, **self._order.fingerprint(), **content}
         return {**super().fingerprint(), "rows": self._order.rows, **content}
+
+    def rows(self, epoch: int, batch: int) -> list[int] | None:
+        own = self._data.batch_sampler or self._data.collate  # A collate may sort its samples.
+        return None if own else self._order.of_batch(epoch, batch)
 
     def _count_batches(self) -> int | None:
         sampler = self._data.batch_sampler

@@ -26,7 +26,7 @@ LIGHT_WIDTH = 64
 class MemorySource(Source):
     """Arrays with a row for each sample, alone or in tuples and dicts; or `Windows`."""
 
-    in_memory = True
+    in_memory = ordered = True
 
     def __init__(self, data: Any, settings: Settings) -> None:
         frames = [table for table in leaves(data, pandas_types()) if table.ndim == 2]
@@ -93,6 +93,9 @@ class MemorySource(Source):
 
         rows = torch.arange(self._order.rows, device="cpu")
         return map(read, rows.split(_rows_within(CHUNK_VALUES, wanted)))
+
+    def narrow(self, change: Callable[[Order], Order]) -> None:
+        self._order = change(self._order)
 
     def fingerprint(self) -> dict[str, Any]:
         description = {"kind": "arrays", **self._order.fingerprint()}

@@ -19,6 +19,7 @@ from treadle.data.datasets import (
     is_map_style,
 )
 from treadle.data.loaders import open_loader
+from treadle.data.marks import unmarked
 from treadle.data.memory import MemorySource, tensors_of
 from treadle.data.source import Settings, Source
 from treadle.data.streams import OneShotSource
@@ -59,7 +60,7 @@ def open_source(
     >>> [target for _, target in source.epoch(0)]
     [tensor([0, 1, 0]), tensor([1, 1])]
     """
-    size = _check_size(batch_size)
+    data, size = unmarked(data), _check_size(batch_size)
     settings = Settings(name, size, shuffle, training, seed, device, dtype, keep_float64)
     if is_in_memory(data) or isinstance(data, Windows):
         return MemorySource(data, settings)
@@ -99,6 +100,7 @@ def is_batched(data: Any) -> bool:
     >>> is_batched((torch.zeros(4, 2), torch.zeros(4))), is_batched([(torch.zeros(4, 2),)])
     (False, True)
     """
+    data = unmarked(data)
     if isinstance(data, Batches):
         return data.batch_sampler is not None
     if is_in_memory(data) or isinstance(data, IterableDataset):

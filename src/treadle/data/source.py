@@ -1,8 +1,8 @@
 """What every source of batches offers, whatever the data behind it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,7 @@ class Source(Stateful, ABC):
         batches: Batches in one epoch; `None` if unknown.
         samples: Samples in one epoch; `None` if unknown.
         in_memory: Whether batches are made without running any of the user's code.
+        ordered: Whether treadle chooses the rows of each batch.
         shuffled: Whether samples are known to come in a random order.
         columns: The column names of each DataFrame in the data, in order.
     """
@@ -44,6 +45,7 @@ class Source(Stateful, ABC):
     batches: int | None = None
     samples: int | None = None
     in_memory = False
+    ordered = False
     shuffled = False
     columns: tuple[tuple[str, ...], ...] = ()
 
@@ -54,6 +56,10 @@ class Source(Stateful, ABC):
     def once(self) -> Generator[Any, None, None]:
         """Yield every batch for an evaluation, without changing what training will see."""
         return self.epoch(0)
+
+    def rows(self, epoch: int, batch: int) -> list[int] | None:
+        """Give the data set's rows that make up a batch, in its order, if they are known."""
+        return None
 
     def peek(self) -> Any:
         """Give the first batch, or `None` if reading it might change what is read later."""
@@ -70,6 +76,18 @@ class Source(Stateful, ABC):
         With `light`, a wide array outside the last top-level item is left as `None`.
         """
         return iter(())
+
+    def narrow(self, change: Callable[["Order"], "Order"]) -> None:
+        """From now on, read the rows that `change` makes of the order. For `ordered` sources."""
+        raise NotImplementedError
+
+    def counts(self, batch: Any) -> bool:
+        """Tell whether a recent batch is real, and no stand-in for a process that has no share."""
+        return True
+
+    def pooled(self, take: Callable[..., None]) -> AbstractContextManager[Callable[..., None]]:
+        """Give what to call with each batch's results, so that `take` gets those of all shares."""
+        return nullcontext(take)
 
 
 class Order:
@@ -92,6 +110,10 @@ class Order:
             return torch.arange(self.rows, device="cpu")
         generator = torch.Generator().manual_seed(derive_seed(self._settings.seed, "order", epoch))
         return torch.randperm(self.rows, generator=generator, device="cpu")
+
+    def of_batch(self, epoch: int, batch: int) -> list[int]:
+        """Give the row numbers of one batch of `epoch`."""
+        return self.of_epoch(epoch)[self.edge(batch) : self.edge(batch + 1)].tolist()
 
     def edge(self, batch: int) -> int:
         """Give the place in the order at which batch number `batch` begins."""

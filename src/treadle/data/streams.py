@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sized
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,7 @@ from treadle.data.convert import convert_batch
 from treadle.data.digests import digest
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
+from treadle.parallel.group import Group
 from treadle.randomness import RandomStream, derive_seed
 
 # An iterator of batches, and how many of them come before the one that was asked for.
@@ -41,11 +43,21 @@ class StreamSource(Source):
         self._latest: Any = None
         self._digest: str | None = None
         self._resuming = False
+        self._is_part = False  # Other processes may have more batches.
+
+    def join(self, group: Group, same: bool, own_draws: bool) -> None:
+        """Serve one of many processes, whose loaders may have to keep the `same` order."""
+        self._is_part = True
+        if same:
+            self._set_generators(group.from_main(self._generator_states))
+        if own_draws:
+            self._settings = replace(self._settings, seed=group.own_seed(self._settings.seed))
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         if self._resuming and (doubt := self._doubt()):
             self._warn_inexact(doubt)
-        if epoch == self._epoch and self._finished and start == self._taken > 0:
+        past = start == self._taken > 0 or (self._is_part and start > self._taken)
+        if epoch == self._epoch and self._finished and past:
             return
         as_left = epoch == self._epoch and start == self._taken
         with self._random:
@@ -54,7 +66,7 @@ class StreamSource(Source):
         self._epoch, self._taken, self._finished, self._resuming = epoch, start, False, False
 
         upcoming = self._pull(iterator)
-        if not upcoming and start == 0:
+        if not upcoming and start == 0 and not self._is_part:
             raise DataError(self._describe_empty(epoch))
         while upcoming:
             self._latest, self._digest = upcoming[0], None

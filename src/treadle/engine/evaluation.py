@@ -21,6 +21,7 @@ from treadle.errors import DataError, ModelError, TreadleWarning
 from treadle.metrics import MetricSet
 from treadle.metrics.pieces import widen
 from treadle.nested import map_leaves
+from treadle.parallel.shards import is_sharded
 from treadle.protocols import Output, Stage, Task
 from treadle.randomness import derive_seed, seeded
 
@@ -32,7 +33,7 @@ def evaluate(
 
     With `forward.per_sample`, `"losses"` is an array with the loss of each sample.
     """
-    status, task = parts.status, forward.task
+    status, task, layout = parts.status, forward.task, parts.layout
     tally = Tally()
     losses = []
     metrics.reset()
@@ -45,23 +46,33 @@ def evaluate(
             forward.check(batch)
             if weight and (math.isfinite(tally.loss) or not tally.weight):
                 _warn_of_missing_values(batch, stage)
-        tally.add(loss, weight, output.reduction == "sum", read_logs(output.logs))
-        feed(metrics, output)
-        if forward.per_sample:
-            losses.append(_sample_losses(output, batch_length(batch)))
+        each = _sample_losses(output, batch_length(batch)) if forward.per_sample else None
+        scored = Output(output.loss, prediction=output.prediction, target=output.target)
+        summary = loss, weight, output.reduction == "sum", read_logs(output.logs)
+        pool(summary, scored if metrics else None, each)
         return output
 
-    with _in_stage(parts, stage):
+    def count(summary: tuple[Any, ...], scored: Output | None, each: Tensor | None) -> None:
+        tally.add(*summary)
+        if scored is not None:
+            feed(metrics, scored)
+        if each is not None:
+            losses.append(each)
+
+    with layout.group.together(), _in_stage(parts, stage):
         parts.events.emit("before_evaluate")
         # The same draws every time, so that scores differ only because the weights do.
-        with outside_training(parts, derive_seed(parts.seed, "evaluate")):
+        with outside_training(parts, layout.group.own_seed(derive_seed(parts.seed, "evaluate"))):
             if hasattr(task, "start_evaluation"):
-                task.start_evaluation(parts.model)
-            _each_batch(parts, forward, source, score)
+                layout.run(task.start_evaluation, parts.model)
+            with source.pooled(count) as pool:
+                _each_batch(parts, forward, source, score)
             found = {**tally.everything, **metrics.compute()}
             found = {"loss": tally.loss} | {k: v for k, v in found.items() if k != "loss"}
             if hasattr(task, "finish_evaluation"):
-                found |= read_logs(task.finish_evaluation(parts.model, scalars(found)) or {})
+                more = layout.run(task.finish_evaluation, parts.model, scalars(found))
+                found |= read_logs(more or {})
+        found = layout.group.from_main(lambda: found)  # So that all decide alike, to the last bit.
         results: dict[str, Any] = scalars(found)
         prefix = "" if stage == "evaluate" else f"{stage}_"
         status.metrics = status.metrics | {prefix + name: v for name, v in results.items()}
@@ -112,15 +123,24 @@ def predict(
     def collect(batch: Any) -> Any:
         with autocast():
             prediction, target = predictor(batch)
-        predictions.append(map_leaves(_to_host, prediction))
-        targets.append(None if target is None else map_leaves(_to_host, target))
         try:
-            rows.append(batch_length(batch))
+            length = batch_length(batch)
         except DataError:  # The model may take anything; joining then goes by the first axis.
-            rows.append(0)
+            length = 0
+        pool(map_leaves(_to_host, prediction), map_leaves(_to_host, target), length)
         return prediction
 
-    with _in_stage(parts, "predict"), outside_training(parts, seed):
+    def keep(prediction: Any, target: Any, length: int) -> None:
+        predictions.append(prediction)
+        targets.append(target)
+        rows.append(length)
+
+    with (
+        parts.layout.group.together(),
+        _in_stage(parts, "predict"),
+        outside_training(parts, parts.layout.group.own_seed(seed)),
+        source.pooled(keep) as pool,
+    ):
         _each_batch(parts, forward, source, collect)
     return join_batches(predictions, rows), join_batches(targets, rows)
 
@@ -142,14 +162,21 @@ def feed(metrics: MetricSet, output: Output) -> None:
 def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
     """Let `weights` stand in for the model's tensors of those names, without copying any."""
     own = dict(model.named_parameters()) | dict(model.named_buffers()) if weights else {}
-    originals = {name: own[name].data for name in weights}
+    # FSDP holds on to the memory of its slices, so theirs are copied after all.
+    originals = {n: own[n].data.clone() if is_sharded(own[n]) else own[n].data for n in weights}
+
+    def put(values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            if is_sharded(own[name]):
+                own[name].detach().copy_(value)
+            else:
+                own[name].data = value
+
     try:
-        for name, weight in weights.items():
-            own[name].data = weight
+        put(weights)
         yield
     finally:
-        for name, original in originals.items():
-            own[name].data = original
+        put(originals)
 
 
 def evaluation_weights(parts: Parts) -> dict[str, Tensor]:
@@ -191,7 +218,7 @@ def _each_batch(
         for index, batch in enumerate(batches):
             status.batch = batch
             try:
-                status.output = handle(batch)
+                status.output = parts.layout.run(handle, batch)
             except Exception as error:
                 explain_error(error, forward, [batch], index == 0, status.stage)
             parts.events.emit("after_batch")

@@ -6,6 +6,7 @@ from typing import Any
 from treadle.engine.timing import Timing
 from treadle.errors import SettingError
 from treadle.optim import checks
+from treadle.parallel.group import Group
 from treadle.protocols import Callback, TrainerView, Transform
 
 EVENTS = (
@@ -72,18 +73,34 @@ class Events:
         timing: Where the time goes, that of the callbacks included.
     """
 
-    def __init__(self, trainer: TrainerView) -> None:
+    def __init__(self, trainer: TrainerView, group: Group | None = None) -> None:
         self._trainer = trainer
+        self._group = group or Group()
         self.count = 0
         self.timing = Timing()
         self.use(())
 
     def use(self, callbacks: Iterable[Callback]) -> None:
         """Put these callbacks in force, in place of those before. Each counts once."""
-        distinct = {id(callback): callback for callback in callbacks}.values()
+        distinct = {
+            id(callback): callback for callback in callbacks if self.runs(callback)
+        }.values()
         self.callbacks = sorted(distinct, key=lambda callback: callback.order)
         self.transforms = [item for item in self.callbacks if isinstance(item, Transform)]
         self.listeners = {event: overriding(self.callbacks, event) for event in EVENTS}
+
+    def runs(self, callback: Callback) -> bool:
+        """Tell whether this process runs `callback`. A transform is part of every one's step."""
+        elsewhere = self._group.rank and callback.main_process_only
+        return not elsewhere or isinstance(callback, Transform)
+
+    def tell(self, callback: Callback, event: str, *details: Any) -> None:
+        """Call one callback."""
+        if not callback.main_process_only:
+            getattr(callback, event)(self._trainer, *details)
+            return
+        with self._group.alone():
+            getattr(callback, event)(self._trainer, *details)
 
     def emit(self, event: str, *details: Any) -> None:
         """Call everything that listens to `event`."""
@@ -100,6 +117,6 @@ class Events:
         self.count += 1
         before = self.timing.switch(self.timing.activity and "callbacks")
         try:
-            getattr(callback, event)(self._trainer, *details)
+            self.tell(callback, event, *details)
         finally:
             self.timing.switch(before)

@@ -14,9 +14,13 @@ class Keeper:
 
     Attributes:
         every_step: Whether `visit` must follow each update, and not only ticks and rows.
+        names: Those of the checkpoints that were asked for since the latest visit.
     """
 
     every_step = False
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
 
     def attend(self, loop: "Loop") -> AbstractContextManager[None]:
         """Give the context of the whole fit. Entering it may move the plan's start, or refuse."""

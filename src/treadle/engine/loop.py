@@ -10,21 +10,24 @@ from typing import Any, NoReturn
 
 from treadle.data import Source, is_batched
 from treadle.engine import payoff
+from treadle.engine.agreement import Agreement, Consensus
 from treadle.engine.evaluation import evaluate, feed
-from treadle.engine.failures import explain_error, non_finite_error
+from treadle.engine.failures import explain_error
 from treadle.engine.fit import FitSettings, Position, make_plan
 from treadle.engine.keeping import Keeper
 from treadle.engine.logs import Ledger, read_logs, send
+from treadle.engine.origin import Failure, non_finite_error
 from treadle.engine.parts import Parts
 from treadle.engine.preparation import prepare
 from treadle.engine.rehearsal import rehearse
 from treadle.engine.rounds import Rounds, has_phases
-from treadle.engine.signals import Abandoned, Signals
+from treadle.engine.signals import Abandoned
 from treadle.engine.step import Report, Step
 from treadle.engine.tally import Tally
 from treadle.engine.tiers import Tiers
-from treadle.errors import DataError, ModelError
+from treadle.errors import DataError, ModelError, NonFiniteError
 from treadle.optim import Tuner, base_rate, set_base_rate
+from treadle.parallel.layers import recomputing, replaced
 from treadle.protocols import Callback, Output, Stateful, TrainerView
 
 TICK_SECONDS = 0.1
@@ -42,11 +45,11 @@ class Loop(Stateful):
         self.parts = parts
         self.trainer = trainer
         self.settings = settings
-        self.source = parts.open(settings.train, "train", settings.batch_size, settings.shuffle)
+        self.source = parts.share(settings.train, "train", settings.batch_size, settings.shuffle)
         self.valid = None
         if settings.valid is not None:
             batch_size = "auto" if is_batched(settings.valid) else settings.batch_size
-            self.valid = parts.open(settings.valid, "valid", batch_size, like=self.source)
+            self.valid = parts.share(settings.valid, "valid", batch_size, like=self.source)
         self.train_metrics = parts.metric_set(parts.metrics if settings.train_metrics else ())
         self.valid_metrics = parts.metric_set(parts.metrics if self.valid else ())
         self.plan = make_plan(settings, parts, self.source, self.train_metrics, self.valid_metrics)
@@ -64,7 +67,8 @@ class Loop(Stateful):
         self._started: list[Callback] = []
         self._ready = False
         self._visit_is_due = False
-        self._signals = Signals(parts.events)
+        self.agreement = (Agreement if parts.layout.group.size == 1 else Consensus)(self)
+        self._signals = self.agreement.signals
 
     def run(self) -> Generator[None, None, None]:
         """Train, pausing after each update. However this ends, everything is cleaned up."""
@@ -77,7 +81,7 @@ class Loop(Stateful):
                     prepare(self.parts, self.settings)
                     self.position.unprepared = False
                     self.step.survey()
-                while going:
+                while going and self.agreement.goes_on():
                     position = self.position
                     spent = position.ending or position.batches == self.source.batches
                     # An epoch that has run out is closed before its last row is made.
@@ -99,13 +103,15 @@ class Loop(Stateful):
                         timing.switch(None)
                         yield
                         signals.waiting = False
-                self.keeper.end(self, "finished")
+                self.keeper.end(self, "left" if self.agreement.left else "finished")
             except GeneratorExit:
                 signals.waiting = False
+                self.agreement.settle(leaving=True)
                 self.keeper.end(self, "left")
                 raise
             except BaseException as error:
                 status.error = error
+                self.parts.layout.group.abandon()  # The others may be anywhere.
                 raise
             finally:
                 timing.switch(None)
@@ -139,7 +145,9 @@ class Loop(Stateful):
         if settings.lr is not None:
             exits.callback(lambda: set_base_rate(parts.optimizer, rate))
         exits.callback(self.tuner.close)
+        exits.enter_context(parts.timing.of_fit())
         exits.enter_context(self.keeper.attend(self))
+        exits.enter_context(replaced(recomputing(parts.layout.recomputed)))
         parts.status.stage, parts.status.stop_reason, parts.status.error = "train", None, None
         parts.status.columns = self.source.columns or parts.status.columns
         exits.callback(parts.model.eval)
@@ -154,19 +162,20 @@ class Loop(Stateful):
         self.step: Step | Rounds
         self.tiers: Tiers | Rounds
         if self._phased:
-            self.step = self.tiers = Rounds(parts, self.forward, self._outputs_are_wanted())
+            wanted = self._outputs_are_wanted()
+            self.step = self.tiers = Rounds(parts, self.forward, wanted, self.agreement.tiers_for)
         else:
             self.step = Step(
                 self.forward, parts.optimizer, parts.events.transforms, parts.accumulate,
                 self._outputs_are_wanted(), parts.device,
             )  # fmt: skip
-            self.tiers = Tiers(self.step, parts.compile, parts.device, parts.programs)
+            self.tiers = self.agreement.tiers_for(self.step)
         self.step.inspect = self._inspect
         self._ready = True
 
     def admit(self, callback: Callback) -> None:
         """Give a callback its `before_fit`, and in the end its `after_fit`."""
-        callback.before_fit(self.trainer)
+        self.parts.events.tell(callback, "before_fit")
         self._started.append(callback)
         self.parts.started.add(id(callback))
         if self._ready:
@@ -174,15 +183,19 @@ class Loop(Stateful):
 
     def explain(self) -> str:
         """Say which tier runs, and why."""
-        return self.tiers.explain() if self._ready else "no update has been made yet"
+        tiers = self.tiers.explain() if self._ready else "no update has been made yet"
+        return tiers + self.agreement.explain()
 
     def _end(self) -> None:
         status = self.parts.status
         try:
             with ExitStack() as ends:  # Each runs, even if one before it raises.
                 for callback in reversed(self._started):
-                    ends.callback(callback.after_fit, self.trainer)
+                    ends.callback(self.parts.events.tell, callback, "after_fit")
                 self._drop_batches()
+        except BaseException:
+            self.parts.layout.group.abandon()
+            raise
         finally:
             status.stage = status.batch = status.output = status.error = None
 
@@ -215,6 +228,7 @@ class Loop(Stateful):
             position.batches, position.ending = 0, False
             status.passes += 1
             self.parts.events.emit("before_epoch")
+            self.agreement.settle()
         if position.ending:
             return []
         if self._batches is None:
@@ -263,6 +277,7 @@ class Loop(Stateful):
         if events.listeners["before_step"]:
             events.emit_step("before_step", status.step + 1)
             status.lr = self.tuner.apply(done, epochs_done)  # A callback may have set it.
+        self.agreement.before_step()
 
         if not self.skipping and status.stop_reason is None:
             calm = self.source.in_memory and not self.tuner.calls_user_code
@@ -279,7 +294,7 @@ class Loop(Stateful):
 
         if applied and events.listeners["after_step"]:
             events.emit_step("after_step", status.step)
-        if (now := time.perf_counter()) >= self.next_tick:
+        if self.agreement.after_step((now := time.perf_counter()) >= self.next_tick):
             self.next_tick = now + TICK_SECONDS
             events.emit("on_tick")
             self._visit_is_due = True
@@ -293,7 +308,7 @@ class Loop(Stateful):
         for source in filter(None, (self.source, self.valid)):
             for chunk in source.chunks() if hasattr(self.parts.task, "check") else ():
                 self.forward.check(chunk)
-        if self.valid is not None:
+        if self.valid is not None and not self.parts.layout.sharded:
             rehearse(self.parts, self.forward, self.valid, self.valid_metrics, output)
         if self.parts.compile is not False:
             self.tiers.break_even = payoff.break_even(output.loss, self.parts.accumulate)
@@ -333,9 +348,14 @@ class Loop(Stateful):
         if math.isfinite(loss) and not math.isfinite(norm) and self.parts.precision.lower_scale():
             return
         self.skipping = False
-        self.parts.events.emit("on_non_finite")
+        where = self.parts, self.forward, self.tiers, self.source, self.position.batches
+        try:
+            self.parts.events.emit("on_non_finite")
+        except NonFiniteError as refusal:
+            raise non_finite_error(Failure(*where, window, loss, norm), refusal) from None
+        self.agreement.settle()
         if not self.skipping:
-            raise non_finite_error(self.parts.status.step + 1, loss, norm, window)
+            raise self.agreement.best_of(non_finite_error(Failure(*where, window, loss, norm)))
 
     def _add_row(self) -> None:
         """Validate, and add a row to the history."""
@@ -371,6 +391,7 @@ class Loop(Stateful):
         self.step.survey()
         self.disturb()
         parts.events.emit("after_epoch")
+        self.agreement.settle()
         parts.timing.switch(None)
         self._visit_is_due = True
 

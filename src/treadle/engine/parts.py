@@ -8,19 +8,24 @@ import torch
 from torch import nn
 
 from treadle.data import Source, open_source
+from treadle.data.marks import Everywhere
+from treadle.data.sharing import share
 from treadle.engine.combined import Combined
 from treadle.engine.events import Events
 from treadle.engine.forward import Forward
 from treadle.engine.modes import Modes
 from treadle.engine.precision import Precision, floating_type
 from treadle.engine.status import Status
+from treadle.engine.step import Step
 from treadle.engine.surgery import Named, follow_model
-from treadle.engine.tiers import CompileSetting, Programs
+from treadle.engine.tiers import CompileSetting, Programs, Tiers
 from treadle.engine.timing import Timing
 from treadle.errors import DataError
 from treadle.history import History
+from treadle.internals import is_norm_layer
 from treadle.metrics import MetricSet
 from treadle.nested import map_leaves
+from treadle.parallel.layout import Layout
 from treadle.protocols import Stage, Task
 from treadle.randomness import RandomStream, derive_seed
 
@@ -41,6 +46,7 @@ class Parts:
     events: Events
     modes: Modes
     random: RandomStream
+    layout: Layout
     status: Status = field(default_factory=Status)
     history: History = field(default_factory=History)
     programs: Programs = field(default_factory=dict)
@@ -62,6 +68,14 @@ class Parts:
         present = dict(self.model.named_parameters())
         follow_model(self.optimizer, self.known, present)
         self.known = present
+
+    def align(self) -> None:
+        """Before a fit, see to it that all processes can make it, and from the same weights."""
+        if self.layout.group.size > 1:
+            self.layout.check(self.task, self.optimizer)
+            inside = set(self.model.parameters())
+            held = (p for group in self.optimizer.param_groups for p in group["params"])
+            self.layout.equalise(*(parameter for parameter in held if parameter not in inside))
 
     def open(
         self,
@@ -87,6 +101,30 @@ class Parts:
             if name != "train" or set(found) == set(known):  # Training may move on to others.
                 _check_columns(name, known, found)
         return source
+
+    def share(
+        self,
+        data: Any,
+        name: str,
+        batch_size: Any,
+        shuffle: bool = False,
+        like: Source | None = None,
+    ) -> Source:
+        """Give this process's share of what `open` gives. All processes must call it."""
+        training = name == "train"
+        if not training and hasattr(self.task, "finish_evaluation"):  # It keeps its own tally.
+            data = Everywhere(data)
+        # BatchNorm cannot train on one sample.
+        pairs = training and any(map(is_norm_layer, self.model.modules()))
+        return share(
+            data, batch_size, lambda inner, size: self.open(inner, name, size, shuffle, like),
+            self.layout.group, name=name, training=training, least=2 if pairs else 1,
+            window=self.accumulate, move=lambda tensor: tensor.to(self.device),
+        )  # fmt: skip
+
+    def tiers_for(self, step: Step) -> Tiers:
+        """Give what runs the updates of a step that this process makes alone."""
+        return Tiers(step, self.compile, self.device, self.programs)
 
     def clear_optimizer(self) -> None:
         """Drop the optimizer's state, such as its momenta."""

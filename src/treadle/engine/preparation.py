@@ -11,6 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
+from treadle.data.marks import Everywhere, unmarked
 from treadle.engine.events import overriding
 from treadle.engine.fit import FitSettings
 from treadle.engine.forward import transformed
@@ -39,6 +40,8 @@ def prepare(parts: Parts, settings: FitSettings) -> None:
             closing(_Batches(parts, settings, earlier, type(reader).__name__)) as batches,
         ):
             reader.prepare(*arguments, batches)
+    if readers:  # An accelerator's sums need not come out alike.
+        parts.layout.equalise()
     parts.status.initialised = True
 
 
@@ -81,7 +84,8 @@ class _Batches:
         self._passes = ExitStack()  # A reader may leave one unfinished.
 
     def __iter__(self) -> Iterator[Any]:
-        parts, settings, data = self._parts, self._settings, self._settings.train
+        parts, settings = self._parts, self._settings
+        whole, data = Everywhere(settings.train), unmarked(settings.train)
         if isinstance(data, Iterator):
             raise DataError(
                 f"{self._reader}.prepare reads the training data before the fit, but `train` is a "
@@ -91,7 +95,7 @@ class _Batches:
         # A loader begins afresh by itself, but a stream that keeps its position would not.
         if hasattr(data, "load_state_dict") and not isinstance(data, DataLoader):
             self._passes.callback(data.load_state_dict, copy.deepcopy(data.state_dict()))
-        source = parts.open(data, "train", settings.batch_size, settings.shuffle)
+        source = parts.share(whole, "train", settings.batch_size, settings.shuffle)
         batches: Iterator[Any] = self._passes.enter_context(closing(source.once()))
         if source.batches is None and settings.steps is not None:  # It may have no end.
             batches = islice(batches, max(settings.steps, 1) * parts.accumulate)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.internals import buffer_slots, norms
+from treadle.parallel.shards import is_sharded, sharded_norm
 
 Saved = list[tuple[Tensor, Tensor]]
 
@@ -17,6 +18,8 @@ def global_norm(tensors: Iterable[Tensor]) -> Tensor:
     if torch.compiler.is_compiling():  # These sums fuse with the kernels that make the tensors.
         squares = [tensor.abs().square().sum() for tensor in dense]
         return sum(squares[1:], squares[0]).sqrt()
+    if type(dense[0]) is not Tensor and is_sharded(dense[0]):
+        return sharded_norm(dense)
     return torch.linalg.vector_norm(torch.stack(list(norms(dense))))
 
 
@@ -48,6 +51,10 @@ class Buffers:
         self._slots = [(holder, name) for holder, name in slots if _can_change(holder[name])]
         # A mask of -inf, or a running minimum that starts at inf, is no sign of trouble.
         self._watched = [slot for slot in self._slots if _is_finite_float(slot[0][slot[1]])]
+
+    def present(self) -> list[Tensor]:
+        """Give them as they now are, in the order of `save`."""
+        return _present(self._slots)
 
     def save(self) -> Saved:
         """Copy them."""

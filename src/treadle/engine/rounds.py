@@ -81,7 +81,13 @@ class Rounds(Stateful):
     The report is that of the task's leading phase, with the loss and the logs of each as logs.
     """
 
-    def __init__(self, parts: Parts, forward: Forward, keep_outputs: bool) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        forward: Forward,
+        keep_outputs: bool,
+        tiers_for: Callable[[Step], Tiers] | None = None,
+    ) -> None:
         task: Any = parts.task
         optimizer: Any = parts.optimizer
         transforms = parts.events.transforms
@@ -94,7 +100,7 @@ class Rounds(Stateful):
                 forward.of(phase.task), optimizer.members[name], transforms, parts.accumulate,
                 False, parts.device,
             )  # fmt: skip
-            self._tiers[name] = Tiers(step, parts.compile, parts.device, parts.programs)
+            self._tiers[name] = (tiers_for or parts.tiers_for)(step)
             step.inspect = self._inspector(name)
         self.keep_outputs = keep_outputs
         self.inspect: Callable[[Output], None] | None = None

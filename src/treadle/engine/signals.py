@@ -106,11 +106,14 @@ class Signals(Callback):
         if self._over.is_set():
             raise self.exit()
         self._events.use([*self._events.callbacks, self])
+        self._spare_workers()
         if os.name == "posix":
-            # A scheduler's SIGTERM kills the workers too, which torch would raise in mid-update.
-            if callable(signal.getsignal(signal.SIGCHLD)):
-                self._replaced[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, self._handle)
             self._reminder.start()
+
+    def _spare_workers(self) -> None:
+        """A scheduler's SIGTERM kills a loader's workers too, which torch raises in mid-update."""
+        if os.name == "posix" and callable(signal.getsignal(signal.SIGCHLD)):
+            self._replaced[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, self._handle)
 
     def _remind(self) -> None:
         """Send the signal again while the loop waits: nothing else wakes a blocked call."""

@@ -12,6 +12,7 @@ from treadle.engine.parts import Parts
 from treadle.engine.unlisted import Unlisted
 from treadle.errors import SettingError
 from treadle.nested import map_leaves
+from treadle.parallel.shards import sharded_like
 from treadle.protocols import Callback, Stateful, Transform
 
 PARTS = (
@@ -30,6 +31,11 @@ def collect(parts: Parts, loop: Loop | None, names: Collection[str] | None) -> d
 
 def restore(parts: Parts, loop: Loop | None, state: dict[str, Any]) -> None:
     """Load whichever parts `state` has. Afterwards the trainer shares no memory with it."""
+    if parts.layout.sharded and "model" in state:
+        own = parts.model.state_dict()
+        state = state | {
+            "model": {k: sharded_like(v, own.get(k)) for k, v in state["model"].items()}
+        }
     for name, part in _holders(parts, loop).items():
         if name in state:
             part.load_state_dict(state[name])
@@ -85,8 +91,11 @@ class _OptimizerState(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # torch keeps the very tensors that it is given, and would go on to change them.
         own = map_leaves(torch.clone, {k: state[k] for k in state.keys() - {"outside", "class"}})
-        self._optimizer.load_state_dict(own)
         saved_ids = [index for group in own["param_groups"] for index in group["params"]]
+        for index, parameter in zip(saved_ids, self._held(), strict=False):
+            entry = own["state"].get(index, {})
+            entry.update({key: sharded_like(value, parameter) for key, value in entry.items()})
+        self._optimizer.load_state_dict(own)
         for index, parameter in zip(saved_ids, self._held(), strict=True):
             loaded = self._optimizer.state.get(parameter, {})
             for key, saved in own["state"].get(index, {}).items():

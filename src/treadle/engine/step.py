@@ -66,6 +66,9 @@ class Step:
     """
 
     idle = False
+    # Among many processes: what measures a window in all of them, and weights a loss for that.
+    pooled: Callable[[list[Any], Saved], Measurement] | None = None
+    weigh: Callable[[Output], Tensor] | None = None
 
     def __init__(
         self,
@@ -114,7 +117,7 @@ class Step:
         try:
             if self.searches:
                 return self.search(window, saved)
-            measured = self.measure_window(window)
+            measured = self.measure_window(window, saved)
             if not measured.gradients:  # No target counts; not worth a program of its own.
                 return self.apply(measured, saved)
             return self.run(self.apply, measured, saved)
@@ -141,7 +144,8 @@ class Step:
         if not torch.compiler.is_compiling() and self.inspect is not None:
             self.inspect(output)
         scale = self.forward.precision.scale
-        gradients = self.differentiate(output.loss if scale is None else output.loss * scale)
+        aim = output.loss if self.weigh is None else self.weigh(output)
+        gradients = self.differentiate(aim if scale is None else aim * scale)
 
         loss, weight = output.loss.detach(), output.weight
         if not isinstance(weight, Tensor):
@@ -171,8 +175,10 @@ class Step:
                 parameter.grad = None
         return {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
 
-    def measure_window(self, window: list[Any]) -> Measurement:
+    def measure_window(self, window: list[Any], saved: Saved) -> Measurement:
         """Give the gradients that the window's batches would have as one batch."""
+        if self.pooled is not None:
+            return self.pooled(window, saved)
         if self.accumulate == 1:
             return self.run(self.measure, window[0])
         tally = Tally()
@@ -184,7 +190,7 @@ class Step:
             tally.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
             outputs += part.outputs
             if weight != 0:  # The gradient of a mean over nothing may be NaN.
-                self._add(totals, part.gradients, 1.0 if part.summed else weight)
+                self.add(totals, part.gradients, 1.0 if part.summed else weight)
             part.gradients.clear()
         if not tally.summed:
             for total in totals.values():
@@ -193,7 +199,8 @@ class Step:
         ordered = {name: totals[name] for name in self.parameters if name in totals}
         return Measurement(ordered, loss, weight, tally.summed, tally.everything, outputs)
 
-    def _add(self, totals: Gradients, gradients: Gradients, share: float) -> None:
+    def add(self, totals: Gradients, gradients: Gradients, share: float) -> None:
+        """Add `share` times each gradient to its total."""
         for name, gradient in gradients.items():
             if name in totals:
                 totals[name].add_(gradient, alpha=share)
@@ -287,7 +294,7 @@ class Step:
 
         def closure() -> Tensor:
             self.set_gradients({})
-            measured = self.measure_window(window)
+            measured = self.measure_window(window, saved)
             with torch.no_grad():
                 gradients, healthy, report = self.judge(measured)
             reports.append(report)

@@ -24,6 +24,8 @@ class ObjectTally(Tally):
         super().__init__(rules)
         self.metric = copy.deepcopy(metric)
         self.metric.reset()
+        for part in self._parts().values():  # Each process is shown the whole set.
+            part.distributed_available_fn = bool
         path = f"{type(metric).__module__}.{type(metric).__name__}"
         self._regression = path.startswith("torchmetrics.regression.")
         self._yes_or_no = bool(_YES_OR_NO.match(path))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from treadle.data import Source
 from treadle.data.digests import tensor_bytes
 from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
 from treadle.optim import base_rate
 from treadle.runs.weights import plain_key
 from treadle.tasks.supervised import Supervised
@@ -53,16 +54,18 @@ def describe_fit(loop: Loop) -> dict[str, Any]:
     return described | batching
 
 
-def describe_machine(device: torch.device) -> dict[str, Any]:
+def describe_machine(parts: Parts) -> dict[str, Any]:
     """Give what, besides the settings, decides how sums are rounded."""
+    device, layout = parts.device, parts.layout
     hardware = torch.backends.cpu.get_cpu_capability()
     if device.type in ("cuda", "xpu"):
         hardware = torch.get_device_module(device).get_device_name(device)
+    method = "FSDP" if layout.sharded else "DDP"
     return {
         "torch": str(torch.__version__),
         "device": f"{device.type} ({hardware})",
         "threads": torch.get_num_threads(),
-    }
+    } | ({"processes": f"{layout.group.size} ({method})"} if layout.group.size > 1 else {})
 
 
 def describe(value: Any, depth: int = DEPTH) -> Any:
@@ -139,7 +142,7 @@ def _shape(value: Any) -> str:
 def _model(model: nn.Module) -> dict[str, Any]:
     layers = {}
     for name, module in model.named_modules():  # A wrapper gives way to what it wraps.
-        text = f"{type(module).__name__}({module.extra_repr()})"
+        text = f"{type(module).__name__.removeprefix('FSDP')}({module.extra_repr()})"
         layers[plain_key(name) or "model"] = re.sub(r" at 0x[0-9a-fA-F]+", "", text)
     tensors = {plain_key(key): _shape(value) for key, value in model.state_dict().items()}
     return {"tensors": tensors, "layers": layers}

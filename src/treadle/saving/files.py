@@ -9,6 +9,7 @@ from torch import Tensor
 from treadle.engine import snapshot
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
+from treadle.engine.status import Status
 from treadle.errors import RunError, SettingError
 from treadle.optim.rates import adopt_rates
 from treadle.runs import files
@@ -24,6 +25,7 @@ from treadle.runs.weights import (
     open_checkpoint,
     read_foreign,
 )
+from treadle.saving import ranks
 from treadle.saving.description import IMPLEMENTATION
 from treadle.saving.states import State, at_rest, copied, is_lazy, served_weights
 
@@ -39,10 +41,15 @@ class Saved(NamedTuple):
 def save(parts: Parts, loop: Loop | None, path: PathLike, optimizer: bool) -> Path:
     """Write a checkpoint folder or, if the name ends as one does, a single file."""
     path = Path(path).expanduser()
-    weights, status = served_weights(parts), parts.status
     state = at_rest(snapshot.collect(parts, loop, None))
     if not optimizer:
         del state["optimizer"]
+    bare = path.suffix.lower() == ".safetensors"
+    weights, state = ranks.of_all(parts, served_weights(parts), {} if bare else state)
+    return parts.layout.group.from_main(lambda: _write(path, weights, state, parts.status))
+
+
+def _write(path: Path, weights: State, state: State, status: Status) -> Path:
     if path.suffix.lower() == ".safetensors":
         if odd := [key for key, value in weights.items() if not fits_safetensors(value)]:
             raise RunError(f"safetensors cannot hold {odd[0]}. Save under a name with no suffix.")
@@ -80,6 +87,7 @@ def read(source: PathLike | Checkpoint) -> Saved:
 def load(parts: Parts, saved: Saved, unused: State, optimizer: bool, strict: bool) -> LoadReport:
     """Load all of `saved`, or nothing. `unused` has each transform's state before it ran."""
     state = dict(saved.state)
+    ranks.take_own(parts, state)
     check_essential(parts, state, str(saved.origin))
     own = snapshot.collect(parts, None, None)
     # Without the transform that made an average, the model itself must hold it.

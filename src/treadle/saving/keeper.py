@@ -21,11 +21,12 @@ from treadle.errors import RunError, TreadleWarning
 from treadle.runs import catalogue
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.files import DamagedError, PathLike
-from treadle.runs.folder import RunFolder, already_holds_a_run, check_name
+from treadle.runs.folder import already_holds_a_run, check_name
 from treadle.runs.run import Interval, Run
+from treadle.runs.shared_folder import Folder, open_folder
 from treadle.runs.stored import RUN_FILE, StoredRun, history_at
-from treadle.runs.weights import load_weights
-from treadle.saving import changes
+from treadle.runs.weights import match_weights
+from treadle.saving import changes, ranks
 from treadle.saving.description import describe_fit, describe_machine, differences
 from treadle.saving.saver import Saver, capture, watched_metric
 from treadle.saving.states import at_rest
@@ -44,6 +45,7 @@ class RunKeeper(Keeper):
     """
 
     def __init__(self, run: Run | PathLike) -> None:
+        super().__init__()
         self.run = run = run if isinstance(run, Run) else Run(run)
         self.seed: int | None = None
         if (run.path / RUN_FILE).exists():
@@ -53,7 +55,7 @@ class RunKeeper(Keeper):
         self.behind = self.seed is not None and bool(catalogue.checkpoint_paths(run.path))
         every = run.save_every
         self.every_step = callable(every) or (isinstance(every, Interval) and every.unit == "steps")
-        self._folder: RunFolder | None = None
+        self._folder: Folder | None = None
         self._stored: dict[int, Checkpoint] = {}  # The last checkpoint of each earlier fit.
         self._found: changes.Settings = {}  # Those of the latest fit.
         self._number = 0  # Of the next fit.
@@ -66,14 +68,16 @@ class RunKeeper(Keeper):
     @contextmanager
     def attend(self, loop: Loop) -> Iterator[None]:
         watched_metric(self.run, loop)  # Refuses an unknown name before anything is written.
-        self._found = describe_fit(loop)
+        self._found = loop.parts.layout.group.from_main(lambda: describe_fit(loop))
+        self.names.clear()
         threads = torch.get_num_threads()
         with self._writing(loop.parts) as folder:
             try:
                 self._find_place(loop)
                 self._match_machine(loop)
                 yield
-                if loop.reloaded and (self._saver or self._checkpoint in folder.checkpoints()[-1:]):
+                reloaded = loop.reloaded and not loop.agreement.left
+                if reloaded and (self._saver or self._checkpoint in folder.checkpoints()[-1:]):
                     # The newest checkpoint serves what the fit ended on: the best weights.
                     folder.record(loop.parts.history)
                     weights, state, info = capture(loop.parts, loop, {})
@@ -94,7 +98,7 @@ class RunKeeper(Keeper):
                 folder.discard_if_empty()
 
     def start(self, loop: Loop) -> bool:
-        folder, checkpoint = cast(RunFolder, self._folder), self._checkpoint
+        folder, checkpoint = cast(Folder, self._folder), self._checkpoint
         if checkpoint is not None:
             self._load(loop, checkpoint)
         elif self._passing:
@@ -107,14 +111,15 @@ class RunKeeper(Keeper):
 
         description = _description(loop.parts) | {"settings": self._found, "outcome": None}
         self._outcome = {"ending": "interrupted", "reason": None}
-        if folder.description | description != folder.description:
+        stored = folder.description
+        if loop.parts.layout.group.from_main(lambda: stored | description != stored):
             folder.describe(description)
         facts = {
             "fit": self._place,
             "first": [loop.plan.first_step, loop.plan.first_epoch],
             "settings": self._found,
             "named_metrics": _named(loop.parts.metrics),
-            "machine": describe_machine(loop.parts.device),
+            "machine": describe_machine(loop.parts),
         }
         self._saver = Saver(self.run, folder, loop, facts)
         if self._cut_short and loop.parts.status.step:  # So that a resume does not go on with it.
@@ -148,7 +153,7 @@ class RunKeeper(Keeper):
         """Write a named checkpoint: now, or during a fit as soon as the update is over."""
         check_name(name)
         if self._saver is not None and not self._saver.ended:
-            self._saver.names.append(name)
+            self.names.append(name)
             return
         with nullcontext(self._folder) if self.attending else self._writing(parts) as folder:
             # While stored fits lie ahead, this checkpoint was written the first time round.
@@ -169,9 +174,10 @@ class RunKeeper(Keeper):
                 folder.describe({"tests": [*tests, entry]})
 
     @contextmanager
-    def _writing(self, parts: Parts) -> Iterator[RunFolder]:
+    def _writing(self, parts: Parts) -> Iterator[Folder]:
         if self._folder is None:
-            folder = RunFolder(self.run, _description(parts) | {"settings": self._found})
+            description = _description(parts) | {"settings": self._found}
+            folder = open_folder(self.run, description, parts.layout.group)
         else:
             folder = self._folder
             folder.open()
@@ -228,10 +234,11 @@ class RunKeeper(Keeper):
         if self._passing or not self._machine:
             return
         threads = self._machine["threads"]
-        reusable = threads <= (os.cpu_count() or 1) and "machine" not in self.run.allow
+        same = self._machine.get("processes") == describe_machine(loop.parts).get("processes")
+        reusable = same and threads <= (os.cpu_count() or 1) and "machine" not in self.run.allow
         if reusable and threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        other = list(differences(self._machine, describe_machine(loop.parts.device), "machine"))
+        other = list(differences(self._machine, describe_machine(loop.parts), "machine"))
         if other and "machine" not in self.run.allow:
             _warn(
                 f"The run goes on, but not bit for bit as an unbroken one would: "
@@ -250,6 +257,7 @@ class RunKeeper(Keeper):
         state["history"] = history_at(self.run.path, checkpoint).state_dict()
         if "stop" in self.run.allow and not self._passing:
             state["status"]["stop_reason"] = None
+        ranks.take_own(loop.parts, state)
         changes.adapt(state, checkpoint.info["settings"], self._found, self._changed, loop)
         snapshot.restore(loop.parts, loop, state)
         self._approximate = False
@@ -266,14 +274,15 @@ class RunKeeper(Keeper):
             f"{number + 1}, code between fits sees that fit's weights, counters and history."
         )
         try:
-            load_weights(parts.model, checkpoint, strict=False)
+            weights, _ = match_weights(parts.model, checkpoint, strict=False)
+            snapshot.restore(parts, None, {"model": parts.model.state_dict() | weights})
             parts.status.load_state_dict(checkpoint.state()["status"])
             parts.history.load_state_dict(history_at(self.run.path, checkpoint).state_dict())
         except RunError as error:  # The fit that goes on has all that it needs without this.
             _warn(str(error))
 
 
-def _stored_fits(folder: RunFolder) -> dict[int, Checkpoint]:
+def _stored_fits(folder: Folder) -> dict[int, Checkpoint]:
     """Give the last checkpoint of each stored fit. That of the latest is whole."""
     newest = folder.newest()
     fits = [checkpoint for checkpoint in folder.checkpoints() if "fit" in checkpoint.info]

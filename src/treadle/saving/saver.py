@@ -14,8 +14,9 @@ from treadle.engine.parts import Parts
 from treadle.optim import Improvement
 from treadle.runs import catalogue
 from treadle.runs.codec import encode
-from treadle.runs.folder import RunFolder
 from treadle.runs.run import Interval, Run
+from treadle.runs.shared_folder import Folder
+from treadle.saving import ranks
 from treadle.saving.states import State, copied, served_weights, size
 
 HISTORY_SECONDS = 1.0
@@ -47,7 +48,8 @@ def capture(parts: Parts, loop: Loop | None, facts: dict[str, Any]) -> Moment:
         "metrics": dict(status.metrics),
         "extent": [history.step_count, len(history.rows), history.best_step],
     }
-    return Moment(served_weights(parts), snapshot.collect(parts, loop, STORED_PARTS), info | facts)
+    state = snapshot.collect(parts, loop, STORED_PARTS)
+    return Moment(*ranks.of_all(parts, served_weights(parts), state), info | facts)
 
 
 class Saver:
@@ -57,13 +59,12 @@ class Saver:
         facts: What each checkpoint's `info` says of this fit.
 
     Attributes:
-        names: Names asked for since the latest visit.
         saved: Whether a checkpoint was written.
         ended: Whether the fit's last checkpoint is behind it.
     """
 
-    def __init__(self, run: Run, folder: RunFolder, loop: Loop, facts: dict[str, Any]) -> None:
-        self.names: list[str] = []
+    def __init__(self, run: Run, folder: Folder, loop: Loop, facts: dict[str, Any]) -> None:
+        self._group, self._names = loop.parts.layout.group, loop.keeper.names
         self.saved = self.ended = False
         self._run, self._folder, self._loop, self._facts = run, folder, loop, facts
         self._parts = parts = loop.parts
@@ -72,7 +73,7 @@ class Saver:
         self._held: list[Moment] = []
         self._first_step = parts.status.step
         self._seen = parts.status.step, parts.status.epoch, len(parts.history.rows)
-        self._saved_at = self._recorded_at = time.monotonic()
+        self._saved_at = self._recorded_at = loop.agreement.now()
         self._stall = 0.0
         self._size = 0
         self._checked = False
@@ -84,18 +85,19 @@ class Saver:
 
     def visit(self, ending: Ending | None = None, *, force: bool = False) -> None:
         """Write whatever is due. The loop must be between two updates."""
-        parts, now = self._parts, time.monotonic()
+        parts, now = self._parts, self._loop.agreement.now()
         before = self._seen
         self._seen = parts.status.step, parts.status.epoch, len(parts.history.rows)
         new_row = self._seen[2] > before[2]
-        if not self._checked and self.trained:  # Only now does all state exist.
+        # Only now does all state exist.
+        if not self._checked and self.trained and not parts.layout.sharded:
             self._checked = True
             encode(snapshot.collect(parts, self._loop, STORED_PARTS), lambda tensor: None)
 
         score = self._score() if new_row else {}
-        if force or ending or self.names or self._is_due(before, now, new_row):
+        if force or ending or self._names or self._is_due(before, now, new_row):
             moment = capture(parts, self._loop, self._facts | score | {"ending": ending})
-            names, self.names = self.names, []
+            names, self._names[:] = self._names[:], []
             self._write(moment, names)
         elif score:
             self._hold(capture(parts, self._loop, self._facts | score | {"ending": None}))
@@ -109,6 +111,8 @@ class Saver:
         if self.trained or ending == "finished":
             self.visit(ending)
         self.ended = True
+        if self._group.size > 1:  # Whichever process ends first may have the others killed.
+            self._folder.wait()
         if self.trained and ending == "interrupted":
             log.warning("treadle: saved step %d in %s", self._parts.status.step, self._folder.path)
 
@@ -127,7 +131,7 @@ class Saver:
             return self._has_waited(now, ROW_SECONDS if new_row else STEP_SECONDS)
         if not isinstance(every, Interval):
             self._loop.disturb()
-            return bool(every(self._parts.status.view()))
+            return self._group.from_main(lambda: bool(every(self._parts.status.view())))
         if every.unit == "seconds":
             return now - self._saved_at >= every.amount
         counter = 0 if every.unit == "steps" else 1
@@ -171,7 +175,8 @@ class Saver:
 
     def _hold(self, moment: Moment) -> None:
         if not self._size:
-            self._size = size([moment.state["model"], moment.state["optimizer"]])
+            held = [moment.state["model"], moment.state["optimizer"]]
+            self._size = self._group.from_main(lambda: size(held))
         if self._size > HELD_BYTES:
             self._write(moment)
             return
@@ -179,22 +184,23 @@ class Saver:
         self._held.append(Moment(state.pop("served"), state, moment.info))
 
     def _write(self, moment: Moment | None = None, names: Sequence[str | None] = ()) -> None:
-        started = time.monotonic()
+        started = self._group.from_main(time.monotonic)
         self.flush()
         if moment is not None:
             for name in names or [None]:
                 self._folder.save(*moment, name)
                 moment.info.pop("score", None)  # One moment takes one place among the best.
         self.saved = True
-        self._saved_at = time.monotonic()
+        self._saved_at = self._group.from_main(time.monotonic)
         self._stall = self._saved_at - started
-        if self._parts.events.listeners["after_checkpoint"]:
+        if any(self._group.gather(bool(self._parts.events.listeners["after_checkpoint"]))):
             self._folder.wait()  # They may want to read it.
             self._parts.events.emit("after_checkpoint")
+            self._loop.agreement.due = True
 
     def _record(self) -> None:
         self._folder.record(self._parts.history)
-        self._recorded_at = time.monotonic()
+        self._recorded_at = self._loop.agreement.now()
 
 
 def watched_metric(run: Run, loop: Loop) -> Improvement | None:

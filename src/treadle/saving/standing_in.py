@@ -4,6 +4,7 @@ import sys
 
 from torch import Tensor, nn
 
+from treadle.parallel.shards import sharded_like
 from treadle.protocols import Transform
 from treadle.runs.weights import Source, match_weights
 
@@ -18,7 +19,7 @@ class StandIn(Transform):
         own = dict(model.named_parameters()) | dict(model.named_buffers())
         # Copies, since a model may write to its buffers even in eval mode.
         self._weights = {
-            name: weights[name].to(tensor, copy=True)
+            name: sharded_like(weights[name], tensor).to(tensor.device, tensor.dtype, copy=True)
             for name, tensor in own.items()
             if name in weights
         }

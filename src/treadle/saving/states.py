@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from treadle.engine.evaluation import evaluation_weights, substituted
 from treadle.engine.parts import Parts
-from treadle.nested import leaves
+from treadle.nested import leaves, map_leaves
 from treadle.optim.splitting import rejoined
 from treadle.randomness import CPU
 from treadle.runs.weights import plain_key
@@ -60,10 +60,13 @@ def is_lazy(model: nn.Module) -> bool:
 def served_weights(parts: Parts) -> State:
     """Give the weights that evaluation uses, averages included, under the plain model's keys."""
     model = parts.model
-    with substituted(model, evaluation_weights(parts)):
+    standing_in = evaluation_weights(parts)
+    with substituted(model, standing_in):
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
-        return {plain_key(key): value for key, value in model.state_dict().items()}
+        weights = {plain_key(key): value for key, value in model.state_dict().items()}
+        # A sharded model holds a stand-in's values in its own memory, and only for now.
+        return map_leaves(torch.clone, weights) if standing_in and parts.layout.sharded else weights
 
 
 def at_rest(state: State) -> State:

@@ -45,6 +45,7 @@ class Store:
     def load(self, place: Place, optimizer: bool, strict: bool) -> LoadReport:
         """Load a checkpoint or a file."""
         saved = files.read(self._locate(place))
+        self._parts.layout.group.gather(None)  # All have read it, before any can remove it.
         self.shelf.keep_initial()
         report = files.load(self._parts, saved, self.shelf.unused, optimizer, strict)
         if self.keeper:

@@ -23,6 +23,8 @@ class Trainer(FineTuning, Diagnosing):
         compile: `True` for the fastest tier that is right for the model, `False` for eager,
             `"auto"` to compile where the planned work repays it.
         device: Where to train. `"auto"` takes an accelerator if there is one.
+        parallel: How to use the processes of `torchrun` or `td.launch`: `"auto"` or `"ddp"`,
+            `"fsdp"`, a `td.DDP` or a `td.FSDP`. With `False` this process trains alone.
         seed: Drives shuffling and every random draw. `None` draws one from torch's generator.
         run: A folder, or a `td.Run`, for history and checkpoints. Without it nothing is written.
 

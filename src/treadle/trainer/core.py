@@ -27,6 +27,9 @@ from treadle.optim import (
     OptimizerSpec,
     set_base_rate,
 )
+from treadle.parallel.group import Group, join
+from treadle.parallel.layout import lay_out
+from treadle.parallel.options import ParallelSetting, options_for
 from treadle.protocols import Callback, Plan, State, Task, Transform
 from treadle.randomness import RandomStream, derive_seed
 from treadle.runs.files import PathLike
@@ -58,22 +61,28 @@ class Core:
         precision: str = "fp32",
         compile: CompileSetting = "auto",
         device: str | torch.device = "auto",
+        parallel: ParallelSetting = "auto",
         seed: int | None = None,
         run: Run | PathLike | None = None,
     ) -> None:
         check_arguments(model, accumulate, compile, seed)
         keeper = None if run is None else RunKeeper(run)
+        options = options_for(parallel)
+        group = Group() if parallel is False else join(options.timeout)
+        self._processes = group.size
         place = choose_device(device, model)
-        model.to(place)
+        if group.size > 1 and place.type != "cpu" and device == "auto":
+            place = choose_device(place.type, model)  # Each process has its own.
         if seed is None:
             # A resume draws too, so that the script's later draws are as they first were.
             drawn = int(torch.randint(2**31, (), device="cpu"))
             seed = drawn if keeper is None or keeper.seed is None else keeper.seed
-        seed = int(seed)
+        seed = group.gather(int(seed))[0]
         self._callbacks = checked_callbacks(callbacks)
         self._visitors: list[Callback] = []  # They serve one call.
         self._clip = clipping(clip)
         task = build_task(loss, task, model, place)
+        layout = lay_out(model, options, group, place, task, optimizer)
         self._parts = Parts(
             model=model,
             task=task,
@@ -84,10 +93,12 @@ class Core:
             compile=compile,
             device=place,
             seed=seed,
-            events=Events(self),
+            events=Events(self, group),
             modes=Modes(model),
-            random=RandomStream(derive_seed(seed, "training"), place),
+            random=RandomStream(group.own_seed(derive_seed(seed, "training")), place),
+            layout=layout,
         )
+        layout.check(task, self.optimizer)
         check_optimizer(self.optimizer, self._parts.precision)
         self._parts.metric_set(self._parts.metrics)  # Refuses unknown names now.
         self._store = Store(self._parts, keeper)
@@ -112,6 +123,16 @@ class Core:
     def device(self) -> torch.device:
         """Where the model is."""
         return self._parts.device
+
+    @property
+    def rank(self) -> int:
+        """This process's number. Number 0 prints and writes."""
+        return self._parts.layout.group.rank
+
+    @property
+    def processes(self) -> int:
+        """How many processes train the model."""
+        return self._processes
 
     @property
     def seed(self) -> int:
@@ -146,12 +167,11 @@ class Core:
 
     def stop(self, reason: str = "stop() was called") -> None:
         """End the fit before its next update. What was trained so far is validated."""
-        self._running("stop")
-        self._parts.status.stop_reason = str(reason)
+        self._running("stop").agreement.stop(str(reason))
 
     def end_epoch(self) -> None:
         """Pass over the rest of this epoch's batches."""
-        self._running("end_epoch").position.ending = True
+        self._running("end_epoch").agreement.end_epoch()
 
     def skip_step(self) -> None:
         """In `before_step` or `on_non_finite`: drop this update and go on to the next batch."""
@@ -208,7 +228,7 @@ class Core:
         new = callback not in self.callbacks
         self._callbacks += checked_callbacks([callback])
         self._use_callbacks()
-        if self._loop is not None and new:
+        if self._loop is not None and new and callback in self.callbacks:
             self._loop.admit(callback)
 
     def remove_callback(self, callback: Callback | type[Callback]) -> None:

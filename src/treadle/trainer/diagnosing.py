@@ -55,6 +55,8 @@ class Diagnosing(Fitting, Storing):
         model_kwargs: Mapping[str, Any] | None = None,
     ) -> inspection.Summary:
         """List the layers and what is frozen and, given data, the shapes that they put out."""
+        if data is not None:
+            self._parts.layout.refuse("summary with data")
         return inspection.summarise(self, self._parts, data, batch_size, model_kwargs)
 
     def debug_run(
@@ -98,4 +100,5 @@ class Diagnosing(Fitting, Storing):
 
         Hooks on the model fire, whatever the tier. Training is not changed by it.
         """
+        self._parts.layout.refuse("probe_step, which statistics of layers use,")
         return probing.probe(self._running("probe_step"))

@@ -12,6 +12,7 @@ from treadle.arguments import (
     checked_visitors,
 )
 from treadle.callbacks.progress import Progress
+from treadle.data.marks import unmarked
 from treadle.engine import evaluation
 from treadle.engine.fit import FitSettings
 from treadle.engine.loop import Loop
@@ -132,6 +133,7 @@ class Fitting(Core):
                         self._paused = None
                         self._parts.random.swap()
                     self._running("steps").disturb()
+                    self._running("steps").agreement.due = True
 
         generator = states()
         reference = weakref.ref(generator)  # A strong one would keep `break` from closing it.
@@ -168,7 +170,8 @@ class Fitting(Core):
             raise SettingError(f"stage={stage!r} is unknown. Pass 'test', or leave it out.")
         parts = self._parts
         chosen = parts.metric_set(parts.metrics if metrics is None else metrics)
-        source = parts.open(data, "data", batch_size)
+        with parts.layout.group.together():
+            source = parts.share(data, "data", batch_size)
         if per_sample:
             check_order(source, "loss", "")
         forward = parts.forward(model_kwargs, stage)
@@ -195,11 +198,13 @@ class Fitting(Core):
         `evaluate`.
         """
         parts = self._parts
-        source = parts.open(data, "data", batch_size)
+        with parts.layout.group.together():
+            source = parts.share(data, "data", batch_size)
         if not with_targets:
             check_order(source, "prediction", ", or ask for with_targets=True")
         forward = parts.forward(model_kwargs)
-        predictor = Predictor(forward, isinstance(data, tuple) and not with_targets, with_targets)
+        all_inputs = isinstance(unmarked(data), tuple) and not with_targets
+        predictor = Predictor(forward, all_inputs, with_targets)
         self._predictions += 1  # A model that samples gives new draws in each call.
         seed = derive_seed(parts.seed, "predict", self._predictions)
         with self._store.standing_at(at):
@@ -218,16 +223,20 @@ class Fitting(Core):
         feature_memory: int,
     ) -> Iterator[Generator[None, None, None]]:
         self._settle("Another fit")
-        self._parts.follow_model()
-        visitors = checked_visitors(callbacks, self._callbacks) + ([Progress()] if progress else [])
-        loop = self._loop_type(self._parts, settings, self, self._store.attendant())
-        self._reuse = reuse = reuse_for(loop, reuse_features, feature_memory)
-        self._loop, self._visitors = loop, visitors + ([reuse] if reuse else [])
-        try:
-            self._use_callbacks()
-            with closing(loop.run()) as updates:
-                yield updates
-        finally:
-            self._explanation = self.explain()
-            self._loop, self._reuse, self._visitors = None, None, []
-            self._use_callbacks()
+        with self._parts.layout.group.together():
+            self._parts.follow_model()
+            self._parts.align()
+            visitors = checked_visitors(callbacks, self._callbacks) + (
+                [Progress()] if progress else []
+            )
+            loop = self._loop_type(self._parts, settings, self, self._store.attendant())
+            self._reuse = reuse = reuse_for(loop, reuse_features, feature_memory)
+            self._loop, self._visitors = loop, visitors + ([reuse] if reuse else [])
+            try:
+                self._use_callbacks()
+                with closing(loop.run()) as updates:
+                    yield updates
+            finally:
+                self._explanation = self.explain()
+                self._loop, self._reuse, self._visitors = None, None, []
+                self._use_callbacks()

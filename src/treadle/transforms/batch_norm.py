@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data import open_source
+from treadle.data.marks import Everywhere
 from treadle.engine.precision import floating_type
 from treadle.errors import DataError
 from treadle.nested import leaves
@@ -68,10 +69,11 @@ def recompute_batch_norm(
             cleanup.callback(setattr, layer, "momentum", layer.momentum)
         batches = cleanup.enter_context(closing(source.epoch(0)))
         first = next(batches)
+        whole = Everywhere(chain([first], batches))  # Each process works out the same statistics.
         if len(leaves(first)) == 1:
-            trainer.predict(chain([first], batches), model_kwargs=model_kwargs)
+            trainer.predict(whole, model_kwargs=model_kwargs)
         else:
-            trainer.evaluate(chain([first], batches), metrics=(), model_kwargs=model_kwargs)
+            trainer.evaluate(whole, metrics=(), model_kwargs=model_kwargs)
         statistics = gatherer.results(trainer.model)
         rollback.pop_all()
     for callback in trainer.callbacks:

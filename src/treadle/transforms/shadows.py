@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from treadle.errors import SettingError
+from treadle.parallel.shards import is_sharded, sharded_like
 from treadle.protocols import TrainerView, Transform
 
 SAMPLE_SIZE = 64
@@ -62,7 +63,7 @@ class Shadows(Transform):
         if not self._left:
             return False
         now = _samples(model)
-        return not all(
+        return bool(now) and not all(
             name in now and torch.equal(now[name], sample.to(now[name]))
             for name, sample in self._left.items()
         )
@@ -79,7 +80,7 @@ class Shadows(Transform):
                     f"the model's is {tuple(live.shape)}. Call its reset(), or make a new one."
                 )
             dtype = torch.promote_types(live.dtype, torch.float32)
-            source = live.detach() if kept is None else kept
+            source = live.detach() if kept is None else sharded_like(kept, live)
             shadows[name] = source.to(live.device, dtype, copy=kept is None)
         self._model, self._shadows, self._live = model, shadows, list(chosen.values())
         self._waiting = [p for name, p in model.named_parameters() if name not in chosen]
@@ -116,7 +117,7 @@ class Shadows(Transform):
         held = self._shadows
         # In place where possible, since a compiled step holds these very tensors.
         self._shadows = {
-            name: held[name].copy_(weight)
+            name: held[name].copy_(sharded_like(weight, held[name]))
             if name in held and held[name].shape == weight.shape
             else weight.clone()
             for name, weight in weights.items()
@@ -134,5 +135,5 @@ def _samples(model: nn.Module) -> dict[str, Tensor]:
     return {
         name: parameter.detach().flatten()[:: 1 + parameter.numel() // SAMPLE_SIZE].clone()
         for name, parameter in model.named_parameters()
-        if not nn.parameter.is_lazy(parameter)
+        if not nn.parameter.is_lazy(parameter) and not is_sharded(parameter)
     }

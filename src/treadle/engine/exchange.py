@@ -1,0 +1,216 @@
+"""Turn each process's gradients into those of the whole batch, in one exchange for each update."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from treadle.data import Source
+from treadle.engine.logs import read_logs
+from treadle.engine.parts import Parts
+from treadle.engine.rollback import Saved
+from treadle.engine.shared_tiers import ShardedTiers, SharedTiers
+from treadle.engine.step import Gradients, Measurement, Step
+from treadle.engine.tally import Tally
+from treadle.internals import is_norm_layer
+from treadle.nested import map_leaves
+from treadle.parallel.bucket import Bucket
+from treadle.parallel.layers import SharedBatchNorm, replaced
+from treadle.parallel.layout import ShardedLayout
+from treadle.parallel.shards import is_sharded
+from treadle.protocols import Output
+
+
+class Note(NamedTuple):
+    """What does not fit the bucket. It takes a second exchange, if any process has some."""
+
+    logs: dict[str, Any] | None
+    outputs: list[Output]
+    gradients: Gradients  # Sparse and complex ones, times the weight.
+    buffers_changed: bool
+    tier: tuple[Any, ...] | None
+
+
+class Exchange:
+    """Stands in for `Step.measure_window`. Afterwards all processes hold the same numbers.
+
+    So each makes the same update and the same finite check, with no more to agree on.
+
+    Args:
+        pool_outputs: Whether every process is to have all outputs, as metrics need.
+        flags: Gives flags to send along. `hear` gets their sums.
+
+    Attributes:
+        tiers: The step's tiers.
+    """
+
+    def __init__(
+        self, step: Step, parts: Parts, source: Source, pool_outputs: bool,
+        flags: Callable[[], list[bool]], hear: Callable[[list[float]], None],
+    ) -> None:  # fmt: skip
+        self._step, self._source, self._pool_outputs = step, source, pool_outputs
+        self._flags, self._hear = flags, hear
+        self._layout, self._group, self._device = parts.layout, parts.layout.group, parts.device
+        self._norms = SharedBatchNorm(
+            parts.model, self._group, parts.layout.options.sync_batch_norm
+        )
+        self._parameters: object = None
+        self._trainable: list[bool] = []
+        self.tiers = SharedTiers(step, parts)
+        step.pooled = self.measure
+        if isinstance(self._layout, ShardedLayout):
+            self.tiers = ShardedTiers(step, parts, self._layout)
+        if self._layout.sharded or self._norms.forwards:
+            step.weigh = self._weigh
+        if self._norms.forwards:
+            self.tiers.obstacle = "synchronised BatchNorm talks to the other processes as it runs"
+
+    def measure(self, window: list[Any], saved: Saved) -> Measurement:
+        """Give the gradients that all processes' windows would have as one batch."""
+        self._survey()
+        own, gradients, factor, outputs = self._measure_own(window)
+        held = self._step.buffers.present()
+        pairs = list(zip(held, (old for _, old in saved), strict=False))
+        moves, changed = self._moves(pairs, own.weight)
+        loose = {name: g for name, g in gradients.items() if name not in self._bucket.places}
+        dense = {name: _dense(g) for name, g in gradients.items() if name not in loose}
+        note = Note(
+            own.everything or None, outputs if self._pool_outputs else [],
+            {name: g * factor for name, g in loose.items() if not is_sharded(g)}, changed,
+            self.tiers.news(),
+        )  # fmt: skip
+        dense |= {name: move * (own.weight / factor) for name, move in moves.items()}
+        total = 0.0 if not own.weight else own.loss if own.summed else own.loss * own.weight
+        numbers = [total, own.weight, own.summed, any(note), *self._flags()]
+        total, weight, summed, noted, *flags = self._bucket.add_up(
+            self._group, dense, factor, numbers
+        )
+        self._hear(flags)
+
+        divisor = 1.0 if summed or not weight else weight
+        found = self._bucket.results(divisor)
+        for name, (buffer, old) in self._statistics_in(pairs).items():
+            buffer.data.copy_(old + found[name] * (divisor / weight) if name in found else old)
+        # FSDP has averaged over the processes what they had weighted.
+        scale = self._group.size / divisor
+        found |= {name: g.mul_(scale) for name, g in loose.items() if weight and is_sharded(g)}
+        logs, pooled = self._read_notes(note, own.weight, found, divisor) if noted else ({}, [])
+        if not self._pool_outputs:
+            pooled = outputs
+        loss = total / divisor if weight else torch.nan
+        numbers_found = torch.tensor([loss, weight], dtype=self._type, device=self._device)
+        ordered = {name: found[name] for name in self._step.parameters if name in found}
+        return Measurement(ordered, *numbers_found.unbind(), bool(summed), logs, pooled)
+
+    def _measure_own(self, window: list[Any]) -> tuple[Tally, Gradients, float, list[Output]]:
+        """Give this process's tally, gradients, the factor that weights those, and outputs."""
+        step, tally, factor = self._step, Tally(), 1.0
+        totals: Gradients = {}
+        outputs = []
+        for index, batch in enumerate(window, 1):
+            self._norms.counts = counts = self._source.counts(batch)
+            if isinstance(self._layout, ShardedLayout):
+                self._layout.reduce_gradients(index == len(window))
+            with replaced(self._norms.forwards):
+                part = step.run(step.measure, batch)
+            self._type = part.loss.dtype
+            weight = part.weight.item() if counts else 0.0  # Waits for the device.
+            tally.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
+            outputs += part.outputs if counts else []
+            share = 1.0 if part.summed or step.weigh else weight
+            if self._layout.sharded:  # FSDP adds the batches up itself.
+                totals = part.gradients
+            elif not weight and not step.weigh:  # The gradient of a mean over nothing may be NaN.
+                continue
+            elif len(window) == 1:
+                totals, factor = part.gradients, share
+            else:
+                step.add(totals, part.gradients, share)
+        return tally, totals, factor, outputs
+
+    def _weigh(self, output: Output) -> Tensor:
+        """Weight the loss itself, where the backward pass mixes the processes' gradients."""
+        weight = float(output.weight) * self._norms.counts  # type: ignore[arg-type]
+        if not weight:
+            _silence(output.loss)
+        return output.loss if weight and output.reduction == "sum" else output.loss * weight
+
+    def _survey(self) -> None:
+        """Make the bucket anew if other parameters train. All processes do so together."""
+        parameters = self._step.parameters
+        trainable = [parameter.requires_grad for parameter in parameters.values()]
+        if parameters is self._parameters and trainable == self._trainable:
+            return
+        self._parameters, self._trainable = parameters, trainable
+        modules = list(self._layout.model.modules())
+        kinds = (nn.Embedding, nn.EmbeddingBag)
+        sparse = {
+            module.weight for module in modules if isinstance(module, kinds) and module.sparse
+        }
+        models = {
+            name: p
+            for name, p in parameters.items()
+            if p.requires_grad and not (p in sparse or p.is_complex() or is_sharded(p))
+        }
+        norms = [module for module in modules if is_norm_layer(module)]
+        buffers = [buffer for module in norms for buffer in module.buffers(recurse=False)]
+        # Their counters need no exchange, since stand-ins keep the calls equal.
+        self._settled = {id(buffer) for buffer in buffers}
+        statistics = {f"#{at}": b for at, b in enumerate(buffers) if b.is_floating_point()}
+        self._statistics = {id(buffer): name for name, buffer in statistics.items()}
+        self._bucket = Bucket(models | statistics, 4 + len(self._flags()), self._device)
+
+    def _statistics_in(self, pairs: Saved) -> dict[str, tuple[Tensor, Tensor]]:
+        names = self._statistics
+        return {names[id(pair[0])]: pair for pair in pairs if id(pair[0]) in names}
+
+    def _moves(self, pairs: Saved, weight: float) -> tuple[Gradients, bool]:
+        """Give how far each running statistic has moved, and tell if any other buffer has.
+
+        A mean of the moves, unlike one of the values, leaves a frozen layer's bits alone.
+        """
+        others = (pair for pair in pairs if id(pair[0]) not in self._settled)
+        changed = not all(torch.equal(new, old) for new, old in others)
+        moved = self._statistics_in(pairs).items() if weight else ()
+        return {name: new - old for name, (new, old) in moved}, changed
+
+    def _read_notes(
+        self, own: Note, weight: float, gradients: Gradients, divisor: float
+    ) -> tuple[dict[str, Any], list[Output]]:
+        """Take in every process's note, adding to `gradients`. Gives the logs and the outputs."""
+        move = partial(Tensor.to, device=self._device)
+        weights, notes = zip(*map_leaves(move, self._group.gather((weight, own))), strict=True)
+        tally = Tally()
+        for each, note in zip(weights, notes, strict=True):
+            tally.add(0.0, each, False, note.logs or {})
+            for name, gradient in note.gradients.items():
+                part = gradient / divisor
+                gradients[name] = gradients[name] + part if name in gradients else part
+        if any(note.buffers_changed for note in notes):  # As in torch's DDP, the main one's hold.
+            others = [b for b in self._step.buffers.present() if id(b) not in self._settled]
+            for buffer, main in zip(others, self._group.from_main(lambda: others), strict=False):
+                if buffer.shape == main.shape:
+                    buffer.data.copy_(main)
+        self.tiers.hear([note.tier for note in notes])
+        return tally.everything, [output for note in notes for output in note.outputs]
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+def _silence(loss: Tensor) -> None:
+    """Keep the backward pass from a loss of no weight free of NaN, which others would receive."""
+
+    def mend(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+        return map_leaves(lambda gradient: gradient.nan_to_num(0.0, 0.0, 0.0), gradients)
+
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.register_hook(mend)
+            waiting += [source for source, _ in node.next_functions]

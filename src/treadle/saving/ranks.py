@@ -1,0 +1,47 @@
+"""One state for many processes: joined to be written, and taken apart again when it is read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.engine.parts import Parts
+from treadle.engine.shapes import ShapePolicy
+from treadle.parallel.shards import joined
+from treadle.randomness import RandomStream, derive_seed
+from treadle.saving.states import State
+
+# The places in a state that differ from process to process. All else is the main one's.
+OWN = (("random",), ("unlisted", "generators"), ("fit", "source"), ("fit", "tiers"))
+
+
+def of_all(parts: Parts, weights: State, state: State) -> tuple[State, State]:
+    """Give what the main process is to write. Every process must call it."""
+    layout, group = parts.layout, parts.layout.group
+    layout.check_company()
+    if group.size == 1:
+        return weights, state
+    own = {"/".join(path): _holder(state, path)[path[-1]] for path in OWN if path[0] in state}
+    state = state | {"ranks": group.gather(own)}
+    return joined((weights, state), keep=not group.rank) if layout.sharded else (weights, state)
+
+
+def take_own(parts: Parts, state: State) -> None:
+    """Turn a state that was read into this process's, whatever number of them wrote it."""
+    group, ranks = parts.layout.group, state.pop("ranks", [{}])
+    if len(ranks) == group.size:
+        for place, value in ranks[group.rank].items():
+            if (path := tuple(place.split("/")))[0] in state:
+                _holder(state, path)[path[-1]] = value
+        return
+    if group.rank and "random" in state:
+        seed = derive_seed(parts.seed, "training", state["status"]["step"])
+        state["random"] = RandomStream(group.own_seed(seed), parts.device).state_dict()
+    if "fit" in state:  # The shares of a batch are now of another size.
+        tiers = state["fit"]["tiers"]
+        for each in tiers.get("phases", {"": tiers}).values():
+            each["shapes"] = ShapePolicy().state_dict()
+        if state["fit"]["source"]:
+            state["fit"]["source"]["digest"] = None
+
+
+def _holder(state: Mapping[str, Any], path: tuple[str, ...]) -> Any:
+    return state[path[0]] if path[1:] else state

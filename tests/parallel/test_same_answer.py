@@ -1,0 +1,56 @@
+"""Every job of `jobs.py`, in real processes, against the same job in one."""
+
+import warnings
+from functools import cache
+
+import jobs
+import numpy as np
+import pytest
+
+import treadle as td
+
+GROUPS = [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("fsdp", 3)]
+pytestmark = pytest.mark.timeout(400)
+
+
+def names_for(parallel):
+    return jobs.SHARDABLE if parallel == "fsdp" else list(jobs.JOBS)
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    @cache
+    def launch(size):
+        kinds = {parallel: names_for(parallel) for parallel, _ in GROUPS}
+        return td.launch(jobs.run_all, size, jobs.JOBS, kinds, tmp_path_factory.mktemp("many"))
+
+    return launch
+
+
+def assert_close(found, wanted, tolerance):
+    if isinstance(wanted, dict):
+        assert found.keys() == wanted.keys()
+        found, wanted = [found[key] for key in wanted], list(wanted.values())
+    if isinstance(wanted, list | tuple):
+        for pair in zip(found, wanted, strict=True):
+            assert_close(*pair, tolerance)
+    elif isinstance(wanted, float | np.ndarray):
+        np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance, strict=True)
+    else:
+        assert found == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "parallel", "size"),
+    [(name, *group) for group in GROUPS for name in names_for(group[0])],
+)
+def test_many_processes_give_the_answer_of_one(launched, tmp_path, name, parallel, size):
+    found = [results[parallel, name] for results in launched(size)]
+    if errors := [str(each) for each in found if isinstance(each, Exception)]:
+        pytest.fail("\n".join(errors), pytrace=False)
+    with warnings.catch_warnings(action="ignore"):
+        wanted = jobs.JOBS[name](parallel, tmp_path / "alone")
+    assert wanted is not None
+    assert_close(found[0], wanted, 1e-5)
+    for other in found[1:]:
+        assert_close(other, found[0], 0)
