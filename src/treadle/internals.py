@@ -223,6 +223,59 @@ def keep_eager(node: torch.fx.Node) -> None:
     node.meta["should_fallback"] = True
 
 
+def usual_size(size: Any) -> int:
+    """Give a traced size or, if it varies, the size that the code is tuned for."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+def onednn_linear() -> Any:
+    """Give oneDNN's `x @ weight.T + bias`."""
+    return torch.ops.mkldnn._linear_pointwise.default
+
+
+def templated_product(*operands: Any) -> Any:
+    """Lower an `mm`, `addmm` or `bmm` to Inductor's C++ template, with nothing timed."""
+    from torch._inductor import config, ir
+    from torch._inductor.lowering import lowerings
+    from torch._inductor.select_algorithm import NoValidChoicesError
+
+    aten = torch.ops.aten
+    *bias, left, right = operands
+    flat = len(left.get_size()) == 2
+
+    # Only the batched template takes a right side that is no constant.
+    def batched(matrix: Any) -> Any:
+        matrix = lowerings[aten.unsqueeze](matrix, 0) if flat else matrix
+        matrix = ir.ExternKernel.require_contiguous(matrix)
+        return matrix if isinstance(matrix, ir.TensorBox) else ir.TensorBox(matrix)
+
+    left, right = batched(left), batched(right)
+    try:
+        with config.patch(max_autotune_gemm=True, max_autotune_gemm_backends="CPP"):
+            product = lowerings[aten.bmm](left, right)
+    except NoValidChoicesError:
+        product = lowerings[aten.bmm](left, right)
+    product = lowerings[aten.squeeze](product, 0) if flat else product
+    return lowerings[aten.add](product, *bias) if bias else product
+
+
+templated_product._inductor_lowering_function = True  # type: ignore[attr-defined]
+
+
+def template_options() -> dict[str, Any]:
+    """Give the settings of Inductor that `templated_product` needs."""
+    from torch._inductor import config, cpp_builder
+
+    options: dict[str, Any] = {"epilogue_fusion": False}  # It fails on an operand's other rank.
+    if cpp_builder.is_gcc():
+        # Without the flag GCC keeps the template's sums in memory, which halves its speed.
+        # Inductor has no setting for flags, but passes this one's text on.
+        contract = config.cpp.enable_floating_point_contract_flag
+        flags = f"{contract} -fno-tree-loop-distribute-patterns"
+        options["cpp.enable_floating_point_contract_flag"] = flags
+    return options
+
+
 def suggest_layout(tensor: Tensor) -> torch.memory_format:
     """Give the memory format that torch's operations take a tensor to have."""
     return torch._prims_common.suggest_memory_format(tensor)

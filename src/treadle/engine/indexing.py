@@ -6,12 +6,14 @@ checked beforehand, on the calling thread.
 """
 
 import operator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from treadle import internals
+from treadle.engine.graphs import add_call
 
 aten = torch.ops.aten
 
@@ -56,14 +58,7 @@ def _indices(node: fx.Node) -> list[tuple[fx.Node, int, bool]]:
 
 def _checked(graph: fx.Graph, index: fx.Node, indexed: fx.Node, dim: int, signed: bool) -> fx.Node:
     example = index.meta["val"]
-
-    def call(operation: Any, *arguments: Any, **options: Any) -> fx.Node:
-        node = graph.call_function(operation, arguments, options)
-        with example.fake_mode:
-            values = fx.map_arg(arguments, lambda argument: argument.meta["val"])
-            node.meta["val"] = operation(*values, **options)
-        return node
-
+    call = partial(add_call, graph)
     size = indexed.meta["val"].shape[dim]
     if isinstance(size, int):
         least: Any = -size

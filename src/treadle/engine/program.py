@@ -4,13 +4,14 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle import internals
-from treadle.engine import dropout, indexing, rewrites
+from treadle.engine import dropout, indexing, products, rewrites
 from treadle.nested import leaves, map_leaves
 
 _CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
@@ -84,6 +85,8 @@ class _Backend:
 
     def __init__(self, on_cpu: bool, whole: bool) -> None:
         self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else {}
+        if on_cpu and products.blas_is_slow():
+            self._options |= internals.template_options()
         self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
         self._rewrite = _rewrite_for_cpu if on_cpu else None
         self.started = False
@@ -114,14 +117,18 @@ class _Backend:
 
 
 def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:
+    rewrites.share_scalars(graph)
     rewrites.hoist_invariants(graph)
     indexing.check_indices(graph)
+    if products.blas_is_slow():
+        products.choose_kernels(graph)
 
 
 @functools.cache
 def _cache_tag() -> str:
     """Name our rewrites in torch's cache, whose keys know nothing of them."""
-    source = "".join(map(inspect.getsource, (dropout, indexing, rewrites)))
+    source = "".join(map(inspect.getsource, (dropout, indexing, internals, products, rewrites)))
+    source += str(products.blas_is_slow())
     return hashlib.sha256(source.encode()).hexdigest()
 
 
@@ -132,16 +139,29 @@ def _repeater(
     places = {id(tensor): index for index, tensor in enumerate(given)}
     moves = [(slot, places[id(value)]) for slot, value in enumerate(inputs) if id(value) in places]
     places |= {id(tensor): index for index, tensor in enumerate(outputs, len(given))}
-    # Holding `result` keeps the ids of its tensors from being reused.
-    inputs = list(inputs)
+    inputs, rebuild = list(inputs), _rebuilder(result, places)
 
     def repeat(tensors: list[Tensor]) -> Any:
         for slot, index in moves:
             inputs[slot] = tensors[index]
-        fresh = [*tensors, *compiled(*inputs)]
-        return map_leaves(lambda old: fresh[places[id(old)]] if id(old) in places else old, result)
+        return rebuild([*tensors, *compiled(*inputs)])
 
     return repeat
+
+
+def _rebuilder(result: Any, places: dict[int, int]) -> Callable[[list[Any]], Any]:
+    """Give the way from a call's tensors to a result like this one, passing over what is fixed."""
+    if id(result) in places:
+        return itemgetter(places[id(result)])
+    if not leaves(result):
+        return lambda fresh: result
+    if hasattr(result, "_make"):
+        fields = [_rebuilder(field, places) for field in result]
+        return lambda fresh: result._make([field(fresh) for field in fields])
+    # Holding `result` keeps the ids of its tensors from being reused.
+    return lambda fresh: map_leaves(
+        lambda old: fresh[places[id(old)]] if id(old) in places else old, result
+    )
 
 
 def _first_line(error: BaseException) -> str:

@@ -20,6 +20,23 @@ THIN = 4
 FEW_TAPS = 9
 
 
+def share_scalars(graph: fx.Graph) -> None:
+    """Work out once each scalar, such as `1 - beta`, that the update of every parameter uses."""
+    first: dict[str, fx.Node] = {}
+    for node in list(graph.nodes):
+        pure = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if pure and _rank(node) == 0 and not node.is_impure() and not _is_result(node):
+            twin = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if twin is not node:
+                node.replace_all_uses_with(twin)
+                graph.erase_node(node)
+
+
+def _is_result(node: fx.Node) -> bool:
+    """Two results must not become one tensor."""
+    return any(torch.Tag.pointwise not in getattr(user.target, "tags", ()) for user in node.users)
+
+
 def hoist_invariants(graph: fx.Graph) -> None:
     """Work out once what Inductor would inline, and so repeat for every element that it meets.
 

@@ -1,0 +1,71 @@
+"""Choose a kernel for each matrix product of a graph, where torch's own is a poor one.
+
+On AMD's processors, torch's BLAS leaves AVX-512 unused, and so reaches less than half of what the
+core can do. oneDNN does use it, but takes 10 µs to set out. Inductor's template has no such cost,
+but adds half a second to the compile. The choice goes by sizes alone, never by a timing.
+"""
+
+import torch
+from torch import Tensor, fx
+
+from treadle import internals
+from treadle.engine.graphs import add_call
+
+aten = torch.ops.aten
+
+# Multiplications in a product from which oneDNN repays its start.
+LARGE = 2**21
+# The template works on whole vectors.
+LANES = 16
+MOST_TEMPLATES = 12
+
+
+def blas_is_slow() -> bool:
+    """Tell whether this is a processor that MKL does not serve in full."""
+    facts = getattr(torch.cpu, "get_capabilities", dict)()
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return wide and libraries and "AMD" in facts.get("cpu_name", "")
+
+
+def choose_kernels(graph: fx.Graph) -> None:
+    """Give the large float32 products to oneDNN, and the largest of the rest to the template."""
+    small = {}
+    for node in list(graph.nodes):
+        if node.target not in (aten.mm.default, aten.addmm.default, aten.bmm.default):
+            continue
+        *bias, left, right = (argument.meta["val"] for argument in _operands(node))
+        if node.kwargs or left.dtype != torch.float32 or not node.meta["val"].is_contiguous():
+            continue
+        sizes = (*left.shape, right.shape[-1])
+        rows, inner, columns = usual = [internals.usual_size(size) for size in sizes][-3:]
+        work = rows * inner * columns
+        if min(usual) < LANES:
+            continue
+        if left.ndim == 2 and work >= LARGE:
+            if all(_is_row(each, columns) for each in bias):
+                _use_onednn(graph, node)
+        elif all(isinstance(size, int) for size in sizes) and columns % LANES == 0:
+            small[node] = work * (len(left) if left.ndim == 3 else 1)
+    for node in sorted(small, key=lambda node: -small[node])[:MOST_TEMPLATES]:
+        node.target = internals.templated_product
+
+
+def _operands(node: fx.Node) -> list[fx.Node]:
+    return [argument for argument in node.args if isinstance(argument, fx.Node)]
+
+
+def _is_row(bias: Tensor, columns: int) -> bool:
+    return bias.shape == (columns,) and bias.is_contiguous()
+
+
+def _use_onednn(graph: fx.Graph, node: fx.Node) -> None:
+    *bias, left, right = _operands(node)
+    with graph.inserting_before(node):
+        weight = add_call(graph, aten.permute.default, right, [1, 0])
+        linear = add_call(
+            graph, internals.onednn_linear(), left, weight, next(iter(bias), None), "none", [], ""
+        )
+    internals.keep_eager(linear)  # Inductor's own lowering would copy a transposed weight.
+    node.replace_all_uses_with(linear)
+    graph.erase_node(node)
