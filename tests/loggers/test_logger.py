@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import toys
 from torch import nn
 
-import toys
 import treadle as td
 from treadle.engine.events import overriding
 

@@ -3,10 +3,10 @@ import struct
 
 import pytest
 import torch
+import toys
 from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
-import toys
 import treadle as td
 
 DATA = toys.classes()
