@@ -14,6 +14,7 @@ from treadle.engine.events import overriding
 from treadle.engine.step import Step
 from treadle.ensemble.member import MemberLoop
 from treadle.protocols import Transform
+from treadle.transfer.reuse import FeatureReuse
 from treadle.transforms.scaling import Standardize
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -37,6 +38,7 @@ def obstacle(loop: MemberLoop) -> str | None:
     if not isinstance(step, Step):
         return "the task has phases"
     stepwise = parts.events.listeners["before_step"] + parts.events.listeners["after_step"]
+    stepwise = [item for item in stepwise if not isinstance(item, FeatureReuse)]  # It is off.
     if stepwise:
         return f"{type(stepwise[0]).__name__} runs at each update"
     for transform in inner_transforms(step):
