@@ -1,6 +1,5 @@
 """Say what went wrong with a batch."""
 
-import math
 import re
 import traceback
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from treadle.engine.forward import Forward
-from treadle.errors import ModelError, NonFiniteError
+from treadle.errors import ModelError
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Stage
 
@@ -88,23 +87,6 @@ def _data_hint(error: Exception, batch: Any) -> str:
     if "type" in str(error) and not all(tensor.is_floating_point() for tensor in leaves(batch)):
         return "Integer data stays integer, for embeddings: convert it to floats if it is not."
     return "Check the data's shapes and types against the model's first layer and the loss."
-
-
-def non_finite_error(step: int, loss: float, norm: float, window: list[Any]) -> NonFiniteError:
-    """Describe an update that was dropped."""
-    if holds_non_finite(window):
-        cause, remedy = "its batch holds NaN or infinite values", "Fill or drop those rows"
-    elif not math.isfinite(loss):
-        cause, remedy = f"the loss is {loss}", "Try a lower lr or scaled inputs"
-    elif not math.isfinite(norm):
-        cause, remedy = f"the gradient norm is {norm}", "Try a lower lr or scaled inputs"
-    else:
-        cause = "a buffer of the model, or a transformed gradient, is NaN or infinite"
-        remedy = "Try scaled inputs"
-    return NonFiniteError(
-        f"Step {step} was not applied: {cause}. The weights are those from before it. {remedy}, "
-        "or add td.SkipNonFinite() to the callbacks to pass over such steps."
-    )
 
 
 def _describe(tensor: Tensor) -> str:

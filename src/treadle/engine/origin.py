@@ -153,7 +153,7 @@ def _cause(fault: Fault, failure: Failure) -> str:
         bad = [name for name, p in module.named_parameters() if not is_finite(p)]
         return f"{cause}, whose {bad[0]!r} is itself not finite" if bad else cause
     if fault.origin == "loss":
-        return f"the loss is {failure.loss}, though the model's outputs were sound"
+        return f"the loss is {failure.loss}, and no module's output is at fault"
     if fault.origin == "gradient":
         which = "the gradient norm" if fault.name is None else f"the gradient of {fault.name!r}"
         return f"the loss is finite, but {which} is NaN or too large"

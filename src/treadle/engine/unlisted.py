@@ -2,14 +2,17 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treadle.engine.rollback import Buffers
 from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.protocols import Stateful
+from treadle.randomness import seeded
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
@@ -51,6 +54,25 @@ class Unlisted(Stateful):
         for key, generator in self._generators().items():
             if key in state["generators"]:
                 move_to(generator, state["generators"][key])
+
+
+@contextmanager
+def without_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put back the model's buffers and attributes, and the global generators, after the block."""
+    buffers = Buffers(model, [])
+    saved = buffers.save()
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    lists = [(v, list(v)) for _, held in attributes for v in held.values() if type(v) is list]
+    try:
+        with seeded(0, device):
+            yield
+    finally:
+        buffers.restore(saved)
+        for live, held in attributes:
+            live.clear()
+            live.update(held)
+        for items, before in lists:
+            items[:] = before
 
 
 def generators_of(holder: Any) -> dict[str, Generator]:

@@ -35,6 +35,9 @@ class Numbered(Source):
                 self._listener(batch, rows)
                 yield batch
 
+    def rows(self, epoch: int, batch: int) -> list[int] | None:
+        return self.source.rows(epoch, batch)
+
     def chunks(self, light: bool = True) -> Iterator[Any]:
         return self.source.chunks(light)
 

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from treadle.data import batch_length
 from treadle.engine.forward import Forward
 from treadle.engine.modes import in_eval_mode
+from treadle.engine.unlisted import without_trace
 from treadle.internals import version
 from treadle.nested import leaves, map_leaves
 from treadle.tasks.supervised import Supervised
 from treadle.transfer.chain import Chain, Dropped, Slot, is_plain
-from treadle.transfer.watching import Watch, next_draws, without_trace
+from treadle.transfer.watching import Watch, next_draws
 
 PROBE_ROWS = 8
 

@@ -1,17 +1,13 @@
-"""Notice what a call of a model changes or draws, and leave no trace of it."""
+"""Notice what a call of a model changes or draws."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.rollback import Buffers
 from treadle.internals import has_forward_hooks, version
-from treadle.randomness import seeded
 
 PLAIN = {bool, int, float, str}
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -53,25 +49,6 @@ class Watch:
         parameters, values = list(self._whole.parameters()), list(self._whole.buffers())
         facts += [(id(p), p.requires_grad, self._rewritten or version(p)) for p in parameters]
         return [*facts, len(values)], [*values, *parameters] if self._rewritten else values
-
-
-@contextmanager
-def without_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Put back the model's buffers and attributes, and the global generators, after the block."""
-    buffers = Buffers(model, [])
-    saved = buffers.save()
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    lists = [(v, list(v)) for _, held in attributes for v in held.values() if type(v) is list]
-    try:
-        with seeded(0, device):
-            yield
-    finally:
-        buffers.restore(saved)
-        for live, held in attributes:
-            live.clear()
-            live.update(held)
-        for items, before in lists:
-            items[:] = before
 
 
 def next_draws(device: torch.device) -> tuple[float, ...]:
