@@ -31,7 +31,7 @@ def demo(output: Path) -> None:
         F.cross_entropy,
         lr=2e-2,
         metrics=["accuracy"],
-        callbacks=[td.Activations()],
+        callbacks=[td.Activations(every=10)],
         seed=0,
         run=run,
     )

@@ -8,6 +8,7 @@ from torch import nn
 from toys import classes, fit, mlp, weights
 
 import treadle as td
+from treadle import internals
 
 
 @pytest.mark.parametrize("verb", ["debug_run", "profile"])
@@ -48,19 +49,41 @@ def test_a_debug_run_finds_what_cannot_be_saved_or_validated():
     assert trainer.state.step == 0
 
 
-def test_a_profile_blames_a_slow_loader(monkeypatch):
-    real, lost = time.perf_counter, [0]
-    monkeypatch.setattr(time, "perf_counter", lambda: real() + lost[0])
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that stands still, but for what a test adds to it."""
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    return now
+
+
+def test_a_profile_blames_a_slow_loader(clock):
+    def spend(seconds):
+        clock[0] += seconds
 
     class Slow:
         def __iter__(self):
+            spend(1000)  # As starting workers does.
             for batch in toys.batches(classes(), 8):
-                lost[0] += 1000
+                spend(30)
                 yield batch
 
-    profile = toys.trainer().profile(Slow(), classes())
-    assert list(profile.seconds) == ["data", "step", "evaluation", "callbacks"]
-    assert (profile.steps, round(profile.shares["data"], 1)) == (3, 1.0)
+    model = toys.Wrapped(lambda net, x: spend(5 if net.training else 8) or net(x))
+    watcher = toys.callback(after_step=lambda _: spend(1))
+    profile = toys.trainer(model, callbacks=[watcher]).profile(Slow(), classes())
+    assert profile.seconds == {"data": 60, "step": 10, "evaluation": 8, "callbacks": 2}
+    assert (profile.steps, profile.shares["data"]) == (3, 0.75)
+    assert profile.startup >= 1036
+
+
+def test_compiling_is_startup(clock, quick_compiler, monkeypatch):
+    def slow(*arguments, compile=internals.inductor):
+        clock[0] += 20
+        return compile(*arguments)
+
+    monkeypatch.setattr(internals, "inductor", slow)
+    profile = toys.trainer(compile=True).profile(classes(24), batch_size=4)
+    assert (profile.startup, profile.seconds["step"]) == (20, 0)
 
 
 def test_a_trace_is_written_on_request(tmp_path):

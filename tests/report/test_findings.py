@@ -135,14 +135,16 @@ def test_small_outputs_and_a_start_from_zero_are_not_death(tmp_path):
     assert kinds(tmp_path) == []
 
 
-def test_a_slow_loader_is_named(tmp_path):
+def test_a_slow_loader_is_named(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
     class Slow(toys.Stream):
         def __iter__(self):
             for batch in self.items:
-                time.sleep(0.1)
+                now[0] += 0.1
                 yield batch
 
-    toys.fit(toys.trainer(), toys.classes())  # The first update of a process imports much.
     toys.fit(toys.trainer(run=tmp_path), Slow(toys.batches(toys.classes(40), 4)))
     assert kinds(tmp_path) == ["waiting for data"]
 
@@ -150,5 +152,5 @@ def test_a_slow_loader_is_named(tmp_path):
 def test_waiting_counts_only_if_it_is_long_and_most_of_the_time():
     assert waiting_for_data({"data": 0.02, "step": 0.01}) == []
     assert waiting_for_data({"data": 30, "step": 70}) == []
-    [finding] = waiting_for_data({"data": 60, "step": 15, "evaluation": 5})
+    [finding] = waiting_for_data({"data": 60, "step": 15, "evaluation": 5, "startup": 99})
     assert "took 60 s, 75% of the time" in finding.evidence

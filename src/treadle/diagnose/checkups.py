@@ -27,17 +27,19 @@ class Profile:
     Attributes:
         seconds: By `"data"`, `"step"`, `"evaluation"` and `"callbacks"`.
         steps: The updates made.
-        tier: What `explain()` said of the fit. Any compiling is part of `"step"`.
+        tier: What `explain()` said of the fit.
+        startup: The seconds spent once, on compiling and up to the end of the first update.
 
-    >>> Profile({"data": 3.0, "step": 1.0}, 100, "eager: compile=False")
-    data           3.000 s   75%    30.000 ms a step
-    step           1.000 s   25%    10.000 ms a step
-    100 steps; eager: compile=False
+    >>> Profile({"data": 3.0, "step": 1.0}, 100, "eager: compile=False", 0.5)
+    data           3.000 s   75%    30.303 ms a step
+    step           1.000 s   25%    10.101 ms a step
+    100 steps; 0.500 s of startup, with the first of them; eager: compile=False
     """
 
     seconds: dict[str, float]
     steps: int
     tier: str
+    startup: float = 0.0
 
     @property
     def shares(self) -> dict[str, float]:
@@ -48,10 +50,11 @@ class Profile:
     def __repr__(self) -> str:
         lines = [
             f"{name:<10}{seconds:>10.3f} s{self.shares[name]:>6.0%}"
-            f"{1000 * seconds / max(self.steps, 1):>10.3f} ms a step"
+            f"{1000 * seconds / max(self.steps - 1, 1):>10.3f} ms a step"
             for name, seconds in self.seconds.items()
         ]
-        return "\n".join([*lines, f"{self.steps:,} steps; {self.tier}"])
+        startup = f"{self.startup:.3f} s of startup, with the first of them"
+        return "\n".join([*lines, f"{self.steps:,} steps; {startup}; {self.tier}"])
 
 
 def profile(
@@ -73,7 +76,8 @@ def profile(
             trainer.fit(train, valid, **_quiet(arguments))
         after = parts.timing.state_dict()
         seconds: dict[str, float] = {name: after[name] - before[name] for name in ACTIVITIES}
-        return Profile(seconds, parts.status.step - first, trainer.explain())
+        startup = seconds.pop("startup")
+        return Profile(seconds, parts.status.step - first, trainer.explain(), startup)
 
 
 def debug_run(

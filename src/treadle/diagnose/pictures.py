@@ -33,13 +33,14 @@ def plot_layers(
     figure.set_figwidth(figure.get_figwidth() + 1.5)  # For the legend.
     names = [name for name in layers if not np.isnan(layers[name][keys[0]]).all()]
     colors: Any = colormaps["tab10"].colors  # type: ignore[attr-defined]
-    if len(names) > len(colors):  # Then the colour tells the depth.
-        colors = colormaps["turbo"](np.linspace(0.05, 0.95, len(names)))
+    if len(layers) > len(colors):  # Then the colour tells the depth.
+        colors = colormaps["turbo"](np.linspace(0.05, 0.95, len(layers)))
+    color_of = dict(zip(layers, colors, strict=False))  # The same in each figure.
     for panel, key in zip(axes, keys, strict=True):
-        for name, color in zip(names, colors, strict=False):
+        for name in names:
             steps = layers[name]["step"]
             marker = "." if len(steps) <= 30 else ""
-            panel.plot(steps, layers[name][key], color=color, marker=marker, linewidth=1.2)
+            panel.plot(steps, layers[name][key], color=color_of[name], marker=marker, linewidth=1.2)
         panel.set(xlabel="step", ylabel=LABELS[key])
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if key == "dead":
@@ -71,8 +72,8 @@ def plot_histograms(
         panel.grid(False)
         image = panel.pcolormesh(edges, bins, shares.T, norm=scale, rasterized=True)
         panel.set(xlabel="step", ylabel="absolute value")
-        panel.set_title(_plain(name), fontsize=10)
-        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        panel.set_title(f"layer {_plain(name)}", fontsize=10)
+        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5]))
     figure.colorbar(image, ax=axes, label="share of outputs", aspect=30)
     return save(figure, path)
 

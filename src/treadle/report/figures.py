@@ -87,8 +87,8 @@ def activation_pictures(run: RunRecord) -> list[Picture]:
         for record in run.measurements.activations:
             plots = {
                 "mean and spread of each layer's outputs": record.plot,
-                "gradients and updates": record.plot_gradients,
                 "outputs near zero": record.plot_dead,
+                "gradients and updates": record.plot_gradients,
                 "distribution of the outputs over time": record.plot_histograms,
             }
             pictures += [

@@ -177,11 +177,11 @@ def dead_layers(record: ActivationRecord, rectifiers: Collection[str] = ()) -> l
 
 def waiting_for_data(timing: Mapping[str, float]) -> list[Finding]:
     """Find a run that spent at least half of its time, and a quarter of a second, on `data`."""
-    waited, total = timing.get("data", 0.0), sum(timing.values())
+    waited, total = timing.get("data", 0.0), sum(timing.values()) - timing.get("startup", 0.0)
     if waited < max(0.25, total / 2):
         return []
     evidence = (
-        f"Getting batches took {duration(waited)}, {waited / total:.0%} of the time. "
+        f"Getting batches took {duration(waited)}, {waited / total:.0%} of the time after startup. "
         f"The updates took {duration(timing.get('step', 0.0))}."
     )
     advice = "Give the loader workers, prepare samples ahead, or pass arrays if they fit in memory."

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.diagnose.record import ActivationRecord
+from treadle.engine.timing import ACTIVITIES
 from treadle.errors import RunError, SettingError
 from treadle.history import History
 from treadle.report.settings import flatten
@@ -23,7 +24,6 @@ from treadle.runs.stored import RUN_FILE, StoredRun
 
 RunLike = StoredRun | PathLike
 Row = dict[str, float]
-TIMED = ("data", "step", "evaluation", "callbacks")
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,7 @@ def _measurements(checkpoint: Checkpoint) -> Measurements:
     except (OSError, SafetensorError) as error:
         raise DamagedError(f"The tensors in {checkpoint.path} cannot be read: {error}.") from error
     return Measurements(
-        {name: float(timing[name]) for name in TIMED if name in timing},
+        {name: float(timing[name]) for name in ACTIVITIES if name in timing},
         [ActivationRecord.from_state(watcher) for watcher in watchers],
     )
 
