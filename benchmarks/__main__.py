@@ -24,7 +24,11 @@ BENCHMARKS = {
     "quality": "quality:main",
     "import": "jobs:importing",
     "gpu": "gpu:main",
+    "parallel": "parallel:main",
     "storage": "storage:main",
+    "estimators": "estimators:main",
+    "report": "report:main",
+    "rates": "rates:main",
     "watching": "watching:main",
 }
 # These run only when they are named.
