@@ -26,6 +26,8 @@ BENCHMARKS = {
     "gpu": "gpu:main",
     "parallel": "parallel:main",
     "storage": "storage:main",
+    "ensembles": "ensembles:members",
+    "search": "ensembles:search",
     "estimators": "estimators:main",
     "report": "report:main",
     "rates": "rates:main",
