@@ -5,6 +5,7 @@ import warnings
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -33,10 +34,30 @@ def run_all(jobs, kinds, folder):
         torch.manual_seed(0)
         try:
             results[parallel, name] = jobs[name](parallel, folder / parallel / name)
-        except Exception:
+        except (Exception, SystemExit, pytest.fail.Exception):
             results[parallel, name] = RuntimeError(traceback.format_exc())
         dist.barrier()
     return results
+
+
+def results_of(results, parallel, name):
+    found = [each[parallel, name] for each in results]
+    if errors := [str(each) for each in found if isinstance(each, Exception)]:
+        pytest.fail("\n".join(errors), pytrace=False)
+    return found
+
+
+def assert_close(found, wanted, tolerance):
+    if isinstance(wanted, dict):
+        assert found.keys() == wanted.keys()
+        found, wanted = [found[key] for key in wanted], list(wanted.values())
+    if isinstance(wanted, list | tuple):
+        for pair in zip(found, wanted, strict=True):
+            assert_close(*pair, tolerance)
+    elif isinstance(wanted, float | np.ndarray):
+        np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance, strict=True)
+    else:
+        assert found == wanted
 
 
 def place():
@@ -331,6 +352,37 @@ def the_best_checkpoint(parallel, folder):
     stored = td.Run.open(folder)
     steps = [checkpoint.info["step"] for checkpoint in stored.checkpoints]
     return found, steps, len(stored.history.steps), trainer.evaluate(rows(11, 2), at="best")
+
+
+@job
+def a_transformer_with_dict_batches_and_logs(parallel, folder):
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(3, 4)
+            layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 2)
+
+        def forward(self, tokens):
+            return self.encoder(self.embed(tokens)) @ self.embed.weight.T
+
+    def task(model, batch):
+        scores = model(batch["tokens"])
+        loss = F.cross_entropy(scores.mT, batch["tokens"].flip(1))
+        return td.Output(loss, logs={"mean": scores.mean(), "all": scores})
+
+    torch.manual_seed(0)
+    data = {"tokens": rows(60)[1].view(20, 3)}
+    compile = place()[1] == 2
+    trainer = make(
+        parallel, Reader(), None, task=task, metrics=(), optimizer="sgd", compile=compile
+    )
+    found = fitted(trainer, data, data, batch_size=4)
+    return (
+        found,
+        trainer.predict(data),
+        not compile or "cannot" not in trainer.explain() or trainer.explain(),
+    )
 
 
 SHARDABLE = list(JOBS)

@@ -4,7 +4,6 @@ import warnings
 from functools import cache
 
 import jobs
-import numpy as np
 import pytest
 
 import treadle as td
@@ -27,30 +26,15 @@ def launched(tmp_path_factory):
     return launch
 
 
-def assert_close(found, wanted, tolerance):
-    if isinstance(wanted, dict):
-        assert found.keys() == wanted.keys()
-        found, wanted = [found[key] for key in wanted], list(wanted.values())
-    if isinstance(wanted, list | tuple):
-        for pair in zip(found, wanted, strict=True):
-            assert_close(*pair, tolerance)
-    elif isinstance(wanted, float | np.ndarray):
-        np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance, strict=True)
-    else:
-        assert found == wanted
-
-
 @pytest.mark.parametrize(
     ("name", "parallel", "size"),
     [(name, *group) for group in GROUPS for name in names_for(group[0])],
 )
 def test_many_processes_give_the_answer_of_one(launched, tmp_path, name, parallel, size):
-    found = [results[parallel, name] for results in launched(size)]
-    if errors := [str(each) for each in found if isinstance(each, Exception)]:
-        pytest.fail("\n".join(errors), pytrace=False)
+    found = jobs.results_of(launched(size), parallel, name)
     with warnings.catch_warnings(action="ignore"):
         wanted = jobs.JOBS[name](parallel, tmp_path / "alone")
     assert wanted is not None
-    assert_close(found[0], wanted, 1e-5)
+    jobs.assert_close(found[0], wanted, 1e-5)
     for other in found[1:]:
-        assert_close(other, found[0], 0)
+        jobs.assert_close(other, found[0], 0)

@@ -128,7 +128,7 @@ class Consensus(Agreement):
             self._flags()[0], time.monotonic(),
             math.gcd(*(c.every for c in listeners["before_step"])), math.gcd(*after),
         )  # fmt: skip
-        every = Wishes(*zip(*self._group.gather(own), strict=True))._asdict()
+        every = dict(zip(Wishes._fields, zip(*self._group.gather(own), strict=True), strict=True))
         status = loop.parts.status
         status.stop_reason = next((s for s in every["stop"] if s is not None), status.stop_reason)
         loop.position.ending |= any(every["end_epoch"])

@@ -102,13 +102,13 @@ class Exchange:
         loss = total / divisor if weight else torch.nan
         numbers_found = torch.tensor([loss, weight], dtype=self._type, device=self._device)
         ordered = {name: found[name] for name in self._step.parameters if name in found}
-        return Measurement(ordered, *numbers_found.unbind(), bool(summed), logs, pooled)
+        return Measurement(ordered, numbers_found[0], numbers_found[1], bool(summed), logs, pooled)
 
     def _measure_own(self, window: list[Any]) -> tuple[Tally, Gradients, float, list[Output]]:
         """Give this process's tally, gradients, the factor that weights those, and outputs."""
         step, tally, factor = self._step, Tally(), 1.0
         totals: Gradients = {}
-        outputs = []
+        outputs: list[Output] = []
         for index, batch in enumerate(window, 1):
             self._norms.counts = counts = self._source.counts(batch)
             if isinstance(self._layout, ShardedLayout):

@@ -37,7 +37,7 @@ class Bucket:
     def add_up(
         self, group: Group, tensors: Mapping[str, Tensor], factor: float, numbers: Sequence[float]
     ) -> list[float]:
-        """Add up `factor` times the tensors, of which any may be missing. Gives the numbers' sums."""
+        """Add up `factor` times the tensors (any may be missing), and give the numbers' sums."""
         if len(tensors) < len(self.places):
             self._body.zero_()
         if tensors:

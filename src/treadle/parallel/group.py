@@ -81,6 +81,9 @@ class Processes(Group):
         self._depth = 0
         self._link: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, ()  # A copy of a trainer works alone.
+
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
@@ -179,7 +182,8 @@ def join(timeout: float) -> Group:
     described = {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
     if not dist.is_initialized() and described and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         store, rank, size = next(dist.rendezvous("env://", timeout=limit))
-        start(_fresh_part(store, rank, size), rank, size, limit)
+        part = dist.PrefixStore(_fresh_part(store, rank, size), store)  # type: ignore[attr-defined]
+        start(part, rank, size, limit)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Group()
     if dist.get_rank():
@@ -187,7 +191,7 @@ def join(timeout: float) -> Group:
     return _processes(id(dist.group.WORLD), limit)
 
 
-def start(store: dist.Store, rank: int, size: int, timeout: timedelta | None = None) -> None:
+def start(store: Any, rank: int, size: int, timeout: timedelta | None = None) -> None:
     """Make the default group of `torch.distributed`, and take this process's accelerator."""
     if _backend() != "gloo":
         local = int(os.environ.get("LOCAL_RANK", rank))
@@ -208,8 +212,8 @@ def _backend() -> str:
     return f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
 
 
-def _fresh_part(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """Agree on an unused part of the store, which after a restart holds the dead workers' ports.
+def _fresh_part(store: Any, rank: int, size: int) -> str:
+    """Name an unused part of the store, which after a restart holds the dead workers' ports.
 
     The count of restarts cannot name it, since that differs from machine to machine.
     """
@@ -217,7 +221,7 @@ def _fresh_part(store: dist.Store, rank: int, size: int) -> dist.Store:
     if rank:
         name = store.get(f"treadle/answer/{ticket}").decode()
         store.add(f"{name}/joined", 1)
-        return dist.PrefixStore(name, store)
+        return name
     name, answered = f"treadle/{ticket}", 0
     deadline = time.monotonic() + store.timeout.total_seconds()
     while (joined := store.add(f"{name}/joined", 0) + 1) < size:
@@ -227,7 +231,7 @@ def _fresh_part(store: dist.Store, rank: int, size: int) -> dist.Store:
             answered += 1
             store.set(f"treadle/answer/{answered}", name)
         time.sleep(0.01)
-    return dist.PrefixStore(name, store)
+    return name
 
 
 class _Packer(pickle.Pickler):

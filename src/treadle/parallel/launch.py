@@ -126,7 +126,8 @@ def _work(folder: str, rank: int, size: int, threads: int, writer: Connection) -
     torch.set_num_threads(threads)
     try:
         function, arguments = pickle.loads(Path(folder, "job").read_bytes())
-        group.start(dist.FileStore(str(Path(folder, "store")), size), rank, size)
+        store = dist.FileStore(str(Path(folder, "store")), size)  # type: ignore[attr-defined]
+        group.start(store, rank, size)
         message = pickle.dumps((function(*arguments), None))
     except BaseException as error:
         message = _report(error, rank)

@@ -67,7 +67,7 @@ class SharedBatchNorm:
     def __init__(self, model: nn.Module, group: Group, wanted: bool) -> None:
         kinds = BATCH_NORMS if wanted else nn.SyncBatchNorm
         layers = [module for module in model.modules() if isinstance(module, kinds)]
-        self.forwards = {layer: partial(self._normalise, layer) for layer in layers}
+        self.forwards: Forwards = {layer: partial(self._normalise, layer) for layer in layers}
         self.counts = True
         self._group = group
 

@@ -17,6 +17,11 @@ def is_sharded(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def local(tensor: Any) -> Tensor:
+    """Give the memory of `tensor` that this process holds."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def sharded_like(value: Any, model: Any) -> Any:
     """Give this process's slice of a whole tensor if `model` is sharded, and else `value`."""
     if not is_sharded(model) or is_sharded(value) or getattr(value, "shape", None) != model.shape:

@@ -71,8 +71,8 @@ class Core:
         group = Group() if parallel is False else join(options.timeout)
         self._processes = group.size
         place = choose_device(device, model)
-        if group.size > 1 and place.type != "cpu" and device == "auto":
-            place = choose_device(place.type, model)  # Each process has its own.
+        if group.size > 1 and place.index == 0 and device == "auto":
+            place = choose_device(place.type, model)  # Each process has an accelerator of its own.
         if seed is None:
             # A resume draws too, so that the script's later draws are as they first were.
             drawn = int(torch.randint(2**31, (), device="cpu"))

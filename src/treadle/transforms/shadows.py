@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from treadle.errors import SettingError
-from treadle.parallel.shards import is_sharded, sharded_like
+from treadle.parallel.shards import is_sharded, local, sharded_like
 from treadle.protocols import TrainerView, Transform
 
 SAMPLE_SIZE = 64
@@ -22,6 +22,7 @@ class Shadows(Transform):
 
     def __init__(self) -> None:
         self._model: nn.Module | None = None
+        self._sharded = False
         self._count = torch.zeros((), dtype=torch.int64, device="cpu")
         self._shadows: dict[str, Tensor] = {}
         self._live: list[Tensor] = []  # In the order of the shadows.
@@ -83,6 +84,7 @@ class Shadows(Transform):
             source = live.detach() if kept is None else sharded_like(kept, live)
             shadows[name] = source.to(live.device, dtype, copy=kept is None)
         self._model, self._shadows, self._live = model, shadows, list(chosen.values())
+        self._sharded = any(map(is_sharded, self._live))
         self._waiting = [p for name, p in model.named_parameters() if name not in chosen]
         self._count = self._count.to(next(model.parameters()).device)
 
@@ -102,6 +104,8 @@ class Shadows(Transform):
             live if live.dtype is shadow.dtype else live.to(shadow.dtype)
             for shadow, live in zip(shadows, self._live, strict=True)
         ]
+        if self._sharded:  # One call cannot mix slices with whole buffers.
+            shadows, targets = list(map(local, shadows)), list(map(local, targets))
         get_ema_multi_avg_fn(1 - share)(shadows, targets, None)
 
     def state_dict(self) -> dict[str, Any]:

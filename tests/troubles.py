@@ -1,0 +1,252 @@
+"""Jobs for many processes that check themselves: resumes, refusals, signals and failures."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import Samples, batches, fitted, make, network, outcome, place, rows, weights
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, random_split
+
+import treadle as td
+
+JOBS = {}
+
+
+def job(function):
+    JOBS[function.__name__] = function
+    return function
+
+
+def assert_same(found, wanted):
+    np.testing.assert_equal(found, wanted)
+
+
+class At(td.Callback):
+    """Calls `action(trainer)` after a step, in the last process alone."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def after_step(self, trainer):
+        if trainer.state.step == self.step and trainer.rank == trainer.processes - 1:
+            self.action(trainer)
+
+
+def terminate(trainer):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def long_fit(parallel, folder, data, *callbacks, noisy=True, **options):
+    model = network(nn.BatchNorm1d(7), nn.Dropout(0.3)) if noisy else network()
+    extras = [td.EMA(0.9), td.KeepBest(), *callbacks, *[td.Mixup()] * noisy]
+    run = td.Run(folder, resume=True)
+    trainer = make(parallel, model, run=run, callbacks=extras, **options)
+    size = 6 if isinstance(data, tuple | Samples) else "auto"
+    return fitted(trainer, data, rows(7, 2), epochs=3, batch_size=size, train_metrics=True)
+
+
+def interrupted(parallel, folder, data, step=6, **options):
+    with pytest.raises(SystemExit) as ending:
+        long_fit(parallel, folder, data, At(step, terminate), **options)
+    assert ending.value.code == 143
+    dist.barrier() if dist.is_initialized() else None
+    assert td.Run.open(folder).checkpoint().info["step"] == step
+
+
+@job
+def a_signal_to_one_saves_and_the_resume_is_bit_for_bit(parallel, folder):
+    rank, size = place()
+    sampler = DistributedSampler(Samples(24), size, rank)
+    forms = {
+        "arrays": (rows(), {}),
+        "compiled": (rows(), {"compile": True}),
+        "dataset": (Samples(), {}),
+        "loader": (DataLoader(Samples(), 6, shuffle=True), {}),
+        "sampler": (DataLoader(Samples(24), 3, sampler=sampler), {}),
+        "uneven": (batches(24 - 18 * rank, 6), {}),
+    }
+    for name, (data, options) in forms.items():
+        wanted = long_fit(parallel, folder / f"{name}-unbroken", data, **options)
+        interrupted(parallel, folder / name, data, **options)
+        assert_same(long_fit(parallel, folder / name, data, **options), wanted)
+    return wanted
+
+
+@job
+def a_run_of_one_process_goes_on_in_many(parallel, folder):
+    return long_fit(parallel, folder, rows(), noisy=False)
+
+
+@job
+def a_run_of_many_is_left_for_one(parallel, folder):
+    interrupted(parallel, folder, rows(), noisy=False)
+
+
+@job
+def an_error_in_one_releases_the_others(parallel, folder):
+    def fail(trainer):
+        raise KeyError("its own")
+
+    trainer = make(parallel, run=folder, callbacks=[At(2, fail)])
+    with pytest.raises(KeyError if trainer.rank else td.ParallelError):
+        fitted(trainer, rows(), batch_size=6)
+    assert trainer.state.step == 2
+    return fitted(trainer, rows(), batch_size=6)  # They find each other again.
+
+
+@job
+def the_clock_of_one_decides_for_all(parallel, folder):
+    slow = At(2, lambda trainer: (time.sleep(0.3), trainer.checkpoint("asked")))
+    limit = td.TimeLimit(1.0 if place()[0] else 1000)
+    trainer = make(parallel, run=td.Run(folder, save_every="0.01 s"), callbacks=[slow, limit])
+    found = fitted(trainer, rows(), epochs=None, steps=10**6, batch_size=6)
+    assert "time limit" in trainer.state.stop_reason
+    assert td.Run.open(folder).checkpoint("asked").info["step"] in (1, 2)
+    return found
+
+
+@job
+def one_process_prints_and_writes(parallel, folder):
+    import contextlib
+    import io
+
+    from treadle.runs import files
+
+    written, write = [], files.write_document
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as out:
+        patch.setattr(files, "write_document", lambda *a: (written.append(a), write(*a)))
+        trainer = make(parallel, run=folder)
+        trainer.fit(rows(), rows(5), epochs=2)
+        trainer.save(folder / "by-hand")
+        trainer.evaluate(rows(), stage="test")
+    assert bool(written) == bool(out.getvalue()) == (trainer.rank == 0)
+    plain = network()
+    td.load_weights(plain, folder)
+    assert_same({key: value.numpy() for key, value in plain.state_dict().items()}, weights(trainer))
+
+
+@job
+def draws_differ_while_weights_and_seeds_start_alike(parallel, folder):
+    class Noisy(Samples):
+        def __getitem__(self, index):
+            return torch.rand(4), 0
+
+    draws = []
+    model = network(nn.Dropout(0.5))
+    torch.manual_seed(place()[0])
+    nn.init.normal_(model[0].weight)
+    model.register_forward_pre_hook(
+        lambda _, x: draws.append((x[0][0, 0].item(), torch.rand(()).item()))
+    )
+    trainer = make(parallel, model, seed=None)
+    found = fitted(trainer, Noisy(), batch_size=6, epochs=1)
+    everyone = [None] * trainer.processes
+    dist.all_gather_object(everyone, draws)
+    assert len(np.unique(everyone)) == np.size(everyone)
+    return found, trainer.seed
+
+
+@job
+def a_frozen_batch_norm_keeps_its_bits(parallel, folder):
+    trainer = make(parallel, network(nn.BatchNorm1d(7)))
+    fitted(trainer, rows(), batch_size=5)  # Shares of the last batch would have one row.
+    before = weights(trainer)
+    trainer.linear_probe(rows(), head="3", epochs=2, batch_size=5, progress=False)
+    assert_same(
+        *([each[key] for key in before if key < "3"] for each in (before, weights(trainer)))
+    )
+    assert "features not reused" in trainer.explain()
+    return outcome(trainer)
+
+
+@job
+def what_cannot_work_is_refused(parallel, folder):
+    rank = place()[0]
+    trainer = make(parallel)
+    with pytest.raises(td.DataError, match=r"not the same in every process.*td.Sharded\(train\)"):
+        trainer.fit(rows(seed=rank))
+    part, _ = random_split(Samples(), [20, 3], torch.Generator().manual_seed(rank))
+    with pytest.raises(td.DataError, match="not the same in every process"):
+        trainer.fit(DataLoader(part, 4))
+    with pytest.raises(td.SettingError, match="lazy layers"):
+        make(parallel, nn.LazyLinear(3))
+    with pytest.raises(td.SettingError, match="different models"):
+        make(parallel, nn.Linear(4, 3 + rank))
+    assert make(False).processes == 1
+    if parallel != "fsdp":
+        return
+    model = network()
+    with pytest.raises(td.SettingError, match="built beforehand"):
+        make(parallel, model, optimizer=torch.optim.SGD(model.parameters()))
+    assert type(model[0].weight) is nn.Parameter
+    with pytest.raises(td.SettingError, match="LBFGS needs the whole model"):
+        make(parallel, optimizer="lbfgs")
+    with pytest.raises(td.SettingError, match="sharded already"):
+        make(parallel, trainer.model)
+    with pytest.raises(td.SettingError, match="probe_step"):
+        fitted(make(parallel, callbacks=[td.Activations()]), rows())
+
+
+@job
+def each_holds_its_part(parallel, folder):
+    trainer = make(parallel, nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 4)))
+    fitted(trainer, rows())
+    moments = [state["exp_avg"] for state in trainer.optimizer.state.values()]
+    for tensor in (*trainer.model.parameters(), *moments):
+        own = tensor.to_local() if parallel == "fsdp" else tensor
+        assert own.numel() * (2 if parallel == "fsdp" else 1) == tensor.numel()
+
+
+@job
+def an_update_takes_one_exchange(parallel, folder):
+    from treadle.parallel.group import Processes
+
+    calls, add_up = [], Processes.add_up
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Processes, "add_up", lambda *a: (calls.append(a), add_up(*a)))
+        found = fitted(make(parallel, accumulate=3), rows(), batch_size=4)
+    assert len(calls) == found["step"] == 4
+
+
+def interrupt_the_launcher(folder):
+    press = At(2, lambda trainer: os.kill(os.getppid(), signal.SIGINT))
+    trainer = make("auto", run=folder, callbacks=[press])
+    trainer.fit(DataLoader(Samples(), 6), epochs=10**6, progress=False)
+
+
+def crash(parallel):
+    def fail(module, inputs):
+        if place()[0] == 1 and trainer.state.step == 1:
+            raise KeyError("its own")
+
+    trainer = make(parallel)
+    trainer.model[1].register_forward_pre_hook(fail)
+    fitted(trainer, rows(), batch_size=6)
+
+
+def script(folder):
+    """What `torchrun` runs: once unbroken, and once with a worker that is killed in mid-epoch."""
+
+    def die(trainer):
+        if not (folder / "died").exists():
+            (folder / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    for name, callbacks in (("unbroken", []), ("broken", [At(7, die)])):
+        model = network(nn.BatchNorm1d(7), nn.Dropout(0.3))
+        run = td.Run(folder / name, resume=True, save_every=2)
+        trainer = make("auto", model, run=run, callbacks=callbacks)
+        trainer.fit(rows(), rows(7, 2), epochs=3, batch_size=6, progress=False)
+        np.savez(folder / f"{name}-{trainer.rank}-of-{trainer.processes}", **weights(trainer))
+
+
+if __name__ == "__main__":
+    import pathlib
+    import sys
+
+    script(pathlib.Path(sys.argv[1]))
