@@ -83,7 +83,7 @@ class WandbLogger(Logger):
         if self.id not in _RUNS:
             import wandb
 
-            options = {"dir": self._folder} | self._options
+            options: dict[str, Any] = {"dir": self._folder} | self._options
             run = wandb.init(id=self.id, resume="allow", reinit="create_new", **options)
             run.define_metric("*", step_metric=STEP)
             _RUNS[self.id] = run
