@@ -1,14 +1,12 @@
 """Compare training at the rate that `find_lr` suggests with the best of a grid of rates.
 
-    python -m benchmarks.rates DATA_FOLDER
+    python -m benchmarks rates --data FOLDER
 
 The folder holds mnist_10k.npz, housing.csv and adult-train.csv.
 """
 
-import argparse
 import math
 import statistics
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
+from benchmarks.race import heading, row
 
 GRID = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 SEEDS = (0, 1, 2)
@@ -74,18 +73,11 @@ def compare(x, y, outputs):
     return suggested, found, grid
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    print("| Data | Suggested rates | Loss | Best rate of the grid | Its loss | Ratio |")
-    print("|---|---|---|---|---|---|")
+def main(data):
+    columns = "Suggested rates", "Loss", "Best rate of the grid", "Its loss", "Ratio", "Target"
+    heading("Training at the suggested rate", *columns)
     for load in (mnist, housing, adult):
-        suggested, found, grid = compare(*load(folder))
+        suggested, found, grid = compare(*load(data))
         rates, best = ", ".join(f"{rate:.2g}" for rate in suggested), min(grid, key=grid.get)
-        cells = f"{rates} | {found:.4f} | {best:g} | {grid[best]:.4f} | {found / grid[best]:.3f}"
-        print(f"| {load.__name__} | {cells} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        losses = f"{found:.4f}", f"{best:g}", f"{grid[best]:.4f}", f"{found / grid[best]:.3f}"
+        row(load.__name__, rates, *losses, "at most 1.10")

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import treadle as td
+from benchmarks.race import heading, row
 
 STEPS = 1_000_000
 EPOCHS = 2_000
@@ -46,10 +47,6 @@ def main():
         started = time.perf_counter()  # Importing matplotlib and jinja2 is part of it.
         page = td.report(Path(folder, "run"), Path(folder, "report.html"))
         seconds, megabytes = time.perf_counter() - started, page.stat().st_size / 1e6
-    print(
-        f"| Report of {STEPS:,} updates, with activations | {seconds:.1f} s, {megabytes:.2f} MB |"
-    )
-
-
-if __name__ == "__main__":
-    main()
+    heading(f"The report of {STEPS:,} updates, with activations", "Measured", "Target")
+    row("time", f"{seconds:.1f} s", "under 5 s")
+    row("size", f"{megabytes:.2f} MB", "under 5 MB")

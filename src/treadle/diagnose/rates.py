@@ -28,7 +28,7 @@ LEAST_SHARE = 0.01
 # A stretch is over when the loss wins back this share of its whole range.
 REBOUND = 0.25
 # A sweep spends one update at each rate, so it bears rates this many times higher than a fit does.
-CAUTION = 5
+CAUTION = 3
 MOST_FAILURES = 3
 
 
@@ -51,7 +51,7 @@ class RateSweep:
     >>> rates = np.logspace(-6, 0, 61)
     >>> sweep = RateSweep(rates, np.interp(np.log10(rates), [-4, -1, 0], [2, 1, 9]), smoothing=0)
     >>> f"{sweep.minimum:.2g}", f"{sweep.valley:.1g}"
-    ('0.01', '0.0008')
+    ('0.01', '0.001')
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class RateSweep:
 
     @property
     def valley(self) -> float:
-        """A rate early in the longest falling stretch: a fifth of that half-way down it."""
+        """A rate early in the longest falling stretch: a third of that half-way down it."""
         top, edge, low = self._descent()
         halfway = (self.smoothed[edge] + self.smoothed[low]) / 2
         index = np.flatnonzero(self.smoothed[:low] > halfway)[-1] + 1
