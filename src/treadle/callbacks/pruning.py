@@ -40,7 +40,7 @@ class OptunaPruning(Callback):
             ) from error
         if not isinstance(trial, BaseTrial):
             raise SettingError(
-                f"trial is a {type(trial).__name__}. Pass the trial that Optuna gives the objective."
+                f"trial is a {type(trial).__name__}. Pass the one that Optuna gives the objective."
             )
         self.trial = trial
         self._direction = _direction_of(trial)

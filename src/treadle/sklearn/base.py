@@ -67,8 +67,8 @@ class Estimator(Parameters, ABC):
         members = self._members
         if members is None:
             self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        elif len(members.seeds) != self.n_members:
-            raise SettingError(f"n_members was {len(members.seeds)}. To change it, fit a clone.")
+        elif members.count != self.n_members:
+            raise SettingError(f"n_members was {members.count}. To change it, fit a clone.")
         features = self._read_features(X, fresh=members is None)
         target = self._read_target(y, features.shape[0], members is None, classes)
         weights = self._row_weights(target, checked_weights(sample_weight, len(target)))
@@ -147,8 +147,9 @@ class Estimator(Parameters, ABC):
             self._check_module(module, trial.predict(features, task, self.device, None)[0])
 
     def _measure_features(self, features: Any, weights: Array, module: nn.Module) -> None:
-        self._keeps_integers, self._feature_scale = takes_indices(module), None
-        if self._scales("features", auto=not self._keeps_integers):
+        self._keeps_integers = takes_indices(module) and features.dtype.kind != "f"
+        self._feature_scale: FeatureScale | None = None
+        if self._scales("features", auto=not takes_indices(module)):
             # As td.Standardize does: by the last axis, but for images by channel.
             axis = 1 if features.ndim > 3 else features.ndim - 1
             flat = features.ndim == 2 or type(module) is MLP
@@ -157,9 +158,11 @@ class Estimator(Parameters, ABC):
     def _scaled_features(self, features: Any) -> Any:
         if self._feature_scale is not None:
             return self._feature_scale(features)
-        if features.dtype.kind == "f":
-            return features
-        return features.astype(np.int64 if self._keeps_integers else np.float64)
+        if self._keeps_integers:
+            if (features != features.astype(np.int64)).sum():
+                raise DataError("X holds fractions, but held indices in the first fit. Pass those.")
+            return features.astype(np.int64)
+        return features if features.dtype.kind == "f" else features.astype(np.float64)
 
     @abstractmethod
     def _read_target(self, y: Any, rows: int, fresh: bool, classes: Any = None) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.special import expit, log_expit, log_softmax, logsumexp
+from scipy.special import log_expit, log_softmax, logsumexp
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
@@ -25,9 +25,9 @@ from treadle.sklearn.parameters import Auto, Scaling
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     """Train a PyTorch module to predict labels of any type, or several labels of 0 and 1.
 
-    It takes `Regressor`'s arguments, with cross-entropy as the default `loss`, and `class_weight`:
-    `"balanced"`, or a dict from labels to weights. The module gives logits: one for each class, or
-    a single one for two classes.
+    It takes `Regressor`'s arguments, and `class_weight`: `"balanced"`, or a dict from labels to
+    weights. The default loss is cross-entropy, and the default decay 0.3. The module gives logits:
+    one for each class, or a single one for two classes.
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns.
@@ -38,11 +38,13 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     ['low', 'high']
     """
 
+    _adamw_decay = 0.3
+
     def __init__(
         self,
         module: nn.Module | Callable[..., nn.Module] | None = None,
         *,
-        epochs: int = 100,
+        epochs: int = 60,
         batch_size: int | Auto | None = "auto",
         lr: float | Auto = "auto",
         weight_decay: float | Auto = "auto",

@@ -24,7 +24,10 @@ def as_data_errors() -> Iterator[None]:
 
 
 def checked_features(estimator: Any, X: Any, reset: bool) -> Any:
-    """Give `X` as a finite array or CSR matrix. `reset` records its columns, else they must match."""
+    """Give `X` as a finite array or CSR matrix. Its columns must match, unless `reset`."""
+    if isinstance(X, (list, tuple)):  # Whole numbers stay so, for an embedding.
+        with as_data_errors():
+            X = np.asarray(X)
     _refuse_text(X)
     with as_data_errors():
         features = validate_data(
@@ -43,13 +46,13 @@ def checked_features(estimator: Any, X: Any, reset: bool) -> Any:
 
 
 def checked_target(estimator: Any, y: Any, rows: int, dtype: Any) -> NDArray[Any]:
-    """Give `y` as an array of one or two dimensions, with no gaps."""
+    """Give `y` as an array with no gaps."""
     if y is None:
         name = type(estimator).__name__
         raise DataError(f"{name} requires y to be passed, but the target y is None.")
     with as_data_errors():
         dense = y.toarray() if sparse.issparse(y) else y
-        target = check_array(dense, ensure_2d=False, dtype=dtype, input_name="y")
+        target = check_array(dense, ensure_2d=False, allow_nd=True, dtype=dtype, input_name="y")
     if len(target) != rows:
         raise DataError(f"X has {rows} rows, but y has {len(target)}. Pass one target for each.")
     if target.dtype == object and any(label is None for label in target.flat):

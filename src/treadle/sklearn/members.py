@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from treadle.engine.precision import choose_device
+from treadle.ensemble import Ensemble
 from treadle.errors import SettingError, TreadleWarning
 from treadle.history import History
 from treadle.nested import map_leaves
@@ -23,25 +24,37 @@ KEPT = ("optimizer", "modes", "status", "random", "history")
 
 
 class Members:
-    """Trains and runs one module or several. A trainer lives for one call, so this pickles."""
+    """Trains and runs one module or several. A trainer lives for one call, so this pickles.
+
+    Attributes:
+        count: How many there were at first. One that diverges is dropped.
+    """
 
     def __init__(self, modules: Sequence[nn.Module], seeds: Sequence[int]) -> None:
         self.modules = list(modules)
         self.seeds = list(seeds)
+        self.count = len(seeds)
         self.histories: list[History] = []
         self._states: list[dict[str, Any]] = []
 
     def fit(self, settings: dict[str, Any], **arguments: Any) -> None:
         """Go on training, with the Trainer's `settings` and the `arguments` of its `fit`."""
+        front: Any
         try:
-            front: Any = Trainer(self.modules[0], seed=self.seeds[0], **settings)
-            trainers = [front]
+            if len(self.modules) == 1:
+                front = Trainer(self.modules[0], seed=self.seeds[0], **settings)
+            else:
+                front = Ensemble(self.modules, seed=self.seeds, **settings)
+            trainers = getattr(front, "trainers", [front])
             for trainer, state in zip(trainers, self._states, strict=False):
                 _go_on(trainer, state)
             front.fit(**arguments)
         finally:
             for module in self.modules:
                 module.to(CPU)
+        trainers = [trainers[at] for at in getattr(front, "healthy", [0])]
+        self.modules = [trainer.model for trainer in trainers]
+        self.seeds = [trainer.seed for trainer in trainers]
         self.histories = [trainer.history for trainer in trainers]
         self._states = [map_leaves(Tensor.cpu, trainer.state_dict(KEPT)) for trainer in trainers]
 

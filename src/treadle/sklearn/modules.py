@@ -5,16 +5,21 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from treadle.errors import SettingError
 from treadle.optim import checks
 
+# How many times faster than a weight a feature's gain moves.
+GAIN_SPEED = 5
+
 
 class MLP(nn.Module):
     """The estimators' default network: `depth` hidden layers of `width` units, with ReLU.
 
-    >>> import torch
+    Each feature first gets a learnt gain, which soon mutes noise and sharpens what matters.
+
     >>> MLP(n_features=6, n_outputs=2)(torch.ones(5, 2, 3)).shape
     torch.Size([5, 2])
     """
@@ -30,6 +35,7 @@ class MLP(nn.Module):
         super().__init__()
         width = checks.count("width", width, low=1)
         dropout = checks.number("dropout", dropout, high=1)
+        self.gain = nn.Parameter(torch.zeros(n_features))
         self.layers = nn.Sequential()
         for _ in range(checks.count("depth", depth)):
             self.layers.extend([nn.Linear(n_features, width), nn.ReLU()])
@@ -39,7 +45,7 @@ class MLP(nn.Module):
         self.layers.append(nn.Linear(n_features, n_outputs))
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.layers(features.flatten(1))
+        return self.layers(features.flatten(1) * (1 + GAIN_SPEED * self.gain))
 
 
 def build_module(module: Any, options: Mapping[str, Any], sizes: Mapping[str, int]) -> nn.Module:

@@ -20,7 +20,6 @@ PREFIX = "module__"
 
 # What "auto" stands for.
 PEAK_RATE, CONSTANT_RATE = 1e-2, 1e-3
-ADAMW_DECAY = 0.1
 BATCHES_PER_EPOCH, SMALLEST_BATCH, LARGEST_BATCH = 32, 32, 256
 PATIENCE = 10
 
@@ -28,11 +27,13 @@ PATIENCE = 10
 class Parameters(BaseEstimator):  # type: ignore[misc]
     """scikit-learn's parameters, with the module's own arguments as `module__<name>`."""
 
+    _adamw_decay = 0.1
+
     def __init__(
         self,
         module: nn.Module | Callable[..., nn.Module] | None = None,
         *,
-        epochs: int = 100,
+        epochs: int = 60,
         batch_size: int | Auto | None = "auto",
         lr: float | Auto = "auto",
         weight_decay: float | Auto = "auto",
@@ -103,7 +104,8 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
             raise SettingError(f"loss={self.loss!r} must be a function such as F.huber_loss.")
         checks.count("epochs", self.epochs, low=1)
         checks.count("n_members", self.n_members, low=1)
-        checks.positive("validation_fraction", self.validation_fraction, high=1)
+        if checks.positive("validation_fraction", self.validation_fraction, high=1) == 1:
+            raise SettingError("validation_fraction must be below 1, to leave rows to train on.")
 
     def _scales(self, side: str, auto: bool) -> bool:
         """Tell whether the `"features"` or the `"target"` are to be scaled."""
@@ -112,7 +114,7 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
     def _trainer_arguments(self) -> dict[str, Any]:
         optimizer, decay = self.optimizer, self.weight_decay
         if decay == "auto" and optimizer in ("adamw", torch.optim.AdamW):
-            decay = ADAMW_DECAY
+            decay = self._adamw_decay
         if decay != "auto":
             if not isinstance(optimizer, (str, type)):
                 raise SettingError(
