@@ -19,6 +19,8 @@ _CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
 }
 # A counter or a changing number needs a second compile, after which it is an input of the graph.
 MOST_MISSES = 3
+_UNCOMPILED = object()
+_CUDA_GRAPH_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_skip_dynamic_graphs": True}
 
 
 class CannotCompile(Exception):
@@ -30,7 +32,7 @@ class KeepsChanging(CannotCompile):
 
 
 def _trace(stage: Callable[..., Any], *arguments: Any) -> Any:
-    return stage(*arguments)
+    return stage(*arguments) if torch.compiler.is_compiling() else _UNCOMPILED
 
 
 class Program:
@@ -38,17 +40,25 @@ class Program:
 
     Dynamo traces the stage, and on each call checks that all it assumed still holds. For a small
     model those checks take half as long as the update, so `repeat` calls the graph without them.
+    With `pure`, the caller vouches that the stage puts back any Python state that it changes.
+    With `replays`, it runs as a CUDA graph.
+
+    Attributes:
+        pure: Whether the latest call did nothing but run its graph.
     """
 
-    def __init__(self, device: torch.device, trace_gradients: bool) -> None:
+    def __init__(
+        self, device: torch.device, trace_gradients: bool, pure: bool = False, replays: bool = False
+    ) -> None:
         self._trace_gradients = trace_gradients
         self._function = internals.own_code(_trace)
-        self._backend = _Backend(device.type == "cpu", whole=trace_gradients)
+        self._backend = _Backend(device.type == "cpu", trace_gradients, pure, replays)
         self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
         # A graph frees all its buffers at its end. glibc hands them back to the system, to be
         # faulted in again at the next step, unless it has once seen a block this large.
         torch.empty(30_000_000, dtype=torch.uint8, device="cpu")
         self.repeat: Callable[[list[Tensor]], Any] | None = None
+        self.pure = False
 
     def __call__(self, stage: Callable[..., Any], *arguments: Any, repeatable: bool = False) -> Any:
         """Run `stage`. If `repeatable`, also set `repeat`, where that is sure to be the same.
@@ -61,8 +71,10 @@ class Program:
         self.repeat = None
         misses = backend.misses
         try:
-            with internals.dynamo_settings(self._trace_gradients):
-                result = self._compiled(stage, *arguments)
+            result = internals.without_compiling(self._function, stage, *arguments)
+            if result is _UNCOMPILED:
+                with internals.dynamo_settings(self._trace_gradients):
+                    result = self._compiled(stage, *arguments)
         except Exception as error:
             if backend.started:
                 raise
@@ -72,9 +84,12 @@ class Program:
                     "that a hook adds to"
                 ) from error
             raise CannotCompile(_first_line(error)) from error
+        if result is _UNCOMPILED:  # The user has turned torch's compiler off.
+            result = stage(*arguments)
         if backend.misses == misses:
             backend.misses = 0
         latest, backend.latest = backend.latest, None
+        self.pure = latest is not None
         if repeatable and latest is not None:
             self.repeat = _repeater(*latest, leaves(arguments), result)
         return result
@@ -83,8 +98,12 @@ class Program:
 class _Backend:
     """Hands graphs to Inductor, and notes the latest call of one that has no side effects."""
 
-    def __init__(self, on_cpu: bool, whole: bool) -> None:
+    def __init__(self, on_cpu: bool, whole: bool, pure: bool, replays: bool) -> None:
+        self._replays = replays
+        self._pure = pure
         self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else {}
+        if replays:
+            self._options |= _CUDA_GRAPH_OPTIONS
         if on_cpu and products.blas_is_slow():
             self._options |= internals.template_options()
         self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
@@ -97,7 +116,7 @@ class _Backend:
         self.misses += 1
         if self.misses > MOST_MISSES:
             raise KeepsChanging
-        pure = internals.traced_code_is_pure()
+        pure = self._pure or internals.traced_code_is_pure()
         compiled = internals.inductor(
             graph,
             examples,
@@ -106,6 +125,8 @@ class _Backend:
             self._rewrite,
             _cache_tag(),
         )
+        if self._replays:
+            compiled = functools.partial(_replay, compiled)
 
         def run(*inputs: Any) -> Any:
             self.started = True
@@ -114,6 +135,12 @@ class _Backend:
             return outputs
 
         return run
+
+
+def _replay(graph: Callable[..., Any], *inputs: Any) -> Any:
+    """Run a CUDA graph, and copy its results out of the memory that the next run writes to."""
+    torch.compiler.cudagraph_mark_step_begin()
+    return map_leaves(Tensor.clone, graph(*inputs))
 
 
 def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:

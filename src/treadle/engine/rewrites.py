@@ -46,9 +46,10 @@ def hoist_invariants(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
             continue
-        if _rank(node) == 0 or node.target is aten.rsqrt.default:
+        mapped = [user for user in node.users if _rank(node) == 1 and _is_column(user)]
+        if mapped or _rank(node) == 0 or node.target is aten.rsqrt.default:
             value = node.meta["val"]
-            users = [user for user in node.users if _rank(user)]
+            users = mapped or [user for user in node.users if _rank(user)]
             if users and all(isinstance(size, int) for size in value.shape):
                 layout = (node, tuple(value.shape), value.stride())
                 with graph.inserting_after(node):
@@ -56,6 +57,13 @@ def hoist_invariants(graph: fx.Graph) -> None:
                 stored.meta["val"] = value
                 for user in users:
                     user.replace_input_with(node, stored)
+
+
+def _is_column(node: fx.Node) -> bool:
+    """Tell whether this is how `vmap` spreads a scalar for each member over a tensor."""
+    if node.target not in (aten.view.default, aten.reshape.default):
+        return False
+    return all(_surely(size == 1) for size in node.meta["val"].shape[1:])
 
 
 def _rank(node: fx.Node) -> int | None:

@@ -50,7 +50,7 @@ def obstacle(loop: MemberLoop) -> str | None:
     causes = {
         "the data is not arrays in memory": type(loop.source) is not MemorySource,
         "gradients are accumulated": parts.accumulate > 1,
-        "fp16 needs a loss scale for each member": parts.precision.scale is not None,
+        "vmap does not follow autocast": parts.precision.name != "fp32",
         "the optimizer evaluates the loss itself": step.searches,
         "training outputs are wanted, for train_metrics or a callback": step.keep_outputs,
         "the task asks for the step": step.forward.step is not None,

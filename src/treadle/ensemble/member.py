@@ -122,7 +122,7 @@ class MemberLoop(Loop):
     def credit(self, records: list[Record], summed: bool) -> None:
         """Take note of updates that were made on the member's behalf."""
         status, position, history = self.parts.status, self.position, self.parts.history
-        for status.loss, weight, norm, status.lr, logs in records:  # noqa: B020
+        for status.loss, weight, norm, status.lr, logs in records:
             status.step += 1
             self.tally.add(status.loss, weight, summed, {})
             history.add_step(status.step, status.loss, status.lr, norm, logs)

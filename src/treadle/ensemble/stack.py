@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle import internals
 from treadle.engine.forward import Forward
+from treadle.engine.precision import floating_type
 from treadle.engine.step import Gradients, Measurement, Step
+from treadle.ensemble.embedding import OwnTables
 from treadle.ensemble.likeness import inner_transforms
-from treadle.optim.functional import TraceableOptimizer
+from treadle.optim.functional import Dials, TraceableOptimizer
 
 Tensors = dict[str, Tensor]
 States = dict[str, Tensors]
@@ -31,17 +33,18 @@ class Stack:
     """Maps a copy of one member's `Step` over tensors with an axis of members in front.
 
     Eagerly, the model, the loss and the judging of the gradients are mapped, and each member's
-    own optimizer makes its update. For the compiler, `update` maps all of `Step.apply`.
+    own optimizer makes its update. In a `traced` stack, `update` maps all of `Step.apply`.
 
     Attributes:
         step: The copy. Under `vmap`, the stacked tensors stand in for its model's own.
         tensors: The parameters and buffers, by name.
-        gradients: Where `measure_and_judge` leaves them, each laid out as its parameter is.
+        summed: Whether the loss is a sum.
+        embeds: Whether the model looks up embeddings.
         states: The optimizer's state, for `update`.
         dials: Each member's rates, decays and momenta, for `update`.
     """
 
-    def __init__(self, like: Step, width: int, device: torch.device) -> None:
+    def __init__(self, like: Step, width: int, device: torch.device, traced: bool = False) -> None:
         own = like.forward
         model, task, transforms, optimizer = copy.deepcopy(
             (own.model, own.task, inner_transforms(like), like.optimizer)
@@ -50,7 +53,7 @@ class Stack:
         self.step = Step(forward, optimizer, transforms, 1, False, device)
         self.step.update_transforms, self.step.updated_state = [], []
         self.width = width
-        self.summed = False
+        self.summed = self.embeds = False
         self._own = _tensors(self.step)
         names = {id(tensor): name for name, tensor in self._own.items()}
         self._slots = [
@@ -62,29 +65,39 @@ class Stack:
         ]
         self._buffers = [name for name, _ in model.named_buffers()]
         self._trainable = [name for name, p in self.step.parameters.items() if p.requires_grad]
-        self.tensors = {name: self._room_for(tensor) for name, tensor in self._own.items()}
+        # A mapped linear layer gives its weight's gradient transposed. Compiled code takes any
+        # layout, and is several times quicker if the weight and its state lie the same way.
+        linear = {id(m.weight) for m in model.modules() if traced and isinstance(m, nn.Linear)}
+        self._turned = {name for name, tensor in self._own.items() if id(tensor) in linear}
+        self.tensors = {name: self._room_for(name, tensor) for name, tensor in self._own.items()}
         for name in self._trainable:
             self.tensors[name].requires_grad_()
-        self.gradients = {name: self._room_for(self._own[name]) for name in self._trainable}
         self._views = self._by_member(self.tensors)
-        self._gradient_views = self._by_member(self.gradients)
         self.states: States = {}
-        self.dials = torch.zeros(width, len(optimizer.param_groups), 4, dtype=torch.float64)
+        if traced:
+            self._make_traceable(device)
+        else:
+            self._gradients = {n: self._room_for(n, self._own[n]) for n in self._trainable}
+            self._gradient_views = self._by_member(self._gradients)
 
-    def make_traceable(self, device: torch.device) -> None:
-        """Get ready for `update`."""
+    def _make_traceable(self, device: torch.device) -> None:
         internals.teach_vmap_fma()
         optimizer = self.step.optimizer
         self.step.traceable = self._traceable = _Rebindable(optimizer, device)
         self._traceable.refresh(optimizer, self.step.names)
         self.states = {
-            name: {key: self._room_for(tensor) for key, tensor in state.items()}
+            name: {key: self._room_for(name, tensor) for key, tensor in state.items()}
             for name, state in _states(self.step).items()
         }
-        self.dials = self.dials.to(device)
+        # Unlike a scalar, a stack of float64 dials would widen all the arithmetic.
+        dtype = torch.promote_types(floating_type(self.step.forward.model), torch.float32)
+        shape = self.width, len(optimizer.param_groups), len(Dials._fields)
+        self.dials = torch.zeros(shape, dtype=dtype, device=device)
         self._traceable.bind(self.tensors, self.states, self.dials)
 
-    def _room_for(self, tensor: Tensor) -> Tensor:
+    def _room_for(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self._turned and tensor.ndim == 2:
+            return tensor.detach().new_empty(self.width, *tensor.mT.shape).mT.detach()
         # Fused optimizers walk a parameter, its gradient and its state in memory order.
         strides = (tensor.numel(), *torch.empty_like(tensor).stride())
         return tensor.detach().new_empty_strided((self.width, *tensor.shape), strides)
@@ -93,7 +106,7 @@ class Stack:
         return [{name: t.detach()[at] for name, t in tensors.items()} for at in range(self.width)]
 
     @contextmanager
-    def holding(self, steps: dict[int, Step], with_states: bool) -> Iterator[None]:
+    def holding(self, steps: dict[int, Step]) -> Iterator[None]:
         """Take in these members, by place, and afterwards give them back what has changed.
 
         Any other place holds a copy of the first of them, whose results nobody reads.
@@ -105,7 +118,7 @@ class Stack:
                 for name, tensor in _tensors(step).items():
                     view = self._views[place][name].copy_(tensor)
                     lent += [(tensor, tensor.data, view)] if place in steps else []
-                for name, state in _states(step).items() if with_states else ():
+                for name, state in _states(step).items() if self.states else ():
                     for key, tensor in state.items():
                         view = self.states[name][key][place].copy_(tensor)
                         states += [(tensor, view)] if place in steps else []
@@ -141,11 +154,11 @@ class Stack:
         """Give each member's loss on its batch, and the weight of that loss."""
 
         def stage(_: Tensors, batch: Any) -> tuple[Tensor, Tensor]:
-            output = self.step.predict_loss(batch)
+            with OwnTables() if self.embeds else nullcontext():
+                output = self.step.predict_loss(batch)
             if output.logs:
                 raise NotImplementedError("the task gives logs")
-            if (output.reduction == "sum") != self.summed:
-                self.summed = not self.summed
+            self.summed = output.reduction == "sum"
             weight: Any = output.weight
             if isinstance(weight, Tensor):
                 return output.loss, weight.detach().reshape(())
@@ -182,8 +195,8 @@ class Stack:
             with torch.no_grad():
                 gradients, numbers = self._map(stage, *measured)
         for name, gradient in gradients.items():
-            self.gradients[name].copy_(gradient)
-        if len(gradients) == len(self.gradients):
+            self._gradients[name].copy_(gradient)
+        if len(gradients) == len(self._gradients):
             return numbers, self._gradient_views
         return numbers, [{name: own[name] for name in gradients} for own in self._gradient_views]
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from treadle import internals
 from treadle.engine import payoff
 from treadle.engine.program import CannotCompile, Program
+from treadle.ensemble.embedding import OwnTables
 from treadle.ensemble.likeness import alike, difference, obstacle
 from treadle.ensemble.member import MemberLoop, Record
 from treadle.ensemble.stack import Stack
@@ -22,7 +23,7 @@ from treadle.optim.functional import dial_values
 from treadle.randomness import RandomStream, derive_seed
 
 # The longest that members go without seeing to signals, clocks and checkpoints.
-STRETCH_SECONDS = 0.5
+STRETCH_SECONDS = 1.0
 # A mapped update costs the same however few members it serves. Below this share, they go alone.
 LEAST_SHARE = 0.25
 log = logging.getLogger("treadle")
@@ -99,11 +100,11 @@ class Together:
             with self._mapping(stack, {first: leader}), torch.enable_grad():
                 saved, before = stack.save_buffers(), self._random.state_dict()
                 try:
-                    with internals.as_if_compiling():
+                    with internals.as_if_compiling(), OwnTables() as tables:
                         self._break_even = payoff.break_even(stack.predict_loss(batch)[0], 1)
                 finally:
                     stack.restore_buffers(saved)
-                after = self._random.state_dict()
+                after, stack.embeds = self._random.state_dict(), tables.needed
         except Exception as error:  # If the fault is not the mapping's, the member will meet it.
             return _cannot_map(error)
         if differs := difference(stack.step, leader.own_step):
@@ -135,8 +136,9 @@ class Together:
             return self._tell(f"treadle does not compile for {device.type} devices")
         if device.type == "cpu" and not internals.has_cpp_compiler():
             return self._tell("no C++ compiler was found; install g++, or name one in CXX")
-        stack.make_traceable(device)
-        self._program = Program(device, trace_gradients=True)
+        self._traced = Stack(step, len(self._loops), device, traced=True)
+        self._traced.embeds = stack.embeds
+        self._program = Program(device, trace_gradients=True, pure=True)
         return self._tell(why)
 
     def _tell(self, why: str) -> None:
@@ -144,9 +146,9 @@ class Together:
         self.explanation = f"{len(self._loops)} members vectorised, {tier}: {why}"
 
     @contextmanager
-    def _mapping(self, stack: Stack, group: Waiting, states: bool = False) -> Iterator[None]:
+    def _mapping(self, stack: Stack, group: Waiting) -> Iterator[None]:
         steps = {at: loop.own_step for at, loop in group.items()}
-        with stack.holding(steps, states), self._random, warnings.catch_warnings():
+        with stack.holding(steps), self._random, warnings.catch_warnings():
             # An operation without a batching rule runs once for each member, which is still right.
             warnings.filterwarnings("ignore", "There is a performance drop")
             yield
@@ -168,12 +170,12 @@ class Together:
         leader = next(iter(group.values()))
         passes, first, size = leader.place
         compiled = self._program is not None and size == self._usual_size
+        stack = self._traced if compiled else stack
         scheduled = leader.settings.schedule is not None
         records: dict[int, list[Record]] = {at: [] for at in group}
         deadline = time.monotonic() + STRETCH_SECONDS
-        self._repeat = None
         try:
-            with self._mapping(stack, group, compiled), torch.enable_grad():
+            with self._mapping(stack, group), torch.enable_grad():
                 for ahead, batch in enumerate(self._batches(group, first, count)):
                     if scheduled or not ahead:
                         tuned = {at: (m.tune(ahead), dict(m.tuner.logs)) for at, m in group.items()}
