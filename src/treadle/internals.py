@@ -60,13 +60,20 @@ def as_if_compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
-def teach_vmap_fma() -> None:
-    """Dynamo writes optimizers' updates with `fma`, which `vmap` would run member by member."""
+def teach_vmap_optimizers() -> None:
+    """Give `vmap` rules for the operations of traced optimizers that it would unroll."""
     from torch._inductor import inductor_prims
 
-    name, key = inductor_prims.fma.name(), "FuncTorchBatched"
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
-        torch.library.impl(name, key, lambda a, b, c: a * b + c)
+    rules: dict[str, Callable[..., Any]] = {
+        inductor_prims.fma.name(): lambda a, b, c: a * b + c,
+        "aten::lerp_.Tensor": lambda a, end, weight: a.add_((end - a) * weight),
+        "aten::lerp_.Scalar": lambda a, end, weight: a.add_((end - a) * weight),
+        "aten::addcmul_": lambda a, b, c, *, value=1: a.add_(value * b * c),
+        "aten::addcdiv_": lambda a, b, c, *, value=1: a.add_(value * b / c),
+    }
+    for name, rule in rules.items():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "FuncTorchBatched"):
+            torch.library.impl(name, "FuncTorchBatched", rule)
 
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
@@ -165,6 +172,24 @@ def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(config, name, value)
+
+
+def without_compiling(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run what Dynamo has already made of a function if its guards hold, or else the function.
+
+    This is `torch._dynamo.run`, whose wrapper takes as long as a small model's guards.
+    """
+    set_handler = torch._C._dynamo.eval_frame.set_eval_frame
+    before = set_handler(False)  # type: ignore[arg-type]
+    try:
+        return function(*arguments)
+    finally:
+        set_handler(before)
+
+
+def mark_static(tensor: Tensor) -> None:
+    """Promise the compiler that a tensor seldom moves."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
 
 
 def traced_code_is_pure() -> bool:

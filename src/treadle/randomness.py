@@ -33,14 +33,14 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     True
     """
     devices = _with_cpu(device)
-    states = [_torch_state(each) for each in devices]
+    states = [torch_state(each) for each in devices]
     numpy, python = _numpy_state(), random.getstate()
     try:
         _seed_generators(seed, devices)
         yield
     finally:
         for each, state in zip(devices, states, strict=True):
-            _set_torch_state(each, state)
+            set_torch_state(each, state)
         np.random.set_state(numpy)
         random.setstate(python)
 
@@ -79,9 +79,9 @@ class RandomStream:
 
     def swap(self) -> None:
         """Enter the stream from outside, or leave it from inside."""
-        waiting, self._torch = self._torch, [_torch_state(device) for device in self._devices]
+        waiting, self._torch = self._torch, [torch_state(device) for device in self._devices]
         for device, state in zip(self._devices, waiting, strict=True):
-            _set_torch_state(device, state)
+            set_torch_state(device, state)
 
         # Exchanging generators is far faster than copying states, but drops the second of a pair
         # of normal draws. Streams can do without theirs; the caller gets theirs back.
@@ -106,7 +106,7 @@ class RandomStream:
             with self:
                 return self.state_dict()
         return {
-            "torch": {device.type: _torch_state(device) for device in self._devices},
+            "torch": {device.type: torch_state(device) for device in self._devices},
             "numpy": np.random.get_state(),
             "python": random.getstate(),
         }
@@ -118,7 +118,7 @@ class RandomStream:
                 return self.load_state_dict(state)
         for device in self._devices:
             if device.type in state["torch"]:  # It may come from another kind of device.
-                _set_torch_state(device, state["torch"][device.type])
+                set_torch_state(device, state["torch"][device.type])
         np.random.set_state(state["numpy"])
         random.setstate(state["python"])
         return None
@@ -131,7 +131,7 @@ def _with_cpu(device: torch.device) -> list[torch.device]:
 def _seed_generators(seed: int, devices: list[torch.device]) -> None:
     torch.default_generator.manual_seed(seed)
     for device in devices[1:]:
-        _set_torch_state(device, torch.Generator(device).manual_seed(seed).get_state())
+        set_torch_state(device, torch.Generator(device).manual_seed(seed).get_state())
     np.random.seed(divmod(seed, 2**32))
     random.seed(seed)
 
@@ -143,13 +143,13 @@ def _numpy_state() -> Any:
     return state
 
 
-def _torch_state(device: torch.device) -> torch.Tensor:
+def torch_state(device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
         return torch.get_rng_state()
     return torch.get_device_module(device).get_rng_state(device)
 
 
-def _set_torch_state(device: torch.device, state: torch.Tensor) -> None:
+def set_torch_state(device: torch.device, state: torch.Tensor) -> None:
     if device.type == "cpu":
         torch.set_rng_state(state)
     else:

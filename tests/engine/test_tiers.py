@@ -311,8 +311,8 @@ def test_nothing_global_stays_changed():
 
 
 def test_the_guards_are_passed_over_only_while_no_user_code_runs(quick_compiler, monkeypatch):
-    guarded, settings = [], internals.dynamo_settings
-    monkeypatch.setattr(internals, "dynamo_settings", lambda t: guarded.append(t) or settings(t))
+    guarded, run = [], internals.without_compiling
+    monkeypatch.setattr(internals, "without_compiling", lambda *a: guarded.append(1) or run(*a))
     fit(small(), rows(400), steps=100, compile=True)
     assert len(guarded) < 5
     fit(small(), [rows(4)], steps=100, compile=True)

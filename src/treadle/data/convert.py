@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from treadle.data.arrays import from_numpy, open_reader, pandas_types, sparse_types, widen
 from treadle.data.source import Settings
 from treadle.data.tables import NUMERIC_KINDS
+from treadle.data.transfers import send
 from treadle.nested import map_leaves
 
 
@@ -17,6 +18,8 @@ def place(tensor: Tensor, settings: Settings, copy: bool = False) -> Tensor:
     """Move a tensor to the device. A floating one also takes the model's type."""
     kept = settings.keep_float64 and tensor.dtype == torch.float64 and settings.device.type != "mps"
     dtype = settings.dtype if tensor.is_floating_point() and not kept else tensor.dtype
+    if settings.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+        return send(tensor, settings.device, dtype)
     return tensor.to(settings.device, dtype, copy=copy)
 
 

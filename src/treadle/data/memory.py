@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from treadle.data import transfers
 from treadle.data.arrays import Reader, RowView, open_reader, pandas_types
 from treadle.data.convert import place
 from treadle.data.digests import describe_array
@@ -39,9 +40,16 @@ class MemorySource(Source):
         self._order = Order(count_rows(data, settings.name), settings)
         self.samples, self.batches = self._order.rows, self._order.batches
         self.shuffled = settings.shuffle
+        self._resident: dict[int, Tensor] = {}  # Copies on the device, by their reader's id.
+        self._epochs = 0
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         order, rows = self._order, self._order.of_epoch(epoch)
+        self._epochs += 1
+        if self._epochs == (1 if self._settings.training else 2):  # One pass repays no copy.
+            self._settle_on_device()
+        if self._resident:
+            rows = place(rows, self._settings)
         group = _rows_within(GATHER_VALUES // order.size, self._readers)
         # Groups begin at the same batches whatever `start` is: a batch's alignment in memory can
         # change how a matrix product rounds.
@@ -68,9 +76,26 @@ class MemorySource(Source):
         def cut(reader: Reader) -> Iterable[Tensor]:
             # Unlike views, these pieces do not share a version counter, so changing one in place
             # does not spoil another's backward pass.
-            return place(reader.take(index), self._settings).unsafe_split_with_sizes(sizes)
+            return take(reader).unsafe_split_with_sizes(sizes)
+
+        def take(reader: Reader) -> Tensor:
+            if self._resident:
+                whole = self._resident[id(reader)]
+                return whole.index_select(0, index.to(whole.device))
+            return place(reader.take(index), self._settings)
 
         return _zip_structure(self._structure, cut)
+
+    def _settle_on_device(self) -> None:
+        """Keep a copy of the data on an accelerator, if there is room."""
+        values = sum(reader.shape[0] * reader.width for reader in self._readers)
+        if not transfers.fits_on(self._settings.device, 8 * values):
+            return
+        for reader in self._readers:
+            rows = torch.arange(reader.shape[0], device="cpu")
+            pieces = rows.split(_rows_within(CHUNK_VALUES, [reader]))
+            moved = [place(reader.take(piece), self._settings) for piece in pieces]
+            self._resident[id(reader)] = torch.cat(moved)
 
     def chunks(self, light: bool = True) -> Iterator[Any]:
         items = self._structure

@@ -59,7 +59,8 @@ class Forward:
         self.task = task
         self._train = computation(task, "train", self._counter)
         self._evaluate = computation(task, self._stage, self._counter)
-        asking = _takes_step(self._train) or _takes_step(self._evaluate)
+        bound = (getattr(each, "keywords", {}) for each in (self._train, self._evaluate))
+        asking = any(keywords.get("step") is self._counter for keywords in bound)
         self.step = self._counter if asking else None
 
     def __call__(self, batch: Any, training: bool) -> Output:
@@ -94,8 +95,13 @@ def computation(task: Task, stage: Stage, step: Tensor) -> Callable[..., Any]:
 
 
 def _takes_step(function: Any) -> bool:
+    function = getattr(function, "forward", function)
+    plain = function if inspect.isroutine(function) else type(function).__call__
+    wraps = hasattr(function, "__wrapped__") or hasattr(plain, "__wrapped__")
+    if inspect.isfunction(plain) and not plain.__code__.co_kwonlyargcount and not wraps:
+        return False  # Working out a signature would double the time of a short `predict`.
     try:
-        signature = inspect.signature(getattr(function, "forward", function))
+        signature = inspect.signature(function)
     except ValueError:  # Compiled code may have none.
         return False
     step = signature.parameters.get("step")

@@ -61,6 +61,7 @@ class Loop(Stateful):
         self.skipping = False
         self.reloaded = False  # Weights were loaded, as by a callback that keeps the best.
         self.next_tick = 0.0
+        self.queued = 0  # Updates whose results are yet to be read; see `QueuedLoop`.
         self._batches: Generator[Any, None, None] | None = None
         self._events_seen = -1
         self._exits = ExitStack()
@@ -271,11 +272,12 @@ class Loop(Stateful):
         events.timing.switch("step")
         self.position.unreported = True
         status.batch = window[-1]
-        done, epochs_done = status.step - plan.first_step, status.epoch - plan.first_epoch
+        step = status.step + self.queued
+        done, epochs_done = step - plan.first_step, status.epoch - plan.first_epoch
         status.lr = self.tuner.apply(done, epochs_done)
         applied = self.skipping = False
         if events.listeners["before_step"]:
-            events.emit_step("before_step", status.step + 1)
+            events.emit_step("before_step", step + 1)
             status.lr = self.tuner.apply(done, epochs_done)  # A callback may have set it.
         self.agreement.before_step()
 
@@ -291,6 +293,8 @@ class Loop(Stateful):
             if first:
                 self.step.survey()  # Lazy modules now have their buffers.
             applied = self._record(report, window)
+            if self.queued:
+                return False
 
         if applied and events.listeners["after_step"]:
             events.emit_step("after_step", status.step)

@@ -1,5 +1,6 @@
 """The device and the floating types that a model computes in."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -68,6 +69,11 @@ class Precision(Stateful):
         if self._type is None:
             return nullcontext()
         return torch.autocast(self._device_type, self._type)
+
+    @property
+    def steady_updates(self) -> float:
+        """How many healthy updates it takes to change the scale."""
+        return math.inf if self.scale is None else self.GROWTH_INTERVAL - self._healthy
 
     def after_update(self) -> None:
         """Raise the scale after a long enough run without overflow."""

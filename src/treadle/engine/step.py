@@ -63,9 +63,11 @@ class Step:
         parameters: The optimizer's, by name.
         inspect: Called with the next eager output, before it is differentiated.
         idle: Whether to have no gradients is in order, as for a frozen phase beside others.
+        halted: If results are read late: set by an update that fails, so that none follows it.
     """
 
     idle = False
+    halted: Tensor | None = None
     # Among many processes: what measures a window in all of them, and weights a loss for that.
     pooled: Callable[[list[Any], Saved], Measurement] | None = None
     weigh: Callable[[Output], Tensor] | None = None
@@ -234,6 +236,10 @@ class Step:
         if not tracing:  # Waits for the device. Python's arithmetic is far cheaper than torch's.
             values = [value.item() for value in values]
         healthy = (sum(values[2:], abs(values[0])) < math.inf) & (values[1] > 0)
+        if self.halted is not None:
+            healthy &= ~self.halted if tracing else not self.halted.item()
+            if tracing:
+                self.halted.copy_(~healthy)
         found = [healthy, *values[:3]]
         numbers = torch.stack(found) if tracing else array("d", found)
         return gradients, healthy, Report(numbers, measured.summed, measured.logs, measured.outputs)
@@ -258,6 +264,11 @@ class Step:
         only_if(healthy, change, changed)
         self.buffers.restore(saved, unless=healthy)
         return report
+
+    def state(self) -> list[Tensor]:
+        """List what an update changes in place, apart from the model's own tensors."""
+        held = leaves([list(self.optimizer.state.values()), self.halted])
+        return held + leaves([transform.state_dict() for transform in self.transforms])
 
     def step_optimizer(self, gradients: Gradients) -> None:
         """Let the optimizer itself make the update."""

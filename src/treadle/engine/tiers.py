@@ -35,6 +35,7 @@ class Tiers(Stateful):
 
     Attributes:
         break_even: Updates from which compiling pays; `None` until the first has been measured.
+        pure: Whether the latest update was one program, with no effect on anything in Python.
     """
 
     def __init__(
@@ -52,8 +53,8 @@ class Tiers(Stateful):
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
         self._stages: tuple[str, ...] = ()
         self._repeat: Callable[[list[torch.Tensor]], Report] | None = None
-        self._repeatable = False
-        self._fell = False
+        self._repeatable = self._pinned = False
+        self._fell = self.pure = False
         step.runner = self._run
 
     def explain(self) -> str:
@@ -78,7 +79,7 @@ class Tiers(Stateful):
             if self._shapes.admits(tensors):
                 step.traceable.read_groups()
                 return self._repeat(tensors)
-        self._repeat = None
+        self._repeat, self.pure = None, False
         self._repeatable = not disturbed
         if sum(len(group["params"]) for group in step.optimizer.param_groups) != len(step.names):
             step.survey()
@@ -154,8 +155,13 @@ class Tiers(Stateful):
             marked = self._shapes.marked(arguments)
 
         key = self._key(name)
+        replays = name == "update" and self._device.type == "cuda"
+        if replays and not self._pinned:  # A CUDA graph writes to fixed addresses.
+            self._pinned = True
+            for tensor in self._step.state():
+                internals.mark_static(tensor)
         if key not in self._programs:
-            self._programs[key] = Program(self._device, trace_gradients=name != "predict_loss")
+            self._programs[key] = Program(self._device, name != "predict_loss", replays=replays)
         program = self._programs[key]
         if isinstance(program, Program):
             try:
@@ -164,6 +170,7 @@ class Tiers(Stateful):
                 program = self._programs[key] = type(failure)(str(failure))  # No traceback.
             else:
                 self._repeat, program.repeat = program.repeat, None
+                self.pure = program.pure and name == "update"
                 return result
         if self._unused and name in ("update", "apply"):
             # It may be only that a parameter has its first gradient, and no state yet.
@@ -206,6 +213,6 @@ class Tiers(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.break_even, self._unused = state["break_even"], set(state["unused"])
         self._shapes.load_state_dict(state["shapes"])
-        self._repeat = None
+        self._repeat, self._pinned = None, False
         if self._setting is not False and state["reason"] != "compile=False":
             self.tier, self._reason, self._chosen = state["tier"], state["reason"], state["chosen"]

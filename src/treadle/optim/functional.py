@@ -167,7 +167,7 @@ class TraceableOptimizer:
         if values != self._values or isinstance(values[0][0], Tensor):
             self._staged_array[:] = self._values = values
             if self._dials is not self._staged:
-                self._dials.copy_(self._staged)
+                self._dials.copy_(self._staged, non_blocking=self._dials.is_cuda)
 
     def tensors(self, gradients: Mapping[str, Tensor]) -> list[Tensor]:
         """List all that `step` changes when given these gradients."""

@@ -1,7 +1,7 @@
 """The verbs that train, score and predict."""
 
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from treadle.data.marks import unmarked
 from treadle.engine import evaluation
 from treadle.engine.fit import FitSettings
 from treadle.engine.loop import Loop
+from treadle.engine.queued import open_loop
 from treadle.errors import DataError, SettingError
 from treadle.history import History
 from treadle.optim import (
@@ -35,7 +36,7 @@ BatchSize = int | Literal["auto"] | None
 class Fitting(Core):
     """Training, evaluation and prediction."""
 
-    _loop_type = Loop
+    _loop_type: Callable[..., Loop] = staticmethod(open_loop)
 
     def fit(
         self,
@@ -123,7 +124,8 @@ class Fitting(Core):
         def states() -> Generator[State, None, None]:
             fitting = self._fitting(settings, callbacks, progress, reuse_features, feature_memory)
             with fitting as updates:
-                while torch.enable_grad()(next)(updates, False) is None:
+                advance = torch.enable_grad()(next)
+                while advance(updates, False) is None:
                     # The body of the caller's loop has the caller's random generators.
                     self._parts.random.swap()
                     self._paused = reference
