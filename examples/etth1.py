@@ -23,7 +23,7 @@ ENDS = 8_640, 11_520, 14_400  # Of the training, validation and test rows.
 BATCH_SIZE = 32
 MODES = "supervised", "probe", "fine-tune"
 EPOCHS = {"supervised": 4, "pretrain": 2, "probe": 6, "fine-tune": 3}
-RATES = {"supervised": 1e-3, "pretrain": 3e-3, "probe": 1e-3, "fine-tune": 1e-3}
+RATES = {"supervised": 5e-4, "pretrain": 3e-3, "probe": 1e-3, "fine-tune": 1e-3}
 
 
 def read(path: str, ends: Sequence[int] = ENDS) -> tuple[td.Windows, ...]:
