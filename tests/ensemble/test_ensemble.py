@@ -214,6 +214,7 @@ def logging_task(model, batch):
         ([nn.ReLU, nn.ReLU, nn.GELU], {}, "differ in the layer '1'"),
         ([nn.Dropout, nn.Dropout, lambda: nn.Dropout(0.1)], {}, "'1.p'"),
         ([nn.ReLU] * 3, {"callbacks": [EachStep()]}, "EachStep runs at each update"),
+        ([nn.ReLU().train] * 3, {}, "share a layer"),
         ([nn.ReLU] * 3, {"accumulate": 2}, "accumulated"),
         ([nn.ReLU] * 3, {"vectorize": False}, "vectorize=False"),
         ([nn.ReLU] * 3, {"loss": None, "task": logging_task}, "gives logs"),

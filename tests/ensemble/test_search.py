@@ -83,7 +83,7 @@ def test_a_sweep_equals_one_fit_for_each_setting():
     model, train, valid = line(), (X[:40], Y[:40]), (X[40:], Y[40:])
     before, fit = copy.deepcopy(model), {"epochs": 3, "batch_size": 8}
     found = td.sweep(
-        model, F.mse_loss, train, valid, lr=[0.001, 0.2], weight_decay=[3.0, 0.0], seed=[1, 2],
+        model, F.mse_loss, train, [valid], lr=[0.001, 0.2], weight_decay=[3.0, 0.0], seed=[1, 2],
         metrics=["r2"], monitor="r2", **fit,
     )  # fmt: skip
     assert torch.equal(model.weight, before.weight)

@@ -206,6 +206,9 @@ class Ensemble:
             return "vectorize=False"
         if len(self.trainers) == 1:
             return "there is one member"
+        layers = [id(module) for model in self.models for module in model.modules()]
+        if len(set(layers)) < len(layers):  # The end of one's fit would set the others' modes.
+            return "the members share a layer"
         if isinstance(schedule, Mapping) and any(isinstance(key, Scalar) for key in schedule):
             return "a schedule drives a td.Scalar"
         return "reuse_features=True" if arguments.get("reuse_features") is True else None

@@ -59,7 +59,8 @@ class Fits:
                 member.enlisted = loops
                 exits.callback(setattr, member, "enlisted", None)
                 exits.push(partial(self._abandon, at))
-                self._paused[at] = member.steps(**self._calls[at] | {"reuse_features": False})
+                self._calls[at]["reuse_features"] = False
+                self._paused[at] = member.steps(**self._calls[at])
                 self._resume(at)
             updates = Together(loops)
             bar = exits.enter_context(self._bar(sum(x.plan.steps or 0 for x in loops), "update"))

@@ -12,6 +12,7 @@ import numpy as np
 from torch import nn
 
 from treadle.data.memory import tensors_of
+from treadle.data.opening import is_batched
 from treadle.data.splitting import select, split
 from treadle.ensemble.arguments import Rows, checked_rows, listed, member_run, row_count
 from treadle.ensemble.core import Ensemble, join_arrays
@@ -129,7 +130,7 @@ def cross_validate(
     ensemble = _trained(model, loss, data, None, rows, holdout, seeds, arguments)
     tests = [select(data, test) for _, test in folds]
     scores = pd.DataFrame(_scores(ensemble, tests, arguments)).rename_axis("fold")
-    options = _scoring_options(arguments)
+    options = _scoring_options(data, arguments)
     results = [_predict(ensemble.trainers[at], tests[at], options) for at in ensemble.healthy]
     held, total = np.concatenate([folds[at][1] for at in ensemble.healthy]), row_count(data)
 
@@ -207,7 +208,7 @@ def sweep(
     tests = [select(train, test) for _, test in folds] or [valid]
     found = pd.DataFrame(_scores(ensemble, tests * (len(grid) // len(tests)), arguments))
     found = found.add_prefix("valid_")
-    by_setting = found.groupby(np.arange(len(grid)) // (len(grid) // len(settings)))
+    by_setting: Any = found.groupby(np.arange(len(grid)) // (len(grid) // len(settings)))
     table = pd.DataFrame(settings, columns=list(varied)).dropna(axis=1, how="all")
     table = table.join(by_setting.agg(lambda column: column.mean(skipna=False)))
     table[f"{monitor}_std"] = by_setting[monitor].agg(lambda column: column.std(skipna=False))
@@ -307,12 +308,13 @@ def _trained(
     return ensemble
 
 
-def _scoring_options(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: arguments[name] for name in ("batch_size", "model_kwargs") if name in arguments}
+def _scoring_options(data: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    names = ["model_kwargs"] if is_batched(data) else ["model_kwargs", "batch_size"]
+    return {name: arguments[name] for name in names if name in arguments}
 
 
 def _scores(ensemble: Ensemble, tests: list[Any], arguments: dict[str, Any]) -> list[Any]:
-    options = _scoring_options(arguments)
+    options = _scoring_options(tests[0], arguments)
     return [
         {} if at in ensemble.failures else trainer.evaluate(test, **options)
         for at, (trainer, test) in enumerate(zip(ensemble.trainers, tests, strict=True))

@@ -56,7 +56,7 @@ class Stack:
         self.summed = self.embeds = False
         self._own = _tensors(self.step)
         names = {id(tensor): name for name, tensor in self._own.items()}
-        self._slots = [
+        self._slots: list[tuple[Any, str, str]] = [
             (holder, key, names[id(tensor)])
             for module in model.modules()
             for holder in (internals.parameter_slots(module), internals.buffer_slots(module))
@@ -81,7 +81,7 @@ class Stack:
             self._gradient_views = self._by_member(self._gradients)
 
     def _make_traceable(self, device: torch.device) -> None:
-        internals.teach_vmap_fma()
+        internals.teach_vmap_optimizers()
         optimizer = self.step.optimizer
         self.step.traceable = self._traceable = _Rebindable(optimizer, device)
         self._traceable.refresh(optimizer, self.step.names)
