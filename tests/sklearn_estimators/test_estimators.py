@@ -243,6 +243,15 @@ def test_settings_may_change_between_warm_fits():
     assert fitted.set_params(optimizer="sgd", weight_decay=0).fit(X, Y).history_.step_count == 27
 
 
+def test_a_compiled_fit_equals_an_eager_one(quick_compiler, compiles, caplog):
+    eager = Classifier(class_weight={0: 3}, batch_size=30, module__depth=1, **QUICK)
+    compiled = clone(eager).set_params(compile=True).fit(X, LABELS)
+    assert compiles
+    assert "cannot compile" not in caplog.text
+    expected = eager.fit(X, LABELS).predict_proba(X)
+    np.testing.assert_allclose(compiled.predict_proba(X), expected, atol=1e-4)
+
+
 def test_a_fit_leaves_the_global_generators_alone():
     state = torch.get_rng_state()
     Regressor(linear, **QUICK).fit(X, Y).predict(X)
