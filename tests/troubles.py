@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, random_split
 
 import treadle as td
+from treadle import internals
 
 JOBS = {}
 
@@ -211,6 +212,16 @@ def an_update_takes_one_exchange(parallel, folder):
         patch.setattr(Processes, "add_up", lambda *a: (calls.append(a), add_up(*a)))
         found = fitted(make(parallel, accumulate=3), rows(), batch_size=4)
     assert len(calls) == found["step"] == 4
+
+
+@job
+def all_fall_to_the_tier_of_one_that_cannot_compile(parallel, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(internals, "has_cpp_compiler", lambda: place()[0] == 0)
+        trainer = make(parallel, compile=True)
+        found = fitted(trainer, rows(), batch_size=6)
+    assert trainer.explain().startswith("eager")
+    return found
 
 
 def interrupt_the_launcher(folder):

@@ -26,10 +26,12 @@ class SharedTiers(Tiers):
     """
 
     obstacle: str | None = None
+    _whole = ("measure", "apply")
 
     def __init__(self, step: Step, parts: Parts) -> None:
         super().__init__(step, parts.compile, parts.device, parts.programs)
         self._agreed: tuple[Any, ...] = ()
+        self._repeats: dict[str, tuple[Any, Callable[[list[torch.Tensor]], Any]]] = {}
 
     def news(self) -> tuple[Any, ...] | None:
         """Give this process's choice, if it has changed since all last heard each other's."""
@@ -38,7 +40,8 @@ class SharedTiers(Tiers):
 
     def hear(self, news: list[tuple[Any, ...] | None]) -> None:
         """Fall to the lowest tier of any process, and take the main one's estimate of the work."""
-        for tier, reason, _ in filter(None, news):
+        for each in news:
+            tier, reason = each[:2] if each else (self._agreed[0], "another process cannot compile")
             if list(TITLES).index(tier) > list(TITLES).index(self.tier):
                 self._fall(tier, reason)
         if news[0] is not None:
@@ -50,10 +53,38 @@ class SharedTiers(Tiers):
         if self.obstacle is not None and self.tier != "eager":
             self._fall("eager", self.obstacle)
 
-    def _set_stages(self) -> None:
-        super()._set_stages()
-        if self.tier == "step":
-            self._stages = ("measure", "apply")
+    def _update(self, window: list[Any], disturbed: bool) -> Report:
+        step = self._step
+        if disturbed or step.traceable is None or not self._repeating():
+            self._repeats.clear()
+            return super()._update(window, disturbed)
+        step.traceable.read_groups()
+        return step.update(window)
+
+    def _repeating(self) -> bool:
+        """Tell whether both programs may run without Dynamo's checks, as a whole step would."""
+        return self.tier == "step" and len(self._repeats) == len(self._whole)
+
+    def _run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
+        name = stage.__name__
+        if name not in self._whole or self.tier != "step":
+            return super()._run(stage, *arguments)
+        tensors, first = leaves(arguments), arguments[0]
+        form: Any = [tensor.shape for tensor in tensors]
+        if name == "apply":  # Logs and outputs hold more than tensors.
+            form = None if first.logs or first.outputs else (form, [*first.gradients], first.summed)
+        if self._repeating():
+            known, repeat = self._repeats[name]
+            if form == known:
+                return repeat(tensors)
+            self._repeats.clear()
+        result = super()._run(stage, *arguments)
+        if self._repeat is not None and form is not None:
+            self._repeats[name] = form, self._repeat
+        else:
+            self._repeats.clear()
+        self._repeat = None
+        return result
 
 
 class ShardedTiers(SharedTiers):

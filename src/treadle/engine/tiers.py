@@ -38,6 +38,8 @@ class Tiers(Stateful):
         pure: Whether the latest update was one program, with no effect on anything in Python.
     """
 
+    _whole: tuple[str, ...] = ("update",)  # The stages that make up an update of one batch.
+
     def __init__(
         self, step: Step, setting: CompileSetting, device: torch.device, programs: Programs
     ) -> None:
@@ -139,7 +141,7 @@ class Tiers(Stateful):
 
     def _set_stages(self) -> None:
         # With accumulation the model is compiled once, and not for each batch of the window.
-        whole = ("update",) if self._step.accumulate == 1 else ("measure", "apply")
+        whole = self._whole if self._step.accumulate == 1 else ("measure", "apply")
         self._stages = {"step": whole, "model": ("predict_loss",), "eager": ()}[self.tier]
 
     def _run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
@@ -165,7 +167,9 @@ class Tiers(Stateful):
         program = self._programs[key]
         if isinstance(program, Program):
             try:
-                result = program(stage, *marked, repeatable=self._repeatable and name == "update")
+                result = program(
+                    stage, *marked, repeatable=self._repeatable and name in self._whole
+                )
             except CannotCompile as failure:
                 program = self._programs[key] = type(failure)(str(failure))  # No traceback.
             else:
