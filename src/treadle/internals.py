@@ -60,6 +60,16 @@ def as_if_compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
+def fused_adam(operands: Sequence[list[Tensor]], group: dict[str, Any]) -> None:
+    """Run Adam's kernel on parameters, gradients, the three moments and the counts."""
+    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(
+        *operands, lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1],
+        weight_decay=group["weight_decay"], eps=group["eps"], amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+    )  # fmt: skip
+
+
 def teach_vmap_optimizers() -> None:
     """Give `vmap` rules for the operations of traced optimizers that it would unroll."""
     from torch._inductor import inductor_prims

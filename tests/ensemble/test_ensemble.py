@@ -89,6 +89,7 @@ def test_float32_convolutions_with_batch_norm_match():
     "arguments",
     [
         {"clip": 0.1, "fit": {"schedule": td.OneCycle()}},
+        {"optimizer": td.Optimizer("adam", amsgrad=True, groups={"0": {"weight_decay": 1}})},
         {"optimizer": "radam", "metrics": ["accuracy"]},
         {"callbacks": [td.Standardize(), td.EMA(0.9)]},
         {"callbacks": [td.EarlyStopping(patience=1)], "fit": {"epochs": 12}},

@@ -1,7 +1,7 @@
 """The members' tensors, stacked, and the trainer's step mapped over them."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -33,18 +33,19 @@ class Stack:
     """Maps a copy of one member's `Step` over tensors with an axis of members in front.
 
     Eagerly, the model, the loss and the judging of the gradients are mapped, and each member's
-    own optimizer makes its update. In a `traced` stack, `update` maps all of `Step.apply`.
+    own optimizer makes its update. For the compiler, `update` maps all of `Step.apply`.
 
     Attributes:
         step: The copy. Under `vmap`, the stacked tensors stand in for its model's own.
         tensors: The parameters and buffers, by name.
         summed: Whether the loss is a sum.
         embeds: Whether the model looks up embeddings.
-        states: The optimizer's state, for `update`.
+        gradients: Where `measure_and_judge` leaves them, each laid out as its parameter is.
+        states: The optimizer's state, if it is one whose update can be traced.
         dials: Each member's rates, decays and momenta, for `update`.
     """
 
-    def __init__(self, like: Step, width: int, device: torch.device, traced: bool = False) -> None:
+    def __init__(self, like: Step, width: int, device: torch.device) -> None:
         own = like.forward
         model, task, transforms, optimizer = copy.deepcopy(
             (own.model, own.task, inner_transforms(like), like.optimizer)
@@ -65,30 +66,29 @@ class Stack:
         ]
         self._buffers = [name for name, _ in model.named_buffers()]
         self._trainable = [name for name, p in self.step.parameters.items() if p.requires_grad]
-        # A mapped linear layer gives its weight's gradient transposed. Compiled code takes any
-        # layout, and is several times quicker if the weight and its state lie the same way.
-        linear = {id(m.weight) for m in model.modules() if traced and isinstance(m, nn.Linear)}
+        # A mapped linear layer gives its weight's gradient transposed. An update that goes element
+        # by element is much quicker if the weight and its state lie the same way.
+        known = self.step.traceable is not None
+        linear = {id(m.weight) for m in model.modules() if known and isinstance(m, nn.Linear)}
         self._turned = {name for name, tensor in self._own.items() if id(tensor) in linear}
         self.tensors = {name: self._room_for(name, tensor) for name, tensor in self._own.items()}
         for name in self._trainable:
             self.tensors[name].requires_grad_()
         self._views = self._by_member(self.tensors)
-        self.states: States = {}
-        if traced:
-            self._make_traceable(device)
-        else:
-            self._gradients = {n: self._room_for(n, self._own[n]) for n in self._trainable}
-            self._gradient_views = self._by_member(self._gradients)
+        self.gradients = {name: self._room_for(name, self._own[name]) for name in self._trainable}
+        self.gradient_views = self._by_member(self.gradients)
+        self.states: States = {
+            name: {key: self._room_for(name, tensor) for key, tensor in state.items()}
+            for name, state in (_states(self.step) if known else {}).items()
+        }
+        self._state_views = {name: self._by_member(state) for name, state in self.states.items()}
 
-    def _make_traceable(self, device: torch.device) -> None:
+    def make_traceable(self, device: torch.device) -> None:
+        """Get ready for `update`."""
         internals.teach_vmap_optimizers()
         optimizer = self.step.optimizer
         self.step.traceable = self._traceable = _Rebindable(optimizer, device)
         self._traceable.refresh(optimizer, self.step.names)
-        self.states = {
-            name: {key: self._room_for(name, tensor) for key, tensor in state.items()}
-            for name, state in _states(self.step).items()
-        }
         # Unlike a scalar, a stack of float64 dials would widen all the arithmetic.
         dtype = torch.promote_types(floating_type(self.step.forward.model), torch.float32)
         shape = self.width, len(optimizer.param_groups), len(Dials._fields)
@@ -111,43 +111,40 @@ class Stack:
 
         Any other place holds a copy of the first of them, whose results nobody reads.
         """
-        lent, states = [], []
-        with torch.no_grad():
-            for place in range(self.width):
-                step = steps.get(place) or next(iter(steps.values()))
-                for name, tensor in _tensors(step).items():
-                    view = self._views[place][name].copy_(tensor)
-                    lent += [(tensor, tensor.data, view)] if place in steps else []
-                for name, state in _states(step).items() if self.states else ():
-                    for key, tensor in state.items():
-                        view = self.states[name][key][place].copy_(tensor)
-                        states += [(tensor, view)] if place in steps else []
+        lent = []
+        for place in range(self.width):
+            step = steps.get(place) or next(iter(steps.values()))
+            pairs = [(own, self._views[place][name]) for name, own in _tensors(step).items()]
+            for name, state in _states(step).items() if self.states else ():
+                pairs += [(own, self._state_views[name][place][key]) for key, own in state.items()]
+            for own, view in pairs:
+                view.copy_(storage := own.data)
+                lent += [(own, storage, view)] if place in steps else []
         try:
-            for tensor, _, view in lent:
-                tensor.data = view
+            for own, _, view in lent:
+                own.data = view
             yield
         finally:
-            for tensor, storage, view in lent:
-                tensor.data = storage.copy_(view)
-            for tensor, view in states:
-                tensor.copy_(view)
+            for own, storage, view in lent:
+                own.data = storage.copy_(view)
 
-    def _map(self, stage: Callable[..., Any], *arguments: Any) -> Any:
-        """Run `stage` for each member, with that member's tensors in the model."""
+    def _map(self, stage: Callable[..., Any], tensors: Tensors, *arguments: Any) -> Any:
+        """Run `stage` for each member, with that member's share of `tensors` in the model."""
+        slots = [slot for slot in self._slots if slot[2] in tensors]
 
-        def for_one(tensors: Tensors, *given: Any) -> Any:
-            for holder, key, name in self._slots:
-                holder[key] = tensors[name]
-            result = stage(tensors, *given)
-            for holder, key, name in self._slots:
-                if holder[key] is not tensors[name]:  # A buffer was replaced with a new tensor.
-                    tensors[name].copy_(holder[key].detach())
+        def for_one(own: Tensors, *given: Any) -> Any:
+            for holder, key, name in slots:
+                holder[key] = own[name]
+            result = stage(own, *given)
+            for holder, key, name in slots:
+                if holder[key] is not own[name]:  # A buffer was replaced with a new tensor.
+                    own[name].copy_(holder[key].detach())
             return result
 
         try:
-            return torch.vmap(for_one, randomness="different")(self.tensors, *arguments)
+            return torch.vmap(for_one, randomness="different")(tensors, *arguments)
         finally:
-            for holder, key, name in self._slots:
+            for holder, key, name in slots:
                 holder[key] = self._own[name]
 
     def predict_loss(self, batch: Any) -> tuple[Tensor, Tensor]:
@@ -164,7 +161,7 @@ class Stack:
                 return output.loss, weight.detach().reshape(())
             return output.loss, torch.full_like(output.loss, weight)
 
-        return self._map(stage, batch)
+        return self._map(stage, self.tensors, batch)
 
     def _measure(self, batch: Any) -> tuple[Gradients, Tensor, Tensor]:
         loss, weight = self.predict_loss(batch)
@@ -183,22 +180,24 @@ class Stack:
         for name, old in saved.items():
             self.tensors[name][place] = old[place]
 
-    def measure_and_judge(self, batch: Any) -> tuple[Tensor, Sequence[Gradients]]:
-        """Give the numbers of each member's `Report`, and the gradients for it to apply."""
+    def measure_and_judge(self, batch: Any) -> tuple[Tensor, list[str]]:
+        """Give the numbers of each member's `Report`, and the names of the `gradients` found."""
+        changes = bool(self.step.gradient_transforms)
 
-        def stage(_: Tensors, *measured: Any) -> tuple[Gradients, Tensor]:
+        def stage(_: Tensors, *measured: Any) -> tuple[Gradients, Any]:
             gradients, _healthy, report = self.step.judge(_measurement(*measured))
-            return gradients, report.numbers  # type: ignore[return-value]
+            return gradients if changes else {}, report.numbers
 
+        # Each tensor that enters or leaves `vmap` takes time.
+        read = self.tensors if changes else {name: self.tensors[name] for name in self._buffers}
         with internals.as_if_compiling():
-            measured = self._measure(batch)
+            gradients, loss, weight = self._measure(batch)
             with torch.no_grad():
-                gradients, numbers = self._map(stage, *measured)
+                changed, numbers = self._map(stage, read, gradients, loss, weight)
+        gradients = changed if changes else gradients
         for name, gradient in gradients.items():
-            self._gradients[name].copy_(gradient)
-        if len(gradients) == len(self._gradients):
-            return numbers, self._gradient_views
-        return numbers, [{name: own[name] for name in gradients} for own in self._gradient_views]
+            self.gradients[name].copy_(gradient)
+        return numbers, list(gradients)
 
     def update(self, batch: Any) -> Tensor:
         """Make each member's update if it is finite, and give its numbers. For the compiler."""
@@ -207,10 +206,10 @@ class Stack:
             self._traceable.bind(tensors, states, dials)
             return self.step.apply(_measurement(*rest), saved).numbers
 
-        saved = self._map(lambda _: self.step.buffers.save())
+        saved = self._map(lambda _: self.step.buffers.save(), self.tensors)
         measured = self._measure(batch)
         with torch.no_grad():
-            numbers = self._map(stage, self.states, self.dials, saved, *measured)
+            numbers = self._map(stage, self.tensors, self.states, self.dials, saved, *measured)
         self._traceable.bind(self.tensors, self.states, self.dials)
         return numbers
 

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from treadle import internals
 from treadle.engine import payoff
 from treadle.engine.program import CannotCompile, Program
 from treadle.ensemble.embedding import OwnTables
+from treadle.ensemble.fused import FusedAdam, is_fused_adam
 from treadle.ensemble.likeness import alike, difference, obstacle
 from treadle.ensemble.member import MemberLoop, Record
 from treadle.ensemble.stack import Stack
@@ -51,6 +53,7 @@ class Together:
         self._usual_size = self._break_even = 0
         self._random = RandomStream(self._parts.seed, self._parts.device)
         self._draws = True
+        self._adams: dict[tuple[str, ...], FusedAdam] = {}
 
     def serve(self, waiting: Waiting) -> list[int]:
         """Advance the members that are furthest behind, and give the places of those to go on."""
@@ -136,8 +139,7 @@ class Together:
             return self._tell(f"treadle does not compile for {device.type} devices")
         if device.type == "cpu" and not internals.has_cpp_compiler():
             return self._tell("no C++ compiler was found; install g++, or name one in CXX")
-        self._traced = Stack(step, len(self._loops), device, traced=True)
-        self._traced.embeds = stack.embeds
+        stack.make_traceable(device)
         self._program = Program(device, trace_gradients=True, pure=True)
         return self._tell(why)
 
@@ -170,7 +172,8 @@ class Together:
         leader = next(iter(group.values()))
         passes, first, size = leader.place
         compiled = self._program is not None and size == self._usual_size
-        stack = self._traced if compiled else stack
+        fused = all(is_fused_adam(loop.parts.optimizer) for loop in group.values())
+        update = self._compiled_update if compiled else partial(self._eager_update, fused=fused)
         scheduled = leader.settings.schedule is not None
         records: dict[int, list[Record]] = {at: [] for at in group}
         deadline = time.monotonic() + STRETCH_SECONDS
@@ -183,7 +186,6 @@ class Together:
                             self._set_dials(stack, group)
                     if self._draws:
                         self._random.reseed(derive_seed(self._parts.seed, passes, first + ahead))
-                    update = self._compiled_update if compiled else self._eager_update
                     numbers = update(stack, group, batch)
                     for at, loop in group.items():
                         applied, loss, weight, norm = numbers[at]
@@ -211,21 +213,32 @@ class Together:
         values = np.array([own.get(at, spare) for at in range(stack.width)], np.float64)
         stack.dials.copy_(torch.from_numpy(values))
 
-    def _eager_update(self, stack: Stack, group: Waiting, batch: Any) -> list[list[float]]:
+    def _eager_update(
+        self, stack: Stack, group: Waiting, batch: Any, fused: bool
+    ) -> list[list[float]]:
         saved = stack.save_buffers()
         try:
-            found, gradients = stack.measure_and_judge(batch)
+            found, names = stack.measure_and_judge(batch)
         except Exception as error:
             stack.restore_buffers(saved)
             raise _CannotMap(_cannot_map(error)) from error
         numbers: list[list[float]] = found.tolist()  # Waits for the device.
+        adam = None
+        if fused:
+            if (adam := self._adams.get(tuple(names))) is None:
+                adam = self._adams[tuple(names)] = FusedAdam(stack, names)
+            adam.count(found[:, 0])
         with torch.no_grad():
             for at, loop in group.items():
-                if numbers[at][0]:
-                    loop.own_step.step_optimizer(gradients[at])
-                    loop.own_step.after_update()
-                else:
+                step = loop.own_step
+                if not numbers[at][0]:
                     stack.restore_buffers(saved, at)
+                    continue
+                if adam is not None:
+                    adam.step(at, step.optimizer.param_groups)
+                else:
+                    step.step_optimizer({name: stack.gradient_views[at][name] for name in names})
+                step.after_update()
         return numbers
 
     def _compiled_update(self, stack: Stack, group: Waiting, batch: Any) -> list[list[float]]:
