@@ -244,7 +244,9 @@ def inductor(
         table = dict(select_decomp_table())
         for operation, ours in decompositions.items():
             table[operation] = partial(_first_that_applies, ours, table.get(operation))
-        options = options | {"post_grad_custom_post_pass": Rewrite()}
+        known = torch._inductor.list_options()  # Each only tunes, and older torch lacks some.
+        options = {name: value for name, value in options.items() if name in known}
+        options["post_grad_custom_post_pass"] = Rewrite()
         return compile_fx(graph, inputs, config_patches=options, decompositions=table)  # type: ignore[return-value]
 
 
