@@ -225,11 +225,7 @@ class Loop(Stateful):
         status, position = self.parts.status, self.position
         self.parts.timing.switch("data")
         if not position.in_epoch:
-            position.in_epoch = position.unreported = True
-            position.batches, position.ending = 0, False
-            status.passes += 1
-            self.parts.events.emit("before_epoch")
-            self.agreement.settle()
+            self._open_epoch()
         if position.ending:
             return []
         if self._batches is None:
@@ -247,6 +243,14 @@ class Loop(Stateful):
         self._signals.waiting = False
         position.batches += len(window)
         return window
+
+    def _open_epoch(self) -> None:
+        position = self.position
+        position.in_epoch = position.unreported = True
+        position.batches, position.ending = 0, False
+        self.parts.status.passes += 1
+        self.parts.events.emit("before_epoch")
+        self.agreement.settle()
 
     def _close_epoch(self) -> None:
         position = self.position
@@ -312,7 +316,9 @@ class Loop(Stateful):
         for source in filter(None, (self.source, self.valid)):
             for chunk in source.chunks() if hasattr(self.parts.task, "check") else ():
                 self.forward.check(chunk)
-        if self.valid is not None and not self.parts.layout.sharded:
+        # A model may change as it is called, and a resumed one has had its rehearsal.
+        resumed = self.parts.status.step > self.plan.first_step
+        if self.valid is not None and not self.parts.layout.sharded and not resumed:
             rehearse(self.parts, self.forward, self.valid, self.valid_metrics, output)
         if self.parts.compile is not False:
             self.tiers.break_even = payoff.break_even(output.loss, self.parts.accumulate)

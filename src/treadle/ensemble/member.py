@@ -46,9 +46,8 @@ class MemberLoop(Loop):
         if not self.pausing or self.own_turn or status.step == self.plan.first_step:
             self.own_turn = False
             return super()._next_window()
-        if not position.in_epoch:  # Taking a window opens the epoch. It is then put back.
-            opened = super()._next_window()
-            position.batches -= len(opened)
+        if not position.in_epoch:
+            self._open_epoch()
         self._drop_batches()
         if position.ending or position.batches == self.source.batches:
             return []

@@ -162,8 +162,7 @@ class Together:
         for pieces in zip(*sources, strict=True):
             own = dict(zip(group, map(leaves, pieces), strict=True))
             columns = zip(*[own.get(at) or leaves(pieces[0]) for at in range(width)], strict=True)
-            # Each batch has memory of its own: alignment can change how a product rounds.
-            stacked = [map(torch.stack, zip(*column, strict=True)) for column in columns]
+            stacked = [map(_aligned, torch.stack(column, 1)) for column in columns]
             for tensors in map(iter, zip(*stacked, strict=True)):
                 yield map_leaves(lambda _: next(tensors), pieces[0])  # noqa: B023
 
@@ -252,6 +251,11 @@ class Together:
 
 class _CannotMap(Exception):
     """A mapped update raised, and has changed nothing."""
+
+
+def _aligned(batch: Tensor) -> Tensor:
+    """A batch's alignment in memory can change how a product rounds, and a resume may shift it."""
+    return batch.clone() if batch.data_ptr() % 64 else batch
 
 
 def _cannot_map(error: Exception) -> str:
