@@ -189,6 +189,13 @@ def what_cannot_work_is_refused(parallel, folder):
         make(parallel, optimizer="lbfgs")
     with pytest.raises(td.SettingError, match="sharded already"):
         make(parallel, trainer.model)
+
+    def penalised(model, batch):
+        return model(batch[0]).mean() + sum(p.square().sum() for p in model.parameters())
+
+    with pytest.raises(td.SettingError, match="reads the weights of a block"):
+        fitted(make(parallel, loss=None, task=penalised, metrics=()), rows())
+    fitted(make(td.FSDP(blocks=()), loss=None, task=penalised, metrics=()), rows())
     with pytest.raises(td.SettingError, match="probe_step"):
         fitted(make(parallel, callbacks=[td.Activations()]), rows())
 

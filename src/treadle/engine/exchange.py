@@ -71,9 +71,7 @@ class Exchange:
         """Give the gradients that all processes' windows would have as one batch."""
         self._survey()
         own, gradients, factor, outputs = self._measure_own(window)
-        held = self._step.buffers.present()
-        pairs = list(zip(held, (old for _, old in saved), strict=False))
-        moves, changed = self._moves(pairs, own.weight)
+        statistics, changed = self._compare_buffers(saved) if saved else ({}, False)
         loose = {name: g for name, g in gradients.items() if name not in self._bucket.places}
         dense = {name: _dense(g) for name, g in gradients.items() if name not in loose}
         note = Note(
@@ -81,7 +79,9 @@ class Exchange:
             {name: g * factor for name, g in loose.items() if not is_sharded(g)}, changed,
             self.tiers.news(),
         )  # fmt: skip
-        dense |= {name: move * (own.weight / factor) for name, move in moves.items()}
+        # A mean of their moves, unlike one of their values, leaves a frozen layer's bits alone.
+        for name, (buffer, old) in statistics.items() if own.weight else ():
+            dense[name] = (buffer - old) * (own.weight / factor)
         total = 0.0 if not own.weight else own.loss if own.summed else own.loss * own.weight
         numbers = [total, own.weight, own.summed, any(note), *self._flags()]
         total, weight, summed, noted, *flags = self._bucket.add_up(
@@ -91,7 +91,7 @@ class Exchange:
 
         divisor = 1.0 if summed or not weight else weight
         found = self._bucket.results(divisor)
-        for name, (buffer, old) in self._statistics_in(pairs).items():
+        for name, (buffer, old) in statistics.items():
             buffer.data.copy_(old + found[name] * (divisor / weight) if name in found else old)
         # FSDP has averaged over the processes what they had weighted.
         scale = self._group.size / divisor
@@ -100,9 +100,9 @@ class Exchange:
         if not self._pool_outputs:
             pooled = outputs
         loss = total / divisor if weight else torch.nan
-        numbers_found = torch.tensor([loss, weight], dtype=self._type, device=self._device)
+        loss, weight = map(partial(torch.full_like, self._scalar), (loss, weight))
         ordered = {name: found[name] for name in self._step.parameters if name in found}
-        return Measurement(ordered, numbers_found[0], numbers_found[1], bool(summed), logs, pooled)
+        return Measurement(ordered, loss, weight, bool(summed), logs, pooled)
 
     def _measure_own(self, window: list[Any]) -> tuple[Tally, Gradients, float, list[Output]]:
         """Give this process's tally, gradients, the factor that weights those, and outputs."""
@@ -115,7 +115,7 @@ class Exchange:
                 self._layout.reduce_gradients(index == len(window))
             with replaced(self._norms.forwards):
                 part = step.run(step.measure, batch)
-            self._type = part.loss.dtype
+            self._scalar = part.loss
             weight = part.weight.item() if counts else 0.0  # Waits for the device.
             tally.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
             outputs += part.outputs if counts else []
@@ -162,19 +162,12 @@ class Exchange:
         self._statistics = {id(buffer): name for name, buffer in statistics.items()}
         self._bucket = Bucket(models | statistics, 4 + len(self._flags()), self._device)
 
-    def _statistics_in(self, pairs: Saved) -> dict[str, tuple[Tensor, Tensor]]:
+    def _compare_buffers(self, saved: Saved) -> tuple[dict[str, tuple[Tensor, Tensor]], bool]:
+        """Give each running statistic with its old value, and tell if another buffer changed."""
+        pairs = list(zip(self._step.buffers.present(), (old for _, old in saved), strict=False))
         names = self._statistics
-        return {names[id(pair[0])]: pair for pair in pairs if id(pair[0]) in names}
-
-    def _moves(self, pairs: Saved, weight: float) -> tuple[Gradients, bool]:
-        """Give how far each running statistic has moved, and tell if any other buffer has.
-
-        A mean of the moves, unlike one of the values, leaves a frozen layer's bits alone.
-        """
-        others = (pair for pair in pairs if id(pair[0]) not in self._settled)
-        changed = not all(torch.equal(new, old) for new, old in others)
-        moved = self._statistics_in(pairs).items() if weight else ()
-        return {name: new - old for name, (new, old) in moved}, changed
+        same = all(id(new) in self._settled or torch.equal(new, old) for new, old in pairs)
+        return {names[id(new)]: (new, old) for new, old in pairs if id(new) in names}, not same
 
     def _read_notes(
         self, own: Note, weight: float, gradients: Gradients, divisor: float

@@ -32,6 +32,8 @@ class Bucket:
             for (name, model), piece in zip(models.items(), self._body.split(sizes), strict=True)
         }
         self.places = {name: place.detach() for name, place in self.places.items()}
+        self._host = self._tail.cpu()
+        self._written = self._host.numpy()  # NumPy takes a list in far faster than torch.
         self._present: list[float] = []
 
     def add_up(
@@ -45,7 +47,9 @@ class Bucket:
             if factor != 1:
                 self._body.mul_(factor)
         own = [*(name in tensors for name in self.places), *numbers]
-        self._tail.copy_(torch.tensor(own, dtype=self._tail.dtype, device="cpu"))
+        self._written[:] = own
+        if self._host is not self._tail:
+            self._tail.copy_(self._host)
         group.add_up(self._flat)
         sums = self._tail.tolist()  # Waits for the device.
         self._present = sums[: len(self.places)]

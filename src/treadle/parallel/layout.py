@@ -13,8 +13,8 @@ from treadle.parallel.options import FSDP, Options, choose, is_called
 from treadle.parallel.shards import is_sharded
 
 T = TypeVar("T")
-# These look at a whole tensor at once, or at all of them.
-UNSHARDABLE = ("LBFGS", "Adafactor", "Muon", "SparseAdam")
+# These need whole tensors: for their rule, or for the operations that torch writes it in.
+UNSHARDABLE = ("LBFGS", "Adafactor", "Muon", "Rprop", "SparseAdam")
 
 
 class Layout:
@@ -108,7 +108,13 @@ class ShardedLayout(Layout):
 
         def loss() -> Any:  # FSDP hooks the backward pass onto what the root returns.
             results.append(function(*arguments))
-            return getattr(results[0], "loss", None)
+            if is_sharded(found := getattr(results[0], "loss", None)):
+                raise SettingError(
+                    "The loss reads the weights of a block from outside it, where FSDP has only a "
+                    "slice of them. Leave that block out of td.FSDP(blocks=...), or for a penalty "
+                    "use the optimizer's weight_decay."
+                )
+            return found
 
         try:
             self._root(loss)

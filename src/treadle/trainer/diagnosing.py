@@ -77,6 +77,7 @@ class Diagnosing(Fitting, Storing):
         `trace` names a file for a `torch.profiler` trace, which Perfetto opens.
         """
         self._settle("profile")
+        trace = None if self.rank else trace
         return checkups.profile(self, self._parts, train, valid, trace, arguments)
 
     def layer_outputs(
