@@ -434,11 +434,14 @@ def a_callback_of_the_main_process_works_alone(parallel, folder):
     class Scores(td.Callback):
         main_process_only = True
 
-        def after_epoch(self, trainer):
-            folder.mkdir(exist_ok=True)
+        def before_epoch(self, trainer):
+            if not trainer.state.epoch:
+                return
             with (folder / "scores").open("a") as file:
-                print(trainer.evaluate(rows())["loss"], file=file)
+                print(
+                    *(trainer.evaluate(rows(), at=at)["loss"] for at in (None, "best")), file=file
+                )
             trainer.save(folder / "latest.safetensors")
 
-    fitted(make(parallel, callbacks=[Scores()]), rows(), batch_size=8)
+    fitted(make(parallel, callbacks=[Scores()], run=folder), rows(), rows(), batch_size=8, epochs=4)
     return np.loadtxt(folder / "scores")

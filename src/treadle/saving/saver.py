@@ -67,6 +67,7 @@ class Saver:
         self._group, self._names = loop.parts.layout.group, loop.keeper.names
         self.saved = self.ended = False
         self._run, self._folder, self._loop, self._facts = run, folder, loop, facts
+        self._processes = self._group.size
         self._parts = parts = loop.parts
         self._monitor = watched_metric(run, loop)
         self._best = self._stored_scores()
@@ -118,10 +119,21 @@ class Saver:
 
     def flush(self) -> None:
         """Write the history and any best checkpoint that is waiting. It is safe at any point."""
+        if self._group.size < self._processes:
+            # A callback of the main process asks. The others' savers must stay like this one.
+            self._folder.record(self._parts.history)
+            for moment in self._held:
+                self._save_once(moment)
+            return
         self._record()
         while self._held:
-            self._folder.save(*self._held.pop(0))
+            self._save_once(self._held.pop(0))
             self.saved = True
+
+    def _save_once(self, moment: Moment) -> None:
+        if self._group.from_main(lambda: bool(moment.state)):
+            self._folder.save(*moment)
+            moment.state.clear()
 
     def _is_due(self, before: tuple[int, int, int], now: float, new_row: bool) -> bool:
         every = self._run.save_every
