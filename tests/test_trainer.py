@@ -152,7 +152,7 @@ BAD_DATA = {
     "width": ((X[:, :3], Y), r"float32\[4, 3\].*first layer"),
     "integer inputs": ((X.long(), Y), r"int64\[4, 4\].*convert it to floats"),
     "path": ("train.csv", "Load the data"),
-    "NaN": ((X * torch.nan, Y), "batch holds NaN.*Fill or drop"),
+    "NaN": ((X * torch.nan, Y), "input holds NaN.*Fill or drop"),
 }
 
 

@@ -1,17 +1,22 @@
 """Check the trainer's arguments, and turn them into its parts."""
 
+import inspect
+import warnings
+from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from treadle.data import Source
+from treadle.engine.combined import held_by
 from treadle.engine.events import checked_callbacks
 from treadle.engine.precision import Precision, floating_type
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.optim import needs_closure
 from treadle.protocols import Callback, Task, Transform
+from treadle.tasks.losses import LossFunction, TorchLoss, understand
 from treadle.tasks.phases import Phases
 from treadle.tasks.supervised import Supervised
 from treadle.transforms.clipping import ClipNorm
@@ -33,6 +38,13 @@ def build_task(loss: Any, task: Task | None, model: nn.Module, device: torch.dev
     """Give the task that a loss or a task stands for, on the device."""
     if loss is not None and task is not None:
         raise SettingError("Both loss and task are given. A task works out its own loss: pass one.")
+    if inspect.isfunction(loss) and list(inspect.signature(loss).parameters)[:1] == ["model"]:
+        raise SettingError(
+            f"{loss.__name__} takes the model, but a loss takes (prediction, target). Pass it as "
+            f"task={loss.__name__}."
+        )
+    if task is not None and isinstance(understand(cast(LossFunction, task)), TorchLoss):
+        raise SettingError("task is one of torch's losses, and takes no model. Pass it as loss=.")
     if task is None:
         task = loss if isinstance(loss, Supervised) else Supervised(loss)
     if isinstance(task, type) or not callable(task):
@@ -59,6 +71,25 @@ def check_optimizer(optimizer: torch.optim.Optimizer, precision: Precision) -> N
             f"{type(optimizer).__name__} cannot work with precision='fp16': its line search "
             "cannot pass over an overflow. Use 'fp32' or 'bf16'."
         )
+
+
+def warn_of_unregistered(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Name a layer that is kept in a plain list or dict, and so would never train."""
+    known = {*model.parameters(), *held_by(optimizer)}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if not isinstance(value, list | tuple | dict) or name.startswith("_"):
+                continue
+            items = value.values() if isinstance(value, dict) else value
+            layers = (item for item in islice(items, 100) if isinstance(item, nn.Module))
+            if any(p.requires_grad and p not in known for it in layers for p in it.parameters()):
+                warnings.warn(
+                    f"The layers in {f'{path}.{name}'.lstrip('.')!r} will not be trained or saved, "
+                    f"since a plain {type(value).__name__} hides them from model.parameters(). Use "
+                    "nn.ModuleList or nn.ModuleDict, or freeze them if that is meant.",
+                    TreadleWarning,
+                    stacklevel=3,
+                )
 
 
 def checked_visitors(callbacks: Any, own: list[Callback]) -> list[Callback]:

@@ -15,7 +15,7 @@ def demo(output: Path) -> None:
     """Train a classifier, and leave its run, curves and report in a new folder under `output`."""
     if importlib.util.find_spec("sklearn") is None:
         raise td.SettingError(
-            'The demo needs scikit-learn. Install the extra: pip install ".[sklearn]"'
+            'The demo needs scikit-learn. Install the extra: pip install "treadle[sklearn]"'
         )
     from sklearn.datasets import load_digits
 

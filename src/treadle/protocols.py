@@ -109,6 +109,7 @@ class Plan:
         epochs: Epochs in this fit, if it goes by epochs.
         steps_per_epoch: Updates in one pass over the data.
         monitors: The names that `state.metrics` will hold, each with its better direction.
+        later_stage: Whether it follows an earlier stage of the same `fine_tune`.
     """
 
     first_step: int
@@ -117,6 +118,7 @@ class Plan:
     epochs: int | None
     steps_per_epoch: int | None
     monitors: Mapping[str, Direction | None]
+    later_stage: bool = False
 
 
 class TrainerView(Protocol):

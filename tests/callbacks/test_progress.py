@@ -15,7 +15,7 @@ from treadle.protocols import Plan
 def fit(progress, *, total=600, resume_at=0, reason=None, extra=None):
     """Send `progress` the events of 3 epochs of 200 steps."""
     state = SimpleNamespace(step=0, epoch=0, lr=0.01, metrics={}, stop_reason=None)
-    plan = Plan(0, 0, total, 3, 200, {})
+    plan = Plan(0, 0, total, 3, 200, {"valid_loss": "min"})
     trainer = SimpleNamespace(state=state, plan=plan, history=History())
     progress.before_fit(trainer)
     state.step, state.epoch = resume_at, resume_at // 200

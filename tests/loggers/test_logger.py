@@ -106,5 +106,5 @@ def test_layer_histograms_match_a_pass_by_hand():
 @pytest.mark.parametrize("kind", [td.TensorBoardLogger, td.WandbLogger])
 def test_a_missing_extra_is_named(kind, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(td.SettingError, match=r'pip install "\.\[(tensorboard|wandb)\]"'):
+    with pytest.raises(td.SettingError, match=r'pip install "treadle\[(tensorboard|wandb)\]"'):
         kind()

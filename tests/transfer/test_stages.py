@@ -108,6 +108,33 @@ def test_resumes_from_every_step_of_every_stage(tmp_path):
     assert rebuilt.optimizer.param_groups[0]["lr"] == pytest.approx(0.05)
 
 
+@pytest.mark.parametrize("own", [True, False], ids=["the trainer's", "the call's"])
+def test_keep_best_goes_back_to_an_earlier_stage_also_after_a_resume(own, tmp_path):
+    def age(prediction, target):  # So the first row is the best.
+        return trainers[-1].state.step
+
+    def script(path, callbacks=()):
+        keep = [td.KeepBest("age", "min")]
+        run = td.Run(path, resume=True, save_every=1)
+        trainer = toys.trainer(Net(), lr=0.05, metrics=age, run=run, callbacks=keep * own)
+        trainers.append(trainer)
+        visitors = [*keep * (not own), *callbacks]
+        trainer.fine_tune(DATA, DATA, epochs=2, layer_decay=0.7, callbacks=visitors, **QUIET)
+        return trainer
+
+    def copy_run(trainer):
+        folders.append(shutil.copytree(tmp_path / "run", tmp_path / str(len(folders))))
+
+    trainers, folders = [], []
+    probed = toys.trainer(Net(), lr=0.05)
+    probed.linear_probe(DATA, DATA, **QUIET)
+    tuned = script(tmp_path / "run", [toys.callback(after_checkpoint=copy_run)])
+    for trainer in (tuned, *map(script, [*folders, tmp_path / "run"])):
+        assert same(trainer.model.state_dict(), probed.model.state_dict())
+        assert trainer.history.epochs["best"].tolist() == [True, False, False]
+    assert not tuned._parts.later_stage
+
+
 def test_each_stage_compiles_whole(quick_compiler):
     def tune(compile):
         tiers, trainer = [], toys.trainer(Net(dropout=0).double(), lr=0.05, compile=compile)

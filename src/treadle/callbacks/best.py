@@ -138,7 +138,8 @@ class EarlyStopping(_Best):
 class KeepBest(_Best):
     """Go back to the best weights, and their optimizer state, however the fit ends.
 
-    The rate and the step counter stay as they are. Each fit starts with no best.
+    The rate and the step counter stay as they are. Each fit starts with no best, but the stages of
+    one `fine_tune` share theirs.
 
     Args:
         monitor: A metric's name.
@@ -170,6 +171,13 @@ class KeepBest(_Best):
         super().__init__([Improvement(monitor, mode)], (*WEIGHTS, "optimizer"))
         self.cut_history = cut_history
         self.on_best = on_best
+
+    def before_fit(self, trainer: TrainerView) -> None:
+        if trainer.plan.later_stage and self._step is not None:
+            # The stage before ended on the best, and this one may group the parameters otherwise.
+            self._copy = _on_host(trainer.state_dict(self._parts))
+        else:
+            super().before_fit(trainer)
 
     def after_epoch(self, trainer: TrainerView) -> None:
         if self._observe(trainer) and self.on_best is not None:

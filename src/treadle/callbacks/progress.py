@@ -120,7 +120,8 @@ def _latest(trainer: TrainerView) -> str:
     losses = history.step_columns(max(0, history.step_count - _SMOOTHING_STEPS))["loss"]
     losses = losses[np.isfinite(losses)]
     values = {"loss": losses.mean()} if len(losses) else {}
-    metrics = trainer.state.metrics
+    # Without validation data, those would be an earlier fit's.
+    metrics = trainer.state.metrics if "valid_loss" in trainer.plan.monitors else {}
     values |= {name: value for name, value in metrics.items() if name.startswith("valid_")}
     if math.isfinite(trainer.state.lr):
         values["lr"] = trainer.state.lr

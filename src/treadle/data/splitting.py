@@ -81,6 +81,11 @@ def _count_held_out(valid: Any, rows: int) -> int:
         count = int(valid)
     elif isinstance(valid, Real) and 0 < float(valid) < 1:
         count = max(1, round(float(valid) * rows))
+    elif getattr(valid, "ndim", 0):
+        raise SettingError(
+            "valid is an array, not the share to hold out. Pass inputs and target as one tuple: "
+            "td.split((x, y), 0.2)."
+        )
     else:
         raise SettingError(
             f"valid={valid!r} must be a fraction between 0 and 1, or a number of samples."

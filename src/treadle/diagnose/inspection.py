@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from treadle.data import Source
 from treadle.diagnose.hooks import Choices, choose, forward_hooks, named_modules
@@ -131,6 +132,7 @@ def layer_outputs(
     predictor = Predictor(forward, all_inputs, False)
 
     def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        output = map_leaves(_padded, output, PackedSequence)
         calls.setdefault(name, []).append(map_leaves(_host_copy, output))
 
     def outputs(batch: Any) -> tuple[Any, None]:
@@ -146,6 +148,10 @@ def layer_outputs(
     with forward_hooks(parts.model, note, layers), torch.compiler.set_stance("force_eager"):
         seed = derive_seed(parts.seed, "layer outputs")
         return evaluation.predict(parts, forward, source, outputs, seed)[0]
+
+
+def _padded(sequences: PackedSequence) -> Tensor:
+    return pad_packed_sequence(sequences, batch_first=True)[0]
 
 
 def _host_copy(tensor: Tensor) -> Tensor:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from treadle.engine.timing import Timing
 from treadle.errors import SettingError
-from treadle.optim import checks
+from treadle.optim import Schedule, checks
 from treadle.parallel.group import Group
 from treadle.protocols import Callback, TrainerView, Transform
 
@@ -34,6 +36,11 @@ def checked_callbacks(callbacks: Callback | Iterable[Callback]) -> list[Callback
         if isinstance(callback, type):
             name = callback.__name__
             raise SettingError(f"callbacks holds the class {name}. Pass an instance: {name}().")
+        if isinstance(callback, (Schedule, LRScheduler)):
+            raise SettingError(
+                f"callbacks holds {type(callback).__name__}, which is a schedule. Pass it as "
+                "fit(..., schedule=...)."
+            )
         if not isinstance(callback, Callback):
             raise SettingError(
                 f"callbacks holds {callback!r}, which is no td.Callback or td.Transform. "

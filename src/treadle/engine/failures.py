@@ -41,6 +41,8 @@ def explain_error(
     for batch in batches:
         if stage != "predict":  # There the last item of a batch need not be a target.
             forward.check(batch)
+    if type(error) is TypeError and "'Scalar'" in str(error):
+        error.add_note("A td.Scalar's number is its `tensor`, as in beta.tensor * kl.")
     *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals.get("__name__", "")
     miscalled = type(error) is TypeError and _CALL_FAILURE.search(str(error)) is not None

@@ -87,7 +87,9 @@ def make_plan(
             monitors[f"{stage}_loss"] = "min"
             monitors |= {f"{stage}_{name}": way for name, way in metrics.directions.items()}
             monitors |= {f"{stage}_{k}": way for k, way in _declared(parts.task, stage).items()}
-    return Plan(status.step, status.epoch, steps, settings.epochs, per_epoch, monitors)
+    return Plan(
+        status.step, status.epoch, steps, settings.epochs, per_epoch, monitors, parts.later_stage
+    )
 
 
 def _declared(task: Task, stage: str) -> dict[str, Direction | None]:

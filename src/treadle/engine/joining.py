@@ -28,6 +28,8 @@ def join_batches(parts: Sequence[Any], rows: Sequence[int]) -> Any:
     """
     first = parts[0]
     if isinstance(first, Tensor):
+        if _differ_in_length(parts, rows):
+            return [sample for part in parts for sample in _to_numpy(part)]
         return _to_numpy(_join_tensors(parts, rows))
     if isinstance(first, np.ndarray):
         return np.concatenate([np.atleast_1d(part) for part in parts])
@@ -61,6 +63,17 @@ def _lists_samples(parts: Sequence[Any], rows: Sequence[int]) -> bool:
         return True
     shapes = (array.shape for array in leaves(parts, ARRAYS))
     return type(parts[0]) is list and any(shape[:1] != (rows[0],) for shape in shapes)
+
+
+def _differ_in_length(parts: Sequence[Tensor], rows: Sequence[int]) -> bool:
+    """Tell batches of sequences that were each padded to a length of their own."""
+    pairs = zip(parts, rows, strict=True)
+    if any(part.ndim != parts[0].ndim or part.shape[:1] != (count,) for part, count in pairs):
+        return False
+    # An axis that always has the batch's size holds samples too, as in a table of similarities.
+    sizes = [[part.shape[axis] for part in parts] for axis in range(1, parts[0].ndim)]
+    varying = [size for size in sizes if len(set(size)) > 1]
+    return bool(varying) and list(rows) not in varying
 
 
 def _join_tensors(parts: Sequence[Tensor], rows: Sequence[int]) -> Tensor:

@@ -51,6 +51,7 @@ class Parts:
     history: History = field(default_factory=History)
     programs: Programs = field(default_factory=dict)
     started: set[int] = field(default_factory=set)  # Ids of callbacks that have had `before_fit`.
+    later_stage: bool = False  # For the next fit's plan.
     known: Named = field(init=False)  # The model's parameters when they were last looked at.
 
     def __post_init__(self) -> None:
@@ -65,6 +66,10 @@ class Parts:
         """Take in any layers that have been put into the model since the fit before."""
         if any(parameter.device != self.device for parameter in self.model.parameters()):
             self.model.to(self.device)
+        self.follow_optimizer()
+
+    def follow_optimizer(self) -> None:
+        """Give the optimizer the parameters that the model has gained, for those it has lost."""
         present = dict(self.model.named_parameters())
         follow_model(self.optimizer, self.known, present)
         self.known = present
@@ -148,7 +153,7 @@ class Parts:
         return MetricSet(
             metrics,
             scores=getattr(self.task, "scores", None),
-            ignore_index=getattr(self.task, "ignore_index", None),
+            ignore_index=lambda: getattr(self.task, "ignore_index", None),
         )
 
 

@@ -205,4 +205,4 @@ class Logger(Callback):
 def require(extra: str) -> None:
     """Refuse a logger whose library is missing, before anything is trained."""
     if importlib.util.find_spec(extra) is None:
-        raise SettingError(f'This logger needs {extra}. Install it: pip install ".[{extra}]"')
+        raise SettingError(f'This logger needs {extra}. Install it: pip install "treadle[{extra}]"')

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -29,6 +30,7 @@ class MetricSet(Stateful):
         scores: What the loss takes the predictions for. With `None`, scores are probabilities
             if the whole set lies between 0 and 1.
         ignore_index: The target that classification metrics leave out; by default torch's -100.
+            A function is asked for it when the targets are read.
 
     Attributes:
         names: The keys of what `compute` gives.
@@ -47,11 +49,11 @@ class MetricSet(Stateful):
         metrics: Any,
         *,
         scores: Literal["logits", "probabilities"] | None = None,
-        ignore_index: int | None = None,
+        ignore_index: int | Callable[[], int | None] | None = None,
     ) -> None:
         if scores not in ("logits", "probabilities", None):
             raise SettingError(f"scores is {scores!r}. Pass 'logits', 'probabilities' or None.")
-        rules = Rules(scores) if ignore_index is None else Rules(scores, ignore_index)
+        rules = Rules(scores, ignore_index)
         self._metrics = choose(() if metrics is None else metrics, rules)
         self._tallies = list(dict.fromkeys(metric.tally for metric in self._metrics.values()))
         self.names: list[str] = list(self._metrics)

@@ -18,7 +18,13 @@ class Rules:
     """What the loss tells about predictions and targets. The default index is torch's."""
 
     scores: Literal["logits", "probabilities"] | None = None
-    ignore_index: int = -100
+    ignored: int | Callable[[], int | None] | None = None
+
+    @property
+    def ignore_index(self) -> int:
+        """The target that does not count."""
+        index = self.ignored() if callable(self.ignored) else self.ignored
+        return -100 if index is None else index
 
 
 class Tally(Stateful):

@@ -58,6 +58,7 @@ class Improvement(Stateful):
                 f"monitor={self.monitor!r} is not measured in this fit. "
                 + checks.choices(self.monitor, monitors)
                 + ("" if validates else " For validation metrics, give fit validation data.")
+                + " To monitor a task's log, declare it: task.log_directions = {'name': 'min'}."
             )
         direction = self.mode or monitors[name]
         if direction is None:

@@ -4,6 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import SettingError
@@ -84,15 +85,16 @@ class Schedule(ABC):
         epochs: int | None = None,
         steps_per_epoch: int | None = None,
         lr: float = 1.0,
+        path: str | PathLike[str] | None = None,
     ) -> "Figure":
-        """Draw `values` on a matplotlib figure."""
-        from matplotlib.figure import Figure
+        """Draw `values` on a matplotlib figure, and save it if `path` is given."""
+        from treadle.plots import panels, save
 
-        figure = Figure(figsize=(6, 3), layout="constrained")
-        axes = figure.subplots()
+        figure, (axes,) = panels(1)
         axes.plot(self.values(steps, epochs=epochs, steps_per_epoch=steps_per_epoch, lr=lr))
-        axes.set(xlabel="step", ylabel="value", title=repr(self))
-        return figure
+        axes.set(xlabel="step", ylabel="value")
+        axes.set_title(repr(self), fontsize="small", wrap=True)
+        return save(figure, path)
 
     def _preview(self, plan: Plan, points: list[tuple[int, int]], lr: float) -> list[float]:
         curve = self.curve(plan)

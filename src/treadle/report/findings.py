@@ -24,7 +24,7 @@ CONSTANT = 1e-6  # Outputs that deviate less than this carry nothing.
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault.
+    """A fault that was found in a run, with its evidence and what to try.
 
     Attributes:
         kind: `"crashed"`, `"diverging"`, `"overfitting"`, `"dead layer"` or `"waiting for data"`.

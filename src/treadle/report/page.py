@@ -18,7 +18,7 @@ OPENING = b"<!doctype html>\n<!-- treadle report -->\n"
 MOST_ROWS = 100
 
 
-def report(runs: RunLike | Iterable[RunLike], path: PathLike) -> Path:
+def report(runs: RunLike | Iterable[RunLike], path: PathLike = "report.html") -> Path:
     """Write a page of curves, findings, settings, timing and activations, and give its path.
 
     Args:

@@ -14,6 +14,7 @@ from treadle.errors import ModelError, SettingError
 from treadle.nested import leaves, map_leaves
 from treadle.runs import files
 from treadle.runs.files import PathLike
+from treadle.runs.weights import check_model
 
 
 def export(model: nn.Module, example: Any, path: PathLike) -> Path:
@@ -31,11 +32,12 @@ def export(model: nn.Module, example: Any, path: PathLike) -> Path:
     ...     torch.export.load(path).module()(torch.zeros(5, 3)).shape
     torch.Size([5, 2])
     """
+    check_model(model)
     path = Path(path).expanduser()
     if path.suffix not in (".pt2", ".onnx"):
         raise SettingError(f"path must end in .pt2 or .onnx, but is {str(path)!r}.")
     if path.suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
-        raise SettingError('Exporting to ONNX needs an extra: pip install ".[onnx]"')
+        raise SettingError('Exporting to ONNX needs an extra: pip install "treadle[onnx]"')
 
     modes = {module: module.training for module in model.modules()}
     try:

@@ -44,6 +44,8 @@ class StoredRun:
         with files.reporting("read", self.path):
             if not (self.path / RUN_FILE).is_file():
                 reason = f"it has no {RUN_FILE}" if self.path.exists() else "it does not exist"
+                if inside := sorted(file.parent.name for file in self.path.glob(f"*/{RUN_FILE}")):
+                    reason += f". Name a run inside it, such as {inside[0]!r}"
                 raise RunError(f"{self.path} is not a run folder: {reason}.")
         self.description = read_description(self.path)
 

@@ -1,8 +1,10 @@
 """Load weights into a model from treadle's files and from other people's."""
 
 import pickle
+import zipfile
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import RunError, SettingError
+from treadle.runs.catalogue import checkpoint_paths
 from treadle.runs.checkpoint import Checkpoint, read_checkpoint
 from treadle.runs.files import PathLike
 from treadle.runs.provenance import note_loaded
@@ -95,10 +98,19 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     >>> print(load_weights(nn.Linear(2, 1), saved, strict=False))
     1 loaded; 1 missing (bias)
     """
+    check_model(model)
     values, report = match_weights(model, source, strict=strict)
     model.load_state_dict(values, strict=False)
     note_loaded(model, values)
     return report
+
+
+def check_model(model: object) -> None:
+    """Refuse a trainer, or a path, in the place of a function's first argument."""
+    if not isinstance(model, nn.Module):
+        raise SettingError(
+            f"The first argument must be an nn.Module, such as trainer.model, but is {model!r:.80}."
+        )
 
 
 def plain_key(key: str) -> str:
@@ -150,7 +162,8 @@ def open_checkpoint(source: PathLike | Checkpoint) -> Checkpoint:
     if isinstance(source, Checkpoint):
         return source
     path = Path(source).expanduser()
-    return StoredRun(path).checkpoint() if (path / RUN_FILE).exists() else read_checkpoint(path)
+    is_run = (path / RUN_FILE).exists() or checkpoint_paths(path)
+    return StoredRun(path).checkpoint() if is_run else read_checkpoint(path)
 
 
 def read_foreign(path: PathLike) -> ForeignFile:
@@ -165,6 +178,7 @@ def read_foreign(path: PathLike) -> ForeignFile:
             f"{path} is not a weights file: its name should end in .safetensors, "
             f"{', '.join(TORCH_SUFFIXES)}."
         )
+    _check_archive(path)
     try:
         with torch.serialization.safe_globals(_numpy_numbers()):
             content = torch.load(path, map_location="cpu", weights_only=True)
@@ -176,6 +190,17 @@ def read_foreign(path: PathLike) -> ForeignFile:
     except Exception as error:  # A damaged pickle can fail in any way.
         raise RunError(f"{path} is damaged, or is not from torch.save: {error!r}.") from error
     return _unpack(content, str(path))
+
+
+def _check_archive(path: Path) -> None:
+    """Compare a `torch.save` file with its checksums, which torch writes but never reads."""
+    damaged = None
+    # Whatever else is wrong is for torch to say: it also reads files that `zipfile` cannot.
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if any(entry.CRC for entry in archive.infolist()):  # They can be turned off.
+            damaged = archive.testzip()
+    if damaged is not None:
+        raise RunError(f"{path} is damaged: the checksum of {damaged!r} in it does not match.")
 
 
 def _numpy_numbers() -> list[Any]:

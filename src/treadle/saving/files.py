@@ -41,6 +41,10 @@ class Saved(NamedTuple):
 def save(parts: Parts, loop: Loop | None, path: PathLike, optimizer: bool) -> Path:
     """Write a checkpoint folder or, if the name ends as one does, a single file."""
     path = Path(path).expanduser()
+    if path.suffix.lower() in (".onnx", ".pt2"):
+        raise SettingError(
+            f"save writes no {path.suffix} file. Call td.export(model, example, path) for that."
+        )
     state = at_rest(snapshot.collect(parts, loop, None))
     if not optimizer:
         del state["optimizer"]
@@ -146,9 +150,12 @@ def check_essential(parts: Parts, state: State, origin: str) -> None:
 def _read_file(path: Path) -> Saved:
     file = read_foreign(path)
     if (own := file.treadle) is not None:
-        if own["version"] > files.FORMAT_VERSION:
-            raise RunError(f"{path} is in format {own['version']}. Upgrade treadle.")
-        return Saved(file.weights, decode(own["state"], own["tensors"].__getitem__), path)
+        try:
+            if own["version"] > files.FORMAT_VERSION:
+                raise RunError(f"{path} is in format {own['version']}. Upgrade treadle.")
+            return Saved(file.weights, decode(own["state"], own["tensors"].__getitem__), path)
+        except (ValueError, LookupError, TypeError) as error:
+            raise RunError(f"{path} is not a state that treadle wrote: {error!r}.") from error
     state: State = {}
     if file.optimizer is not None:
         state["optimizer"] = file.optimizer

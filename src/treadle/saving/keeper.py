@@ -1,5 +1,6 @@
 """Tie a trainer to its run folder: find each fit's place in the stored run, and go on from it."""
 
+import logging
 import os
 import platform
 import warnings
@@ -30,6 +31,8 @@ from treadle.saving import changes, ranks
 from treadle.saving.description import describe_fit, describe_machine, differences
 from treadle.saving.saver import Saver, capture, watched_metric
 from treadle.saving.states import at_rest
+
+log = logging.getLogger("treadle")
 
 
 class RunKeeper(Keeper):
@@ -107,6 +110,9 @@ class RunKeeper(Keeper):
             self._number = self._place + 1
         self.behind = False
         if self._passing:
+            if loop.parts.layout.group.rank == 0:
+                said = "treadle: fit %d has already ended in %s, so it is passed over"
+                log.warning(said, self._place + 1, self.run.path)
             return False
 
         description = _description(loop.parts) | {"settings": self._found, "outcome": None}

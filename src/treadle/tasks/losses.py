@@ -13,21 +13,34 @@ from torch import Tensor, nn
 
 from treadle.errors import DataError
 from treadle.nested import leaves, map_leaves
+from treadle.tasks.wrapped import counted_weight, watched_call
 
 LossFunction = Callable[..., Tensor]
 NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
 
 
 class Loss:
-    """Any function of a prediction and a target: taken for a mean over the samples."""
+    """Any function of a prediction and a target: by default, a mean over the samples."""
 
     scores: Literal["logits", "probabilities"] | None = None
-    ignore_index: int | None = None
 
     def __init__(self, function: LossFunction) -> None:
         self.function = function
-        # Learnt from eager batches: the number of classes, whether the function broadcasts.
+        # Learnt from eager batches: the number of classes, whether the function broadcasts, the
+        # options of a torch loss that it wraps.
         self.learnt: dict[str, Any] = {}
+
+    @property
+    def ignore_index(self) -> int | None:
+        """The target that does not count, as far as that is known yet."""
+        index: int | None = self.learnt.get("wrapped", {}).get("ignore_index")
+        return index
+
+    @property
+    def summed(self) -> bool:
+        """Whether the loss is a sum."""
+        wrapped = self.learnt.get("wrapped", {})
+        return bool(wrapped.get("reduction", self.option("reduction")) == "sum")
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """Bring the loss's own tensors, such as class weights, to the predictions' type."""
@@ -59,7 +72,16 @@ class Loss:
                 self.learnt["broadcasts"] = self._broadcasts(prediction, target)
             if self.learnt["broadcasts"]:
                 target = target.reshape(prediction.shape)
-        return self.function(prediction, target), None, target
+        if not isinstance(target, Tensor) or target.dtype != torch.int64:
+            return self.function(prediction, target), None, target
+        if "wrapped" in self.learnt or torch.compiler.is_compiling():
+            loss = self.function(prediction, target)
+        else:
+            loss, self.learnt["wrapped"] = watched_call(self.function, prediction, target)
+        wrapped = self.learnt.get("wrapped", {})
+        if "weight" not in wrapped:
+            return loss, None, target
+        return loss, counted_weight(target, wrapped["ignore_index"], wrapped["weight"]), target
 
     def _broadcasts(self, prediction: Tensor, target: Tensor) -> bool:
         """Tell whether the function pairs every prediction with every target.
@@ -174,9 +196,10 @@ class ClassLoss(TorchLoss):
 
     scores = "logits"
 
-    def __init__(self, function: LossFunction) -> None:
-        super().__init__(function)
-        self.ignore_index = self.option("ignore_index", -100)
+    @property
+    def ignore_index(self) -> int:
+        index: int = self.option("ignore_index", -100)
+        return index
 
     def __call__(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor | int | None, Any]:
         prediction, target = self.tensors(prediction, target)
@@ -200,7 +223,6 @@ class ClassLoss(TorchLoss):
         if eager:
             self.learnt["classes"] = classes
         index = target if target.dtype == torch.int64 else target.long()
-        counted = index != self.ignore_index
         if eager and target.is_cpu and not target.is_floating_point():
             loss = self.function(prediction, index)  # Raises for an index out of range.
         else:
@@ -209,10 +231,7 @@ class ClassLoss(TorchLoss):
             wrong = self._wrong(target, classes)
             index = torch.where(wrong, 0, index)
             loss = self.function(prediction, index) + torch.where(wrong.any(), math.nan, 0.0)
-        class_weights = self.option("weight")
-        if class_weights is None:
-            return loss, counted.count_nonzero() if eager else counted.sum(), index
-        return loss, (class_weights[index * counted] * counted).sum(), index
+        return loss, counted_weight(index, self.ignore_index, self.option("weight")), index
 
     def _sample_weights(self, terms: Tensor, target: Tensor) -> Tensor | int:
         if target.is_floating_point():
@@ -232,7 +251,10 @@ class ClassLoss(TorchLoss):
             return target.reshape(wanted)
         remedy = "Pass one class index for each sample."
         if target.shape == prediction.shape[:-1]:
-            remedy = "Classes belong in dimension 1: return output.transpose(1, 2)."
+            remedy = (
+                "Classes belong in dimension 1: return output.transpose(1, 2), or pass "
+                "td.Supervised(loss, output=lambda scores: scores.transpose(1, 2))."
+            )
         raise DataError(
             f"The model's output has shape {tuple(prediction.shape)}, so the target should have "
             f"shape {wanted}, but it has {tuple(target.shape)}. {remedy}"
@@ -252,7 +274,8 @@ class ClassLoss(TorchLoss):
             raise DataError(
                 f"The target holds {wrong[0].item():g}, but the model scores {classes} classes, so "
                 f"a class index is a whole number from 0 to {classes - 1}. Number the classes "
-                "from 0, or give the last layer more outputs."
+                "from 0, or give the last layer more outputs. If it marks padding, make it the "
+                "loss's ignore_index."
             )
 
 

@@ -55,6 +55,10 @@ class Supervised(Stateful):
         if isinstance(loss, type):
             name = loss.__name__
             raise SettingError(f"loss is the class {name}. Pass an instance: {name}().")
+        if isinstance(loss, torch.optim.Optimizer):
+            raise SettingError(
+                "loss is an optimizer. Pass td.Trainer(model, loss, optimizer=optimizer)."
+            )
         if loss is not None and not callable(loss):
             raise SettingError(f"loss={loss!r} is not callable. Pass one such as F.cross_entropy.")
         if n_inputs is not None and (not isinstance(n_inputs, int) or n_inputs < 1):
@@ -68,10 +72,14 @@ class Supervised(Stateful):
         self.weight = weight
         self.reduction = reduction
         self.scores = self.loss.scores if self.loss else None
-        self.ignore_index = self.loss.ignore_index if self.loss else IGNORED
         # Whether the latest batch held its inputs in one tuple or dict, beside the target.
         self.grouped = False
         self._input_type: torch.dtype | None = None
+
+    @property
+    def ignore_index(self) -> int | None:
+        """The target that does not count. A loss of your own shows it in its first call."""
+        return self.loss.ignore_index if self.loss else IGNORED
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """Get ready for a model of this type on this device."""
@@ -102,7 +110,7 @@ class Supervised(Stateful):
             loss, weight, target = _score(self.loss, scored, target)
 
         counted = weight if self.weight is None else self.weight(scored, target)
-        summed = (self.reduction or self.loss.option("reduction")) == "sum"
+        summed = self.reduction == "sum" if self.reduction else self.loss.summed
         prediction = self._select(scored) if whole and isinstance(target, Tensor) else scored
         return Output(loss, counted, "sum" if summed else "mean", prediction, target)
 

@@ -12,6 +12,7 @@ from treadle.arguments import (
     check_arguments,
     check_optimizer,
     clipping,
+    warn_of_unregistered,
 )
 from treadle.engine import snapshot
 from treadle.engine.combined import optimizer_for
@@ -100,6 +101,7 @@ class Core:
         )
         layout.check(task, self.optimizer)
         check_optimizer(self.optimizer, self._parts.precision)
+        warn_of_unregistered(model, self.optimizer)
         self._parts.metric_set(self._parts.metrics)  # Refuses unknown names now.
         self._store = Store(self._parts, keeper)
         self._loop: Loop | None = None

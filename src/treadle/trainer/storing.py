@@ -1,7 +1,7 @@
 """The verbs that keep a trainer's state and bring it back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,12 +53,12 @@ class Storing(Core):
 
     @property
     def resumed(self) -> bool:
-        """Whether that folder held a run when this trainer was made."""
+        """Whether the run folder held a run when this trainer was made."""
         return self._store.keeper is not None and self._store.keeper.seed is not None
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those of the fit in progress, in JSON's types. They say nothing of the data."""
+        """The settings of the fit in progress, in JSON's types. They say nothing of the data."""
         found = describe_fit(self._running("settings"))
         del found["data"]
         return found | {"model": type(self.model).__name__, "frozen": len(found["frozen"])}
@@ -80,6 +80,7 @@ class Storing(Core):
         2
         """
         name = f"step-{self.state.step}" if name is None else name
+        self._follow_model()
         self._store.shelf.add(name, self._loop)
         return name
 
@@ -91,6 +92,7 @@ class Storing(Core):
     def reset(self, to: str = "initial", *, keep_snapshots: bool = True) -> None:
         """Go back to a snapshot, or to before the first fit: callbacks and history too."""
         self._settle("reset")
+        self._follow_model()
         self._store.reset(to, keep_snapshots)
 
     @contextmanager
@@ -128,6 +130,7 @@ class Storing(Core):
 
         A path that ends in `.safetensors` gets the weights alone.
         """
+        self._follow_model()
         return files.save(self._parts, self._loop, path, optimizer)
 
     def load(self, path: Place, *, optimizer: bool = True, strict: bool = True) -> LoadReport:
@@ -138,4 +141,11 @@ class Storing(Core):
         gives the weights that match, and nothing else.
         """
         self._settle("load")
+        self._follow_model()
         return self._store.load(path, optimizer, strict)
+
+    def _follow_model(self) -> None:
+        """Between fits, have the optimizer hold the layers that the model has now, if it can."""
+        if self._loop is None and not self._parts.layout.sharded:
+            with suppress(SettingError):  # The next fit says so.
+                self._parts.follow_optimizer()

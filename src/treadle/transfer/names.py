@@ -36,6 +36,8 @@ def resolve(model: nn.Module, patterns: Patterns, others: Iterable[str] = ()) ->
     Each must name something in the model, or one of `others`.
     """
     listed = list(patterns) if isinstance(patterns, list | tuple) else [patterns]
+    if len(listed) == 1 and isinstance(listed[0], list | tuple):  # As from `freeze([...])`.
+        listed = list(listed[0])
     names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     names += [*(name for name, _ in model.named_parameters(remove_duplicate=False)), *others]
     resolved = []

@@ -61,23 +61,33 @@ def fine_tune(
     if not isinstance(parts.optimizer, Combined):  # Phases name what they train.
         _warn_of_untrained(model, parts.optimizer)
 
+    begun = False
+
+    def stage(**own: Any) -> None:
+        nonlocal begun
+        parts.later_stage, begun = begun, True
+        try:
+            cycle(**own, **arguments)
+        finally:
+            parts.later_stage = False
+
     if probing or gradual:
         freeze(model, modes, (), heads, eval_mode=True)
     if probing:
         try:
-            cycle(**{unit: probing}, lr=rate, **arguments)
+            stage(**{unit: probing}, lr=rate)
         except SettingError as error:  # `steps` is for the last stage, so it would not help.
             error.args = (str(error).replace("Give steps=.", "Give freeze_steps= and steps=."),)
             raise
     with scaled_rates(parts.optimizer, scales) if scales else nullcontext():
         for layer in stack[1:-1] if gradual else ():
             thaw(layer)
-            cycle(epochs=gradual, lr=rate / 2, **arguments)
+            stage(epochs=gradual, lr=rate / 2)
         unfreeze(model, modes, ())
         if 0 not in length.values():
             if arguments.get("reuse_features") is True:  # That was for the frozen stages.
                 del arguments["reuse_features"]
-            cycle(**length, lr=rate / 2, **arguments)
+            stage(**length, lr=rate / 2)
 
 
 def _warn_of_untrained(model: nn.Module, optimizer: Optimizer) -> None:

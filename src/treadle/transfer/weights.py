@@ -13,6 +13,7 @@ from treadle.runs.weights import (
     WRAPPERS,
     LoadReport,
     Source,
+    check_model,
     is_counter,
     match_weights,
     read_weights,
@@ -56,6 +57,7 @@ def transfer_weights(
     >>> print(transfer_weights(new, old, exclude="head"))
     2 loaded; 2 excluded (fc.weight, fc.bias)
     """
+    check_model(model)
     if isinstance(source, nn.Module):
         weights, origin = source.state_dict(), f"the {type(source).__name__}"
     else:

@@ -1,0 +1,79 @@
+"""See through a loss of the user's own that hands its target on to `cross_entropy` or `nll_loss`.
+
+Sequence models nearly always flatten their output in such a function. Taken for a mean over the
+samples, its value would depend on the batch size, and the metrics would score the padding.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# These keep each value once. Comparing values instead would let a batch that happens to have no
+# padding pass a mask off as a reshape.
+_REARRANGING = frozenset({
+    "view", "reshape", "flatten", "ravel", "contiguous", "squeeze", "unsqueeze", "transpose",
+    "permute", "t", "T", "mT", "long", "to", "detach", "clone",
+})  # fmt: skip
+
+
+class _Calls(TorchFunctionMode):
+    """Lists the options and the result of each class-index loss that gets the whole target."""
+
+    def __init__(self, target: Tensor) -> None:
+        super().__init__()
+        self._forms = [target]
+        self.seen: list[tuple[dict[str, Any], Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        named = func.__self__ if getattr(func, "__name__", "") == "__get__" else func
+        if getattr(named, "__name__", "") in _REARRANGING and args and self._is_target(args[0]):
+            self._forms.append(result)
+        elif func in (F.cross_entropy, F.nll_loss) and self._is_target(args[1]):
+            self.seen.append((kwargs, result))  # They hand all their options on as keywords.
+        return result
+
+    def _is_target(self, value: Any) -> bool:
+        return any(value is form for form in self._forms)
+
+
+def watched_call(
+    function: Callable[..., Tensor], prediction: Any, target: Tensor
+) -> tuple[Tensor, dict[str, Any]]:
+    """Call a loss, and give its value and the options of the torch loss that got `target`.
+
+    `ignore_index` holds whatever else the function does. `reduction` and `weight` are given only
+    if it returns that loss untouched.
+
+    >>> loss = lambda scores, y: F.cross_entropy(scores.flatten(0, 1), y.flatten(), ignore_index=0)
+    >>> watched_call(loss, torch.zeros(1, 2, 3), torch.tensor([[2, 0]]))[1]
+    {'ignore_index': 0, 'reduction': 'mean', 'weight': None}
+    """
+    with _Calls(target) as calls:
+        loss = function(prediction, target)
+    if len({options["ignore_index"] for options, _ in calls.seen}) != 1:
+        return loss, {}
+    options, result = calls.seen[-1]
+    found = {"ignore_index": options["ignore_index"]}
+    if result is not loss:
+        return loss, found
+    weight = options["weight"]
+    if weight is not None:
+        with torch.no_grad(), _Calls(target) as again:
+            function(prediction, target)
+        if not any(other["weight"] is weight for other, _ in again.seen):
+            return loss, found  # They are made in each call, perhaps from the batch.
+        weight = weight.detach().clone()
+    return loss, found | {"reduction": options["reduction"], "weight": weight}
+
+
+def counted_weight(index: Tensor, ignore_index: int, class_weights: Tensor | None) -> Tensor:
+    """Give what a class-index loss divides its sum by."""
+    counted = index != ignore_index
+    if class_weights is None:
+        return counted.sum() if torch.compiler.is_compiling() else counted.count_nonzero()
+    return (class_weights.to(index.device)[index * counted] * counted).sum()
