@@ -6,7 +6,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -74,7 +74,7 @@ def teach_vmap_optimizers() -> None:
     """Give `vmap` rules for the operations of traced optimizers that it would unroll."""
     from torch._inductor import inductor_prims
 
-    rules: dict[str, Callable[..., Any]] = {
+    rules: dict[str, Any] = {
         inductor_prims.fma.name(): lambda a, b, c: a * b + c,
         "aten::lerp_.Tensor": lambda a, end, weight: a.add_((end - a) * weight),
         "aten::lerp_.Scalar": lambda a, end, weight: a.add_((end - a) * weight),
@@ -168,20 +168,14 @@ def own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
-    """Set Dynamo up for one call. Three times cheaper than `config.patch`."""
-    config = torch._dynamo.config
-    settings = {**_DYNAMO_SETTINGS, "trace_autograd_ops": trace_gradients}
+    """Set Dynamo up for one compile."""
+    config: Any = torch._dynamo.config
+    settings: dict[str, Any] = {**_DYNAMO_SETTINGS, "trace_autograd_ops": trace_gradients}
     # Hugging Face adds this method, and GPT-2 calls it in each step. Dynamo refuses all logging.
     if warning_once := getattr(logging.Logger, "warning_once", None):
         settings["ignore_logger_methods"] = {*config.ignore_logger_methods, warning_once}
-    before = {name: getattr(config, name) for name in settings}
-    try:
-        for name, value in settings.items():
-            setattr(config, name, value)
+    with config.patch(settings):
         yield
-    finally:
-        for name, value in before.items():
-            setattr(config, name, value)
 
 
 def without_compiling(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -190,7 +184,7 @@ def without_compiling(function: Callable[..., Any], *arguments: Any) -> Any:
     This is `torch._dynamo.run`, whose wrapper takes as long as a small model's guards.
     """
     set_handler = torch._C._dynamo.eval_frame.set_eval_frame
-    before = set_handler(False)  # type: ignore[arg-type]
+    before = set_handler(False)
     try:
         return function(*arguments)
     finally:
@@ -270,14 +264,28 @@ def onednn_linear() -> Any:
     return torch.ops.mkldnn._linear_pointwise.default
 
 
-def templated_product(*operands: Any) -> Any:
-    """Lower an `mm`, `addmm` or `bmm` to Inductor's C++ template, with nothing timed."""
+@cache
+def templated_product() -> Any:
+    """Give an operation `(left, right, bias)` that Inductor makes from its C++ template."""
+    from torch._inductor.lowering import register_lowering
+
+    def example(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+        return left.new_empty((*left.shape[:-1], right.shape[-1]))
+
+    torch.library.define("treadle::product", "(Tensor left, Tensor right, Tensor? bias) -> Tensor")
+    torch.library.register_fake("treadle::product", example)
+    operation = torch.ops.treadle.product.default
+    register_lowering(operation, type_promotion_kind=None)(_lower_product)
+    return operation
+
+
+def _lower_product(left: Any, right: Any, bias: Any) -> Any:
+    """Offer Inductor the template alone, so that it has nothing to time."""
     from torch._inductor import config, ir
     from torch._inductor.lowering import lowerings
     from torch._inductor.select_algorithm import NoValidChoicesError
 
     aten = torch.ops.aten
-    *bias, left, right = operands
     flat = len(left.get_size()) == 2
 
     # Only the batched template takes a right side that is no constant.
@@ -293,10 +301,7 @@ def templated_product(*operands: Any) -> Any:
     except NoValidChoicesError:
         product = lowerings[aten.bmm](left, right)
     product = lowerings[aten.squeeze](product, 0) if flat else product
-    return lowerings[aten.add](product, *bias) if bias else product
-
-
-templated_product._inductor_lowering_function = True  # type: ignore[attr-defined]
+    return product if bias is None else lowerings[aten.add](product, bias)
 
 
 def template_options() -> dict[str, Any]:

@@ -49,5 +49,5 @@ def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
     trainer.fit([batch], epochs=3, progress=False)
 
     assert trainer.explain().startswith("whole step")
-    assert {internals.onednn_linear(), internals.templated_product} <= set(targets)
+    assert {internals.onednn_linear(), internals.templated_product()} <= set(targets)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)

@@ -5,6 +5,8 @@ core can do. oneDNN does use it, but takes 10 µs to set out. Inductor's templat
 but adds half a second to the compile. The choice goes by sizes alone, never by a timing.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 
@@ -22,7 +24,7 @@ MOST_TEMPLATES = 12
 
 def blas_is_slow() -> bool:
     """Tell whether this is a processor that MKL does not serve in full."""
-    facts = getattr(torch.cpu, "get_capabilities", dict)()
+    facts: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return wide and libraries and "AMD" in facts.get("cpu_name", "")
@@ -48,7 +50,9 @@ def choose_kernels(graph: fx.Graph) -> None:
         elif all(isinstance(size, int) for size in sizes) and columns % LANES == 0:
             small[node] = work * (len(left) if left.ndim == 3 else 1)
     for node in sorted(small, key=lambda node: -small[node])[:MOST_TEMPLATES]:
-        node.target = internals.templated_product
+        *added, first, second = node.args
+        node.target = internals.templated_product()
+        node.args = (first, second, next(iter(added), None))
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:
