@@ -239,7 +239,7 @@ def _distributed_sampler(data: Any) -> Any:
 
 
 def _subsets_overlap(data: Any, group: Group) -> bool:
-    """Tell an unseeded `random_split`, which would train on others' validation rows, from shards."""
+    """Tell shards from an unseeded `random_split`, which would leak validation rows."""
     dataset = getattr(data, "dataset", None)
     lists = group.gather(list(map(int, dataset.indices)) if type(dataset) is Subset else [])
     return sum(len(set(each)) for each in lists) > len(set().union(*lists))

@@ -100,9 +100,9 @@ class Exchange:
         if not self._pool_outputs:
             pooled = outputs
         loss = total / divisor if weight else torch.nan
-        loss, weight = map(partial(torch.full_like, self._scalar), (loss, weight))
+        whole = torch.full_like(self._scalar, loss), torch.full_like(self._scalar, weight)
         ordered = {name: found[name] for name in self._step.parameters if name in found}
-        return Measurement(ordered, loss, weight, bool(summed), logs, pooled)
+        return Measurement(ordered, *whole, bool(summed), logs, pooled)
 
     def _measure_own(self, window: list[Any]) -> tuple[Tally, Gradients, float, list[Output]]:
         """Give this process's tally, gradients, the factor that weights those, and outputs."""

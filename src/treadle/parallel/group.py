@@ -181,7 +181,8 @@ def join(timeout: float) -> Group:
     limit = timedelta(seconds=timeout)
     described = {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
     if not dist.is_initialized() and described and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+        meeting = dist.rendezvous("env://", timeout=limit)  # type: ignore[attr-defined]
+        store, rank, size = next(meeting)
         part = dist.PrefixStore(_fresh_part(store, rank, size), store)  # type: ignore[attr-defined]
         start(part, rank, size, limit)
     if not dist.is_initialized() or dist.get_world_size() == 1:
