@@ -11,6 +11,7 @@ import importlib
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,12 +26,12 @@ from benchmarks.race import heading, keep_freed_memory, row
 TARGET = 2.5
 
 
-def with_treadle(example, train, epochs, lap):
+def with_treadle(example, train, epochs, lap, compile):
     class Lap(td.Callback):
         def after_epoch(self, trainer):
             lap()
 
-    trainer = example.trainer_for(seed=0, compile=True)
+    trainer = example.trainer_for(seed=0, compile=compile)
     trainer.fit_one_cycle(train, callbacks=[Lap()], **example.settings("supervised", epochs))
     return trainer.model
 
@@ -68,7 +69,11 @@ def with_lightning(example, train, epochs, lap):
     return module.model
 
 
-SIDES = {"Lightning": with_lightning, "treadle": with_treadle}
+SIDES = {
+    "Lightning": with_lightning,
+    "treadle, compiled": partial(with_treadle, compile=True),
+    "treadle, eager": partial(with_treadle, compile=False),
+}
 
 
 def run_side(side, path, epochs):
@@ -92,19 +97,18 @@ def run_side(side, path, epochs):
 
 
 def compare(path, epochs=None):
-    heading("ETTh1, supervised", "whole training, s", "last epoch, s", "validation MSE")
-    results = []
+    columns = "whole training, s", "speed", "last epoch, s", "speed", "validation MSE"
+    heading("ETTh1, supervised", *columns)
+    length, baseline = ["--epochs", str(epochs)] if epochs else [], None
     for side in SIDES:
-        length = ["--epochs", str(epochs)] if epochs else []
         _, line = python("-m", "benchmarks.forecasting", str(path), "--side", side, *length)
         whole, last, error = json.loads(line)
-        row(side, f"{whole:.1f}", f"{last:.2f}", f"{error:.4f}")
-        results.append((whole, last))
-    whole, last = (theirs / ours for theirs, ours in zip(*results, strict=True))
-    print(
-        f"\ntreadle against Lightning: {whole:.2f}x with its compiling (the target is {TARGET}x), "
-        f"and {last:.2f}x in the last epoch."
-    )
+        baseline = baseline or (whole, last)
+        row(
+            side, f"{whole:.1f}", f"{baseline[0] / whole:.2f}x", f"{last:.2f}",
+            f"{baseline[1] / last:.2f}x", f"{error:.4f}",
+        )  # fmt: skip
+    print(f"\nThe target is {TARGET}x for the whole training, compiling included.")
 
 
 def main(data):
