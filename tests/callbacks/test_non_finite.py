@@ -37,3 +37,29 @@ def test_the_streak_is_in_the_state():
     resumed.load_state_dict(skipper.state_dict())
     with pytest.raises(td.NonFiniteError, match="3 updates in a row"):
         resumed.on_non_finite(trainer)
+
+
+class Centred(torch.nn.Module):
+    """A loss that keeps a running mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(1).double())
+
+    def forward(self, prediction, target):
+        self.centre.lerp_(prediction.detach().mean(0), 0.5)
+        return (prediction - self.centre - target).square().mean()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_skipped_batch_leaves_the_buffers_of_the_loss_alone(compiled, quick_compiler):
+    model, twin, (x, y) = problem(24)
+    kept = [row for row in range(24) if row // 4 != 2]
+    x[9] = torch.nan
+    loss, other = Centred(), Centred()
+    trainer = trainer_for(model, loss, callbacks=[td.SkipNonFinite()], compile=compiled)
+    fit(trainer, (x, y[:, 0]))  # Nor does finding out whether it aligns such a target.
+    assert_tier(trainer, compiled)
+    list(updates(twin, torch.optim.AdamW(twin.parameters(), 0.05), (x[kept], y[kept]), loss=other))
+    assert_close(model, twin)
+    assert_close(loss, other)

@@ -1,7 +1,10 @@
 import pytest
+import torch
 import toys
 from torch import nn
 from toys import callback, classes, fit
+
+import treadle as td
 
 
 def model():
@@ -58,3 +61,10 @@ def test_evaluate_and_predict_use_eval_mode_and_put_every_mode_back():
     assert (trainer.predict(x) == trainer.predict(x)).all()
     assert in_eval(trainer.model) == ["0", "0.0", "0.1"]
     assert before.equal(toys.weights(trainer.model))
+
+
+def test_a_fit_under_inference_mode_is_refused_and_spoils_nothing():
+    trainer = toys.trainer(callbacks=[td.EMA()])
+    with torch.inference_mode(), pytest.raises(td.SettingError, match="inference_mode"):
+        toys.fit(trainer, toys.classes())
+    assert toys.fit(trainer, toys.classes()).step_count == 1

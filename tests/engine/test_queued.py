@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle as td
@@ -82,6 +83,20 @@ def test_the_outcome_is_that_of_reading_each_result_at_once(queueing, batched):
     assert_same(ahead, plain)
     assert seen_ahead == seen
     assert max(groups) == 7
+
+
+@pytest.mark.parametrize("every", ["step", "epoch"])
+def test_a_torch_scheduler_does_not_run_ahead_of_a_failure(queueing, every):
+    def fit():
+        trainer = build(td.SkipNonFinite())
+        schedule = td.TorchSchedule(lambda optimizer: ExponentialLR(optimizer, 0.9), every)
+        trainer.fit(rows([30]), epochs=2, batch_size=9, schedule=schedule, progress=False)
+        return trainer
+
+    plain = fit()
+    groups = queueing()
+    assert_same(fit(), plain)
+    assert (max(groups) > 1) == (every == "epoch")
 
 
 def test_a_failure_is_named_and_nothing_follows_it(queueing):

@@ -47,3 +47,16 @@ def test_loading_by_hand_leaves_unsaved_buffers_alone(tmp_path, name):
     other = td.Trainer(Secretive(), nn.MSELoss())
     other.load(path)
     assert other.model.mean.tolist() == [0, 0]
+
+
+def test_a_resume_does_not_try_the_validation_data_again(tmp_path):
+    def weight(run=None, leave_at=None):
+        trainer = td.Trainer(Secretive(), nn.MSELoss(), lr=0.1, seed=0, run=run, compile=False)
+        unlike = DATA[0], DATA[1][:, 0]  # So the model is called on it before the first update.
+        states = trainer.steps(DATA, unlike, steps=7, batch_size=4, progress=False)
+        any(state.step == leave_at for state in states)
+        states.close()
+        return trainer.model.weight
+
+    weight(tmp_path, leave_at=4)
+    assert torch.equal(weight(td.Run(tmp_path, resume=True)), weight())

@@ -1,5 +1,7 @@
 import pytest
+import runs_by_trainer as runs
 import torch
+import toys
 from by_hand import assert_close, assert_tier, fit, problem, trainer_for, updates
 
 import treadle as td
@@ -48,3 +50,19 @@ def test_bad_settings_are_refused():
         td.Lookahead(0)
     with pytest.raises(td.SettingError, match="alpha must be"):
         td.Lookahead(alpha=2)
+
+
+@pytest.mark.parametrize("crash_at", [4, 5, 9])
+def test_a_resume_has_the_slow_weights_of_what_a_callback_thawed(tmp_path, crash_at):
+    def train(path, *callbacks):
+        own = [td.Lookahead(3), td.EMA(0.5)]
+        trainer = runs.trainer(path, run={"save_every": 1}, callbacks=own)
+        trainer.freeze(except_="4")
+        callbacks = [runs.at_step(3, trainer.unfreeze), *callbacks]
+        data = toys.classes()
+        toys.fit(trainer, data, data, epochs=2, batch_size=4, callbacks=callbacks)
+        return runs.outcome(trainer)
+
+    with pytest.raises(runs.Crash):
+        train(tmp_path, runs.at_step(crash_at, runs.crash))
+    assert train(tmp_path) == train(None)

@@ -79,6 +79,7 @@ class QueuedLoop(Loop):
             and not (self._watched or self._redoing or self._visit_is_due or self.position.ending)
             and not (self.keeper.every_step or self.step.keep_outputs)
             and self.forward.step is None
+            and self.tuner.can_go_back
             and (plan.epochs is not None or step < plan.first_step + (plan.steps or 0))
             and self.position.updates + queued != self.settings.valid_every
             and all((step + 1) % callback.every for callback in listeners["before_step"])

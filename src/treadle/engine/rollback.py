@@ -40,6 +40,15 @@ def only_if(condition: Any, change: Callable[[], None], changed: Callable[[], An
         tensor.copy_(torch.where(condition, tensor, old))
 
 
+def with_task(model: nn.Module, task: Any) -> nn.Module:
+    """Join to the model the modules of its task and its loss, whose buffers may change too."""
+    loss = getattr(getattr(task, "loss", None), "function", None)
+    held = [task, *getattr(task, "__dict__", {}).values(), loss]
+    # The buffers of torch's own losses are constants.
+    own = [m for m in held if isinstance(m, nn.Module) and m.__module__ != nn.MSELoss.__module__]
+    return nn.ModuleList([model, *own])
+
+
 class Buffers:
     """The tensors that a forward pass may change before any check can run, as BatchNorm does."""
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
 from treadle.engine.logs import read_logs
-from treadle.engine.rollback import Buffers, Saved, global_norm, only_if
+from treadle.engine.rollback import Buffers, Saved, global_norm, only_if, with_task
 from treadle.engine.tally import Tally
 from treadle.errors import ModelError
 from treadle.internals import step_without_profiling
@@ -104,7 +104,8 @@ class Step:
         early = self.forward.batch_transforms + self.forward.output_transforms
         early += self.gradient_transforms
         late = [transform for transform in self.update_transforms if transform not in early]
-        self.buffers = Buffers(model, leaves([transform.state_dict() for transform in early]))
+        states = leaves([transform.state_dict() for transform in early])
+        self.buffers = Buffers(with_task(model, self.forward.task), states)
         self.updated_state = leaves([transform.state_dict() for transform in late])
 
     def run(self, stage: Callable[..., Any], *arguments: Any) -> Any:

@@ -11,29 +11,36 @@ Named = dict[str, nn.Parameter]
 
 
 def follow_model(optimizer: torch.optim.Optimizer, before: Named, now: Named) -> None:
-    """Put each new parameter in the group of the one that had its name, or in the only group."""
+    """Put each new parameter in the group of the one that had its name, or in the only group.
+
+    A saved state goes by position, so a group ends up as a new trainer's would be: in the model's
+    order, and without the parameters that are gone.
+    """
     known, present = {*before.values(), *held_by(optimizer)}, set(now.values())
     new = {name: parameter for name, parameter in now.items() if parameter not in known}
     groups = optimizer.param_groups
     homes = {p: group for group in groups for p in group["params"]}
     # What replaces a parameter that the optimizer was not given is left out too.
     new = {name: p for name, p in new.items() if name not in before or before[name] in homes}
-    if not new:
-        return
     fixed = isinstance(optimizer, Combined) or needs_closure(optimizer)
     if homeless := [name for name in new if fixed or (name not in before and len(groups) > 1)]:
         raise SettingError(
             f"The model has gained the parameters {homeless!r:.200}, which the optimizer does not "
             "hold, so they would not train. Make a new one with trainer.configure(optimizer=...)."
         )
+    if fixed:
+        return
+    places = {parameter: place for place, parameter in enumerate(now.values())}
     for name, parameter in new.items():
         group = homes[before[name]] if name in before else groups[0]
-        group["params"].append(parameter)
-        group.get("param_names", []).append(name)
+        later = (at for at, p in enumerate(group["params"]) if places.get(p, 0) > places[parameter])
+        index = next(later, len(group["params"]))
+        group["params"].insert(index, parameter)
+        group.get("param_names", []).insert(index, name)
     for gone in (set(before.values()) - present) & homes.keys():
         group = homes[gone]
         index = [id(parameter) for parameter in group["params"]].index(id(gone))
         del group["params"][index], group.get("param_names", [])[index : index + 1]
         optimizer.state.pop(gone, None)
-    if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state when it is built.
+    if new and isinstance(optimizer, torch.optim.Adagrad):  # It makes its state when it is built.
         optimizer.state.update(torch.optim.Adagrad(new.values(), **optimizer.defaults).state)

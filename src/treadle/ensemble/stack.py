@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from treadle import internals
 from treadle.engine.forward import Forward
 from treadle.engine.precision import floating_type
+from treadle.engine.rollback import Buffers
 from treadle.engine.step import Gradients, Measurement, Step
 from treadle.ensemble.embedding import OwnTables
 from treadle.ensemble.likeness import inner_transforms
@@ -53,6 +54,7 @@ class Stack:
         forward = Forward(model, task, transforms, own.precision, own.model_kwargs)
         self.step = Step(forward, optimizer, transforms, 1, False, device)
         self.step.update_transforms, self.step.updated_state = [], []
+        self.step.buffers = Buffers(model, [])  # One task serves all members.
         self.width = width
         self.summed = self.embeds = False
         self._own = _tensors(self.step)

@@ -38,6 +38,7 @@ class Tuner(Stateful):
         logs: The present scheduled values, other than the rate and the momentum.
         needs_length: Whether any value depends on `plan.steps`.
         calls_user_code: Whether a schedule may do more than give a number.
+        can_go_back: Whether `apply` also serves an earlier step of the same epoch.
 
     >>> import torch
     >>> from treadle.optim import Linear, build_optimizer
@@ -54,6 +55,7 @@ class Tuner(Stateful):
         self._others: dict[str, OptionDriver | ScalarDriver] = {}
         self._descriptions: dict[str, str] = {}
         self.calls_user_code = False
+        self.can_go_back = True
         for key, spec in (schedule if isinstance(schedule, Mapping) else {"lr": schedule}).items():
             if spec is not None:
                 self._add(key, _as_schedule(spec), plan)
@@ -144,6 +146,7 @@ class Tuner(Stateful):
         self._descriptions[name] = repr(schedule)
         self.calls_user_code |= isinstance(schedule, FunctionSchedule | TorchSchedule)
         self.calls_user_code |= not type(schedule).__module__.startswith("treadle.")
+        self.can_go_back &= not isinstance(schedule, TorchSchedule) or schedule.every == "epoch"
         if isinstance(key, Scalar):
             self._others[name] = ScalarDriver(self._optimizer, schedule.curve(plan), key)
         elif name != "lr":

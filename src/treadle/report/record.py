@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -196,19 +196,19 @@ def find_runs(folder: Path) -> list[Path]:
 
 
 def _measurements(checkpoint: Checkpoint) -> Measurements:
-    """Decode two small branches of a state. Its tensor files may be huge, and are only mapped."""
+    """Decode two small branches of a state. Its tensor files may be huge, and are never loaded."""
     from safetensors import SafetensorError, safe_open
+
+    checked = cache(checkpoint.checked)
 
     def fetch(at: list[str]) -> Any:
         if at[0] not in checkpoint.fingerprints:
             raise DamagedError(f"{checkpoint.path / STATE} names the unknown file {at[0]!r}.")
-        with safe_open(checkpoint.path / at[0], "pt") as tensors:
+        with safe_open(checked(at[0]), "pt") as tensors:
             return tensors.get_tensor(at[1]).clone()
 
-    path = checkpoint.path / STATE
+    path = checked(STATE)
     with files.reading(path):
-        if files.fingerprint(path) != checkpoint.fingerprints[STATE]:
-            raise DamagedError(f"{path} is damaged: its checksum does not match.")
         state = json.loads(path.read_bytes())["state"]
     members = state.get("callbacks", {}) | state.get("transforms", {})
     try:

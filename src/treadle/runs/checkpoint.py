@@ -40,7 +40,7 @@ class Checkpoint:
 
     def weights(self) -> dict[str, Any]:
         """Read the weights to serve, ready for `model.load_state_dict`."""
-        weights = read_tensors(self._checked(WEIGHTS))
+        weights = read_tensors(self.checked(WEIGHTS))
         return weights | self._decode("other_weights")
 
     def state(self) -> Any:
@@ -50,9 +50,10 @@ class Checkpoint:
     def verify(self) -> None:
         """Raise a `RunError` that names the first missing or damaged file, if there is one."""
         for name in CONTENTS:
-            self._checked(name)
+            self.checked(name)
 
-    def _checked(self, name: str) -> Path:
+    def checked(self, name: str) -> Path:
+        """Give the path of one of its files, once that is known to be whole."""
         path, written = self.path / name, self.fingerprints[name]
         with files.reading(path):
             found = files.fingerprint(path)
@@ -65,8 +66,8 @@ class Checkpoint:
         return path
 
     def _decode(self, part: str) -> Any:
-        path = self._checked(STATE)
-        tensors_in = cache(lambda name: read_tensors(self._checked(name)))
+        path = self.checked(STATE)
+        tensors_in = cache(lambda name: read_tensors(self.checked(name)))
         with files.reading(path):
             text = path.read_bytes()
         try:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.engine.unlisted import without_trace
 from treadle.errors import DataError
 from treadle.nested import leaves, map_leaves
 from treadle.tasks.wrapped import counted_weight, watched_call
@@ -96,9 +97,15 @@ class Loss:
         scores = torch.linspace(0.1, 0.9, math.prod(shape)).to(prediction).reshape(shape)
         truth = target.new_zeros(rows, *target.shape[1:])
         truth[rows // 2 :] = 1
+        stateful = self.function if isinstance(self.function, nn.Module) else nn.Module()
+
+        def loss_on(targets: Tensor) -> Any:
+            with without_trace(stateful, prediction.device):  # The same state and draws each time.
+                return self.function(scores, targets)
+
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             try:
-                one, other = self.function(scores, truth), self.function(scores, truth.flip(0))
+                one, other = loss_on(truth), loss_on(truth.flip(0))
             except (RuntimeError, ValueError):
                 return True
         return bool(torch.isclose(one, other, rtol=1e-5, atol=0).all())

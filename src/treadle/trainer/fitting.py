@@ -225,6 +225,8 @@ class Fitting(Core):
         feature_memory: int,
     ) -> Iterator[Generator[None, None, None]]:
         self._settle("Another fit")
+        if torch.is_inference_mode_enabled():
+            raise SettingError("A fit cannot run under torch.inference_mode(). Call it outside.")
         with self._parts.layout.group.together():
             self._parts.follow_model()
             self._parts.align()

@@ -13,7 +13,7 @@ from treadle.internals import is_norm_layer
 from treadle.optim import checks
 from treadle.optim.lengths import Length, Ruler, check_length
 from treadle.protocols import TrainerView
-from treadle.transforms.shadows import Shadows
+from treadle.transforms.shadows import Shadows, tensors_of
 
 
 class Average(Shadows):
@@ -50,7 +50,7 @@ class Average(Shadows):
             return {}
         if self._model is None:
             return dict(self._shadows)
-        own = _tensors(self._model)
+        own = tensors_of(self._model)
         return {name: shadow.to(own[name]) for name, shadow in self._shadows.items() if name in own}
 
     def applied(self, model: nn.Module) -> AbstractContextManager[None]:
@@ -60,7 +60,7 @@ class Average(Shadows):
     @torch.no_grad()
     def copy_to(self, model: nn.Module) -> None:
         """Write the average over the weights of `model`: the trained one, or a copy of it."""
-        own = _tensors(model)
+        own = tensors_of(model)
         for name, weight in self._weights_for(model).items():
             own[name].copy_(weight)
 
@@ -123,13 +123,13 @@ class Average(Shadows):
         # What was frozen after it had trained still differs from its average.
         return {
             name: tensor
-            for name, tensor in _tensors(model).items()
+            for name, tensor in tensors_of(model).items()
             if name in chosen or name in self._shadows or tensor in statistics
             if not nn.parameter.is_lazy(tensor)
         }
 
     def _weights_for(self, model: nn.Module) -> dict[str, Tensor]:
-        own, weights = _tensors(model), self.weights()
+        own, weights = tensors_of(model), self.weights()
         for name, weight in weights.items():
             if name not in own or own[name].shape != weight.shape:
                 raise SettingError(
@@ -188,7 +188,3 @@ class SMA(Average):
 
     def __repr__(self) -> str:
         return f"SMA(start={self.start!r})"
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(model.named_parameters()) | dict(model.named_buffers())

@@ -70,8 +70,10 @@ class Shadows(Transform):
         )
 
     def _follow(self, model: nn.Module) -> None:
+        self._pair(model, self._choose(model))
+
+    def _pair(self, model: nn.Module, chosen: dict[str, Tensor]) -> None:
         """Pair each chosen tensor with its shadow, making those that are missing."""
-        chosen = self._choose(model)
         shadows = {}
         for name, live in chosen.items():
             kept = self._shadows.get(name)
@@ -126,8 +128,14 @@ class Shadows(Transform):
             else weight.clone()
             for name, weight in weights.items()
         }
-        if self._model is not None:
-            self._follow(self._model)
+        if self._model is not None:  # What is frozen now may not be what was frozen then.
+            own = tensors_of(self._model)
+            self._pair(self._model, {name: own[name] for name in weights if name in own})
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Give the parameters and buffers by name."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 def _trains(parameter: Tensor) -> bool:
