@@ -1,8 +1,9 @@
-"""Every job of `jobs.py`, in real processes, against the same job in one."""
+"""Every job of `answers.py`, in real processes, against the same job in one."""
 
 import warnings
 from functools import cache
 
+import answers
 import jobs
 import pytest
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.timeout(400)
 
 
 def names_for(parallel):
-    return jobs.SHARDABLE if parallel == "fsdp" else list(jobs.JOBS)
+    return answers.SHARDABLE if parallel == "fsdp" else list(answers.JOBS)
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def launched(tmp_path_factory):
     @cache
     def launch(size):
         kinds = {parallel: names_for(parallel) for parallel, _ in GROUPS}
-        return td.launch(jobs.run_all, size, jobs.JOBS, kinds, tmp_path_factory.mktemp("many"))
+        return td.launch(jobs.run_all, size, answers.JOBS, kinds, tmp_path_factory.mktemp("many"))
 
     return launch
 
@@ -33,7 +34,7 @@ def launched(tmp_path_factory):
 def test_many_processes_give_the_answer_of_one(launched, tmp_path, name, parallel, size):
     found = jobs.results_of(launched(size), parallel, name)
     with warnings.catch_warnings(action="ignore"):
-        wanted = jobs.JOBS[name](parallel, tmp_path / "alone")
+        wanted = answers.JOBS[name](parallel, tmp_path / "alone")
     assert wanted is not None
     jobs.assert_close(found[0], wanted, 1e-5)
     for other in found[1:]:
