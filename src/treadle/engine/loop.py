@@ -4,66 +4,48 @@ import math
 import time
 from collections.abc import Generator
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import islice
 from typing import Any, NoReturn
 
-from treadle.data import Source, is_batched
-from treadle.engine import payoff
+from treadle.data import Source
 from treadle.engine.agreement import Agreement, Consensus
 from treadle.engine.evaluation import evaluate, feed
 from treadle.engine.failures import explain_error
-from treadle.engine.fit import FitSettings, Position, make_plan
+from treadle.engine.fit import FitSettings
+from treadle.engine.fit_state import FitState
 from treadle.engine.keeping import Keeper
-from treadle.engine.logs import Ledger, read_logs, send
+from treadle.engine.logs import read_logs, send
 from treadle.engine.origin import Failure, non_finite_error
 from treadle.engine.parts import Parts
 from treadle.engine.preparation import prepare
-from treadle.engine.rehearsal import rehearse
 from treadle.engine.rounds import Rounds, has_phases
 from treadle.engine.signals import Abandoned
 from treadle.engine.step import Report, Step
 from treadle.engine.tally import Tally
-from treadle.engine.tiers import Tiers
 from treadle.errors import DataError, ModelError, NonFiniteError
 from treadle.optim import Tuner, base_rate, set_base_rate
 from treadle.parallel.layers import recomputing, replaced
-from treadle.protocols import Callback, Output, Stateful, TrainerView
+from treadle.protocols import Callback, TrainerView
 
 TICK_SECONDS = 0.1
 # A fit by steps gives up after this many epochs in a row without an update.
 IDLE_EPOCHS = 100
 
 
-class Loop(Stateful):
+class Loop(FitState):
     """Runs one fit. Making it checks the settings; `run` does the training."""
 
     def __init__(
         self, parts: Parts, settings: FitSettings, trainer: TrainerView, keeper: Keeper
     ) -> None:
+        super().__init__(parts, settings)
         self.keeper = keeper
-        self.parts = parts
         self.trainer = trainer
-        self.settings = settings
-        self.source = parts.share(settings.train, "train", settings.batch_size, settings.shuffle)
-        self.valid = None
-        if settings.valid is not None:
-            batch_size = "auto" if is_batched(settings.valid) else settings.batch_size
-            self.valid = parts.share(settings.valid, "valid", batch_size, like=self.source)
-        self.train_metrics = parts.metric_set(parts.metrics if settings.train_metrics else ())
-        self.valid_metrics = parts.metric_set(parts.metrics if self.valid else ())
-        self.plan = make_plan(settings, parts, self.source, self.train_metrics, self.valid_metrics)
-        settings.check_valid(self.plan)
-        self.position = Position(unprepared=True)
-        self.tally = Tally()
-        self.ledger = Ledger(parts.events)
         self._phased = has_phases(parts)
         self.skipping = False
         self.reloaded = False  # Weights were loaded, as by a callback that keeps the best.
         self.next_tick = 0.0
         self.queued = 0  # Updates whose results are yet to be read; see `QueuedLoop`.
-        self._batches: Generator[Any, None, None] | None = None
-        self._events_seen = -1
         self._exits = ExitStack()
         self._started: list[Callback] = []
         self._ready = False
@@ -160,8 +142,6 @@ class Loop(Stateful):
             self.admit(callback)
 
         self.forward = parts.forward(settings.model_kwargs)
-        self.step: Step | Rounds
-        self.tiers: Tiers | Rounds
         if self._phased:
             wanted = self._outputs_are_wanted()
             self.step = self.tiers = Rounds(parts, self.forward, wanted, self.agreement.tiers_for)
@@ -199,26 +179,6 @@ class Loop(Stateful):
             raise
         finally:
             status.stage = status.batch = status.output = status.error = None
-
-    def _outputs_are_wanted(self) -> bool:
-        callbacks = self.parts.events.callbacks
-        return bool(self.train_metrics) or any(callback.needs_output for callback in callbacks)
-
-    def disturb(self) -> None:
-        """Note that the user's code has run, and may have changed anything."""
-        self._events_seen = -1
-
-    def _finished(self) -> bool:
-        status, plan = self.parts.status, self.plan
-        if status.stop_reason is not None:
-            return True
-        if plan.epochs is not None:
-            return status.epoch - plan.first_epoch >= plan.epochs
-        return status.step - plan.first_step >= (plan.steps or 0)
-
-    def _row_is_due(self) -> bool:
-        every = self.settings.valid_every
-        return not self.position.in_epoch if every is None else self.position.updates >= every
 
     def _next_window(self) -> list[Any]:
         """Take the batches of the next update: none, if the epoch is over."""
@@ -265,11 +225,6 @@ class Loop(Stateful):
                 "would never be reached. Every batch was skipped, or had no target that counts."
             )
 
-    def _drop_batches(self) -> None:
-        if self._batches is not None:
-            self._batches.close()
-            self._batches = None
-
     def _update(self, window: list[Any]) -> bool:
         """Try one update, with the events around it. Tells whether it was applied."""
         status, events, plan = self.parts.status, self.parts.events, self.plan
@@ -309,19 +264,6 @@ class Loop(Stateful):
         elif self.keeper.every_step:
             self._visit_is_due = True
         return applied
-
-    def _inspect(self, output: Output) -> None:
-        """Use the first output to check the data and size the work, before any weight changes."""
-        self.step.inspect = None
-        for source in filter(None, (self.source, self.valid)):
-            for chunk in source.chunks() if hasattr(self.parts.task, "check") else ():
-                self.forward.check(chunk)
-        # A model may change as it is called, and a resumed one has had its rehearsal.
-        resumed = self.parts.status.step > self.plan.first_step
-        if self.valid is not None and not self.parts.layout.sharded and not resumed:
-            rehearse(self.parts, self.forward, self.valid, self.valid_metrics, output)
-        if self.parts.compile is not False:
-            self.tiers.break_even = payoff.break_even(output.loss, self.parts.accumulate)
 
     def _record(self, report: Report, window: list[Any]) -> bool:
         parts, position, status = self.parts, self.position, self.parts.status
@@ -415,42 +357,3 @@ class Loop(Stateful):
             self._obey_signal(save=isinstance(error, Abandoned))  # A resume validates again.
         finally:
             self._signals.waiting = False
-
-    def _seconds(self) -> float:
-        return self.position.seconds + time.perf_counter() - self._row_started
-
-    def _stateful(self) -> dict[str, Stateful]:
-        return {
-            "source": self.source,
-            "tuner": self.tuner,
-            "tiers": self.tiers,
-            "tally": self.tally,
-            "ledger": self.ledger,
-            "train_metrics": self.train_metrics,
-        }
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "first_step": self.plan.first_step,
-            "first_epoch": self.plan.first_epoch,
-            "position": vars(self.position) | {"seconds": self._seconds()},
-            "epoch_length": self.source.batches,
-            "resting_options": self._resting_options,
-        } | {name: part.state_dict() for name, part in self._stateful().items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._drop_batches()
-        self.plan = replace(
-            self.plan, first_step=state["first_step"], first_epoch=state["first_epoch"]
-        )
-        self.position = Position(**state["position"])
-        for name, part in self._stateful().items():
-            if name in state:  # A resume with other settings leaves some out.
-                part.load_state_dict(state[name])
-        if self.forward.step is not None:
-            self.forward.step.fill_(self.parts.status.step)
-        if self.tiers.break_even is not None:
-            self.step.inspect = None
-        self._row_started = time.perf_counter()
-        self.step.survey()
-        self.disturb()
