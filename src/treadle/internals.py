@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 _programs = itertools.count()
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 # Each of these makes Dynamo follow, or refuse, something that it would otherwise miss or change.
@@ -58,6 +59,14 @@ def as_if_compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+def count_up(counts: list[Tensor]) -> None:
+    """Add 1 to each tensor. On a CPU, a plain number would be made a tensor for each."""
+    if counts[0].is_cpu:
+        torch._foreach_add_(counts, _ONE, alpha=1.0)
+    else:
+        torch._foreach_add_(counts, 1)
 
 
 def fused_adam(operands: Sequence[list[Tensor]], group: dict[str, Any]) -> None:

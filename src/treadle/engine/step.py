@@ -18,6 +18,7 @@ from treadle.internals import step_without_profiling
 from treadle.nested import leaves, map_leaves
 from treadle.optim import needs_closure
 from treadle.optim.functional import RULES, TraceableOptimizer
+from treadle.optim.fused import step_fused
 from treadle.protocols import Output, Transform
 
 Gradients = dict[str, Tensor]
@@ -273,6 +274,9 @@ class Step:
 
     def step_optimizer(self, gradients: Gradients) -> None:
         """Let the optimizer itself make the update."""
+        by_id = {id(self.parameters[name]): gradient for name, gradient in gradients.items()}
+        if not any(g.is_sparse for g in by_id.values()) and step_fused(self.optimizer, by_id):
+            return
         self.set_gradients(gradients)
         try:
             step_without_profiling(self.optimizer)

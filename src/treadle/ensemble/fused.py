@@ -6,22 +6,12 @@ For a small model, `optimizer.step` spends three times as long finding its tenso
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from treadle import internals
 from treadle.ensemble.stack import Stack
 
 _KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-
-
-def is_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
-    """Tell whether the optimizer's `step` does nothing but call that kernel."""
-    return (
-        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        and all(group["fused"] for group in optimizer.param_groups)
-        and not internals.has_step_hooks(optimizer)
-    )
 
 
 class FusedAdam:

@@ -16,12 +16,13 @@ from treadle import internals
 from treadle.engine import payoff
 from treadle.engine.program import CannotCompile, Program
 from treadle.ensemble.embedding import OwnTables
-from treadle.ensemble.fused import FusedAdam, is_fused_adam
+from treadle.ensemble.fused import FusedAdam
 from treadle.ensemble.likeness import alike, difference, obstacle
 from treadle.ensemble.member import MemberLoop, Record
 from treadle.ensemble.stack import Stack
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import dial_values
+from treadle.optim.fused import is_fused_adam
 from treadle.randomness import RandomStream, derive_seed
 
 # The longest that members go without seeing to signals, clocks and checkpoints.
