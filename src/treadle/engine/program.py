@@ -117,10 +117,11 @@ class _Backend:
         if self.misses > MOST_MISSES:
             raise KeepsChanging
         pure = self._pure or internals.traced_code_is_pure()
+        small = self._options.get("cpp_wrapper") and rewrites.is_small(graph.graph)
         compiled = internals.inductor(
             graph,
             examples,
-            self._options,
+            self._options | (rewrites.SMALL_OPTIONS if small else {}),
             self._decompositions,
             self._rewrite,
             _cache_tag(),
