@@ -39,6 +39,23 @@ def class_weights_and_ignored_targets(parallel, folder):
 
 
 @job
+def a_wrapped_loss_on_a_share_of_padding(parallel, folder):
+    def plain(scores, y):
+        return F.cross_entropy(scores, y.flatten(), ignore_index=0)
+
+    def guarded(scores, y):
+        return plain(scores, y) if y.any() else scores.sum() * 0
+
+    x, y = rows(12)
+    y[:2], y[2:6], y[6:8], y[8:] = 1, 0, 2, 0  # Only the first process has targets.
+    losses = plain, guarded, lambda scores, y: 2 * plain(scores, y)
+    return [
+        fitted(make(parallel, loss=loss), (x, y), (x, y), batch_size=6, shuffle=False)
+        for loss in losses
+    ]
+
+
+@job
 def a_masked_mean_over_nothing(parallel, folder):
     def task(model, batch):
         mask = (batch[1] > 0).float()

@@ -10,7 +10,13 @@ import torch
 import torch.distributed as dist
 from jobs import Samples, batches, fitted, make, network, outcome, place, rows, weights
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, random_split
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    random_split,
+)
 
 import treadle as td
 from treadle import internals
@@ -198,6 +204,46 @@ def what_cannot_work_is_refused(parallel, folder):
     fitted(make(td.FSDP(blocks=()), loss=None, task=penalised, metrics=()), rows())
     with pytest.raises(td.SettingError, match="probe_step"):
         fitted(make(parallel, callbacks=[td.Activations()]), rows())
+
+
+@job
+def a_loader_over_an_unseeded_split_is_told_from_shards(parallel, folder):
+    rank, size = place()
+    x, y = rows(40)
+
+    def loaders(own):
+        yield DataLoader(TensorDataset(x[own], y[own]), 8)
+        yield DataLoader(Samples(40), 8, sampler=SubsetRandomSampler(own.tolist()))
+
+    for loader in loaders(torch.randperm(40, generator=torch.Generator().manual_seed(rank))[:32]):
+        with pytest.raises(td.DataError, match="not the same in every process"):
+            make(parallel).fit(loader)
+    found = [fitted(make(parallel), each) for each in loaders(torch.arange(rank, 40, size))]
+    found += [fitted(make(parallel), each) for each in loaders(torch.arange(32))]
+    x = x.sign()  # Equal rows are now common, in true shards too.
+    return found, fitted(make(parallel), next(loaders(torch.arange(rank, 40, size))))
+
+
+@job
+def estimators_work_alone_in_each_process(parallel, folder):
+    from treadle.sklearn import Regressor
+
+    x = rows()[0].numpy()
+    for members in (1, 2) if place()[0] else ():
+        regressor = Regressor(epochs=2, n_members=members, module__width=4).fit(x, x[:, 0])
+        assert regressor.predict(x).shape == (23,)
+
+
+@job
+def loggers_have_one_writer_and_any_process_can_report(parallel, folder):
+    import pandas as pd
+
+    trainer = make(parallel, run=folder, callbacks=[td.CSVLogger()])
+    found = fitted(trainer, rows(), rows(5), batch_size=6)
+    logged = pd.read_csv(folder / "logs.csv").query("name == 'valid_loss'")["value"]
+    np.testing.assert_allclose(logged, [row["valid_loss"] for row in found["rows"]])
+    if parallel == "ddp":
+        assert "valid_loss" in td.report(folder, folder / "report.html").read_text()
 
 
 @job

@@ -136,3 +136,50 @@ def test_the_solubility_example(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["solubility.py", *arguments])
     example["main"]()
     assert float(re.search(r"R2: ([\d.]+) ±", capsys.readouterr().out)[1]) > 0.8
+
+
+def test_a_scaling_that_was_fitted_before_is_fitted_again_in_each_fold():
+    scaling = td.Standardize()
+    td.Trainer(line(), F.mse_loss, callbacks=[scaling]).fit((X, Y), progress=False)
+    found = td.cross_validate(line, F.mse_loss, (X, Y), cv=2, callbacks=[scaling])
+    for trainer, (train, _) in zip(found.ensemble.trainers, found.folds, strict=True):
+        mean = trainer.callbacks[0].state_dict()["inputs"]["0"][0]
+        np.testing.assert_allclose(mean[0], X[train].mean(0))
+    np.testing.assert_allclose(scaling.state_dict()["inputs"]["0"][0][0], X.mean(0))
+
+
+@pytest.mark.parametrize("shared", [td.Standardize(), td.EarlyStopping(), td.EMA(0.9)])
+def test_folds_may_not_share_a_callback_with_state(shared):
+    with pytest.raises(td.SettingError, match="Members 0 and 1 share one"):
+        td.cross_validate(line, F.mse_loss, (X, Y), cv=2, callbacks=lambda member: [shared])
+
+
+def test_windows_need_folds_that_keep_the_targets_apart():
+    windows = td.Windows(X, 4, 4)
+    for cv in (2, KFold(2), TimeSeriesSplit(2, gap=2)):
+        with pytest.raises(td.DataError, match=r"Windows overlap.*gap=3"):
+            td.cross_validate(line, F.mse_loss, windows, cv=cv)
+    for data, cv in ((windows, TimeSeriesSplit(2, gap=3)), (td.Windows(X, 4, 4, stride=8), 2)):
+        found = td.cross_validate(lambda: nn.Linear(3, 3), F.mse_loss, data, cv=cv)
+        assert found.scores["loss"].notna().all()
+
+
+def test_a_stratifying_splitter_gets_the_labels_of_a_dict():
+    labels = np.arange(62) % 2
+    data = {"input": X, "labels": labels}
+    found = td.cross_validate(lambda: nn.Linear(3, 2), F.cross_entropy, data, cv=StratifiedKFold(2))
+    np.testing.assert_equal(found.folds, list(StratifiedKFold(2).split(X, labels)))
+
+
+def test_a_swept_decay_spares_exempt_groups_and_never_goes_unused():
+    recipe = td.Optimizer("sgd", decay_norms_and_biases=False)
+    found = td.sweep(line, F.mse_loss, (X, Y), (X, Y), weight_decay=[0.1, 0.2], optimizer=recipe)
+    groups = [trainer.optimizer.param_groups for trainer in found.ensemble.trainers]
+    assert [[group["weight_decay"] for group in own] for own in groups] == [[0.1, 0], [0.2, 0]]
+
+    def grouped(parameters):
+        pairs = zip(parameters, (0.1, 0.0), strict=True)
+        return torch.optim.AdamW([{"params": [p], "weight_decay": decay} for p, decay in pairs])
+
+    with pytest.raises(td.SettingError, match="which are to take it"):
+        td.sweep(line, F.mse_loss, (X, Y), (X, Y), weight_decay=[0.1, 0.2], optimizer=grouped)

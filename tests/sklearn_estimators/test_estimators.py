@@ -336,3 +336,14 @@ def test_a_failed_fit_leaves_the_estimator_unfitted():
 def test_importing_treadle_imports_neither_scikit_learn_nor_optuna():
     code = "import sys, treadle; sys.exit('sklearn' in sys.modules or 'optuna' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("options", [{"weight": torch.tensor([1.0, 9.0])}, {"reduction": "sum"}])
+def test_a_torch_losss_own_options_give_its_value_on_the_whole_set(options):
+    x, y = torch.linspace(-1, 1, 23)[:, None], torch.arange(23) // 18
+    module, loss = nn.Linear(1, 2), nn.CrossEntropyLoss(**options)
+    classifier = Classifier(
+        module, loss=loss, lr=0, schedule=None, epochs=1, batch_size=4, scale=False
+    )
+    found = classifier.fit(x.numpy(), y.numpy()).history_.rows[0]["train_loss"]
+    assert found == pytest.approx(loss(module(x), y).item(), rel=1e-5)

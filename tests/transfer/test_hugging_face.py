@@ -26,7 +26,12 @@ T5 = {
     "dropout_rate": 0.0, "decoder_start_token_id": 0,
 }  # fmt: skip
 IMAGE = {"embedding_size": 4, "hidden_sizes": [8, 16], "depths": [1, 1], "num_labels": 10}
+BART = {
+    "vocab_size": 20, "d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 2,
+    "decoder_ffn_dim": 8, "dropout": 0.0, "use_cache": False,
+}  # fmt: skip
 KINDS = {
+    "unshifted": ("BartForCausalLM", BART),
     "causal": ("GPT2LMHeadModel", GPT),
     "masked": ("BertForMaskedLM", TEXT),
     "seq2seq": ("T5ForConditionalGeneration", T5),
@@ -69,6 +74,18 @@ def test_small_batches_equal_one_large_one(kind, tmp_path):
     assert torch.equal(toys.weights(fresh), toys.weights(model))
 
 
+@pytest.mark.parametrize("as_tuple", [False, True])
+@pytest.mark.parametrize("kind", ["causal", "unshifted"])
+def test_metrics_pair_places_and_labels_as_the_models_loss_does(kind, as_tuple):
+    def entropy(scores, labels):
+        scores, labels = torch.as_tensor(scores), torch.as_tensor(labels)
+        return torch.nn.functional.cross_entropy(scores.reshape(-1, 20), labels.flatten())
+
+    trainer = toys.trainer(build(*KINDS[kind]), None, metrics=[entropy])
+    found = trainer.evaluate(texts(kind), batch_size=3, model_kwargs={"return_dict": not as_tuple})
+    assert found["entropy"] == pytest.approx(found["loss"])
+
+
 def test_a_causal_model_compiles_whole(quick_compiler):
     def train(compile):
         model = build(*KINDS["causal"]).double()
@@ -78,6 +95,7 @@ def test_a_causal_model_compiles_whole(quick_compiler):
 
     ours, plain = train(True), train(False)
     assert ours.explain().startswith("whole step compiled")
+    assert ours.state_dict(["task"])["task"] == {"shifts": True}
     torch.testing.assert_close(*(toys.weights(t.model) for t in (ours, plain)), atol=1e-6, rtol=0)
 
 

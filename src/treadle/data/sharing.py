@@ -1,12 +1,14 @@
 """Share data out among processes, so that every sample counts once."""
 
 import warnings
+import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import count
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
@@ -14,11 +16,13 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     Subset,
+    SubsetRandomSampler,
+    TensorDataset,
     default_collate,
 )
 
 from treadle.data.datasets import DEFAULT_BATCH_SIZE, Batches
-from treadle.data.digests import digest
+from treadle.data.digests import digest, tensor_bytes
 from treadle.data.marks import Everywhere, Sharded, unmarked
 from treadle.data.opening import is_batched
 from treadle.data.portions import Portion, PortionOrder, can_cut, cut
@@ -31,6 +35,7 @@ from treadle.parallel.group import Group
 # The results of an evaluation's batches are pooled in groups of up to so many, or so large.
 POOLED_BATCHES = 64
 POOLED_VALUES = 2**20
+CHECKED_ROWS = 256
 DIGESTED = (Tensor, str, bytes, int, float)
 Opener = Callable[[Any, Any], Source]
 
@@ -90,7 +95,7 @@ class Shares(Source):
             *group.gather((source.fingerprint(), source.batches)), strict=True
         )
         differs = any(each != self._prints[0] for each in self._prints)
-        if differs and not own and (source.ordered or _subsets_overlap(data, group)):
+        if not own and ((differs and source.ordered) or _parts_overlap(data, group, differs)):
             raise DataError(
                 f"`{name}` is not the same in every process. Seed whatever makes, shuffles or "
                 f"splits it; or, if each has its own part on purpose, pass td.Sharded({name})."
@@ -238,11 +243,41 @@ def _distributed_sampler(data: Any) -> Any:
     return sampler if plain and data.batch_size and data.sampler.num_replicas > 1 else None
 
 
-def _subsets_overlap(data: Any, group: Group) -> bool:
-    """Tell shards from an unseeded `random_split`, which would leak validation rows."""
-    dataset = getattr(data, "dataset", None)
-    lists = group.gather(list(map(int, dataset.indices)) if type(dataset) is Subset else [])
-    return sum(len(set(each)) for each in lists) > len(set().union(*lists))
+def _parts_overlap(data: Any, group: Group, differs: bool) -> bool:
+    """Tell a loader's shards from an unseeded split, which would leak validation rows.
+
+    Args:
+        differs: Whether the fingerprints differ. A sampler's rows are no part of them.
+    """
+    if not isinstance(data, DataLoader):
+        return False
+    dataset, sampler = data.dataset, data.sampler
+    rows: list[Any] = []
+    numbered = True
+    if type(sampler) is SubsetRandomSampler:
+        rows = list(map(int, sampler.indices))
+    elif differs and type(dataset) is Subset:
+        rows = list(map(int, dataset.indices))
+    elif differs and type(dataset) is TensorDataset:
+        rows, numbered = _row_checksums(dataset.tensors), False
+    lists = group.gather(rows)
+    if not differs and all(each == lists[0] for each in lists):
+        return False
+    distinct = sum(len(set(each)) for each in lists)
+    shared, total = distinct - len(set().union(*lists)), sum(map(len, lists))
+    # True shards share equal rows about as often as each repeats them.
+    return shared > (0 if numbered else total // 20 + 2 * group.size * (total - distinct))
+
+
+def _row_checksums(tensors: tuple[Tensor, ...]) -> list[int]:
+    sums = [0] * len(tensors[0])
+    for tensor in tensors:
+        for start in range(0, len(sums), CHECKED_ROWS):
+            piece = tensor[start : start + CHECKED_ROWS]
+            table = np.frombuffer(tensor_bytes(piece), np.uint8).reshape(len(piece), -1)
+            for at, row in enumerate(table, start):
+                sums[at] = zlib.crc32(row.data, sums[at])
+    return sums
 
 
 def _is_plain_loader(data: Any) -> bool:

@@ -13,8 +13,9 @@ from treadle.data.datasets import is_map_style
 from treadle.data.memory import count_rows
 from treadle.data.opening import is_batched, is_in_memory
 from treadle.data.splitting import select
+from treadle.engine.events import checked_callbacks, overriding
 from treadle.errors import DataError, SettingError
-from treadle.optim import checks
+from treadle.optim import Optimizer, checks
 from treadle.runs.files import PathLike
 from treadle.runs.run import Run
 
@@ -46,6 +47,18 @@ def check_models(models: Any, optimizer: Any) -> list[nn.Module]:
     return members
 
 
+def check_callbacks(callbacks: list[Any]) -> None:
+    """Refuse a callback that serves two members and has state, which would mix theirs."""
+    owners: dict[int, int] = {}
+    for at, own in enumerate(callbacks):
+        for item in checked_callbacks(own or ()):
+            if owners.setdefault(id(item), at) != at and overriding([item], "state_dict"):
+                raise SettingError(
+                    f"Members {owners[id(item)]} and {at} share one {type(item).__name__}, and so "
+                    "its state. Make it inside the function, or pass a list, which is copied."
+                )
+
+
 def listed(value: Any) -> list[Any] | None:
     """Give the items of a list, range or array; or `None` for a single value."""
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -66,14 +79,29 @@ def each(name: str, value: Any, count: int) -> list[Any]:
     return [value] * count if values is None else values
 
 
+def with_decay(recipe: Optimizer, decay: Any) -> Optimizer:
+    """Give a recipe with another decay. A group with a decay of its own keeps it."""
+    own = copy.copy(recipe)
+    own.options = recipe.options | {"weight_decay": checks.number("weight_decay", decay)}
+    return own
+
+
 def set_decay(optimizer: torch.optim.Optimizer, decay: Any) -> None:
     """Put `decay` in place of the optimizer's own. A group with a decay of its own keeps it."""
     decay = checks.number("weight_decay", decay)
     if "weight_decay" not in optimizer.defaults:
         raise SettingError(f"{type(optimizer).__name__} has no weight_decay. Leave it out.")
-    for group in optimizer.param_groups:
-        if group["weight_decay"] == optimizer.defaults["weight_decay"]:
-            group["weight_decay"] = decay
+    default = optimizer.defaults["weight_decay"]
+    groups = [group for group in optimizer.param_groups if group["weight_decay"] == default]
+    # A group that asked for no decay looks like one that took a default of 0.
+    if not groups or (not default and len(optimizer.param_groups) > 1):
+        raise SettingError(
+            "weight_decay is given, but the optimizer's groups do not show which are to take it. "
+            "Give the optimizer a default weight_decay above 0, and only the exempt groups one of "
+            "their own; or pass a td.Optimizer."
+        )
+    for group in groups:
+        group["weight_decay"] = decay
     optimizer.defaults["weight_decay"] = decay
 
 

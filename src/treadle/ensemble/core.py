@@ -10,14 +10,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from treadle.ensemble.arguments import check_models, each, member_run, parts_of, set_decay
+from treadle.engine.events import checked_callbacks
+from treadle.ensemble.arguments import (
+    check_callbacks,
+    check_models,
+    each,
+    member_run,
+    parts_of,
+    set_decay,
+    with_decay,
+)
 from treadle.ensemble.fits import Fits
 from treadle.ensemble.likeness import alike
 from treadle.ensemble.member import Member
 from treadle.errors import DataError, NonFiniteError, SettingError, TreadleWarning
 from treadle.history import History
 from treadle.nested import leaves, map_leaves
-from treadle.optim import OneCycle, Scalar
+from treadle.optim import OneCycle, Optimizer, Scalar
 from treadle.randomness import derive_seed
 from treadle.runs.files import PathLike
 from treadle.runs.run import Run
@@ -69,10 +78,11 @@ class Ensemble:
         **arguments: Any,
     ) -> None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if distributed or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        many = distributed or int(os.environ.get("WORLD_SIZE", "1")) > 1
+        if many and arguments.get("parallel") is not False:
             raise SettingError(
                 "An Ensemble runs in one process, but this is one of several. Start the script "
-                "with python, not torchrun, or give each process a td.Trainer."
+                "with python, not torchrun, or pass parallel=False for an ensemble in each process."
             )
         members = check_models(models, arguments.get("optimizer"))
         count = len(members)
@@ -87,20 +97,28 @@ class Ensemble:
         callbacks = list(callbacks) if isinstance(callbacks, Iterator) else callbacks
         if isinstance(arguments.get("metrics"), Iterator):
             arguments["metrics"] = list(arguments["metrics"])
-        for at, rate in enumerate(each("lr", lr, count)):
-            self._scalars.append([])
-            own = self._copied(at, arguments | {"loss": loss, "callbacks": callbacks})
+        self._scalars += [[] for _ in members]
+        copies = self._for_each(arguments | {"loss": loss, "callbacks": callbacks})
+        for at, (own, rate) in enumerate(zip(copies, each("lr", lr, count), strict=True)):
+            decay = decays[at]
+            if decay is not None and isinstance(own.get("optimizer"), Optimizer):
+                own["optimizer"], decay = with_decay(own["optimizer"], decay), None
             trainer = Member(members[at], lr=rate, seed=seeds[at], run=member_run(run, at), **own)
-            if decays[at] is not None:
-                set_decay(trainer.optimizer, decays[at])
+            if decay is not None:
+                set_decay(trainer.optimizer, decay)
             self.trainers.append(trainer)
+
+    def _for_each(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+        copies = [self._copied(at, arguments) for at in range(len(self._scalars))]
+        check_callbacks([own.get("callbacks", []) for own in copies])
+        return copies
 
     def _copied(self, at: int, arguments: dict[str, Any]) -> dict[str, Any]:
         """Give a member its own copy of whatever may hold state."""
         names = {"loss", "task", "metrics", "clip", "callbacks", "schedule"} & arguments.keys()
         made = {}
         if callable(maker := arguments.get("callbacks")) and not hasattr(maker, "before_fit"):
-            made, names = {"callbacks": maker(at)}, names - {"callbacks"}
+            made, names = {"callbacks": checked_callbacks(maker(at))}, names - {"callbacks"}
         # A Scalar that a task reads must stay the one that the schedule drives.
         memo: dict[int, Any] = {id(original): own for original, own in self._scalars[at]}
         schedule = arguments.get("schedule")
@@ -172,9 +190,9 @@ class Ensemble:
         valids = [valid] * count
         if valid_rows is not None:
             valids = parts_of(train, valid_rows, "valid_rows", count)
+        copies = self._for_each(arguments)
         calls = [
-            self._copied(at, arguments)
-            | {"train": trains[at], "valid": valids[at], "lr": rate, "progress": False}
+            copies[at] | {"train": trains[at], "valid": valids[at], "lr": rate, "progress": False}
             for at, rate in enumerate(each("lr", lr, count))
         ]
         fits = Fits(self.trainers, calls, progress)

@@ -14,6 +14,7 @@ from torch import nn
 from treadle.data.memory import tensors_of
 from treadle.data.opening import is_batched
 from treadle.data.splitting import select, split
+from treadle.data.windows import Windows
 from treadle.ensemble.arguments import Rows, checked_rows, listed, member_run, row_count
 from treadle.ensemble.core import Ensemble, join_arrays
 from treadle.errors import DataError, NonFiniteError, SettingError
@@ -22,7 +23,9 @@ from treadle.optim import Improvement
 from treadle.protocols import Direction
 from treadle.randomness import derive_seed, seeded
 from treadle.tasks.losses import LossFunction
+from treadle.tasks.supervised import TARGET_KEYS
 from treadle.trainer import Trainer
+from treadle.transforms.scaling import Standardize
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -203,7 +206,9 @@ def sweep(
     varied = {name: [member[name] for member in grid] for name in ("lr", "weight_decay")}
     rows = [folds[member["fold"]][0] for member in grid] if folds else None
     own_seeds = [member["seed"] for member in grid]
-    ensemble = _trained(model, loss, train, valid, rows, holdout, own_seeds, arguments | varied)
+    ensemble = _trained(
+        model, loss, train, valid, rows, holdout, own_seeds, arguments | varied, bool(folds)
+    )
 
     tests = [select(train, test) for _, test in folds] or [valid]
     found = pd.DataFrame(_scores(ensemble, tests * (len(grid) // len(tests)), arguments))
@@ -254,7 +259,7 @@ def _folds(data: Any, cv: Any, groups: Any, seed: int) -> list[Fold]:
     if isinstance(cv, Integral) and 2 <= int(cv) <= total:
         order = np.random.default_rng(derive_seed(seed, "folds")).permutation(total)
         tests = np.array_split(order, int(cv))
-        return [(np.setdiff1d(order, test), np.sort(test)) for test in tests]
+        cv = [(np.setdiff1d(order, test), np.sort(test)) for test in tests]
     if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         raise SettingError(
             f"cv={cv!r} must be a number of folds from 2 to {total}, a scikit-learn splitter, or "
@@ -266,15 +271,31 @@ def _folds(data: Any, cv: Any, groups: Any, seed: int) -> list[Fold]:
         fold = checked_rows(train, f"Fold {at}", total), checked_rows(test, f"Fold {at}", total)
         if len(both := np.intersect1d(*fold)):
             raise DataError(f"Fold {at} both trains on row {both[0]} and holds it out. Part them.")
+        if isinstance(data, Windows):
+            _check_windows(data, at, *fold)
         folds.append(fold)
     if not folds:
         raise SettingError("cv gave no folds. If it is a generator, it has been used up.")
     return folds
 
 
+def _check_windows(data: Windows, at: int, train: Rows, test: Rows) -> None:
+    """Refuse a fold in which a training window holds a row that a held-out one is scored on."""
+    ahead = -(-(data.length + data.horizon) // data.stride) - 1
+    behind = -(-(data.horizon or data.length) // data.stride) - 1
+    ordered = np.sort(train)
+    if (ordered.searchsorted(test - behind) < ordered.searchsorted(test + ahead, "right")).any():
+        raise DataError(
+            f"Windows overlap, so fold {at} would train on its held-out targets. Split them by "
+            f"time, with a gap: cv=TimeSeriesSplit(5, gap={behind})."
+        )
+
+
 def _target(data: Any) -> Any:
     """Give the labels that a stratifying splitter needs, where they are at hand."""
     items = tensors_of(data) or data
+    if isinstance(items, Mapping):
+        items = None, *(items[key] for key in TARGET_KEYS if key in items)
     if not isinstance(items, tuple) or len(items) < 2 or isinstance(items[-1], tuple | Mapping):
         return None
     labels = items[-1][:]
@@ -290,6 +311,7 @@ def _trained(
     holdout: float | None,
     seeds: list[Any],
     arguments: dict[str, Any],
+    folded: bool = True,
 ) -> Ensemble:
     if not callable(model):
         raise SettingError(f"model={model!r:.60} must be a module, or a function that makes one.")
@@ -300,6 +322,9 @@ def _trained(
     fitting = {name: value for name, value in arguments.items() if name in _FOR_FIT}
     others = {name: value for name, value in arguments.items() if name not in _FOR_FIT}
     ensemble = Ensemble(models, loss, seed=seeds, **others)
+    scalings = [c for t in ensemble.trainers for c in t.callbacks if isinstance(c, Standardize)]
+    for scaling in scalings if folded else ():
+        scaling.forget()  # An earlier fit's statistics may come from held-out rows.
     valid_rows = None
     if rows is not None and holdout is not None:
         parts = [split(own, holdout, seed=seed) for own, seed in zip(rows, seeds, strict=True)]

@@ -40,6 +40,7 @@ class Members:
     def fit(self, settings: dict[str, Any], **arguments: Any) -> None:
         """Go on training, with the Trainer's `settings` and the `arguments` of its `fit`."""
         front: Any
+        settings = settings | {"parallel": False}  # Under torchrun, each process has its own fit.
         try:
             if len(self.modules) == 1:
                 front = Trainer(self.modules[0], seed=self.seeds[0], **settings)
@@ -74,7 +75,9 @@ class Members:
                 module = copy.deepcopy(module)
             elif type(module) is MLP:  # In float32 a row's last digits depend on its batch.
                 module = copy.deepcopy(module).double()
-            trainer = Trainer(module, task=task, compile=False, device=place, seed=seed)
+            trainer = Trainer(
+                module, task=task, compile=False, device=place, parallel=False, seed=seed
+            )
             outputs.append(trainer.predict((features,), batch_size=batch_size))
         return np.stack(outputs, dtype=np.float64)
 

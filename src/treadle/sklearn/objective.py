@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from treadle.errors import ModelError, SettingError
 from treadle.protocols import Output
+from treadle.tasks.losses import ClassLoss, understand
 
 
 class Objective:
@@ -30,11 +31,17 @@ class Objective:
         self.unreduced = _unreduced(loss)
         self.outputs = outputs
         self.exclusive = exclusive
+        known = understand(loss)
+        self._summed = known.summed
+        weighs = exclusive and isinstance(known, ClassLoss)
+        self._class_weights: Tensor | None = known.option("weight") if weighs else None
 
     def __call__(self, model: Any, batch: Any) -> Output:
         scores, target = self.predict(model, batch), batch[1]
         if len(batch) == 2:
-            return Output(self.loss(scores, target), len(target))
+            weights = self._class_weights
+            count = len(target) if weights is None else weights.to(target.device)[target].sum()
+            return Output(self.loss(scores, target), count, "sum" if self._summed else "mean")
         if self.unreduced is None:
             raise SettingError(
                 "Weights need the loss of each row. Give the loss an argument `reduction`, and "

@@ -78,11 +78,33 @@ class Loss:
         if "wrapped" in self.learnt or torch.compiler.is_compiling():
             loss = self.function(prediction, target)
         else:
-            loss, self.learnt["wrapped"] = watched_call(self.function, prediction, target)
+            loss, found = watched_call(self.function, prediction, target)
+            self.learnt["wrapped"] = found or self._behind_a_guard(prediction, target)
         wrapped = self.learnt.get("wrapped", {})
-        if "weight" not in wrapped:
+        if "weight" in wrapped:
+            return loss, counted_weight(target, wrapped["ignore_index"], wrapped["weight"]), target
+        if not wrapped or not target.ndim or not isinstance(loss, Tensor) or loss.ndim:
             return loss, None, target
-        return loss, counted_weight(target, wrapped["ignore_index"], wrapped["weight"]), target
+        # A mean over nothing but padding is NaN, which is no fault: such a batch adds nothing.
+        counts = (target != wrapped["ignore_index"]).any() | ~loss.isnan()
+        return loss, counts * len(target), target
+
+    def _behind_a_guard(self, prediction: Any, target: Tensor) -> dict[str, Any]:
+        """Find the options of a torch loss that the function leaves out for mere padding.
+
+        Otherwise a process whose first share is padding would weigh by samples, and the others by
+        tokens.
+        """
+        if len(values := target.unique().tolist()) != 1:
+            return {}
+        stateful = self.function if isinstance(self.function, nn.Module) else nn.Module()
+        other = torch.full_like(target, values[0] == 0)
+        with torch.no_grad(), without_trace(stateful, target.device):
+            try:
+                found = watched_call(self.function, prediction, other)[1]
+            except (RuntimeError, ValueError, LookupError, AssertionError):
+                return {}
+        return found if found.get("ignore_index") == values[0] else {}
 
     def _broadcasts(self, prediction: Tensor, target: Tensor) -> bool:
         """Tell whether the function pairs every prediction with every target.

@@ -1,7 +1,8 @@
 """The task behind `Trainer(model, loss)`: inputs go to the model, and its output to the loss."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from treadle.errors import DataError, ModelError, SettingError
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
 from treadle.tasks.losses import Loss, LossFunction, TorchLoss, understand
+from treadle.tasks.wrapped import watched_model
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -74,6 +76,8 @@ class Supervised(Stateful):
         self.scores = self.loss.scores if self.loss else None
         # Whether the latest batch held its inputs in one tuple or dict, beside the target.
         self.grouped = False
+        # Whether a model that carries its loss shifts the labels. Its first eager call shows that.
+        self._shifts: bool | None = None
         self._input_type: torch.dtype | None = None
 
     @property
@@ -169,7 +173,13 @@ class Supervised(Stateful):
         return result[0] if isinstance(result, (tuple, list)) else getattr(result, "logits", result)
 
     def _carried_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Output:
-        result = self.call(model, batch, model_kwargs)
+        target = self.split(batch)[1] if isinstance(batch, Mapping) else None
+        sequences = isinstance(target, Tensor) and target.ndim == 2
+        if sequences and self._shifts is None and not torch.compiler.is_compiling():
+            call = partial(self.call, model, batch, model_kwargs)
+            result, self._shifts = watched_model(call, cast(Tensor, target))
+        else:
+            result = self.call(model, batch, model_kwargs)
         if isinstance(result, Mapping):
             loss, prediction = result.get("loss"), self._select(result)
         elif type(result) in (tuple, list):
@@ -181,11 +191,10 @@ class Supervised(Stateful):
                 "No loss was given, and the model's result carries none. Pass one, as in "
                 "td.Trainer(model, F.cross_entropy), or put the labels in the batch."
             )
-        target = self.split(batch)[1] if isinstance(batch, Mapping) else None
         weight: Any = None
         if isinstance(target, Tensor) and not target.is_floating_point():
             tokens = isinstance(prediction, Tensor) and prediction.shape[:-1] == target.shape
-            if tokens and target.ndim == 2 and "CausalLM" in result.__class__.__name__:
+            if tokens and sequences and self._shifts:
                 prediction, target = prediction[:, :-1], target[:, 1:]  # As its loss shifts them.
             weight = (target != IGNORED).sum() if tokens else None
         if self.weight is not None:
@@ -207,13 +216,14 @@ class Supervised(Stateful):
 
     def state_dict(self) -> dict[str, Any]:
         if self.loss is None:
-            return {}
+            return {} if self._shifts is None else {"shifts": self._shifts}
         function = self.loss.function
         module = dict(function.state_dict()) if isinstance(function, nn.Module) else {}
         return {"learnt": self.loss.learnt, "grouped": self.grouped, "module": module}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.loss is not None and state:
+        self._shifts = state.get("shifts", self._shifts)
+        if self.loss is not None and "learnt" in state:
             self.loss.learnt, self.grouped = dict(state["learnt"]), state["grouped"]
             if isinstance(self.loss.function, nn.Module):
                 self.loss.function.load_state_dict(state["module"], strict=False)

@@ -41,6 +41,32 @@ class _Calls(TorchFunctionMode):
         return any(value is form for form in self._forms)
 
 
+class _Shifts(_Calls):
+    """Follows the target through the padding and the slice with which a model may shift it."""
+
+    shifted = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func in (F.pad, Tensor.__getitem__) and self._is_target(args[0]):
+            last = args[1][-1] if type(args[1]) is tuple and args[1] else None
+            shifts = isinstance(last, slice) and last == slice(1, None)
+            self._forms += [result] if shifts or func is F.pad else []
+            self.shifted |= shifts
+        return result
+
+
+def watched_model(call: Callable[[], Any], labels: Tensor) -> tuple[Any, bool]:
+    """Run a model that carries its loss, and tell whether it scores each place on the next label.
+
+    The class of the result decides only where the loss is out of sight: Bart's decoder gives a
+    `CausalLMOutput` and does not shift, while Reformer shifts and gives none.
+    """
+    with _Shifts(labels) as calls:
+        result = call()
+    return result, calls.shifted if calls.seen else "CausalLM" in type(result).__name__
+
+
 def watched_call(
     function: Callable[..., Tensor], prediction: Any, target: Tensor
 ) -> tuple[Tensor, dict[str, Any]]:

@@ -78,6 +78,10 @@ class Standardize(Sided):
             self._dtype = torch.promote_types(self._dtype, torch.float32)
         self._use(self._fitted)
 
+    def forget(self) -> None:
+        """Drop the statistics, so that the next fit measures them."""
+        self._fitted = {}
+
     def prepare(self, batches: Iterable[Any]) -> None:
         if self._fitted and not self.refit:
             return
