@@ -22,6 +22,7 @@ _DYNAMO_SETTINGS = {
     "use_numpy_random_stream": True,  # NumPy's draws are not replaced by torch's.
     "allow_unspec_int_on_nn_module": True,  # A counter costs one more compile, not one a step.
     "suppress_errors": False,
+    "use_recursive_dict_tags_for_guards": False,  # With it, torch 2.11 misses changed attributes.
 }
 
 
@@ -53,6 +54,10 @@ def has_module_hooks(module: nn.Module) -> bool:
 @contextmanager
 def as_if_compiling() -> Iterator[None]:
     """Send eager code down its paths for tracing, which never branch on a tensor's value."""
+    if session := getattr(torch.compiler, "_compile_session_context", None):  # Not in torch 2.11.
+        with session():
+            yield
+        return
     before = torch.compiler._is_compiling_flag
     torch.compiler._is_compiling_flag = True
     try:

@@ -29,13 +29,18 @@ def map_leaves(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -
         for key, item in mapped.items():
             rebuilt[key] = item
         return rebuilt
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if _is_record(value):
         instance = copy.copy(value)
         for field in dataclasses.fields(value):
             item = map_leaves(function, getattr(value, field.name), kind)
             object.__setattr__(instance, field.name, item)  # It may be frozen.
         return instance
     return value
+
+
+def _is_record(value: Any) -> bool:
+    # torch 2.11 cannot trace `is_dataclass(None)`.
+    return value is not None and dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
@@ -50,7 +55,7 @@ def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
         items = value
     elif isinstance(value, Mapping):
         items = list(value.values())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+    elif _is_record(value):
         items = [getattr(value, field.name) for field in dataclasses.fields(value)]
     else:
         return []

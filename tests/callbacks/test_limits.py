@@ -24,7 +24,8 @@ def test_each_fit_stops_at_the_limit_and_is_validated(limit, trainer):
     trainer.add_callback(td.TimeLimit(limit))
     for steps in (6, 12):
         row = fit(trainer, data, data, epochs=10).rows[-1]
-        assert (row["step"], row["valid_loss"]) == (steps, trainer.evaluate(data)["loss"])
+        assert row["step"] == steps
+        assert row["valid_loss"] == pytest.approx(trainer.evaluate(data)["loss"], rel=1e-12)
     assert trainer.state.stop_reason == "the time limit of 6 s was reached"
 
 

@@ -33,7 +33,6 @@ def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
 
     monkeypatch.setattr(products, "blas_is_slow", lambda: True)
     monkeypatch.setattr(products, "choose_kernels", choose)
-    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
     model, batch = Mixed(), (torch.randn(34, 300), torch.randn(4, 3))
     twin = copy.deepcopy(model)
     optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
@@ -46,7 +45,8 @@ def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
         return F.mse_loss(model(batch[0]), batch[1])
 
     trainer = td.Trainer(model, task=task, optimizer="sgd", lr=0.1, compile=True, device="cpu")
-    trainer.fit([batch], epochs=3, progress=False)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        trainer.fit([batch], epochs=3, progress=False)
 
     assert trainer.explain().startswith("whole step")
     assert {internals.onednn_linear(), internals.templated_product()} <= set(targets)

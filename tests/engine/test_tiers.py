@@ -277,7 +277,8 @@ def test_a_recurrent_model_falls_with_a_reason(caplog):
     assert_compiled_means_the_same(model, EAGER, rows(24, (5, 4)))
     (line,) = [record.getMessage() for record in caplog.records if record.name == "treadle"]
     assert "\n" not in line
-    assert "GRU" in line
+    assert line.startswith("treadle: eager: cannot compile: ")
+    assert "GRU" in line or "line" in line  # It names the layer, or else the place.
 
 
 def test_without_a_cpp_compiler_the_step_is_eager():

@@ -126,3 +126,21 @@ def test_another_torch_is_named(stopped, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "9.9.0")
     with pytest.warns(td.TreadleWarning, match=r"torch was .* and is now '9.9.0'"):
         fit(runs.trainer(stopped))
+
+
+@pytest.mark.parametrize("eps", [1e-5, 1e-3])
+def test_another_torch_may_describe_a_layer_with_more_options(tmp_path, monkeypatch, eps):
+    def model(eps):
+        return toys.mlp(3, nn.LayerNorm(8, eps))
+
+    fit(runs.trainer(tmp_path, model(1e-5)))
+    usual = nn.LayerNorm.extra_repr
+    monkeypatch.setattr(torch, "__version__", "9.9.0")
+    monkeypatch.setattr(nn.LayerNorm, "extra_repr", lambda self: f"{usual(self)}, novel=True")
+    trainer = runs.trainer(tmp_path, model(eps))
+    if eps == 1e-5:
+        fit(trainer)
+        assert trainer.resumed
+    else:
+        with pytest.raises(td.RunError, match=r"eps=0\.001"):
+            fit(trainer)

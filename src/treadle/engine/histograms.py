@@ -1,8 +1,7 @@
 """Distributions that a task logs, pooled over batches in bounded memory."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,8 +11,7 @@ from torch import Tensor
 MOST_BINS = 128
 
 
-@dataclass
-class Histogram:
+class Histogram(NamedTuple):
     """Marks a log as a distribution, even if it has one element. Larger tensors need no mark.
 
     >>> logs = {"errors": Histogram(torch.tensor([0.5]))}

@@ -1,5 +1,6 @@
 """Refuse a resume whose settings differ from the run's, or make an allowed change take effect."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,33 @@ from treadle.saving.description import differences
 Settings = dict[str, Any]
 LENGTHS = {"epochs", "steps"}
 SHOWN = 3
+_OPTION = re.compile(r", (\w+)=[^,()]*")
 
 
 def changed(stored: Settings, found: Settings) -> set[str]:
     """Name the settings that differ. One that the stored run knows nothing of does not."""
     return {name for name in found if name in stored and stored[name] != found[name]}
+
+
+def across_versions(stored: Settings, found: Settings) -> Settings:
+    """Give `stored` without the options that only one of two versions of torch describes."""
+    layers = _shared(stored["model"]["layers"], found["model"]["layers"], False)
+    own = {name: _shared(stored[name], found[name], True) for name in ("optimizer", "loss")}
+    return stored | own | {"model": stored["model"] | {"layers": layers}}
+
+
+def _shared(stored: Any, found: Any, any_keys: bool) -> Any:
+    """Give `found` where it agrees with `stored` in all options that both name."""
+    if isinstance(stored, dict) and isinstance(found, dict):
+        both = {key: _shared(stored[key], found[key], any_keys) for key in stored if key in found}
+        return (found if any_keys else stored) | both
+    if isinstance(stored, list) and isinstance(found, list) and len(stored) == len(found):
+        return [_shared(one, other, any_keys) for one, other in zip(stored, found, strict=True)]
+    if isinstance(stored, str) and isinstance(found, str):
+        lone = set(_OPTION.findall(stored)) ^ set(_OPTION.findall(found))
+        texts = (_OPTION.sub(lambda m: "" if m[1] in lone else m[0], t) for t in (stored, found))
+        return found if len(set(texts)) == 1 else stored
+    return stored
 
 
 def is_longer(stored: Settings, found: Settings) -> bool:

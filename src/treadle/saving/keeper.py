@@ -203,7 +203,10 @@ class RunKeeper(Keeper):
             return
 
         info = checkpoint.info
-        self._changed = changes.changed(info["settings"], found)
+        stored = info["settings"]
+        if info["machine"]["torch"] != torch.__version__:
+            stored = changes.across_versions(stored, found)
+        self._changed = changes.changed(stored, found)
         if self._approximate:  # These follow from a state that was not there to load.
             self._changed -= {"lr", "frozen"}
         longer = changes.is_longer(info["settings"], found)
@@ -216,7 +219,7 @@ class RunKeeper(Keeper):
             self._changed - self.run.allow - (changes.LENGTHS if longer and not why else set())
         )
         if refused:
-            raise changes.refusal(self.run.path, info["settings"], found, refused, why)
+            raise changes.refusal(self.run.path, stored, found, refused, why)
         reopened = self._changed & changes.LENGTHS or "stop" in self.run.allow
         self._passing |= info["ending"] == "finished" and not reopened
         self._machine = self._machine or info["machine"]
