@@ -226,7 +226,7 @@ def inductor(
     graph: torch.fx.GraphModule,
     inputs: list[Any],
     options: dict[str, Any],
-    decompositions: dict[Any, Callable[..., Any]],
+    decompositions: dict[Any, Callable[..., Any] | None],
     rewrite: Callable[[torch.fx.Graph], None] | None,
     cache_tag: str,
 ) -> Callable[..., Any]:
@@ -248,14 +248,32 @@ def inductor(
     with (
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         functorch_config.patch(force_non_lazy_backward_lowering=True),
+        _without_notices(),
     ):
         table = dict(select_decomp_table())
         for operation, ours in decompositions.items():
-            table[operation] = partial(_first_that_applies, ours, table.get(operation))
+            usual = table.pop(operation, None)
+            if ours is not None:
+                table[operation] = partial(_first_that_applies, ours, usual)
         known = torch._inductor.list_options()  # Each only tunes, and older torch lacks some.
         options = {name: value for name, value in options.items() if name in known}
         options["post_grad_custom_post_pass"] = Rewrite()
         return compile_fx(graph, inputs, config_patches=options, decompositions=table)  # type: ignore[return-value]
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """Hide Inductor's warning that it calls a kernel through the dispatcher, which is harmless."""
+
+    def matters(record: logging.LogRecord) -> bool:
+        return "missing a c-shim" not in str(record.msg)
+
+    logger = logging.getLogger("torch._inductor.ir")
+    logger.addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)
 
 
 def _first_that_applies(ours: Any, usual: Any, *arguments: Any, **options: Any) -> Any:

@@ -51,3 +51,36 @@ def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
     assert trainer.explain().startswith("whole step")
     assert {internals.onednn_linear(), internals.templated_product()} <= set(targets)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)
+
+
+class Picture(nn.Module):
+    """Convolves embedded tokens twice, with a skip, and then views the result."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(5, 8, padding_idx=0)
+        self.first, self.second = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 2, 3, stride=2)
+
+    def forward(self, tokens):
+        image = self.embed(tokens).permute(0, 3, 1, 2).contiguous()
+        return self.second(self.first(image).relu() + image).view(len(tokens), -1)[:, :3]
+
+
+@pytest.mark.parametrize("widths", [(32,) * 4, (30, 21, 27, 24)], ids=["fixed", "varying"])
+def test_convolutions_and_embeddings_match_eager_and_repeat_on_two_threads(widths):
+    batches = [(torch.randint(5, (16, 32, width)), torch.randn(16, 3)) for width in widths]
+
+    def weights(compile):
+        torch.manual_seed(0)
+        trainer = td.Trainer(Picture(), F.mse_loss, optimizer="sgd", lr=0.01, compile=compile)
+        trainer.fit(batches, epochs=3, progress=False)
+        assert trainer.explain().startswith("whole step" if compile else "eager")
+        return trainer.model.state_dict()
+
+    torch.set_num_threads(2)
+    try:
+        compiled = weights(True)
+        torch.testing.assert_close(compiled, weights(True), rtol=0, atol=0)
+        torch.testing.assert_close(compiled, weights(False), rtol=1e-4, atol=1e-6)
+    finally:
+        torch.set_num_threads(1)

@@ -66,6 +66,8 @@ def _is_row(bias: Tensor, columns: int) -> bool:
 def _use_onednn(graph: fx.Graph, node: fx.Node) -> None:
     *bias, left, right = _operands(node)
     with graph.inserting_before(node):
+        if not left.meta["val"].is_contiguous():  # Inductor transposes faster than torch does.
+            left = add_call(graph, aten.clone.default, left, memory_format=torch.contiguous_format)
         weight = add_call(graph, aten.permute.default, right, [1, 0])
         linear = add_call(
             graph, internals.onednn_linear(), left, weight, next(iter(bias), None), "none", [], ""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treadle import internals
-from treadle.engine import dropout, indexing, products, rewrites
+from treadle.engine import convolutions, dropout, indexing, products, rewrites
 from treadle.nested import leaves, map_leaves
 
 _CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
@@ -145,9 +145,11 @@ def _replay(graph: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:
+    rewrites.keep_whole(graph)
     rewrites.share_scalars(graph)
     rewrites.hoist_invariants(graph)
     indexing.check_indices(graph)
+    convolutions.arrange_gradients(graph)
     if products.blas_is_slow():
         products.choose_kernels(graph)
 
@@ -155,7 +157,9 @@ def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:
 @functools.cache
 def _cache_tag() -> str:
     """Name our rewrites in torch's cache, whose keys know nothing of them."""
-    source = "".join(map(inspect.getsource, (dropout, indexing, internals, products, rewrites)))
+    source = "".join(
+        map(inspect.getsource, (convolutions, dropout, indexing, internals, products, rewrites))
+    )
     source += str(products.blas_is_slow())
     return hashlib.sha256(source.encode()).hexdigest()
 

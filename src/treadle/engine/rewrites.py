@@ -23,6 +23,13 @@ FEW_TAPS = 9
 SMALL = 2**15
 
 
+def keep_whole(graph: fx.Graph) -> None:
+    """Leave to torch's own kernels the operations that were not decomposed."""
+    for node in graph.nodes:
+        if node.target in KEPT_WHOLE:
+            internals.keep_eager(node)
+
+
 def share_scalars(graph: fx.Graph) -> None:
     """Work out once each scalar, such as `1 - beta`, that the update of every parameter uses."""
     first: dict[str, fx.Node] = {}
@@ -252,7 +259,10 @@ def tiled_pool_backward(
     return _like(image, torch.where(spread(indices.int()) == _places(image), spread(gradient), 0))
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+# Inductor's form of these adds from several threads at once, in an order that varies.
+KEPT_WHOLE = (aten.embedding_dense_backward.default,)
+DECOMPOSITIONS: dict[Any, Callable[..., Any] | None] = {
+    **dict.fromkeys(KEPT_WHOLE),
     aten.bmm.default: thin_bmm,
     aten.convolution.default: grey_convolution,
     aten.convolution_backward.default: grey_convolution_backward,
