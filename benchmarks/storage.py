@@ -23,7 +23,7 @@ def timed(function, *arguments, **options):
     return time.perf_counter() - started
 
 
-def run_folder(scratch, pairs=9):
+def run_folder(scratch, lengths=((20, 9), (100, 5))):
     """Whole compiled fits of `mlp`, with validation, with and without a default run folder."""
     workload = WORKLOADS["mlp"]
     x, y = workload.data()
@@ -35,15 +35,16 @@ def run_folder(scratch, pairs=9):
 
     for trainer in trainers:
         fit(trainer, 1)
-    ratios = []
-    for pair in range(pairs):
-        seconds = {side: fit(trainers[side], 20) for side in (pair % 2, 1 - pair % 2)}
-        ratios.append(seconds[1] / seconds[0])
-    low, middle, high = (100 * (ratio - 1) for ratio in statistics.quantiles(ratios, n=4))
-    print(
-        f"| Run folder, fits of 10,000 `mlp` updates | {middle:+.1f}% "
-        f"(quartiles {low:+.1f} to {high:+.1f}) |"
-    )
+    for epochs, pairs in lengths:
+        ratios = []
+        for pair in range(pairs):
+            seconds = {side: fit(trainers[side], epochs) for side in (pair % 2, 1 - pair % 2)}
+            ratios.append(seconds[1] / seconds[0])
+        low, middle, high = (100 * (ratio - 1) for ratio in statistics.quantiles(ratios, n=4))
+        print(
+            f"| Run folder, fits of {500 * epochs:,} `mlp` updates | {middle:+.1f}% "
+            f"(quartiles {low:+.1f} to {high:+.1f}) |"
+        )
 
 
 class Rows(torch.utils.data.Dataset):
