@@ -56,4 +56,4 @@ class Timing(Stateful):
         return {name: self._seconds[name] for name in ACTIVITIES}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._seconds = {name: state.get(name, 0.0) for name in ACTIVITIES}
+        self._seconds = {name: state[name] for name in ACTIVITIES}
