@@ -12,7 +12,7 @@ from treadle.internals import output_sizes
 
 # Seconds that compiling saves in an update: the overhead of each operation, and a trip to memory
 # for each element that it writes. Matrix products run at the same speed either way.
-SAVED_PER_OPERATION = 18e-6
+SAVED_PER_OPERATION = 9e-6
 SAVED_PER_ELEMENT = {"cpu": 1.0e-9, "accelerator": 4e-12}
 # Seconds that compiling takes with a cold cache.
 COMPILE_BASE = 22.0

@@ -80,6 +80,8 @@ class Processes(Group):
         self._timeout = timeout
         self._depth = 0
         self._link: Any = None
+        # gloo's threads may still be letting go of a tensor, and abort if Python is gone by then.
+        atexit.register(self.abandon)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, ()  # A copy of a trainer works alone.
