@@ -235,6 +235,7 @@ def inductor(
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
     from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.lowering import lowerings, make_fallback
 
     class Rewrite(CustomGraphPass):
         def __call__(self, graph: torch.fx.Graph) -> None:
@@ -255,6 +256,8 @@ def inductor(
             usual = table.pop(operation, None)
             if ours is not None:
                 table[operation] = partial(_first_that_applies, ours, usual)
+            elif operation not in lowerings:  # torch 2.11 refuses to make this one by itself.
+                make_fallback(operation, warn=False, override_decomp=True)
         known = torch._inductor.list_options()  # Each only tunes, and older torch lacks some.
         options = {name: value for name, value in options.items() if name in known}
         options["post_grad_custom_post_pass"] = Rewrite()
