@@ -10,8 +10,7 @@ from torch import Tensor
 
 from treadle import internals
 from treadle.ensemble.stack import Stack
-
-_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+from treadle.optim.functional import ADAM_STATE
 
 
 class FusedAdam:
@@ -43,5 +42,5 @@ class FusedAdam:
 def _operands(stack: Stack, names: list[str], place: int) -> list[list[Tensor]]:
     states = [stack.states[name] for name in names]
     columns = [[held[name] for name in names] for held in (stack.tensors, stack.gradients)]
-    columns += [[state[key] for state in states if key in state] for key in _KEYS]
+    columns += [[state[key] for state in states if key in state] for key in ADAM_STATE]
     return [[tensor.detach()[place] for tensor in column] for column in columns]

@@ -17,6 +17,8 @@ from torch.optim.rmsprop import rmsprop
 
 Group = dict[str, Any]
 States = list[dict[str, Tensor]]
+# In the order that torch's function and its fused kernel take them.
+ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
 
 
 class Dials(NamedTuple):
@@ -55,8 +57,7 @@ def _sgd(
 def _adam(
     params: list[Tensor], grads: list[Tensor], states: States, group: Group, dials: Dials
 ) -> None:
-    keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-    first, second, largest, steps = (_column(states, key) for key in keys)
+    first, second, largest, steps = (_column(states, key) for key in ADAM_STATE)
     adam(
         params, grads, first, second, largest, steps, foreach=False, fused=False,
         amsgrad=group["amsgrad"], beta1=dials.momentum, beta2=dials.beta2, lr=dials.lr,

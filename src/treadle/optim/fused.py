@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle import internals
+from treadle.optim.functional import ADAM_STATE
 
 
 def is_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
@@ -37,8 +38,7 @@ def step_fused(optimizer: torch.optim.Optimizer, gradients: Mapping[int, Tensor]
         first = parameters[0]
         if not all(states) or kinds != {(nn.Parameter, first.dtype, first.device, True)}:
             return False
-        keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-        held = [[state[key] for state in states if state and key in state] for key in keys]
+        held = [[state[key] for state in states if state and key in state] for key in ADAM_STATE]
         calls.append(([parameters, [gradients[id(p)] for p in parameters], *held], group))
     for operands, group in calls:
         internals.count_up(operands[-1])
