@@ -2,7 +2,7 @@ import hypothesis
 import pytest
 import torch
 
-from treadle import internals
+from treadle.internals import compiler
 
 hypothesis.settings.register_profile(
     "treadle", derandomize=True, deadline=None, max_examples=30, database=None
@@ -26,18 +26,18 @@ def quick_compiler(monkeypatch):
     """
     from torch._dynamo.backends.debugging import aot_eager
 
-    monkeypatch.setattr(internals, "inductor", lambda graph, inputs, *_: aot_eager(graph, inputs))
+    monkeypatch.setattr(compiler, "inductor", lambda graph, inputs, *_: aot_eager(graph, inputs))
 
 
 @pytest.fixture
 def compiles(monkeypatch):
     """A list that gains an item for each graph compiled. Ask for it after `quick_compiler`."""
     graphs = []
-    backend = internals.inductor
+    backend = compiler.inductor
 
     def counting(graph, *arguments):
         graphs.append(graph)
         return backend(graph, *arguments)
 
-    monkeypatch.setattr(internals, "inductor", counting)
+    monkeypatch.setattr(compiler, "inductor", counting)
     return graphs

@@ -12,14 +12,14 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 import treadle as td
-from treadle import internals
+from treadle.internals import compiler
 
 
 def run_all(jobs, kinds, folder):
     """Give each job's result, or else its traceback."""
     from torch._dynamo.backends.debugging import aot_eager
 
-    internals.inductor = lambda graph, inputs, *_: aot_eager(graph, inputs)
+    compiler.inductor = lambda graph, inputs, *_: aot_eager(graph, inputs)
     warnings.simplefilter("ignore")
     results = {}
     for parallel, name in [(kind, name) for kind, names in kinds.items() for name in names]:

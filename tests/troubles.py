@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 import treadle as td
-from treadle import internals
+from treadle.internals import compiler
 
 JOBS = {}
 
@@ -270,7 +270,7 @@ def an_update_takes_one_exchange(parallel, folder):
 @job
 def all_fall_to_the_tier_of_one_that_cannot_compile(parallel, folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(internals, "has_cpp_compiler", lambda: place()[0] == 0)
+        patch.setattr(compiler, "has_cpp_compiler", lambda: place()[0] == 0)
         trainer = make(parallel, compile=True)
         found = fitted(trainer, rows(), batch_size=6)
     assert trainer.explain().startswith("eager")

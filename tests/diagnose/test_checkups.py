@@ -8,7 +8,7 @@ from torch import nn
 from toys import classes, fit, mlp, weights
 
 import treadle as td
-from treadle import internals
+from treadle.internals import compiler
 
 
 @pytest.mark.parametrize("verb", ["debug_run", "profile"])
@@ -77,11 +77,11 @@ def test_a_profile_blames_a_slow_loader(clock):
 
 
 def test_compiling_is_startup(clock, quick_compiler, monkeypatch):
-    def slow(*arguments, compile=internals.inductor):
+    def slow(*arguments, compile=compiler.inductor):
         clock[0] += 20
         return compile(*arguments)
 
-    monkeypatch.setattr(internals, "inductor", slow)
+    monkeypatch.setattr(compiler, "inductor", slow)
     profile = toys.trainer(compile=True).profile(classes(24), batch_size=4)
     assert (profile.startup, profile.seconds["step"]) == (20, 0)
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
-from treadle import internals
 from treadle.engine import products
+from treadle.internals import compiler
 
 
 class Mixed(nn.Module):
@@ -49,7 +49,7 @@ def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
         trainer.fit([batch], epochs=3, progress=False)
 
     assert trainer.explain().startswith("whole step")
-    assert {internals.onednn_linear(), internals.templated_product()} <= set(targets)
+    assert {compiler.onednn_linear(), compiler.templated_product()} <= set(targets)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)
 
 

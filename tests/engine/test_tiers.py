@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
-from treadle import internals
 from treadle.engine import payoff
+from treadle.internals import compiler
 
 WHOLE, MODEL, EAGER = "whole step compiled", "model and loss compiled", "eager"
 quick = pytest.mark.usefixtures("quick_compiler")
@@ -314,8 +314,8 @@ def test_nothing_global_stays_changed():
 
 
 def test_the_guards_are_passed_over_only_while_no_user_code_runs(quick_compiler, monkeypatch):
-    guarded, run = [], internals.without_compiling
-    monkeypatch.setattr(internals, "without_compiling", lambda *a: guarded.append(1) or run(*a))
+    guarded, run = [], compiler.without_compiling
+    monkeypatch.setattr(compiler, "without_compiling", lambda *a: guarded.append(1) or run(*a))
     fit(small(), rows(400), steps=100, compile=True)
     assert len(guarded) < 5
     fit(small(), [rows(4)], steps=100, compile=True)

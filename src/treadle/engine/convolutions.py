@@ -3,8 +3,8 @@
 import torch
 from torch import fx
 
-from treadle import internals
 from treadle.engine.graphs import add_call
+from treadle.internals import compiler
 
 aten = torch.ops.aten
 
@@ -20,7 +20,7 @@ def arrange_gradients(graph: fx.Graph) -> None:
         images = [image for image in node.args[:2] if isinstance(image, fx.Node)]
         sizes = [size for image in images for size in image.meta["val"].shape]
         if not all(isinstance(size, int) for size in sizes):
-            internals.keep_eager(node)  # Inductor's own lowering would fix the sizes that vary.
+            compiler.keep_eager(node)  # Inductor's own lowering would fix the sizes that vary.
         elif images[0].meta["val"].ndim == 4:
             _feed(graph, node, images, copies)
 
@@ -46,7 +46,7 @@ def _feed(
         if value is not None and value.ndim == 4:
             with graph.inserting_after(result):
                 same = add_call(
-                    graph, aten.clone.default, result, memory_format=internals.suggest_layout(value)
+                    graph, aten.clone.default, result, memory_format=compiler.suggest_layout(value)
                 )
             for user in [user for user in result.users if user is not same]:
                 user.replace_input_with(result, same)

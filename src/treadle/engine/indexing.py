@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle import internals
 from treadle.engine.graphs import add_call
+from treadle.internals import compiler
 
 aten = torch.ops.aten
 
@@ -71,5 +71,5 @@ def _checked(graph: fx.Graph, index: fx.Node, indexed: fx.Node, dim: int, signed
     # result makes every use of the index wait for it.
     table = call(aten.full.default, [1], 0, dtype=example.dtype, device=example.device)
     zero = call(aten.index.Tensor, table, [call(aten.sum.default, outside)])
-    internals.keep_eager(zero)
+    compiler.keep_eager(zero)
     return call(aten.add.Tensor, index, zero)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from treadle import internals
 from treadle.engine.graphs import add_call
+from treadle.internals import compiler
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ def choose_kernels(graph: fx.Graph) -> None:
         if node.kwargs or left.dtype != torch.float32 or not node.meta["val"].is_contiguous():
             continue
         sizes = (*left.shape, right.shape[-1])
-        rows, inner, columns = usual = [internals.usual_size(size) for size in sizes][-3:]
+        rows, inner, columns = usual = [compiler.usual_size(size) for size in sizes][-3:]
         work = rows * inner * columns
         if min(usual) < LANES:
             continue
@@ -51,7 +51,7 @@ def choose_kernels(graph: fx.Graph) -> None:
             small[node] = work * (len(left) if left.ndim == 3 else 1)
     for node in sorted(small, key=lambda node: -small[node])[:MOST_TEMPLATES]:
         *added, first, second = node.args
-        node.target = internals.templated_product()
+        node.target = compiler.templated_product()
         node.args = (first, second, next(iter(added), None))
 
 
@@ -70,8 +70,8 @@ def _use_onednn(graph: fx.Graph, node: fx.Node) -> None:
             left = add_call(graph, aten.clone.default, left, memory_format=torch.contiguous_format)
         weight = add_call(graph, aten.permute.default, right, [1, 0])
         linear = add_call(
-            graph, internals.onednn_linear(), left, weight, next(iter(bias), None), "none", [], ""
+            graph, compiler.onednn_linear(), left, weight, next(iter(bias), None), "none", [], ""
         )
-    internals.keep_eager(linear)  # Inductor's own lowering would copy a transposed weight.
+    compiler.keep_eager(linear)  # Inductor's own lowering would copy a transposed weight.
     node.replace_all_uses_with(linear)
     graph.erase_node(node)

@@ -1,8 +1,5 @@
 """One stage of the step, compiled."""
 
-import functools
-import hashlib
-import inspect
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
@@ -10,25 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle import internals
-from treadle.engine import convolutions, dropout, indexing, products, rewrites
+from treadle.engine.backend import MOST_MISSES, Backend, CannotCompile, KeepsChanging
+from treadle.internals import compiler
 from treadle.nested import leaves, map_leaves
 
-_CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
-    torch.ops.aten.native_dropout.default: dropout.native_dropout
-}
-# A counter or a changing number needs a second compile, after which it is an input of the graph.
-MOST_MISSES = 3
 _UNCOMPILED = object()
-_CUDA_GRAPH_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_skip_dynamic_graphs": True}
-
-
-class CannotCompile(Exception):
-    """A stage could not be compiled. None of it has run."""
-
-
-class KeepsChanging(CannotCompile):
-    """Each call would need a compile of its own, in any tier."""
 
 
 def _trace(stage: Callable[..., Any], *arguments: Any) -> Any:
@@ -51,8 +34,8 @@ class Program:
         self, device: torch.device, trace_gradients: bool, pure: bool = False, replays: bool = False
     ) -> None:
         self._trace_gradients = trace_gradients
-        self._function = internals.own_code(_trace)
-        self._backend = _Backend(device.type == "cpu", trace_gradients, pure, replays)
+        self._function = compiler.own_code(_trace)
+        self._backend = Backend(device.type == "cpu", trace_gradients, pure, replays)
         self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
         # A graph frees all its buffers at its end. glibc hands them back to the system, to be
         # faulted in again at the next step, unless it has once seen a block this large.
@@ -71,9 +54,9 @@ class Program:
         self.repeat = None
         misses = backend.misses
         try:
-            result = internals.without_compiling(self._function, stage, *arguments)
+            result = compiler.without_compiling(self._function, stage, *arguments)
             if result is _UNCOMPILED:
-                with internals.dynamo_settings(self._trace_gradients):
+                with compiler.dynamo_settings(self._trace_gradients):
                     result = self._compiled(stage, *arguments)
         except Exception as error:
             if backend.started:
@@ -93,75 +76,6 @@ class Program:
         if repeatable and latest is not None:
             self.repeat = _repeater(*latest, leaves(arguments), result)
         return result
-
-
-class _Backend:
-    """Hands graphs to Inductor, and notes the latest call of one that has no side effects."""
-
-    def __init__(self, on_cpu: bool, whole: bool, pure: bool, replays: bool) -> None:
-        self._replays = replays
-        self._pure = pure
-        self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else {}
-        if replays:
-            self._options |= _CUDA_GRAPH_OPTIONS
-        if on_cpu and products.blas_is_slow():
-            self._options |= internals.template_options()
-        self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
-        self._rewrite = _rewrite_for_cpu if on_cpu else None
-        self.started = False
-        self.misses = 0  # Calls in a row that needed a compile.
-        self.latest: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None
-
-    def __call__(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        self.misses += 1
-        if self.misses > MOST_MISSES:
-            raise KeepsChanging
-        pure = self._pure or internals.traced_code_is_pure()
-        small = self._options.get("cpp_wrapper") and rewrites.is_small(graph.graph)
-        compiled = internals.inductor(
-            graph,
-            examples,
-            self._options | (rewrites.SMALL_OPTIONS if small else {}),
-            self._decompositions,
-            self._rewrite,
-            _cache_tag(),
-        )
-        if self._replays:
-            compiled = functools.partial(_replay, compiled)
-
-        def run(*inputs: Any) -> Any:
-            self.started = True
-            outputs = compiled(*inputs)
-            self.latest = (compiled, inputs, outputs) if pure else None
-            return outputs
-
-        return run
-
-
-def _replay(graph: Callable[..., Any], *inputs: Any) -> Any:
-    """Run a CUDA graph, and copy its results out of the memory that the next run writes to."""
-    torch.compiler.cudagraph_mark_step_begin()
-    return map_leaves(Tensor.clone, graph(*inputs))
-
-
-def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:
-    rewrites.keep_whole(graph)
-    rewrites.share_scalars(graph)
-    rewrites.hoist_invariants(graph)
-    indexing.check_indices(graph)
-    convolutions.arrange_gradients(graph)
-    if products.blas_is_slow():
-        products.choose_kernels(graph)
-
-
-@functools.cache
-def _cache_tag() -> str:
-    """Name our rewrites in torch's cache, whose keys know nothing of them."""
-    source = "".join(
-        map(inspect.getsource, (convolutions, dropout, indexing, internals, products, rewrites))
-    )
-    source += str(products.blas_is_slow())
-    return hashlib.sha256(source.encode()).hexdigest()
 
 
 def _repeater(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from treadle import internals
+from treadle.internals import compiler
 from treadle.nested import leaves
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ def keep_whole(graph: fx.Graph) -> None:
     """Leave to torch's own kernels the operations that were not decomposed."""
     for node in graph.nodes:
         if node.target in KEPT_WHOLE:
-            internals.keep_eager(node)
+            compiler.keep_eager(node)
 
 
 def share_scalars(graph: fx.Graph) -> None:
@@ -96,7 +96,7 @@ def _stored(tensor: Tensor) -> Tensor:
 
 def _layout(*sources: Tensor) -> torch.memory_format:
     """Give the layout of an image that torch works out from these."""
-    last = any(internals.suggest_layout(source) == torch.channels_last for source in sources)
+    last = any(compiler.suggest_layout(source) == torch.channels_last for source in sources)
     return torch.channels_last if last else torch.contiguous_format
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.internals import mark_varying
+from treadle.internals.compiler import mark_varying
 from treadle.nested import map_leaves
 from treadle.protocols import Stateful
 

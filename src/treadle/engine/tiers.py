@@ -7,10 +7,12 @@ from typing import Any, Literal
 import torch
 
 from treadle import internals
-from treadle.engine.program import CannotCompile, KeepsChanging, Program
+from treadle.engine.backend import CannotCompile, KeepsChanging
+from treadle.engine.program import Program
 from treadle.engine.shapes import ShapePolicy
 from treadle.engine.step import Report, Step
 from treadle.errors import TreadleError
+from treadle.internals import compiler
 from treadle.nested import leaves
 from treadle.protocols import Stateful
 
@@ -112,7 +114,7 @@ class Tiers(Stateful):
             )
         if self._device.type not in ("cpu", "cuda", "xpu"):
             self._fall("eager", f"treadle does not compile for {self._device.type} devices")
-        elif self._device.type == "cpu" and not internals.has_cpp_compiler():
+        elif self._device.type == "cpu" and not compiler.has_cpp_compiler():
             self._fall("eager", "no C++ compiler was found; install g++, or name one in CXX")
         elif self._step.traceable is None:
             name = type(self._step.optimizer).__name__
@@ -161,7 +163,7 @@ class Tiers(Stateful):
         if replays and not self._pinned:  # A CUDA graph writes to fixed addresses.
             self._pinned = True
             for tensor in self._step.state():
-                internals.mark_static(tensor)
+                compiler.mark_static(tensor)
         if key not in self._programs:
             self._programs[key] = Program(self._device, name != "predict_loss", replays=replays)
         program = self._programs[key]

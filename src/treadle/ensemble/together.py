@@ -14,12 +14,14 @@ from torch import Tensor
 
 from treadle import internals
 from treadle.engine import payoff
-from treadle.engine.program import CannotCompile, Program
+from treadle.engine.backend import CannotCompile
+from treadle.engine.program import Program
 from treadle.ensemble.embedding import OwnTables
 from treadle.ensemble.fused import FusedAdam
 from treadle.ensemble.likeness import alike, difference, obstacle
 from treadle.ensemble.member import MemberLoop, Record
 from treadle.ensemble.stack import Stack
+from treadle.internals import compiler
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import dial_values
 from treadle.optim.fused import is_fused_adam
@@ -138,7 +140,7 @@ class Together:
             return self._tell(f"each member has its {type(step.update_transforms[0]).__name__}")
         if device.type not in ("cpu", "cuda", "xpu"):
             return self._tell(f"treadle does not compile for {device.type} devices")
-        if device.type == "cpu" and not internals.has_cpp_compiler():
+        if device.type == "cpu" and not compiler.has_cpp_compiler():
             return self._tell("no C++ compiler was found; install g++, or name one in CXX")
         stack.make_traceable(device)
         self._program = Program(device, trace_gradients=True, pure=True)

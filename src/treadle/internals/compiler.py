@@ -1,20 +1,18 @@
-"""Every private torch name that treadle uses. Check this file against each new torch."""
+"""The private names of Dynamo and Inductor that treadle uses."""
 
 import itertools
 import logging
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 _programs = itertools.count()
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
-_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 # Each of these makes Dynamo follow, or refuse, something that it would otherwise miss or change.
 _DYNAMO_SETTINGS = {
@@ -24,137 +22,6 @@ _DYNAMO_SETTINGS = {
     "suppress_errors": False,
     "use_recursive_dict_tags_for_guards": False,  # With it, torch 2.11 misses changed attributes.
 }
-
-
-def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Give each tensor's 2-norm, in one call."""
-    return torch._foreach_norm(list(tensors))
-
-
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy each source into its target, in one call."""
-    torch._foreach_copy_(targets, sources)
-
-
-def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
-    """Give the live dict in which a module keeps its own buffers."""
-    return module._buffers
-
-
-def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    """Give the live dict in which a module keeps its own parameters."""
-    return module._parameters
-
-
-def has_module_hooks(module: nn.Module) -> bool:
-    """Tell whether anything is to run around this module's forward or backward pass."""
-    return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
-
-
-@contextmanager
-def as_if_compiling() -> Iterator[None]:
-    """Send eager code down its paths for tracing, which never branch on a tensor's value."""
-    if session := getattr(torch.compiler, "_compile_session_context", None):  # Not in torch 2.11.
-        with session():
-            yield
-        return
-    before = torch.compiler._is_compiling_flag
-    torch.compiler._is_compiling_flag = True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
-
-
-def count_up(counts: list[Tensor]) -> None:
-    """Add 1 to each tensor. On a CPU, a plain number would be made a tensor for each."""
-    if counts[0].is_cpu:
-        torch._foreach_add_(counts, _ONE, alpha=1.0)
-    else:
-        torch._foreach_add_(counts, 1)
-
-
-def fused_adam(operands: Sequence[list[Tensor]], group: dict[str, Any]) -> None:
-    """Run Adam's kernel on parameters, gradients, the three moments and the counts."""
-    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    kernel(
-        *operands, lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1],
-        weight_decay=group["weight_decay"], eps=group["eps"], amsgrad=group["amsgrad"],
-        maximize=group["maximize"],
-    )  # fmt: skip
-
-
-def teach_vmap_optimizers() -> None:
-    """Give `vmap` rules for the operations of traced optimizers that it would unroll."""
-    from torch._inductor import inductor_prims
-
-    rules: dict[str, Any] = {
-        inductor_prims.fma.name(): lambda a, b, c: a * b + c,
-        "aten::lerp_.Tensor": lambda a, end, weight: a.add_((end - a) * weight),
-        "aten::lerp_.Scalar": lambda a, end, weight: a.add_((end - a) * weight),
-        "aten::addcmul_": lambda a, b, c, *, value=1: a.add_(value * b * c),
-        "aten::addcdiv_": lambda a, b, c, *, value=1: a.add_(value * b / c),
-    }
-    for name, rule in rules.items():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "FuncTorchBatched"):
-            torch.library.impl(name, "FuncTorchBatched", rule)
-
-
-def unsaved_buffer_names(module: nn.Module) -> set[str]:
-    """Name the module's own buffers that its `state_dict` leaves out."""
-    return module._non_persistent_buffers_set
-
-
-def has_gradient_hooks(parameter: Tensor) -> bool:
-    """Tell whether `register_hook` or `register_post_accumulate_grad_hook` is in force."""
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Tell whether anything is to run before or after this module's `forward`."""
-    shared = nn.modules.module
-    everywhere = shared._global_forward_hooks, shared._global_forward_pre_hooks
-    return any((module._forward_hooks, module._forward_pre_hooks, *everywhere))
-
-
-def version(tensor: Tensor) -> int:
-    """Give a number that grows whenever the tensor is changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Tell whether anything is to run before or after `optimizer.step`."""
-    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-    )
-
-
-def step_without_profiling(optimizer: torch.optim.Optimizer) -> None:
-    """Call `optimizer.step`, passing over its wrapper for hooks and the profiler when that is idle.
-
-    The wrapper takes a twentieth of a small model's update.
-    """
-    step: Any = optimizer.step
-    idle = not has_step_hooks(optimizer) and not torch._C._autograd._profiler_enabled()
-    if idle and "step" not in vars(optimizer) and getattr(step, "__code__", None) is _STEP_WRAPPER:
-        step.__wrapped__(optimizer)
-    else:
-        step()
-
-
-def is_norm_layer(module: nn.Module) -> bool:
-    """Tell whether a module is a normalisation layer that can keep running statistics."""
-    return isinstance(module, nn.modules.batchnorm._NormBase)
-
-
-def output_sizes(node: Any) -> list[int]:
-    """Count the elements in each result of the operation behind an autograd node."""
-    return [torch.Size(result.shape).numel() for result in node._input_metadata]
 
 
 def has_cpp_compiler() -> bool:
@@ -362,27 +229,6 @@ def mark_varying(tensor: Tensor, sizes: dict[int, int]) -> None:
     """Ask for code that takes any size in these dimensions, tuned for the sizes given."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(sizes))
     tensor._dynamo_hint_overrides = sizes  # type: ignore[attr-defined]
-
-
-# An accelerator's generator has a seed and an offset. The CPU's is an MT19937, whose state begins
-# with the seed, the words left (plus one), the next word's index and the words, in 8 bytes each.
-COUNTER_STATE_BYTES = 16
-_TWISTER_STATE_BYTES = 5056
-
-
-def twister_of(state: Tensor) -> tuple[list[int], int] | None:
-    """Give the words in a CPU generator's state, and how many of them are used up."""
-    if state.numel() != _TWISTER_STATE_BYTES:
-        return None
-    return state.view(torch.int64)[3:627].tolist(), 625 - int(state.view(torch.int32)[2])
-
-
-def with_twister(state: Tensor, words: list[int], used: int) -> Tensor:
-    """Give a CPU generator's state with these words in the place of its own."""
-    state = state.clone()
-    state.view(torch.int32)[2] = 625 - used
-    state.view(torch.int64)[2:627] = torch.tensor([used, *words], device="cpu")
-    return state
 
 
 @contextmanager

@@ -1,0 +1,98 @@
+"""Hand the graphs that Dynamo traces to Inductor, with our rewrites and settings."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.engine import convolutions, dropout, indexing, products, rewrites
+from treadle.internals import compiler
+from treadle.nested import map_leaves
+
+_CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
+    torch.ops.aten.native_dropout.default: dropout.native_dropout
+}
+# A counter or a changing number needs a second compile, after which it is an input of the graph.
+MOST_MISSES = 3
+_CUDA_GRAPH_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_skip_dynamic_graphs": True}
+
+
+class CannotCompile(Exception):
+    """A stage could not be compiled. None of it has run."""
+
+
+class KeepsChanging(CannotCompile):
+    """Each call would need a compile of its own, in any tier."""
+
+
+class Backend:
+    """Hands graphs to Inductor, and notes the latest call of one that has no side effects."""
+
+    def __init__(self, on_cpu: bool, whole: bool, pure: bool, replays: bool) -> None:
+        self._replays = replays
+        self._pure = pure
+        self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else {}
+        if replays:
+            self._options |= _CUDA_GRAPH_OPTIONS
+        if on_cpu and products.blas_is_slow():
+            self._options |= compiler.template_options()
+        self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
+        self._rewrite = _rewrite_for_cpu if on_cpu else None
+        self.started = False
+        self.misses = 0  # Calls in a row that needed a compile.
+        self.latest: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None
+
+    def __call__(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        self.misses += 1
+        if self.misses > MOST_MISSES:
+            raise KeepsChanging
+        pure = self._pure or compiler.traced_code_is_pure()
+        small = self._options.get("cpp_wrapper") and rewrites.is_small(graph.graph)
+        compiled = compiler.inductor(
+            graph,
+            examples,
+            self._options | (rewrites.SMALL_OPTIONS if small else {}),
+            self._decompositions,
+            self._rewrite,
+            _cache_tag(),
+        )
+        if self._replays:
+            compiled = functools.partial(_replay, compiled)
+
+        def run(*inputs: Any) -> Any:
+            self.started = True
+            outputs = compiled(*inputs)
+            self.latest = (compiled, inputs, outputs) if pure else None
+            return outputs
+
+        return run
+
+
+def _replay(graph: Callable[..., Any], *inputs: Any) -> Any:
+    """Run a CUDA graph, and copy its results out of the memory that the next run writes to."""
+    torch.compiler.cudagraph_mark_step_begin()
+    return map_leaves(Tensor.clone, graph(*inputs))
+
+
+def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:
+    rewrites.keep_whole(graph)
+    rewrites.share_scalars(graph)
+    rewrites.hoist_invariants(graph)
+    indexing.check_indices(graph)
+    convolutions.arrange_gradients(graph)
+    if products.blas_is_slow():
+        products.choose_kernels(graph)
+
+
+@functools.cache
+def _cache_tag() -> str:
+    """Name our rewrites in torch's cache, whose keys know nothing of them."""
+    source = "".join(
+        map(inspect.getsource, (compiler, convolutions, dropout, indexing, products, rewrites))
+    )
+    source += str(products.blas_is_slow())
+    return hashlib.sha256(source.encode()).hexdigest()
