@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from treadle.engine.backend import CannotCompile
 from treadle.engine.parts import Parts
-from treadle.engine.program import CannotCompile, Program
+from treadle.engine.program import Program
 from treadle.engine.shapes import VARIES
 from treadle.engine.step import Report, Step
 from treadle.engine.tiers import TITLES, Tiers
