@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 import torch
@@ -11,6 +13,15 @@ hypothesis.settings.load_profile("treadle")
 
 # The suite runs in as many processes as there are cores.
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests see a GPU, for tests/gpu")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):  # The references of the other tests are worked out on a CPU.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""What a GPU does by default, made to happen on whichever device is here."""
+"""What a GPU does by default, made to happen on a CPU."""
 
 import pytest
 import torch
@@ -10,8 +10,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import treadle as td
 from treadle.data import transfers
 from treadle.engine import loop, queued
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def rows(spoilt=()):
@@ -31,12 +29,10 @@ class Witness(td.Callback):
         self.seen.append((trainer.state.step, trainer.state.loss, trainer.model[0].bias[0].item()))
 
 
-def build(*callbacks, device="cpu", compile=True, dropout=0.2):
+def build(*callbacks, compile=True):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(dropout), nn.Linear(4, 1))
-    return td.Trainer(
-        model, F.mse_loss, lr=0.01, compile=compile, seed=0, callbacks=callbacks, device=device
-    )
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1))
+    return td.Trainer(model, F.mse_loss, lr=0.01, compile=compile, seed=0, callbacks=callbacks)
 
 
 @pytest.fixture
@@ -139,22 +135,3 @@ def test_data_kept_on_the_device_gives_the_same_batches(monkeypatch):
         trainer.fit((x.double().numpy(), y), (x, y), epochs=3, batch_size=8, progress=False)
         monkeypatch.setattr(transfers, "fits_on", lambda device, size: True)
     assert_same(*trainers)
-
-
-@needs_gpu
-@pytest.mark.parametrize("batched", [False, True])
-def test_a_gpu_replays_a_graph_and_matches_the_cpu(batched):
-    from torch._dynamo.utils import counters
-
-    data = rows(spoilt=[77])
-    data = DataLoader(TensorDataset(*data), 64) if batched else data
-    skips = counters["inductor"]["cudagraph_skips"]
-    weights = []
-    for device, compile in (("cpu", False), ("cuda", True)):
-        trainer = build(td.SkipNonFinite(), device=device, compile=compile, dropout=0)
-        trainer.configure(optimizer="sgd", lr=0.01)
-        trainer.fit(data, epochs=10, progress=False)
-        weights.append({key: value.cpu() for key, value in trainer.model.state_dict().items()})
-    assert trainer.explain().startswith("whole step")
-    assert counters["inductor"]["cudagraph_skips"] == skips
-    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)

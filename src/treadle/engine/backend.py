@@ -7,18 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from treadle.engine import convolutions, dropout, indexing, products, rewrites
+from treadle.engine import convolutions, cuda_graphs, dropout, indexing, products, rewrites
 from treadle.internals import compiler
-from treadle.nested import map_leaves
+from treadle.nested import leaves
 
 _CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
     torch.ops.aten.native_dropout.default: dropout.native_dropout
 }
 # A counter or a changing number needs a second compile, after which it is an input of the graph.
 MOST_MISSES = 3
-_CUDA_GRAPH_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_skip_dynamic_graphs": True}
+# Without it, Inductor times the ways to lay out a sum, and the winner decides the rounding.
+_GPU_OPTIONS: dict[str, Any] = {"deterministic": True}
 
 
 class CannotCompile(Exception):
@@ -32,17 +32,15 @@ class KeepsChanging(CannotCompile):
 class Backend:
     """Hands graphs to Inductor, and notes the latest call of one that has no side effects."""
 
-    def __init__(self, on_cpu: bool, whole: bool, pure: bool, replays: bool) -> None:
-        self._replays = replays
+    def __init__(self, on_cpu: bool, whole: bool, pure: bool) -> None:
         self._pure = pure
-        self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else {}
-        if replays:
-            self._options |= _CUDA_GRAPH_OPTIONS
+        self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else _GPU_OPTIONS
         if on_cpu and products.blas_is_slow():
             self._options |= compiler.template_options()
-        self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
+        self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else dict.fromkeys(rewrites.KEPT_WHOLE)
         self._rewrite = _rewrite_for_cpu if on_cpu else None
         self.started = False
+        self.arguments: tuple[Any, ...] = ()  # Those of the stage that is being called.
         self.misses = 0  # Calls in a row that needed a compile.
         self.latest: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None
 
@@ -52,6 +50,7 @@ class Backend:
             raise KeepsChanging
         pure = self._pure or compiler.traced_code_is_pure()
         small = self._options.get("cpp_wrapper") and rewrites.is_small(graph.graph)
+        recordable = examples and cuda_graphs.is_recordable(graph.graph, examples)
         compiled = compiler.inductor(
             graph,
             examples,
@@ -60,8 +59,10 @@ class Backend:
             self._rewrite,
             _cache_tag(),
         )
-        if self._replays:
-            compiled = functools.partial(_replay, compiled)
+        if recordable:
+            given = set(map(id, leaves(self.arguments)))
+            moving = [place for place, each in enumerate(examples) if id(each) in given]
+            compiled = cuda_graphs.Recording(compiled, moving)
 
         def run(*inputs: Any) -> Any:
             self.started = True
@@ -70,12 +71,6 @@ class Backend:
             return outputs
 
         return run
-
-
-def _replay(graph: Callable[..., Any], *inputs: Any) -> Any:
-    """Run a CUDA graph, and copy its results out of the memory that the next run writes to."""
-    torch.compiler.cudagraph_mark_step_begin()
-    return map_leaves(Tensor.clone, graph(*inputs))
 
 
 def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:

@@ -24,18 +24,15 @@ class Program:
     Dynamo traces the stage, and on each call checks that all it assumed still holds. For a small
     model those checks take half as long as the update, so `repeat` calls the graph without them.
     With `pure`, the caller vouches that the stage puts back any Python state that it changes.
-    With `replays`, it runs as a CUDA graph.
 
     Attributes:
         pure: Whether the latest call did nothing but run its graph.
     """
 
-    def __init__(
-        self, device: torch.device, trace_gradients: bool, pure: bool = False, replays: bool = False
-    ) -> None:
+    def __init__(self, device: torch.device, trace_gradients: bool, pure: bool = False) -> None:
         self._trace_gradients = trace_gradients
         self._function = compiler.own_code(_trace)
-        self._backend = Backend(device.type == "cpu", trace_gradients, pure, replays)
+        self._backend = Backend(device.type == "cpu", trace_gradients, pure)
         self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
         # A graph frees all its buffers at its end. glibc hands them back to the system, to be
         # faulted in again at the next step, unless it has once seen a block this large.
@@ -50,7 +47,7 @@ class Program:
         that could change the model's Python state next runs.
         """
         backend = self._backend
-        backend.started = False
+        backend.started, backend.arguments = False, arguments
         self.repeat = None
         misses = backend.misses
         try:
@@ -67,6 +64,8 @@ class Program:
                     "that a hook adds to"
                 ) from error
             raise CannotCompile(_first_line(error)) from error
+        finally:
+            backend.arguments = ()
         if result is _UNCOMPILED:  # The user has turned torch's compiler off.
             result = stage(*arguments)
         if backend.misses == misses:

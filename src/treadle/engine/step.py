@@ -267,11 +267,6 @@ class Step:
         self.buffers.restore(saved, unless=healthy)
         return report
 
-    def state(self) -> list[Tensor]:
-        """List what an update changes in place, apart from the model's own tensors."""
-        held = leaves([list(self.optimizer.state.values()), self.halted])
-        return held + leaves([transform.state_dict() for transform in self.transforms])
-
     def step_optimizer(self, gradients: Gradients) -> None:
         """Let the optimizer itself make the update."""
         by_id = {id(self.parameters[name]): gradient for name, gradient in gradients.items()}

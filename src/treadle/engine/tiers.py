@@ -14,6 +14,7 @@ from treadle.engine.step import Report, Step
 from treadle.errors import TreadleError
 from treadle.internals import compiler
 from treadle.nested import leaves
+from treadle.optim.functional import place_counts
 from treadle.protocols import Stateful
 
 Tier = Literal["step", "model", "eager"]
@@ -57,7 +58,7 @@ class Tiers(Stateful):
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
         self._stages: tuple[str, ...] = ()
         self._repeat: Callable[[list[torch.Tensor]], Report] | None = None
-        self._repeatable = self._pinned = False
+        self._repeatable = False
         self._fell = self.pure = False
         step.runner = self._run
 
@@ -130,6 +131,8 @@ class Tiers(Stateful):
         if self.tier == "step" and not self._refresh() <= self._unused:
             self._stages = ()
             return True
+        if self.tier == "step" and self._device.type != "cpu":
+            place_counts(step.optimizer, self._device)
         self._set_stages()
         return not self._chosen and self.break_even is None
 
@@ -159,13 +162,8 @@ class Tiers(Stateful):
             marked = self._shapes.marked(arguments)
 
         key = self._key(name)
-        replays = name == "update" and self._device.type == "cuda"
-        if replays and not self._pinned:  # A CUDA graph writes to fixed addresses.
-            self._pinned = True
-            for tensor in self._step.state():
-                compiler.mark_static(tensor)
         if key not in self._programs:
-            self._programs[key] = Program(self._device, name != "predict_loss", replays=replays)
+            self._programs[key] = Program(self._device, name != "predict_loss")
         program = self._programs[key]
         if isinstance(program, Program):
             try:
@@ -202,6 +200,8 @@ class Tiers(Stateful):
         )  # fmt: skip
 
     def _fall(self, tier: Tier, reason: str) -> None:
+        if self.tier == "step" and self._step.traceable is not None:
+            place_counts(self._step.optimizer, torch.device("cpu"))
         self.tier, self._reason = tier, reason
         self._set_stages()
         self._fell = True
@@ -219,6 +219,6 @@ class Tiers(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.break_even, self._unused = state["break_even"], set(state["unused"])
         self._shapes.load_state_dict(state["shapes"])
-        self._repeat, self._pinned = None, False
+        self._repeat = None
         if self._setting is not False and state["reason"] != "compile=False":
             self.tier, self._reason, self._chosen = state["tier"], state["reason"], state["chosen"]

@@ -72,11 +72,6 @@ def without_compiling(function: Callable[..., Any], *arguments: Any) -> Any:
         set_handler(before)
 
 
-def mark_static(tensor: Tensor) -> None:
-    """Promise the compiler that a tensor seldom moves."""
-    torch._dynamo.mark_static_address(tensor, guard=False)
-
-
 def traced_code_is_pure() -> bool:
     """Tell, from inside a backend, whether the graph is all that the traced code does."""
     from torch._dynamo.symbolic_convert import InstructionTranslator

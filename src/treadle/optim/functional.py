@@ -125,6 +125,14 @@ RULES: dict[type, Callable[[list[Tensor], list[Tensor], States, Group, Dials], N
 }
 
 
+def place_counts(optimizer: optim.Optimizer, device: torch.device) -> None:
+    """Move the scalars that torch keeps on the host: a compiled update would wait to reach them."""
+    for group in optimizer.param_groups:
+        if not group.get("fused") and not group.get("capturable"):
+            for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
+                state.update({k: state[k].to(device) for k in ("step", "mu_product") if k in state})
+
+
 class TraceableOptimizer:
     """Makes the update of one of the optimizers in `RULES`, in tensor code alone."""
 
