@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from treadle.engine import convolutions, cuda_graphs, dropout, indexing, products, rewrites
+from treadle.engine import convolutions, cuda_graphs, dropout, graphs, indexing, products, rewrites
 from treadle.internals import compiler
 from treadle.nested import leaves
 
@@ -87,7 +87,10 @@ def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:
 def _cache_tag() -> str:
     """Name our rewrites in torch's cache, whose keys know nothing of them."""
     source = "".join(
-        map(inspect.getsource, (compiler, convolutions, dropout, indexing, products, rewrites))
+        map(
+            inspect.getsource,
+            (compiler, convolutions, dropout, graphs, indexing, products, rewrites),
+        )
     )
     source += str(products.blas_is_slow())
     return hashlib.sha256(source.encode()).hexdigest()

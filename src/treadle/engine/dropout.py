@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.engine.graphs import stored
+
 _SPAN = 2**32
 
 
@@ -19,7 +21,8 @@ def keep_mask(shape: torch.Size, drop: float) -> Tensor:
     >>> round(keep_mask(torch.Size([1000, 1000]), 0.3).float().mean().item(), 2)
     0.7
     """
-    key = torch.randint(-_SPAN // 2, _SPAN // 2, (2,), dtype=torch.int64).to(torch.int32)
+    # Unless the key is stored, Inductor draws it anew for each vector of elements.
+    key = stored(torch.randint(-_SPAN // 2, _SPAN // 2, (2,), dtype=torch.int64).to(torch.int32))
     count = 1
     for size in shape:  # `numel` would fix sizes that vary.
         count *= size

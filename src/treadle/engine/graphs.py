@@ -1,7 +1,8 @@
-"""Edit a traced graph."""
+"""Edit a traced graph, and steer the code that Inductor makes of it."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 
@@ -13,3 +14,16 @@ def add_call(graph: fx.Graph, operation: Any, *arguments: Any, **options: Any) -
         values = fx.map_arg(arguments, lambda argument: argument.meta["val"])
         node.meta["val"] = operation(*values, **options)
     return node
+
+
+def surely(condition: Any) -> bool:
+    """Tell whether something holds of a size, whatever values a varying size takes."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """Have a contiguous copy written to memory, as Inductor does for any strided view."""
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    return copy.as_strided(copy.shape, copy.stride())

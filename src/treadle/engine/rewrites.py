@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from treadle.engine.graphs import stored, surely
 from treadle.internals import compiler
 from treadle.nested import leaves
 
@@ -63,35 +64,22 @@ def hoist_invariants(graph: fx.Graph) -> None:
             if users and all(isinstance(size, int) for size in value.shape):
                 layout = (node, tuple(value.shape), value.stride())
                 with graph.inserting_after(node):
-                    stored = graph.call_function(aten.as_strided.default, layout)
-                stored.meta["val"] = value
+                    kept = graph.call_function(aten.as_strided.default, layout)
+                kept.meta["val"] = value
                 for user in users:
-                    user.replace_input_with(node, stored)
+                    user.replace_input_with(node, kept)
 
 
 def _is_column(node: fx.Node) -> bool:
     """Tell whether this is how `vmap` spreads a scalar for each member over a tensor."""
     if node.target not in (aten.view.default, aten.reshape.default):
         return False
-    return all(_surely(size == 1) for size in node.meta["val"].shape[1:])
+    return all(surely(size == 1) for size in node.meta["val"].shape[1:])
 
 
 def _rank(node: fx.Node) -> int | None:
     value = node.meta.get("val")
     return value.ndim if isinstance(value, Tensor) else None
-
-
-def _surely(condition: Any) -> bool:
-    """Tell whether something holds of a size, whatever values a varying size takes."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
-
-
-def _stored(tensor: Tensor) -> Tensor:
-    """Have a contiguous copy written to memory, as Inductor does for any strided view."""
-    copy = tensor.clone(memory_format=torch.contiguous_format)
-    return copy.as_strided(copy.shape, copy.stride())
 
 
 def _layout(*sources: Tensor) -> torch.memory_format:
@@ -106,22 +94,22 @@ def thin_bmm(left: Tensor, right: Tensor, *other: Any, **options: Any) -> Any:
         return NotImplemented
     _, rows, inner = left.shape
     columns = right.shape[2]
-    if _surely(inner <= THIN):
-        left, right = _stored(left), _stored(right)
+    if surely(inner <= THIN):
+        left, right = stored(left), stored(right)
         terms = [left[:, :, k, None] * right[:, None, k, :] for k in range(inner)]
         return sum(terms[1:], terms[0]).contiguous()
-    if _surely(columns <= THIN):
+    if surely(columns <= THIN):
         return _few_rows(right.mT, left.mT).mT.contiguous()
-    if _surely(rows <= THIN):
+    if surely(rows <= THIN):
         return _few_rows(left, right).contiguous()
     return NotImplemented
 
 
 def _few_rows(left: Tensor, right: Tensor) -> Tensor:
     """Multiply, reading the large matrix `right` in the order in which it is stored."""
-    rows = _stored(left).unbind(1)
+    rows = stored(left).unbind(1)
     # A sum for each row: the sums fuse into one loop, which reads `right` once.
-    if _surely(right.stride(2) == 1):
+    if surely(right.stride(2) == 1):
         return torch.stack([(row[:, :, None] * right).sum(1) for row in rows], 1)
     return torch.stack([(row[:, None, :] * right.mT).sum(2) for row in rows], 1)
 
@@ -131,10 +119,10 @@ def _taps(image: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation
     if image.ndim != 4 or image.dtype not in (torch.float32, torch.float64):
         return None
     high, wide = weight.shape[2:]
-    if not _surely(image.shape[1] == 1) or high * wide > FEW_TAPS or {*stride, *dilation} != {1}:
+    if not surely(image.shape[1] == 1) or high * wide > FEW_TAPS or {*stride, *dilation} != {1}:
         return None
     sides = [padding[-1], padding[-1], padding[0], padding[0]]
-    padded = _stored(aten.constant_pad_nd(image[:, 0], sides))
+    padded = stored(aten.constant_pad_nd(image[:, 0], sides))
     height, width = padded.shape[1] - high + 1, padded.shape[2] - wide + 1
     return [
         padded[:, y : y + height, x : x + width, None] for y in range(high) for x in range(wide)
@@ -158,9 +146,9 @@ def grey_convolution(
     taps = None if transposed else _taps(image, weight, stride, padding, dilation)
     if taps is None:
         return NotImplemented
-    terms = [tap * row for tap, row in zip(taps, _stored(weight.flatten(1).T), strict=True)]
+    terms = [tap * row for tap, row in zip(taps, stored(weight.flatten(1).T), strict=True)]
     total = sum(terms[1:], terms[0] if bias is None else terms[0] + bias)
-    return _stored(total).permute(0, 3, 1, 2).contiguous(memory_format=_layout(image, weight))
+    return stored(total).permute(0, 3, 1, 2).contiguous(memory_format=_layout(image, weight))
 
 
 def grey_convolution_backward(
@@ -195,8 +183,8 @@ def _tiles(image: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation
         and kernel[0] * kernel[-1] <= FEW_TAPS
         and not any(padding)
         and set(dilation) == {1}
-        and _surely(image.shape[2] % kernel[0] == 0)
-        and _surely(image.shape[3] % kernel[-1] == 0)
+        and surely(image.shape[2] % kernel[0] == 0)
+        and surely(image.shape[3] % kernel[-1] == 0)
     )
 
 
@@ -233,7 +221,7 @@ def tiled_pool(
     for value, place in cells[1:]:
         better = (value > best) | value.isnan()
         best, where = torch.where(better, value, best), torch.where(better, place, where)
-    return _like(image, _stored(best)), _like(image, _stored(where.expand_as(best))).long()
+    return _like(image, stored(best)), _like(image, stored(where.expand_as(best))).long()
 
 
 def tiled_pool_backward(
@@ -252,8 +240,8 @@ def tiled_pool_backward(
     batch, channels, rows, columns = gradient.shape
 
     def spread(pooled: Tensor) -> Tensor:
-        stored = _stored(pooled.permute(0, 2, 3, 1))[:, :, None, :, None]
-        tiles = stored.expand(batch, rows, kernel[0], columns, kernel[-1], channels)
+        cells = stored(pooled.permute(0, 2, 3, 1))[:, :, None, :, None]
+        tiles = cells.expand(batch, rows, kernel[0], columns, kernel[-1], channels)
         return tiles.reshape(batch, *image.shape[2:], channels)
 
     return _like(image, torch.where(spread(indices.int()) == _places(image), spread(gradient), 0))
