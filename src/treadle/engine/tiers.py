@@ -8,6 +8,7 @@ import torch
 
 from treadle import internals
 from treadle.engine.backend import CannotCompile, KeepsChanging
+from treadle.engine.eager import quick_kernels
 from treadle.engine.program import Program
 from treadle.engine.shapes import ShapePolicy
 from treadle.engine.step import Report, Step
@@ -89,7 +90,8 @@ class Tiers(Stateful):
         if sum(len(group["params"]) for group in step.optimizer.param_groups) != len(step.names):
             step.survey()
         unready = self._prepare()
-        report: Report = self._run(step.update, window)
+        with quick_kernels(self._device):
+            report: Report = self._run(step.update, window)
         if self._fell:  # One line, even for a fall through two tiers.
             self._fell = False
             log.warning("treadle: %s", self.explain())

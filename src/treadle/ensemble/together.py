@@ -15,6 +15,7 @@ from torch import Tensor
 from treadle import internals
 from treadle.engine import payoff
 from treadle.engine.backend import CannotCompile
+from treadle.engine.eager import quick_kernels
 from treadle.engine.program import Program
 from treadle.ensemble.embedding import OwnTables
 from treadle.ensemble.fused import FusedAdam
@@ -153,7 +154,8 @@ class Together:
     @contextmanager
     def _mapping(self, stack: Stack, group: Waiting) -> Iterator[None]:
         steps = {at: loop.own_step for at, loop in group.items()}
-        with stack.holding(steps), self._random, warnings.catch_warnings():
+        quickly = quick_kernels(self._parts.device)
+        with stack.holding(steps), self._random, quickly, warnings.catch_warnings():
             # An operation without a batching rule runs once for each member, which is still right.
             warnings.filterwarnings("ignore", "There is a performance drop")
             yield

@@ -1,0 +1,89 @@
+"""Quicker ways through two of torch's CPU kernels, for the eager code of an update.
+
+Attention draws its dropout mask inside C++, where only the dispatcher sees it. So each kernel is
+wrapped there, once for the process: removing a kernel is not safe while another thread is in it.
+Outside `quick_kernels`, and in other threads, a wrapper only calls torch's own kernel.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Below these sizes torch's own kernels are as quick.
+LEAST_MASK = 2**12
+LEAST_POOLED, LEAST_CHANNELS = 2**15, 8
+# Each element of a mask takes 16 bits, which are too coarse for a rare event.
+LEVELS, RAREST = 2**16, 2**-10
+
+_IN_FORCE = ContextVar("quick_kernels", default=False)
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+@contextmanager
+def quick_kernels(device: torch.device) -> Iterator[None]:
+    """Use the quicker ways within the block, if `device` is the CPU.
+
+    A backward pass that recomputes its forward pass must be in the block too, to get its masks.
+    """
+    if on_cpu := device.type == "cpu":
+        _wrap_kernels()
+    token = _IN_FORCE.set(on_cpu)
+    try:
+        yield
+    finally:
+        _IN_FORCE.reset(token)
+
+
+def draw_mask(
+    original: Callable[..., Tensor], mask: Tensor, keep: float = 0.5, *, generator: Any = None
+) -> Tensor:
+    """Fill a large mask from bulk bits, keyed by 126 bits from torch's generator.
+
+    torch draws 64 bits for each element, one at a time: half of a small transformer's update.
+    """
+    count = mask.numel()
+    if count < LEAST_MASK or generator is not None or not RAREST <= keep <= 1 - RAREST:
+        return original(mask, keep, generator=generator)
+    key = torch.empty(2, dtype=torch.int64, device="cpu").random_().tolist()
+    bits = np.random.SFC64(key).random_raw(-(-count // 4)).view(np.int16)[:count]
+    threshold = round(keep * LEVELS) - LEVELS // 2
+    return torch.lt(torch.from_numpy(bits).view(mask.shape), threshold, out=mask)
+
+
+def max_pool(original: Callable[..., Any], images: Tensor, *window: Any) -> Any:
+    """Pool channels-last, the only layout for which torch uses vector instructions.
+
+    The results are torch's own in values and layout, so the rest of the model sees no change.
+    """
+    channels_first = images.ndim == 4 and images.is_contiguous() and images.shape[2:] != (1, 1)
+    if not channels_first or images.numel() < LEAST_POOLED or images.shape[1] < LEAST_CHANNELS:
+        return original(images, *window)
+    results = original(images.contiguous(memory_format=torch.channels_last), *window)
+    return tuple(each.clone(memory_format=torch.contiguous_format) for each in results)
+
+
+@cache
+def _wrap_kernels() -> None:
+    _wrap("bernoulli_.float", draw_mask)
+    _wrap("max_pool2d_with_indices", max_pool)
+
+
+def _wrap(operator: str, quicker: Callable[..., Any]) -> None:
+    original = torch.library.get_kernel(f"aten::{operator}", "CPU").call_boxed
+
+    @torch.compiler.disable  # Dynamo would trace it, in code that the user compiled in part.
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        if _IN_FORCE.get():
+            return quicker(partial(original, keys), *arguments, **options)
+        return original(keys, *arguments, **options)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        _LIBRARY.impl(operator, kernel, "CPU", with_keyset=True, allow_override=True)
