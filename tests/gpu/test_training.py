@@ -55,6 +55,8 @@ SETTINGS = {
     "built adamw": lambda model: {"optimizer": torch.optim.AdamW(model.parameters())},
     "momentum": lambda model: {"optimizer": td.Optimizer("sgd", momentum=0.9)},
     "nadam": lambda model: {"optimizer": "nadam"},
+    "rmsprop": lambda model: {"optimizer": "rmsprop", "lr": 1e-3},
+    "adadelta": lambda model: {"optimizer": "adadelta"},
     "adagrad": lambda model: {"optimizer": "adagrad"},
     "accumulation": lambda model: {"accumulate": 2},
     "loader": lambda model: {"data": DataLoader(TensorDataset(*rows()), 16, pin_memory=True)},
@@ -71,7 +73,7 @@ def test_a_gpu_matches_the_cpu(name, compile, replays):
     expected = train(twin, device="cpu", compile=False, **SETTINGS[name](twin))
     trainer = train(model, compile=compile, **SETTINGS[name](model))
     assert model[0].weight.is_cuda
-    assert trainer.explain().startswith("whole step" if compile else "eager")
+    assert trainer.explain().startswith("whole step" if compile else "eager"), trainer.explain()
     assert (len(replays) > 20) == compile
     assert_alike(trainer, expected)
 
@@ -164,6 +166,17 @@ def test_training_goes_on_after_weights_and_state_are_loaded(tmp_path, replays):
     assert len(replays) > 10
 
 
+def test_a_new_layer_is_moved_before_a_state_is_loaded(tmp_path):
+    trainer = train(network(), compile=False)
+    trainer.save(tmp_path / "saved")
+    twin = train(network(), compile=False, epochs=1)
+    twin.model[2] = nn.Linear(8, 1)
+    twin.load(tmp_path / "saved")
+    for each in (trainer, twin):
+        each.fit(rows(), rows(), progress=False)
+    assert_alike(trainer, twin, 0)
+
+
 def test_a_checkpoint_from_a_gpu_goes_on_on_the_cpu(tmp_path):
     first = train(network(), compile=True, optimizer="rmsprop", lr=1e-3)
     first.save(tmp_path / "saved")
@@ -174,7 +187,10 @@ def test_a_checkpoint_from_a_gpu_goes_on_on_the_cpu(tmp_path):
     assert_alike(first, second)
 
 
-def test_an_embedding_trains_to_the_same_bits_twice():
+def test_with_deterministic_algorithms_an_embedding_trains_to_the_same_bits(request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+
     def fit():
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(5, 32), nn.Flatten(), nn.Linear(32 * 50, 1))

@@ -37,7 +37,7 @@ class Backend:
         self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else _GPU_OPTIONS
         if on_cpu and products.blas_is_slow():
             self._options |= compiler.template_options()
-        self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else dict.fromkeys(rewrites.KEPT_WHOLE)
+        self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
         self._rewrite = _rewrite_for_cpu if on_cpu else None
         self.started = False
         self.arguments: tuple[Any, ...] = ()  # Those of the stage that is being called.

@@ -66,10 +66,6 @@ class Parts:
         """Take in any layers that have been put into the model since the fit before."""
         if any(parameter.device != self.device for parameter in self.model.parameters()):
             self.model.to(self.device)
-        self.follow_optimizer()
-
-    def follow_optimizer(self) -> None:
-        """Give the optimizer the parameters that the model has gained, for those it has lost."""
         present = dict(self.model.named_parameters())
         follow_model(self.optimizer, self.known, present)
         self.known = present

@@ -4,21 +4,27 @@
 optimizer's own state, so an update may be made either way at any time.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
-from torch.optim.adadelta import adadelta
+from torch.optim.adadelta import adadelta as wrapped_adadelta
 from torch.optim.adagrad import adagrad
-from torch.optim.adam import adam
-from torch.optim.nadam import nadam
-from torch.optim.rmsprop import rmsprop
+from torch.optim.adam import adam as wrapped_adam
+from torch.optim.nadam import nadam as wrapped_nadam
+from torch.optim.rmsprop import rmsprop as wrapped_rmsprop
 
 Group = dict[str, Any]
 States = list[dict[str, Tensor]]
 # In the order that torch's function and its fused kernel take them.
 ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+
+# torch wraps these to refuse a trace with the counts on a GPU, unless `capturable` is set. That
+# form divides by the rate, which a schedule may set to 0.
+adam, nadam = inspect.unwrap(wrapped_adam), inspect.unwrap(wrapped_nadam)
+adadelta, rmsprop = inspect.unwrap(wrapped_adadelta), inspect.unwrap(wrapped_rmsprop)
 
 
 class Dials(NamedTuple):

@@ -129,7 +129,8 @@ class Processes(Group):
     @contextmanager
     def together(self) -> Iterator[None]:
         if not self._depth and self._link is None and self.size > 1:
-            self._link = dist.new_group(timeout=self._timeout, backend=_backend())
+            backend = "gloo" if dist.get_backend() == "gloo" else _backend()
+            self._link = dist.new_group(timeout=self._timeout, backend=backend)
             self.broken = False
         self._depth += 1
         try:

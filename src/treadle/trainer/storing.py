@@ -148,4 +148,4 @@ class Storing(Core):
         """Between fits, have the optimizer hold the layers that the model has now, if it can."""
         if self._loop is None and not self._parts.layout.sharded:
             with suppress(SettingError):  # The next fit says so.
-                self._parts.follow_optimizer()
+                self._parts.follow_model()
