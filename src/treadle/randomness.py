@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from treadle.internals.twisters import numpy_state, python_state, set_numpy_state, set_python_state
+
 CPU = torch.device("cpu")
 
 
@@ -34,15 +36,15 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """
     devices = _with_cpu(device)
     states = [torch_state(each) for each in devices]
-    numpy, python = _numpy_state(), random.getstate()
+    numpy, python = numpy_state(), python_state()
     try:
         _seed_generators(seed, devices)
         yield
     finally:
         for each, state in zip(devices, states, strict=True):
             set_torch_state(each, state)
-        np.random.set_state(numpy)
-        random.setstate(python)
+        set_numpy_state(*numpy)
+        set_python_state(python)
 
 
 class MT19937(np.random.MT19937):
@@ -66,9 +68,8 @@ class RandomStream:
         self._devices = _with_cpu(device)
         # Whichever states are not in use: the stream's outside `with`, the caller's inside.
         self._torch = [torch.Generator(d).manual_seed(seed).get_state() for d in self._devices]
-        self._numpy: Any = MT19937(seed)
-        self._callers_numpy: Any = None
-        self._python = random.Random(seed).getstate()
+        self._numpy: tuple[Any, Any] = MT19937(seed), None
+        self._python = python_state(random.Random(seed))
         self._inside = False
 
     def __enter__(self) -> None:
@@ -79,21 +80,18 @@ class RandomStream:
 
     def swap(self) -> None:
         """Enter the stream from outside, or leave it from inside."""
-        waiting, self._torch = self._torch, [torch_state(device) for device in self._devices]
-        for device, state in zip(self._devices, waiting, strict=True):
-            set_torch_state(device, state)
+        for at, device in enumerate(self._devices):
+            waiting, self._torch[at] = self._torch[at], torch_state(device)
+            set_torch_state(device, waiting)
 
-        # Exchanging generators is far faster than copying states, but drops the second of a pair
-        # of normal draws. Streams can do without theirs; the caller gets theirs back.
-        numpy, self._numpy = self._numpy, np.random.mtrand.get_bit_generator()
-        callers = self._callers_numpy
-        self._callers_numpy = None if type(self._numpy) is MT19937 else _numpy_state()
-        np.random.mtrand.set_bit_generator(numpy)
-        if callers is not None and callers["has_gauss"]:
-            np.random.set_state(callers)
+        # Exchanging generators is faster than copying states, but drops the second of a pair of
+        # normal draws. Streams can do without theirs; the caller gets theirs back.
+        bits = np.random.mtrand.get_bit_generator()
+        numpy, self._numpy = self._numpy, (bits, None) if type(bits) is MT19937 else numpy_state()
+        set_numpy_state(*numpy)
 
-        python, self._python = self._python, random.getstate()
-        random.setstate(python)
+        python, self._python = self._python, python_state()
+        set_python_state(python)
         self._inside = not self._inside
 
     def reseed(self, seed: int) -> None:
@@ -136,21 +134,16 @@ def _seed_generators(seed: int, devices: list[torch.device]) -> None:
     random.seed(seed)
 
 
-def _numpy_state() -> Any:
-    state: Any = np.random.get_state(legacy=False)
-    if state["bit_generator"] == "MT19937":  # NumPy reads a list back ten times faster.
-        state["state"]["key"] = state["state"]["key"].tolist()
-    return state
-
-
 def torch_state(device: torch.device) -> torch.Tensor:
+    """Give the state of a device's global generator."""
     if device.type == "cpu":
-        return torch.get_rng_state()
+        return torch.default_generator.get_state()
     return torch.get_device_module(device).get_rng_state(device)
 
 
 def set_torch_state(device: torch.device, state: torch.Tensor) -> None:
+    """Move a device's global generator."""
     if device.type == "cpu":
-        torch.set_rng_state(state)
+        torch.default_generator.set_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)

@@ -78,12 +78,12 @@ def _wrap_kernels() -> None:
 def _wrap(operator: str, quicker: Callable[..., Any]) -> None:
     original = torch.library.get_kernel(f"aten::{operator}", "CPU").call_boxed
 
-    @torch.compiler.disable  # Dynamo would trace it, in code that the user compiled in part.
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
         if _IN_FORCE.get():
             return quicker(partial(original, keys), *arguments, **options)
         return original(keys, *arguments, **options)
 
+    untraced = torch.compiler.disable(kernel)  # It may run in code that the user compiled in part.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        _LIBRARY.impl(operator, kernel, "CPU", with_keyset=True, allow_override=True)
+        _LIBRARY.impl(operator, untraced, "CPU", with_keyset=True, allow_override=True)

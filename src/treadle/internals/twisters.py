@@ -1,0 +1,70 @@
+"""Save and restore the global generators of Python and NumPy as plain memory.
+
+Their own `getstate` and `get_state` make an object of each of 624 words. That takes 7 and 25 µs,
+which a small model would pay for every batch. These states serve within one process only.
+"""
+
+import ctypes
+import random
+import struct
+from typing import Any
+
+import numpy as np
+
+# An MT19937 is 624 words and a place among them.
+_Memory: Any = ctypes.c_char * (625 * 4)
+_PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
+
+
+def _memory_of(generator: random.Random) -> Any:
+    return _Memory.from_address(id(generator) + object.__basicsize__)
+
+
+def _python_is_as_known() -> bool:
+    probe = random.Random(0)
+    *words, place = probe.getstate()[1]
+    fits = random.Random.__basicsize__ >= object.__basicsize__ + ctypes.sizeof(_Memory)
+    return fits and _memory_of(probe).raw == struct.pack("i624I", place, *words)
+
+
+_AS_KNOWN = _python_is_as_known()
+
+
+def python_state(generator: Any = _PYTHON) -> Any:
+    """Give the state of a `random.Random`, for `set_python_state`."""
+    return (_memory_of(generator).raw, generator.gauss_next) if _AS_KNOWN else generator.getstate()
+
+
+def set_python_state(state: Any) -> None:
+    """Move Python's global generator."""
+    if _AS_KNOWN:
+        _memory_of(_PYTHON).raw, _PYTHON.gauss_next = state
+    else:
+        _PYTHON.setstate(state)
+
+
+def numpy_state() -> tuple[Any, Any]:
+    """Give the bit generator behind NumPy's global draws, and the state of those."""
+    bits: Any = np.random.mtrand.get_bit_generator()
+    if not isinstance(bits, np.random.MT19937):
+        return bits, np.random.get_state(legacy=False)
+    memory = _Memory.from_address(bits.ctypes.state_address)
+    before = memory.raw
+    # Normal draws come in pairs, and only a draw tells whether the second of one is waiting.
+    normal = np.random.standard_normal()
+    state: Any = before
+    if memory.raw == before:
+        state = np.random.get_state(legacy=False)
+        state |= {"has_gauss": 1, "gauss": normal}
+        state["state"]["key"] = state["state"]["key"].tolist()  # It is read back ten times faster.
+    set_numpy_state(bits, state)
+    return bits, state
+
+
+def set_numpy_state(bits: Any, state: Any) -> None:
+    """Put back what `numpy_state` gave. Without a `state`, `bits` goes on from where it is."""
+    np.random.mtrand.set_bit_generator(bits)
+    if isinstance(state, bytes):
+        _Memory.from_address(bits.ctypes.state_address).raw = state
+    elif state is not None:
+        np.random.set_state(state)
