@@ -1,6 +1,7 @@
 """Raise the rate step by step, and suggest one from how the loss answers."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -140,8 +141,18 @@ def smooth(losses: NDArray[np.float64], smoothing: float) -> NDArray[np.float64]
     >>> smooth(np.array([3.0, 0.0]), 0.5)
     array([3., 1.])
     """
-    decays = smoothing ** np.arange(len(losses))
-    return np.convolve(losses, decays)[: len(losses)] / decays.cumsum()
+    return np.fromiter(map(_smoother(smoothing), losses.tolist()), np.float64)
+
+
+def _smoother(smoothing: float) -> Callable[[float], float]:
+    total = weight = 0.0
+
+    def add(loss: float) -> float:
+        nonlocal total, weight
+        total, weight = smoothing * total + loss, smoothing * weight + 1
+        return total / weight
+
+    return add
 
 
 def find_rate(
@@ -177,7 +188,8 @@ class _Sweeper(Callback):
 
     def __init__(self, rates: NDArray[Any], smoothing: float, divergence: float | None) -> None:
         self.losses: list[float] = []
-        self._rates, self._smoothing, self._divergence = rates, smoothing, divergence
+        self._rates, self._smooth, self._divergence = rates, _smoother(smoothing), divergence
+        self._settled: list[float] = []
         self._failures = 0
 
     def before_step(self, trainer: TrainerView) -> None:
@@ -186,9 +198,10 @@ class _Sweeper(Callback):
     def after_step(self, trainer: TrainerView) -> None:
         self._failures = 0
         self.losses.append(trainer.state.loss)
-        settled = smooth(np.array(self.losses), self._smoothing)[_settled(len(self._rates)) :]
-        if self._divergence is not None and len(settled):
-            best = settled.min()
+        smoothed, settled = self._smooth(self.losses[-1]), self._settled
+        if self._divergence is not None and len(self.losses) > _settled(len(self._rates)):
+            settled.append(smoothed)
+            best = min(settled)
             # A multiple of a loss below zero means nothing, so there the fall sets the scale.
             size = best if best >= 0 else max(-best, settled[0] - best)
             if settled[-1] > best + (self._divergence - 1) * size:
