@@ -14,8 +14,11 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     RandomSampler,
+    Subset,
+    SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
+    default_collate,
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -164,6 +167,41 @@ def test_a_loader_with_a_generator_gives_what_a_plain_loop_gets():
     source = opened(source)
     for epoch in range(3):
         assert plain(source.epoch(epoch)) == plain(map(tuple, loader))
+
+
+@pytest.mark.parametrize("subset", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda _: {"drop_last": True},
+        lambda generator: {"shuffle": True, "generator": generator},
+        lambda generator: {"sampler": SubsetRandomSampler(torch.tensor([4, -1, 0, 2]), generator)},
+        lambda generator: {"sampler": WeightedRandomSampler(range(7), 10, generator=generator)},
+    ],
+)
+def test_a_loader_of_tensors_is_gathered_into_its_own_batches(subset, options, monkeypatch):
+    data = TensorDataset(torch.randn(2, 3, 9).permute(2, 0, 1), torch.arange(9))
+    data = Subset(data, [8, 1, -3, 3, 0, 5, 2]) if subset else data
+    theirs, ours = (DataLoader(data, 3, **options(torch.Generator())) for _ in range(2))
+    expected = [plain(map(tuple, theirs)) for _ in range(2)]
+    monkeypatch.setattr(TensorDataset, "__getitem__", None)
+    source = opened(ours, training=True)
+    assert [plain(source.epoch(epoch)) for epoch in range(2)] == expected
+    assert next(source.epoch(2))[0].is_contiguous()
+
+
+def test_gathering_takes_the_same_global_draws_as_the_loader():
+    data = TensorDataset(torch.arange(20))
+    gathered = DataLoader(data, 3, shuffle=True)
+    stacked = DataLoader(data, 3, shuffle=True, collate_fn=lambda rows: default_collate(rows))
+    assert plain(opened(gathered).epoch(1)) == plain(opened(stacked).epoch(1))
+
+
+def test_tables_and_arrays_inside_a_batch_are_converted():
+    frame, texts = pd.DataFrame({"a": [1.0, 2.0]}), np.array(["a", "b"])
+    (batch,) = opened([({"frame": frame, "texts": texts}, pd.Series([0, 1]))]).epoch(0)
+    assert batch[0].pop("texts") is texts
+    torch.testing.assert_close(batch, ({"frame": torch.tensor([[1.0], [2.0]])}, torch.arange(2)))
 
 
 def test_a_stateful_loader_does_not_replay():

@@ -20,6 +20,8 @@ def place(tensor: Tensor, settings: Settings, copy: bool = False) -> Tensor:
     dtype = settings.dtype if tensor.is_floating_point() and not kept else tensor.dtype
     if settings.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
         return send(tensor, settings.device, dtype)
+    if dtype == tensor.dtype and tensor.device == settings.device:  # `to` is slow to see that.
+        return tensor.clone() if copy else tensor
     return tensor.to(settings.device, dtype, copy=copy)
 
 
@@ -29,20 +31,23 @@ def convert_batch(batch: Any, settings: Settings) -> Any:
     The copy keeps a model that works in place away from the user's memory, and an earlier batch
     safe from a stream that fills one buffer again and again.
     """
+    if type(batch) in (tuple, list):
+        return tuple([_convert_item(item, settings) for item in batch])
+    return _convert_item(batch, settings)
 
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, PackedSequence):
-            # Its own `to` knows that the batch sizes stay on the CPU.
-            packed: Any = leaf._replace(data=convert(leaf.data))
-            return packed.to(settings.device)
-        if isinstance(leaf, np.ndarray):
-            if leaf.dtype.kind not in NUMERIC_KINDS:
-                return leaf
-            leaf = from_numpy(leaf)
-        elif not isinstance(leaf, Tensor):
-            reader = open_reader(leaf, settings.name)
-            leaf = reader.take(torch.arange(reader.shape[0], device="cpu"))
-        return place(widen(leaf.detach()), settings, copy=True)
 
+def _convert_item(item: Any, settings: Settings) -> Any:
+    if isinstance(item, Tensor):
+        return place(widen(item.detach()), settings, copy=True)
     kinds = (Tensor, np.ndarray, PackedSequence, *pandas_types(), *sparse_types())
-    return map_leaves(convert, tuple(batch) if type(batch) is list else batch, kinds)
+    if not isinstance(item, kinds):
+        return map_leaves(lambda leaf: _convert_item(leaf, settings), item, kinds)
+    if isinstance(item, PackedSequence):
+        # Its own `to` knows that the batch sizes stay on the CPU.
+        packed: Any = item._replace(data=_convert_item(item.data, settings))
+        return packed.to(settings.device)
+    if isinstance(item, np.ndarray):
+        numeric = item.dtype.kind in NUMERIC_KINDS
+        return _convert_item(from_numpy(item), settings) if numeric else item
+    reader = open_reader(item, settings.name)
+    return _convert_item(reader.take(torch.arange(reader.shape[0], device="cpu")), settings)

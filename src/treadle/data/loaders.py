@@ -5,22 +5,30 @@ import warnings
 from collections.abc import Generator, Iterator, Sized
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
+    SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
     default_collate,
 )
 
 from treadle.data.contents import describe_content
+from treadle.data.memory import tensors_of
 from treadle.data.source import Settings
 from treadle.data.streams import Opened, StreamSource
 from treadle.errors import TreadleWarning
 
 Position = dict[str, Any]
+
+RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+ROW_SAMPLERS = (*RANDOM_SAMPLERS, SequentialSampler, DistributedSampler)
 
 
 class LoaderSource(StreamSource):
@@ -32,8 +40,7 @@ class LoaderSource(StreamSource):
         self._over_stream = isinstance(data.dataset, IterableDataset)
         super().__init__(data, settings)
         self._needs_priming = data.persistent_workers and not self._over_stream
-        random_samplers = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-        self.shuffled = any(isinstance(part, random_samplers) for part in self._parts)
+        self.shuffled = any(isinstance(part, RANDOM_SAMPLERS) for part in self._parts)
 
         batcher = data.batch_sampler
         if self._over_stream:
@@ -70,6 +77,16 @@ class LoaderSource(StreamSource):
             iter(self._data)
             self._set_generators(self._generators_at_start)
             super()._begin(epoch)
+
+    def _iterate(self) -> Iterator[Any]:
+        data = self._data
+        if not _only_stacks_rows(data) or not (columns := tensors_of(data.dataset)):
+            return iter(data)
+        # One index operation gives the same batch ten times sooner. A loader first draws a seed
+        # for its workers, so that is done here too, to leave its sampler the same draws.
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=data.generator)
+        indices = (np.fromiter(rows, np.int64) for rows in data.batch_sampler)
+        return (tuple([column[rows].contiguous() for column in columns]) for rows in indices)
 
     def _convert(self, batch: Any) -> Any:
         if self._data.collate_fn is default_collate and type(batch) is list:
@@ -200,6 +217,18 @@ def open_loader(data: Any, settings: Settings) -> StreamSource:
     )
     stateful = _has_state(data) and not replays
     return (StatefulLoaderSource if stateful else LoaderSource)(data, settings)
+
+
+def _only_stacks_rows(loader: Any) -> bool:
+    """Tell whether a loader does no more than stack the samples that a sampler of torch's picks."""
+    batcher = loader.batch_sampler
+    return (
+        type(loader) is DataLoader
+        and not loader.num_workers
+        and loader.collate_fn is default_collate
+        and type(batcher) is BatchSampler
+        and type(batcher.sampler) in ROW_SAMPLERS
+    )
 
 
 def _has_state(value: Any) -> bool:

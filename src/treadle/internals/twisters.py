@@ -28,17 +28,21 @@ def _python_is_as_known() -> bool:
 
 
 _AS_KNOWN = _python_is_as_known()
+_PYTHON_MEMORY = _memory_of(_PYTHON)
 
 
 def python_state(generator: Any = _PYTHON) -> Any:
     """Give the state of a `random.Random`, for `set_python_state`."""
-    return (_memory_of(generator).raw, generator.gauss_next) if _AS_KNOWN else generator.getstate()
+    if not _AS_KNOWN:
+        return generator.getstate()
+    memory = _PYTHON_MEMORY if generator is _PYTHON else _memory_of(generator)
+    return memory.raw, generator.gauss_next
 
 
 def set_python_state(state: Any) -> None:
     """Move Python's global generator."""
     if _AS_KNOWN:
-        _memory_of(_PYTHON).raw, _PYTHON.gauss_next = state
+        _PYTHON_MEMORY.raw, _PYTHON.gauss_next = state
     else:
         _PYTHON.setstate(state)
 
