@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test check bench
+.PHONY: demo test coverage check bench
 
 demo: .venv/sklearn.installed
 	$(BIN)/treadle demo --output out
 
 test: check
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+coverage: .venv/dev.installed
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest --quiet --numprocesses 2 --dist worksteal
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 check: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -66,8 +66,7 @@ from treadle.transforms.clipping import ClipNorm, ClipValue
 from treadle.transforms.lookahead import Lookahead
 from treadle.transforms.scaling import Standardize
 from treadle.transforms.series import Patches, RevIN
-
-__version__ = "0.1.0"
+from treadle.version import __version__ as __version__
 
 __all__ = [
     "DDP",

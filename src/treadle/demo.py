@@ -1,6 +1,5 @@
 """A whole small run: train on scikit-learn's bundled digits, score, plot and report."""
 
-import importlib.util
 from itertools import count
 from pathlib import Path
 
@@ -9,14 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
+from treadle.extras import require
 
 
 def demo(output: Path) -> None:
     """Train a classifier, and leave its run, curves and report in a new folder under `output`."""
-    if importlib.util.find_spec("sklearn") is None:
-        raise td.SettingError(
-            'The demo needs scikit-learn. Install the extra: pip install "treadle[sklearn]"'
-        )
+    require("sklearn", "The demo")
     from sklearn.datasets import load_digits
 
     pixels, labels = load_digits(return_X_y=True)

@@ -25,7 +25,12 @@ def test_attention_and_parametrised_layers_are_layers():
 
 @pytest.mark.parametrize(
     ("choice", "message"),
-    [("head", r"matches 'head'.*'0', '1', '2'"), (nn.GRU, "GRU"), (0, "got 0"), ([], "is empty")],
+    [
+        ("head", r"'head' matches.*'0', '1', '2'"),
+        (nn.GRU, "GRU"),
+        (0, "got 0"),
+        ([], "is empty"),
+    ],
 )
 def test_bad_choices(choice, message):
     with pytest.raises(td.SettingError, match=message):

@@ -1,4 +1,3 @@
-import importlib.util
 import random
 
 import numpy as np
@@ -101,10 +100,3 @@ def test_layer_histograms_match_a_pass_by_hand():
         assert found.counts.tolist() == np.histogram(values.detach(), found.edges)[0].tolist()
         assert found.count == values.numel()
     assert not logger.of("parameters/2.weight")
-
-
-@pytest.mark.parametrize("kind", [td.TensorBoardLogger, td.WandbLogger])
-def test_a_missing_extra_is_named(kind, monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(td.SettingError, match=r'pip install "treadle\[(tensorboard|wandb)\]"'):
-        kind()

@@ -48,7 +48,7 @@ def test_refusals(tmp_path, monkeypatch):
     with pytest.raises(ModelError, match="cannot be exported"):
         export(model, torch.ones(2, 4), tmp_path / "m.pt2")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(SettingError, match=r'pip install "treadle\[onnx\]"'):
+    with pytest.raises(SettingError, match='pip install "onnx" "onnxscript"'):
         export(model, torch.ones(2, 3), tmp_path / "m.onnx")
     assert model.training
     assert not list(tmp_path.iterdir())

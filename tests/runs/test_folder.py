@@ -12,10 +12,16 @@ from treadle.errors import RunError, TreadleWarning
 from treadle.history import History
 from treadle.runs.folder import RunFolder
 from treadle.runs.run import Run
+from treadle.runs.stored import history_at
 
 
 def reopen(path, **settings):
     return RunFolder(Run(path, resume=True, **settings), {"settings": {"betas": (0.9, 0.99)}})
+
+
+def resume(folder):
+    checkpoint = folder.newest()
+    return checkpoint, history_at(folder.path, checkpoint) if checkpoint else History()
 
 
 def train(folder, history, score=None, name=None):
@@ -28,7 +34,7 @@ def train(folder, history, score=None, name=None):
 
 def make_run(path, scores, **settings):
     with reopen(path, **settings) as folder:
-        _, history = folder.resume()
+        _, history = resume(folder)
         return [train(folder, history, score) for score in scores]
 
 
@@ -70,7 +76,7 @@ def test_one_writer_and_any_reader(tmp_path):
 def test_newest_best_and_named_stay_across_a_restart(tmp_path):
     make_run(tmp_path, [3.0, 1.0, float("nan"), 2.0, 2.0], best=2)
     with reopen(tmp_path, best=2) as folder:
-        _, history = folder.resume()
+        _, history = resume(folder)
         for name in ("warm", "warm", None, None):
             train(folder, history, 5.0, name)
     assert steps(tmp_path) == [2, 4, 7, 8, 9]
@@ -107,7 +113,7 @@ def test_a_damaged_newest_gives_way_to_the_one_before(tmp_path, name):
     (newest / name).write_bytes((newest / name).read_bytes()[:-1])
     with reopen(tmp_path) as folder:
         with pytest.warns(TreadleWarning, match="Skipped the checkpoint 000003-step-3"):
-            checkpoint, history = folder.resume()
+            checkpoint, history = resume(folder)
         assert checkpoint.info["step"] == history.step_count == 2
         train(folder, history)
     assert steps(tmp_path) == [2, 3]
@@ -128,7 +134,7 @@ def test_a_background_failure_surfaces(tmp_path, monkeypatch):
     make_run(tmp_path, [None])
     folder = reopen(tmp_path)
     monkeypatch.setattr(os, "fsync", full)
-    train(folder, folder.resume()[1])
+    train(folder, resume(folder)[1])
     with pytest.raises(RunError, match="No space left"):
         folder.close()
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["000001-step-1"]
@@ -145,6 +151,7 @@ def test_a_folder_that_is_no_run(tmp_path):
 WRITERS = """
 import os, sys, torch
 from treadle.runs.folder import RunFolder
+from treadle.runs.history_log import read_history
 from treadle.runs.run import Run
 alive, ending = os.pipe()
 for _ in sys.stdin:
@@ -157,7 +164,8 @@ for _ in sys.stdin:
         os.close(ending)
         os.read(alive, 1)
         os._exit(0)
-    _, history = folder.resume()
+    newest = folder.newest()
+    history = read_history(folder.path, newest and newest.info["history"])
     print(os.getpid(), flush=True)
     for step in range(history.step_count + 1, 5000):
         history.add_step(step, 1 / step, 0.1, 1.0)
@@ -185,7 +193,7 @@ def test_kills_leave_a_whole_run_and_no_lock(tmp_path):
                 os.kill(writer, 9)
             assert server.stdout.readline() == "dead\n"
             with reopen(tmp_path) as folder:
-                checkpoint, history = folder.resume()
+                checkpoint, history = resume(folder)
             assert history.step_count >= reached
             reached = history.step_count
             assert history.step_columns()["step"].tolist() == list(range(1, reached + 1))

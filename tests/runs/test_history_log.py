@@ -31,7 +31,7 @@ def test_every_marker_gives_the_history_of_its_time(actions):
                 history.mark_best(history.step_count)
             elif action == "reopen":
                 log = HistoryLog(run, log.marker)
-                history = log.history()
+                history = read_history(run, log.marker)
             else:
                 log.record(history)
                 past.append((log.marker, history.state_dict()))

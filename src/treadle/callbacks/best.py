@@ -1,16 +1,11 @@
 """End a fit on its best weights, and stop when they no longer improve."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
+from treadle.copies import host_copy
 from treadle.errors import SettingError
-from treadle.nested import map_leaves
 from treadle.optim import Improvement, checks
-from treadle.parallel.shards import is_sharded
 from treadle.protocols import Callback, Direction, TrainerView
 
 WEIGHTS = ("model", "unlisted", "task", "transforms")
@@ -46,7 +41,7 @@ class _Best(Callback):
         row = trainer.history.rows[-1]
         improved, *_ = [improvement.update(row) for improvement in self._improvements]
         if improved:
-            self._copy, self._step = _on_host(trainer.state_dict(self._parts)), int(row["step"])
+            self._copy, self._step = host_copy(trainer.state_dict(self._parts)), int(row["step"])
             trainer.history.mark_best(self._step)
         return improved
 
@@ -68,7 +63,7 @@ class _Best(Callback):
         if list(state["followed"]) == list(self.state_dict()["followed"]):
             for improvement in self._improvements:
                 improvement.load_state_dict(state["followed"][improvement.monitor])
-            self._step, self._copy = state["step"], _on_host(state["copy"])
+            self._step, self._copy = state["step"], host_copy(state["copy"])
 
 
 class EarlyStopping(_Best):
@@ -175,7 +170,7 @@ class KeepBest(_Best):
     def before_fit(self, trainer: TrainerView) -> None:
         if trainer.plan.later_stage and self._step is not None:
             # The stage before ended on the best, and this one may group the parameters otherwise.
-            self._copy = _on_host(trainer.state_dict(self._parts))
+            self._copy = host_copy(trainer.state_dict(self._parts))
         else:
             super().before_fit(trainer)
 
@@ -197,20 +192,3 @@ def _for_each(name: str, value: Any, monitors: list[Any]) -> list[Any]:
     if len(values) != len(monitors):
         raise SettingError(f"{name}={value!r} must be one value, or one for each of {monitors}.")
     return values
-
-
-def _on_host(state: dict[str, Any]) -> dict[str, Any]:
-    """Copy a state to the CPU, where it takes none of the device's memory."""
-    copies: dict[object, Tensor] = {}
-
-    def clone(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return copy.copy(value)
-        if value.is_sparse or is_sharded(value):
-            return value.detach().to("cpu", copy=True)
-        place = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
-        if place not in copies:  # Tied weights come under several names.
-            copies[place] = value.detach().to("cpu", copy=True)
-        return copies[place]
-
-    return map_leaves(clone, state, (Tensor, np.ndarray))

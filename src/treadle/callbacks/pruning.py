@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, Self
 
 from treadle.errors import SettingError
+from treadle.extras import require
 from treadle.optim import Improvement
 from treadle.protocols import Callback, Direction, TrainerView
 
@@ -32,12 +33,9 @@ class OptunaPruning(Callback):
     order = 2000  # Last, so that every other callback sees the row that ends the trial.
 
     def __init__(self, trial: "BaseTrial", monitor: str = "valid_loss") -> None:
-        try:
-            from optuna.trial import BaseTrial
-        except ImportError as error:
-            raise SettingError(
-                "OptunaPruning needs Optuna: pip install 'treadle[optuna]'"
-            ) from error
+        require("optuna", "OptunaPruning")
+        from optuna.trial import BaseTrial
+
         if not isinstance(trial, BaseTrial):
             raise SettingError(
                 f"trial is a {type(trial).__name__}. Pass the one that Optuna gives the objective."

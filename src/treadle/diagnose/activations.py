@@ -1,17 +1,17 @@
 """Sample what each layer puts out, and how it learns."""
 
 import math
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.diagnose.hooks import Choices, choose, forward_hooks
+from treadle.diagnose.hooks import Choices, choose
+from treadle.diagnose.probing import sample
 from treadle.diagnose.record import BINS, COLUMNS, TOP, ActivationRecord, Names
 from treadle.engine.histograms import PooledHistogram
 from treadle.engine.rollback import global_norm
-from treadle.nested import leaves
 from treadle.optim import checks
 from treadle.protocols import Callback, TrainerView
 from treadle.runs.files import PathLike
@@ -20,10 +20,6 @@ from treadle.saving.states import is_lazy
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
-
-
-class _Probed(Protocol):
-    def probe_step(self) -> dict[str, Tensor]: ...
 
 
 class Activations(Callback):
@@ -68,8 +64,7 @@ class Activations(Callback):
         model = trainer.model
         if is_lazy(model):  # Only the update itself may make the weights.
             return
-        with forward_hooks(model, self._note, self.modules):
-            found = cast(_Probed, trainer).probe_step()
+        found = sample(trainer, self.modules, self._note)
         self._sampled = True
         gradients = {p: found[name] for name, p in model.named_parameters() if name in found}
         for name, module in choose(model, self.modules).items():
@@ -117,10 +112,8 @@ class Activations(Callback):
         """An empty record takes the very next update, which shows the initialisation."""
         self.every = self._interval if self.record.layers else 1
 
-    def _note(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        floating = (t for t in leaves(output) if t.is_floating_point() and t.numel())
-        if (values := next(floating, None)) is not None:
-            self._outputs.setdefault(name, []).append(_reduced(values))
+    def _note(self, name: str, values: Tensor) -> None:
+        self._outputs.setdefault(name, []).append(_reduced(values))
 
     def _update_ratio(self, module: nn.Module) -> float:
         before = {p: self._weights[p] for p in module.parameters() if p in self._weights}

@@ -1,18 +1,17 @@
 """Choose a model's layers, and listen to them for a while."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from treadle import selection
 from treadle.errors import SettingError
 
-Choice = str | type[nn.Module] | nn.Module | Callable[[nn.Module], bool]
-Choices = Choice | Sequence[Choice] | None
+Choices = selection.Choices | None
 Hook = Callable[[str, nn.Module, tuple[Any, ...], Any], Any]
 
 ROOT = "model"
@@ -29,19 +28,9 @@ def choose(model: nn.Module, modules: Choices) -> dict[str, nn.Module]:
     if modules is None:
         inner = {part for m in named.values() if _is_layer(m) for part in m.children()}
         return {name: m for name, m in named.items() if _is_layer(m) and m not in inner}
-    listed: Any = modules if isinstance(modules, list | tuple | nn.ModuleList) else [modules]
-    if not listed:
+    if not (chosen := selection.matching(named, modules, "of the model")):
         raise SettingError("The list of modules is empty. Name some, or pass None for all layers.")
-    chosen: set[str] = set()
-    for choice in listed:
-        found = {name for name, module in named.items() if _fits(choice, name, module)}
-        if not found:
-            raise SettingError(
-                f"No module of the model matches {choice!r:.80}. Choose from "
-                f"{list(named)!r:.400}, by name, pattern, type or function."
-            )
-        chosen |= found
-    return {name: module for name, module in named.items() if name in chosen}
+    return chosen
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -77,21 +66,6 @@ def forward_hooks(model: nn.Module, hook: Hook, modules: Choices = None) -> Iter
                 )
             handles.enter_context(module.register_forward_hook(partial(hook, name)))
         yield
-
-
-def _fits(choice: Any, name: str, module: nn.Module) -> bool:
-    if isinstance(choice, str):
-        return name == choice or fnmatchcase(name, choice)
-    if isinstance(choice, type):
-        return isinstance(module, choice)
-    if isinstance(choice, nn.Module):
-        return module is choice
-    if callable(choice):
-        return bool(choice(module))
-    raise SettingError(
-        f"Modules are chosen by name, pattern, type or function, but got {choice!r:.60}. The "
-        "names in an nn.Sequential are text, such as '0'."
-    )
 
 
 def _is_layer(module: nn.Module) -> bool:

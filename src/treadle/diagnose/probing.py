@@ -1,10 +1,14 @@
 """Send the coming update's batch through the model beforehand, and leave no trace."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
+from treadle.copies import host_copy
+from treadle.diagnose.hooks import Choices, forward_hooks
 from treadle.diagnose.traces import early_parts, passing_through
 from treadle.engine.combined import Combined, held_by
 from treadle.engine.failures import explain_error
@@ -12,8 +16,27 @@ from treadle.engine.forward import Forward
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError
-from treadle.nested import map_leaves
-from treadle.saving.states import copied, is_lazy
+from treadle.nested import leaves, map_leaves
+from treadle.protocols import TrainerView
+from treadle.saving.states import is_lazy
+
+
+class _Probed(Protocol):
+    def probe_step(self) -> dict[str, Tensor]: ...
+
+
+def sample(
+    trainer: TrainerView, modules: Choices, note: Callable[[str, Tensor], None]
+) -> dict[str, Tensor]:
+    """Probe the step, showing `note` the first floating output of each chosen module's calls."""
+
+    def hook(name: str, module: object, inputs: object, output: object) -> None:
+        floating = (t for t in leaves(output) if t.is_floating_point() and t.numel())
+        if (values := next(floating, None)) is not None:
+            note(name, values)
+
+    with forward_hooks(trainer.model, hook, modules):
+        return cast(_Probed, trainer).probe_step()
 
 
 def probe(loop: Loop) -> dict[str, Tensor]:
@@ -33,7 +56,7 @@ def probe(loop: Loop) -> dict[str, Tensor]:
         undo.enter_context(passing_through(parts))
         for part in early_parts(parts):
             if hasattr(part, "state_dict"):
-                undo.callback(part.load_state_dict, copied({"own": part.state_dict()})["own"])
+                undo.callback(part.load_state_dict, host_copy(part.state_dict()))
         # A forward pass may write to its weights, as a data-dependent initialisation does.
         for parameter in parts.model.parameters():
             undo.callback(parameter.data.copy_, parameter.detach().clone())

@@ -1,20 +1,14 @@
 """Log the distributions inside a model."""
 
-from typing import Any, Protocol, cast
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from treadle.diagnose.hooks import Choices, choose, forward_hooks
+from treadle.diagnose.hooks import Choices, choose
+from treadle.diagnose.probing import sample
 from treadle.engine.histograms import PooledHistogram
-from treadle.nested import leaves
 from treadle.optim import checks
 from treadle.protocols import Callback, TrainerView
 from treadle.saving.states import is_lazy
-
-
-class _Probed(Protocol):
-    def probe_step(self) -> dict[str, Tensor]: ...
 
 
 class LayerHistograms(Callback):
@@ -42,8 +36,7 @@ class LayerHistograms(Callback):
         self._sample, model = {}, trainer.model
         if is_lazy(model):  # Only the update itself may make the weights.
             return
-        with forward_hooks(model, self._note, self.modules):
-            gradients = cast(_Probed, trainer).probe_step()
+        gradients = sample(trainer, self.modules, self._note)
         chosen = [model] if self.modules is None else choose(model, self.modules).values()
         wanted = {parameter for module in chosen for parameter in module.parameters()}
         for name, parameter in model.named_parameters():
@@ -56,9 +49,8 @@ class LayerHistograms(Callback):
         for name, histogram in self._sample.items():
             trainer.log(name, histogram)
 
-    def _note(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        if (values := next((t for t in leaves(output) if t.is_floating_point()), None)) is not None:
-            self._count(f"outputs/{name}", values)
+    def _note(self, name: str, values: Tensor) -> None:
+        self._count(f"outputs/{name}", values)
 
     def _count(self, name: str, values: Tensor) -> None:
         values = values.detach().coalesce() if values.is_sparse else values.detach()

@@ -1,6 +1,5 @@
 """What all loggers share: gathering values, following a resume, and outliving a failure."""
 
-import importlib.util
 import logging
 import math
 import time
@@ -200,9 +199,3 @@ class Logger(Callback):
             for step, value in zip(steps[rows].tolist(), column[rows].tolist(), strict=True)
             if not math.isnan(value)  # That update had no such log.
         ]
-
-
-def require(extra: str) -> None:
-    """Refuse a logger whose library is missing, before anything is trained."""
-    if importlib.util.find_spec(extra) is None:
-        raise SettingError(f'This logger needs {extra}. Install it: pip install "treadle[{extra}]"')

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from treadle.engine.histograms import PooledHistogram
+from treadle.extras import require
 from treadle.loggers.entries import Entry, Picture
 from treadle.loggers.files import FileLogger, Record
-from treadle.loggers.logger import Logged, require
+from treadle.loggers.logger import Logged
 from treadle.runs.files import PathLike
 
 # Around each event are its length with a checksum, and its own checksum.
@@ -33,7 +34,7 @@ class TensorBoardLogger(FileLogger):
     def __init__(
         self, path: PathLike | None = None, *, interval: int = 50, log_every: int | None = None
     ) -> None:
-        require("tensorboard")
+        require("tensorboard", "TensorBoardLogger")
         super().__init__(path, interval=interval, log_every=log_every)
         self._file: Path | None = None
 

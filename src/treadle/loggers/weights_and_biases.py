@@ -11,8 +11,9 @@ from typing import Any, TypedDict, cast
 
 from treadle.engine.histograms import PooledHistogram
 from treadle.errors import SettingError
+from treadle.extras import require
 from treadle.loggers.entries import Entry, Picture
-from treadle.loggers.logger import Logged, Logger, require
+from treadle.loggers.logger import Logged, Logger
 from treadle.protocols import TrainerView
 from treadle.runs.files import replacing
 
@@ -58,7 +59,7 @@ class WandbLogger(Logger):
         log_every: int | None = None,
         **options: Any,
     ) -> None:
-        require("wandb")
+        require("wandb", "WandbLogger")
         super().__init__(interval, log_every=log_every)
         if taken := sorted(options.keys() & {"id", "resume", "resume_from", "reinit"}):
             raise SettingError(

@@ -1,17 +1,13 @@
 """The ways to spread training over processes."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from torch import nn
 
 from treadle.errors import SettingError
-
-Choice = str | type[nn.Module]
-Choices = Choice | Sequence[Choice]
+from treadle.selection import Choices, matching
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +32,7 @@ class DDP(Options):
     Args:
         sync_batch_norm: Whether BatchNorm goes by the whole batch, and not by each share.
         recompute: Modules whose activations are worked out again in the backward pass, and not
-            kept: names, patterns such as `"blocks.*"`, or classes. It serves one process too.
+            kept, chosen as for `Activations`. It serves one process too.
         timeout: Seconds to wait for a process that neither answers nor dies.
 
     >>> DDP(recompute="blocks.*")
@@ -51,7 +47,7 @@ class FSDP(Options):
     It takes the arguments of `DDP`, and these.
 
     Args:
-        blocks: The modules that are made whole one at a time: names, patterns or classes. By
+        blocks: The modules that are made whole one at a time, chosen in the same way. By
             default, the members of each outermost `nn.ModuleList` or `nn.Sequential`.
         reshard: `False` keeps each block whole from its forward pass to its backward pass, which
             takes more memory and saves a transfer.
@@ -83,28 +79,10 @@ def choose(model: nn.Module, choices: Choices, argument: str) -> list[nn.Module]
     [ReLU(), Tanh()]
     """
     named = {name: module for name, module in model.named_modules() if name and is_called(module)}
-    found: set[str] = set()
-    for choice in choices if isinstance(choices, list | tuple) else [choices]:
-        matches = {name for name, module in named.items() if _matches(choice, name, module)}
-        if not matches:
-            raise SettingError(
-                f"{argument} has {choice!r}, which matches no module that the model calls. Give "
-                f"a class, or a name or pattern from {list(named)!r:.300}."
-            )
-        found |= matches
-    return [
-        module
-        for name, module in named.items()
-        if name in found and not any(name.startswith(f"{other}.") for other in found)
-    ]
+    found = matching(named, choices, f"that the model calls, as {argument} needs")
+    return [found[name] for name in found if not any(name.startswith(f"{o}.") for o in found)]
 
 
 def is_called(module: nn.Module) -> bool:
     """Tell a module with a `forward` from a mere container."""
     return type(module).forward is not nn.Module.forward
-
-
-def _matches(choice: Any, name: str, module: nn.Module) -> bool:
-    if isinstance(choice, type):
-        return isinstance(module, choice)
-    return isinstance(choice, str) and fnmatchcase(name, choice)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from treadle.copies import identity
 from treadle.errors import RunError
 from treadle.runs import files
 from treadle.runs.codec import decode, encode
@@ -171,20 +172,15 @@ class _TensorTable:
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._known = {self._identity(tensor): [WEIGHTS, key] for key, tensor in weights.items()}
+        self._known = {identity(tensor): [WEIGHTS, key] for key, tensor in weights.items()}
 
     def store(self, tensor: Tensor) -> list[str]:
-        identity = self._identity(tensor)
-        if identity not in self._known or not tensor.numel():  # Empty ones have no address.
+        view = identity(tensor)
+        if view not in self._known or not tensor.numel():  # Empty ones have no address.
             key = str(len(self.tensors))
             self.tensors[key] = tensor
-            self._known[identity] = [STATE_TENSORS, key]
-        return self._known[identity]
-
-    @staticmethod
-    def _identity(tensor: Tensor) -> tuple[object, ...]:
-        view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-        return tensor.device, tensor.data_ptr(), view
+            self._known[view] = [STATE_TENSORS, key]
+        return self._known[view]
 
 
 def remove_checkpoint(path: Path) -> None:

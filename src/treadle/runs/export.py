@@ -1,6 +1,5 @@
 """Export a model for serving without its Python code."""
 
-import importlib.util
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import ModelError, SettingError
+from treadle.extras import require
 from treadle.nested import leaves, map_leaves
 from treadle.runs import files
 from treadle.runs.files import PathLike
@@ -36,8 +36,8 @@ def export(model: nn.Module, example: Any, path: PathLike) -> Path:
     path = Path(path).expanduser()
     if path.suffix not in (".pt2", ".onnx"):
         raise SettingError(f"path must end in .pt2 or .onnx, but is {str(path)!r}.")
-    if path.suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
-        raise SettingError('Exporting to ONNX needs an extra: pip install "treadle[onnx]"')
+    if path.suffix == ".onnx":
+        require("onnx", "Exporting to ONNX")
 
     modes = {module: module.training for module in model.modules()}
     try:

@@ -13,7 +13,7 @@ from treadle.runs import catalogue, files
 from treadle.runs.catalogue import CHECKPOINTS
 from treadle.runs.checkpoint import Checkpoint, Draft, remove_checkpoint, sweep
 from treadle.runs.codec import decode, encode
-from treadle.runs.history_log import HISTORY_FILES, HistoryLog, Marker, read_history
+from treadle.runs.history_log import HISTORY_FILES, HistoryLog, read_history
 from treadle.runs.run import Run
 from treadle.runs.stored import RUN_FILE, read_description
 
@@ -37,8 +37,7 @@ class RunFolder:
     ...     with RunFolder(Run(path), {"settings": {"lr": 0.1}}) as folder:
     ...         _ = folder.save({"bias": torch.ones(1)}, {"position": 7}, {"step": 7})
     ...     with RunFolder(Run(path, resume=True), {}) as folder:
-    ...         checkpoint, history = folder.resume()
-    ...         folder.description, checkpoint.state()
+    ...         folder.description, folder.newest().state()
     ({'settings': {'lr': 0.1}}, {'position': 7})
     """
 
@@ -112,6 +111,7 @@ class RunFolder:
         """Give the newest checkpoint that is whole, history included; `None` if none was saved.
 
         Each damaged one that it passes over brings a warning. If all are damaged, that is an error.
+        The next `record` or `save` goes on from it, and nothing on disk changes until then.
         """
 
         def verify(checkpoint: Checkpoint) -> None:
@@ -138,23 +138,9 @@ class RunFolder:
             with files.reporting("remove", self.path / RUN_FILE):
                 (self.path / RUN_FILE).unlink(missing_ok=True)
 
-    def resume(self) -> tuple[Checkpoint | None, History]:
-        """Give `newest()` and the history as it was then, and go on writing from that point.
-
-        Nothing on disk changes before the next `record` or `save`, so a resume that the caller
-        goes on to refuse leaves the run as it was.
-        """
-        checkpoint = self.newest()
-        self._log = self._log_from(checkpoint)
-        return checkpoint, self._log.history()
-
     def record(self, history: History) -> None:
         """Bring the stored history in line with `history`, which may have grown or been cut."""
         self._open_log().record(history)
-
-    def history_marker(self) -> Marker:
-        """Give the point that the stored history has reached. `save` puts it in each checkpoint."""
-        return self._open_log().marker
 
     def save(
         self,
@@ -181,7 +167,7 @@ class RunFolder:
         if info.get("score") is not None and info.get("mode") not in ("min", "max"):
             raise SettingError(f'A score needs the mode "min" or "max", not {info.get("mode")!r}.')
         self.wait()
-        info = {**info, "name": name, "history": self.history_marker()}
+        info = {**info, "name": name, "history": self._open_log().marker}
         draft = Draft(catalogue.next_path(self.path, info["step"]), weights, state, info)
         if threading.main_thread().is_alive():
             self._pending = self._background.submit(self._commit, draft)
@@ -232,13 +218,11 @@ class RunFolder:
         if not self.is_open:
             raise RunError(f"The run folder {self.path} was closed. Open it again to write to it.")
 
-    def _log_from(self, checkpoint: Checkpoint | None) -> HistoryLog:
-        return HistoryLog(self.path, checkpoint.info["history"] if checkpoint else None)
-
     def _open_log(self) -> HistoryLog:
         self._require_open()
         if self._log is None:
-            self._log = self._log_from(self._whole or self.newest())
+            whole = self._whole or self.newest()
+            self._log = HistoryLog(self.path, whole.info["history"] if whole else None)
         if self._damaged:
             # Out of the sequence, they cannot take a whole checkpoint's place among those kept.
             with files.reporting("set aside", self._damaged[-1]):

@@ -74,12 +74,6 @@ class HistoryLog:
         self._stored = read_history(run, marker)
         self._trimmed = False
 
-    def history(self) -> History:
-        """Give a copy of the stored history."""
-        history = History()
-        history.load_state_dict(self._stored.state_dict())
-        return history
-
     def record(self, history: History) -> None:
         """Append what turns the stored history into `history`. A failure can be retried."""
         changes = _changes(self._stored, history)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.copies import host_copy
 from treadle.engine import snapshot
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
@@ -103,7 +104,7 @@ def load(parts: Parts, saved: Saved, unused: State, optimizer: bool, strict: boo
         state = {}  # It is the state of another model.
     state["model"] = own["model"] | weights
     # An average of the weights that are being replaced would hide the new ones.
-    state["transforms"] = copied(unused["transforms"]) | state.get("transforms", {})
+    state["transforms"] = host_copy(unused["transforms"]) | state.get("transforms", {})
     if "unlisted" in state:  # The model's author chose not to have its other buffers loaded.
         state["unlisted"] = {"generators": state["unlisted"]["generators"]}
     if "status" in state:

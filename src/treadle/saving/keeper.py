@@ -5,10 +5,8 @@ import os
 import platform
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from importlib.metadata import version
 from typing import Any, cast
 
 import numpy as np
@@ -31,6 +29,7 @@ from treadle.saving import changes, ranks
 from treadle.saving.description import describe_fit, describe_machine, differences
 from treadle.saving.saver import Saver, capture, watched_metric
 from treadle.saving.states import at_rest
+from treadle.version import __version__
 
 log = logging.getLogger("treadle")
 
@@ -161,9 +160,9 @@ class RunKeeper(Keeper):
         if self._saver is not None and not self._saver.ended:
             self.names.append(name)
             return
-        with nullcontext(self._folder) if self.attending else self._writing(parts) as folder:
+        with self._writing(parts) as folder:
             # While stored fits lie ahead, this checkpoint was written the first time round.
-            if folder is not None and self._number > max(self._stored, default=-1):
+            if self._number > max(self._stored, default=-1):
                 folder.record(parts.history)
                 folder.save(*capture(parts, None, {}), name)
 
@@ -174,13 +173,17 @@ class RunKeeper(Keeper):
             "at": None if at is None else str(getattr(at, "path", at)),
             "results": {name: value for name, value in results.items() if name != "losses"},
         }
-        with nullcontext(self._folder) if self.attending else self._writing(parts) as folder:
-            tests = [] if folder is None else folder.description.get("tests", [])
-            if folder is not None and repr(entry) not in map(repr, tests):  # NaN equals nothing.
+        with self._writing(parts) as folder:
+            tests = folder.description.get("tests", [])
+            if repr(entry) not in map(repr, tests):  # NaN equals nothing.
                 folder.describe({"tests": [*tests, entry]})
 
     @contextmanager
     def _writing(self, parts: Parts) -> Iterator[Folder]:
+        """Hold the folder's lock, unless the fit in progress does."""
+        if self._folder is not None and self._folder.is_open:
+            yield self._folder
+            return
         if self._folder is None:
             description = _description(parts) | {"settings": self._found}
             folder = open_folder(self.run, description, parts.layout.group)
@@ -305,13 +308,13 @@ def _stored_fits(folder: Folder) -> dict[int, Checkpoint]:
 def _description(parts: Parts) -> dict[str, Any]:
     sizes = [p.numel() for p in parts.model.parameters() if not torch.nn.parameter.is_lazy(p)]
     model = {"class": type(parts.model).__name__, "parameters": sum(sizes)}
-    return {"seed": parts.seed, "versions": _versions(), "model": model}
-
-
-@cache
-def _versions() -> dict[str, str]:
-    libraries = {"treadle": version("treadle"), "torch": str(torch.__version__)}
-    return libraries | {"numpy": np.__version__, "python": platform.python_version()}
+    versions = {
+        "treadle": __version__,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+    }
+    return {"seed": parts.seed, "versions": versions, "model": model}
 
 
 def _named(metrics: Any) -> list[str]:

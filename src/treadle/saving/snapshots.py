@@ -3,6 +3,7 @@
 import weakref
 from typing import Any, NamedTuple
 
+from treadle.copies import host_copy
 from treadle.engine import snapshot
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
@@ -33,7 +34,7 @@ def take(parts: Parts, loop: Loop | None) -> Snapshot:
 def go_back(parts: Parts, taken: Snapshot) -> None:
     """Load a snapshot. An optimizer or a task that has replaced its own stays."""
     # A callback may keep the very lists that it is given.
-    state = taken.state | copied({name: taken.state[name] for name in (*GROUPS, "task")})
+    state = taken.state | host_copy({name: taken.state[name] for name in (*GROUPS, "task")})
     if taken.task is not parts.task:
         del state["task"]
     if taken.optimizer() is not parts.optimizer:
@@ -63,7 +64,7 @@ class Shelf:
             for group, states in snapshot.collect(parts, None, GROUPS).items():
                 new = states.keys() - self._met[group]
                 self._met[group] |= snapshot.members(parts, group).keys()
-                self.unused[group] |= copied({name: states[name] for name in new})
+                self.unused[group] |= host_copy({name: states[name] for name in new})
             self._initial = self._initial or self._copy_initial()
         except Exception as error:  # A fit must not fail for a copy that it may never need.
             self._initial = f"its state could not be copied ({error!r})"

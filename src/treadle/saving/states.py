@@ -1,50 +1,25 @@
 """Copy a trainer's state, and give the weights that it serves."""
 
-import copy
-from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from treadle.copies import host_copy
 from treadle.engine.evaluation import evaluation_weights, substituted
 from treadle.engine.parts import Parts
 from treadle.nested import leaves, map_leaves
 from treadle.optim.splitting import rejoined
-from treadle.randomness import CPU
 from treadle.runs.weights import plain_key
 
 State = dict[str, Any]
 # These parts are copies already, and are long.
 FRESH = ("random", "history")
-ATOMS = {bool, int, float, str, bytes, type(None)}
 
 
 def copied(state: State) -> State:
-    """Give a copy on the host that later training cannot change."""
-    tensors: dict[Any, Tensor] = {}
-
-    # `deepcopy` alone is three times slower, which a best checkpoint in each short epoch shows.
-    def walk(value: Any) -> Any:
-        kind = type(value)
-        if kind in ATOMS:
-            return value
-        if isinstance(value, Tensor):
-            place: Any = id(value)
-            if kind is Tensor and value.layout is torch.strided:  # Tied ones are copied once.
-                place = value.data_ptr(), value.device, value.dtype, value.shape, value.stride()
-            if place not in tensors:
-                tensors[place] = value.detach().to(CPU, copy=True)
-            return tensors[place]
-        if kind is list or kind is tuple:
-            return kind(map(walk, value))
-        if kind is dict or kind is OrderedDict:
-            same = value.copy() if kind is dict else copy.copy(value)  # Keeps torch's metadata.
-            same.update({key: walk(item) for key, item in value.items()})
-            return same
-        return copy.deepcopy(value)
-
-    return {name: part if name in FRESH else walk(part) for name, part in state.items()}
+    """Give a copy on the host of some parts of a trainer's state."""
+    return state | host_copy({name: part for name, part in state.items() if name not in FRESH})
 
 
 def size(state: Any) -> int:

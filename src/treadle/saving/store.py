@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from treadle.copies import host_copy
 from treadle.engine import snapshot
 from treadle.engine.keeping import Keeper
 from treadle.engine.parts import Parts
@@ -18,7 +19,6 @@ from treadle.saving import files, snapshots
 from treadle.saving.keeper import RunKeeper
 from treadle.saving.snapshots import INITIAL, Shelf
 from treadle.saving.standing_in import StandIn
-from treadle.saving.states import copied
 
 Place = PathLike | Checkpoint | int
 
@@ -97,7 +97,7 @@ class Store:
             for name, member in snapshot.members(self._parts, "transforms").items():
                 held = state.get("transforms", {}).get(name)
                 if held and isinstance(member, Transform) and member.essential:
-                    undo.callback(member.load_state_dict, copied(member.state_dict()))
+                    undo.callback(member.load_state_dict, host_copy(member.state_dict()))
                     member.load_state_dict(held)
             events.use([*events.callbacks, stand_in])
             undo.callback(lambda: events.use(c for c in events.callbacks if c is not stand_in))

@@ -1,9 +1,8 @@
 """scikit-learn estimators that train a PyTorch module."""
 
-from importlib.util import find_spec
+from treadle.extras import require
 
-if find_spec("sklearn") is None:
-    raise ImportError("treadle.sklearn needs scikit-learn: pip install 'treadle[sklearn]'")
+require("sklearn", "treadle.sklearn", ImportError)
 
 from treadle.sklearn.classifier import Classifier
 from treadle.sklearn.modules import MLP
