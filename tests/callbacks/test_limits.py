@@ -56,3 +56,5 @@ def test_bad_limits_are_refused():
         td.TimeLimit(0)
     with pytest.raises(td.SettingError, match="is not a time"):
         td.TimeLimit("3 epochs")
+    with pytest.raises(td.SettingError, match="must be seconds above 0, a timedelta, or text"):
+        td.TimeLimit("soon")

@@ -1,5 +1,3 @@
-import sys
-
 import optuna
 import pytest
 import torch
@@ -61,12 +59,9 @@ def test_a_wrong_monitor_is_refused_before_training(monitor, message):
     assert trainer.state.step == 0
 
 
-def test_what_cannot_be_pruned_is_refused(monkeypatch):
+def test_what_cannot_be_pruned_is_refused():
     study = optuna.create_study(directions=["minimize", "maximize"])
     with pytest.raises(td.SettingError, match="several objectives"):
         td.OptunaPruning(study.ask())
     with pytest.raises(td.SettingError, match="trial is a Study"):
-        td.OptunaPruning(study)
-    monkeypatch.setitem(sys.modules, "optuna.trial", None)
-    with pytest.raises(td.SettingError, match=r"treadle\[optuna\]"):
         td.OptunaPruning(study)

@@ -40,6 +40,13 @@ def test_a_debug_run_is_short():
     assert results.keys() == {"train_loss", "valid_loss", "valid_accuracy"}
 
 
+def test_a_debug_run_gives_no_earlier_scores():
+    trainer = toys.trainer()
+    toys.fit(trainer, classes(), classes())
+    trainer.evaluate(classes())
+    assert trainer.debug_run(classes()).keys() == {"train_loss"}
+
+
 def test_a_debug_run_finds_what_cannot_be_saved_or_validated():
     trainer = toys.trainer(callbacks=[toys.callback(state_dict=lambda: {"odd": object()})])
     with pytest.raises(td.RunError, match="odd"):

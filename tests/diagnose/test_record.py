@@ -35,3 +35,11 @@ def test_missing_layers():
         td.ActivationRecord().plot()
     with pytest.raises(td.SettingError, match=r"'c' is not on record.*\['a', 'b'\]"):
         record_of("ab", [1]).plot(layers="c")
+
+
+def test_a_name_that_looks_like_a_pattern_is_found():
+    record = td.ActivationRecord()
+    for name in ("heads.a[0]", "body"):
+        record.add(name, [1, 0, 1, 0, 1, 1], [1] * 40, keep=2)
+    [legend] = record.plot(layers="heads.a[0]").legends
+    assert [text.get_text() for text in legend.texts] == ["heads.a[0]"]

@@ -127,7 +127,7 @@ def test_what_is_no_run_is_refused(tmp_path, page):
         page(tmp_path)
     with pytest.raises(td.SettingError, match="runs is empty"):
         page([])
-    with pytest.raises(td.SettingError, match="this is a History"):
+    with pytest.raises(td.SettingError, match=r"must be the folder.*not History"):
         page(td.History())
 
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pandas as pd
 import pytest
 import runs_by_trainer as runs
@@ -106,3 +108,48 @@ def test_the_columns_trained_on_are_saved(tmp_path):
         second.predict(frame[list("dcba")])
     with pytest.raises(td.DataError, match="same order"):
         toys.fit(second, (frame[list("dcba")], DATA[1]))
+
+
+@pytest.mark.parametrize("place", ["kept", "checkpoints/kept"])
+def test_a_checkpoint_copied_out_of_its_run_loads(tmp_path, place):
+    first, second = trained(path=tmp_path / "run"), trained(lr=0.5)
+    copy = shutil.copytree(td.Run.open(tmp_path / "run").checkpoint().path, tmp_path / place)
+    assert second.evaluate(DATA, at=copy) == first.evaluate(DATA)
+    second.load(copy)
+    for each in (first, second):
+        toys.fit(each, DATA, batch_size=6)
+    assert torch.equal(toys.weights(second.model), toys.weights(first.model))
+    assert second.history.steps.step.tolist() == [9, 10, 11, 12]
+
+
+def test_a_step_from_the_history_names_a_checkpoint(tmp_path):
+    trainer = trained(path=tmp_path)
+    assert trainer.evaluate(DATA, at=trainer.history.epochs.step.max()) == trainer.evaluate(DATA)
+
+
+@pytest.mark.parametrize("kind", [td.Run, td.Run.open])
+def test_a_run_stands_for_its_folder(tmp_path, kind):
+    expected, run = toys.weights(trained(path=tmp_path).model), kind(tmp_path)
+    loaded, rebuilt, model = runs.trainer(), runs.trainer().model, runs.trainer().model
+    loaded.load(run)
+    td.Trainer.from_run(run, rebuilt)
+    td.load_weights(model, run)
+    assert all(torch.equal(toys.weights(m), expected) for m in (loaded.model, rebuilt, model))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda wrong: toys.trainer().save(wrong),
+        lambda wrong: toys.trainer().load(wrong),
+        lambda wrong: td.Trainer.from_run(wrong, "run"),
+        lambda wrong: td.load_weights(toys.mlp(), wrong),
+        lambda wrong: td.export(toys.mlp(), DATA[0], wrong),
+        td.Run,
+        td.report,
+        td.CSVLogger,
+    ],
+)
+def test_what_is_no_path_is_refused(use):
+    with pytest.raises(td.SettingError, match=r"must be (a path|a folder|the folder).*, not ReLU"):
+        use(nn.ReLU())

@@ -347,3 +347,11 @@ def test_a_torch_losss_own_options_give_its_value_on_the_whole_set(options):
     )
     found = classifier.fit(x.numpy(), y.numpy()).history_.rows[0]["train_loss"]
     assert found == pytest.approx(loss(module(x), y).item(), rel=1e-5)
+
+
+def test_adamw_has_one_default_decay_however_it_is_named():
+    first, *others = (
+        Regressor(epochs=1, optimizer=name, random_state=0).fit(X, Y).predict(X).tolist()
+        for name in ("adamw", "AdamW", torch.optim.AdamW)
+    )
+    assert others == [first, first]

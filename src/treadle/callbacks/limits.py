@@ -28,7 +28,8 @@ class TimeLimit(Callback):
 
     def __init__(self, limit: float | timedelta | str) -> None:
         if isinstance(limit, (timedelta, str)):
-            interval = parse_interval(limit, "limit")
+            wanted = 'seconds above 0, a timedelta, or text such as "30s", "10 min" or "1h"'
+            interval = parse_interval(limit, "limit", wanted)
             if interval.unit != "seconds":
                 raise SettingError(f"limit={limit!r} is not a time. Give fit steps= or epochs=.")
             limit = interval.amount

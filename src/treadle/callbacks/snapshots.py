@@ -36,7 +36,8 @@ class Snapshots(Callback):
     def __init__(
         self, every: int | str | Callable[[State], bool] = "epoch", keep: int | None = None
     ) -> None:
-        self._when = every if callable(every) else parse_interval(every, "every")
+        wanted = 'a positive number of updates, a function of the state, or text such as "2 epochs"'
+        self._when = every if callable(every) else parse_interval(every, "every", wanted)
         self._keep = None if keep is None else checks.count("keep", keep, 1)
         self._names: list[str] = []
         self._epoch = 0

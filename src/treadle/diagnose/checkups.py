@@ -17,7 +17,7 @@ from treadle.engine.parts import Parts
 from treadle.engine.timing import ACTIVITIES
 from treadle.optim import checks
 from treadle.protocols import Callback, TrainerView
-from treadle.runs.files import PathLike
+from treadle.runs.files import PathLike, as_path
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +66,7 @@ def profile(
         parts.compile = setting
         with ExitStack() as tracing:
             if trace is not None:
-                path = Path(trace).expanduser()
+                path = as_path(trace, "trace")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 tracing.enter_context(
                     torch.profiler.profile(
@@ -96,7 +96,9 @@ def debug_run(
             valid = _FirstBatches(parts.open(valid, "valid", size, like=like), batches)
         # The fit keeps its planned length, so that schedules are checked as they will be used.
         trainer.fit(train, valid, **_quiet(arguments, _StopAfter(batches)))
-        results = dict(parts.status.metrics)
+        # The state also holds the scores of earlier fits and evaluations.
+        row = next(reversed(parts.history.rows), {})
+        results = {name: value for name, value in parts.status.metrics.items() if name in row}
         trainer.load(trainer.save(Path(folder, "checkpoint")))
     return results
 

@@ -110,7 +110,7 @@ class ActivationRecord:
 
     def _named(self, layers: Names) -> list[str]:
         patterns = ["*"] if layers is None else [layers] if isinstance(layers, str) else layers
-        found = [name for name in self._rows if any(fnmatchcase(name, each) for each in patterns)]
+        found = [n for n in self._rows if n in patterns or any(fnmatchcase(n, p) for p in patterns)]
         if not found:
             raise self._missing(layers)
         return found

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.errors import SettingError
 from treadle.loggers.logger import Logged, Logger
-from treadle.runs.files import PathLike, replacing
+from treadle.runs.files import PathLike, as_path, replacing
 
 
 class Record(NamedTuple):
@@ -32,7 +32,7 @@ class FileLogger(Logger, ABC):
         self, path: PathLike | None = None, *, interval: int = 50, log_every: int | None = None
     ) -> None:
         super().__init__(interval, log_every=log_every)
-        self._given = None if path is None else Path(path).expanduser().absolute()
+        self._given = None if path is None else as_path(path).absolute()
         if self._given:
             self.path = self._given
         self._loaded_path: str | None = None

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from treadle.diagnose.record import ActivationRecord
 from treadle.history import History
-from treadle.report.record import RunLike, RunRecord
+from treadle.report.record import RunRecord
 from treadle.report.text import duration, shown
+from treadle.runs.files import PathLike
 
 RECENT_UPDATES = 10
 STRETCHES = 40
@@ -42,7 +43,7 @@ class Finding:
         return f"{self.title}. {self.evidence} {self.advice}"
 
 
-def findings(run: RunLike | History) -> list[Finding]:
+def findings(run: PathLike | History) -> list[Finding]:
     """List the faults of a run, given its folder. Of a `History`, only the curves can be judged.
 
     >>> history = History()

@@ -9,7 +9,7 @@ from treadle.errors import RunError
 from treadle.history import epoch_columns
 from treadle.report import settings
 from treadle.report.findings import examine
-from treadle.report.record import Row, RunLike, RunRecord, read_runs
+from treadle.report.record import Row, RunRecord, read_runs
 from treadle.report.text import duration, shown
 from treadle.runs import files
 from treadle.runs.files import PathLike
@@ -18,7 +18,7 @@ OPENING = b"<!doctype html>\n<!-- treadle report -->\n"
 MOST_ROWS = 100
 
 
-def report(runs: RunLike | Iterable[RunLike], path: PathLike = "report.html") -> Path:
+def report(runs: PathLike | Iterable[PathLike], path: PathLike = "report.html") -> Path:
     """Write a page of curves, findings, settings, timing and activations, and give its path.
 
     Args:
@@ -33,7 +33,7 @@ def report(runs: RunLike | Iterable[RunLike], path: PathLike = "report.html") ->
     ...     td.report(folder, f"{folder}/report.html").name
     'report.html'
     """
-    path = Path(path).expanduser()
+    path = files.as_path(path)
     target = path.resolve()  # A link to a report stays a link.
     _check_replaceable(target)
     page = _render(read_runs(runs))

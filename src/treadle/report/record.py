@@ -20,9 +20,8 @@ from treadle.runs.checkpoint import STATE, Checkpoint
 from treadle.runs.codec import decode
 from treadle.runs.files import DamagedError, PathLike
 from treadle.runs.history_log import LOG
-from treadle.runs.stored import RUN_FILE, StoredRun
+from treadle.runs.stored import RUN_FILE, StoredRun, folder_of
 
-RunLike = StoredRun | PathLike
 Row = dict[str, float]
 
 
@@ -45,8 +44,8 @@ class RunRecord:
         checkpoints: Oldest first.
     """
 
-    def __init__(self, run: RunLike, name: str | None = None) -> None:
-        stored = StoredRun(folder_of(run))  # Afresh, as the run may have ended since it was opened.
+    def __init__(self, run: PathLike, name: str | None = None) -> None:
+        stored = StoredRun(run)  # Afresh, as the run may have ended since it was opened.
         self.path = stored.path
         self.name = name or self.path.name
         self.description, self.settings = stored.description, stored.settings
@@ -155,18 +154,7 @@ class RunRecord:
         }
 
 
-def folder_of(run: RunLike) -> Path:
-    """Give a run's folder as an absolute path."""
-    path = getattr(run, "path", run)
-    if not isinstance(path, str | os.PathLike):
-        raise SettingError(
-            f"A run is given by its folder, but this is a {type(run).__name__}. Train with "
-            "Trainer(..., run='runs/name'), and pass that path."
-        )
-    return Path(path).expanduser().resolve()
-
-
-def read_runs(runs: RunLike | Iterable[RunLike]) -> list[RunRecord]:
+def read_runs(runs: PathLike | Iterable[PathLike]) -> list[RunRecord]:
     """Read each run once, naming it by as much of its path as tells it from the others."""
     listed = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
     paths = list(dict.fromkeys(map(folder_of, listed)))

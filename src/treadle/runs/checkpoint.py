@@ -95,12 +95,12 @@ def write_checkpoint(
     ...     checkpoint.info, checkpoint.weights(), checkpoint.state()
     ({'step': 5}, {'bias': tensor([1., 1.])}, {'seen': (1, 2)})
     """
-    return Draft(Path(path).expanduser(), weights, state, info).commit()
+    return Draft(files.as_path(path), weights, state, info).commit()
 
 
 def read_checkpoint(path: PathLike) -> Checkpoint:
     """Open the checkpoint in the folder `path`. Only its manifest is read for now."""
-    path = Path(path).expanduser().resolve()
+    path = files.as_path(path).resolve()
     with files.reporting("read", path):
         if not path.exists() and _aside(path, "replaced").is_dir():
             path = _aside(path, "replaced")  # Its writer died between two renames.

@@ -33,7 +33,7 @@ def export(model: nn.Module, example: Any, path: PathLike) -> Path:
     torch.Size([5, 2])
     """
     check_model(model)
-    path = Path(path).expanduser()
+    path = files.as_path(path)
     if path.suffix not in (".pt2", ".onnx"):
         raise SettingError(f"path must end in .pt2 or .onnx, but is {str(path)!r}.")
     if path.suffix == ".onnx":

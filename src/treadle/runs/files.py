@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import RunError
+from treadle.errors import RunError, SettingError
 
 FORMAT_VERSION = 1
 
@@ -19,6 +19,13 @@ PathLike = str | os.PathLike[str]
 
 class DamagedError(RunError):
     """A file is missing, or is not what was written."""
+
+
+def as_path(value: object, argument: str = "path", wanted: str = "a path") -> Path:
+    """Give a user's path with `~` spelt out. The error says that `argument` must be `wanted`."""
+    if not isinstance(value, str | os.PathLike):
+        raise SettingError(f"{argument} must be {wanted}, not {value!r:.80}.")
+    return Path(value).expanduser()
 
 
 @contextmanager

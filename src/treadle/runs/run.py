@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Integral
-from pathlib import Path
 from typing import Literal
 
 from treadle.errors import SettingError
 from treadle.protocols import Direction, State
-from treadle.runs.files import PathLike
+from treadle.runs.files import PathLike, as_path
 from treadle.runs.stored import StoredRun
 
 Unit = Literal["steps", "epochs", "seconds"]
@@ -22,6 +21,10 @@ UNITS: dict[str, tuple[Unit, int]] = {
     "m|mins?|minutes?": ("seconds", 60),
     "h|hrs?|hours?": ("seconds", 3600),
 }
+SAVE_EVERY = (
+    "a positive number of updates, a timedelta, a function of the state, or text such as "
+    '"500 steps", "2 epochs", "30s", "10 min" or "1h"'
+)
 ALLOWABLE = (
     "model", "frozen", "data", "batch_size", "shuffle", "loss", "optimizer", "lr", "schedule",
     "metrics", "train_metrics", "accumulate", "clip", "transforms", "precision", "compile", "seed",
@@ -37,10 +40,10 @@ class Interval:
     unit: Unit
 
 
-def parse_interval(value: object, argument: str) -> Interval:
-    """Read a number of updates, a `timedelta` or text. `argument` names it in the error.
+def parse_interval(value: object, argument: str, wanted: str) -> Interval:
+    """Read a number of updates, a `timedelta` or text. The error says that `wanted` is taken.
 
-    >>> parse_interval("1.5 min", "save_every")
+    >>> parse_interval("1.5 min", "limit", "a time")
     Interval(amount=90.0, unit='seconds')
     """
     if isinstance(value, Interval):
@@ -54,10 +57,7 @@ def parse_interval(value: object, argument: str) -> Interval:
             amount = float(found[1] or 1) * scale
             if amount > 0 and (unit == "seconds" or amount.is_integer()):
                 return Interval(amount if unit == "seconds" else int(amount), unit)
-    raise SettingError(
-        f"{argument} must be a positive number of updates, a timedelta, a function of the state, "
-        f'or text such as "500 steps", "2 epochs", "30s", "10 min" or "1h", not {value!r}.'
-    )
+    raise SettingError(f"{argument} must be {wanted}, not {value!r}.")
 
 
 class Run:
@@ -93,7 +93,6 @@ class Run:
         mode: Direction | None = None,
         allow: str | Iterable[str] = (),
     ) -> None:
-        _require(isinstance(path, str) or hasattr(path, "__fspath__"), "path", "a folder", path)
         _require(path != "", "path", "a folder", path)
         _require(resume in (True, False), "resume", "True or False", resume)
         _require(_is_count(keep) and keep > 0, "keep", "a whole number from 1 up", keep)
@@ -105,18 +104,22 @@ class Run:
         _require(all(isinstance(name, str) for name in names), "allow", "a list of names", allow)
         _require(set(names) <= set(ALLOWABLE), "allow", f"among {list(ALLOWABLE)}", allow)
 
-        self.path = Path(path).expanduser().absolute()  # The script may change directory later.
+        # The script may change directory later.
+        self.path = as_path(path, "Run's path", "a folder").absolute()
         self.resume = bool(resume)
         self.save_every: Interval | Callable[[State], bool] | None = (
             save_every
             if save_every is None or callable(save_every)
-            else parse_interval(save_every, "save_every")
+            else parse_interval(save_every, "save_every", SAVE_EVERY)
         )
         self.keep = max(int(keep), 2)
         self.best = int(best)
         self.monitor = monitor
         self.mode = mode
         self.allow = frozenset(names)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, resume={self.resume})"

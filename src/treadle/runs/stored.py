@@ -14,6 +14,12 @@ from treadle.runs.history_log import cut, read_history
 RUN_FILE = "run.json"
 
 
+def folder_of(run: PathLike) -> Path:
+    """Give a run's folder as an absolute path."""
+    wanted = "the folder that was given to Trainer(..., run='runs/name')"
+    return files.as_path(run, "A run", wanted).resolve()
+
+
 def read_description(run: Path) -> dict[str, Any]:
     """Give what the run's writer said of it: settings, versions, seed and model summary."""
     return decode(files.read_document(run / RUN_FILE, "run")["description"])
@@ -40,7 +46,7 @@ class StoredRun:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = folder_of(path)
         with files.reporting("read", self.path):
             if not (self.path / RUN_FILE).is_file():
                 reason = f"it has no {RUN_FILE}" if self.path.exists() else "it does not exist"
@@ -48,6 +54,9 @@ class StoredRun:
                     reason += f". Name a run inside it, such as {inside[0]!r}"
                 raise RunError(f"{self.path} is not a run folder: {reason}.")
         self.description = read_description(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __repr__(self) -> str:
         return f"Run.open({str(self.path)!r})"

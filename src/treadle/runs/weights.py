@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from treadle.errors import RunError, SettingError
 from treadle.runs.catalogue import checkpoint_paths
 from treadle.runs.checkpoint import Checkpoint, read_checkpoint
-from treadle.runs.files import PathLike
+from treadle.runs.files import PathLike, as_path
 from treadle.runs.provenance import note_loaded
 from treadle.runs.stored import RUN_FILE, StoredRun
 from treadle.runs.tensor_files import read_tensors
@@ -161,14 +161,14 @@ def open_checkpoint(source: PathLike | Checkpoint) -> Checkpoint:
     """Open a checkpoint's folder, or the newest checkpoint in a run's."""
     if isinstance(source, Checkpoint):
         return source
-    path = Path(source).expanduser()
+    path = as_path(source)
     is_run = (path / RUN_FILE).exists() or checkpoint_paths(path)
     return StoredRun(path).checkpoint() if is_run else read_checkpoint(path)
 
 
 def read_foreign(path: PathLike) -> ForeignFile:
     """Read a safetensors file or one from `torch.save`, without running code from it."""
-    path = Path(path).expanduser()
+    path = as_path(path)
     if not path.is_file():
         raise RunError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     if path.suffix.lower() == ".safetensors":
@@ -215,12 +215,7 @@ def read_weights(source: Source) -> tuple[dict[str, Any], str]:
     if isinstance(source, Mapping):
         return _unpack(source, "the mapping").weights, "the mapping"
     if not isinstance(source, Checkpoint):
-        try:
-            path = Path(source).expanduser()
-        except TypeError:
-            raise SettingError(
-                f"source must be a path, a checkpoint or a state dict, not {type(source).__name__}."
-            ) from None
+        path = as_path(source, "source", "a path, a checkpoint or a state dict")
         if path.is_file():
             return read_foreign(path).weights, str(path)
         source = open_checkpoint(path)

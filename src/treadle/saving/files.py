@@ -12,12 +12,14 @@ from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.engine.status import Status
 from treadle.errors import RunError, SettingError
+from treadle.history import History
 from treadle.optim.rates import adopt_rates
 from treadle.runs import files
+from treadle.runs.catalogue import CHECKPOINTS
 from treadle.runs.checkpoint import Checkpoint, write_checkpoint
 from treadle.runs.codec import decode, encode
 from treadle.runs.files import PathLike
-from treadle.runs.stored import history_at
+from treadle.runs.stored import RUN_FILE, history_at
 from treadle.runs.tensor_files import fits_safetensors, write_tensors
 from treadle.runs.weights import (
     TORCH_SUFFIXES,
@@ -41,7 +43,7 @@ class Saved(NamedTuple):
 
 def save(parts: Parts, loop: Loop | None, path: PathLike, optimizer: bool) -> Path:
     """Write a checkpoint folder or, if the name ends as one does, a single file."""
-    path = Path(path).expanduser()
+    path = files.as_path(path)
     if path.suffix.lower() in (".onnx", ".pt2"):
         raise SettingError(
             f"save writes no {path.suffix} file. Call td.export(model, example, path) for that."
@@ -78,14 +80,16 @@ def _write(path: Path, weights: State, state: State, status: Status) -> Path:
 
 def read(source: PathLike | Checkpoint) -> Saved:
     """Read a file, a checkpoint, or the newest checkpoint of a run."""
-    if not isinstance(source, Checkpoint | str) and not hasattr(source, "__fspath__"):
-        raise SettingError(f"Expected a path or a checkpoint, but got {source!r:.80}.")
-    if not isinstance(source, Checkpoint) and (path := Path(source).expanduser()).is_file():
-        return _read_file(path)
+    if not isinstance(source, Checkpoint):
+        path = files.as_path(source, "What is loaded", "a path or a checkpoint")
+        if path.is_file():
+            return _read_file(path)
     checkpoint = open_checkpoint(source)
-    state = at_rest(checkpoint.state())
-    if "history" in checkpoint.info:
-        state["history"] = history_at(checkpoint.path.parent.parent, checkpoint).state_dict()
+    state, folder = at_rest(checkpoint.state()), checkpoint.path.parent
+    if "history" in checkpoint.info:  # That is in its run, from which it may have been copied.
+        in_run = folder.name == CHECKPOINTS and (folder.parent / RUN_FILE).exists()
+        history = history_at(folder.parent, checkpoint) if in_run else History()
+        state["history"] = history.state_dict()
     return Saved(checkpoint.weights(), state, checkpoint.path)
 
 

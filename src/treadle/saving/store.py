@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from numbers import Integral
 from pathlib import Path
 
 from treadle.copies import host_copy
@@ -105,6 +106,8 @@ class Store:
 
     def _locate(self, place: Place) -> PathLike | Checkpoint:
         """Give the run's checkpoint of this name or step, or else the path that `place` is."""
+        if isinstance(place, Integral):  # As from a column of the history.
+            place = int(place)
         if not isinstance(place, str | int):
             return place
         names: list[str] = []

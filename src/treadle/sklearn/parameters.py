@@ -113,7 +113,8 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
 
     def _trainer_arguments(self) -> dict[str, Any]:
         optimizer, decay = self.optimizer, self.weight_decay
-        if decay == "auto" and optimizer in ("adamw", torch.optim.AdamW):
+        is_adamw = optimizer is torch.optim.AdamW or str(optimizer).lower() == "adamw"
+        if decay == "auto" and is_adamw:
             decay = self._adamw_decay
         if decay != "auto":
             if not isinstance(optimizer, (str, type)):

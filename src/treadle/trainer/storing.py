@@ -27,7 +27,7 @@ class Storing(Core):
     @classmethod
     def from_run(
         cls,
-        run: StoredRun | PathLike,
+        run: PathLike,
         model: nn.Module,
         loss: LossFunction | None = None,
         *,
@@ -39,7 +39,7 @@ class Storing(Core):
         Settings that are torch's or treadle's own come from the run. Pass any others, such as a
         loss of your own or callbacks. The run's checkpoints can be used by name in `at` and `load`.
         """
-        stored = run if isinstance(run, StoredRun) else StoredRun(run)
+        stored = StoredRun(run)
         checkpoint = stored.checkpoint(at)
         trainer = cls(model, **stored_arguments(stored, checkpoint, arguments | {"loss": loss}))
         trainer._store.folder = trainer._store.folder or stored.path
