@@ -2,14 +2,14 @@
 
 import functools
 import hashlib
-import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from treadle.engine import convolutions, cuda_graphs, dropout, graphs, indexing, products, rewrites
-from treadle.internals import compiler
+from treadle.engine import convolutions, cuda_graphs, dropout, indexing, products, rewrites
+from treadle.internals import building, compiler
 from treadle.nested import leaves
 
 _CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
@@ -35,6 +35,8 @@ class Backend:
     def __init__(self, on_cpu: bool, whole: bool, pure: bool) -> None:
         self._pure = pure
         self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else _GPU_OPTIONS
+        if on_cpu and whole:
+            self._options |= building.WRAPPER_OPTIONS
         if on_cpu and products.blas_is_slow():
             self._options |= compiler.template_options()
         self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
@@ -83,14 +85,13 @@ def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:
         products.choose_kernels(graph)
 
 
-@functools.cache
 def _cache_tag() -> str:
-    """Name our rewrites in torch's cache, whose keys know nothing of them."""
-    source = "".join(
-        map(
-            inspect.getsource,
-            (compiler, convolutions, dropout, graphs, indexing, products, rewrites),
-        )
-    )
-    source += str(products.blas_is_slow())
-    return hashlib.sha256(source.encode()).hexdigest()
+    """Name our rewrites, and what they go by, in torch's cache, whose keys know nothing of them."""
+    return f"{_source_hash()} {torch.backends.cpu.get_cpu_capability()} {products.blas_is_slow()}"
+
+
+@functools.cache
+def _source_hash() -> str:
+    folders = (Path(__file__).parent, Path(compiler.__file__).parent)
+    files = sorted(file for folder in folders for file in folder.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.internals import building
+
 _programs = itertools.count()
 
 # Each of these makes Dynamo follow, or refuse, something that it would otherwise miss or change.
@@ -55,7 +57,7 @@ def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
     # Hugging Face adds this method, and GPT-2 calls it in each step. Dynamo refuses all logging.
     if warning_once := getattr(logging.Logger, "warning_once", None):
         settings["ignore_logger_methods"] = {*config.ignore_logger_methods, warning_once}
-    with config.patch(settings):
+    with config.patch(settings), building.seldom_collecting():
         yield
 
 
@@ -82,6 +84,16 @@ def traced_code_is_pure() -> bool:
         isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting))
         for variable in output.side_effects._get_modified_vars()
     )
+
+
+class _Decompositions(dict[Any, Any]):
+    """A table that stays out of the cache's key, where the tag stands for it.
+
+    torch 2.13 pickles the table into the key, and goes without its cache when that fails.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
 
 
 def inductor(
@@ -112,8 +124,9 @@ def inductor(
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         functorch_config.patch(force_non_lazy_backward_lowering=True),
         _without_notices(),
+        building.shortcuts(),
     ):
-        table = dict(select_decomp_table())
+        table = _Decompositions(select_decomp_table())
         for operation, ours in decompositions.items():
             usual = table.pop(operation, None)
             if ours is not None:

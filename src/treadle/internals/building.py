@@ -1,0 +1,84 @@
+"""Shorten a compile, without changing the code that it generates.
+
+Inductor has no settings for most of this, so a few of its functions are replaced for the length of
+a compile. Where a version of torch lacks one, that saving alone is lost.
+"""
+
+import gc
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial, partialmethod
+from typing import Any
+
+import torch
+
+# For a graph whose wrapper is C++ too.
+WRAPPER_OPTIONS = {
+    "cpp_wrapper_build_separate": True,  # So that the wrapper and the kernels get a core each.
+    "cpp_cache_precompile_headers": False,  # That takes twice as long as to read them once.
+    "aot_inductor.enable_line_tables": False,
+}
+_VECTOR_BITS = {"AVX2": 256, "AVX512": 512}
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Spare a compile the garbage collector's full passes, which take a tenth of its time."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, 50_000), *older)  # Zero means never.
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
+@contextmanager
+def shortcuts() -> Iterator[None]:
+    """Have Inductor probe the compiler lightly, parse a template once, and build on two cores."""
+    from unittest.mock import patch
+
+    from torch._inductor import codecache, cpu_vec_isa
+    from torch._inductor.codegen.common import KernelTemplate
+
+    replacements: list[tuple[Any, str, Callable[[Any], Any]]] = [
+        (cpu_vec_isa.VecISA, "check_build", lambda usual: partialmethod(_can_build, usual)),
+        (KernelTemplate, "_template_from_string", lambda usual: staticmethod(cache(usual))),
+        (codecache, "_worker_compile_cpp", lambda usual: partial(_build_together, usual)),
+    ]
+    with ExitStack() as stack:
+        for owner, name, replace in replacements:
+            if hasattr(owner, name):
+                stack.enter_context(patch.object(owner, name, replace(getattr(owner, name))))
+        yield
+
+
+def _can_build(instructions: Any, usual: Callable[..., bool], code: str) -> bool:
+    """Tell whether kernels can use a set of vector instructions.
+
+    Inductor builds and loads six programs to learn that, chiefly in case torch's library lacks the
+    vector functions that they call. Where torch itself runs on such vectors it has them, and only
+    the compiler is left to ask.
+    """
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    in_use = _VECTOR_BITS.get(torch.backends.cpu.get_cpu_capability(), 0)
+    if sys.platform != "linux" or instructions.bit_width() > in_use:
+        return usual(instructions, code)
+    command = shlex.split(f"{get_cpp_compiler()} {instructions.build_arch_flags()} -E -x c++ -")
+    return subprocess.run(command, input=b"", capture_output=True).returncode == 0
+
+
+def _build_together(usual: Callable[..., None], lock: str, builders: Sequence[Any]) -> None:
+    """Build a library's object files at the same time, and then link them."""
+    *parts, library = builders
+    if parts and not os.path.exists(library.get_target_file_path()):
+        with ThreadPoolExecutor(torch._inductor.config.compile_threads or 1) as pool:
+            jobs = [pool.submit(usual, f"{p.get_target_file_path()}.lock", [p]) for p in parts]
+        for job in jobs:
+            job.result()
+    usual(lock, builders)
