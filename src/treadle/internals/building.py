@@ -5,7 +5,6 @@ a compile. Where a version of torch lacks one, that saving alone is lost.
 """
 
 import gc
-import os
 import shlex
 import subprocess
 import sys
@@ -13,17 +12,23 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, partialmethod
+from pathlib import Path
 from typing import Any
 
 import torch
 
-# For a graph whose wrapper is C++ too.
-WRAPPER_OPTIONS = {
-    "cpp_wrapper_build_separate": True,  # So that the wrapper and the kernels get a core each.
-    "cpp_cache_precompile_headers": False,  # That takes twice as long as to read them once.
-    "aot_inductor.enable_line_tables": False,
-}
 _VECTOR_BITS = {"AVX2": 256, "AVX512": 512}
+
+
+def wrapper_options(small: bool) -> dict[str, Any]:
+    """Give the settings for a graph whose wrapper is C++ too."""
+    return {
+        "cpp_wrapper_build_separate": True,  # So that the wrapper and the kernels get a core each.
+        "cpp_cache_precompile_headers": False,  # That takes twice as long as to read them once.
+        "aot_inductor.enable_line_tables": False,
+        # A large wrapper is slow to optimise, and takes next to nothing of its step.
+        "aot_inductor.compile_wrapper_opt_level": "O3" if small else "O1",
+    }
 
 
 @contextmanager
@@ -76,7 +81,7 @@ def _can_build(instructions: Any, usual: Callable[..., bool], code: str) -> bool
 def _build_together(usual: Callable[..., None], lock: str, builders: Sequence[Any]) -> None:
     """Build a library's object files at the same time, and then link them."""
     *parts, library = builders
-    if parts and not os.path.exists(library.get_target_file_path()):
+    if parts and not Path(library.get_target_file_path()).exists():
         with ThreadPoolExecutor(torch._inductor.config.compile_threads or 1) as pool:
             jobs = [pool.submit(usual, f"{p.get_target_file_path()}.lock", [p]) for p in parts]
         for job in jobs:
