@@ -35,8 +35,6 @@ class Backend:
     def __init__(self, on_cpu: bool, whole: bool, pure: bool) -> None:
         self._pure = pure
         self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else _GPU_OPTIONS
-        if on_cpu and whole:
-            self._options |= building.WRAPPER_OPTIONS
         if on_cpu and products.blas_is_slow():
             self._options |= compiler.template_options()
         self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
@@ -51,12 +49,15 @@ class Backend:
         if self.misses > MOST_MISSES:
             raise KeepsChanging
         pure = self._pure or compiler.traced_code_is_pure()
-        small = self._options.get("cpp_wrapper") and rewrites.is_small(graph.graph)
+        options = dict(self._options)
+        if options.get("cpp_wrapper"):
+            small = rewrites.is_small(graph.graph)
+            options |= building.wrapper_options(small) | (rewrites.SMALL_OPTIONS if small else {})
         recordable = examples and cuda_graphs.is_recordable(graph.graph, examples)
         compiled = compiler.inductor(
             graph,
             examples,
-            self._options | (rewrites.SMALL_OPTIONS if small else {}),
+            options,
             self._decompositions,
             self._rewrite,
             _cache_tag(),
