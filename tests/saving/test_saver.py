@@ -236,3 +236,13 @@ def test_the_stored_run_of_format_1_opens_loads_and_resumes(tmp_path):
     assert rebuilt.evaluate(make_run.DATA) == pytest.approx(fresh.evaluate(make_run.DATA), 1e-4)
     resumed, unbroken = make_run.train(folder, epochs=3), make_run.train(None, epochs=3)
     torch.testing.assert_close(resumed.history.step_columns(), unbroken.history.step_columns())
+
+
+def test_weights_that_turn_nan_after_the_update_are_never_saved(tmp_path):
+    model = toys.mlp()
+    model.register_parameter("unused", torch.nn.Parameter(torch.tensor([torch.nan])))
+    spoil = runs.at_step(3, lambda: model[2].bias.data.fill_(torch.nan))
+    trainer = runs.trainer(tmp_path, model, {"save_every": 1}, callbacks=[spoil])
+    with pytest.raises(td.NonFiniteError, match=r"'2\.bias' holds NaN after step 3"):
+        toys.fit(trainer, toys.classes(), steps=5)
+    assert [each.info["step"] for each in td.Run.open(tmp_path).checkpoints] == [1, 2]

@@ -355,3 +355,16 @@ def test_adamw_has_one_default_decay_however_it_is_named():
         for name in ("adamw", "AdamW", torch.optim.AdamW)
     )
     assert others == [first, first]
+
+
+@pytest.mark.parametrize("members", [1, 2])
+@pytest.mark.parametrize("kind", [nn.CrossEntropyLoss, partial(partial, F.cross_entropy)])
+def test_a_losss_weights_follow_the_module_and_the_users_stay_as_given(kind, members):
+    x, y = np.linspace(-1, 1, 23)[:, None], np.arange(23) // 18
+    wide, narrow = (
+        Classifier(loss=kind(weight=weight), epochs=1, n_members=members, random_state=0).fit(x, y)
+        for weight in (torch.tensor([1.0, 9.0]).double(), torch.tensor([1.0, 9.0]))
+    )
+    assert wide.predict_proba(x).tolist() == narrow.predict_proba(x).tolist()
+    kept = getattr(wide.loss, "keywords", None) or wide.loss.state_dict()
+    assert (kept["weight"].dtype, kept["weight"].is_cpu) == (torch.float64, True)

@@ -7,10 +7,13 @@ from bisect import insort
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch.nn.parameter import is_lazy
+
 from treadle.engine import snapshot
 from treadle.engine.keeping import Ending
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
+from treadle.errors import NonFiniteError
 from treadle.optim import Improvement
 from treadle.runs import catalogue
 from treadle.runs.codec import encode
@@ -78,6 +81,7 @@ class Saver:
         self._stall = 0.0
         self._size = 0
         self._checked = False
+        self._undefined = _holding_nan(parts)  # Such as an unused one that was never initialised.
 
     @property
     def trained(self) -> bool:
@@ -97,6 +101,7 @@ class Saver:
 
         score = self._score() if new_row else {}
         if force or ending or self._names or self._is_due(before, now, new_row):
+            self._refuse_nan()
             moment = capture(parts, self._loop, self._facts | score | {"ending": ending})
             names, self._names[:] = self._names[:], []
             self._write(moment, names)
@@ -129,6 +134,18 @@ class Saver:
         while self._held:
             self._save_once(self._held.pop(0))
             self.saved = True
+
+    def _refuse_nan(self) -> None:
+        """An update's own check comes before the optimizer, and no resume could get past a NaN."""
+        if names := sorted(_holding_nan(self._parts) - self._undefined):
+            step = self._parts.status.step
+            error = NonFiniteError(
+                f"The parameter {names[0]!r} holds NaN after step {step}, so no checkpoint is "
+                "written, and the earlier ones stay. The gradients were finite: look at the "
+                "optimizer, and at any transform or callback that changes the weights."
+            )
+            error.step, error.name = step, names[0]
+            raise error
 
     def _save_once(self, moment: Moment) -> None:
         if self._group.from_main(lambda: bool(moment.state)):
@@ -222,6 +239,13 @@ def watched_metric(run: Run, loop: Loop) -> Improvement | None:
     monitor = Improvement(run.monitor or "valid_loss", run.mode)
     monitor.check(loop.plan.monitors)
     return monitor
+
+
+def _holding_nan(parts: Parts) -> set[str]:
+    if parts.layout.sharded:  # Each process would see another slice, and they must agree.
+        return set()
+    trained = ((n, p) for n, p in parts.model.named_parameters() if p.requires_grad)
+    return {name for name, p in trained if not is_lazy(p) and p.isnan().any()}
 
 
 def _signed(info: dict[str, Any]) -> float:

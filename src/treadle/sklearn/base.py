@@ -83,7 +83,8 @@ class Estimator(Parameters, ABC):
             self._try_out(members, task, self._scaled_features(features[train[:2]]))
         data = self._scaled_features(features), self._scaled_target(target)
         members.fit(
-            {"task": task, **self._trainer_arguments()},
+            task,
+            self._trainer_arguments(),
             train=_rows_of(data, weights, train),
             valid=_rows_of(data, weights, valid) if len(valid) else None,
             **self._fit_arguments(len(train), partial, validates=len(valid) > 0),

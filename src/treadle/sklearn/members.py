@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from treadle.engine.precision import choose_device
+from treadle.engine.precision import choose_device, floating_type
 from treadle.ensemble import Ensemble
 from treadle.errors import SettingError, TreadleWarning
 from treadle.history import History
@@ -37,13 +37,16 @@ class Members:
         self.histories: list[History] = []
         self._states: list[dict[str, Any]] = []
 
-    def fit(self, settings: dict[str, Any], **arguments: Any) -> None:
+    def fit(self, task: Objective, settings: dict[str, Any], **arguments: Any) -> None:
         """Go on training, with the Trainer's `settings` and the `arguments` of its `fit`."""
         front: Any
-        settings = settings | {"parallel": False}  # Under torchrun, each process has its own fit.
+        first = self.modules[0]
+        task = task.placed(choose_device(settings["device"], first), floating_type(first))
+        # Under torchrun, each process has its own fit.
+        settings = settings | {"task": task, "parallel": False}
         try:
             if len(self.modules) == 1:
-                front = Trainer(self.modules[0], seed=self.seeds[0], **settings)
+                front = Trainer(first, seed=self.seeds[0], **settings)
             else:
                 front = Ensemble(self.modules, seed=self.seeds, **settings)
             trainers = getattr(front, "trainers", [front])

@@ -36,11 +36,18 @@ class Objective:
         weighs = exclusive and isinstance(known, ClassLoss)
         self._class_weights: Tensor | None = known.option("weight") if weighs else None
 
+    def placed(self, device: torch.device, dtype: torch.dtype) -> "Objective":
+        """Give one whose loss suits such a model. The user's, a parameter, stays as it is."""
+        own = copy.deepcopy(self.loss) if isinstance(self.loss, nn.Module) else self.loss
+        loss = understand(own)
+        loss.to(device, torch.promote_types(dtype, torch.float32))
+        return Objective(loss.function, self.outputs, self.exclusive)
+
     def __call__(self, model: Any, batch: Any) -> Output:
         scores, target = self.predict(model, batch), batch[1]
         if len(batch) == 2:
             weights = self._class_weights
-            count = len(target) if weights is None else weights.to(target.device)[target].sum()
+            count = len(target) if weights is None else weights[target].sum()
             return Output(self.loss(scores, target), count, "sum" if self._summed else "mean")
         if self.unreduced is None:
             raise SettingError(
