@@ -1,3 +1,4 @@
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 import toys
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from torch import nn
 from toys import Wrapped, classes
 
 import treadle as td
+from treadle.engine.joining import Joiner
 
 X, Y = classes(9)
 Pair = namedtuple("Pair", "first second")
@@ -66,3 +70,39 @@ def test_outputs_that_make_no_array_are_refused():
         predict(lambda x: x @ x.T, 5)
     with pytest.raises(td.ModelError, match="one structure"):
         predict(lambda x: {len(x): x}, 5)
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: {"rows": rows}])
+def test_a_model_may_fill_the_same_memory_for_every_batch(wrap):
+    memory, x = torch.zeros(4, 4), torch.randn(12, 4)
+    trainer = toys.trainer(toys.Wrapped(lambda _, rows: wrap(memory.copy_(rows))))
+    np.testing.assert_equal(trainer.predict(x, batch_size=4), wrap(x.numpy()))
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: (rows, rows)])
+def test_a_prediction_does_not_keep_what_it_is_a_view_of(wrap):
+    made = []
+
+    def last_state(_, x):
+        assert not any(alive() is not None for alive in made[:-1])
+        states = x.numpy().repeat(100, 1)
+        made.append(weakref.ref(states))
+        return wrap(torch.from_numpy(states)[:, -1])
+
+    x = torch.randn(20, 4)
+    predictions = toys.trainer(toys.Wrapped(last_state)).predict(x, batch_size=4)
+    np.testing.assert_equal(predictions, wrap(x[:, -1].numpy()))
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 3), st.sampled_from([2, 2, 2, 5])), min_size=1, max_size=5),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.bool]),
+)
+def test_rows_come_back_as_they_went_in(shapes, dtype):
+    parts, joiner = [torch.randint(2, shape[::-1]).to(dtype).T for shape in shapes], Joiner()
+    for part in parts:
+        joiner.add(part, len(part))
+    assume(any(rows != width for rows, width in shapes))  # Else it may be a table of pairs.
+    joined = joiner.join()
+    assert [row.tolist() for row in joined] == [row for part in parts for row in part.tolist()]
+    assert joined[0].flags.writeable

@@ -39,6 +39,7 @@ class Source(Stateful, ABC):
         in_memory: Whether batches are made without running any of the user's code.
         ordered: Whether treadle chooses the rows of each batch.
         shuffled: Whether samples are known to come in a random order.
+        free_size: Whether the user left the batch size to treadle.
         columns: The column names of each DataFrame in the data, in order.
     """
 
@@ -47,6 +48,7 @@ class Source(Stateful, ABC):
     in_memory = False
     ordered = False
     shuffled = False
+    free_size = False
     columns: tuple[tuple[str, ...], ...] = ()
 
     @abstractmethod

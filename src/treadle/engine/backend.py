@@ -40,6 +40,7 @@ class Backend:
         self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
         self._rewrite = _rewrite_for_cpu if on_cpu else None
         self.started = False
+        self.may_collect = True
         self.arguments: tuple[Any, ...] = ()  # Those of the stage that is being called.
         self.misses = 0  # Calls in a row that needed a compile.
         self.latest: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None
@@ -48,6 +49,8 @@ class Backend:
         self.misses += 1
         if self.misses > MOST_MISSES:
             raise KeepsChanging
+        if not self.may_collect and compiler.traced_code_collects():
+            raise CannotCompile("it changes a list or a dict")
         pure = self._pure or compiler.traced_code_is_pure()
         options = dict(self._options)
         if options.get("cpp_wrapper"):

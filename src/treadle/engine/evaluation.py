@@ -3,62 +3,68 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle.data import Source, batch_length
-from treadle.engine.failures import explain_error, holds_non_finite
+from treadle.engine.backlog import Backlog
+from treadle.engine.failures import holds_non_finite
 from treadle.engine.forward import Forward
-from treadle.engine.joining import join_batches
+from treadle.engine.joining import Joiner
 from treadle.engine.logs import read_logs, scalars, send
 from treadle.engine.modes import in_eval_mode
 from treadle.engine.parts import Parts
+from treadle.engine.passes import run_pass
 from treadle.engine.tally import Tally
 from treadle.errors import DataError, ModelError, TreadleWarning
 from treadle.metrics import MetricSet
-from treadle.metrics.pieces import widen
-from treadle.nested import map_leaves
 from treadle.parallel.shards import is_sharded
 from treadle.protocols import Output, Stage, Task
 from treadle.randomness import derive_seed, seeded
 
 
 def evaluate(
-    parts: Parts, forward: Forward, source: Source, metrics: MetricSet, stage: Stage
+    parts: Parts,
+    forward: Forward,
+    source: Source,
+    metrics: MetricSet,
+    stage: Stage,
+    passes: int = 1,
 ) -> dict[str, Any]:
     """Give the loss, the metrics and the task's logs over all of `source`.
 
-    With `forward.per_sample`, `"losses"` is an array with the loss of each sample.
+    With `forward.per_sample`, `"losses"` is an array with the loss of each sample. `passes` is how
+    often the set is planned to be scored.
     """
     status, task, layout = parts.status, forward.task, parts.layout
-    tally = Tally()
-    losses = []
+    tally, losses, scoring = Tally(), Joiner(), bool(metrics)
     metrics.reset()
 
-    def score(batch: Any) -> Output:
-        output = forward(batch, False)
-        loss = output.loss.item()  # Waits for the device.
-        weight = float(output.weight)  # type: ignore[arg-type]
+    def score(batch: Any, output: Output) -> Output:
+        each = _sample_losses(output, batch_length(batch)) if forward.per_sample else None
+        backlog.add((batch, output), output.loss, output.weight, output.logs, each)
+        return output
+
+    def read(kept: tuple[Any, Output], loss: Any, weight: Any, logs: Any, each: Any) -> None:
+        (batch, output), loss, weight = kept, loss.item(), float(weight)
         if not math.isfinite(loss):
             forward.check(batch)
             if weight and (math.isfinite(tally.loss) or not tally.weight):
                 _warn_of_missing_values(batch, stage)
-        each = _sample_losses(output, batch_length(batch)) if forward.per_sample else None
-        scored = Output(output.loss, prediction=output.prediction, target=output.target)
-        summary = loss, weight, output.reduction == "sum", read_logs(output.logs)
-        pool(summary, scored if metrics else None, each)
-        return output
+        summary = loss, weight, output.reduction == "sum", logs and read_logs(logs)
+        pool(summary, (output.prediction, output.target) if scoring else None, each)
 
-    def count(summary: tuple[Any, ...], scored: Output | None, each: Tensor | None) -> None:
+    def count(summary: tuple[Any, ...], compared: Any, each: Tensor | None) -> None:
         tally.add(*summary)
-        if scored is not None:
-            feed(metrics, scored)
+        if compared is not None:
+            _compare(metrics, *compared)
         if each is not None:
-            losses.append(each)
+            losses.add(each, len(each))
 
+    backlog = Backlog(read, parts.device, layout.group.size > 1)
     with layout.group.together(), _in_stage(parts, stage):
         parts.events.emit("before_evaluate")
         # The same draws every time, so that scores differ only because the weights do.
@@ -66,7 +72,8 @@ def evaluate(
             if hasattr(task, "start_evaluation"):
                 layout.run(task.start_evaluation, parts.model)
             with source.pooled(count) as pool:
-                _each_batch(parts, forward, source, score)
+                run_pass(parts, forward, source, forward, score, passes)
+                backlog.flush()
             found = {**tally.everything, **metrics.compute()}
             found = {"loss": tally.loss} | {k: v for k, v in found.items() if k != "loss"}
             if hasattr(task, "finish_evaluation"):
@@ -81,7 +88,7 @@ def evaluate(
         if prefix:
             send(parts.events, prefix, found)
         parts.events.emit("after_evaluate")
-    return results | {"losses": widen(torch.cat(losses)).numpy()} if losses else results
+    return results | {"losses": losses.join()} if forward.per_sample else results
 
 
 def _sample_losses(output: Output, samples: int) -> Tensor:
@@ -96,7 +103,7 @@ def _sample_losses(output: Output, samples: int) -> Tensor:
             f"The task's losses have shape {tuple(losses.shape)}, but the batch has {samples} "
             "samples. Give one number for each."
         )
-    return _to_host(losses).reshape(samples)
+    return losses.reshape(samples)
 
 
 def _check_declared(task: Task, results: dict[str, float], weight: float) -> None:
@@ -117,45 +124,52 @@ def predict(
     seed: int,
 ) -> tuple[Any, Any]:
     """Give the predictions and the targets that `predictor` finds in each batch, in NumPy."""
-    predictions, targets, rows = [], [], []
-    autocast = parts.precision.autocast
+    predictions, targets, group = Joiner(), Joiner(), parts.layout.group
 
-    def collect(batch: Any) -> Any:
-        with autocast():
-            prediction, target = predictor(batch)
+    def cast(batch: Any) -> tuple[Any, Any]:
+        with forward.precision.autocast():
+            return predictor(batch)
+
+    def collect(batch: Any, found: tuple[Any, Any]) -> Any:
         try:
-            length = batch_length(batch)
+            rows = batch_length(batch)
         except DataError:  # The model may take anything; joining then goes by the first axis.
-            length = 0
-        pool(map_leaves(_to_host, prediction), map_leaves(_to_host, target), length)
-        return prediction
+            rows = 0
+        backlog.add(rows, *found)
+        return found[0]
 
-    def keep(prediction: Any, target: Any, length: int) -> None:
-        predictions.append(prediction)
-        targets.append(target)
-        rows.append(length)
+    def keep(rows: int, prediction: Any, target: Any) -> None:
+        predictions.add(prediction, rows)
+        if target is not None:
+            targets.add(target, rows)
 
     with (
-        parts.layout.group.together(),
+        group.together(),
         _in_stage(parts, "predict"),
-        outside_training(parts, parts.layout.group.own_seed(seed)),
+        outside_training(parts, group.own_seed(seed)),
         source.pooled(keep) as pool,
     ):
-        _each_batch(parts, forward, source, collect)
-    return join_batches(predictions, rows), join_batches(targets, rows)
+        backlog = Backlog(pool, parts.device, group.size > 1)
+        compute = predictor if parts.precision.name == "fp32" else cast
+        run_pass(parts, forward, source, compute, collect)
+        backlog.flush()
+    return predictions.join(), targets.join() if len(targets) == len(predictions) else None
 
 
 def feed(metrics: MetricSet, output: Output) -> None:
     """Show one batch's output to the metrics."""
-    if not metrics:
-        return
-    if output.prediction is None or output.target is None:
+    if metrics:
+        _compare(metrics, output.prediction, output.target)
+
+
+def _compare(metrics: MetricSet, prediction: Any, target: Any) -> None:
+    if prediction is None or target is None:
         raise ModelError(
             f"The metrics {metrics.names} need a prediction and a target, but the task gave "
-            f"no {'prediction' if output.prediction is None else 'target'}. Return "
+            f"no {'prediction' if prediction is None else 'target'}. Return "
             "td.Output(loss, prediction=..., target=...), or leave the metrics out."
         )
-    metrics.update(output.prediction, output.target)
+    metrics.update(prediction, target)
 
 
 @contextmanager
@@ -188,12 +202,13 @@ def evaluation_weights(parts: Parts) -> dict[str, Tensor]:
 @contextmanager
 def outside_training(parts: Parts, seed: int) -> Iterator[None]:
     """Set eval mode, the evaluation weights and seeded draws, and put everything back after."""
+    weights = evaluation_weights(parts)
     with (
         # Not inference mode: a task may turn gradients back on, and what a model caches here
         # must be fit for training.
-        torch.no_grad(),
+        torch.set_grad_enabled(False),
         in_eval_mode(parts.model),
-        substituted(parts.model, evaluation_weights(parts)),
+        substituted(parts.model, weights) if weights else nullcontext(),
         seeded(seed, parts.device),
     ):
         yield
@@ -210,20 +225,6 @@ def _in_stage(parts: Parts, stage: Stage) -> Iterator[None]:
         status.stage, status.batch, status.output = before
 
 
-def _each_batch(
-    parts: Parts, forward: Forward, source: Source, handle: Callable[[Any], Any]
-) -> None:
-    status = parts.status
-    with closing(source.once()) as batches:
-        for index, batch in enumerate(batches):
-            status.batch = batch
-            try:
-                status.output = parts.layout.run(handle, batch)
-            except Exception as error:
-                explain_error(error, forward, [batch], index == 0, status.stage)
-            parts.events.emit("after_batch")
-
-
 def _warn_of_missing_values(batch: Any, stage: Stage) -> None:
     if holds_non_finite(batch):
         warnings.warn(
@@ -232,9 +233,3 @@ def _warn_of_missing_values(batch: Any, stage: Stage) -> None:
             TreadleWarning,
             stacklevel=2,
         )
-
-
-def _to_host(tensor: Tensor) -> Tensor:
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    return tensor if tensor.is_cpu else tensor.cpu()

@@ -45,11 +45,14 @@ class FitSettings:
         if self.epochs is None and self.steps is None:
             self.epochs = 1
 
+    def validations(self, plan: Plan) -> int:
+        """Count the validations that are sure to be due, if the fit runs to its end."""
+        period = self.valid_every or plan.steps_per_epoch
+        return math.ceil(plan.steps / period) if plan.steps and period else self.epochs or 1
+
     def check_valid(self, plan: Plan) -> None:
         """Refuse validation data that would be spent before its second use."""
-        period = self.valid_every or plan.steps_per_epoch
-        repeats = plan.steps > period if plan.steps and period else (self.epochs or 0) > 1
-        if repeats and isinstance(self.valid, Iterator):
+        if self.validations(plan) > 1 and isinstance(self.valid, Iterator):
             raise DataError(
                 "`valid` is a generator, which can be read only once, but is needed after every "
                 "epoch. Pass something re-iterable, such as a list or a DataLoader."

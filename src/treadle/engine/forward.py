@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from treadle.engine.events import overriding
 from treadle.engine.precision import Precision
 from treadle.errors import ModelError, SettingError
 from treadle.protocols import Output, Stage, Task, Transform
+
+# What a stage runs in place of the task: the last of these that the task has.
+_METHODS = {"train": (), "test": ("validate", "test")}
 
 
 class Forward:
@@ -59,20 +63,22 @@ class Forward:
         self.task = task
         self._train = computation(task, "train", self._counter)
         self._evaluate = computation(task, self._stage, self._counter)
-        bound = (getattr(each, "keywords", {}) for each in (self._train, self._evaluate))
-        asking = any(keywords.get("step") is self._counter for keywords in bound)
-        self.step = self._counter if asking else None
+        self.step = None
+        for each in (self._train, self._evaluate):
+            if type(each) is partial and each.keywords.get("step") is self._counter:
+                self.step = self._counter
 
-    def __call__(self, batch: Any, training: bool) -> Output:
+    def __call__(self, batch: Any, training: bool = False) -> Output:
         """Give the task's output, with a scalar loss of at least float32 and a weight."""
-        batch = transformed(batch, self.batch_transforms, training)
+        if self.batch_transforms:
+            batch = self.transform(batch, training)
         compute = self._train if training else self._evaluate
         with self.precision.autocast():
             output = as_output(compute(self.model, batch, **self.model_kwargs), batch)
         if self.per_sample and hasattr(self.task, "sample_losses"):
             output = replace(output, losses=self.task.sample_losses(output))
         for transform in self.output_transforms:
-            output = _returned(transform.on_output(output, training), transform, "output")
+            output = returned(transform.on_output(output, training), transform, "output")
         return output
 
     def transform(self, batch: Any, training: bool) -> Any:
@@ -88,17 +94,19 @@ class Forward:
 
 def computation(task: Task, stage: Stage, step: Tensor) -> Callable[..., Any]:
     """Give what a task runs in a stage, with `step` bound if it asks for that."""
-    names = {"train": (), "test": ("test", "validate")}.get(stage, ("validate",))
-    own = (getattr(task, name, None) for name in names)
-    function: Any = next(filter(callable, own), task)
+    function: Any = task
+    for name in _METHODS.get(stage, ("validate",)):
+        if callable(own := getattr(task, name, None)):
+            function = own
     return partial(function, step=step) if _takes_step(function) else function
 
 
 def _takes_step(function: Any) -> bool:
     function = getattr(function, "forward", function)
-    plain = function if inspect.isroutine(function) else type(function).__call__
+    routine = isinstance(function, (FunctionType, MethodType))
+    plain = function if routine else type(function).__call__
     wraps = hasattr(function, "__wrapped__") or hasattr(plain, "__wrapped__")
-    if inspect.isfunction(plain) and not plain.__code__.co_kwonlyargcount and not wraps:
+    if isinstance(plain, FunctionType) and not plain.__code__.co_kwonlyargcount and not wraps:
         return False  # Working out a signature would double the time of a short `predict`.
     try:
         signature = inspect.signature(function)
@@ -111,11 +119,12 @@ def _takes_step(function: Any) -> bool:
 def transformed(batch: Any, transforms: Sequence[Transform], training: bool) -> Any:
     """Pass a batch through each transform's `on_batch`."""
     for transform in transforms:
-        batch = _returned(transform.on_batch(batch, training), transform, "batch")
+        batch = returned(transform.on_batch(batch, training), transform, "batch")
     return batch
 
 
-def _returned(value: Any, transform: Transform, name: str) -> Any:
+def returned(value: Any, transform: Transform, name: str) -> Any:
+    """Give what a transform's `on_<name>` returned, unless that is nothing."""
     if value is None:
         raise ModelError(f"{type(transform).__name__}.on_{name} gave None. Return the {name}.")
     return value

@@ -16,6 +16,46 @@ from treadle.nested import leaves, map_leaves
 ARRAYS = (Tensor, np.ndarray)
 
 
+class Joiner:
+    """Keeps a copy of each batch's value, whose tensors are on the CPU, and joins them in the end.
+
+    A value may be a view of something far larger, or memory that the model fills again. While
+    each is one tensor of like rows, they go into one growing block, which becomes the result.
+    """
+
+    def __init__(self) -> None:
+        self._block = bytearray()
+        self._form: tuple[Any, ...] | None = None
+        self._parts: list[Any] = []
+        self._rows: list[int] = []
+
+    def add(self, value: Any, rows: int) -> None:
+        """Take the value for a batch of `rows` samples."""
+        if not self._parts and isinstance(value, Tensor):
+            array = _to_numpy(value)
+            shape = array.shape
+            form = array.dtype, shape[1:]
+            if shape and shape[0] == rows and (form == self._form or not self._rows):
+                self._block += array.tobytes()
+                self._form = form
+                self._rows.append(rows)
+                return
+        if self._rows and not self._parts:
+            self._parts = list(torch.from_numpy(self.join()).split(self._rows))
+        self._parts.append(map_leaves(_copy, value))
+        self._rows.append(rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def join(self) -> Any:
+        """Give what `join_batches` makes of the values."""
+        if self._parts or self._form is None:
+            return join_batches(self._parts, self._rows)
+        dtype, shape = self._form
+        return np.ndarray((sum(self._rows), *shape), dtype, self._block)
+
+
 def join_batches(parts: Sequence[Any], rows: Sequence[int]) -> Any:
     """Give one value of the structure of the parts, with NumPy arrays for their CPU tensors.
 
@@ -96,7 +136,11 @@ def _join_tensors(parts: Sequence[Tensor], rows: Sequence[int]) -> Tensor:
 
 
 def _to_numpy(tensor: Tensor) -> Any:
-    return widen(tensor).numpy()
+    return widen(tensor.detach() if tensor.requires_grad else tensor).numpy()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
 
 
 def _one_structure(structures: set[Any]) -> None:

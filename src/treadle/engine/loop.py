@@ -350,7 +350,8 @@ class Loop(FitState):
     def _validate(self, valid: Source) -> dict[str, float]:
         self._signals.waiting = True
         try:
-            return evaluate(self.parts, self.forward, valid, self.valid_metrics, "valid")
+            passes = self.settings.validations(self.plan)
+            return evaluate(self.parts, self.forward, valid, self.valid_metrics, "valid", passes)
         except (Abandoned, Exception) as error:
             if self._signals.received is None:
                 raise

@@ -1,12 +1,13 @@
 """Which modules are in train mode, and when."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
 
-from treadle.internals import is_norm_layer
+from treadle.internals import all_modules, is_norm_layer
 from treadle.protocols import Stateful
 
 
@@ -72,14 +73,16 @@ class Modes(Stateful):
             parameter.requires_grad_(name not in frozen)
 
 
+def in_eval_mode(model: nn.Module) -> AbstractContextManager[None]:
+    """Give a context that sets eval mode, and afterwards puts every module's mode back."""
+    modules = all_modules(model)
+    return _switched(modules) if any(map(attrgetter("training"), modules)) else nullcontext()
+
+
 @contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Set eval mode, and afterwards put every module's mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    if not any(training for _, training in modes):
-        yield
-        return
-    model.eval()
+def _switched(modules: list[nn.Module]) -> Iterator[None]:
+    modes = [(module, module.training) for module in modules]
+    modules[0].eval()
     try:
         yield
     finally:

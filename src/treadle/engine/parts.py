@@ -98,6 +98,7 @@ class Parts:
             seed=derive_seed(self.seed, name), device=self.device, dtype=dtype,
             keep_float64=any(item.takes_float64 for item in self.events.transforms),
         )  # fmt: skip
+        source.free_size = batch_size == "auto"
         for known, found in zip((like or self.status).columns, source.columns, strict=False):
             if name != "train" or set(found) == set(known):  # Training may move on to others.
                 _check_columns(name, known, found)

@@ -24,15 +24,23 @@ class Program:
     Dynamo traces the stage, and on each call checks that all it assumed still holds. For a small
     model those checks take half as long as the update, so `repeat` calls the graph without them.
     With `pure`, the caller vouches that the stage puts back any Python state that it changes.
+    Without `may_collect`, a stage that changes a list or a dict is refused before it runs.
 
     Attributes:
         pure: Whether the latest call did nothing but run its graph.
     """
 
-    def __init__(self, device: torch.device, trace_gradients: bool, pure: bool = False) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        trace_gradients: bool,
+        pure: bool = False,
+        may_collect: bool = True,
+    ) -> None:
         self._trace_gradients = trace_gradients
         self._function = compiler.own_code(_trace)
         self._backend = Backend(device.type == "cpu", trace_gradients, pure)
+        self._backend.may_collect = may_collect
         self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
         # A graph frees all its buffers at its end. glibc hands them back to the system, to be
         # faulted in again at the next step, unless it has once seen a block this large.

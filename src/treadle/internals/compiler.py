@@ -96,6 +96,15 @@ class _Decompositions(dict[Any, Any]):
         return dict, ()
 
 
+def traced_code_collects() -> bool:
+    """Tell, from inside a backend, whether the traced code changes a container that outlives it."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import ValueMutationExisting
+
+    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    return any(isinstance(variable.mutation_type, ValueMutationExisting) for variable in changed)
+
+
 def inductor(
     graph: torch.fx.GraphModule,
     inputs: list[Any],

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.engine.forward import Forward
-from treadle.errors import ModelError
+from torch import Tensor
+
+from treadle.engine.forward import Forward, returned
 from treadle.tasks.supervised import Supervised
 
 
@@ -26,38 +27,38 @@ class Predictor:
         self._with_targets = with_targets
         task = forward.task
         self._supervised = task if isinstance(task, Supervised) else Supervised()
+        self._own = getattr(task, "predict", None)
+        # Transforms were written for training batches, so `None` holds the target's place.
+        self._pads = self._supervised is task and self._supervised.loss is not None
+        # Hugging Face makes a decoder's inputs from the labels.
+        config = getattr(forward.model, "config", None)
+        self._needs_labels = getattr(config, "is_encoder_decoder", False)
 
     def __call__(self, batch: Any) -> tuple[Any, Any]:
         forward, supervised = self._forward, self._supervised
         target = supervised.split(batch)[1] if self._with_targets else None
-        if isinstance(batch, Mapping):
-            # In a dict of inputs, a key named like a target is an input all the same.
-            bare = supervised.grouped and not self._with_targets
-        else:
-            bare = self._all_inputs or not isinstance(batch, tuple) or len(batch) == 1
-        # Transforms were written for training batches, so `None` holds the target's place.
-        padded = bare and supervised is forward.task and supervised.loss is not None
-        if padded:
+        if isinstance(batch, (tuple, Tensor)):
+            bare = not isinstance(batch, tuple) or len(batch) == 1 or self._all_inputs
+        else:  # In a dict of inputs, a key named like a target is an input all the same.
+            bare = not isinstance(batch, Mapping) or (supervised.grouped and not self._with_targets)
+        if padded := bare and self._pads:
             flat = type(batch) is tuple and not (supervised.grouped and len(batch) > 1)
             batch = (*batch, None) if flat else (batch, None)
-        prediction = self._predict(forward.transform(batch, False), bare, padded)
-        for transform in forward.prediction_transforms:
-            prediction = transform.on_prediction(prediction)
-            if prediction is None:
-                name = type(transform).__name__
-                raise ModelError(f"{name}.on_prediction gave None. Return the prediction.")
-        return prediction, target
+        if forward.batch_transforms:
+            batch = forward.transform(batch, False)
 
-    def _predict(self, batch: Any, bare: bool, padded: bool) -> Any:
-        forward, supervised = self._forward, self._supervised
-        if hasattr(forward.task, "predict"):
-            return forward.task.predict(forward.model, batch, **forward.model_kwargs)
-        config = getattr(forward.model, "config", None)
-        if isinstance(batch, Mapping) and getattr(config, "is_encoder_decoder", False):
-            inputs: Any = batch  # Hugging Face makes the decoder's inputs from the labels.
-        elif bare:
-            inputs = batch[:-1] if padded else batch
-            inputs = inputs[0] if type(inputs) is tuple and len(inputs) == 1 else inputs
+        if self._own is not None:
+            prediction = self._own(forward.model, batch, **forward.model_kwargs)
         else:
-            inputs = supervised.split(batch)[0]
-        return supervised.call(forward.model, inputs, forward.model_kwargs)
+            if self._needs_labels and isinstance(batch, Mapping):
+                inputs: Any = batch
+            elif bare:
+                inputs = batch[:-1] if padded else batch
+                inputs = inputs[0] if type(inputs) is tuple and len(inputs) == 1 else inputs
+            else:
+                inputs = supervised.split(batch)[0]
+            prediction = supervised.call(forward.model, inputs, forward.model_kwargs)
+
+        for transform in forward.prediction_transforms:
+            prediction = returned(transform.on_prediction(prediction), transform, "prediction")
+        return prediction, target

@@ -73,6 +73,9 @@ class Supervised(Stateful):
         self.output = output
         self.weight = weight
         self.reduction = reduction
+        # Whether the result is the same, but for rounding, however the rows are batched.
+        plain = type(self) is Supervised and output is None and weight is None and not reduction
+        self.row_wise = plain and isinstance(self.loss, TorchLoss)
         self.scores = self.loss.scores if self.loss else None
         # Whether the latest batch held its inputs in one tuple or dict, beside the target.
         self.grouped = False
@@ -239,5 +242,5 @@ def _score(loss: Loss, prediction: Any, target: Any) -> tuple[Tensor, Any, Any]:
 
 
 def _device_type(value: Any) -> str:
-    tensors = leaves(value)
+    tensors = [value] if isinstance(value, Tensor) else leaves(value)
     return "cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type

@@ -1,0 +1,52 @@
+"""Bring each batch's results to the host, without waiting for a GPU at every batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.nested import leaves, map_leaves
+
+DEFERRING_DEVICES = ("cuda",)
+# Results are read once so many wait, or once they hold so many numbers.
+MOST_BATCHES = 32
+MOST_VALUES = 2**22
+
+
+class Backlog:
+    """Passes on what it is given, in order, with all but the first argument on the host.
+
+    Args:
+        take: What to pass them to.
+        shared: Whether other processes are to get the results, and so need each one at once.
+
+    Attributes:
+        add: Takes one batch's results. Call `flush` after the last.
+    """
+
+    def __init__(self, take: Callable[..., None], device: torch.device, shared: bool) -> None:
+        self._take, self._device = take, device
+        self._defers = device.type in DEFERRING_DEVICES and not shared
+        self._waiting: list[tuple[Any, ...]] = []
+        self._values = 0
+        self.add = self._add if self._defers or shared or device.type != "cpu" else take
+
+    def _add(self, kept: Any, *results: Any) -> None:
+        self._waiting.append((kept, *map_leaves(self._fetch, results)))
+        self._values += sum(tensor.numel() for tensor in leaves((kept, results)))
+        if not self._defers or len(self._waiting) >= MOST_BATCHES or self._values >= MOST_VALUES:
+            self.flush()
+
+    def _fetch(self, tensor: Tensor) -> Tensor:
+        # The copy is queued behind the batch, so it is right even if the next writes over it.
+        queued = self._defers and tensor.layout == torch.strided
+        return tensor.detach().to("cpu", non_blocking=queued, copy=True)
+
+    def flush(self) -> None:
+        """Pass on whatever waits."""
+        waiting, self._waiting, self._values = self._waiting, [], 0
+        if waiting and self._defers:
+            torch.get_device_module(self._device).synchronize(self._device)  # Waits for the device.
+        for results in waiting:
+            self._take(*results)

@@ -1,0 +1,149 @@
+"""One pass of the model over a set, outside training: compiled, where that is asked for or pays."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from treadle.data import Source
+from treadle.data.memory import MemorySource
+from treadle.engine.backend import CannotCompile
+from treadle.engine.eager import quick_kernels
+from treadle.engine.failures import explain_error
+from treadle.engine.forward import Forward
+from treadle.engine.parts import Parts
+from treadle.engine.program import Program
+from treadle.engine.shapes import ShapePolicy
+from treadle.engine.widening import evaluation_batches
+from treadle.internals import Work, compiler, has_forward_hooks
+from treadle.nested import leaves
+
+# A pass of fewer batches is eager even with compile=True.
+LEAST_BATCHES = 16
+# Under "auto", fewer batches than this are not even weighed.
+LEAST_WEIGHED = 1000
+# In seconds, as in `payoff`, for a forward pass that keeps nothing for a backward one.
+SAVED_PER_OPERATION = 3e-6
+SAVED_PER_ELEMENT = {"cpu": 2e-10, "accelerator": 2e-12}
+COMPILE_BASE = 12.0
+COMPILE_PER_OPERATION = 0.1
+
+Compute = Callable[[Any], Any]
+
+
+def run_pass(
+    parts: Parts,
+    forward: Forward,
+    source: Source,
+    compute: Compute,
+    take: Callable[[Any, Any], Any],
+    passes: int = 1,
+) -> None:
+    """Call `take(batch, compute(batch))` for each batch, and show callbacks what that gives.
+
+    Args:
+        passes: How many passes over `source` are planned in all, this one included.
+    """
+    status, events, run = parts.status, parts.events, parts.layout.run
+    batches, count = evaluation_batches(parts, forward, source)
+    if _may_compile(parts, count, passes):
+        calm = isinstance(source, MemorySource) and not events.listeners["after_batch"]
+        compute = Compiling(parts, compute, count, passes, calm)
+
+    with closing(batches), quick_kernels(parts.device):
+        for index, batch in enumerate(batches):
+            status.batch = batch
+            try:
+                status.output = take(batch, run(compute, batch))
+            except Exception as error:
+                explain_error(error, forward, [batch], index == 0, status.stage)
+            if events.listeners["after_batch"]:
+                events.emit("after_batch")
+
+
+def _may_compile(parts: Parts, count: int | None, passes: int) -> bool:
+    if parts.compile is False or parts.layout.sharded:
+        return False
+    if count is not None and (
+        count < LEAST_BATCHES or (parts.compile == "auto" and count * passes < LEAST_WEIGHED)
+    ):
+        return False
+    # Outside training, a hook is nearly always there to collect something.
+    return not any(map(has_forward_hooks, parts.model.modules()))
+
+
+class Compiling:
+    """Computes the batches of one pass, through a program once that is due.
+
+    Which batches are compiled follows from this pass alone, and never from the programs that
+    earlier ones left. So a set scores the same each time, in a resumed run as in an unbroken one.
+    The first batch is eager: a task learns from it, and bad input meets a plain traceback.
+
+    Args:
+        count: The batches in the pass. If that is unknown, those seen so far stand for it.
+        calm: Whether the batches are alike, and none of the user's code runs between them.
+    """
+
+    def __init__(
+        self, parts: Parts, compute: Compute, count: int | None, passes: int, calm: bool
+    ) -> None:
+        self._parts, self._compute = parts, compute
+        self._count, self._passes, self._calm = count, passes, calm
+        self._shapes = ShapePolicy()
+        self._seen = 0
+        self._break_even = 0.0 if parts.compile is True else math.inf
+        self._repeat: Callable[[list[torch.Tensor]], Any] | None = None
+
+    def __call__(self, batch: Any) -> Any:
+        tensors = leaves(batch)
+        self._seen += 1
+        if not self._shapes.admits(tensors):
+            return self._compute(batch)
+        try:
+            if self._repeat is not None:
+                return self._repeat(tensors)
+            if self._is_due() and (program := self._program()):
+                result = program(self._compute, self._shapes.marked(batch), repeatable=self._calm)
+                self._repeat, program.repeat = program.repeat, None
+                return result
+        except CannotCompile as failure:
+            self._parts.programs[self._key()] = CannotCompile(str(failure))  # No traceback.
+        except (RuntimeError, IndexError):
+            pass  # A kernel's error says little, and the eager one says where.
+        if self._break_even == math.inf and self._planned() >= LEAST_WEIGHED:
+            return self._weigh(batch)
+        return self._compute(batch)
+
+    def _planned(self) -> int:
+        count = self._count or self._seen
+        return count * self._passes if count >= LEAST_BATCHES else -1
+
+    def _is_due(self) -> bool:
+        return self._seen > 1 and self._planned() >= self._break_even
+
+    def _weigh(self, batch: Any) -> Any:
+        """Compute a batch eagerly, and see from its work how many would repay a compile."""
+        with torch.compiler.set_stance("force_eager"), Work() as work:
+            result = self._compute(batch)
+        operations, on_cpu = max(work.operations, 1), self._parts.device.type == "cpu"
+        per_element = SAVED_PER_ELEMENT["cpu" if on_cpu else "accelerator"]
+        saved = operations * SAVED_PER_OPERATION + work.elements * per_element
+        self._break_even = (COMPILE_BASE + operations * COMPILE_PER_OPERATION) / saved
+        return result
+
+    def _key(self) -> tuple[Any, ...]:
+        """Tell apart the programs that would otherwise use up each other's recompiles."""
+        parts = self._parts
+        transforms = tuple(map(type, parts.events.transforms))
+        return parts.status.stage, self._shapes.pattern, id(parts.task), transforms
+
+    def _program(self) -> Program | None:
+        programs, device, key = self._parts.programs, self._parts.device, self._key()
+        if key not in programs:
+            able = compiler.has_cpp_compiler() if device.type == "cpu" else device.type != "mps"
+            # Code that adds to a list would run a few batches compiled, in a process's first pass.
+            programs[key] = Program(device, True, may_collect=False) if able else CannotCompile()
+        program = programs[key]
+        return program if isinstance(program, Program) else None
