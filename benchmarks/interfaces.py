@@ -29,7 +29,9 @@ class Stream(IterableDataset):
         self.x, self.y = x, y
 
     def __iter__(self):
-        return zip(self.x, self.y, strict=True)
+        # Iterating over a tensor makes all of its rows at once. That sets off a full garbage
+        # collection every few epochs, which would fall on whichever contender is running.
+        return ((self.x[row], self.y[row]) for row in range(len(self.x)))
 
 
 class Losses(td.Callback):
