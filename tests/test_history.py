@@ -112,3 +112,11 @@ def test_html_is_escaped():
     history.add_epoch({"epoch": 1, "step": 1, "valid_<script>": 1.0})
     assert "&lt;script&gt;" in history._repr_html_()
     assert "valid_<script>" in repr(history)
+
+
+def test_a_history_shows_its_epochs_with_names_as_text():
+    history = History()
+    assert repr(history) == "History(steps=0, rows=0)"
+    history.add_epoch({"epoch": 1, "step": 4, "<b>": 0.25})
+    assert repr(history).split()[2:] == ["epoch", "step", "<b>", "1", "4", "0.25"]
+    assert "&lt;b&gt;" in history._repr_html_()

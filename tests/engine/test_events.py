@@ -82,3 +82,16 @@ def test_a_callback_that_would_never_run_is_refused(members, message):
 
 def test_a_helper_may_be_named_like_an_event():
     toys.trainer(callbacks=[callback(after_epoch=print, on_improvement=print)])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (td.EarlyStopping, r"holds the class EarlyStopping. Pass an instance"),
+        (td.Cosine(), r"holds Cosine, which is a schedule. Pass it as fit\(..., schedule"),
+        (print, "which is no td.Callback"),
+    ],
+)
+def test_what_is_no_callback_is_refused(given, message):
+    with pytest.raises(td.SettingError, match=message):
+        toys.trainer(callbacks=[given])

@@ -53,8 +53,9 @@ def draw_mask(
         return original(mask, keep, generator=generator)
     key = torch.empty(2, dtype=torch.int64, device="cpu").random_().tolist()
     bits = np.random.SFC64(key).random_raw(-(-count // 4)).view(np.int16)[:count]
-    threshold = round(keep * LEVELS) - LEVELS // 2
-    return torch.lt(torch.from_numpy(bits).view(mask.shape), threshold, out=mask)
+    kept = bits < round(keep * LEVELS) - LEVELS // 2
+    # torch converts bytes sooner than booleans.
+    return mask.copy_(torch.from_numpy(kept.view(np.uint8)).view(mask.shape))
 
 
 def max_pool(original: Callable[..., Any], images: Tensor, *window: Any) -> Any:

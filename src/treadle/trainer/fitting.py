@@ -7,10 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from treadle.arguments import (
-    check_order,
-    checked_visitors,
-)
+from treadle.arguments import check_order, checked_visitors
 from treadle.callbacks.progress import Progress
 from treadle.data.marks import unmarked
 from treadle.engine import evaluation
@@ -19,10 +16,7 @@ from treadle.engine.loop import Loop
 from treadle.engine.queued import open_loop
 from treadle.errors import DataError, SettingError
 from treadle.history import History
-from treadle.optim import (
-    OneCycle,
-    ScheduleSpec,
-)
+from treadle.optim import OneCycle, ScheduleSpec
 from treadle.protocols import State
 from treadle.randomness import derive_seed
 from treadle.saving.store import Place
@@ -124,7 +118,7 @@ class Fitting(Core):
         def states() -> Generator[State, None, None]:
             fitting = self._fitting(settings, callbacks, progress, reuse_features, feature_memory)
             with fitting as updates:
-                advance = torch.enable_grad()(next)
+                loop, advance = self._running("steps"), torch.enable_grad()(next)
                 while advance(updates, False) is None:
                     # The body of the caller's loop has the caller's random generators.
                     self._parts.random.swap()
@@ -134,8 +128,8 @@ class Fitting(Core):
                     finally:
                         self._paused = None
                         self._parts.random.swap()
-                    self._running("steps").disturb()
-                    self._running("steps").agreement.due = True
+                    loop.disturb()
+                    loop.agreement.due = True
 
         generator = states()
         reference = weakref.ref(generator)  # A strong one would keep `break` from closing it.
