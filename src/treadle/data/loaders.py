@@ -82,7 +82,7 @@ class LoaderSource(StreamSource):
         data = self._data
         if not _only_stacks_rows(data) or not (columns := tensors_of(data.dataset)):
             return iter(data)
-        # One index operation gives the same batch ten times sooner. A loader first draws a seed
+        # One index operation gives the same batch far sooner. A loader first draws a seed
         # for its workers, so that is done here too, to leave its sampler the same draws.
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=data.generator)
         indices = (np.fromiter(rows, np.int64) for rows in data.batch_sampler)
