@@ -8,12 +8,23 @@ from typing import Any
 
 import torch
 
-from treadle.engine import convolutions, cuda_graphs, dropout, indexing, products, rewrites
-from treadle.internals import building, compiler
+from treadle.engine import (
+    activations,
+    attention,
+    convolutions,
+    cuda_graphs,
+    dropout,
+    indexing,
+    products,
+    rewrites,
+)
+from treadle.internals import building, compiler, composites
 from treadle.nested import leaves
 
-_CPU_DECOMPOSITIONS = rewrites.DECOMPOSITIONS | {
-    torch.ops.aten.native_dropout.default: dropout.native_dropout
+_CPU_DECOMPOSITIONS = {
+    **rewrites.DECOMPOSITIONS,
+    **activations.DECOMPOSITIONS,
+    torch.ops.aten.native_dropout.default: dropout.native_dropout,
 }
 # A counter or a changing number needs a second compile, after which it is an input of the graph.
 MOST_MISSES = 3
@@ -57,14 +68,15 @@ class Backend:
             small = rewrites.is_small(graph.graph)
             options |= building.wrapper_options(small) | (rewrites.SMALL_OPTIONS if small else {})
         recordable = examples and cuda_graphs.is_recordable(graph.graph, examples)
-        compiled = compiler.inductor(
-            graph,
-            examples,
-            options,
-            self._decompositions,
-            self._rewrite,
-            _cache_tag(),
-        )
+        with composites.replaced(attention.OPERATION, attention.narrow_attention):
+            compiled = compiler.inductor(
+                graph,
+                examples,
+                options,
+                self._decompositions,
+                self._rewrite,
+                _cache_tag(),
+            )
         if recordable:
             given = set(map(id, leaves(self.arguments)))
             moving = [place for place, each in enumerate(examples) if id(each) in given]

@@ -16,6 +16,14 @@ def add_call(graph: fx.Graph, operation: Any, *arguments: Any, **options: Any) -
     return node
 
 
+def size_of(graph: fx.Graph, tensor: fx.Node, dim: int) -> int | fx.Node:
+    """Give one size of a tensor: a number or, if it varies, an operation that reads it."""
+    size = tensor.meta["val"].shape[dim]
+    if isinstance(size, int):
+        return size
+    return add_call(graph, torch.ops.aten.sym_size.int, tensor, dim)
+
+
 def surely(condition: Any) -> bool:
     """Tell whether something holds of a size, whatever values a varying size takes."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -25,5 +33,7 @@ def surely(condition: Any) -> bool:
 
 def stored(tensor: Tensor) -> Tensor:
     """Have a contiguous copy written to memory, as Inductor does for any strided view."""
+    if not surely(tensor.storage_offset() == 0) and tensor.is_contiguous():
+        return tensor  # Inductor would drop the copy, and an older one then the offset too.
     copy = tensor.clone(memory_format=torch.contiguous_format)
     return copy.as_strided(copy.shape, copy.stride())

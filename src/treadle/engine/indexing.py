@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.graphs import add_call
+from treadle.engine.graphs import add_call, size_of
 from treadle.internals import compiler
 
 aten = torch.ops.aten
@@ -59,12 +59,8 @@ def _indices(node: fx.Node) -> list[tuple[fx.Node, int, bool]]:
 def _checked(graph: fx.Graph, index: fx.Node, indexed: fx.Node, dim: int, signed: bool) -> fx.Node:
     example = index.meta["val"]
     call = partial(add_call, graph)
-    size = indexed.meta["val"].shape[dim]
-    if isinstance(size, int):
-        least: Any = -size
-    else:
-        size = call(aten.sym_size.int, indexed, dim)
-        least = call(operator.neg, size)
+    size = size_of(graph, indexed, dim)
+    least = -size if isinstance(size, int) else call(operator.neg, size)
     below = call(aten.lt.Scalar, index, least if signed else 0)
     outside = call(aten.logical_or.default, below, call(aten.ge.Scalar, index, size))
     # torch's own lookup in a table of one zero raises unless no index is outside. Adding its

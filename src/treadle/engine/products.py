@@ -5,12 +5,13 @@ core can do. oneDNN does use it, but takes 10 µs to set out. Inductor's templat
 but adds half a second to the compile. The choice goes by sizes alone, never by a timing.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from treadle.engine.graphs import add_call
+from treadle.engine.graphs import add_call, size_of
 from treadle.internals import compiler
 
 aten = torch.ops.aten
@@ -20,6 +21,8 @@ LARGE = 2**21
 # The template works on whole vectors.
 LANES = 16
 MOST_TEMPLATES = 12
+# A product that is this long on one side, yet not large, waits for memory in any kernel.
+LONG = 2**10
 
 
 def blas_is_slow() -> bool:
@@ -47,12 +50,16 @@ def choose_kernels(graph: fx.Graph) -> None:
         if left.ndim == 2 and work >= LARGE:
             if all(_is_row(each, columns) for each in bias):
                 _use_onednn(graph, node)
-        elif all(isinstance(size, int) for size in sizes) and columns % LANES == 0:
+        elif (left.ndim == 3 or max(usual) < LONG) and _fits_template(sizes):
             small[node] = work * (len(left) if left.ndim == 3 else 1)
     for node in sorted(small, key=lambda node: -small[node])[:MOST_TEMPLATES]:
         *added, first, second = node.args
         node.target = compiler.templated_product()
         node.args = (first, second, next(iter(added), None))
+
+
+def _fits_template(sizes: tuple[Any, ...]) -> bool:
+    return all(isinstance(size, int) for size in sizes) and sizes[-1] % LANES == 0
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:
@@ -64,14 +71,32 @@ def _is_row(bias: Tensor, columns: int) -> bool:
 
 
 def _use_onednn(graph: fx.Graph, node: fx.Node) -> None:
+    """Call oneDNN, which takes its right side in either layout, but its left side only by rows."""
     *bias, left, right = _operands(node)
+    call = partial(add_call, graph)
+    (rows, inner), columns = left.meta["val"].shape, right.meta["val"].shape[1]
+    rows, inner, columns = map(compiler.usual_size, (rows, inner, columns))
     with graph.inserting_before(node):
-        if not left.meta["val"].is_contiguous():  # Inductor transposes faster than torch does.
-            left = add_call(graph, aten.clone.default, left, memory_format=torch.contiguous_format)
-        weight = add_call(graph, aten.permute.default, right, [1, 0])
-        linear = add_call(
-            graph, compiler.onednn_linear(), left, weight, next(iter(bias), None), "none", [], ""
+        # As for the gradient of a tall weight: fewer numbers move if the product is transposed.
+        turned = not (bias or left.meta["val"].is_contiguous())
+        turned = turned and columns * (inner + rows) < rows * inner
+        weight = call(aten.permute.default, right, [1, 0])
+        if turned:
+            left, weight = weight, left
+        left = _by_rows(graph, left)
+        linear = call(
+            compiler.onednn_linear(), left, weight, next(iter(bias), None), "none", [], ""
         )
-    compiler.keep_eager(linear)  # Inductor's own lowering would copy a transposed weight.
-    node.replace_all_uses_with(linear)
+        compiler.keep_eager(linear)  # Inductor's own lowering would copy a transposed weight.
+        result = _by_rows(graph, call(aten.permute.default, linear, [1, 0])) if turned else linear
+    node.replace_all_uses_with(result)
     graph.erase_node(node)
+
+
+def _by_rows(graph: fx.Graph, matrix: fx.Node) -> fx.Node:
+    """Have Inductor transpose a matrix in memory: torch would do so on one thread, cell by cell."""
+    if matrix.meta["val"].is_contiguous():
+        return matrix
+    copy = add_call(graph, aten.clone.default, matrix, memory_format=torch.contiguous_format)
+    rows, columns = (size_of(graph, matrix, dim) for dim in (0, 1))
+    return add_call(graph, aten.as_strided.default, copy, [rows, columns], [columns, 1])
