@@ -57,19 +57,6 @@ def test_a_loss_with_further_terms_keeps_its_weight_but_hides_the_padding():
     assert task.ignore_index == 0
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda scores, tags: F.cross_entropy(scores[:, :-1].mT, tags[:, 1:]),
-        lambda scores, tags: F.cross_entropy(scores.mT, tags, tags.flatten().bincount() ** -1.0),
-        lambda scores, tags: F.cross_entropy(scores[tags >= 0], tags[tags >= 0]),
-    ],
-    ids=["other targets", "class weights from the batch", "a mask that hides nothing here"],
-)
-def test_nothing_is_assumed_of_a_loss_that_counts_otherwise(loss):
-    assert td.Supervised(loss)(tagger().float(), DATA).weight in (None, len(DATA[1]))
-
-
 @pytest.mark.parametrize("compile", [False, True])
 def test_an_ensemble_weighs_it_as_a_trainer_does(compile, quick_compiler):
     loss = flattening(weight=CLASS_WEIGHTS)

@@ -3,7 +3,8 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -11,24 +12,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.engine.failures import MISFITS
 from treadle.engine.unlisted import without_trace
 from treadle.errors import DataError
 from treadle.nested import leaves, map_leaves
-from treadle.tasks.wrapped import counted_weight, watched_call
+from treadle.randomness import CPU
+from treadle.tasks.counting import Flow, Reductions, counted_weight
+from treadle.tasks.wrapped import watched_call
 
 LossFunction = Callable[..., Tensor]
 NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
 
 
 class Loss:
-    """Any function of a prediction and a target: by default, a mean over the samples."""
+    """Any function of a prediction and a target: a mean over the samples, unless seen to be not.
+
+    Attributes:
+        counts: Whether to find out what it is a mean over.
+    """
 
     scores: Literal["logits", "probabilities"] | None = None
+    counts = True
 
     def __init__(self, function: LossFunction) -> None:
         self.function = function
         # Learnt from eager batches: the number of classes, whether the function broadcasts, the
-        # options of a torch loss that it wraps.
+        # options of a torch loss that it wraps, the recipe for its weight.
         self.learnt: dict[str, Any] = {}
 
     @property
@@ -40,8 +49,8 @@ class Loss:
     @property
     def summed(self) -> bool:
         """Whether the loss is a sum."""
-        wrapped = self.learnt.get("wrapped", {})
-        return bool(wrapped.get("reduction", self.option("reduction")) == "sum")
+        reduction = self.learnt.get("wrapped", {}).get("reduction", self.option("reduction"))
+        return bool(reduction == "sum") or "summed" in self.learnt.get("recipe", {})
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """Bring the loss's own tensors, such as class weights, to the predictions' type."""
@@ -73,21 +82,69 @@ class Loss:
                 self.learnt["broadcasts"] = self._broadcasts(prediction, target)
             if self.learnt["broadcasts"]:
                 target = target.reshape(prediction.shape)
-        if not isinstance(target, Tensor) or target.dtype != torch.int64:
-            return self.function(prediction, target), None, target
-        if "wrapped" in self.learnt or torch.compiler.is_compiling():
-            loss = self.function(prediction, target)
-        else:
-            loss, found = watched_call(self.function, prediction, target)
-            self.learnt["wrapped"] = found or self._behind_a_guard(prediction, target)
-        wrapped = self.learnt.get("wrapped", {})
+        loss, calls = self._watched(prediction, target)
+        return loss, self._weight(loss, prediction, target, calls), target
+
+    def _watched(self, prediction: Any, target: Any) -> tuple[Tensor, Reductions | None]:
+        """Call the function, in whatever modes are needed to learn of it and to count."""
+        eager, recipe = not torch.compiler.is_compiling(), self.learnt.get("recipe")
+        calls: Reductions | None = None
+        if self.counts and "weight" not in self.learnt.get("wrapped", {}):
+            if eager and (recipe is None or recipe.get("reads")):
+                calls = Flow(prediction, target)
+            elif recipe is not None and "terms" in recipe:
+                calls = Reductions()
+        function = self.function if calls is None else partial(calls.call, self.function)
+        if not eager or "wrapped" in self.learnt or not _is_index(target):
+            return function(prediction, target), calls
+        loss, found = watched_call(function, prediction, target)
+        self.learnt["wrapped"] = found or self._behind_a_guard(prediction, target)
+        return loss, calls
+
+    def _weight(self, loss: Any, prediction: Any, target: Any, calls: Reductions | None) -> Any:
+        wrapped = self.learnt.get("wrapped", {}) if _is_index(target) else {}
         if "weight" in wrapped:
-            return loss, counted_weight(target, wrapped["ignore_index"], wrapped["weight"]), target
-        if not wrapped or not target.ndim or not isinstance(loss, Tensor) or loss.ndim:
-            return loss, None, target
+            return counted_weight(target, wrapped["ignore_index"], wrapped["weight"])
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            return None
+        if calls is not None and calls.had_nothing_to_score(loss):
+            return 0
+        if isinstance(calls, Flow) and "recipe" not in self.learnt:
+            found = calls.recipe(loss, partial(self._doubled, prediction, target))
+            self.learnt.update({} if found is None else {"recipe": found})
+        recipe = self.learnt.get("recipe", {})
+        if calls is not None and "terms" in recipe:
+            if calls.kinds() == recipe["kinds"]:
+                return calls.weight(recipe)
+            if torch.compiler.is_compiling():
+                raise NotImplementedError("the loss has other terms than it had at first")
+            self.learnt["recipe"] = {}  # Its counts would be on another scale from batch to batch.
+        count = target.numel() if "elements" in recipe else None
+        if not wrapped or not target.ndim or loss.ndim:
+            return count
         # A mean over nothing but padding is NaN, which is no fault: such a batch adds nothing.
-        counts = (target != wrapped["ignore_index"]).any() | ~loss.isnan()
-        return loss, counts * len(target), target
+        return ((target != wrapped["ignore_index"]).any() | ~loss.isnan()) * (count or len(target))
+
+    def _doubled(self, prediction: Any, target: Any, calls: Reductions) -> Tensor | None:
+        def twice(tensor: Tensor) -> Tensor:
+            return torch.cat([tensor, tensor]) if tensor.ndim else tensor
+
+        with self._trying(prediction, LookupError, *MISFITS):
+            return calls.call(self.function, *map_leaves(twice, (prediction, target)))
+        return None
+
+    @contextmanager
+    def _trying(self, prediction: Any, *ignored: type[Exception]) -> Iterator[None]:
+        """Call the function inside, and its state and the random generators stay as they are."""
+        stateful = self.function if isinstance(self.function, nn.Module) else nn.Module()
+        device = next((tensor.device for tensor in leaves(prediction)), CPU)
+        with (
+            torch.no_grad(),
+            without_trace(stateful, device),
+            warnings.catch_warnings(action="ignore"),
+            suppress(*ignored),
+        ):
+            yield
 
     def _behind_a_guard(self, prediction: Any, target: Tensor) -> dict[str, Any]:
         """Find the options of a torch loss that the function leaves out for mere padding.
@@ -97,14 +154,12 @@ class Loss:
         """
         if len(values := target.unique().tolist()) != 1:
             return {}
-        stateful = self.function if isinstance(self.function, nn.Module) else nn.Module()
-        other = torch.full_like(target, values[0] == 0)
-        with torch.no_grad(), without_trace(stateful, target.device):
-            try:
-                found = watched_call(self.function, prediction, other)[1]
-            except (RuntimeError, ValueError, LookupError, AssertionError):
-                return {}
-        return found if found.get("ignore_index") == values[0] else {}
+        with self._trying(prediction, LookupError, *MISFITS):
+            other = torch.full_like(target, values[0] == 0)
+            found = watched_call(self.function, prediction, other)[1]
+            if found.get("ignore_index") == values[0]:
+                return found
+        return {}
 
     def _broadcasts(self, prediction: Tensor, target: Tensor) -> bool:
         """Tell whether the function pairs every prediction with every target.
@@ -119,18 +174,11 @@ class Loss:
         scores = torch.linspace(0.1, 0.9, math.prod(shape)).to(prediction).reshape(shape)
         truth = target.new_zeros(rows, *target.shape[1:])
         truth[rows // 2 :] = 1
-        stateful = self.function if isinstance(self.function, nn.Module) else nn.Module()
-
-        def loss_on(targets: Tensor) -> Any:
-            with without_trace(stateful, prediction.device):  # The same state and draws each time.
-                return self.function(scores, targets)
-
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            try:
-                one, other = loss_on(truth), loss_on(truth.flip(0))
-            except (RuntimeError, ValueError):
-                return True
-        return bool(torch.isclose(one, other, rtol=1e-5, atol=0).all())
+        losses = []
+        for targets in (truth, truth.flip(0)):  # From the same state and draws each time.
+            with self._trying(prediction, RuntimeError, ValueError):
+                losses.append(self.function(scores, targets))
+        return len(losses) < 2 or bool(torch.isclose(*losses, rtol=1e-5, atol=0).all())
 
     def of_samples(self, prediction: Any, target: Any, summed: bool) -> Tensor | None:
         """Give the loss that each sample would have as a batch of its own, if that is known."""
@@ -342,6 +390,10 @@ def _inherits_forward(function: Any, base: Any) -> bool:
     if not (isinstance(base, type) and isinstance(function, base)):
         return False
     return all(getattr(type(function), n) is getattr(base, n) for n in ("forward", "__call__"))
+
+
+def _is_index(target: Any) -> bool:
+    return isinstance(target, Tensor) and target.dtype == torch.int64
 
 
 def _differ_by_a_column(prediction: Any, target: Any) -> bool:

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.data.sizes import check_count
 from treadle.errors import DataError, ModelError, SettingError
-from treadle.protocols import Output
+from treadle.optim import checks
+from treadle.protocols import Output, Stateful
 from treadle.tasks.losses import LossFunction, understand
 
 
-class MaskedReconstruction:
+class MaskedReconstruction(Stateful):
     """Hide random patches of a series from the model, and score its output on those alone.
 
     The model takes `(batch, time, channels)`, or `(batch, time)`, and returns the same shape.
@@ -42,7 +42,7 @@ class MaskedReconstruction:
     ) -> None:
         if not isinstance(ratio, float) or not 0 < ratio < 1:
             raise SettingError(f"ratio={ratio!r} must be a fraction between 0 and 1.")
-        self.patch_length = check_count("patch_length", patch_length)
+        self.patch_length = checks.count("patch_length", patch_length, low=1)
         self.ratio = ratio
         self.loss = loss
         self.fill = fill
@@ -79,12 +79,17 @@ class MaskedReconstruction:
         precise = torch.promote_types(result.dtype, torch.float32)
         prediction = result[:, spare:].reshape(patches.shape).gather(1, places).to(precise)
         loss, weight, target = self._loss(prediction, patches.gather(1, places))
-        summed = self._loss.option("reduction") == "sum"
-        return Output(loss, weight, "sum" if summed else "mean", prediction, target)
+        return Output(loss, weight, "sum" if self._loss.summed else "mean", prediction, target)
 
     def sample_losses(self, output: Output) -> Tensor | None:
         """Give the loss of each sample behind `output`, if the loss is one of torch's."""
         return self._loss.of_samples(output.prediction, output.target, output.reduction == "sum")
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._loss.learnt)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loss.learnt = dict(state)
 
     def _check(self, series: Any) -> None:
         if not isinstance(series, Tensor) or not series.is_floating_point():

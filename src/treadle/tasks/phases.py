@@ -115,7 +115,8 @@ class Phases(Stateful):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, task in self._having("state_dict").items():
-            task.load_state_dict(state[name])
+            if name in state:
+                task.load_state_dict(state[name])
 
     def _having(self, attribute: str) -> dict[str, Any]:
         return {name: t for name, t in self._tasks.items() if getattr(t, attribute, None)}

@@ -33,7 +33,7 @@ class Supervised(Stateful):
             or a function. By default a torch loss and the metrics take the first item of a tuple,
             or the `logits`; a loss of your own takes it all.
         weight: `weight(prediction, target)` gives the number of things that your own loss is a
-            mean over, if that is not the samples.
+            mean over. By default that is found from the means and sums that it takes.
         reduction: `"sum"` if your own loss is a sum.
 
     >>> task = Supervised(torch.nn.functional.l1_loss)
@@ -68,6 +68,8 @@ class Supervised(Stateful):
         if reduction not in (None, "mean", "sum"):
             raise SettingError(f"reduction={reduction!r} is unknown. Pass 'mean' or 'sum'.")
         self.loss = None if loss is None else understand(loss)
+        if self.loss is not None:
+            self.loss.counts = weight is None and reduction != "sum"
         self.n_inputs = n_inputs
         self.target = target
         self.output = output

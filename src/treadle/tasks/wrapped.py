@@ -7,10 +7,11 @@ samples, its value would depend on the batch size, and the metrics would score t
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from treadle.internals import version
 
 # These keep each value once. Comparing values instead would let a batch that happens to have no
 # padding pass a mask off as a reshape.
@@ -73,7 +74,7 @@ def watched_call(
     """Call a loss, and give its value and the options of the torch loss that got `target`.
 
     `ignore_index` holds whatever else the function does. `reduction` and `weight` are given only
-    if it returns that loss untouched.
+    if it returns that loss untouched, and has no class weights, which may change at each call.
 
     >>> loss = lambda scores, y: F.cross_entropy(scores.flatten(0, 1), y.flatten(), ignore_index=0)
     >>> watched_call(loss, torch.zeros(1, 2, 3), torch.tensor([[2, 0]]))[1]
@@ -85,21 +86,6 @@ def watched_call(
         return loss, {}
     options, result = calls.seen[-1]
     found = {"ignore_index": options["ignore_index"]}
-    if result is not loss:
+    if result is not loss or version(result) or options["weight"] is not None:
         return loss, found
-    weight = options["weight"]
-    if weight is not None:
-        with torch.no_grad(), _Calls(target) as again:
-            function(prediction, target)
-        if not any(other["weight"] is weight for other, _ in again.seen):
-            return loss, found  # They are made in each call, perhaps from the batch.
-        weight = weight.detach().clone()
-    return loss, found | {"reduction": options["reduction"], "weight": weight}
-
-
-def counted_weight(index: Tensor, ignore_index: int, class_weights: Tensor | None) -> Tensor:
-    """Give what a class-index loss divides its sum by."""
-    counted = index != ignore_index
-    if class_weights is None:
-        return counted.sum() if torch.compiler.is_compiling() else counted.count_nonzero()
-    return (class_weights.to(index.device)[index * counted] * counted).sum()
+    return loss, found | {"reduction": options["reduction"], "weight": None}

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.data.sizes import check_count
 from treadle.errors import ModelError
+from treadle.optim import checks
 
 
 class RevIN(nn.Module):
@@ -75,8 +75,8 @@ class Patches(nn.Module):
 
     def __init__(self, length: int, stride: int | None = None) -> None:
         super().__init__()
-        self.length = check_count("length", length)
-        self.stride = self.length if stride is None else check_count("stride", stride)
+        self.length = checks.count("length", length, low=1)
+        self.stride = self.length if stride is None else checks.count("stride", stride, low=1)
 
     def count(self, time: int) -> int:
         """Give the number of patches in a series of `time` values."""

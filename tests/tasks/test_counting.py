@@ -1,0 +1,163 @@
+"""A loss of the user's own gives, in pieces, what it gives on the whole set."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import treadle as td
+
+TOKENS = torch.randint(6, (7, 5), generator=torch.Generator().manual_seed(0))
+# The first two samples are all padding, and the third has none.
+TAGS = (TOKENS % 3 + 1) * (torch.arange(5) < torch.tensor([0, 0, 5, 1, 4, 2, 3])[:, None])
+DATA = TOKENS, TAGS
+CLASS_WEIGHTS = torch.tensor([1.0, 5, 0.5, 2], dtype=torch.float64)
+PENALTY = torch.tensor([0.3, 0.4], dtype=torch.float64, requires_grad=True)
+
+
+def tagger():
+    torch.manual_seed(0)
+    return nn.Embedding(6, 4).double()
+
+
+def each(scores, tags):
+    return F.cross_entropy(scores.mT, tags, reduction="none")
+
+
+def padded(scores, tags, **options):
+    return F.cross_entropy(scores.mT, tags, ignore_index=0, **options)
+
+
+def in_place(scores, tags):
+    loss = padded(scores, tags, reduction="sum")
+    loss /= tags.count_nonzero()
+    return loss
+
+
+def two_masked_terms(scores, tags):
+    mask = (tags > 0).to(scores)
+    return padded(scores, tags) + 0.1 * (scores.logsumexp(2).square() * mask).sum() / mask.sum()
+
+
+TRACEABLE = {
+    "scaled": lambda s, y: 2 * padded(s, y),
+    "penalised": lambda s, y: padded(s, y) + PENALTY.square().mean(),
+    "class weights": lambda s, y: nn.functional.nll_loss(s.mT, y, CLASS_WEIGHTS, None, 0) / 2,
+    "shifted": lambda s, y: padded(s[:, :-1], y[:, 1:]),
+    "a product": lambda s, y: (each(s, y) * (y > 0)).sum() / (y > 0).sum(),
+    "clamped": lambda s, y: torch.sum(each(s, y) * (y > 0)) / (y > 0).sum().clamp(min=1),
+    "two means": lambda s, y: (each(s, y) * (y > 0)).mean() / (y > 0).double().mean(),
+    "nanmean": lambda s, y: torch.where(y > 0, each(s, y), torch.nan).nanmean(),
+    "stacked": lambda s, y: torch.stack([padded(s, y), padded(2 * s, y)]).mean(),
+    "a sum": lambda s, y: (each(s, y) * (y > 0)).sum() / 2,
+    "in place": in_place,
+    "two masked terms": two_masked_terms,
+}
+LOSSES = TRACEABLE | {
+    "selected": lambda s, y: F.cross_entropy(s[y > 0], y[y > 0]),
+    "selected elements": lambda s, y: F.l1_loss(s[..., 0][y > 0], y[y > 0].double()),
+    "a number": lambda s, y: (each(s, y) * (y > 0)).sum() / max((y > 0).sum().item(), 1),
+    "guarded": lambda s, y: each(s, y)[y > 0].mean() if y.any() else s.mean() * 0,
+    "guarded weights": lambda s, y: padded(s, y, weight=CLASS_WEIGHTS) if y.any() else 0 * s.sum(),
+    "by samples": lambda s, y: each(s, y).sum() / len(y),
+    "by columns": lambda s, y: each(s, y).mean(0).mean(),
+    "a loop": lambda s, y: sum(F.cross_entropy(*pair) for pair in zip(s, y, strict=True)) / len(y),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_evaluation_scores_the_whole_set(name):
+    model, loss = tagger(), LOSSES[name]
+    for batch_size in (1, 2, 3):
+        found = td.Trainer(model, loss).evaluate(DATA, batch_size=batch_size)["loss"]
+        assert found == pytest.approx(loss(model(TOKENS), TAGS).item(), rel=1e-7)
+
+
+@given(st.sampled_from(list(LOSSES)), st.permutations(range(7)), st.integers(1, 4))
+def test_accumulation_equals_the_large_batch(name, order, batch_size):
+    assert_accumulates(LOSSES[name], order, batch_size, compile=False)
+
+
+@pytest.mark.parametrize("name", ["class weights", "clamped", "in place", "two masked terms"])
+def test_counting_compiles_with_the_step(name, quick_compiler):
+    trainer = assert_accumulates(TRACEABLE[name], [0, 1, 2, 3, 4, 5], 2, compile=True)
+    assert trainer.explain().startswith("whole step"), trainer.explain()
+
+
+def assert_accumulates(loss, order, batch_size, compile):
+    model, reference, data = tagger(), tagger(), (TOKENS[order], TAGS[order])
+    trainer = td.Trainer(model, loss, optimizer="sgd", lr=0.3, accumulate=7, compile=compile)
+    trainer.fit(data, epochs=3, batch_size=batch_size, shuffle=False, progress=False)
+    for _ in range(3):
+        (gradient,) = torch.autograd.grad(loss(reference(data[0]), data[1]), reference.weight)
+        reference.weight.data -= 0.3 * gradient
+    torch.testing.assert_close(model.weight, reference.weight)
+    return trainer
+
+
+def test_a_mean_over_elements_counts_each_of_batches_of_other_lengths():
+    batches = [(torch.ones(2, 1 + 4 * at, 1), torch.full((2, 1 + 4 * at, 1), at)) for at in (1, 0)]
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    found = td.Trainer(model, lambda p, y: (p - y).square().mean()).evaluate(batches)
+    assert found["loss"] == pytest.approx(2 / 12)
+
+
+def test_a_mask_may_come_beside_the_target_and_the_function_may_be_compiled():
+    def loss(prediction, target):
+        values, mask = target
+        return ((prediction[:, 0] - values).abs() * mask).sum() / (mask.sum() + 1e-9)
+
+    x, model = torch.randn(9, 2), nn.Linear(2, 1)
+    target = torch.randn(9), (torch.arange(9) > 4).float()
+    compiled = torch.compile(loss, backend="eager", fullgraph=True)
+    for function in (loss, compiled):
+        found = td.Trainer(model, function).evaluate((x, target), batch_size=3)["loss"]
+        assert found == pytest.approx(loss(model(x), target).item())
+
+
+def test_a_batch_without_positives_still_trains_a_loss_that_is_divided_by_them():
+    def detection(scores, tags):
+        return each(scores, tags).sum() / (tags > 0).sum().clamp(min=1)
+
+    assert td.Supervised(detection)(tagger(), (TOKENS[:2], TAGS[:2])).weight == 1
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda s, y: padded(s, y) + s.square().mean(),
+        lambda s, y: (s[..., 0] - y).square().sum().sqrt(),
+        lambda s, y: (s[..., 0] - y).norm(),
+    ],
+    ids=["terms over other things", "a root of a sum", "an unknown reduction"],
+)
+def test_what_no_count_fits_goes_by_samples(loss):
+    output = td.Supervised(loss)(tagger(), DATA)
+    assert output.weight in (None, len(TAGS))
+    assert output.reduction == "mean"
+
+
+def test_terms_that_come_and_go_go_by_samples_from_then_on():
+    task = td.Supervised(lambda s, y: 2 * padded(s, y) + (padded(-s, y) if y.all() else 0))
+    weights = [task(tagger(), (TOKENS[rows], TAGS[rows])).weight for rows in ([4], [2], [4])]
+    assert weights == [4, 1, 1]
+
+
+def test_a_compiled_resume_counts_as_before(tmp_path, quick_compiler):
+    def train(epochs, folder):
+        run = td.Run(tmp_path / folder, resume=True)
+        trainer = td.Trainer(tagger(), two_masked_terms, accumulate=3, compile=True, run=run)
+        trainer.fit((TOKENS[1:], TAGS[1:]), epochs=epochs, batch_size=2, progress=False)
+        return trainer.model.weight
+
+    train(2, "broken")
+    assert train(3, "broken").equal(train(3, "whole"))
+
+
+def test_the_count_that_is_given_holds():
+    task = td.Supervised(LOSSES["a sum"], weight=lambda scores, tags: 3)
+    output = task(tagger(), DATA)
+    assert (output.weight, output.reduction) == (3, "mean")
