@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.engine.rewinding import mirrored, same
-from treadle.engine.unlisted import move_to, position
+from treadle.generators import move_to, position
 
 KINDS = {
     "torch": (lambda: torch.Generator().manual_seed(1), lambda g, n: torch.rand(n, generator=g)),

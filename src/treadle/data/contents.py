@@ -30,7 +30,7 @@ def describe_content(dataset: Any, settings: Settings) -> dict[str, Any]:
     if isinstance(dataset, IterableDataset) or _has_memory(dataset, SEARCH_DEPTH):
         return {}
     try:
-        twin = _twin(dataset)
+        twin = twin_of(dataset)
         first, second = _read(twin, settings), _read(twin, settings)
     except Exception:  # It may take other keys than numbers, or work in a loader's workers only.
         return {}
@@ -43,11 +43,11 @@ def _read(dataset: Any, settings: Settings) -> str:
         return digest([digest(dataset[row], HASHED_TYPES) for row in rows], (str,))
 
 
-def _twin(dataset: Any) -> Any:
+def twin_of(dataset: Any) -> Any:
     """Give a shallow copy, which keeps to itself a file that it opens before the workers fork."""
     twin = copy.copy(dataset)
     if "dataset" in getattr(twin, "__dict__", ()):
-        vars(twin)["dataset"] = _twin(twin.dataset)
+        vars(twin)["dataset"] = twin_of(twin.dataset)
     return twin
 
 

@@ -1,30 +1,26 @@
 """Share data out among processes, so that every sample counts once."""
 
 import warnings
-import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
-    TensorDataset,
     default_collate,
 )
 
-from treadle.data.datasets import DEFAULT_BATCH_SIZE, Batches
-from treadle.data.digests import digest, tensor_bytes
+from treadle.data.datasets import DEFAULT_BATCH_SIZE, Batches, is_map_style
+from treadle.data.digests import digest
 from treadle.data.marks import Everywhere, Sharded, unmarked
 from treadle.data.opening import is_batched
+from treadle.data.overlap import RowWatch, indices_overlap, samples_differ, samples_overlap
 from treadle.data.portions import Portion, PortionOrder, can_cut, cut
 from treadle.data.source import Order, Source, batch_length
 from treadle.data.streams import StreamSource
@@ -35,7 +31,6 @@ from treadle.parallel.group import Group
 # The results of an evaluation's batches are pooled in groups of up to so many, or so large.
 POOLED_BATCHES = 64
 POOLED_VALUES = 2**20
-CHECKED_ROWS = 256
 DIGESTED = (Tensor, str, bytes, int, float)
 Opener = Callable[[Any, Any], Source]
 
@@ -63,7 +58,7 @@ def share(data: Any, batch_size: Any, opener: Opener, group: Group, **options: A
             )
         batch_size = len(range(group.rank, total, group.size))
     source = opener(data, batch_size)
-    return Shares(source, data, group, own or sampler is not None, whole, **options)
+    return Shares(source, data, group, own, whole, **options)
 
 
 class Shares(Source):
@@ -73,7 +68,7 @@ class Shares(Source):
     talk to the others as it runs.
 
     Args:
-        own: Whether each process is known to have data of its own.
+        own: Whether the user has said that each process has data of its own.
         whole: Whether to yield every process's batches whole, in place of shares.
         least: The fewest rows that a share may have.
         window: How many of the latest batches `counts` is asked about.
@@ -94,24 +89,42 @@ class Shares(Source):
         self._prints, lengths = zip(
             *group.gather((source.fingerprint(), source.batches)), strict=True
         )
-        differs = any(each != self._prints[0] for each in self._prints)
-        if not own and ((differs and source.ordered) or _parts_overlap(data, group, differs)):
-            raise DataError(
-                f"`{name}` is not the same in every process. Seed whatever makes, shuffles or "
-                f"splits it; or, if each has its own part on purpose, pass td.Sharded({name})."
-            )
-        self._own = self._differed = own or differs
+        self._own = self._differed = own or self._compare(data) or self._sampler is not None
         self.batches = None if None in lengths else max(lengths)
         self.samples = None if self._own else source.samples
         # Other data may yet turn out to go by the rank, so its batches are compared as they come.
         self._known = not self._own and (source.ordered or _is_plain_loader(data))
         self._order: PortionOrder | None = None
+        self._watch = None if own or self._sampler is not None else RowWatch(group)
         if self._known and source.ordered and not whole:
             source.narrow(self._narrow)
         if isinstance(source, StreamSource):
             # A stream that shards itself may first shuffle with draws that all must share.
             own_draws = (source.ordered and not whole) or self._sampler is not None
             source.join(group, same=not self._own, own_draws=own_draws)
+
+    def _compare(self, data: Any) -> bool:
+        """Tell whether the processes' data differs, and refuse it if that is by accident."""
+        group, first = self._group, self._prints[0]
+        differs = any(each != first for each in self._prints)
+        dataset = data.dataset if isinstance(data, DataLoader | Batches) else data
+        indexed = not self._source.in_memory and (dataset is not data or self._source.ordered)
+        indexed = indexed and is_map_style(dataset)
+        if indexed and not any(key.startswith("content of") for key in first) and not differs:
+            differs = samples_differ(dataset, group)
+        if differs and self._source.ordered:
+            self._refuse()
+        if indexed and indices_overlap(dataset, getattr(data, "sampler", None), group):
+            self._refuse()
+        if indexed and differs and samples_overlap(dataset, group):
+            self._refuse()
+        return differs
+
+    def _refuse(self) -> NoReturn:
+        raise DataError(
+            f"`{self._name}` is not the same in every process. Seed whatever makes, shuffles or "
+            f"splits it; or, if each has its own part on purpose, pass td.Sharded({self._name})."
+        )
 
     def _narrow(self, whole: Order) -> Order:
         self._order = PortionOrder(whole, self._portion)
@@ -178,12 +191,17 @@ class Shares(Source):
     def _shares(
         self, batches: Generator[Any, None, None], start: int
     ) -> Generator[Any, None, None]:
+        if self._watch is not None:  # After a pass that was cut short, rows would come again.
+            self._watch = RowWatch(self._group)
         with closing(batches):
             for number in count(start):
                 found = self._next(batches, number)
                 if not found and number == 0:
                     raise DataError(f"`{self._name}` gave no batches in any process.")
                 if not found:
+                    watch, self._watch = self._watch, None  # One pass has shown all that it can.
+                    if watch is not None and watch.overlaps():
+                        self._refuse()
                     return
                 for batch, self._latest_counts in found:
                     if not self._latest_counts:
@@ -201,6 +219,8 @@ class Shares(Source):
         if len(set(marks)) == 1 and mark != "":
             return [] if batch is None else [self._cut(batch, number)]
         self._differed = True
+        if self._watch is not None and self._watch.add(batch):
+            self._refuse()
         if not self._whole and None not in marks:
             return [(batch, True)]
         lender = next(rank for rank, each in enumerate(marks) if each is not None)
@@ -241,43 +261,6 @@ def _distributed_sampler(data: Any) -> Any:
     sampler = getattr(data, "sampler", None)
     plain = isinstance(data, DataLoader) and type(sampler) is DistributedSampler
     return sampler if plain and data.batch_size and data.sampler.num_replicas > 1 else None
-
-
-def _parts_overlap(data: Any, group: Group, differs: bool) -> bool:
-    """Tell a loader's shards from an unseeded split, which would leak validation rows.
-
-    Args:
-        differs: Whether the fingerprints differ. A sampler's rows are no part of them.
-    """
-    if not isinstance(data, DataLoader):
-        return False
-    dataset, sampler = data.dataset, data.sampler
-    rows: list[Any] = []
-    numbered = True
-    if type(sampler) is SubsetRandomSampler:
-        rows = list(map(int, sampler.indices))
-    elif differs and type(dataset) is Subset:
-        rows = list(map(int, dataset.indices))
-    elif differs and type(dataset) is TensorDataset:
-        rows, numbered = _row_checksums(dataset.tensors), False
-    lists = group.gather(rows)
-    if not differs and all(each == lists[0] for each in lists):
-        return False
-    distinct = sum(len(set(each)) for each in lists)
-    shared, total = distinct - len(set().union(*lists)), sum(map(len, lists))
-    # True shards share equal rows about as often as each repeats them.
-    return shared > (0 if numbered else total // 20 + 2 * group.size * (total - distinct))
-
-
-def _row_checksums(tensors: tuple[Tensor, ...]) -> list[int]:
-    sums = [0] * len(tensors[0])
-    for tensor in tensors:
-        for start in range(0, len(sums), CHECKED_ROWS):
-            piece = tensor[start : start + CHECKED_ROWS]
-            table = np.frombuffer(tensor_bytes(piece), np.uint8).reshape(len(piece), -1)
-            for at, row in enumerate(table, start):
-                sums[at] = zlib.crc32(row.data, sums[at])
-    return sums
 
 
 def _is_plain_loader(data: Any) -> bool:

@@ -20,7 +20,8 @@ from treadle.engine.rollback import global_norm
 from treadle.engine.rounds import Rounds
 from treadle.engine.step import Gradients, Step
 from treadle.engine.tiers import Programs, Tiers
-from treadle.engine.unlisted import generators_of, move_to, position, without_trace
+from treadle.engine.unlisted import without_trace
+from treadle.generators import generators_of, move_to, position
 from treadle.errors import Origin
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Transform

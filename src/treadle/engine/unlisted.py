@@ -1,20 +1,17 @@
 """State that a model holds outside its `state_dict`."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from treadle.engine.rollback import Buffers
+from treadle.generators import Generator, generators_of, move_to, position
 from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.protocols import Stateful
 from treadle.randomness import seeded
-
-Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
 class Unlisted(Stateful):
@@ -73,30 +70,3 @@ def without_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
             live.update(held)
         for items, before in lists:
             items[:] = before
-
-
-def generators_of(holder: Any) -> dict[str, Generator]:
-    """Give the random generators among an object's attributes."""
-    found = getattr(holder, "__dict__", {}).items()
-    return {
-        name: value
-        for name, value in found
-        if isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
-    }
-
-
-def position(generator: Generator) -> Any:
-    """Give the state of a generator of torch, NumPy or Python."""
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def move_to(generator: Generator, state: Any) -> None:
-    """Give a generator a state from `position`."""
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
