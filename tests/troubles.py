@@ -12,6 +12,7 @@ from jobs import Samples, batches, fitted, make, network, outcome, place, rows, 
 from torch import nn
 from torch.utils.data import (
     DataLoader,
+    Dataset,
     DistributedSampler,
     SubsetRandomSampler,
     TensorDataset,
@@ -206,6 +207,45 @@ def what_cannot_work_is_refused(parallel, folder):
         fitted(make(parallel, callbacks=[td.Activations()]), rows())
 
 
+class Chosen(Dataset):
+    """A user's own, with augmentation."""
+
+    def __init__(self, x, y, generator=None):
+        self.x, self.y, self.generator = x, y, generator
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + (self.generator or np.random).random(), self.y[index]
+
+
+@job
+def no_form_of_an_unseeded_split_trains(parallel, folder):
+    if parallel == "fsdp":  # The data takes the same way.
+        return None
+    rank, size = place()
+    x, y = rows(3000)
+    drawn = torch.randperm(3000, generator=torch.Generator().manual_seed(rank))[:2400]
+
+    def batched(own):
+        return list(zip(x[own].split(100), y[own].split(100), strict=True))
+
+    part, own = Chosen(x[drawn], y[drawn]), drawn[rank::size]
+    for data in (
+        DataLoader(part, 100),
+        DataLoader(part, 100, sampler=DistributedSampler(part)),
+        DataLoader(Chosen(x[own], y[own]), 100),
+        Chosen(x[drawn], y[drawn], np.random.default_rng()),
+        DataLoader(Samples(3000), 100, sampler=drawn.tolist()),
+        batched(drawn),
+    ):
+        with pytest.raises(td.DataError, match="not the same in every process"):
+            make(parallel).fit(data, progress=False)
+    kept = batched(torch.arange(rank, 1200, size)), td.Sharded(batched(drawn[:600]))
+    return [fitted(make(parallel), each) for each in kept]
+
+
 @job
 def a_loader_over_an_unseeded_split_is_told_from_shards(parallel, folder):
     rank, size = place()
@@ -214,6 +254,8 @@ def a_loader_over_an_unseeded_split_is_told_from_shards(parallel, folder):
     def loaders(own):
         yield DataLoader(TensorDataset(x[own], y[own]), 8)
         yield DataLoader(Samples(40), 8, sampler=SubsetRandomSampler(own.tolist()))
+        yield DataLoader(Chosen(x[own], y[own]), 8, shuffle=True)
+        yield DataLoader(Chosen(x[own], y[own], np.random.default_rng(rank)), 8)
 
     for loader in loaders(torch.randperm(40, generator=torch.Generator().manual_seed(rank))[:32]):
         with pytest.raises(td.DataError, match="not the same in every process"):

@@ -16,6 +16,7 @@ from treadle.engine.precision import Precision, floating_type
 from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.optim import needs_closure
 from treadle.protocols import Callback, Task, Transform
+from treadle.tasks.likelihood import Likelihood
 from treadle.tasks.losses import LossFunction, TorchLoss, understand
 from treadle.tasks.phases import Phases
 from treadle.tasks.supervised import Supervised
@@ -50,7 +51,7 @@ def build_task(loss: Any, task: Task | None, model: nn.Module, device: torch.dev
     if isinstance(task, type) or not callable(task):
         raise SettingError(f"task={task!r} must be a function or object: task(model, batch).")
     for each in [p.task for p in task.phases.values()] if isinstance(task, Phases) else [task]:
-        if isinstance(each, Supervised):
+        if isinstance(each, Supervised | Likelihood):
             each.to(device, floating_type(model))
         elif isinstance(each, nn.Module):
             each.to(device)

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-Origin = Literal["input", "target", "module", "loss", "gradient", "buffer", "transform", "unknown"]
+Origin = Literal[
+    "input", "target", "module", "loss", "gradient", "buffer", "transform", "optimizer", "unknown"
+]
 
 
 class TreadleError(Exception):

@@ -1,4 +1,5 @@
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -142,3 +143,60 @@ def test_prepare_leaves_pretrained_weights_and_sets_the_rest(way):
         trainer.fit(DATA, steps=0, progress=False)
     torch.testing.assert_close(model[0].state_dict(), source.double().state_dict())
     assert model[1].weight.eq(7).all()
+
+
+class Sevens(Initialising):
+    def prepare(self, model, batches):
+        for parameter in model.parameters():
+            parameter.fill_(7)
+
+
+def layers():
+    return nn.Sequential(
+        nn.Sequential(nn.Linear(2, 3, bias=False), nn.LayerNorm(3)), nn.Linear(3, 1)
+    )
+
+
+def trained_layers():
+    td.Trainer(model := layers(), F.mse_loss).fit(DATA, epochs=2, progress=False)
+    return model
+
+
+@pytest.mark.parametrize("way", ["before", "after", "backbone", "trained"])
+def test_prepare_leaves_weights_from_a_plain_load_or_from_training(way):
+    source, model = trained_layers(), layers()
+    wanted = {key: value.clone() for key, value in source.state_dict().items()}
+    if way == "before":
+        model.load_state_dict(wanted)
+    elif way == "backbone":
+        model[0].load_state_dict(source[0].state_dict())
+        wanted |= {"1.weight": torch.full((1, 3), 7.0), "1.bias": torch.full((1,), 7.0)}
+    trainer = td.Trainer(source if way == "trained" else model, task=Sevens())
+    if way == "after":
+        model.load_state_dict(wanted)
+    with pytest.warns(td.TreadleWarning, match="put back"):
+        trainer.fit(DATA, steps=0, progress=False)
+    torch.testing.assert_close(trainer.model.state_dict(), wanted)
+
+
+@pytest.mark.parametrize("way", ["own initialisation", "reset", "find_lr"])
+def test_prepare_sets_a_new_model_whatever_has_written_to_it(way):
+    trainer = td.Trainer(model := layers(), task=Sevens())
+    with warnings.catch_warnings(action="ignore"):
+        if way == "reset":
+            trainer.fit(DATA, progress=False)
+            trainer.reset()
+        elif way == "find_lr":
+            trainer.find_lr(DATA, steps=12)
+        else:
+            for parameter in model.parameters():
+                (nn.init.normal_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
+    td.Trainer(model, task=Sevens()).fit(DATA, steps=0, progress=False)
+    assert all(parameter.eq(7).all() for parameter in model.parameters())
+
+
+def test_the_copies_of_a_cross_validation_are_as_pretrained_as_their_model():
+    model = trained_layers()
+    with pytest.warns(td.TreadleWarning, match="put back"):
+        found = td.cross_validate(model, None, DATA, task=Sevens(), cv=2, lr=0, progress=False)
+    torch.testing.assert_close(found.ensemble.models[1].state_dict(), model.state_dict())

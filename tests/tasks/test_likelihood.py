@@ -56,3 +56,11 @@ def test_it_compiles_and_its_bits_can_be_monitored(quick_compiler):
         histories.append(trainer.fit(X, X, epochs=3, batch_size=7, callbacks=best, progress=False))
     assert trainer.explain().startswith("whole step")
     assert histories[1].steps.to_numpy() == pytest.approx(histories[0].steps.to_numpy(), rel=1e-4)
+
+
+def test_a_base_follows_the_model_to_its_device_on_a_copy():
+    base = torch.distributions.Independent(Normal(torch.zeros(3), 1, validate_args=False), 1, False)
+    task = td.Likelihood(base=base)
+    task.to(torch.device("meta"), torch.float32)
+    assert task(lambda x: (x, 0.0), torch.zeros(2, 3, device="meta")).loss.is_meta
+    assert base.base_dist.loc.is_cpu

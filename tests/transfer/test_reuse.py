@@ -183,6 +183,7 @@ def test_on_request():
         ("before_step", 5, lambda trainer: trainer.model.b.weight.mul_(2)),
         ("before_step", 5, lambda trainer: trainer.model.norm.train()),
         ("before_step", 5, lambda trainer: trainer.state.batch[0].mul_(2)),
+        ("after_step", 5, lambda trainer: trainer.model.b.weight.data.mul_(2)),
         ("before_epoch", 4, lambda trainer: trainer.model.b.weight.data.mul_(2)),
     ],
 )

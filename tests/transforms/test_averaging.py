@@ -176,3 +176,20 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(td.SettingError, match=r"has 0\.weight of shape \(5, 3\)"):
         ema.copy_to(nn.Linear(1, 1))
     ema.copy_to(copy.deepcopy(model))
+
+
+@pytest.mark.parametrize("start", [0.5, "1 epoch"])
+def test_a_longer_resume_cannot_move_the_start(start, tmp_path):
+    def train(epochs, folder):
+        torch.manual_seed(0)
+        average, run = td.SMA(start), td.Run(tmp_path / folder, resume=True)
+        trainer = td.Trainer(nn.Linear(1, 1), nn.MSELoss(), callbacks=[average], run=run)
+        trainer.fit((torch.ones(4, 1), torch.ones(4)), epochs=epochs, batch_size=2, progress=False)
+        return average.weights()
+
+    train(2, "broken")
+    if start == 0.5:
+        with pytest.raises(td.RunError, match="average starts at a fraction of the length"):
+            train(4, "broken")
+    else:
+        torch.testing.assert_close(train(4, "broken"), train(4, "whole"), rtol=0, atol=0)

@@ -11,8 +11,8 @@ from treadle.data import Batches, is_batched
 from treadle.engine.events import overriding
 from treadle.engine.parts import Parts
 from treadle.engine.unlisted import without_trace
-from treadle.generators import generators_of, move_to, position
 from treadle.errors import DataError, SettingError, TreadleWarning
+from treadle.generators import generators_of, move_to, position
 from treadle.protocols import Callback, Transform
 from treadle.saving.states import is_lazy
 

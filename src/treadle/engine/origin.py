@@ -16,6 +16,7 @@ from treadle.engine.rounds import Rounds
 from treadle.engine.tiers import Tiers
 from treadle.errors import NonFiniteError
 from treadle.nested import leaves, map_leaves
+from treadle.optim.overflow import overflow_risk
 
 SHOWN_ROWS = 10
 REMEDIES = {
@@ -23,6 +24,7 @@ REMEDIES = {
     "target": "Fill or drop those rows",
     "gradient": "Look for a root, a logarithm or a division at zero, try a lower lr",
     "transform": "Check the transforms",
+    "optimizer": "Change the optimizer's settings",
 }
 log = logging.getLogger("treadle")
 
@@ -159,6 +161,9 @@ def _cause(fault: Fault, failure: Failure) -> str:
         return f"the loss is finite, but {which} is NaN or too large"
     if fault.origin == "buffer":
         return f"the buffer {fault.name!r} became NaN or infinite"
+    if fault.origin == "optimizer":
+        risk = overflow_risk(failure.parts.optimizer) or "try a lower lr, or a line search"
+        return f"the gradient is finite, but the optimizer made NaN or infinite weights ({risk})"
     return "a transform made NaN or infinite values in the batch, the gradients or its own state"
 
 

@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from treadle.data.marks import Everywhere, unmarked
@@ -16,10 +15,10 @@ from treadle.engine.events import overriding
 from treadle.engine.fit import FitSettings
 from treadle.engine.forward import transformed
 from treadle.engine.parts import Parts
+from treadle.engine.pretrained import note_new, pretrained, slots_of
 from treadle.errors import DataError, TreadleWarning
 from treadle.protocols import Transform
 from treadle.randomness import derive_seed, seeded
-from treadle.runs.provenance import was_loaded
 
 
 def prepare(parts: Parts, settings: FitSettings) -> None:
@@ -30,8 +29,10 @@ def prepare(parts: Parts, settings: FitSettings) -> None:
         for index, transform in enumerate(transforms)
         if overriding([transform], "prepare")
     ]
-    if not parts.status.initialised and getattr(parts.task, "prepare", None) is not None:
-        readers.append((parts.task, (parts.model,), transforms))
+    if not parts.status.initialised:
+        note_new(parts.model)
+        if getattr(parts.task, "prepare", None) is not None:
+            readers.append((parts.task, (parts.model,), transforms))
     for number, (reader, arguments, earlier) in enumerate(readers):
         with (
             torch.no_grad(),
@@ -47,12 +48,12 @@ def prepare(parts: Parts, settings: FitSettings) -> None:
 
 @contextmanager
 def _keeping_pretrained(parts: Parts) -> Iterator[None]:
-    """Put back what the block changes of the tensors that were loaded, or frozen by `freeze`."""
+    """Put back what the block changes of the tensors that are pretrained, or frozen by `freeze`."""
+    known, frozen = pretrained(parts.model), parts.modes.frozen
     kept = [
-        (f"{path}.{name}".removeprefix("."), module, name, tensor.clone())
-        for path, module in parts.model.named_modules()
-        for name, tensor in (*module.named_parameters("", False), *module.named_buffers("", False))
-        if (was_loaded(module, name) or path in parts.modes.frozen) and not is_lazy(tensor)
+        (key, module, name, getattr(module, name).clone())
+        for key, (module, name) in slots_of(parts.model).items()
+        if key in known or key.rpartition(".")[0] in frozen
     ]
     changed = []
     try:
@@ -65,9 +66,9 @@ def _keeping_pretrained(parts: Parts) -> Iterator[None]:
                 changed.append(key)
     if changed:
         warnings.warn(
-            f"The task's prepare changed {changed!s:.200}, which were loaded or frozen, so they "
-            "have been put back. To initialise them, neither load nor freeze them before the "
-            "first fit.",
+            f"The task's prepare changed {changed!s:.200}, which were loaded, trained or frozen, "
+            "so they have been put back. To initialise them all the same, call prepare yourself "
+            "before the first fit.",
             TreadleWarning,
             stacklevel=2,
         )

@@ -21,9 +21,11 @@ from treadle.engine.rounds import Rounds
 from treadle.engine.step import Gradients, Step
 from treadle.engine.tiers import Programs, Tiers
 from treadle.engine.unlisted import without_trace
-from treadle.generators import generators_of, move_to, position
 from treadle.errors import Origin
+from treadle.generators import generators_of, move_to, position
 from treadle.nested import leaves, map_leaves
+from treadle.optim import needs_closure
+from treadle.optim.overflow import overflow_risk
 from treadle.protocols import Output, Transform
 
 
@@ -175,7 +177,11 @@ class Replay:
     def _fault(self, loss: float) -> Fault:
         watcher, step = self._watcher, self._parts.status.step
         first = int(watcher.first)
-        fault = watcher.places[first] if first >= 0 else Fault("transform")
+        optimizer = self._parts.optimizer
+        risky = needs_closure(optimizer) or overflow_risk(optimizer)
+        fault = (
+            watcher.places[first] if first >= 0 else Fault("optimizer" if risky else "transform")
+        )
         early = first >= 0 and fault.origin in ("module", "transform")
         if not early and not math.isfinite(loss):
             fault = Fault("loss")

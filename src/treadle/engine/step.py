@@ -19,6 +19,7 @@ from treadle.nested import leaves, map_leaves
 from treadle.optim import needs_closure
 from treadle.optim.functional import RULES, TraceableOptimizer
 from treadle.optim.fused import step_fused
+from treadle.optim.overflow import overflow_risk
 from treadle.protocols import Output, Transform
 
 Gradients = dict[str, Tensor]
@@ -87,8 +88,9 @@ class Step:
         self.transforms = list(transforms)
         self.accumulate = accumulate
         self.keep_outputs = keep_outputs
-        self.searches = needs_closure(optimizer)
-        self.traceable = TraceableOptimizer(optimizer, device) if type(optimizer) in RULES else None
+        self.searches = needs_closure(optimizer) or overflow_risk(optimizer) is not None
+        traces = type(optimizer) in RULES and not self.searches
+        self.traceable = TraceableOptimizer(optimizer, device) if traces else None
         self.gradient_transforms = overriding(transforms, "on_gradients")
         self.update_transforms = overriding(transforms, "after_update")
         self.runner: Callable[..., Any] = call
@@ -298,7 +300,10 @@ class Step:
             transform.after_update(self.forward.model)
 
     def search(self, window: list[Any], saved: Saved) -> Report:
-        """Update with an optimizer that measures the window many times, as LBFGS does."""
+        """Update from a copy, with an optimizer whose result must be checked afterwards.
+
+        That is one that measures the window many times, as LBFGS does, or one that may overflow.
+        """
         weights = [parameter.detach().clone() for parameter in self.parameters.values()]
         state = map_leaves(torch.clone, dict(self.optimizer.state))
         reports: list[Report] = []
@@ -315,7 +320,15 @@ class Step:
             return measured.loss
 
         try:
-            self.optimizer.step(closure)  # type: ignore[arg-type]
+            if needs_closure(self.optimizer):
+                self.optimizer.step(closure)  # type: ignore[arg-type]
+            else:
+                closure()
+                self.optimizer.step()
+            pairs = zip(self.parameters.values(), weights, strict=True)
+            if global_norm((0 * p.detach()).where(old.isfinite(), 0) for p, old in pairs).isnan():
+                reports[-1].numbers[0] = 0
+                raise _SearchFailed
         except BaseException as error:
             for parameter, weight in zip(self.parameters.values(), weights, strict=True):
                 parameter.data.copy_(weight)

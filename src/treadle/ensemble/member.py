@@ -8,6 +8,7 @@ from treadle.engine.loop import Loop
 from treadle.engine.step import Step
 from treadle.engine.tiers import Tiers
 from treadle.nested import leaves, map_leaves
+from treadle.optim.overflow import overflow_risk
 from treadle.runs.run import Interval
 from treadle.trainer import Trainer
 from treadle.transforms.scaling import Standardize
@@ -43,6 +44,9 @@ class MemberLoop(Loop):
 
     def _next_window(self) -> list[Any]:
         status, position = self.parts.status, self.position
+        if self.pausing and status.step == self.plan.first_step:
+            # Its own step checks each update, and the others can still be mapped.
+            self.pausing = overflow_risk(self.parts.optimizer) is None
         if not self.pausing or self.own_turn or status.step == self.plan.first_step:
             self.own_turn = False
             return super()._next_window()

@@ -3,27 +3,26 @@
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import nn
 
-from treadle.data.memory import tensors_of
 from treadle.data.opening import is_batched
-from treadle.data.splitting import select, split
-from treadle.data.windows import Windows
-from treadle.ensemble.arguments import Rows, checked_rows, listed, member_run, row_count
+from treadle.data.splitting import select
+from treadle.engine.pretrained import pretrained
+from treadle.ensemble.arguments import Rows, listed, member_run, row_count
 from treadle.ensemble.core import Ensemble, join_arrays
-from treadle.errors import DataError, NonFiniteError, SettingError
+from treadle.ensemble.folds import Fold, make_folds, set_aside
+from treadle.errors import NonFiniteError, SettingError
 from treadle.metrics import MetricSet
 from treadle.optim import Improvement
 from treadle.protocols import Direction
 from treadle.randomness import derive_seed, seeded
+from treadle.runs.provenance import note_loaded
 from treadle.tasks.losses import LossFunction
-from treadle.tasks.supervised import TARGET_KEYS
 from treadle.trainer import Trainer
 from treadle.transforms.scaling import Standardize
 
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Maker = nn.Module | Callable[[], nn.Module]
-Fold = tuple[Rows, Rows]
 _FOR_FIT = set(inspect.signature(Trainer.fit).parameters) - {"train", "valid", "lr", "callbacks"}
 
 
@@ -127,10 +125,10 @@ def cross_validate(
     """
     import pandas as pd
 
-    folds = _folds(data, cv, groups, seed)
+    folds = make_folds(data, cv, groups, seed)
     seeds = [derive_seed(seed, "fold", at) % 2**31 for at in range(len(folds))]
     rows = [train for train, _ in folds]
-    ensemble = _trained(model, loss, data, None, rows, holdout, seeds, arguments)
+    ensemble = _trained(model, loss, data, None, rows, holdout, groups, seeds, arguments)
     tests = [select(data, test) for _, test in folds]
     scores = pd.DataFrame(_scores(ensemble, tests, arguments)).rename_axis("fold")
     options = _scoring_options(data, arguments)
@@ -198,7 +196,7 @@ def sweep(
     monitor, direction = _monitored(monitor, mode, arguments)
     seeds = _axis("seed", seed)
     settings = list(itertools.product(_axis("lr", lr), _axis("weight_decay", weight_decay)))
-    folds = [] if cv is None else _folds(train, cv, groups, seeds[0])
+    folds = [] if cv is None else make_folds(train, cv, groups, seeds[0])
     grid = [
         {"lr": rate, "weight_decay": decay, "seed": own} | ({"fold": fold} if folds else {})
         for (rate, decay), own, fold in itertools.product(settings, seeds, range(len(folds) or 1))
@@ -207,7 +205,7 @@ def sweep(
     rows = [folds[member["fold"]][0] for member in grid] if folds else None
     own_seeds = [member["seed"] for member in grid]
     ensemble = _trained(
-        model, loss, train, valid, rows, holdout, own_seeds, arguments | varied, bool(folds)
+        model, loss, train, valid, rows, holdout, groups, own_seeds, arguments | varied
     )
 
     tests = [select(train, test) for _, test in folds] or [valid]
@@ -225,7 +223,7 @@ def sweep(
     if folds:
         again = arguments | best | {"run": member_run(arguments.get("run"), "best")}
         everything = None if holdout is None else [np.arange(row_count(train))]
-        refitted = _trained(model, loss, train, None, everything, holdout, seeds[:1], again)
+        refitted = _trained(model, loss, train, None, everything, holdout, groups, seeds[:1], again)
         trainer = refitted.trainers[0]
     else:
         rivals = by_setting.get_group(table.index[0])[monitor]
@@ -252,56 +250,6 @@ def _monitored(monitor: str, mode: Direction | None, arguments: dict[str, Any]) 
     return improvement.name, improvement.direction
 
 
-def _folds(data: Any, cv: Any, groups: Any, seed: int) -> list[Fold]:
-    total = row_count(data)
-    if groups is not None and not hasattr(cv, "split"):
-        raise SettingError("groups needs a splitter that takes them: cv=GroupKFold(5).")
-    if isinstance(cv, Integral) and 2 <= int(cv) <= total:
-        order = np.random.default_rng(derive_seed(seed, "folds")).permutation(total)
-        tests = np.array_split(order, int(cv))
-        cv = [(np.setdiff1d(order, test), np.sort(test)) for test in tests]
-    if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
-        raise SettingError(
-            f"cv={cv!r} must be a number of folds from 2 to {total}, a scikit-learn splitter, or "
-            "pairs of training rows and held-out rows."
-        )
-    pairs = cv.split(np.zeros((total, 1)), _target(data), groups) if hasattr(cv, "split") else cv
-    folds = []
-    for at, (train, test) in enumerate(pairs):
-        fold = checked_rows(train, f"Fold {at}", total), checked_rows(test, f"Fold {at}", total)
-        if len(both := np.intersect1d(*fold)):
-            raise DataError(f"Fold {at} both trains on row {both[0]} and holds it out. Part them.")
-        if isinstance(data, Windows):
-            _check_windows(data, at, *fold)
-        folds.append(fold)
-    if not folds:
-        raise SettingError("cv gave no folds. If it is a generator, it has been used up.")
-    return folds
-
-
-def _check_windows(data: Windows, at: int, train: Rows, test: Rows) -> None:
-    """Refuse a fold in which a training window holds a row that a held-out one is scored on."""
-    ahead = -(-(data.length + data.horizon) // data.stride) - 1
-    behind = -(-(data.horizon or data.length) // data.stride) - 1
-    ordered = np.sort(train)
-    if (ordered.searchsorted(test - behind) < ordered.searchsorted(test + ahead, "right")).any():
-        raise DataError(
-            f"Windows overlap, so fold {at} would train on its held-out targets. Split them by "
-            f"time, with a gap: cv=TimeSeriesSplit(5, gap={behind})."
-        )
-
-
-def _target(data: Any) -> Any:
-    """Give the labels that a stratifying splitter needs, where they are at hand."""
-    items = tensors_of(data) or data
-    if isinstance(items, Mapping):
-        items = None, *(items[key] for key in TARGET_KEYS if key in items)
-    if not isinstance(items, tuple) or len(items) < 2 or isinstance(items[-1], tuple | Mapping):
-        return None
-    labels = items[-1][:]
-    return np.asarray(labels.detach().cpu() if hasattr(labels, "detach") else labels)
-
-
 def _trained(
     model: Maker,
     loss: LossFunction | None,
@@ -309,28 +257,35 @@ def _trained(
     valid: Any,
     rows: list[Rows] | None,
     holdout: float | None,
+    groups: Any,
     seeds: list[Any],
     arguments: dict[str, Any],
-    folded: bool = True,
 ) -> Ensemble:
     if not callable(model):
         raise SettingError(f"model={model!r:.60} must be a module, or a function that makes one.")
     models = []
     for seed in seeds:
         with seeded(derive_seed(seed, "weights")):
-            models.append(copy.deepcopy(model) if isinstance(model, nn.Module) else model())
+            models.append(_copied(model) if isinstance(model, nn.Module) else model())
     fitting = {name: value for name, value in arguments.items() if name in _FOR_FIT}
     others = {name: value for name, value in arguments.items() if name not in _FOR_FIT}
     ensemble = Ensemble(models, loss, seed=seeds, **others)
     scalings = [c for t in ensemble.trainers for c in t.callbacks if isinstance(c, Standardize)]
-    for scaling in scalings if folded else ():
+    for scaling in scalings if valid is None else ():
         scaling.forget()  # An earlier fit's statistics may come from held-out rows.
     valid_rows = None
     if rows is not None and holdout is not None:
-        parts = [split(own, holdout, seed=seed) for own, seed in zip(rows, seeds, strict=True)]
+        pairs = zip(rows, seeds, strict=True)
+        parts = [set_aside(train, own, holdout, groups, seed) for own, seed in pairs]
         rows, valid_rows = [first for first, _ in parts], [second for _, second in parts]
     ensemble.fit(train, valid, rows=rows, valid_rows=valid_rows, **fitting)
     return ensemble
+
+
+def _copied(model: nn.Module) -> nn.Module:
+    twin = copy.deepcopy(model)
+    note_loaded(twin, pretrained(model))
+    return twin
 
 
 def _scoring_options(data: Any, arguments: dict[str, Any]) -> dict[str, Any]:

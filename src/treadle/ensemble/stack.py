@@ -13,8 +13,9 @@ from treadle.engine.forward import Forward
 from treadle.engine.precision import floating_type
 from treadle.engine.rollback import Buffers
 from treadle.engine.step import Gradients, Measurement, Step
-from treadle.ensemble.embedding import OwnTables
+from treadle.engine.weights import tensors_of
 from treadle.ensemble.likeness import inner_transforms
+from treadle.ensemble.mending import Mending
 from treadle.optim.functional import Dials, TraceableOptimizer
 
 Tensors = dict[str, Tensor]
@@ -40,7 +41,7 @@ class Stack:
         step: The copy. Under `vmap`, the stacked tensors stand in for its model's own.
         tensors: The parameters and buffers, by name.
         summed: Whether the loss is a sum.
-        embeds: Whether the model looks up embeddings.
+        mended: Whether the model has layers that need `Mending`.
         gradients: Where `measure_and_judge` leaves them, each laid out as its parameter is.
         states: The optimizer's state, if it is one whose update can be traced.
         dials: Each member's rates, decays and momenta, for `update`.
@@ -56,8 +57,8 @@ class Stack:
         self.step.update_transforms, self.step.updated_state = [], []
         self.step.buffers = Buffers(model, [])  # One task serves all members.
         self.width = width
-        self.summed = self.embeds = False
-        self._own = _tensors(self.step)
+        self.summed = self.mended = False
+        self._own = tensors_of(model)
         names = {id(tensor): name for name, tensor in self._own.items()}
         self._slots: list[tuple[Any, str, str]] = [
             (holder, key, names[id(tensor)])
@@ -116,7 +117,8 @@ class Stack:
         lent = []
         for place in range(self.width):
             step = steps.get(place) or next(iter(steps.values()))
-            pairs = [(own, self._views[place][name]) for name, own in _tensors(step).items()]
+            tensors = tensors_of(step.forward.model)
+            pairs = [(own, self._views[place][name]) for name, own in tensors.items()]
             for name, state in _states(step).items() if self.states else ():
                 pairs += [(own, self._state_views[name][place][key]) for key, own in state.items()]
             for own, view in pairs:
@@ -153,7 +155,7 @@ class Stack:
         """Give each member's loss on its batch, and the weight of that loss."""
 
         def stage(_: Tensors, batch: Any) -> tuple[Tensor, Tensor]:
-            with OwnTables() if self.embeds else nullcontext():
+            with Mending() if self.mended else nullcontext():
                 output = self.step.predict_loss(batch)
             if output.logs:
                 raise NotImplementedError("the task gives logs")
@@ -218,11 +220,6 @@ class Stack:
 
 def _measurement(gradients: Gradients, loss: Tensor, weight: Tensor) -> Measurement:
     return Measurement(gradients, loss, weight, False, {}, [])
-
-
-def _tensors(step: Step) -> Tensors:
-    model = step.forward.model
-    return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 def _states(step: Step) -> States:

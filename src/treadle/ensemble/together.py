@@ -17,10 +17,10 @@ from treadle.engine import payoff
 from treadle.engine.backend import CannotCompile
 from treadle.engine.eager import quick_kernels
 from treadle.engine.program import Program
-from treadle.ensemble.embedding import OwnTables
 from treadle.ensemble.fused import FusedAdam
 from treadle.ensemble.likeness import alike, difference, obstacle
 from treadle.ensemble.member import MemberLoop, Record
+from treadle.ensemble.mending import Mending
 from treadle.ensemble.stack import Stack
 from treadle.internals import compiler
 from treadle.nested import leaves, map_leaves
@@ -107,11 +107,11 @@ class Together:
             with self._mapping(stack, {first: leader}), torch.enable_grad():
                 saved, before = stack.save_buffers(), self._random.state_dict()
                 try:
-                    with internals.as_if_compiling(), OwnTables() as tables:
+                    with internals.as_if_compiling(), Mending() as mending:
                         self._break_even = payoff.break_even(stack.predict_loss(batch)[0], 1)
                 finally:
                     stack.restore_buffers(saved)
-                after, stack.embeds = self._random.state_dict(), tables.needed
+                after, stack.mended = self._random.state_dict(), mending.needed
         except Exception as error:  # If the fault is not the mapping's, the member will meet it.
             return _cannot_map(error)
         if differs := difference(stack.step, leader.own_step):

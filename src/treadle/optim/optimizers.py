@@ -17,6 +17,8 @@ _BY_NAME: dict[str, type[torch.optim.Optimizer]] = {
     for name, kind in sorted(vars(torch.optim).items())
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
 }
+# In float16, torch's usual 1e-8 is zero, and so are the squares of small gradients.
+HALF_EPS = 1e-4
 _TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam, torch.optim.LBFGS)
 
 
@@ -79,6 +81,9 @@ class Optimizer:
     def _build(self, model: nn.Module, lr: float | None) -> torch.optim.Optimizer:
         groups = self._make_groups(model)
         options = self.options if lr is None else {**self.options, "lr": lr}
+        eps = getattr(inspect.signature(self.kind).parameters.get("eps"), "default", None)
+        if isinstance(eps, float) and any(p.dtype is torch.float16 for p in model.parameters()):
+            options = {"eps": max(eps, HALF_EPS), **options}
         if _can_fuse(self.kind, model, [{**options, **group} for group in groups]):
             options = {**options, "fused": True}
         make: Callable[..., torch.optim.Optimizer] = self.kind

@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from treadle.optim import checks
+from treadle.optim.overflow import check_rate
 
 Group = dict[str, Any]
 
@@ -41,6 +42,8 @@ def set_base_rate(optimizer: Optimizer, rate: float) -> None:
     rate = checks.number("lr", rate)
     if not all("lr_scale" in group for group in optimizer.param_groups):
         _add_scales(optimizer.param_groups, base_rate(optimizer))
+    for group in optimizer.param_groups:
+        check_rate(group, rate * group["lr_scale"])
     optimizer.defaults["lr"] = rate  # For groups that are added later.
     for group in optimizer.param_groups:
         group["lr"] = rate * group["lr_scale"]

@@ -50,6 +50,8 @@ class OneCycle(FixedSchedule):
         self._check(check_length, "pct_start")
         self._check(checks.positive, "div_factor", "final_div_factor")
         self._check(checks.positive, "base_momentum", "max_momentum", high=1.0)
+        if 1 in (self.base_momentum, self.max_momentum):  # Adam would divide by zero.
+            raise SettingError("OneCycle's momentum must stay below 1, as 0.95 does.")
         if self.anneal_strategy not in ("cos", "linear"):
             raise SettingError(
                 f"anneal_strategy must be 'cos' or 'linear', but it is {self.anneal_strategy!r}."

@@ -124,7 +124,7 @@ class Processes(Group):
             dense = tensor.detach().clone(memory_format=torch.contiguous_format)
             self._talk(dist.broadcast, dense.view(-1).view(torch.uint8), 0)
             if not torch.equal(dense, tensor):  # An expanded constant cannot be written to.
-                tensor.detach().copy_(dense)
+                tensor.data.copy_(dense)  # Not counted as a write, which would look like a load.
 
     @contextmanager
     def together(self) -> Iterator[None]:

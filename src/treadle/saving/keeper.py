@@ -218,6 +218,8 @@ class RunKeeper(Keeper):
             why = "Later fits have built on this one, so its length is fixed. "
         elif loop.tuner.needs_length:
             why = "Its schedule depends on the length, so the earlier updates would not match. "
+        elif any(getattr(each, "needs_length", False) for each in loop.parts.events.transforms):
+            why = "An average starts at a fraction of the length, which would be another step. "
         refused = (
             self._changed - self.run.allow - (changes.LENGTHS if longer and not why else set())
         )

@@ -187,9 +187,7 @@ class Flow(Reductions):
         no_mean = _TARGET not in self._marks_of(loss) or self._are(self._terms_of(loss), "sum")
         return self._reads and (no_mean or self._counted_none) and bool(loss == 0)
 
-    def recipe(
-        self, loss: Tensor, doubled: Callable[[Reductions], Tensor | None]
-    ) -> Recipe | None:
+    def recipe(self, loss: Tensor, doubled: Callable[[Reductions], Tensor | None]) -> Recipe | None:
         """Say what `loss` is a mean over, unless this batch does not show it.
 
         It goes by the form of the function, so that processes with other batches find the same.

@@ -1,5 +1,6 @@
 """Fit a density by maximum likelihood."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
@@ -54,11 +55,15 @@ class Likelihood:
         if dimensions is not None and per_dimension:
             raise SettingError("With per_dimension=True nothing is divided. Leave dimensions out.")
         self.log_prob = log_prob
-        self.base = base
+        self.base = self._base = base
         self.dimensions = dimensions
         self.per_dimension = per_dimension
         self.prepare = prepare
         self._caller = Supervised()
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Bring a base distribution to the model's device. The one that was given stays."""
+        self._base = self.base if device.type == "cpu" else _moved(self.base, device)
 
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
         if self.log_prob is not None:
@@ -90,9 +95,9 @@ class Likelihood:
         return sum(terms[1:], terms[0]), _means(log_det)
 
     def _base_density(self, z: Tensor) -> Tensor:
-        if self.base is None:
+        if self._base is None:
             return -0.5 * (z.square() + math.log(2 * math.pi))
-        density: Any = getattr(self.base, "log_prob", self.base)
+        density: Any = getattr(self._base, "log_prob", self._base)
         return density(z)
 
     def _dimensions(self, batch: Any) -> Tensor | int:
@@ -104,6 +109,19 @@ class Likelihood:
         if isinstance(counts, Tensor) and counts.ndim:
             return _for_each_sample(counts, batch_length(batch), "dimensions")
         return counts
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    kinds = (Tensor, torch.distributions.Distribution, torch.distributions.Transform)
+
+    def move(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.to(device)
+        twin = copy.copy(item)
+        vars(twin).update(map_leaves(move, vars(twin), kinds))
+        return twin
+
+    return map_leaves(move, value, kinds)
 
 
 def _for_each_sample(values: Tensor, samples: int, name: str) -> Tensor:

@@ -56,14 +56,19 @@ class Loss:
         """Bring the loss's own tensors, such as class weights, to the predictions' type."""
 
         def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
+            if isinstance(self, TorchLoss) and tensor.is_floating_point():
+                return tensor.to(device, dtype)
+            return tensor if tensor.requires_grad else tensor.to(device)
 
         function = self.function
         if isinstance(function, nn.Module):
             function.to(device, dtype)
-        elif isinstance(function, partial) and isinstance(self, TorchLoss):
-            keywords = map_leaves(move, function.keywords)
-            self.function = partial(function.func, *function.args, **keywords)
+        elif isinstance(function, partial):
+            given = leaves(function.keywords)
+            # A list or a dict that is rebuilt would no longer be the one that the user changes.
+            if isinstance(self, TorchLoss) or any(tensor.device != device for tensor in given):
+                keywords = map_leaves(move, function.keywords)
+                self.function = partial(function.func, *function.args, **keywords)
 
     def option(self, name: str, default: Any = None) -> Any:
         """Give a keyword of a partial, or an attribute of a module."""

@@ -14,6 +14,7 @@ from treadle.data.memory import MemorySource
 from treadle.engine.events import overriding
 from treadle.engine.loop import Loop
 from treadle.errors import SettingError
+from treadle.generators import generators_of
 from treadle.internals import has_forward_hooks, version
 from treadle.nested import leaves, map_leaves
 from treadle.optim import checks, needs_closure
@@ -21,7 +22,7 @@ from treadle.protocols import Callback, TrainerView
 from treadle.tasks.supervised import Supervised
 from treadle.transfer.features import Features, Numbered
 from treadle.transfer.survey import NoReuse, Survey, is_close
-from treadle.transfer.watching import Watch, holds_generator
+from treadle.transfer.watching import Watch
 
 ReuseSetting = bool | Literal["auto"]
 FEATURE_MEMORY = 2**30
@@ -127,7 +128,7 @@ class FeatureReuse(Callback):
         for name, module in parts.model.named_modules():
             if has_forward_hooks(module):
                 raise NoReuse(f"{name or 'the model'!r} has a forward hook")
-            if holds_generator(module):
+            if generators_of(module):
                 raise NoReuse(f"{name or 'the model'!r} has a random generator")
 
     def _review(self) -> None:
@@ -168,7 +169,10 @@ class FeatureReuse(Callback):
             if any(p.requires_grad for module in self._chain.modules for p in module.parameters()):
                 raise NoReuse(f"{self._chain} was thawed")
             return
-        if self._watch.has_changed():
+        # A callback of the user's own may write through `.data`, as for a moving teacher.
+        events = self._parts.events
+        foreign = any(not type(c).__module__.startswith("treadle.") for c in events.callbacks)
+        if self._watch.has_changed(sample=foreign):
             raise NoReuse(f"{self._chain} was changed")
         if self._spot_pass != self._parts.status.passes:
             self._spot_pass = self._parts.status.passes

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from treadle.engine.evaluation import substituted
+from treadle.engine.weights import tensors_of
 from treadle.errors import SettingError
 from treadle.internals import is_norm_layer
 from treadle.optim import checks
 from treadle.optim.lengths import Length, Ruler, check_length
 from treadle.protocols import TrainerView
-from treadle.transforms.shadows import Shadows, tensors_of
+from treadle.transforms.shadows import Shadows
 
 
 class Average(Shadows):
@@ -43,6 +44,12 @@ class Average(Shadows):
     def count(self) -> int:
         """The number of updates in the average."""
         return max(int(self._count), 0)
+
+    @property
+    def needs_length(self) -> bool:
+        """Whether the step at which it starts depends on the length of the coming fit."""
+        fresh = not self._shadows or (self._model is not None and self._is_stale(self._model))
+        return fresh and isinstance(self.start, float) and self.start > 0
 
     def weights(self) -> dict[str, Tensor]:
         """Give the averaged tensors by name, in the model's types; none before `start`."""

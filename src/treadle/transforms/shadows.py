@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from treadle.engine.weights import same_samples, samples_of, tensors_of
 from treadle.errors import SettingError
 from treadle.parallel.shards import is_sharded, local, sharded_like
 from treadle.protocols import TrainerView, Transform
-
-SAMPLE_SIZE = 64
 
 
 class Shadows(Transform):
@@ -57,17 +56,14 @@ class Shadows(Transform):
                 shadow.copy_(live.detach())
 
     def after_fit(self, trainer: TrainerView) -> None:
-        self._left = _samples(trainer.model)
+        self._left = samples_of(trainer.model)
 
     def _is_stale(self, model: nn.Module) -> bool:
         """Tell whether the weights have been replaced, as by loading a file, since the last fit."""
         if not self._left:
             return False
-        now = _samples(model)
-        return bool(now) and not all(
-            name in now and torch.equal(now[name], sample.to(now[name]))
-            for name, sample in self._left.items()
-        )
+        now = samples_of(model)
+        return bool(now) and not same_samples(self._left, now)
 
     def _follow(self, model: nn.Module) -> None:
         self._pair(model, self._choose(model))
@@ -133,19 +129,5 @@ class Shadows(Transform):
             self._pair(self._model, {name: own[name] for name in weights if name in own})
 
 
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Give the parameters and buffers by name."""
-    return dict(model.named_parameters()) | dict(model.named_buffers())
-
-
 def _trains(parameter: Tensor) -> bool:
     return parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-
-
-def _samples(model: nn.Module) -> dict[str, Tensor]:
-    """Copy a few elements of each parameter: enough to tell that it was replaced."""
-    return {
-        name: parameter.detach().flatten()[:: 1 + parameter.numel() // SAMPLE_SIZE].clone()
-        for name, parameter in model.named_parameters()
-        if not nn.parameter.is_lazy(parameter) and not is_sharded(parameter)
-    }

@@ -1,0 +1,47 @@
+"""Settings under which an optimizer can make non-finite weights from a finite gradient."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from treadle.errors import SettingError
+
+# A rate up to this fits every floating type.
+SAFE_RATE = torch.finfo(torch.float16).max
+
+
+def overflow_risk(optimizer: torch.optim.Optimizer) -> str | None:
+    """Name such a setting, with its remedy. Each update must then be checked after it is made.
+
+    >>> overflow_risk(torch.optim.Adam([torch.zeros(1)], eps=0))
+    'eps=0 is too small for float32 weights: make it 1.2e-38 or more'
+    """
+    for group in optimizer.param_groups:
+        limits, eps, decay = _narrowest(group), group.get("eps"), group.get("weight_decay") or 0
+        divides = isinstance(eps, int | float) and not group.get("initial_accumulator_value")
+        if divides and eps < limits.tiny:
+            return (
+                f"eps={eps:g} is too small for {limits.dtype} weights: make it "
+                f"{limits.tiny * 1.01:.2g} or more"
+            )
+        # A gradient that passes the check is below the root of the largest number.
+        if group["lr"] * max(decay, 1) > limits.max**0.25:
+            return f"lr={float(group['lr']):g} is very large for {limits.dtype} weights: lower it"
+        if any(beta is not None and beta >= 1 for beta in group.get("betas") or ()):
+            return f"betas={group['betas']} must be below 1"
+    return None
+
+
+def check_rate(group: Mapping[str, Any], rate: float) -> None:
+    """Refuse a rate that the type of a group's weights cannot hold."""
+    if rate > SAFE_RATE and rate > (limits := _narrowest(group)).max:
+        raise SettingError(
+            f"lr={rate:g} is infinite in {limits.dtype}, the weights' type. Lower it."
+        )
+
+
+def _narrowest(group: Mapping[str, Any]) -> torch.finfo:
+    types = {p.dtype for p in group["params"]} | {torch.float64}
+    found = [torch.finfo(each) for each in types if each.is_floating_point or each.is_complex]
+    return min(found, key=lambda limits: limits.max)
