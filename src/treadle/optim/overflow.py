@@ -19,8 +19,8 @@ def overflow_risk(optimizer: torch.optim.Optimizer) -> str | None:
     """
     for group in optimizer.param_groups:
         limits, eps, decay = _narrowest(group), group.get("eps"), group.get("weight_decay") or 0
-        divides = isinstance(eps, int | float) and not group.get("initial_accumulator_value")
-        if divides and eps < limits.tiny:
+        starts_at_zero = not group.get("initial_accumulator_value")
+        if isinstance(eps, int | float) and eps < limits.tiny and starts_at_zero:
             return (
                 f"eps={eps:g} is too small for {limits.dtype} weights: make it "
                 f"{limits.tiny * 1.01:.2g} or more"

@@ -183,7 +183,7 @@ class Loss:
         for targets in (truth, truth.flip(0)):  # From the same state and draws each time.
             with self._trying(prediction, RuntimeError, ValueError):
                 losses.append(self.function(scores, targets))
-        return len(losses) < 2 or bool(torch.isclose(*losses, rtol=1e-5, atol=0).all())
+        return len(losses) < 2 or torch.allclose(losses[0], losses[1], rtol=1e-5, atol=0)
 
     def of_samples(self, prediction: Any, target: Any, summed: bool) -> Tensor | None:
         """Give the loss that each sample would have as a batch of its own, if that is known."""
