@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,15 @@ import torch
 
 from treadle.engine import (
     activations,
-    attention,
     convolutions,
     cuda_graphs,
     dropout,
     indexing,
     products,
     rewrites,
+    small,
 )
-from treadle.internals import building, compiler, composites
+from treadle.internals import building, compiler
 from treadle.nested import leaves
 
 _CPU_DECOMPOSITIONS = {
@@ -45,11 +46,7 @@ class Backend:
 
     def __init__(self, on_cpu: bool, whole: bool, pure: bool) -> None:
         self._pure = pure
-        self._options = {"cpp_wrapper": whole, **rewrites.OPTIONS} if on_cpu else _GPU_OPTIONS
-        if on_cpu and products.blas_is_slow():
-            self._options |= compiler.template_options()
-        self._decompositions = _CPU_DECOMPOSITIONS if on_cpu else {}
-        self._rewrite = _rewrite_for_cpu if on_cpu else None
+        self._on_cpu, self._whole = on_cpu, whole
         self.started = False
         self.may_collect = True
         self.arguments: tuple[Any, ...] = ()  # Those of the stage that is being called.
@@ -63,20 +60,10 @@ class Backend:
         if not self.may_collect and compiler.traced_code_collects():
             raise CannotCompile("it changes a list or a dict")
         pure = self._pure or compiler.traced_code_is_pure()
-        options = dict(self._options)
-        if options.get("cpp_wrapper"):
-            small = rewrites.is_small(graph.graph)
-            options |= building.wrapper_options(small) | (rewrites.SMALL_OPTIONS if small else {})
         recordable = examples and cuda_graphs.is_recordable(graph.graph, examples)
-        with composites.replaced(attention.OPERATION, attention.narrow_attention):
-            compiled = compiler.inductor(
-                graph,
-                examples,
-                options,
-                self._decompositions,
-                self._rewrite,
-                _cache_tag(),
-            )
+        compiled = (
+            _for_cpu(graph, examples, self._whole) if self._on_cpu else _for_gpu(graph, examples)
+        )
         if recordable:
             given = set(map(id, leaves(self.arguments)))
             moving = [place for place, each in enumerate(examples) if id(each) in given]
@@ -91,11 +78,33 @@ class Backend:
         return run
 
 
-def _rewrite_for_cpu(graph: torch.fx.Graph) -> None:
+def _for_gpu(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    rewrite = convolutions.arrange_gradients
+    return compiler.inductor(graph, examples, _GPU_OPTIONS, {}, rewrite, _cache_tag())
+
+
+def _for_cpu(graph: torch.fx.GraphModule, examples: list[Any], whole: bool) -> Callable[..., Any]:
+    is_small = whole and small.is_small(graph.graph)
+    options: dict[str, Any] = {"cpp_wrapper": whole, **rewrites.OPTIONS}
+    decompositions = dict(_CPU_DECOMPOSITIONS)
+    rewrite = functools.partial(_rewrite_for_cpu, threaded=not is_small)
+    if products.blas_is_slow():
+        options |= compiler.template_options()
+    if whole:
+        options |= building.wrapper_options(is_small)
+    with ExitStack() as stack:
+        if is_small:
+            options |= small.OPTIONS
+            decompositions |= small.DECOMPOSITIONS
+            stack.enter_context(small.lean_wrapper())
+        return compiler.inductor(graph, examples, options, decompositions, rewrite, _cache_tag())
+
+
+def _rewrite_for_cpu(graph: torch.fx.Graph, threaded: bool) -> None:
     rewrites.keep_whole(graph)
     rewrites.share_scalars(graph)
     rewrites.hoist_invariants(graph)
-    indexing.check_indices(graph)
+    indexing.check_indices(graph, threaded)
     convolutions.arrange_gradients(graph)
     if products.blas_is_slow():
         products.choose_kernels(graph)

@@ -23,7 +23,7 @@ _BY_DIMENSION = (aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduc
 _BY_LIST = (aten.index, aten.index_put)
 
 
-def check_indices(graph: fx.Graph) -> None:
+def check_indices(graph: fx.Graph, threaded: bool) -> None:
     """Put a check between each index that depends on data and the operations that use it."""
     from_data: set[fx.Node] = set()
     checked: dict[tuple[fx.Node, str], fx.Node] = {}
@@ -36,7 +36,7 @@ def check_indices(graph: fx.Graph) -> None:
                 key = (index, str(indexed.meta["val"].shape[dim]))
                 if key not in checked:
                     with graph.inserting_before(node):
-                        checked[key] = _checked(graph, index, indexed, dim, signed)
+                        checked[key] = _checked(graph, index, indexed, dim, signed, threaded)
                 node.replace_input_with(index, checked[key])
 
 
@@ -56,12 +56,18 @@ def _indices(node: fx.Node) -> list[tuple[fx.Node, int, bool]]:
     return [] if masks or not arguments[0].meta["val"].ndim else found
 
 
-def _checked(graph: fx.Graph, index: fx.Node, indexed: fx.Node, dim: int, signed: bool) -> fx.Node:
+def _checked(
+    graph: fx.Graph, index: fx.Node, indexed: fx.Node, dim: int, signed: bool, threaded: bool
+) -> fx.Node:
     example = index.meta["val"]
     call = partial(add_call, graph)
     size = size_of(graph, indexed, dim)
     least = -size if isinstance(size, int) else call(operator.neg, size)
     below = call(aten.lt.Scalar, index, least if signed else 0)
+    if not threaded:  # Inductor's own check serves, once it has no negative index to wrap.
+        wide = call(torch.ops.prims.convert_element_type.default, index, torch.int64)
+        past = call(aten.full.default, [], size, dtype=torch.int64, device=example.device)
+        return call(aten.where.self, below, past, wide)
     outside = call(aten.logical_or.default, below, call(aten.ge.Scalar, index, size))
     # torch's own lookup in a table of one zero raises unless no index is outside. Adding its
     # result makes every use of the index wait for it.

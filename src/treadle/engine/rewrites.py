@@ -11,7 +11,6 @@ from torch import Tensor, fx
 
 from treadle.engine.graphs import stored, surely
 from treadle.internals import compiler
-from treadle.nested import leaves
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -20,8 +19,6 @@ Sizes = Sequence[int]
 THIN = 4
 # Kernels of up to this many cells are written out in full.
 FEW_TAPS = 9
-# The most elements in any tensor of a small graph.
-SMALL = 2**15
 
 
 def keep_whole(graph: fx.Graph) -> None:
@@ -259,14 +256,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any] | None] = {
 }
 
 
-def is_small(graph: fx.Graph) -> bool:
-    """Tell whether a graph from Dynamo has only tensors of fixed sizes that stay in one cache."""
-    values = leaves([node.meta.get("example_value") for node in graph.nodes])
-    return all(isinstance(size := each.numel(), int) and size <= SMALL for each in values)
-
-
-# For a small graph, waking a thread or allocating a buffer takes as long as a kernel.
-SMALL_OPTIONS = {"cpp.threads": 1, "memory_planning": True}
 OPTIONS = {
     # Welford's one-pass variance is slower on a CPU than two passes, and no more accurate.
     "cpp.use_two_step_variance_threshold": 2**62,
