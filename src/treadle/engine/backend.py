@@ -11,6 +11,7 @@ import torch
 
 from treadle.engine import (
     activations,
+    attention,
     convolutions,
     cuda_graphs,
     dropout,
@@ -19,7 +20,7 @@ from treadle.engine import (
     rewrites,
     small,
 )
-from treadle.internals import building, compiler
+from treadle.internals import building, compiler, composites
 from treadle.nested import leaves
 
 _CPU_DECOMPOSITIONS = {
@@ -92,7 +93,7 @@ def _for_cpu(graph: torch.fx.GraphModule, examples: list[Any], whole: bool) -> C
         options |= compiler.template_options()
     if whole:
         options |= building.wrapper_options(is_small)
-    with ExitStack() as stack:
+    with composites.replaced(attention.OPERATION, attention.narrow_attention), ExitStack() as stack:
         if is_small:
             options |= small.OPTIONS
             decompositions |= small.DECOMPOSITIONS

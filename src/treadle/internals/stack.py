@@ -57,8 +57,10 @@ class StackWrapper(CppWrapperCpuArrayRef):
 
     def can_reuse(self, old: Any, *new: Any) -> bool:
         """Keep memory on the stack from being handed on to an exposed buffer."""
-        safe = old.get_name() in self._exposed or _kind(old) not in self._exposed_kinds
-        return safe and super().can_reuse(old, *new)
+        name = old.get_name()
+        return super().can_reuse(old, *new) and (
+            name in self._exposed or _kind(V.graph.get_buffer(name)) not in self._exposed_kinds
+        )
 
     def is_safe_to_use_borrow_arrayref_tensor_as_tensor(self) -> bool:
         return True
