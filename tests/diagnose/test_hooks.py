@@ -6,6 +6,7 @@ from toys import mlp
 import treadle as td
 from treadle.diagnose.hooks import choose
 from treadle.internals import has_forward_hooks
+from treadle.parallel import options
 
 
 def test_choices():
@@ -44,3 +45,9 @@ def test_hooks_can_replace_outputs_and_go_after_an_error():
     with pytest.raises(ZeroDivisionError), td.forward_hooks(model, lambda *_: 1 / 0):
         model(torch.ones(4))
     assert not any(map(has_forward_hooks, model.modules()))
+
+
+def test_recompute_takes_the_same_choices_and_keeps_the_outermost():
+    model = nn.Sequential(nn.Sequential(nn.ReLU()), nn.Tanh(), nn.ELU())
+    choices = [model[0], nn.ReLU, lambda module: hasattr(module, "alpha")]
+    assert options.choose(model, choices, "recompute") == [model[0], model[2]]

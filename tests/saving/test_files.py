@@ -153,3 +153,49 @@ def test_a_run_stands_for_its_folder(tmp_path, kind):
 def test_what_is_no_path_is_refused(use):
     with pytest.raises(td.SettingError, match=r"must be (a path|a folder|the folder).*, not ReLU"):
         use(nn.ReLU())
+
+
+def test_a_loose_load_from_another_model_takes_the_weights_that_match_and_no_state(tmp_path):
+    source, trainer = trained(), toys.trainer(toys.mlp(5))
+    report = trainer.load(source.save(tmp_path / "saved"), strict=False)
+    assert report.loaded == ["0.weight", "0.bias"]
+    assert torch.equal(trainer.model[0].weight, source.model[0].weight)
+    assert (trainer.state.step, trainer.optimizer.state) == (0, {})
+
+
+@pytest.mark.parametrize(
+    ("make", "problem"),
+    [
+        (lambda own: torch.optim.AdamW(own[:1]), r"its groups have \[1\] tensors, not \[4\]"),
+        (lambda own: torch.optim.SGD(own), "it lacks betas, eps"),
+        (lambda own: torch.optim.AdamW([own[2], own[1], own[0], own[3]]), r"exp_avg is \[3, 8\]"),
+    ],
+)
+def test_another_loops_optimizer_that_does_not_fit_is_refused(tmp_path, make, problem):
+    model, trainer = toys.mlp(), toys.trainer()
+    optimizer = make(list(model.parameters()))
+    model(DATA[0]).sum().backward()
+    optimizer.step()
+    file = tmp_path / "theirs.pt"
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+    with pytest.raises(td.RunError, match=f"{problem}.*optimizer=False"):
+        trainer.load(file)
+    assert torch.equal(toys.weights(trainer.model), toys.weights(toys.mlp()))
+    trainer.load(file, optimizer=False)
+    assert torch.equal(toys.weights(trainer.model), toys.weights(model))
+
+
+def test_a_file_from_a_later_release_asks_for_an_upgrade(tmp_path):
+    content = torch.load(file := toys.trainer().save(tmp_path / "saved.pt"))
+    content["treadle"]["version"] += 1
+    torch.save(content, file)
+    with pytest.raises(td.RunError, match="Upgrade treadle"):
+        toys.trainer().load(file)
+
+
+def test_weights_that_safetensors_cannot_hold_go_in_a_folder(tmp_path):
+    trainer = toys.trainer()
+    trainer.model.register_buffer("edges", torch.eye(2).to_sparse())
+    with pytest.raises(td.RunError, match=r"cannot hold edges\. Save under a name with no suffix"):
+        trainer.save(tmp_path / "weights.safetensors")
+    assert "edges" in trainer.load(trainer.save(tmp_path / "weights")).loaded

@@ -207,3 +207,29 @@ def test_a_process_killed_at_random_moments_ends_as_an_unbroken_one(options):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert not done.stdout.startswith("0 kills")
+
+
+def test_a_cell_that_was_interrupted_and_run_again_is_one_fit_after_a_restart(tmp_path):
+    data, notebook = toys.classes(), runs.trainer(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        toys.fit(notebook, data, steps=5, callbacks=runs.at_step(2, runs.send))
+    toys.fit(notebook, data, steps=4)
+    restarted = runs.trainer(tmp_path)
+    toys.fit(restarted, data, steps=4)
+    assert restarted.state.step == 6
+    assert runs.outcome(restarted) == runs.outcome(notebook)
+
+
+def test_damage_to_an_earlier_fit_does_not_keep_the_latest_from_resuming(tmp_path):
+    def script(path, steps):
+        trainer = runs.trainer(path)
+        toys.fit(trainer, toys.classes(), steps=2)
+        toys.fit(trainer, toys.classes(), steps=steps)
+        return runs.outcome(trainer)
+
+    script(tmp_path, 1)
+    (td.Run.open(tmp_path).checkpoint(2).path / "state.json").write_text("{}")
+    with pytest.warns(td.TreadleWarning) as caught:
+        resumed = script(tmp_path, 3)
+    assert "Skipped the checkpoint 000001-step-2" in str(caught[0].message)
+    assert resumed == script(None, 3)

@@ -141,3 +141,17 @@ def test_state_that_before_fit_makes_is_not_asked_for_too_early(tmp_path):
     toys.fit(trainer, DATA, steps=1)
     assert late.seen == [1]
     assert td.Run.open(tmp_path).history.step_count == 1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: toys.trainer().snapshot("best"), "other than 'initial', 'best' or 'newest'"),
+        (lambda: toys.trainer(nn.LazyLinear(3)).snapshot(), "lazy layers"),
+        (lambda: td.Snapshots("5 min"), "go by updates or epochs"),
+        (lambda: td.Snapshots(0), "a function of the state, or text such as"),
+    ],
+)
+def test_snapshots_that_cannot_be_taken_are_refused(mistake, message):
+    with pytest.raises(td.SettingError, match=message):
+        mistake()

@@ -309,6 +309,9 @@ def test_a_bad_column_is_named_with_the_remedy(column, message):
         ({"optimizer": td.Optimizer(), "weight_decay": 0.1}, "Set it in"),
         ({"scale": "yes"}, "scale='yes' is unknown"),
         ({"lr": "fast"}, "lr must be"),
+        ({"loss": "hinge"}, "must be a function"),
+        ({"module": "mlp"}, "must be an nn.Module"),
+        ({"class_weight": "equal"}, "must be 'balanced', a dict or None"),
     ],
 )
 def test_bad_settings(settings, message):
@@ -323,6 +326,27 @@ def test_bad_labels_and_weights():
         Classifier().fit(X, np.stack([LABELS, LABELS], 1))
     with pytest.raises(td.DataError, match="negative"):
         Regressor().fit(X, Y, sample_weight=-np.ones(90))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: Regressor().fit(X, Y[1:]), "X has 90 rows, but y has 89"),
+        (lambda: Classifier().fit(X[:2], ["a", None]), "y holds None"),
+        (lambda: Classifier().partial_fit(X, LABELS), "classes must be passed"),
+        (lambda: Classifier(class_weight="balanced").partial_fit(X, LABELS), "sees only some"),
+        (lambda: Classifier(class_weight={0: 2}).fit(X, X > 0), "Pass sample_weight"),
+        (lambda: Regressor().partial_fit(X, Y).partial_fit(X, X), "3 columns, but had 1"),
+        (lambda: Regressor(epochs=1).fit(X, Y).predict(X, return_std=True), "n_members=2"),
+        (
+            lambda: Regressor().partial_fit(X, Y).set_params(n_members=2).partial_fit(X, Y),
+            "n_members was 1",
+        ),
+    ],
+)
+def test_calls_that_cannot_work_say_why(mistake, message):
+    with pytest.raises(td.TreadleError, match=message):
+        mistake()
 
 
 def test_a_failed_fit_leaves_the_estimator_unfitted():
