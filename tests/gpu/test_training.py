@@ -124,11 +124,11 @@ def test_a_bad_row_is_named_and_never_reaches_the_weights(compile):
 
 
 class Whiten(nn.Module):
-    """Its factorisation checks for errors, so the host waits for the device."""
+    """To find its eigenvalues, the host waits for the device."""
 
     def forward(self, x):
         spread = x.T @ x + torch.eye(x.shape[1], device=x.device)
-        return x @ torch.linalg.inv(torch.linalg.cholesky(spread))
+        return x / torch.linalg.eigvalsh(spread.detach())[-1].sqrt()
 
 
 def test_a_step_that_waits_for_the_device_is_not_recorded(replays):
@@ -164,6 +164,32 @@ def test_training_goes_on_after_weights_and_state_are_loaded(tmp_path, replays):
     expected = fit(device="cpu", compile=False)
     assert_alike(fit(compile=True), expected)
     assert len(replays) > 10
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_evaluation_and_prediction_match_the_model_on_the_cpu(compile):
+    x, y = (column.repeat(9, 1) for column in rows())
+    model = network(nn.Tanh()).eval()
+    expected = model(x).detach()
+    trainer = td.Trainer(model, F.mse_loss, metrics=["mae"], compile=compile)
+    scores = {"loss": F.mse_loss(expected, y).item(), "mae": F.l1_loss(expected, y).item()}
+    for _ in range(2):
+        assert trainer.evaluate((x, y), batch_size=32) == pytest.approx(scores, rel=1e-5)
+        torch.testing.assert_close(trainer.predict(x, batch_size=32), expected.numpy())
+
+
+def test_convolutions_match_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+    def fit(**settings):
+        images = [nn.Linear(8, 3 * 64), nn.Unflatten(1, (3, 8, 8)), nn.Conv2d(3, 72, 3, padding=1)]
+        images += [nn.BatchNorm2d(72), nn.Tanh(), nn.Conv2d(72, 80, 4, 4), nn.Flatten()]
+        return train(network(*images, nn.Linear(320, 8)), optimizer="sgd", epochs=2, **settings)
+
+    torch.manual_seed(0)
+    expected = fit(device="cpu", compile=False)
+    torch.manual_seed(0)
+    assert_alike(fit(compile=True), expected)
 
 
 def test_a_new_layer_is_moved_before_a_state_is_loaded(tmp_path):

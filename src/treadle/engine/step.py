@@ -236,14 +236,14 @@ class Step:
             present = global_norm(gradients.values() or [loss])
             checked.append(present)
         values: list[Any] = [loss, weight, norm, *checked]
+        values += [] if self.halted is None else [self.halted]
         tracing = torch.compiler.is_compiling()
-        if not tracing:  # Waits for the device. Python's arithmetic is far cheaper than torch's.
-            values = [value.item() for value in values]
-        healthy = (sum(values[2:], abs(values[0])) < math.inf) & (values[1] > 0)
-        if self.halted is not None:
-            healthy &= ~self.halted if tracing else not self.halted.item()
-            if tracing:
-                self.halted.copy_(~healthy)
+        if not tracing:  # Python's arithmetic is far cheaper than torch's.
+            values = _read(values)
+        ready = True if self.halted is None else values.pop() == 0
+        healthy = (sum(values[2:], abs(values[0])) < math.inf) & (values[1] > 0) & ready
+        if tracing and self.halted is not None:
+            self.halted.copy_(~healthy)
         found = [healthy, *values[:3]]
         numbers = torch.stack(found) if tracing else array("d", found)
         return gradients, healthy, Report(numbers, measured.summed, measured.logs, measured.outputs)
@@ -343,6 +343,13 @@ class Step:
         with torch.no_grad():
             self.after_update()
         return reports[0]
+
+
+def _read(scalars: list[Tensor]) -> list[float]:
+    """Wait for the device, once. On a CPU, to join the scalars would take longer."""
+    if any(scalar.is_cpu for scalar in scalars):
+        return [scalar.item() for scalar in scalars]
+    return torch.stack(scalars).tolist()
 
 
 class _SearchFailed(Exception):
