@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from treadle.data import Source
-from treadle.engine.combined import held_by
 from treadle.engine.events import checked_callbacks
 from treadle.engine.precision import Precision, floating_type
 from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.optim import needs_closure
+from treadle.optim.groups import held_by
 from treadle.protocols import Callback, Task, Transform
 from treadle.tasks.likelihood import Likelihood
 from treadle.tasks.losses import LossFunction, TorchLoss, understand

@@ -12,11 +12,12 @@ Generator = torch.Generator | np.random.Generator | np.random.RandomState | rand
 def generators_of(holder: Any) -> dict[str, Generator]:
     """Give the random generators among an object's attributes."""
     found = getattr(holder, "__dict__", {}).items()
-    return {
-        name: value
-        for name, value in found
-        if isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
-    }
+    return {name: value for name, value in found if can_be_moved(value)}
+
+
+def can_be_moved(value: Any) -> bool:
+    """Tell whether `value` is a generator that has a state."""
+    return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
 
 
 def position(generator: Generator) -> Any:

@@ -49,7 +49,6 @@ TRACEABLE = {
     "a product": lambda s, y: (each(s, y) * (y > 0)).sum() / (y > 0).sum(),
     "clamped": lambda s, y: torch.sum(each(s, y) * (y > 0)) / (y > 0).sum().clamp(min=1),
     "two means": lambda s, y: (each(s, y) * (y > 0)).mean() / (y > 0).double().mean(),
-    "nanmean": lambda s, y: torch.where(y > 0, each(s, y), torch.nan).nanmean(),
     "stacked": lambda s, y: torch.stack([padded(s, y), padded(2 * s, y)]).mean(),
     "a sum": lambda s, y: (each(s, y) * (y > 0)).sum() / 2,
     "in place": in_place,
@@ -131,8 +130,10 @@ def test_a_batch_without_positives_still_trains_a_loss_that_is_divided_by_them()
         lambda s, y: padded(s, y) + s.square().mean(),
         lambda s, y: (s[..., 0] - y).square().sum().sqrt(),
         lambda s, y: (s[..., 0] - y).norm(),
+        lambda s, y: each(s, y)[each(s, y) > 99].mean() if each(s, y).max() > 99 else s.sum() * 0,
+        lambda s, y: 1 - (s[..., 0] * y).sum() / (s[..., 0].square() + y).sum(),
     ],
-    ids=["terms over other things", "a root of a sum", "an unknown reduction"],
+    ids=["terms over other things", "a root of a sum", "a norm", "no hard samples", "dice"],
 )
 def test_what_no_count_fits_goes_by_samples(loss):
     output = td.Supervised(loss)(tagger(), DATA)

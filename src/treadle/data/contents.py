@@ -1,7 +1,7 @@
 """Describe what a Dataset holds, so that a resume can tell it from another of its size."""
 
 import copy
-import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ from treadle.data.arrays import open_reader
 from treadle.data.digests import describe_array, digest, spread
 from treadle.data.memory import tensors_of
 from treadle.data.source import Settings
+from treadle.generators import Generator
 from treadle.randomness import seeded
 
 HASHED_SAMPLES = 8
 HASHED_TYPES = (torch.Tensor, np.ndarray, np.generic, int, float, str)
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 # Deep enough for a Subset of a Dataset with a chain of augmentations.
 SEARCH_DEPTH = 5
 SEARCHED_ITEMS = 32
@@ -27,7 +27,7 @@ def describe_content(dataset: Any, settings: Settings) -> dict[str, Any]:
     if tensors := tensors_of(dataset):
         readers = [open_reader(each, f"{settings.name}[{at}]") for at, each in enumerate(tensors)]
         return {key: value for reader in readers for key, value in describe_array(reader).items()}
-    if isinstance(dataset, IterableDataset) or _has_memory(dataset, SEARCH_DEPTH):
+    if isinstance(dataset, IterableDataset) or any(map(_has_memory, held_in(dataset))):
         return {}
     try:
         twin = twin_of(dataset)
@@ -51,10 +51,15 @@ def twin_of(dataset: Any) -> Any:
     return twin
 
 
-def _has_memory(value: Any, depth: int) -> bool:
-    """Tell whether samples may depend on the epoch, or on a generator that no seed reaches."""
-    if isinstance(value, GENERATORS) or hasattr(type(value), "set_epoch"):
-        return True
+def held_in(value: Any, depth: int = SEARCH_DEPTH) -> Iterator[Any]:
+    """Yield an object, and what it holds in its attributes and lists."""
+    yield value
     listed = isinstance(value, (list, tuple))
     inner = value if listed else list(getattr(value, "__dict__", {}).values())
-    return depth > 0 and any(_has_memory(item, depth - 1) for item in inner[:SEARCHED_ITEMS])
+    for item in inner[:SEARCHED_ITEMS] if depth else ():
+        yield from held_in(item, depth - 1)
+
+
+def _has_memory(value: Any) -> bool:
+    """Tell whether samples may depend on the epoch, or on a generator that no seed reaches."""
+    return isinstance(value, Generator) or hasattr(type(value), "set_epoch")

@@ -6,7 +6,6 @@ many samples in common with the others' parts.
 
 import math
 import zlib
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,17 +13,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, SubsetRandomSampler
 
-from treadle.data.contents import (
-    HASHED_SAMPLES,
-    HASHED_TYPES,
-    SEARCH_DEPTH,
-    SEARCHED_ITEMS,
-    twin_of,
-)
+from treadle.data.contents import HASHED_SAMPLES, HASHED_TYPES, held_in, twin_of
 from treadle.data.digests import digest, spread, tensor_bytes
 from treadle.data.portions import can_cut
 from treadle.data.source import batch_length
-from treadle.generators import Generator, generators_of, move_to, position, restart
+from treadle.generators import can_be_moved, move_to, position, restart
 from treadle.nested import leaves
 from treadle.parallel.group import Group
 from treadle.randomness import seeded
@@ -97,7 +90,7 @@ def _read(dataset: Any, rows: list[int]) -> list[int]:
     """Give a checksum of each of these samples, all under the same random draws."""
     sums = []
     with ExitStack() as undo:
-        generators = list(_generators_in(dataset, SEARCH_DEPTH))
+        generators = [each for each in held_in(dataset) if can_be_moved(each)]
         for generator in generators:
             undo.callback(move_to, generator, position(generator))
         try:
@@ -110,13 +103,6 @@ def _read(dataset: Any, rows: list[int]) -> list[int]:
         except Exception:  # It may take other keys than numbers, or work in workers only.
             return []
     return sums
-
-
-def _generators_in(value: Any, depth: int) -> Iterator[Generator]:
-    yield from generators_of(value).values()
-    inner = value if isinstance(value, list | tuple) else [*getattr(value, "__dict__", {}).values()]
-    for item in inner[:SEARCHED_ITEMS] if depth > 1 else ():
-        yield from _generators_in(item, depth - 1)
 
 
 def _row_checksums(batch: Any) -> list[int]:

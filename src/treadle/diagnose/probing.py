@@ -10,13 +10,14 @@ from torch import Tensor
 from treadle.copies import host_copy
 from treadle.diagnose.hooks import Choices, forward_hooks
 from treadle.diagnose.traces import early_parts, passing_through
-from treadle.engine.combined import Combined, held_by
+from treadle.engine.combined import Combined
 from treadle.engine.failures import explain_error
 from treadle.engine.forward import Forward
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError
 from treadle.nested import leaves, map_leaves
+from treadle.optim.groups import held_by
 from treadle.protocols import TrainerView
 from treadle.saving.states import is_lazy
 
@@ -88,6 +89,6 @@ def _gradients(
             (loss * scale).backward()  # Unlike `autograd.grad`, it serves re-entrant checkpoints.
     except Exception as error:
         explain_error(error, forward, [batch], parts.status.step == 0)
-    trained = held_by(optimizer)
+    trained = set(held_by(optimizer))
     named = parts.model.named_parameters()
     return {name: p.grad.div_(scale) for name, p in named if p.grad is not None and p in trained}

@@ -13,6 +13,7 @@ from treadle.engine.parts import Parts
 from treadle.engine.unlisted import without_trace
 from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.generators import generators_of, move_to, position
+from treadle.optim.groups import held_by
 from treadle.protocols import Callback, Transform
 from treadle.saving.states import is_lazy
 
@@ -59,11 +60,10 @@ def is_logger(callback: Callback) -> bool:
 @contextmanager
 def passing_through(parts: Parts) -> Iterator[None]:
     """Put back the model's buffers, attributes and gradients, and every random generator."""
-    held = [p for group in parts.optimizer.param_groups for p in group["params"]]
     with ExitStack() as undo:
         undo.enter_context(without_trace(parts.model, parts.device))
         _keep_generators(undo, [*parts.model.modules(), *early_parts(parts)])
-        for parameter in {*parts.model.parameters(), *held}:
+        for parameter in {*parts.model.parameters(), *held_by(parts.optimizer)}:
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
         yield

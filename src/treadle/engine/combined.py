@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from treadle.errors import SettingError
 from treadle.optim import OptimizerSpec, base_rate, build_optimizer, needs_closure, set_base_rate
-from treadle.optim.groups import select
+from treadle.optim.groups import held_by, select
 from treadle.optim.splitting import ORIGIN
 from treadle.protocols import Task
 
@@ -73,7 +73,7 @@ def optimizer_for(
                 f"The phase {name!r} has {type(member).__name__}, whose search cannot take turns "
                 "with other optimizers. Use one that makes a single update, such as 'adam'."
             )
-        if not held_by(member) <= chosen:
+        if not chosen.issuperset(held_by(member)):
             raise SettingError(
                 f"The optimizer of the phase {name!r} holds parameters outside "
                 f"{phase.parameters!r}. Build one for each phase, from that phase's parameters."
@@ -85,11 +85,6 @@ def phase_parameters(model: nn.Module, patterns: str | Sequence[str]) -> set[Ten
     """Give the parameters that any of the patterns matches."""
     listed: Any = patterns if isinstance(patterns, list | tuple) else [patterns]
     return {parameter for pattern in listed for parameter in select(model, pattern)}
-
-
-def held_by(optimizer: torch.optim.Optimizer) -> set[Tensor]:
-    """Give the parameters that an optimizer trains."""
-    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _part_of(module: nn.Module, chosen: Collection[Tensor]) -> nn.Module:

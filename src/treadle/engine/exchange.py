@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.data import Source
 from treadle.engine.logs import read_logs
@@ -16,6 +16,7 @@ from treadle.engine.step import Gradients, Measurement, Step
 from treadle.engine.tally import Tally
 from treadle.internals import is_norm_layer
 from treadle.nested import map_leaves
+from treadle.optim.groups import sparse_weights
 from treadle.parallel.bucket import Bucket
 from treadle.parallel.layers import SharedBatchNorm, replaced
 from treadle.parallel.layout import ShardedLayout
@@ -73,7 +74,7 @@ class Exchange:
         own, gradients, factor, outputs = self._measure_own(window)
         statistics, changed = self._compare_buffers(saved) if saved else ({}, False)
         loose = {name: g for name, g in gradients.items() if name not in self._bucket.places}
-        dense = {name: _dense(g) for name, g in gradients.items() if name not in loose}
+        dense = {name: g.to_dense() for name, g in gradients.items() if name not in loose}
         note = Note(
             own.everything or None, outputs if self._pool_outputs else [],
             {name: g * factor for name, g in loose.items() if not is_sharded(g)}, changed,
@@ -144,17 +145,13 @@ class Exchange:
         if parameters is self._parameters and trainable == self._trainable:
             return
         self._parameters, self._trainable = parameters, trainable
-        modules = list(self._layout.model.modules())
-        kinds = (nn.Embedding, nn.EmbeddingBag)
-        sparse = {
-            module.weight for module in modules if isinstance(module, kinds) and module.sparse
-        }
+        sparse = sparse_weights(self._layout.model)
         models = {
             name: p
             for name, p in parameters.items()
             if p.requires_grad and not (p in sparse or p.is_complex() or is_sharded(p))
         }
-        norms = [module for module in modules if is_norm_layer(module)]
+        norms = filter(is_norm_layer, self._layout.model.modules())
         buffers = [buffer for module in norms for buffer in module.buffers(recurse=False)]
         # Their counters need no exchange, since stand-ins keep the calls equal.
         self._settled = {id(buffer) for buffer in buffers}
@@ -188,10 +185,6 @@ class Exchange:
                     buffer.data.copy_(main)
         self.tiers.hear([note.tier for note in notes])
         return tally.everything, [output for note in notes for output in note.outputs]
-
-
-def _dense(gradient: Tensor) -> Tensor:
-    return gradient.to_dense() if gradient.is_sparse else gradient
 
 
 def _silence(loss: Tensor) -> None:

@@ -25,8 +25,10 @@ from treadle.errors import Origin
 from treadle.generators import generators_of, move_to, position
 from treadle.nested import leaves, map_leaves
 from treadle.optim import needs_closure
+from treadle.optim.groups import held_by
 from treadle.optim.overflow import overflow_risk
 from treadle.protocols import Output, Transform
+from treadle.randomness import CPU, set_torch_state, torch_state
 
 
 class Fault(NamedTuple):
@@ -211,7 +213,6 @@ class Replay:
         """A replay with other draws or data may be applied, as any earlier phase is."""
         parts = self._parts
         optimizer = parts.optimizer
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         state = map_leaves(lambda tensor: tensor, dict(optimizer.state))
         with ExitStack() as undo:
             undo.enter_context(without_trace(parts.model, parts.device))
@@ -220,7 +221,7 @@ class Replay:
             for holder in self._holders:
                 if hasattr(holder, "state_dict"):
                     undo.callback(holder.load_state_dict, copy.deepcopy(holder.state_dict()))
-            for tensor in {*parts.model.parameters(), *held, *leaves(state)}:
+            for tensor in {*parts.model.parameters(), *held_by(optimizer), *leaves(state)}:
                 if not nn.parameter.is_lazy(tensor):
                     undo.callback(tensor.detach().copy_, tensor.detach().clone())
             for group in optimizer.param_groups:
@@ -233,22 +234,17 @@ class Replay:
         return all(map(rewinding.same, self.now, outcome.states))
 
     def _states(self) -> list[Any]:
-        device = self._parts.device
-        states = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
-        states += map(position, self._generators)
-        if device.type != "cpu":
-            states.append(torch.get_device_module(device).get_rng_state(device))
-        return states
+        shared = [torch_state(CPU), torch_state(self._parts.device)]
+        return [*shared, np.random.get_state(), random.getstate(), *map(position, self._generators)]
 
     def _move_to(self, states: list[Any]) -> None:
-        device = self._parts.device
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
-        for generator, state in zip(self._generators, states[3:], strict=False):
+        host, device, numpy, python, *own = states
+        set_torch_state(CPU, host)
+        set_torch_state(self._parts.device, device)
+        np.random.set_state(numpy)
+        random.setstate(python)
+        for generator, state in zip(self._generators, own, strict=True):
             move_to(generator, state)
-        if device.type != "cpu":
-            torch.get_device_module(device).set_rng_state(states[-1], device)
 
 
 def is_finite(tensor: Tensor) -> bool:

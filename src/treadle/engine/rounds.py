@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine import payoff
-from treadle.engine.combined import Combined, held_by, phase_parameters
+from treadle.engine.combined import Combined, phase_parameters
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
@@ -15,6 +15,7 @@ from treadle.engine.step import Gradients, Report, Step
 from treadle.engine.tiers import Tier, Tiers
 from treadle.errors import SettingError
 from treadle.nested import leaves
+from treadle.optim.groups import held_by
 from treadle.protocols import Output, Stateful
 
 
@@ -24,7 +25,7 @@ def has_phases(parts: Parts) -> bool:
     phases = phases if isinstance(phases, Mapping) else {}
     members = optimizer.members if isinstance(optimizer, Combined) else {}
     if phases.keys() != members.keys() or not all(
-        held_by(members[name]) <= phase_parameters(parts.model, phase.parameters)
+        phase_parameters(parts.model, phase.parameters).issuperset(held_by(members[name]))
         for name, phase in phases.items()
     ):
         raise SettingError(

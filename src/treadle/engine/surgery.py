@@ -3,9 +3,10 @@
 import torch
 from torch import nn
 
-from treadle.engine.combined import Combined, held_by
+from treadle.engine.combined import Combined
 from treadle.errors import SettingError
 from treadle.optim import needs_closure
+from treadle.optim.groups import held_by
 
 Named = dict[str, nn.Parameter]
 

@@ -92,12 +92,12 @@ class Ensemble:
         self.vectorize = vectorize
         self.failures: dict[int, NonFiniteError] = {}
         self.trainers: list[Member] = []
-        self._scalars: list[list[tuple[Scalar, Scalar]]] = []  # Each with the member's copy of it.
+        # For each member, each Scalar with the member's copy of it.
+        self._scalars: list[list[tuple[Scalar, Scalar]]] = [[] for _ in members]
         self._explanation = "no fit has run yet"
         callbacks = list(callbacks) if isinstance(callbacks, Iterator) else callbacks
         if isinstance(arguments.get("metrics"), Iterator):
             arguments["metrics"] = list(arguments["metrics"])
-        self._scalars += [[] for _ in members]
         copies = self._for_each(arguments | {"loss": loss, "callbacks": callbacks})
         for at, (own, rate) in enumerate(zip(copies, each("lr", lr, count), strict=True)):
             decay = decays[at]

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from treadle.errors import SettingError
 from treadle.optim import checks
+from treadle.optim.groups import held_by
 from treadle.optim.rates import Group, set_base_rate
 from treadle.optim.scalar import Scalar
 from treadle.optim.schedule import Curve
@@ -162,7 +163,7 @@ class ScalarDriver(Driver):
 
     def match_model(self) -> None:
         """Give the tensor a type that neither rounds the model's maths nor promotes it."""
-        dtypes = {p.dtype for group in self.optimizer.param_groups for p in group["params"]}
+        dtypes = {parameter.dtype for parameter in held_by(self.optimizer)}
         double = dtypes & {torch.float64, torch.complex128}
         self._scalar.cast(torch.float64 if double else torch.float32)
 

@@ -1,16 +1,37 @@
 """Pick parameters by name, by depth and by kind."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from treadle.errors import SettingError
 
 Layers = Sequence[str | Sequence[str]]
 
 _STACKS = (nn.Sequential, nn.ModuleList)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Tell whether a pattern names this module or tensor, or a module that it lies beneath.
+
+    >>> matches("head.weight", ["head"]), matches("multihead_attention.weight", ["head"])
+    (True, False)
+    """
+    return any(fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in patterns)
+
+
+def held_by(optimizer: Optimizer) -> list[Tensor]:
+    """List the parameters that an optimizer trains, in its order."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def sparse_weights(model: nn.Module) -> set[Tensor]:
+    """Give the parameters whose gradients are sparse."""
+    kinds = (nn.Embedding, nn.EmbeddingBag)
+    return {m.weight for m in model.modules() if isinstance(m, kinds) and m.sparse}
 
 
 def select(model: nn.Module, pattern: str) -> list[nn.Parameter]:
@@ -27,7 +48,7 @@ def select(model: nn.Module, pattern: str) -> list[nn.Parameter]:
     found = {
         parameter: None
         for name, parameter in model.named_parameters(remove_duplicate=False)
-        if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        if matches(name, [pattern])
     }
     if not found:
         names = [name for name, _ in model.named_parameters()]

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 
 from treadle.errors import SettingError
 from treadle.optim import checks
-from treadle.optim.groups import Layers, layer_scales, norms_and_biases, select
+from treadle.optim.groups import (
+    Layers,
+    held_by,
+    layer_scales,
+    norms_and_biases,
+    select,
+    sparse_weights,
+)
 from treadle.optim.rates import Group, adopt_rates
 
 _BY_NAME: dict[str, type[torch.optim.Optimizer]] = {
@@ -154,8 +161,7 @@ def build_optimizer(
             "optimizer must be a name, a class, a td.Optimizer, a torch optimizer or a function "
             f"that returns one, but it gave a {type(optimizer).__name__}."
         )
-    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    if held.isdisjoint(model.parameters()):
+    if set(held_by(optimizer)).isdisjoint(model.parameters()):
         raise SettingError(
             f"The {type(optimizer).__name__} optimizer holds none of this model's parameters. "
             "Build it from model.parameters(), after any copying of the model."
@@ -219,17 +225,9 @@ def _parameters(model: nn.Module, matrices_only: bool = False) -> list[nn.Parame
     return parameters
 
 
-def _sparse_weights(model: nn.Module) -> set[Tensor]:
-    return {
-        module.weight
-        for module in model.modules()
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
-    }
-
-
 def _can_fuse(kind: type, model: nn.Module, groups: list[Group]) -> bool:
     """Tell whether `fused=True` is open to us, and gives the right update."""
-    if "fused" not in inspect.signature(kind).parameters or _sparse_weights(model):
+    if "fused" not in inspect.signature(kind).parameters or sparse_weights(model):
         return False
     if any(g.get(key) is not None for g in groups for key in ("fused", "foreach")):
         return False
@@ -259,7 +257,7 @@ def _is_packed(parameter: Tensor) -> bool:
 
 
 def _check_sparse(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-    sparse, kind = _sparse_weights(model), type(optimizer)
+    sparse, kind = sparse_weights(model), type(optimizer)
     if kind not in _BY_NAME.values():
         return
     names = {parameter: name for name, parameter in model.named_parameters()}

@@ -23,7 +23,6 @@ Recipe = dict[str, Any]
 _NAMES = {
     "sum": ["sum", "nansum", "count_nonzero"],
     "mean": ["mean", "kl_div", *(n for n in dir(F) if n.endswith("_loss") or "binary_cross" in n)],
-    "nanmean": ["nanmean"],
     "classes": ["cross_entropy", "nll_loss"],
     "division": ["div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"],
 }
@@ -38,7 +37,10 @@ _READS = frozenset({"__bool__", "__int__", "__float__", "item", "tolist"})
 # Their other arguments give only a type or a shape.
 _CASTS = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 # A tensor's marks. Besides these, it has the place of each reduction that it was made from.
-_ROWS, _TARGET, _SELECTED = "has rows of the batch", "comes from the target", "has selected rows"
+_ROWS = "has the batch's rows"
+_SELECTED = "has those rows that the target selects"
+_TARGET = "comes from the target"
+_PREDICTED = "comes from the prediction"
 
 
 def counted_weight(index: Tensor, ignore_index: int, class_weights: Tensor | None) -> Tensor:
@@ -50,7 +52,7 @@ def counted_weight(index: Tensor, ignore_index: int, class_weights: Tensor | Non
 
 
 class _Reduction(NamedTuple):
-    kind: str  # "sum", "mean", "masked" (a mean that leaves some out) or "division".
+    kind: str  # "sum", "mean", "classes" (a mean over those that count) or "division".
     divisor: Any
     result: Tensor
 
@@ -61,7 +63,7 @@ def _class_loss(
 ) -> tuple[str, Any]:  # fmt: skip
     if target.is_floating_point():
         return "mean", target.numel()
-    return "masked", counted_weight(target, ignore_index, weight)
+    return "classes", counted_weight(target, ignore_index, weight)
 
 
 def _reduction(family: str, args: Any, kwargs: dict[str, Any]) -> tuple[str, Any]:
@@ -71,8 +73,6 @@ def _reduction(family: str, args: Any, kwargs: dict[str, Any]) -> tuple[str, Any
         return "sum", 1
     if family == "classes":
         return _class_loss(*args, **kwargs)
-    if family == "nanmean":
-        return "masked", (~given[0].isnan()).sum()
     return family, given[1] if family == "division" else given[0].numel()
 
 
@@ -124,11 +124,11 @@ class Flow(Reductions):
         super().__init__()
         self._target = target
         self._marks: Any = WeakTensorKeyDictionary()
-        self._marks.update({tensor: {_ROWS} for tensor in leaves(prediction)})
+        self._marks.update({tensor: {_ROWS, _PREDICTED} for tensor in leaves(prediction)})
         self._marks.update({tensor: {_ROWS, _TARGET} for tensor in leaves(target)})
         # The places of the means that leave some out, each with that of the mask's sum, if any.
         self._masked: dict[int, int | None] = {}
-        self._reads = False  # Whether Python has seen a value, or the size of a selection.
+        self._reads = False  # Whether Python has seen the target's values, or a selection's size.
         self._counted_none = False  # Whether it has counted targets, and found none.
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -141,15 +141,18 @@ class Flow(Reductions):
         result = super().__torch_function__(func, types, args, kwargs)
         sources = leaves(args[:1] if name in _CASTS else (args, kwargs))
         marks = set() if name.startswith("new_") else self._marks_of(sources)
-        indexes = name == "__getitem__" and any(t.dtype == torch.bool for t in sources[1:])
-        finds = name in ("masked_select", "nonzero") or (name == "where" and len(args) == 1)
-        if marks and (indexes or finds):
-            marks.add(_SELECTED)
-        self._reads |= _SELECTED in marks or (bool(marks) and name in _READS)
-        if name in _READS and type(result) in (int, float) and result == 0:
-            self._counted_none |= _TARGET in marks and self._are(self._terms_of(args), "sum")
+        if name.endswith("_like"):
+            marks.discard(_PREDICTED)
+        if name == "masked_select" or (name == "__getitem__" and _has_mask(sources[1:])):
+            marks |= {_SELECTED} if self._is_given(sources[1:]) else set()
+        elif name == "nonzero" or (name == "where" and len(sources) == len(args) == 1):
+            marks |= {_SELECTED} if self._is_given(sources) else set()
+        elif name in _READS and self._is_given(sources):
+            self._reads = True
+            self._counted_none |= type(result) in (int, float) and result == 0
+        self._reads |= _SELECTED in marks
         if place < len(self.found):
-            marks = self._reduced(place, marks, args[:1])
+            marks = self._reduced(place, marks, sources)
         for tensor in leaves(args[0] if name == "__setitem__" else result):
             self._marks[tensor] = marks
         return result
@@ -157,31 +160,39 @@ class Flow(Reductions):
     def _marks_of(self, value: Any) -> set[Any]:
         return set().union(*(self._marks.get(tensor, ()) for tensor in leaves(value)))
 
+    def _is_given(self, value: Any) -> bool:
+        """Tell whether it comes from the target alone. What the model picks out is no count."""
+        return self._marks_of(value) & {_TARGET, _PREDICTED} == {_TARGET}
+
     def _terms_of(self, value: Any) -> list[int]:
         return sorted(mark for mark in self._marks_of(value) if type(mark) is int)
 
     def _are(self, places: list[int], *kinds: str) -> bool:
         return all(self.found[place].kind in kinds for place in places)
 
-    def _reduced(self, place: int, marks: set[Any], first: Any) -> set[Any]:
+    def _reduced(self, place: int, marks: set[Any], operands: list[Tensor]) -> set[Any]:
         """Give the marks of a reduction's result: a term of its own, if it is over the batch."""
         kind, divisor, _ = self.found[place]
+        term = marks & {_TARGET, _PREDICTED} | {place}
         if kind != "division":
             if _ROWS not in marks:  # Of weights, or of other terms.
                 return marks
-            if kind == "masked" or (kind == "mean" and _SELECTED in marks):
+            selected = kind == "mean" and _SELECTED in marks
+            if selected or (kind == "classes" and self._is_given(operands[1:])):
                 self._masked[place] = None
-            return marks & {_TARGET} | {place}
-        above, below = self._terms_of(first), self._terms_of(divisor)
-        if above and len(below) == 1 and _ROWS not in marks:
-            if self._are(below, "sum") or self._are(above + below, "mean"):
-                self._masked[place] = below[0]
-                return marks & {_TARGET} | {place}
-        elif above and not below and _ROWS not in marks and self._are(above, "sum"):
-            if self._reads and not isinstance(divisor, Tensor):
-                self._masked[place] = None
-            return marks & {_TARGET} | {place}
-        return marks
+            return term
+        above, below = self._terms_of(operands[:1]), self._terms_of(divisor)
+        if not above or _ROWS in marks:
+            return marks
+        alike = self._are(below, "sum") or self._are(above + below, "mean")
+        if len(below) == 1 and alike and self._is_given(divisor):
+            self._masked[place] = below[0]
+            return term
+        if below or not self._are(above, "sum"):
+            return marks
+        if self._reads and not isinstance(divisor, Tensor):
+            self._masked[place] = None
+        return term
 
     def had_nothing_to_score(self, loss: Tensor) -> bool:
         no_mean = _TARGET not in self._marks_of(loss) or self._are(self._terms_of(loss), "sum")
@@ -226,3 +237,7 @@ class Flow(Reductions):
         if doubled(again := Reductions()) is None or again.kinds() != self.kinds():
             return False
         return all(again.found[at].divisor >= 1.5 * self.found[at].divisor for at in numbers)
+
+
+def _has_mask(indices: list[Tensor]) -> bool:
+    return any(index.dtype == torch.bool for index in indices)

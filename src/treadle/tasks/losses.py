@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.engine.failures import MISFITS
 from treadle.engine.unlisted import without_trace
 from treadle.errors import DataError
 from treadle.nested import leaves, map_leaves
@@ -134,7 +133,7 @@ class Loss:
         def twice(tensor: Tensor) -> Tensor:
             return torch.cat([tensor, tensor]) if tensor.ndim else tensor
 
-        with self._trying(prediction, LookupError, *MISFITS):
+        with self._trying(prediction, Exception):
             return calls.call(self.function, *map_leaves(twice, (prediction, target)))
         return None
 
@@ -159,7 +158,7 @@ class Loss:
         """
         if len(values := target.unique().tolist()) != 1:
             return {}
-        with self._trying(prediction, LookupError, *MISFITS):
+        with self._trying(prediction, Exception):
             other = torch.full_like(target, values[0] == 0)
             found = watched_call(self.function, prediction, other)[1]
             if found.get("ignore_index") == values[0]:

@@ -4,8 +4,8 @@ Features travel as a `Tag` on the input tensors of their batch. So the batch is 
 and a call with any other tensor simply runs the real modules.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from treadle.errors import ModelError
 from treadle.nested import leaves, map_leaves
+from treadle.parallel.layers import replaced
 
 TAG = "treadle_features"
 
@@ -74,17 +75,9 @@ class Chain:
         for slot in leaves((self.args, self.kwargs), Slot):
             setattr(tensors[slot.place], TAG, Tag(self.modules[0], slot.place, features))
 
-    @contextmanager
-    def standing_in(self) -> Iterator[None]:
+    def standing_in(self) -> AbstractContextManager[None]:
         """Have the modules answer tagged batches with their features, inside the block."""
-        distinct = list(dict.fromkeys(self.modules))
-        for module in distinct:
-            vars(module)["forward"] = _StandIn(self, module).forward
-        try:
-            yield
-        finally:
-            for module in distinct:
-                del vars(module)["forward"]
+        return replaced({module: _StandIn(self, module).forward for module in self.modules})
 
 
 class _Passing:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from treadle.engine.modes import Modes, is_frozen
 from treadle.errors import SettingError, TreadleWarning
-from treadle.transfer.names import HEAD, Patterns, matches, resolve
+from treadle.optim.groups import matches
+from treadle.transfer.names import HEAD, Patterns, resolve
 
 
 def freeze(

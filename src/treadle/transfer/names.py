@@ -1,11 +1,11 @@
 """Find a model's head, and the parts that patterns name."""
 
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 
 from torch import nn
 
 from treadle.errors import SettingError
+from treadle.optim.groups import matches
 
 Patterns = str | Sequence[str]
 
@@ -52,15 +52,6 @@ def resolve(model: nn.Module, patterns: Patterns, others: Iterable[str] = ()) ->
                 raise _no_such_part(model, each, names)
             resolved.append(each)
     return resolved
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Tell whether a pattern names this module or tensor, or a module that it lies beneath.
-
-    >>> matches("head.weight", ["head"]), matches("multihead_attention.weight", ["head"])
-    (True, False)
-    """
-    return any(fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in patterns)
 
 
 def _no_such_part(model: nn.Module, pattern: str, names: list[str]) -> SettingError:

@@ -11,14 +11,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.engine.combined import Combined, held_by
+from treadle.engine.combined import Combined
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import base_rate, checks, needs_closure
-from treadle.optim.groups import Layers, find_layers
+from treadle.optim.groups import Layers, find_layers, held_by, matches
 from treadle.optim.splitting import scaled_rates
 from treadle.transfer.freezing import freeze, thaw, unfreeze
-from treadle.transfer.names import HEAD, Patterns, matches, resolve, usual_head
+from treadle.transfer.names import HEAD, Patterns, resolve, usual_head
 
 
 def fine_tune(
@@ -91,7 +91,7 @@ def fine_tune(
 
 
 def _warn_of_untrained(model: nn.Module, optimizer: Optimizer) -> None:
-    held = held_by(optimizer)
+    held = set(held_by(optimizer))
     floats = [(name, p) for name, p in model.named_parameters() if p.is_floating_point()]
     if left_out := [name for name, parameter in floats if parameter not in held]:
         warnings.warn(

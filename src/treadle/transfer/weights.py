@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from treadle.errors import RunError
+from treadle.optim.groups import matches
 from treadle.runs.provenance import note_loaded
 from treadle.runs.run import Run
 from treadle.runs.stored import StoredRun
@@ -18,7 +19,7 @@ from treadle.runs.weights import (
     match_weights,
     read_weights,
 )
-from treadle.transfer.names import Patterns, matches, resolve
+from treadle.transfer.names import Patterns, resolve
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def transfer_weights(
     """Copy into `model` each weight and buffer that `source` has under the same name and shape.
 
     Args:
-        model: The model to change in place. If nothing matches, that is an error.
+        model: The model to change in place. If nothing that is an error.
         source: A model, a run (its newest checkpoint), or whatever `td.load_weights` takes.
         exclude: Names or patterns to leave as they are. `"head"` is the model's head, under any
             of the usual names.

@@ -14,10 +14,9 @@ from treadle.data.marks import Everywhere
 from treadle.engine.precision import floating_type
 from treadle.errors import DataError
 from treadle.nested import leaves
+from treadle.parallel.layers import BATCH_NORMS
 from treadle.protocols import TrainerView
 from treadle.transforms.averaging import Average
-
-LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Scorer(TrainerView, Protocol):
@@ -125,4 +124,4 @@ class _Gatherer:
 def _can_recompute(module: nn.Module) -> bool:
     trainable = [parameter.requires_grad for parameter in module.parameters()]
     frozen = bool(trainable) and not any(trainable)
-    return isinstance(module, LAYERS) and module.track_running_stats and not frozen
+    return isinstance(module, BATCH_NORMS) and module.track_running_stats and not frozen
