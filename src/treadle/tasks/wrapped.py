@@ -76,6 +76,7 @@ def watched_call(
     `ignore_index` holds whatever else the function does. `reduction` and `weight` are given only
     if it returns that loss untouched, and has no class weights, which may change at each call.
 
+    >>> import torch
     >>> loss = lambda scores, y: F.cross_entropy(scores.flatten(0, 1), y.flatten(), ignore_index=0)
     >>> watched_call(loss, torch.zeros(1, 2, 3), torch.tensor([[2, 0]]))[1]
     {'ignore_index': 0, 'reduction': 'mean', 'weight': None}
