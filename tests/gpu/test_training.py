@@ -192,6 +192,14 @@ def test_convolutions_match_the_cpu(monkeypatch):
     assert_alike(fit(compile=True), expected)
 
 
+def test_a_loaded_average_serves_a_model_that_the_user_has_moved(tmp_path):
+    first = train(network(), compile=False, callbacks=[td.EMA(0.5)])
+    second = td.Trainer(network(), F.mse_loss, callbacks=[td.EMA(0.5)])
+    second.load(first.save(tmp_path / "saved"))
+    second.model.cpu()
+    assert second.evaluate(rows()) == first.evaluate(rows())
+
+
 def test_a_new_layer_is_moved_before_a_state_is_loaded(tmp_path):
     trainer = train(network(), compile=False)
     trainer.save(tmp_path / "saved")

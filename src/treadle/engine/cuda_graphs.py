@@ -4,9 +4,10 @@ A replay runs the same kernels on the same draws as a plain call, so when to rec
 depend on the state of the device.
 """
 
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ from treadle.nested import leaves
 
 # A recording keeps a step's memory to itself, and eager updates and evaluation need as much again.
 MOST_MEMORY_SHARE = 0.4
+# Operations that may use the host where torch cannot see it: a user's own, and other libraries'.
+_MAY_WAIT = re.compile(
+    r"^(?!aten::|prims::|inductor::)|linalg|cholesky|solve|geqrf|mqr|lu_|fft|ctc|::mode|unique|median|rnn"
+)
 
 
 def is_recordable(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
@@ -38,7 +43,6 @@ class Recording:
     def __init__(self, compiled: Callable[..., Any], moving: list[int]) -> None:
         self._compiled = compiled
         self._moving = moving
-        self._graph: torch.cuda.CUDAGraph | None = None
         self._recorded: list[int] | None = None
         self._latest: list[int] | None = None
         self._refused = False
@@ -48,38 +52,34 @@ class Recording:
         for place in self._moving:
             addresses[place] = 0
         settled, self._latest = addresses == self._latest, addresses
-        if self._graph is None or addresses != self._recorded:
-            if not settled or self._refused:
-                return self._compiled(*inputs)
-            with torch.cuda.device(inputs[0].device):
-                return self._run_and_record(inputs)
+        if settled and addresses != self._recorded and not self._refused:
+            with torch.cuda.device(inputs[0].device), suppress(RuntimeError):
+                self._refused = True  # Unless it is recorded. Nothing runs in either case.
+                self._record(inputs)
+        if self._refused or addresses != self._recorded:
+            return self._compiled(*inputs)
         if self._moving:
             internals.copy_each(self._copies, [inputs[place] for place in self._moving])
         self._graph.replay()
         torch.autograd.graph.increment_version([inputs[place] for place in self._changed])
         return [each.clone() if isinstance(each, Tensor) else each for each in self._outputs]
 
-    def _run_and_record(self, inputs: Sequence[Tensor]) -> Any:
-        self._graph, self._outputs = None, []
-        versions = list(map(internals.version, inputs))
-        with _noting_waits() as waits:
-            outputs = self._compiled(*inputs)
-        self._changed = [at for at, t in enumerate(inputs) if internals.version(t) != versions[at]]
+    def _record(self, inputs: Sequence[Tensor]) -> None:
+        self._graph, self._outputs = torch.cuda.CUDAGraph(), []  # This frees the one before.
         copies = {place: inputs[place].clone() for place in self._moving}
-        self._refused = (
-            bool(waits)
-            or any(tensor.requires_grad for tensor in leaves([outputs, copies]))
-            or any(copies[at].stride() != inputs[at].stride() for at in copies)
-            or any(at in copies for at in self._changed)
-            or _memory_is_short()
-        )
-        if not self._refused:
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            # Other threads, such as a loader's, may go on using the device.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self._outputs = self._compiled(*[copies.get(at, t) for at, t in enumerate(inputs)])
-            self._graph, self._recorded, self._copies = graph, self._latest, list(copies.values())
-        return outputs
+        if _memory_is_short() or any(copies[at].stride() != inputs[at].stride() for at in copies):
+            return
+        fixed = [copies.get(place, tensor) for place, tensor in enumerate(inputs)]
+        versions = list(map(internals.version, fixed))
+        # Other threads, such as a loader's, may go on using the device.
+        mode: Any = {"stream": torch.cuda.Stream(), "capture_error_mode": "thread_local"}
+        with torch.cuda.graph(self._graph, **mode), _without_waits():
+            outputs = self._compiled(*fixed)
+        changed = [at for at, each in enumerate(fixed) if internals.version(each) != versions[at]]
+        differentiable = any(tensor.requires_grad for tensor in leaves([outputs, copies]))
+        if not differentiable and copies.keys().isdisjoint(changed):
+            self._outputs, self._copies, self._changed = outputs, list(copies.values()), changed
+            self._recorded, self._refused = self._latest, False
 
 
 def _memory_is_short() -> bool:
@@ -88,14 +88,18 @@ def _memory_is_short() -> bool:
 
 
 @contextmanager
-def _noting_waits() -> Iterator[list[warnings.WarningMessage]]:
-    """List the times that the host waits for the device, which no recording can do."""
+def _without_waits() -> Iterator[None]:
+    """Raise before the host would wait for the device, which would wreck a recording."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("always", "called a synchronizing")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield caught
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
+    with warnings.catch_warnings(action="ignore"):  # The mode is announced as a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with internals.checking_operations(_refuse_hidden_waits):
+            yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def _refuse_hidden_waits(name: str) -> None:
+    if _MAY_WAIT.search(name):
+        raise RuntimeError(f"{name} cannot be recorded")

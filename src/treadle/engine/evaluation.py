@@ -184,7 +184,7 @@ def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
             if is_sharded(own[name]):
                 own[name].detach().copy_(value)
             else:
-                own[name].data = value
+                own[name].data = value.to(own[name].device)  # A loaded one is on the CPU.
 
     try:
         put(weights)

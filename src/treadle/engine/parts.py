@@ -64,11 +64,14 @@ class Parts:
 
     def follow_model(self) -> None:
         """Take in any layers that have been put into the model since the fit before."""
-        if any(parameter.device != self.device for parameter in self.model.parameters()):
-            self.model.to(self.device)
+        self._place_model()
         present = dict(self.model.named_parameters())
         follow_model(self.optimizer, self.known, present)
         self.known = present
+
+    def _place_model(self) -> None:
+        if any(parameter.device != self.device for parameter in self.model.parameters()):
+            self.model.to(self.device)
 
     def align(self) -> None:
         """Before a fit, see to it that all processes can make it, and from the same weights."""
@@ -139,6 +142,8 @@ class Parts:
 
     def forward(self, model_kwargs: Mapping[str, Any] | None, stage: Stage = "valid") -> Forward:
         """Give the way from a batch to its loss, with the transforms now in force."""
+        if self.device.type != "cpu":  # The user may have moved it, or given it a new layer.
+            self._place_model()
         fixed = map_leaves(lambda tensor: tensor.to(self.device), model_kwargs or {})
         transforms, step = self.events.transforms, self.status.step
         for transform in transforms:

@@ -1,7 +1,7 @@
 """The private torch names that treadle uses. Check this package against each new torch."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -59,6 +59,20 @@ def as_if_compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+def checking_operations(check: Callable[[str], None]) -> AbstractContextManager[Any]:
+    """Give a context in which `check` gets the name of each operation before it runs."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            check(func.name())
+            return func(*args, **kwargs or {})
+
+    return Mode()
 
 
 def count_up(counts: list[Tensor]) -> None:
