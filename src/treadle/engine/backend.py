@@ -61,7 +61,7 @@ class Backend:
         if not self.may_collect and compiler.traced_code_collects():
             raise CannotCompile("it changes a list or a dict")
         pure = self._pure or compiler.traced_code_is_pure()
-        recordable = examples and cuda_graphs.is_recordable(graph.graph, examples)
+        recordable = self._whole and examples and cuda_graphs.is_recordable(graph.graph, examples)
         compiled = (
             _for_cpu(graph, examples, self._whole) if self._on_cpu else _for_gpu(graph, examples)
         )
