@@ -26,21 +26,18 @@ def test_other_containers_keep_their_type_and_lose_the_graph():
 
 
 def test_the_best_state_is_not_changed_by_later_updates():
+    seen, data = deque(), classes(8)
+
     class Recent(td.Transform):
-        seen = None
-
-        def before_fit(self, trainer):
-            self.seen = deque()
-
         def after_step(self, trainer):
-            self.seen.append(trainer.state.step)
+            seen.append(trainer.state.step)
 
         def state_dict(self):
-            return {"seen": self.seen}
+            return {"seen": seen}
 
         def load_state_dict(self, state):
-            self.seen = state["seen"]
+            self.restored = list(state["seen"])
 
-    recent, data = Recent(), classes(8)
+    recent = Recent()
     trainer(lr=0, callbacks=[recent, td.KeepBest()]).fit(data, data, epochs=3, progress=False)
-    assert list(recent.seen) == [1]
+    assert recent.restored == [1]

@@ -30,14 +30,14 @@ from treadle.runs.weights import (
 )
 from treadle.saving import ranks
 from treadle.saving.description import IMPLEMENTATION
-from treadle.saving.states import State, at_rest, copied, is_lazy, served_weights
+from treadle.saving.states import StateDict, at_rest, copied, is_lazy, served_weights
 
 
 class Saved(NamedTuple):
     """What a file holds. `state` has whichever parts were there."""
 
-    weights: State
-    state: State
+    weights: StateDict
+    state: StateDict
     origin: Path
 
 
@@ -56,7 +56,7 @@ def save(parts: Parts, loop: Loop | None, path: PathLike, optimizer: bool) -> Pa
     return parts.layout.group.from_main(lambda: _write(path, weights, state, parts.status))
 
 
-def _write(path: Path, weights: State, state: State, status: Status) -> Path:
+def _write(path: Path, weights: StateDict, state: StateDict, status: Status) -> Path:
     if path.suffix.lower() == ".safetensors":
         if odd := [key for key, value in weights.items() if not fits_safetensors(value)]:
             raise RunError(f"safetensors cannot hold {odd[0]}. Save under a name with no suffix.")
@@ -93,7 +93,9 @@ def read(source: PathLike | Checkpoint) -> Saved:
     return Saved(checkpoint.weights(), state, checkpoint.path)
 
 
-def load(parts: Parts, saved: Saved, unused: State, optimizer: bool, strict: bool) -> LoadReport:
+def load(
+    parts: Parts, saved: Saved, unused: StateDict, optimizer: bool, strict: bool
+) -> LoadReport:
     """Load all of `saved`, or nothing. `unused` has each transform's state before it ran."""
     state = dict(saved.state)
     ranks.take_own(parts, state)
@@ -140,7 +142,7 @@ def load(parts: Parts, saved: Saved, unused: State, optimizer: bool, strict: boo
     return report
 
 
-def check_essential(parts: Parts, state: State, origin: str) -> None:
+def check_essential(parts: Parts, state: StateDict, origin: str) -> None:
     """Refuse weights that are wrong without a transform that this trainer lacks."""
     present = snapshot.members(parts, "transforms")
     for name, held in state.get("transforms", {}).items():
@@ -161,7 +163,7 @@ def _read_file(path: Path) -> Saved:
             return Saved(file.weights, decode(own["state"], own["tensors"].__getitem__), path)
         except (ValueError, LookupError, TypeError) as error:
             raise RunError(f"{path} is not a state that treadle wrote: {error!r}.") from error
-    state: State = {}
+    state: StateDict = {}
     if file.optimizer is not None:
         state["optimizer"] = file.optimizer
     if file.epoch is not None:
@@ -169,7 +171,7 @@ def _read_file(path: Path) -> Saved:
     return Saved(file.weights, state, path)
 
 
-def _fitted(optimizer: torch.optim.Optimizer, saved: State, origin: Path) -> State:
+def _fitted(optimizer: torch.optim.Optimizer, saved: StateDict, origin: Path) -> StateDict:
     """Check that an optimizer's state is for this one, which torch leaves to the next update."""
     groups, own_groups = saved["param_groups"], optimizer.param_groups
     sizes, own_sizes = ([len(group["params"]) for group in each] for each in (groups, own_groups))

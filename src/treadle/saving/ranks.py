@@ -7,13 +7,13 @@ from treadle.engine.parts import Parts
 from treadle.engine.shapes import ShapePolicy
 from treadle.parallel.shards import joined
 from treadle.randomness import RandomStream, derive_seed
-from treadle.saving.states import State
+from treadle.saving.states import StateDict
 
 # The places in a state that differ from process to process. All else is the main one's.
 OWN = (("random",), ("unlisted", "generators"), ("fit", "source"), ("fit", "tiers"))
 
 
-def of_all(parts: Parts, weights: State, state: State) -> tuple[State, State]:
+def of_all(parts: Parts, weights: StateDict, state: StateDict) -> tuple[StateDict, StateDict]:
     """Give what the main process is to write. Every process must call it."""
     layout, group = parts.layout, parts.layout.group
     layout.check_company()
@@ -24,7 +24,7 @@ def of_all(parts: Parts, weights: State, state: State) -> tuple[State, State]:
     return joined((weights, state), keep=not group.rank) if layout.sharded else (weights, state)
 
 
-def take_own(parts: Parts, state: State) -> None:
+def take_own(parts: Parts, state: StateDict) -> None:
     """Turn a state that was read into this process's, whatever number of them wrote it."""
     group, ranks = parts.layout.group, state.pop("ranks", [{}])
     if len(ranks) == group.size:

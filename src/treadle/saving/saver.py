@@ -20,7 +20,7 @@ from treadle.runs.codec import encode
 from treadle.runs.run import Interval, Run
 from treadle.runs.shared_folder import Folder
 from treadle.saving import ranks
-from treadle.saving.states import State, copied, served_weights, size
+from treadle.saving.states import StateDict, copied, served_weights, size
 
 HISTORY_SECONDS = 1.0
 # By default, the least time between saves: at the end of a row, and within one.
@@ -37,8 +37,8 @@ log = logging.getLogger("treadle")
 class Moment(NamedTuple):
     """The contents of one checkpoint."""
 
-    weights: State
-    state: State
+    weights: StateDict
+    state: StateDict
     info: dict[str, Any]
 
 

@@ -8,7 +8,7 @@ from treadle.engine import snapshot
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError
-from treadle.saving.states import State, at_rest, copied, is_lazy, served_weights, size
+from treadle.saving.states import StateDict, at_rest, copied, is_lazy, served_weights, size
 
 INITIAL = "initial"
 INITIAL_BYTES = 2**28
@@ -18,8 +18,8 @@ GROUPS = ("transforms", "callbacks")
 class Snapshot(NamedTuple):
     """A state, the weights that it served, and the optimizer and task that it is of."""
 
-    state: State
-    weights: State
+    state: StateDict
+    weights: StateDict
     optimizer: "weakref.ref[Any]"
     task: Any
 
@@ -52,7 +52,7 @@ class Shelf:
 
     def __init__(self, parts: Parts) -> None:
         self.named: dict[str, Snapshot] = {}
-        self.unused: dict[str, State] = {name: {} for name in GROUPS}
+        self.unused: dict[str, StateDict] = {name: {} for name in GROUPS}
         self._met: dict[str, set[str]] = {name: set() for name in GROUPS}
         self._parts = parts
         self._initial: Snapshot | str | None = None  # Text says why there is none.

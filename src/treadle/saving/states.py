@@ -12,12 +12,12 @@ from treadle.nested import leaves, map_leaves
 from treadle.optim.splitting import rejoined
 from treadle.runs.weights import plain_key
 
-State = dict[str, Any]
+StateDict = dict[str, Any]
 # These parts are copies already, and are long.
 FRESH = ("random", "history")
 
 
-def copied(state: State) -> State:
+def copied(state: StateDict) -> StateDict:
     """Give a copy on the host of some parts of a trainer's state."""
     return state | host_copy({name: part for name, part in state.items() if name not in FRESH})
 
@@ -32,7 +32,7 @@ def is_lazy(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
-def served_weights(parts: Parts) -> State:
+def served_weights(parts: Parts) -> StateDict:
     """Give the weights that evaluation uses, averages included, under the plain model's keys."""
     model = parts.model
     standing_in = evaluation_weights(parts)
@@ -44,7 +44,7 @@ def served_weights(parts: Parts) -> State:
         return map_leaves(torch.clone, weights) if standing_in and parts.layout.sharded else weights
 
 
-def at_rest(state: State) -> State:
+def at_rest(state: StateDict) -> StateDict:
     """Turn a state from within a fit into one for use between fits, with no schedule applied."""
     resting = {name: part for name, part in state.items() if name != "fit"}
     if "optimizer" in state:
