@@ -1,22 +1,25 @@
-"""`evaluate` and `predict`, with default settings, beside a hand-written loop and Lightning."""
+"""`evaluate` and `predict`, beside a hand-written loop and Lightning."""
 
 import copy
 import statistics
 import warnings
 from functools import partial
 
+import pandas as pd
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import treadle as td
 from benchmarks.contenders import quiet_lightning
 from benchmarks.race import alternate, heading, row, speed
 from benchmarks.untuned import UNTUNED
-from benchmarks.workloads import BATCH_SIZE, THREE, WORKLOADS
+from benchmarks.workloads import BATCH_SIZE, THREE, WORKLOADS, batch_count
+
+LEAST_BATCHES = 32
 
 
 def in_order(data):
-    if isinstance(data, list):
+    if not isinstance(data, tuple):
         return data
     return zip(*(column.split(BATCH_SIZE) for column in data), strict=True)
 
@@ -27,6 +30,16 @@ def evaluate_by_hand(model, loss, data):
     for x, y in in_order(data):
         total, count = total + loss(model(x), y).item() * len(x), count + len(x)
     return total / count
+
+
+@torch.inference_mode()
+def accuracy_by_hand(model, loss, data):
+    total = hits = count = 0
+    for x, y in in_order(data):
+        scores = model(x)
+        total += loss(scores, y).item() * len(x)
+        hits, count = hits + (scores.argmax(1) == y).sum().item(), count + len(x)
+    return {"loss": total / count, "accuracy": hits / count}
 
 
 @torch.inference_mode()
@@ -56,45 +69,112 @@ def lightning_verbs(model, loss, data):
     }
 
 
-def compare(name, workload, rounds, many):
-    torch.manual_seed(0)
-    model, loss, data = workload.model().eval(), workload.loss, workload.data()
-    trainer = td.Trainer(copy.deepcopy(model), loss, device="cpu")
-    batched = isinstance(data, list)
-    size = {} if batched else {"batch_size": BATCH_SIZE}
-    one = (data[0][0] if batched else data[0])[:1]
+class Stream:
+    """Batches with no length."""
 
-    def predictions(inputs):
-        return partial(predict_by_hand, model, inputs), partial(trainer.predict, inputs, **size)
+    def __init__(self, data):
+        self.data = data
 
-    cases = {
-        "evaluate": (
-            partial(evaluate_by_hand, model, loss, data),
-            lambda: trainer.evaluate(data, **size)["loss"],
+    def __iter__(self):
+        return in_order(self.data)
+
+
+def compare(title, by_hand, ours, rounds, peer=None):
+    """Print the speed of each of `ours` against `by_hand`, having checked that they agree."""
+    for function in ours:
+        torch.testing.assert_close(function(), by_hand(), rtol=1e-4, atol=1e-4)
+    baseline, *others = alternate([by_hand, *ours, *filter(None, [peer])], rounds)
+    lightning = others.pop() if peer else None
+    speeds = [speed(baseline, seconds)[1] for seconds in others]
+    row(title, f"{statistics.median(baseline) * 1e3:,.2f}", *speeds)
+    if lightning:
+        leads = [speed(lightning, seconds)[1] for seconds in others]
+        row(f"{title}, against Lightning", f"{statistics.median(lightning) * 1e3:,.2f}", *leads)
+
+
+class Contest:
+    """One workload, in a trainer with default settings and in one with `compile=True`."""
+
+    def __init__(self, workload, compiled):
+        torch.manual_seed(0)
+        self.model, self.loss, data = workload.model().eval(), workload.loss, workload.data()
+        copies = -(-LEAST_BATCHES // batch_count(data))
+        self.batched = isinstance(data, list)
+        self.data = data * copies if self.batched else tuple(torch.cat([c] * copies) for c in data)
+        self.trainers = [
+            td.Trainer(copy.deepcopy(self.model), self.loss, device="cpu", compile=setting)
+            for setting in ("auto", True)[: 1 + compiled]
+        ]
+
+    def calls(self, verb, data, batched=False):
+        """Give `verb(trainer, data)` as each column of the table runs it."""
+        size = {} if batched or self.batched else {"batch_size": BATCH_SIZE}
+        sized = [partial(verb, trainer, data, **size) for trainer in self.trainers]
+        return [partial(verb, self.trainers[0], data), *sized]
+
+
+def loss_of(trainer, data, **options):
+    return trainer.evaluate(data, **options)["loss"]
+
+
+def both_verbs(name, contest, rounds):
+    model, loss, data = contest.model, contest.loss, contest.data
+    peers = lightning_verbs(copy.deepcopy(model), loss, data) if name == "mlp" else {}
+    inputs = data if contest.batched else data[:1]
+    for verb, by_hand, ours in (
+        ("evaluate", partial(evaluate_by_hand, model, loss, data), contest.calls(loss_of, data)),
+        (
+            "predict",
+            partial(predict_by_hand, model, data),
+            contest.calls(td.Trainer.predict, inputs),
         ),
-        "predict": predictions(data if batched else data[:1]),
-        "predict one row": (
-            torch.inference_mode()(lambda: model(one).numpy()),
-            partial(trainer.predict, one),
-        ),
-    }
-    peers = {}
-    if name == "mlp":
-        cases[f"predict {many:,} rows"] = predictions((torch.randn(many, 32),))
-        peers = lightning_verbs(copy.deepcopy(model), loss, data)
-    for case, (by_hand, ours) in cases.items():
-        torch.testing.assert_close(ours(), by_hand(), rtol=1e-4, atol=1e-4)
-        functions = [by_hand, ours] + ([peers[case]] if case in peers else [])
-        baseline, seconds, *peer = alternate(functions, rounds)
-        times = (f"{statistics.median(side) * 1e3:,.3f}" for side in (baseline, seconds))
-        lead = speed(peer[0], seconds)[1] if peer else ""
-        row(f"{name}: {case}", *times, speed(baseline, seconds)[1], lead)
+    ):
+        compare(f"{name}: {verb}", by_hand, ours, rounds, peers.get(verb))
 
 
-def main(rounds=5, many=1_000_000):
-    targets = "against the loop (target 1x)", "against Lightning (target 5x)"
-    heading(f"inference, in batches of {BATCH_SIZE}", "by hand, ms", "treadle, ms", *targets)
+def every_form(contest, rounds, many):
+    model, loss, data = contest.model, contest.loss, contest.data
+    x, y = data
+    frame, dataset, rows = pd.DataFrame(x.numpy()), StackDataset(x, y), torch.randn(many, 32)
+    loader = DataLoader(dataset, BATCH_SIZE)
+    for title, given, plain in (
+        (f"{many:,} rows", rows, lambda: (rows,)),
+        ("an array", x.numpy(), lambda: (torch.from_numpy(x.numpy()),)),
+        ("a DataFrame", frame, lambda: (torch.tensor(frame.to_numpy()),)),
+        ("a Dataset", dataset, lambda: loader),
+        ("a DataLoader", loader, lambda: loader),
+        ("a stream", Stream(data), lambda: Stream(data)),
+    ):
+        ours = contest.calls(td.Trainer.predict, given, isinstance(given, DataLoader | Stream))
+        compare(
+            f"mlp: predict {title}", lambda get=plain: predict_by_hand(model, get()), ours, rounds
+        )
+    ours = contest.calls(partial(td.Trainer.evaluate, metrics=["accuracy"]), data)
+    compare(
+        "mlp: evaluate with accuracy", partial(accuracy_by_hand, model, loss, data), ours, rounds
+    )
+
+
+def one_row(name, contest, rounds):
+    one = (contest.data[0][0] if contest.batched else contest.data[0])[:1]
+    by_hand = torch.inference_mode()(lambda: contest.model(one).numpy())
+    times = alternate([by_hand, partial(contest.trainers[0].predict, one)], rounds)
+    theirs, ours = (statistics.median(seconds) * 1e6 for seconds in times)
+    row(name, f"{theirs:,.0f}", f"{ours:,.0f}", f"{ours - theirs:,.0f}")
+
+
+def main(rounds=5, many=1_000_000, compiled=True, names=(*THREE, *UNTUNED)):
+    contests = {name: Contest((WORKLOADS | UNTUNED)[name], compiled) for name in names}
+    sized = f"batch_size={BATCH_SIZE}"
+    columns = ["default settings", sized, f"{sized}, compile=True"][: 2 + compiled]
+    title = f"inference, against a loop in batches of {BATCH_SIZE} (target 1x; Lightning 5x)"
+    heading(title, "its time, ms", *columns)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")
-        for name, workload in ({name: WORKLOADS[name] for name in THREE} | UNTUNED).items():
-            compare(name, workload, rounds, many)
+        for name, contest in contests.items():
+            both_verbs(name, contest, rounds)
+    if "mlp" in contests:
+        every_form(contests["mlp"], rounds, many)
+    heading("inference on one row", "the model, µs", "predict, µs", "more, µs")
+    for name, contest in contests.items():
+        one_row(name, contest, rounds)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,28 +19,42 @@ def map_leaves(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, (tuple, list)):
-        items = [map_leaves(function, item, kind) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return sequence_like(value, [map_leaves(function, item, kind) for item in value])
+    if (named := named_items(value)) is None:
+        return value
+    return with_items(value, {key: map_leaves(function, item, kind) for key, item in named.items()})
+
+
+def named_items(value: Any) -> Mapping[Any, Any] | None:
+    """Give a mapping, or the fields of a dataclass. Anything else has none."""
+    if value is None or isinstance(value, (int, float, str)):  # Far quicker than what follows.
+        return None
     if isinstance(value, Mapping):
-        mapped = {key: map_leaves(function, item, kind) for key, item in value.items()}
-        if type(value) is dict or not isinstance(value, MutableMapping):
-            return mapped
-        rebuilt = copy.copy(value)
-        for key, item in mapped.items():
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def with_items(value: Any, items: dict[Any, Any]) -> Any:
+    """Give a copy of a mapping or a dataclass, with these in place of its `named_items`."""
+    if type(value) is dict or (
+        isinstance(value, Mapping) and not isinstance(value, MutableMapping)
+    ):
+        return items
+    rebuilt = copy.copy(value)
+    for key, item in items.items():
+        if isinstance(value, Mapping):
             rebuilt[key] = item
-        return rebuilt
-    if _is_record(value):
-        instance = copy.copy(value)
-        for field in dataclasses.fields(value):
-            item = map_leaves(function, getattr(value, field.name), kind)
-            object.__setattr__(instance, field.name, item)  # It may be frozen.
-        return instance
-    return value
+        else:
+            object.__setattr__(rebuilt, key, item)  # It may be frozen.
+    return rebuilt
 
 
-def _is_record(value: Any) -> bool:
-    # torch 2.11 cannot trace `is_dataclass(None)`.
-    return value is not None and dataclasses.is_dataclass(value) and not isinstance(value, type)
+def sequence_like(value: Sequence[Any], items: list[Any]) -> Any:
+    """Give `items` in a list, a tuple or a named tuple of the type of `value`."""
+    kind: Any = type(value)
+    return kind(*items) if hasattr(value, "_fields") else kind(items)
 
 
 def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
@@ -53,10 +67,8 @@ def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
         return [value]
     if isinstance(value, (tuple, list)):
         items = value
-    elif isinstance(value, Mapping):
-        items = list(value.values())
-    elif _is_record(value):
-        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    elif (named := named_items(value)) is not None:
+        items = list(named.values())
     else:
         return []
     found = []

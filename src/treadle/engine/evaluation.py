@@ -19,6 +19,7 @@ from treadle.engine.modes import in_eval_mode
 from treadle.engine.parts import Parts
 from treadle.engine.passes import run_pass
 from treadle.engine.tally import Tally
+from treadle.engine.widening import is_row_wise
 from treadle.errors import DataError, ModelError, TreadleWarning
 from treadle.metrics import MetricSet
 from treadle.parallel.shards import is_sharded
@@ -126,10 +127,6 @@ def predict(
     """Give the predictions and the targets that `predictor` finds in each batch, in NumPy."""
     predictions, targets, group = Joiner(), Joiner(), parts.layout.group
 
-    def cast(batch: Any) -> tuple[Any, Any]:
-        with forward.precision.autocast():
-            return predictor(batch)
-
     def collect(batch: Any, found: tuple[Any, Any]) -> Any:
         try:
             rows = batch_length(batch)
@@ -143,15 +140,16 @@ def predict(
         if target is not None:
             targets.add(target, rows)
 
+    # Seeding takes as long as a small model does for one row.
+    may_draw = not (source.in_memory and is_row_wise(parts, forward))
     with (
         group.together(),
         _in_stage(parts, "predict"),
-        outside_training(parts, group.own_seed(seed)),
+        outside_training(parts, group.own_seed(seed) if may_draw else None),
         source.pooled(keep) as pool,
     ):
         backlog = Backlog(pool, parts.device, group.size > 1)
-        compute = predictor if parts.precision.name == "fp32" else cast
-        run_pass(parts, forward, source, compute, collect)
+        run_pass(parts, forward, source, forward.cast(predictor), collect)
         backlog.flush()
     return predictions.join(), targets.join() if len(targets) == len(predictions) else None
 
@@ -175,7 +173,7 @@ def _compare(metrics: MetricSet, prediction: Any, target: Any) -> None:
 @contextmanager
 def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
     """Let `weights` stand in for the model's tensors of those names, without copying any."""
-    own = dict(model.named_parameters()) | dict(model.named_buffers()) if weights else {}
+    own = dict(model.named_parameters()) | dict(model.named_buffers())
     # FSDP holds on to the memory of its slices, so theirs are copied after all.
     originals = {n: own[n].data.clone() if is_sharded(own[n]) else own[n].data for n in weights}
 
@@ -200,7 +198,7 @@ def evaluation_weights(parts: Parts) -> dict[str, Tensor]:
 
 
 @contextmanager
-def outside_training(parts: Parts, seed: int) -> Iterator[None]:
+def outside_training(parts: Parts, seed: int | None) -> Iterator[None]:
     """Set eval mode, the evaluation weights and seeded draws, and put everything back after."""
     weights = evaluation_weights(parts)
     with (
@@ -209,7 +207,7 @@ def outside_training(parts: Parts, seed: int) -> Iterator[None]:
         torch.set_grad_enabled(False),
         in_eval_mode(parts.model),
         substituted(parts.model, weights) if weights else nullcontext(),
-        seeded(seed, parts.device),
+        nullcontext() if seed is None else seeded(seed, parts.device),
     ):
         yield
 

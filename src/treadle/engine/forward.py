@@ -61,10 +61,11 @@ class Forward:
 
     def _take(self, task: Task) -> None:
         self.task = task
-        self._train = computation(task, "train", self._counter)
-        self._evaluate = computation(task, self._stage, self._counter)
+        train = computation(task, "train", self._counter)
+        evaluate = computation(task, self._stage, self._counter)
+        self._train, self._evaluate = self.cast(train), self.cast(evaluate)
         self.step = None
-        for each in (self._train, self._evaluate):
+        for each in (train, evaluate):
             if type(each) is partial and each.keywords.get("step") is self._counter:
                 self.step = self._counter
 
@@ -73,13 +74,17 @@ class Forward:
         if self.batch_transforms:
             batch = self.transform(batch, training)
         compute = self._train if training else self._evaluate
-        with self.precision.autocast():
-            output = as_output(compute(self.model, batch, **self.model_kwargs), batch)
+        output = as_output(compute(self.model, batch, **self.model_kwargs), batch)
         if self.per_sample and hasattr(self.task, "sample_losses"):
             output = replace(output, losses=self.task.sample_losses(output))
         for transform in self.output_transforms:
             output = returned(transform.on_output(output, training), transform, "output")
         return output
+
+    def cast(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Give `function`, to run under autocast if the precision calls for that."""
+        precision = self.precision
+        return function if precision.name == "fp32" else partial(_autocast, precision, function)
 
     def transform(self, batch: Any, training: bool) -> Any:
         """Give the batch as the task will see it."""
@@ -90,6 +95,11 @@ class Forward:
         # A batch transform may be there to mend just those values.
         if not self.batch_transforms and hasattr(self.task, "check"):
             self.task.check(batch)
+
+
+def _autocast(precision: Precision, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    with precision.autocast():
+        return function(*arguments, **keywords)
 
 
 def computation(task: Task, stage: Stage, step: Tensor) -> Callable[..., Any]:

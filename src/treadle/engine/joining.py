@@ -1,8 +1,6 @@
 """Join what a model gave for each batch into what it would give for all of them."""
 
-import copy
-import dataclasses
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +8,8 @@ import torch
 from torch import Tensor
 
 from treadle.errors import ModelError
-from treadle.metrics.pieces import widen
-from treadle.nested import leaves, map_leaves
+from treadle.metrics.pieces import of_rank, widen
+from treadle.nested import leaves, map_leaves, named_items, sequence_like, with_items
 
 ARRAYS = (Tensor, np.ndarray)
 
@@ -73,25 +71,17 @@ def join_batches(parts: Sequence[Any], rows: Sequence[int]) -> Any:
         return _to_numpy(_join_tensors(parts, rows))
     if isinstance(first, np.ndarray):
         return np.concatenate([np.atleast_1d(part) for part in parts])
-    if isinstance(first, Mapping):
-        _one_structure({frozenset(part) for part in parts})
-        mapping = copy.copy(first) if isinstance(first, MutableMapping) else {}
-        for key in first:
-            mapping[key] = join_batches([part[key] for part in parts], rows)
-        return mapping
-    if dataclasses.is_dataclass(first) and not isinstance(first, type):
-        instance = copy.copy(first)
-        for field in dataclasses.fields(first):
-            value = join_batches([getattr(part, field.name) for part in parts], rows)
-            object.__setattr__(instance, field.name, value)  # It may be frozen.
-        return instance
+    if (named := named_items(first)) is not None:
+        tables: list[Any] = [named_items(part) or {} for part in parts]
+        _one_structure({frozenset(table) for table in tables})
+        columns = {key: [table[key] for table in tables] for key in named}
+        return with_items(first, {key: join_batches(columns[key], rows) for key in named})
     if not isinstance(first, (tuple, list)):
         return None if first is None else list(parts)
     if _lists_samples(parts, rows):
         return map_leaves(_to_numpy, [item for part in parts for item in part])
     _one_structure({len(part) for part in parts})
-    items = [join_batches(column, rows) for column in zip(*parts, strict=True)]
-    return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    return sequence_like(first, [join_batches(column, rows) for column in zip(*parts, strict=True)])
 
 
 def _lists_samples(parts: Sequence[Any], rows: Sequence[int]) -> bool:
@@ -117,11 +107,10 @@ def _differ_in_length(parts: Sequence[Tensor], rows: Sequence[int]) -> bool:
 
 
 def _join_tensors(parts: Sequence[Tensor], rows: Sequence[int]) -> Tensor:
-    # A model that squeezes its output leaves no batch dimension to a batch of one.
     rank = max(1, *(part.ndim for part in parts))
     if rank == 1 and max(rows) == 1 and parts[0].numel() > 1:
         rank = 2
-    parts = [part if part.ndim == rank else part[(None,) * (rank - part.ndim)] for part in parts]
+    parts = of_rank(parts, rank)
     shapes = {(part.shape, count) for part, count in zip(parts, rows, strict=True)}
     axis = 0
     if any(count and shape[0] % count for shape, count in shapes):  # Such as an RNN's state.

@@ -47,7 +47,7 @@ def is_row_wise(parts: Parts, forward: Forward) -> bool:
     watched = any(type(each) is not Signals for each in parts.events.listeners["after_batch"])
     changed = forward.batch_transforms or forward.output_transforms or forward.prediction_transforms
     plain = getattr(forward.task, "row_wise", False) and not watched and not changed
-    return plain and all(map(_is_row_wise, parts.model.modules()))
+    return plain and _is_row_wise(parts.model)
 
 
 def _is_row_wise(module: Any) -> bool:
@@ -59,7 +59,9 @@ def _is_row_wise(module: Any) -> bool:
         or (kind is nn.Flatten and module.start_dim == 1)
         or (kind in (nn.Softmax, nn.LogSoftmax) and module.dim in (1, -1))
     )
-    return known and not has_forward_hooks(module) and "forward" not in vars(module)
+    if not known or has_forward_hooks(module) or "forward" in vars(module):
+        return False
+    return kind is not nn.Sequential or all(map(_is_row_wise, module))
 
 
 def _widest_batch(parts: Parts, source: MemorySource) -> int:

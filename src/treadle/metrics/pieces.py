@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.errors import DataError
 from treadle.metrics.tally import Piece, Tally
-from treadle.nested import leaves, map_leaves
+from treadle.nested import leaves, map_leaves, sequence_like
 
 
 class WholeSet(Tally):
@@ -44,8 +44,8 @@ def _form(batch: Piece) -> object:
     prediction, target = batch
     if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
         return None
-    first, second = prediction.shape, target.shape
-    if not first or first[:1] != second[:1]:
+    first, second = tuple(prediction.shape), tuple(target.shape)  # Quicker to slice.
+    if not first or not second or first[0] != second[0]:
         return None
     return first[1:], second[1:], prediction.dtype, target.dtype
 
@@ -82,14 +82,17 @@ def join(parts: Sequence[Any]) -> Any:
             f"Batches hold lists of {min(lengths)} and of {max(lengths)} items, which cannot be "
             "joined for a metric function. Stack them into a tensor, or use a torchmetrics object."
         )
-    items = [join(column) for column in zip(*parts, strict=True)]
-    return type(last)(*items) if hasattr(last, "_fields") else type(last)(items)
+    return sequence_like(last, [join(column) for column in zip(*parts, strict=True)])
+
+
+def of_rank(parts: Sequence[Tensor], rank: int) -> list[Tensor]:
+    """Give back the first axis that a model which squeezes its output takes from a batch of one."""
+    return [part if part.ndim == rank else part[(None,) * (rank - part.ndim)] for part in parts]
 
 
 def _join_tensors(parts: Sequence[Tensor]) -> Tensor:
-    # A model that squeezes its output drops the first axis of a batch of one sample.
     rank = max(1, *(part.ndim for part in parts))
-    parts = [part if part.ndim == rank else part[(None,) * (rank - part.ndim)] for part in parts]
+    parts = of_rank(parts, rank)
     if varying := [axis for axis in range(1, rank) if len({p.shape[axis] for p in parts}) > 1]:
         front = list(range(1, len(varying) + 1))
         parts = [part.movedim(varying, front).flatten(0, len(varying)) for part in parts]
