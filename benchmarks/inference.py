@@ -125,7 +125,7 @@ def both_verbs(name, contest, rounds):
         ("evaluate", partial(evaluate_by_hand, model, loss, data), contest.calls(loss_of, data)),
         (
             "predict",
-            partial(predict_by_hand, model, data),
+            partial(predict_by_hand, model, inputs),
             contest.calls(td.Trainer.predict, inputs),
         ),
     ):
