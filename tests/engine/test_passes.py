@@ -66,7 +66,7 @@ def test_one_program_takes_every_length(compiles):
 def test_auto_goes_by_the_work_of_all_planned_validations(monkeypatch):
     monkeypatch.setattr(passes, "LEAST_WEIGHED", 16)
     monkeypatch.setattr(passes, "COMPILE_BASE", 0)
-    monkeypatch.setattr(passes, "COMPILE_PER_OPERATION", 40 * passes.SAVED_PER_OPERATION)
+    monkeypatch.setattr(passes, "COMPILE_PER_OPERATION", 40 * passes.SAVED["cpu"][0])
 
     def share(prediction, target):
         return prediction[:, -1].mean()

@@ -24,9 +24,8 @@ from treadle.nested import leaves
 LEAST_BATCHES = 16
 # Under "auto", fewer batches than this are not even weighed.
 LEAST_WEIGHED = 1000
-# In seconds, as in `payoff`, for a forward pass that keeps nothing for a backward one.
-SAVED_PER_OPERATION = 3e-6
-SAVED_PER_ELEMENT = {"cpu": 2e-10, "accelerator": 2e-12}
+# Seconds, as in `payoff`, for a forward pass alone: saved for each operation and each element.
+SAVED = {"cpu": (3e-6, 2e-10), "accelerator": (1e-5, 2e-12)}
 COMPILE_BASE = 12.0
 COMPILE_PER_OPERATION = 0.1
 
@@ -128,8 +127,8 @@ class Compiling:
         with torch.compiler.set_stance("force_eager"), Work() as work:
             result = self._compute(batch)
         operations, on_cpu = max(work.operations, 1), self._parts.device.type == "cpu"
-        per_element = SAVED_PER_ELEMENT["cpu" if on_cpu else "accelerator"]
-        saved = operations * SAVED_PER_OPERATION + work.elements * per_element
+        per_operation, per_element = SAVED["cpu" if on_cpu else "accelerator"]
+        saved = operations * per_operation + work.elements * per_element
         self._break_even = (COMPILE_BASE + operations * COMPILE_PER_OPERATION) / saved
         return result
 
@@ -142,7 +141,7 @@ class Compiling:
     def _program(self) -> Program | None:
         programs, device, key = self._parts.programs, self._parts.device, self._key()
         if key not in programs:
-            able = compiler.has_cpp_compiler() if device.type == "cpu" else device.type != "mps"
+            able = compiler.has_cpp_compiler() if device.type == "cpu" else device.type == "cuda"
             # Code that adds to a list would run a few batches compiled, in a process's first pass.
             programs[key] = Program(device, True, may_collect=False) if able else CannotCompile()
         program = programs[key]
