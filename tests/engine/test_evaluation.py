@@ -151,3 +151,8 @@ def test_one_reader_may_serve_training_and_validation():
     reader = Reader()
     history = fit(toys.trainer(optimizer="sgd", lr=1e-12), reader, reader)
     assert history.rows[0]["train_loss"] == pytest.approx(history.rows[0]["valid_loss"])
+
+
+def test_targets_are_not_given_for_only_some_batches():
+    with pytest.raises(td.DataError, match="has no target"):
+        toys.trainer().predict([(X, Y), (X,)], with_targets=True)

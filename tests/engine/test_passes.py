@@ -145,3 +145,16 @@ def test_programs_use_the_weights_that_stand_in(compiles):
     with torch.inference_mode():
         after = trainer.predict(X, batch_size=4)
     np.testing.assert_allclose(after, trainer.model(X).detach(), atol=1e-6)
+
+
+def test_a_model_that_samples_scores_alike_whether_or_not_it_has_yet_been_compiled(compiles):
+    trainer = toys.trainer(Wrapped(lambda net, x: net(x + torch.randn_like(x))), compile=True)
+    assert trainer.evaluate((X, Y), batch_size=4) == trainer.evaluate((X, Y), batch_size=4)
+    assert len(compiles) == 1
+
+
+def test_a_program_runs_in_the_trainers_precision(compiles):
+    predictions = toys.trainer(compile=True, precision="bf16").predict(X, batch_size=4)
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        np.testing.assert_array_equal(predictions, torch.cat(list(map(mlp(), X.split(4)))).float())
+    assert len(compiles) == 1

@@ -17,7 +17,7 @@ from treadle.engine.parts import Parts
 from treadle.engine.program import Program
 from treadle.engine.shapes import ShapePolicy
 from treadle.engine.widening import evaluation_batches
-from treadle.internals import Work, compiler, has_forward_hooks
+from treadle.internals import Work, all_modules, compiler, has_forward_hooks
 from treadle.nested import leaves
 
 # A pass of fewer batches is eager even with compile=True.
@@ -70,7 +70,7 @@ def _may_compile(parts: Parts, count: int | None, passes: int) -> bool:
     ):
         return False
     # Outside training, a hook is nearly always there to collect something.
-    return not any(map(has_forward_hooks, parts.model.modules()))
+    return not any(map(has_forward_hooks, all_modules(parts.model)))
 
 
 class Compiling:
@@ -103,7 +103,8 @@ class Compiling:
         try:
             if self._repeat is not None:
                 return self._repeat(tensors)
-            if self._is_due() and (program := self._program()):
+            due = self._seen > 1 and self._planned() >= self._break_even
+            if due and (program := self._program()):
                 result = program(self._compute, self._shapes.marked(batch), repeatable=self._calm)
                 self._repeat, program.repeat = program.repeat, None
                 return result
@@ -116,11 +117,9 @@ class Compiling:
         return self._compute(batch)
 
     def _planned(self) -> int:
+        """Count the batches that a program would serve: less than none, if the pass is short."""
         count = self._count or self._seen
         return count * self._passes if count >= LEAST_BATCHES else -1
-
-    def _is_due(self) -> bool:
-        return self._seen > 1 and self._planned() >= self._break_even
 
     def _weigh(self, batch: Any) -> Any:
         """Compute a batch eagerly, and see from its work how many would repay a compile."""
@@ -141,7 +140,8 @@ class Compiling:
     def _program(self) -> Program | None:
         programs, device, key = self._parts.programs, self._parts.device, self._key()
         if key not in programs:
-            able = compiler.has_cpp_compiler() if device.type == "cpu" else device.type == "cuda"
+            kind = device.type
+            able = compiler.has_cpp_compiler() if kind == "cpu" else kind in ("cuda", "xpu")
             # Code that adds to a list would run a few batches compiled, in a process's first pass.
             programs[key] = Program(device, True, may_collect=False) if able else CannotCompile()
         program = programs[key]

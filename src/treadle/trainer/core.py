@@ -24,10 +24,7 @@ from treadle.engine.precision import Precision, choose_device
 from treadle.engine.tiers import CompileSetting
 from treadle.errors import SettingError
 from treadle.history import History
-from treadle.optim import (
-    OptimizerSpec,
-    set_base_rate,
-)
+from treadle.optim import OptimizerSpec, set_base_rate
 from treadle.parallel.group import Group, join
 from treadle.parallel.layout import lay_out
 from treadle.parallel.options import ParallelSetting, options_for
