@@ -392,3 +392,20 @@ def test_a_losss_weights_follow_the_module_and_the_users_stay_as_given(kind, mem
     assert wide.predict_proba(x).tolist() == narrow.predict_proba(x).tolist()
     kept = getattr(wide.loss, "keywords", None) or wide.loss.state_dict()
     assert (kept["weight"].dtype, kept["weight"].is_cpu) == (torch.float64, True)
+
+
+@pytest.mark.parametrize(("members", "compiled"), [(1, False), (2, False), (1, True)])
+def test_a_masked_loss_of_ones_own_gives_its_value_on_the_whole_set(
+    members, compiled, quick_compiler
+):
+    def of_positives(scores, target):
+        mask = target > 0
+        return ((scores - target) ** 2 * mask).sum() / mask.sum().clamp(min=1)
+
+    module, settings = linear(3, 1), {"lr": 0, "schedule": None, "epochs": 1, "batch_size": 9}
+    regressor = Regressor(
+        module, loss=of_positives, scale=False, n_members=members, compile=compiled, **settings
+    )
+    found = regressor.fit(X, Y).history_.rows[0]["train_loss"]
+    whole = of_positives(module(torch.tensor(X)), torch.tensor(Y)[:, None])
+    assert found == pytest.approx(whole.item())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from treadle.errors import ModelError, SettingError
 from treadle.protocols import Output
-from treadle.tasks.losses import ClassLoss, understand
+from treadle.tasks.losses import understand
 
 
 class Objective:
@@ -31,10 +31,7 @@ class Objective:
         self.unreduced = _unreduced(loss)
         self.outputs = outputs
         self.exclusive = exclusive
-        known = understand(loss)
-        self._summed = known.summed
-        weighs = exclusive and isinstance(known, ClassLoss)
-        self._class_weights: Tensor | None = known.option("weight") if weighs else None
+        self._known = understand(loss)
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> "Objective":
         """Give one whose loss suits such a model. The user's, a parameter, stays as it is."""
@@ -46,9 +43,8 @@ class Objective:
     def __call__(self, model: Any, batch: Any) -> Output:
         scores, target = self.predict(model, batch), batch[1]
         if len(batch) == 2:
-            weights = self._class_weights
-            count = len(target) if weights is None else weights[target].sum()
-            return Output(self.loss(scores, target), count, "sum" if self._summed else "mean")
+            loss, count, _ = self._known(scores, target)
+            return Output(loss, count, "sum" if self._known.summed else "mean")
         if self.unreduced is None:
             raise SettingError(
                 "Weights need the loss of each row. Give the loss an argument `reduction`, and "
