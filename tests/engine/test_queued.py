@@ -110,6 +110,24 @@ def test_a_failure_is_named_and_nothing_follows_it(queueing):
     assert max(groups) == queued.MOST_UPDATES
 
 
+def test_a_batch_that_the_model_changes_is_changed_once(queueing):
+    class Halve(nn.Module):
+        def forward(self, x):
+            return x.div_(2)
+
+    def fit():
+        torch.manual_seed(0)
+        model = nn.Sequential(Halve(), nn.Linear(3, 1))
+        trainer = td.Trainer(model, F.mse_loss, compile=True, seed=0)
+        skip = [td.SkipNonFinite()]
+        trainer.fit(rows([30]), batch_size=6, shuffle=False, callbacks=skip, progress=False)
+        return trainer
+
+    plain = fit()
+    queueing()
+    assert_same(fit(), plain)
+
+
 def test_steps_yields_every_update(queueing):
     queueing()
     states = build(td.SkipNonFinite()).steps(rows([20]), steps=50, batch_size=4, progress=False)

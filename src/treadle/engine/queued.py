@@ -11,6 +11,7 @@ from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.engine.step import Report, Step
 from treadle.engine.tiers import Tiers
+from treadle.internals import version
 from treadle.nested import leaves
 from treadle.randomness import set_torch_state, torch_state
 
@@ -70,10 +71,12 @@ class QueuedLoop(Loop):
         """Tell whether the next thing to happen is an update that needs nothing of this one."""
         parts, plan, queued = self.parts, self.plan, self.queued
         step, listeners = parts.status.step + queued, parts.events.listeners
-        size = sum(tensor.numel() * tensor.element_size() for tensor in leaves(window))
+        tensors = leaves(window)
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         return (
             isinstance(self.tiers, Tiers)
             and self.tiers.pure
+            and not any(map(version, tensors))  # A batch changed in place cannot be used again.
             and queued < min(MOST_UPDATES, max(2, MOST_BYTES // max(size, 1)))
             and queued < parts.precision.steady_updates
             and not (self._watched or self._redoing or self._visit_is_due or self.position.ending)
