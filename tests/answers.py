@@ -46,9 +46,15 @@ def a_wrapped_loss_on_a_share_of_padding(parallel, folder):
     def guarded(scores, y):
         return plain(scores, y) if y.any() else scores.sum() * 0
 
+    def selecting(scores, y):
+        return F.cross_entropy(scores[y > 0], y[y > 0])
+
+    def summing(scores, y):
+        return (F.cross_entropy(scores, y, reduction="none") * (y > 0)).sum()
+
     x, y = rows(12)
     y[:2], y[2:6], y[6:8], y[8:] = 1, 0, 2, 0  # Only the first process has targets.
-    losses = plain, guarded, lambda scores, y: 2 * plain(scores, y)
+    losses = plain, guarded, selecting, summing, lambda scores, y: 2 * plain(scores, y)
     return [
         fitted(make(parallel, loss=loss), (x, y), (x, y), batch_size=6, shuffle=False)
         for loss in losses
