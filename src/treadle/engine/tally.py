@@ -32,7 +32,7 @@ class Tally(Stateful):
         if weight == 0:
             return
         self.weight += weight
-        self.summed = summed
+        self.summed |= summed  # A loss of zero does not show that it is a sum.
         self._total += loss if summed else loss * weight
         for name, value in logs.items():
             if isinstance(value, PooledHistogram):
