@@ -16,8 +16,9 @@ from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.optim import needs_closure
 from treadle.optim.groups import held_by
 from treadle.protocols import Callback, Task, Transform
+from treadle.tasks.any_loss import LossFunction
 from treadle.tasks.likelihood import Likelihood
-from treadle.tasks.losses import LossFunction, TorchLoss, understand
+from treadle.tasks.losses import TorchLoss, understand
 from treadle.tasks.phases import Phases
 from treadle.tasks.supervised import Supervised
 from treadle.transforms.clipping import ClipNorm

@@ -30,7 +30,7 @@ from treadle.optim import OneCycle, Optimizer, Scalar
 from treadle.randomness import derive_seed
 from treadle.runs.files import PathLike
 from treadle.runs.run import Run
-from treadle.tasks.losses import LossFunction
+from treadle.tasks.any_loss import LossFunction
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -22,7 +22,7 @@ from treadle.optim import Improvement
 from treadle.protocols import Direction
 from treadle.randomness import derive_seed, seeded
 from treadle.runs.provenance import note_loaded
-from treadle.tasks.losses import LossFunction
+from treadle.tasks.any_loss import LossFunction
 from treadle.trainer import Trainer
 from treadle.transforms.scaling import Standardize
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from treadle.errors import DataError, ModelError, SettingError
 from treadle.optim import checks
 from treadle.protocols import Output, Stateful
-from treadle.tasks.losses import LossFunction, understand
+from treadle.tasks.any_loss import LossFunction
+from treadle.tasks.losses import understand
 
 
 class MaskedReconstruction(Stateful):

@@ -11,7 +11,8 @@ from treadle.data.mixed import Mixed
 from treadle.errors import DataError, ModelError, SettingError
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
-from treadle.tasks.losses import Loss, LossFunction, TorchLoss, understand
+from treadle.tasks.any_loss import Loss, LossFunction
+from treadle.tasks.losses import TorchLoss, understand
 from treadle.tasks.wrapped import watched_model
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")

@@ -34,7 +34,7 @@ from treadle.runs.files import PathLike
 from treadle.runs.run import Run
 from treadle.saving.keeper import RunKeeper
 from treadle.saving.store import Store
-from treadle.tasks.losses import LossFunction
+from treadle.tasks.any_loss import LossFunction
 from treadle.transfer.reuse import FeatureReuse
 
 Callbacks = Callback | Iterable[Callback]

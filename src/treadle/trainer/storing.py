@@ -17,7 +17,7 @@ from treadle.saving import files
 from treadle.saving.description import describe_fit
 from treadle.saving.rebuilding import stored_arguments
 from treadle.saving.store import Place
-from treadle.tasks.losses import LossFunction
+from treadle.tasks.any_loss import LossFunction
 from treadle.trainer.core import Core
 
 
