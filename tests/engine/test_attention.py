@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import treadle as td
-from treadle.engine import attention
+from treadle.engine import attention, products
 from treadle.engine.attention import narrow_attention
 
 sizes = st.integers(1, 5)
@@ -98,7 +99,7 @@ def test_other_attention_is_left_alone(arguments):
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(16, 4, 128, 0.0, "gelu", batch_first=True)
 
     def forward(self, x):
         return self.layer(x, src_key_padding_mask=x[:, :, 0] > 1).mean(1)
@@ -112,7 +113,7 @@ def assert_compiled_equals_a_plain_loop(shapes, monkeypatch):
         return usual(*arguments)
 
     monkeypatch.setattr(attention, "_attend", attend)
-    batches = [(torch.randn(*shape, 8), torch.randn(shape[0], 8)) for shape in shapes]
+    batches = [(torch.randn(*shape, 16), torch.randn(shape[0], 16)) for shape in shapes]
     model = Encoder()
     twin = copy.deepcopy(model)
     optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
@@ -132,8 +133,27 @@ def assert_compiled_equals_a_plain_loop(shapes, monkeypatch):
 
 
 def test_a_compiled_encoder_equals_a_plain_loop(monkeypatch):
-    assert_compiled_equals_a_plain_loop([(32, 5)] * 3, monkeypatch)
+    monkeypatch.setattr(products, "blas_is_slow", lambda: True)
+    assert_compiled_equals_a_plain_loop([(32, 33)] * 3, monkeypatch)
 
 
 def test_so_does_one_whose_batches_vary(monkeypatch, quick_compiler):
     assert_compiled_equals_a_plain_loop([(20, 5), (17, 7), (32, 3), (5, 6)], monkeypatch)
+
+
+def test_so_do_an_ensemble_and_a_checkpointed_layer(quick_compiler):
+    class Recomputed(Encoder):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    def weights(compile):
+        torch.manual_seed(0)
+        data = torch.randn(48, 5, 16), torch.randn(48, 16)
+        members, lone = [Encoder(), Encoder()], Recomputed()
+        settings = {"optimizer": "sgd", "lr": 0.1, "compile": compile, "device": "cpu", "seed": 0}
+        for fitted in td.Ensemble(members, F.mse_loss, **settings), td.Trainer(lone, F.mse_loss, **settings):
+            fitted.fit(data, epochs=1, batch_size=16, progress=False)
+            print(fitted.explain())
+        return [model.state_dict() for model in (*members, lone)]
+
+    torch.testing.assert_close(weights(True), weights(False), rtol=1e-4, atol=1e-6)

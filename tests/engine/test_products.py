@@ -1,10 +1,12 @@
 import copy
+import itertools
 
 import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import treadle as td
 from treadle.engine import products
@@ -84,3 +86,22 @@ def test_convolutions_and_embeddings_match_eager_and_repeat_on_two_threads(width
         torch.testing.assert_close(compiled, weights(False), rtol=1e-4, atol=1e-6)
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("sizes", [(16, 512, 300), (300, 512, 16), (128, 128, 128)])
+@pytest.mark.parametrize("turned", list(itertools.product([False, True], repeat=2)))
+def test_onednn_gives_the_product_in_any_layout(sizes, turned):
+    left, right = (
+        torch.randn(shape[::-1]).T if turn else torch.randn(shape)
+        for shape, turn in zip((sizes[:2], sizes[1:]), turned, strict=True)
+    )
+    bias = torch.randn(sizes[2])
+    module = make_fx(lambda *given: torch.addmm(*given), tracing_mode="fake")(bias, left, right)
+    products.choose_kernels(module.graph)
+    module.recompile()
+    assert compiler.onednn_linear() in [node.target for node in module.graph.nodes]
+    expected = left @ right + bias
+    torch.testing.assert_close(
+        module(bias, left, right), expected, rtol=1e-5, atol=2e-4, check_stride=True
+    )

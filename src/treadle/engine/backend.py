@@ -15,9 +15,11 @@ from treadle.engine import (
     convolutions,
     cuda_graphs,
     dropout,
+    embeddings,
     indexing,
     products,
     rewrites,
+    slender,
     small,
 )
 from treadle.internals import building, compiler, composites
@@ -26,6 +28,7 @@ from treadle.nested import leaves
 _CPU_DECOMPOSITIONS = {
     **rewrites.DECOMPOSITIONS,
     **activations.DECOMPOSITIONS,
+    **slender.DECOMPOSITIONS,
     torch.ops.aten.native_dropout.default: dropout.native_dropout,
 }
 # A counter or a changing number needs a second compile, after which it is an input of the graph.
@@ -106,6 +109,7 @@ def _rewrite_for_cpu(graph: torch.fx.Graph, threaded: bool) -> None:
     rewrites.share_scalars(graph)
     rewrites.hoist_invariants(graph)
     indexing.check_indices(graph, threaded)
+    embeddings.write_gradients(graph)
     convolutions.arrange_gradients(graph)
     if products.blas_is_slow():
         products.choose_kernels(graph)

@@ -46,4 +46,4 @@ def native_dropout(inputs: Tensor, drop: float, train: bool | None) -> Any:
     if drop == 1:
         return torch.zeros_like(inputs), torch.zeros_like(inputs, dtype=torch.bool)
     keep = keep_mask(inputs.shape, drop)
-    return inputs * keep * (1 / (1 - drop)), keep
+    return inputs * (keep.to(inputs.dtype) * (1 / (1 - drop))), keep

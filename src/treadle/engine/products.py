@@ -71,26 +71,39 @@ def _is_row(bias: Tensor, columns: int) -> bool:
 
 
 def _use_onednn(graph: fx.Graph, node: fx.Node) -> None:
-    """Call oneDNN, which takes its right side in either layout, but its left side only by rows."""
     *bias, left, right = _operands(node)
     call = partial(add_call, graph)
-    (rows, inner), columns = left.meta["val"].shape, right.meta["val"].shape[1]
-    rows, inner, columns = map(compiler.usual_size, (rows, inner, columns))
+
+    def linear(rows: fx.Node, weight: fx.Node, bias: fx.Node | None = None) -> fx.Node:
+        found = call(compiler.onednn_linear(), _by_rows(graph, rows), weight, bias, "none", [], "")
+        compiler.keep_eager(found)  # Inductor's own lowering would copy a transposed weight.
+        return found
+
     with graph.inserting_before(node):
-        # As for the gradient of a tall weight: fewer numbers move if the product is transposed.
-        turned = not (bias or left.meta["val"].is_contiguous())
-        turned = turned and columns * (inner + rows) < rows * inner
         weight = call(aten.permute.default, right, [1, 0])
-        if turned:
-            left, weight = weight, left
-        left = _by_rows(graph, left)
-        linear = call(
-            compiler.onednn_linear(), left, weight, next(iter(bias), None), "none", [], ""
-        )
-        compiler.keep_eager(linear)  # Inductor's own lowering would copy a transposed weight.
-        result = _by_rows(graph, call(aten.permute.default, linear, [1, 0])) if turned else linear
+        if _better_transposed(left.meta["val"], right.meta["val"]):
+            result = _by_rows(graph, call(aten.permute.default, linear(weight, left), [1, 0]))
+            result = call(aten.add.Tensor, result, *bias) if bias else result
+        else:
+            result = linear(left, weight, *bias)
     node.replace_all_uses_with(result)
     graph.erase_node(node)
+
+
+def _better_transposed(left: Tensor, right: Tensor) -> bool:
+    """Tell whether `(right.T @ left.T).T` has fewer numbers to transpose in memory.
+
+    oneDNN wants both sides by rows. It turns the right one itself, at about half our cost.
+    """
+
+    def moved(left: Tensor, right: Tensor) -> float:
+        sides = ((left, 1), (right, 0.5))
+        return sum(
+            cost * compiler.usual_size(x.numel()) for x, cost in sides if not x.is_contiguous()
+        )
+
+    result = compiler.usual_size(left.shape[0] * right.shape[1])
+    return moved(right.T, left.T) + result < moved(left, right)
 
 
 def _by_rows(graph: fx.Graph, matrix: fx.Node) -> fx.Node:
