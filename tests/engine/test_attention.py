@@ -151,9 +151,12 @@ def test_so_do_an_ensemble_and_a_checkpointed_layer(quick_compiler):
         data = torch.randn(48, 5, 16), torch.randn(48, 16)
         members, lone = [Encoder(), Encoder()], Recomputed()
         settings = {"optimizer": "sgd", "lr": 0.1, "compile": compile, "device": "cpu", "seed": 0}
-        for fitted in td.Ensemble(members, F.mse_loss, **settings), td.Trainer(lone, F.mse_loss, **settings):
+        for fitted in (
+            td.Ensemble(members, F.mse_loss, **settings),
+            td.Trainer(lone, F.mse_loss, **settings),
+        ):
             fitted.fit(data, epochs=1, batch_size=16, progress=False)
-            print(fitted.explain())
+            assert ("whole step" in fitted.explain()) == compile
         return [model.state_dict() for model in (*members, lone)]
 
     torch.testing.assert_close(weights(True), weights(False), rtol=1e-4, atol=1e-6)
