@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.engine import rewrites
+from treadle.engine import convolutions, pooling, rewrites
 
 aten = torch.ops.aten
 sizes = st.integers(1, 7)
@@ -34,12 +34,12 @@ def test_grey_convolutions(high, wide, pad_y, pad_x, has_bias):
     geometry = ([1, 1], [pad_y, pad_x], [1, 1], False, [0, 0], 1)
     expected = F.conv2d(image, weight, bias, padding=(pad_y, pad_x))
     torch.testing.assert_close(
-        rewrites.grey_convolution(image, weight, bias, *geometry), expected, check_stride=True
+        convolutions.grey_convolution(image, weight, bias, *geometry), expected, check_stride=True
     )
 
     upstream = torch.randn_like(expected)
     expected.backward(upstream)
-    _, of_weight, of_bias = rewrites.grey_convolution_backward(
+    _, of_weight, of_bias = convolutions.grey_convolution_backward(
         upstream, image, weight, [4], *geometry, [False, True, has_bias]
     )
     torch.testing.assert_close(of_weight, weight.grad)
@@ -53,7 +53,7 @@ def test_grey_convolutions(high, wide, pad_y, pad_x, has_bias):
 def test_other_convolutions_are_left_alone(channels, kernel, stride, transposed):
     image, weight = randn(2, channels, 8, 8), randn(1, channels, kernel, kernel)
     geometry = ([stride] * 2, [0, 0], [1, 1], transposed, [0, 0], 1)
-    assert rewrites.grey_convolution(image, weight, None, *geometry) is NotImplemented
+    assert convolutions.grey_convolution(image, weight, None, *geometry) is NotImplemented
 
 
 @given(st.integers(1, 3), st.integers(1, 3), layouts)
@@ -62,12 +62,12 @@ def test_tiled_pooling_with_ties_and_nans(high, wide, layout):
     image[0, 0, 1, 1] = torch.nan
     geometry = ([high, wide], [], [0, 0], [1, 1], False)
     expected = aten.max_pool2d_with_indices(image, *geometry)
-    found = rewrites.tiled_pool(image, *geometry)
+    found = pooling.tiled_pool(image, *geometry)
     torch.testing.assert_close(found, expected, equal_nan=True, check_stride=True)
 
     arguments = (torch.randn_like(expected[0]), image, *geometry, expected[1])
     torch.testing.assert_close(
-        rewrites.tiled_pool_backward(*arguments),
+        pooling.tiled_pool_backward(*arguments),
         aten.max_pool2d_with_indices_backward(*arguments),
         check_stride=True,
     )
@@ -77,4 +77,4 @@ def test_tiled_pooling_with_ties_and_nans(high, wide, layout):
     "geometry", [([3, 3], [2, 2]), ([2, 2], [], [1, 1]), ([2, 2], [], [0], [2]), ([5, 1],)]
 )
 def test_other_pooling_is_left_alone(geometry):
-    assert rewrites.tiled_pool(randn(1, 2, 6, 6), *geometry) is NotImplemented
+    assert pooling.tiled_pool(randn(1, 2, 6, 6), *geometry) is NotImplemented

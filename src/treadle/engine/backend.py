@@ -17,6 +17,9 @@ from treadle.engine import (
     dropout,
     embeddings,
     indexing,
+    layouts,
+    normalisation,
+    pooling,
     products,
     rewrites,
     slender,
@@ -29,6 +32,9 @@ _CPU_DECOMPOSITIONS = {
     **rewrites.DECOMPOSITIONS,
     **activations.DECOMPOSITIONS,
     **slender.DECOMPOSITIONS,
+    **convolutions.DECOMPOSITIONS,
+    **normalisation.DECOMPOSITIONS,
+    **pooling.DECOMPOSITIONS,
     torch.ops.aten.native_dropout.default: dropout.native_dropout,
 }
 # A counter or a changing number needs a second compile, after which it is an input of the graph.
@@ -83,7 +89,7 @@ class Backend:
 
 
 def _for_gpu(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    rewrite = convolutions.arrange_gradients
+    rewrite = layouts.arrange_gradients
     return compiler.inductor(graph, examples, _GPU_OPTIONS, {}, rewrite, _cache_tag())
 
 
@@ -110,7 +116,7 @@ def _rewrite_for_cpu(graph: torch.fx.Graph, threaded: bool) -> None:
     rewrites.hoist_invariants(graph)
     indexing.check_indices(graph, threaded)
     embeddings.write_gradients(graph)
-    convolutions.arrange_gradients(graph)
+    layouts.arrange_gradients(graph)
     if products.blas_is_slow():
         products.choose_kernels(graph)
 

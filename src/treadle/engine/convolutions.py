@@ -1,52 +1,115 @@
-"""Keep Inductor from slowing, or specialising, the gradients of convolutions."""
+"""Other ways to write some convolutions, from which Inductor makes faster CPU code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor
 
-from treadle.engine.graphs import add_call
+from treadle.engine.graphs import stored, surely
 from treadle.internals import compiler
 
 aten = torch.ops.aten
+Sizes = Sequence[int]
+
+# Kernels of up to this many cells are written out in full.
+FEW_TAPS = 9
 
 
-def arrange_gradients(graph: fx.Graph) -> None:
-    """Feed each convolution's gradient in channels-last memory, or leave it to torch's kernel.
+def layout_from(*sources: Tensor) -> torch.memory_format:
+    """Give the layout of an image that torch works out from these."""
+    last = any(compiler.suggest_layout(source) == torch.channels_last for source in sources)
+    return torch.channels_last if last else torch.contiguous_format
 
-    Inductor runs the convolutions channels-last, yet stores what their gradients read in the
-    model's own layout, and so transposes each activation there and back.
+
+def _taps(image: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes) -> Any:
+    """Give the shifted copies of a grey image that a small kernel's weights each multiply."""
+    if image.ndim != 4 or image.dtype not in (torch.float32, torch.float64):
+        return None
+    high, wide = weight.shape[2:]
+    if not surely(image.shape[1] == 1) or high * wide > FEW_TAPS or {*stride, *dilation} != {1}:
+        return None
+    sides = [padding[-1], padding[-1], padding[0], padding[0]]
+    padded = stored(aten.constant_pad_nd(image[:, 0], sides))
+    height, width = padded.shape[1] - high + 1, padded.shape[2] - wide + 1
+    return [
+        padded[:, y : y + height, x : x + width, None] for y in range(high) for x in range(wide)
+    ]
+
+
+def grey_convolution(
+    image: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    *_: Any,
+) -> Any:
+    """Convolve a one-channel image into channels-last memory, as the layers after it want.
+
+    The library cannot tell the layouts of such an image apart, and answers in the slow one.
     """
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        images = [image for image in node.args[:2] if isinstance(image, fx.Node)]
-        sizes = [size for image in images for size in image.meta["val"].shape]
-        if not all(isinstance(size, int) for size in sizes):
-            compiler.keep_eager(node)  # Inductor's own lowering would fix the sizes that vary.
-        elif images[0].meta["val"].ndim == 4:
-            _feed(graph, node, images, copies)
+    taps = None if transposed else _taps(image, weight, stride, padding, dilation)
+    if taps is None:
+        return NotImplemented
+    terms = [tap * row for tap, row in zip(taps, stored(weight.flatten(1).T), strict=True)]
+    total = sum(terms[1:], terms[0] if bias is None else terms[0] + bias)
+    return stored(total).permute(0, 3, 1, 2).contiguous(memory_format=layout_from(image, weight))
 
 
-def _feed(
-    graph: fx.Graph, node: fx.Node, images: list[fx.Node], copies: dict[fx.Node, fx.Node]
-) -> None:
-    changed = False
-    for image in images:
-        if image.meta["val"].is_contiguous(memory_format=torch.channels_last):
-            continue
-        if image not in copies:
-            is_input = image.op == "placeholder"
-            with graph.inserting_before(node) if is_input else graph.inserting_after(image):
-                copies[image] = add_call(
-                    graph, aten.clone.default, image, memory_format=torch.channels_last
-                )
-        node.replace_input_with(image, copies[image])
-        changed = True
-    # What follows still sees the layout that it was traced with. That alone moves no data.
-    for result in list(node.users) if changed else ():
-        value = result.meta["val"]
-        if value is not None and value.ndim == 4:
-            with graph.inserting_after(result):
-                same = add_call(
-                    graph, aten.clone.default, result, memory_format=compiler.suggest_layout(value)
-                )
-            for user in [user for user in result.users if user is not same]:
-                user.replace_input_with(result, same)
+def grey_convolution_backward(
+    gradient: Tensor,
+    image: Tensor,
+    weight: Tensor,
+    bias_sizes: Sizes | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+    wanted: Sequence[bool],
+) -> Any:
+    """Differentiate `grey_convolution` where it is the first layer, with no gradient to pass on."""
+    taps = None if transposed or wanted[0] else _taps(image, weight, stride, padding, dilation)
+    if taps is None:
+        return NotImplemented
+    gradient = gradient.permute(0, 2, 3, 1)
+    # Each sample has its own sums first, so that the threads can share the samples.
+    sums = torch.stack([(gradient * tap).sum((1, 2)) for tap in taps], 1).sum(0)
+    bias = gradient.sum((1, 2)).sum(0) if wanted[2] else None
+    return None, sums.T.reshape(weight.shape).contiguous() if wanted[1] else None, bias
+
+
+def _as_rows(stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool, extra: Sizes) -> Any:
+    """Give the geometry that does to an image of one row what this one does to a sequence."""
+    return [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra]
+
+
+def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+    """Convolve a sequence as an image of one row: only images can be channels-last."""
+    if inputs.ndim != 3:
+        return grey_convolution(inputs, weight, bias, *rest)
+    *geometry, groups = rest
+    rows = inputs.unsqueeze(2), weight.unsqueeze(2)
+    return aten.convolution(*rows, bias, *_as_rows(*geometry), groups).squeeze(2).contiguous()
+
+
+def convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> Any:
+    """Differentiate `convolution`."""
+    if inputs.ndim != 3:
+        return grey_convolution_backward(gradient, inputs, weight, *rest)
+    bias_sizes, *geometry, groups, wanted = rest
+    rows = gradient.unsqueeze(2), inputs.unsqueeze(2), weight.unsqueeze(2)
+    *found, of_bias = aten.convolution_backward(
+        *rows, bias_sizes, *_as_rows(*geometry), groups, wanted
+    )
+    return *(None if each is None else each.squeeze(2).contiguous() for each in found), of_bias
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.convolution.default: convolution,
+    aten.convolution_backward.default: convolution_backward,
+}
