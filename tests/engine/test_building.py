@@ -4,11 +4,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import sympy
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch._inductor import codecache, cpu_vec_isa
+from torch._inductor.codegen import cpp
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 import treadle as td
 from treadle.engine import backend
@@ -84,3 +89,15 @@ def test_the_collector_never_runs_more_often_and_is_put_back(young):
         assert gc.get_threshold() == (young, *before[1:])
     finally:
         gc.set_threshold(*before)
+
+
+@given(st.lists(st.integers(0, 40), min_size=4, max_size=4), st.sampled_from([2, 16, 24]))
+@settings(max_examples=15)
+def test_strides_are_those_that_inductor_finds(factors, period):
+    x, y = sympy.symbols("x y", integer=True, nonnegative=True)
+    terms = (x, y, FloorDiv(x, period), ModularIndexing(y, 1, period))
+    index = sum(factor * term for factor, term in zip(factors, terms, strict=True)) + 7
+    with building.shortcuts():
+        found = [cpp.stride_at_vec_range(index, variable, 16) for variable in (x, y)]
+    for variable, stride in zip((x, y), found, strict=True):
+        assert sympy.expand(stride - cpp.stride_at_vec_range(index, variable, 16)) == 0

@@ -44,15 +44,19 @@ def seldom_collecting() -> Iterator[None]:
 
 @contextmanager
 def shortcuts() -> Iterator[None]:
-    """Have Inductor probe the compiler lightly, parse a template once, and build on two cores."""
+    """Have Inductor probe the compiler lightly, repeat less work, and build on two cores."""
     from unittest.mock import patch
 
     from torch._inductor import codecache, cpu_vec_isa
+    from torch._inductor.codegen import cpp
     from torch._inductor.codegen.common import KernelTemplate
+    from torch._inductor.dtype_propagation import DtypePropagationOpsHandler
 
     replacements: list[tuple[Any, str, Callable[[Any], Any]]] = [
         (cpu_vec_isa.VecISA, "check_build", lambda usual: partialmethod(_can_build, usual)),
         (KernelTemplate, "_template_from_string", lambda usual: staticmethod(cache(usual))),
+        (DtypePropagationOpsHandler, "__init__", cache),  # A singleton, set up for every node.
+        (cpp, "stride_at_vec_range", lambda usual: partial(_stride, usual)),
         (codecache, "_worker_compile_cpp", lambda usual: partial(_build_together, usual)),
     ]
     with ExitStack() as stack:
@@ -76,6 +80,14 @@ def _can_build(instructions: Any, usual: Callable[..., bool], code: str) -> bool
         return usual(instructions, code)
     command = shlex.split(f"{get_cpp_compiler()} {instructions.build_arch_flags()} -E -x c++ -")
     return subprocess.run(command, input=b"", capture_output=True).returncode == 0
+
+
+def _stride(usual: Callable[..., Any], index: Any, variable: Any, *rest: Any, **named: Any) -> Any:
+    """Find a loop's stride from the terms that hold its variable, sparing SymPy the others."""
+    from sympy import Add
+
+    terms = [term for term in Add.make_args(index) if term.has(variable)]
+    return usual(Add(*terms), variable, *rest, **named)
 
 
 def _build_together(usual: Callable[..., None], lock: str, builders: Sequence[Any]) -> None:
