@@ -16,6 +16,7 @@ from treadle.engine import (
     cuda_graphs,
     dropout,
     embeddings,
+    encoders,
     indexing,
     layouts,
     normalisation,
@@ -36,6 +37,7 @@ _CPU_DECOMPOSITIONS = {
     **normalisation.DECOMPOSITIONS,
     **pooling.DECOMPOSITIONS,
     torch.ops.aten.native_dropout.default: dropout.native_dropout,
+    composites.encoder_layer(): encoders.encoder_layer,
 }
 # A counter or a changing number needs a second compile, after which it is an input of the graph.
 MOST_MISSES = 3

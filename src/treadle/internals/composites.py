@@ -37,8 +37,17 @@ def _either(ours: Any, usual: Any, *arguments: Any, **options: Any) -> Tensor:
     result = NotImplemented if mapped else ours(*arguments, **options)
     if result is NotImplemented:
         return usual(*arguments, **options)
-    # The views that follow were traced for the usual layout. That alone moves no data.
     with disable_proxy_modes_tracing(), torch.no_grad():
-        strides = [usual_size(stride) for stride in usual(*arguments, **options).stride()]
-    order = sorted(range(result.ndim), key=lambda dim: -strides[dim])
+        example = usual(*arguments, **options)
+    return laid_out_as(example, result)
+
+
+def laid_out_as(example: Tensor, result: Tensor) -> Tensor:
+    """Give a result the layout that later views were traced for. That alone moves no data."""
+    order = sorted(range(result.ndim), key=lambda dim: -usual_size(example.stride(dim)))
     return result.permute(order).contiguous().movedim(list(range(result.ndim)), order)
+
+
+def encoder_layer() -> Any:
+    """Give the operation that is all of an `nn.TransformerEncoderLayer` in evaluation."""
+    return torch.ops.aten._transformer_encoder_layer_fwd.default
