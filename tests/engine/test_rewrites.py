@@ -78,3 +78,10 @@ def test_tiled_pooling_with_ties_and_nans(high, wide, layout):
 )
 def test_other_pooling_is_left_alone(geometry):
     assert pooling.tiled_pool(randn(1, 2, 6, 6), *geometry) is NotImplemented
+
+
+def test_only_a_large_matrix_that_is_stored_by_rows_is_summed_by_rows():
+    matrix = torch.rand(300, 500)
+    assert rewrites.sum_by_rows(matrix).item() == pytest.approx(matrix.double().sum().item())
+    for other in (matrix.T, matrix[:8], matrix.view(-1, 4), matrix.flatten(), matrix > 0.5):
+        assert rewrites.sum_by_rows(other) is NotImplemented

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 # Up to this size in one dimension, the BLAS spends more on each call than on arithmetic.
 THIN = 4
+PLAIN_SUM = 2**12
 
 
 def keep_whole(graph: fx.Graph) -> None:
@@ -76,6 +77,23 @@ def _rank(node: fx.Node) -> int | None:
     return value.ndim if isinstance(value, Tensor) else None
 
 
+def sum_by_rows(matrix: Tensor, **options: Any) -> Any:
+    """Add up a large matrix, as for a gradient's norm, a row at a time.
+
+    In a sum longer than `PLAIN_SUM`, Inductor keeps the error small with a call for each vector.
+    """
+    if options or matrix.ndim != 2 or matrix.dtype != torch.float32:
+        return NotImplemented
+    rows, columns = matrix.shape
+    suits = (
+        rows * columns > 16 * PLAIN_SUM,
+        columns >= 128,
+        columns <= PLAIN_SUM,
+        matrix.stride(1) == 1,
+    )
+    return matrix.sum(1).sum() if all(map(surely, suits)) else NotImplemented
+
+
 def thin_bmm(left: Tensor, right: Tensor, *other: Any, **options: Any) -> Any:
     """Write batched products of thin matrices, as in narrow attention heads, as loops."""
     if other or options or left.dtype not in (torch.float32, torch.float64):
@@ -107,6 +125,7 @@ KEPT_WHOLE = (aten.embedding_dense_backward.default,)
 DECOMPOSITIONS: dict[Any, Callable[..., Any] | None] = {
     **dict.fromkeys(KEPT_WHOLE),
     aten.bmm.default: thin_bmm,
+    aten.sum.default: sum_by_rows,
 }
 
 
