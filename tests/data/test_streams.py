@@ -190,6 +190,18 @@ def test_a_loader_of_tensors_is_gathered_into_its_own_batches(subset, options, m
     assert next(source.epoch(2))[0].is_contiguous()
 
 
+@pytest.mark.parametrize("keys", [[slice(0, 2), slice(3, 5)], [[0, 1], [4, 2]], [(0, 1), (2, 0)]])
+def test_keys_that_are_no_row_numbers_are_left_to_the_loader(keys):
+    data = TensorDataset(torch.arange(10).view(5, 2))
+
+    def loaders():
+        sampler = SubsetRandomSampler(keys, torch.Generator())
+        return DataLoader(Subset(data, keys), 2), DataLoader(data, 2, sampler=sampler)
+
+    for ours, theirs in zip(loaders(), loaders(), strict=True):
+        assert plain(opened(ours).epoch(0)) == plain(map(tuple, theirs))
+
+
 def test_gathering_takes_the_same_global_draws_as_the_loader():
     data = TensorDataset(torch.arange(20))
     gathered = DataLoader(data, 3, shuffle=True)

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import treadle as td
 from treadle.engine.eager import LEAST_MASK, LEAST_POOLED, quick_kernels
@@ -232,3 +233,21 @@ def test_a_convolutional_model_with_a_view_gets_the_bits_of_a_plain_loop():
         F.mse_loss(twin(inputs), target).backward()
         optimizer.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_bytes_are_pooled_too():
+    images = torch.randint(256, (4, 8, 32, 32), dtype=torch.uint8)
+    expected = F.max_pool2d(images, 2)
+    with quick_kernels(CPU):
+        assert torch.equal(F.max_pool2d(images, 2), expected)
+
+
+def test_outside_training_the_data_and_the_model_draw_torchs_own_masks():
+    def masked(inputs):
+        seen.append(is_torchs_own(coin))
+        return inputs
+
+    seen = []
+    loader = DataLoader(torch.ones(2, 4), 2, collate_fn=lambda rows: (masked(torch.stack(rows)),))
+    td.Trainer(nn.Sequential(nn.Linear(4, 1), Calls(masked)), device="cpu").predict(loader)
+    assert seen == [True, True]

@@ -156,3 +156,16 @@ def test_one_reader_may_serve_training_and_validation():
 def test_targets_are_not_given_for_only_some_batches():
     with pytest.raises(td.DataError, match="has no target"):
         toys.trainer().predict([(X, Y), (X,)], with_targets=True)
+
+
+def test_metrics_score_each_batch_of_a_model_that_fills_one_buffer():
+    (x, y), buffer = toys.classes(60), torch.zeros(6, 3)
+    model = toys.Wrapped(lambda _, x: buffer.copy_(x[:, :3]))
+    assert toys.trainer(model, metrics=["accuracy"]).evaluate((x, y), batch_size=6)["accuracy"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_model_is_scored():
+    (x, y), model = toys.classes(), torch.jit.script(toys.mlp())
+    loss = toys.trainer(model).evaluate((x, y))["loss"]
+    assert loss == pytest.approx(F.cross_entropy(model(x), y).item())

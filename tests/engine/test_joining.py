@@ -106,3 +106,8 @@ def test_rows_come_back_as_they_went_in(shapes, dtype):
     joined = joiner.join()
     assert [row.tolist() for row in joined] == [row for part in parts for row in part.tolist()]
     assert joined[0].flags.writeable
+
+
+def test_a_conjugate_view_is_given_as_its_values():
+    predictions = predict(lambda x: torch.complex(x, x).conj(), 4)
+    np.testing.assert_array_equal(predictions, X.numpy() * (1 - 1j))

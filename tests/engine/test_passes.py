@@ -158,3 +158,32 @@ def test_a_program_runs_in_the_trainers_precision(compiles):
     with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
         np.testing.assert_array_equal(predictions, torch.cat(list(map(mlp(), X.split(4)))).float())
     assert len(compiles) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_that_skips_padding_gives_its_own_values_in_every_batch():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    model = Wrapped(lambda net, x: net(x, src_key_padding_mask=x[..., 0] == 0), encoder).eval()
+    x = torch.randn(64, 5, 4)
+    x[::2, 3:] = 0
+    predictions = toys.trainer(model, compile=True).predict(x, batch_size=4)
+    with torch.no_grad():
+        np.testing.assert_allclose(predictions, model(x), atol=1e-5)
+
+
+def test_a_model_with_control_flow_can_be_weighed(monkeypatch):
+    monkeypatch.setattr(passes, "LEAST_WEIGHED", 16)
+    model = Wrapped(lambda _, x: torch.cond(x.sum() > 0, lambda a: a + 1, lambda a: -a, (x,)))
+    predictions = toys.trainer(model, compile="auto").predict(X[:16], batch_size=1)
+    np.testing.assert_allclose(predictions, torch.cat(list(map(model, X[:16].split(1)))))
+
+
+def test_a_program_follows_changes_to_the_model_and_the_loss():
+    model, loss = Wrapped(lambda net, x: net(x) * net.gain), nn.CrossEntropyLoss()
+    model.net.gain = 1.0
+    trainer = toys.trainer(model, loss, compile=True)
+    changes = [(model.net, "gain", 1.0), (model.net, "gain", 2.5), (loss, "ignore_index", 1)]
+    for owner, name, value in [*changes, (model.net, "1", nn.ReLU())]:
+        setattr(owner, name, value)
+        found = trainer.evaluate((X, Y), batch_size=4)["loss"]
+        assert found == pytest.approx(loss(model(X), Y).item())

@@ -243,6 +243,23 @@ def test_settings_may_change_between_warm_fits():
     assert fitted.set_params(optimizer="sgd", weight_decay=0).fit(X, Y).history_.step_count == 27
 
 
+@pytest.mark.parametrize("verb", ["fit", "partial_fit"])
+@pytest.mark.parametrize(
+    ("name", "value"), [("module__width", 9), ("module__depth", 1), ("module", nn.Identity)]
+)
+def test_a_fit_that_goes_on_refuses_another_module(verb, name, value):
+    fitted = Regressor(warm_start=True, module__width=8, **QUICK).fit(X, Y)
+    fitted = pickle.loads(pickle.dumps(fitted))
+    getattr(fitted.set_params(module__width=np.int64(8)), verb)(X, Y)
+    with pytest.raises(td.SettingError, match=f"{name} was .* fit a clone"):
+        getattr(fitted.set_params(**{name: value}), verb)(X, Y)
+
+
+def test_a_cold_fit_takes_another_module_and_goes_on_from_it():
+    fitted = Regressor(module__width=8, **QUICK).fit(X, Y).set_params(module__width=9).fit(X, Y)
+    assert fitted.partial_fit(X, Y).module_.layers[0].out_features == 9
+
+
 def test_a_compiled_fit_equals_an_eager_one(quick_compiler, compiles, caplog):
     eager = Classifier(class_weight={0: 3}, batch_size=30, module__depth=1, **QUICK)
     compiled = clone(eager).set_params(compile=True).fit(X, LABELS)

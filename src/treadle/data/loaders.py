@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from treadle.data.contents import describe_content
-from treadle.data.memory import tensors_of
+from treadle.data.memory import are_rows, tensors_of
 from treadle.data.source import Settings
 from treadle.data.streams import Opened, StreamSource
 from treadle.errors import TreadleWarning
@@ -228,6 +228,7 @@ def _only_stacks_rows(loader: Any) -> bool:
         and loader.collate_fn is default_collate
         and type(batcher) is BatchSampler
         and type(batcher.sampler) in ROW_SAMPLERS
+        and are_rows(getattr(batcher.sampler, "indices", ()))
     )
 
 

@@ -164,8 +164,15 @@ def tensors_of(dataset: Any) -> tuple[Any, ...] | None:
     if type(dataset) is TensorDataset:
         return tuple(dataset.tensors)
     if type(dataset) is Subset and (tensors := tensors_of(dataset.dataset)):
-        return tuple(RowView(tensor, dataset.indices) for tensor in tensors)
+        views = (RowView(tensor, dataset.indices) for tensor in tensors)
+        return tuple(views) if are_rows(dataset.indices) else None
     return None
+
+
+def are_rows(indices: Any) -> bool:
+    """Tell row numbers from keys that each pick several rows, such as slices."""
+    first = indices[0] if len(indices) else 0
+    return isinstance(first, int) or getattr(first, "ndim", None) == 0
 
 
 def _length(array: Any, name: str) -> int:

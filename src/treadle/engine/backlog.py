@@ -20,9 +20,6 @@ class Backlog:
     Args:
         take: What to pass them to.
         shared: Whether other processes are to get the results, and so need each one at once.
-
-    Attributes:
-        add: Takes one batch's results. Call `flush` after the last.
     """
 
     def __init__(self, take: Callable[..., None], device: torch.device, shared: bool) -> None:
@@ -30,9 +27,13 @@ class Backlog:
         self._defers = device.type in DEFERRING_DEVICES and not shared
         self._waiting: list[tuple[Any, ...]] = []
         self._values = 0
-        self.add = self._add if self._defers or shared or device.type != "cpu" else take
+        self._fetches = self._defers or shared or device.type != "cpu"
 
-    def _add(self, kept: Any, *results: Any) -> None:
+    def add(self, kept: Any, *results: Any) -> None:
+        """Take one batch's results. Call `flush` after the last."""
+        if not self._fetches:
+            self._take(kept, *results)
+            return
         self._waiting.append((kept, *map_leaves(self._fetch, results)))
         self._values += sum(tensor.numel() for tensor in leaves((kept, results)))
         if not self._defers or len(self._waiting) >= MOST_BATCHES or self._values >= MOST_VALUES:

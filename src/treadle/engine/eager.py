@@ -5,6 +5,7 @@ wrapped there, once for the process: removing a kernel is not safe while another
 Outside `quick_kernels`, and in other threads, a wrapper only calls torch's own kernel.
 """
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,19 +23,24 @@ LEAST_POOLED, LEAST_CHANNELS = 2**15, 8
 # Each element of a mask takes 16 bits, which are too coarse for a rare event.
 LEVELS, RAREST = 2**16, 2**-10
 
-_IN_FORCE = ContextVar("quick_kernels", default=False)
+_IN_FORCE: ContextVar[tuple[Any, ...]] = ContextVar("quick_kernels", default=())
 _LIBRARY = torch.library.Library("aten", "IMPL")
+_WRAPPING = threading.Lock()
 
 
 @contextmanager
-def quick_kernels(device: torch.device) -> Iterator[None]:
+def quick_kernels(device: torch.device, masks: bool = True) -> Iterator[None]:
     """Use the quicker ways within the block, if `device` is the CPU.
 
     A backward pass that recomputes its forward pass must be in the block too, to get its masks.
+    Without `masks`, every result is torch's own to the bit.
     """
-    if on_cpu := device.type == "cpu":
-        _wrap_kernels()
-    token = _IN_FORCE.set(on_cpu)
+    ways: tuple[Any, ...] = ()
+    if device.type == "cpu":
+        with _WRAPPING:
+            _wrap_kernels()
+        ways = (max_pool, draw_mask) if masks else (max_pool,)
+    token = _IN_FORCE.set(ways)
     try:
         yield
     finally:
@@ -64,7 +70,9 @@ def max_pool(original: Callable[..., Any], images: Tensor, *window: Any) -> Any:
     The results are torch's own in values and layout, so the rest of the model sees no change.
     """
     channels_first = images.ndim == 4 and images.is_contiguous() and images.shape[2:] != (1, 1)
-    if not channels_first or images.numel() < LEAST_POOLED or images.shape[1] < LEAST_CHANNELS:
+    # The other kernel counts places in integers as wide as the values, so bytes would not do.
+    suits = channels_first and images.is_floating_point()
+    if not suits or images.numel() < LEAST_POOLED or images.shape[1] < LEAST_CHANNELS:
         return original(images, *window)
     results = original(images.contiguous(memory_format=torch.channels_last), *window)
     return tuple(each.clone(memory_format=torch.contiguous_format) for each in results)
@@ -80,7 +88,7 @@ def _wrap(operator: str, quicker: Callable[..., Any]) -> None:
     original = torch.library.get_kernel(f"aten::{operator}", "CPU").call_boxed
 
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
-        if _IN_FORCE.get():
+        if quicker in _IN_FORCE.get():
             return quicker(partial(original, keys), *arguments, **options)
         return original(keys, *arguments, **options)
 

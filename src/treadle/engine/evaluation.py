@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data import Source, batch_length
-from treadle.engine.backlog import Backlog
+from treadle.engine.backlog import MOST_VALUES, Backlog
 from treadle.engine.failures import holds_non_finite
 from treadle.engine.forward import Forward
 from treadle.engine.joining import Joiner
@@ -22,6 +22,7 @@ from treadle.engine.tally import Tally
 from treadle.engine.widening import is_row_wise
 from treadle.errors import DataError, ModelError, TreadleWarning
 from treadle.metrics import MetricSet
+from treadle.nested import map_leaves
 from treadle.parallel.shards import is_sharded
 from treadle.protocols import Output, Stage, Task
 from treadle.randomness import derive_seed, seeded
@@ -46,17 +47,18 @@ def evaluate(
 
     def score(batch: Any, output: Output) -> Output:
         each = _sample_losses(output, batch_length(batch)) if forward.per_sample else None
-        backlog.add((batch, output), output.loss, output.weight, output.logs, each)
+        compared = (map_leaves(_kept, output.prediction), output.target) if scoring else None
+        kept = batch, output.reduction == "sum", compared
+        backlog.add(kept, output.loss, output.weight, output.logs, each)
         return output
 
-    def read(kept: tuple[Any, Output], loss: Any, weight: Any, logs: Any, each: Any) -> None:
-        (batch, output), loss, weight = kept, loss.item(), float(weight)
+    def read(kept: tuple[Any, ...], loss: Any, weight: Any, logs: Any, each: Any) -> None:
+        (batch, summed, compared), loss, weight = kept, loss.item(), float(weight)
         if not math.isfinite(loss):
             forward.check(batch)
             if weight and (math.isfinite(tally.loss) or not tally.weight):
                 _warn_of_missing_values(batch, stage)
-        summary = loss, weight, output.reduction == "sum", logs and read_logs(logs)
-        pool(summary, (output.prediction, output.target) if scoring else None, each)
+        pool((loss, weight, summed, logs and read_logs(logs)), compared, each)
 
     def count(summary: tuple[Any, ...], compared: Any, each: Tensor | None) -> None:
         tally.add(*summary)
@@ -90,6 +92,11 @@ def evaluate(
             send(parts.events, prefix, found)
         parts.events.emit("after_evaluate")
     return results | {"losses": losses.join()} if forward.per_sample else results
+
+
+def _kept(prediction: Tensor) -> Tensor:
+    """Metrics read a small prediction later, when the model may have filled its memory again."""
+    return prediction.clone() if prediction.numel() < MOST_VALUES else prediction
 
 
 def _sample_losses(output: Output, samples: int) -> Tensor:

@@ -125,7 +125,7 @@ def _join_tensors(parts: Sequence[Tensor], rows: Sequence[int]) -> Tensor:
 
 
 def _to_numpy(tensor: Tensor) -> Any:
-    return widen(tensor.detach() if tensor.requires_grad else tensor).numpy()
+    return widen(tensor).numpy(force=True)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 import torch
+from torch import nn
 
 from treadle.data import Source
 from treadle.data.memory import MemorySource
@@ -51,7 +52,8 @@ def run_pass(
         calm = isinstance(source, MemorySource) and not events.listeners["after_batch"]
         compute = Compiling(parts, compute, count, passes, calm)
 
-    with closing(batches), quick_kernels(parts.device):
+    # The data's own code runs in here too, and must draw what it draws anywhere else.
+    with closing(batches), quick_kernels(parts.device, masks=False):
         for index, batch in enumerate(batches):
             status.batch = batch
             try:
@@ -69,8 +71,14 @@ def _may_compile(parts: Parts, count: int | None, passes: int) -> bool:
         count < LEAST_BATCHES or (parts.compile == "auto" and count * passes < LEAST_WEIGHED)
     ):
         return False
+    return not any(map(_must_stay_eager, all_modules(parts.model)))
+
+
+def _must_stay_eager(module: nn.Module) -> bool:
+    # Such an nn.TransformerEncoder gives zeros at padded places, but not once it is compiled.
+    skips_padding = vars(module).get("use_nested_tensor", False)
     # Outside training, a hook is nearly always there to collect something.
-    return not any(map(has_forward_hooks, all_modules(parts.model)))
+    return skips_padding or has_forward_hooks(module)
 
 
 class Compiling:

@@ -165,10 +165,11 @@ class Work(TorchDispatchMode):
     """Counts the operations within a block, other than views, and the elements that they write."""
 
     operations = elements = 0
+    supports_higher_order_operators = True  # Such as `torch.cond`, which counts as one.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if not func.is_view:
+        if not getattr(func, "is_view", False):
             first = result[0] if isinstance(result, tuple | list) and result else result
             self.operations += 1
             self.elements += first.numel() if isinstance(first, Tensor) else 0

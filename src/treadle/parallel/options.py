@@ -85,4 +85,5 @@ def choose(model: nn.Module, choices: Choices, argument: str) -> list[nn.Module]
 
 def is_called(module: nn.Module) -> bool:
     """Tell a module with a `forward` from a mere container."""
-    return type(module).forward is not nn.Module.forward
+    # The class of a TorchScript module raises when asked for it.
+    return getattr(type(module), "forward", None) is not nn.Module.forward

@@ -30,6 +30,7 @@ class Estimator(Parameters, ABC):
     """Fits and runs the modules. A subclass says how its targets become tensors."""
 
     _members: Members | None = None
+    _built_from: dict[str, Any] | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on an array, a DataFrame or a sparse matrix. Rows of weight 0 are left out."""
@@ -65,10 +66,11 @@ class Estimator(Parameters, ABC):
     def _fit(self, X: Any, y: Any, sample_weight: Any, partial: bool, classes: Any = None) -> Self:
         self._check_choices()
         members = self._members
+        design = {"module": self.module, "n_members": self.n_members} | self._module_options
         if members is None:
+            self._built_from = design
             self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        elif members.count != self.n_members:
-            raise SettingError(f"n_members was {members.count}. To change it, fit a clone.")
+        _check_unchanged(self._built_from or design, design)
         features = self._read_features(X, fresh=members is None)
         target = self._read_target(y, features.shape[0], members is None, classes)
         weights = self._row_weights(target, checked_weights(sample_weight, len(target)))
@@ -192,6 +194,20 @@ class Estimator(Parameters, ABC):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.three_d_array = True
         return tags
+
+
+def _check_unchanged(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """A fit that goes on keeps its modules, so it could only ignore another design."""
+    for name in old | new:
+        was, now = old.get(name), new.get(name)
+        # Two modules that print alike may hold other weights.
+        same = was is now or (not isinstance(was, nn.Module) and str(was) == str(now))
+        if not same or name not in old:
+            before = f"{was!r:.80}" if name in old else "not set"
+            raise SettingError(
+                f"{name} was {before} when the modules were built, and warm_start and partial_fit "
+                "go on with those. To change it, fit a clone."
+            )
 
 
 def _rows_of(data: tuple[Any, Array], weights: Array, rows: Array) -> tuple[Any, ...]:

@@ -26,14 +26,12 @@ KEPT = ("optimizer", "modes", "status", "random", "history")
 class Members:
     """Trains and runs one module or several. A trainer lives for one call, so this pickles.
 
-    Attributes:
-        count: How many there were at first. One that diverges is dropped.
+    A module that diverges is dropped.
     """
 
     def __init__(self, modules: Sequence[nn.Module], seeds: Sequence[int]) -> None:
         self.modules = list(modules)
         self.seeds = list(seeds)
-        self.count = len(seeds)
         self.histories: list[History] = []
         self._states: list[dict[str, Any]] = []
 
