@@ -187,3 +187,13 @@ def test_a_program_follows_changes_to_the_model_and_the_loss():
         setattr(owner, name, value)
         found = trainer.evaluate((X, Y), batch_size=4)["loss"]
         assert found == pytest.approx(loss(model(X), Y).item())
+
+
+def test_a_masked_loss_is_compiled_and_weighed_by_its_mask(compiles):
+    def loss(scores, target):
+        losses = F.cross_entropy(scores, target, reduction="none")
+        return (losses * (target > 0)).sum() / (target > 0).sum().clamp(min=1)
+
+    found = toys.trainer(loss=loss, compile=True).evaluate((X, Y), batch_size=4)["loss"]
+    assert found == pytest.approx(loss(mlp()(X), Y).item())
+    assert len(compiles) == 1

@@ -102,6 +102,8 @@ def traced_code_collects() -> bool:
     from torch._dynamo.variables.base import ValueMutationExisting
 
     changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    # Entering a mode and leaving it counts as a change to the stack of modes.
+    changed = [each for each in changed if type(each).__name__ != "TorchFunctionModeStackVariable"]
     return any(isinstance(variable.mutation_type, ValueMutationExisting) for variable in changed)
 
 
