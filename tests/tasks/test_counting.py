@@ -162,3 +162,35 @@ def test_the_count_that_is_given_holds():
     task = td.Supervised(LOSSES["a sum"], weight=lambda scores, tags: 3)
     output = task(tagger(), DATA)
     assert (output.weight, output.reduction) == (3, "mean")
+
+
+def test_a_sum_over_a_fixed_batch_size_is_a_mean_over_the_samples():
+    def loss(scores, tags):
+        return each(scores, tags).sum() / 3
+
+    model, (tokens, tags) = tagger(), (TOKENS[:6], TAGS[:6])
+    found = td.Trainer(model, loss).evaluate((tokens, tags), batch_size=3)["loss"]
+    assert found == pytest.approx(each(model(tokens), tags).sum(1).mean().item())
+
+
+@pytest.mark.parametrize("number", [lambda count: count, torch.Tensor.item])
+def test_a_first_batch_without_positives_does_not_make_a_mean_a_sum(number):
+    task = td.Supervised(lambda s, y: each(s, y).sum() / max(1, number((y > 0).sum())))
+    outputs = [task(tagger(), (TOKENS[rows], TAGS[rows])) for rows in ([0, 1], [2, 3])]
+    assert [(out.weight, out.reduction) for out in outputs] == [(1, "mean"), (6, "mean")]
+
+
+def test_a_loss_that_checks_its_target_is_followed_only_once(monkeypatch):
+    task = td.Supervised(LOSSES["a number"])
+    task(tagger(), DATA)
+    monkeypatch.setattr("treadle.tasks.counting.Flow.call", None)
+    assert task(tagger(), DATA).weight == 15
+
+
+def test_a_run_that_went_by_samples_goes_on_so_and_a_new_one_is_yet_to_learn():
+    task = td.Supervised(LOSSES["a sum"])
+    unused = task.state_dict()
+    task.load_state_dict(unused | {"learnt": {}})
+    assert task(tagger(), DATA).reduction == "mean"
+    task.load_state_dict(unused)
+    assert task(tagger(), DATA).reduction == "sum"

@@ -64,3 +64,11 @@ def test_a_base_follows_the_model_to_its_device_on_a_copy():
     task.to(torch.device("meta"), torch.float32)
     assert task(lambda x: (x, 0.0), torch.zeros(2, 3, device="meta")).loss.is_meta
     assert base.base_dist.loc.is_cpu
+
+
+def test_a_base_may_be_replaced_after_the_task_is_placed():
+    task = td.Likelihood(base=torch.distributions.Normal(0.0, 1.0))
+    task.to(torch.device("cpu"), torch.float32)
+    task.base = torch.distributions.Normal(3.0, 2.0)
+    model, batch = lambda x: (x, x.new_zeros(len(x))), torch.randn(4, 2)
+    assert task(model, batch).loss == td.Likelihood(base=task.base)(model, batch).loss

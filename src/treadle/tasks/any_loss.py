@@ -36,7 +36,7 @@ class Loss:
         self.function = function
         # Learnt from eager batches: the number of classes, whether the function broadcasts, the
         # options of a torch loss that it wraps, the recipe for its weight.
-        self.learnt: dict[str, Any] = {}
+        self.learnt: dict[str, Any] = {"recipe": None}
 
     @property
     def ignore_index(self) -> int | None:
@@ -48,7 +48,15 @@ class Loss:
     def summed(self) -> bool:
         """Whether the loss is a sum."""
         reduction = self.learnt.get("wrapped", {}).get("reduction", self.option("reduction"))
-        return bool(reduction == "sum") or "summed" in self.learnt.get("recipe", {})
+        return bool(reduction == "sum") or "summed" in (self.learnt["recipe"] or {})
+
+    def recall(self, learnt: dict[str, Any]) -> None:
+        """Take up what was learnt before a resume.
+
+        A state with no place for a recipe comes from a run that went by the samples. It goes on so,
+        as its history and its best loss are on that scale.
+        """
+        self.learnt = {"recipe": {}} | learnt
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """Bring the loss's own tensors, such as class weights, to the predictions' type."""
@@ -90,10 +98,10 @@ class Loss:
 
     def _watched(self, prediction: Any, target: Any) -> tuple[Tensor, Reductions | None]:
         """Call the function, in whatever modes are needed to learn of it and to count."""
-        eager, recipe = not torch.compiler.is_compiling(), self.learnt.get("recipe")
+        eager, recipe = not torch.compiler.is_compiling(), self.learnt["recipe"]
         calls: Reductions | None = None
         if self.counts and "weight" not in self.learnt.get("wrapped", {}):
-            if eager and (recipe is None or recipe.get("reads")):
+            if eager and recipe is None:
                 calls = Flow(prediction, target)
             elif recipe is not None and "terms" in recipe:
                 calls = Reductions()
@@ -110,12 +118,11 @@ class Loss:
             return counted_weight(target, wrapped["ignore_index"], wrapped["weight"])
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             return None
-        if calls is not None and calls.had_nothing_to_score(loss):
+        if calls is not None and self._had_nothing_to_score(loss, prediction, target, calls):
             return 0
-        if isinstance(calls, Flow) and "recipe" not in self.learnt:
-            found = calls.recipe(loss, partial(self._doubled, prediction, target))
-            self.learnt.update({} if found is None else {"recipe": found})
-        recipe = self.learnt.get("recipe", {})
+        if isinstance(calls, Flow):
+            self.learnt["recipe"] = calls.recipe(loss, partial(self._doubled, prediction, target))
+        recipe = self.learnt["recipe"] or {}
         if calls is not None and "terms" in recipe:
             if calls.kinds() == recipe["kinds"]:
                 return calls.weight(recipe)
@@ -127,6 +134,18 @@ class Loss:
             return count
         # A mean over nothing but padding is NaN, which is no fault: such a batch adds nothing.
         return ((target != wrapped["ignore_index"]).any() | ~loss.isnan()) * (count or len(target))
+
+    def _had_nothing_to_score(
+        self, loss: Tensor, prediction: Any, target: Any, calls: Reductions
+    ) -> bool:
+        if isinstance(calls, Flow):
+            return calls.had_nothing_to_score(loss)
+        # To follow every call would take several times as long as the loss itself.
+        if not torch.compiler.is_compiling() and self.learnt["recipe"]["reads"] and loss == 0:
+            with self._trying(prediction):
+                again = Flow(prediction, target)
+                return again.had_nothing_to_score(again.call(self.function, prediction, target))
+        return False
 
     def _doubled(self, prediction: Any, target: Any, calls: Reductions) -> Tensor | None:
         def twice(tensor: Tensor) -> Tensor:

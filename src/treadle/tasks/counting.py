@@ -33,6 +33,8 @@ _FAMILIES = {
     for owner in (torch, Tensor, F)
     if hasattr(owner, name)
 }
+# A sum over a constant up to this is scaled, as half a sum is. A larger one is a batch's size.
+_LARGEST_SCALE = 2
 _READS = frozenset({"__bool__", "__int__", "__float__", "item", "tolist"})
 # Their other arguments give only a type or a shape.
 _CASTS = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
@@ -97,10 +99,6 @@ class Reductions(TorchFunctionMode):
     def kinds(self) -> list[str]:
         """Describe the path that the function took."""
         return [each.kind for each in self.found]
-
-    def had_nothing_to_score(self, loss: Tensor) -> bool:
-        """Tell whether the function looked at the batch, and gave a zero in place of a mean."""
-        return False
 
     def weight(self, recipe: Recipe) -> Any:
         """Give what the recipe's terms are means over: the mean of their counts, if they differ."""
@@ -195,6 +193,7 @@ class Flow(Reductions):
         return term
 
     def had_nothing_to_score(self, loss: Tensor) -> bool:
+        """Tell whether the function looked at the batch, and gave a zero in place of a mean."""
         no_mean = _TARGET not in self._marks_of(loss) or self._are(self._terms_of(loss), "sum")
         return self._reads and (no_mean or self._counted_none) and bool(loss == 0)
 
@@ -211,14 +210,18 @@ class Flow(Reductions):
             return None
         if not terms or _ROWS in marks:
             return {}
+        listed = [[place, self._masked.get(place)] for place in terms]
+        counted = {"terms": listed, "kinds": self.kinds(), "reads": self._reads}
         if self._are_masked_means(terms, doubled):
-            listed = [[place, self._masked[place]] for place in terms]
-            return {"terms": listed, "kinds": self.kinds(), "reads": self._reads}
+            return counted
         if self._are(terms, "sum", "division") and not any(map(self._is_over_a_mask, terms)):
             if not loss.isfinite() or loss == 0:
                 return None
             if (twice := doubled(Reductions())) is not None and 1.8 < twice / loss < 2.2:
-                return {"summed": True}
+                if any(r.kind == "division" and r.divisor > _LARGEST_SCALE for r in self.found):
+                    return {}
+                # `max(count, 1)` is a constant in a batch where nothing counts.
+                return counted if set(terms) <= self._masked.keys() else {"summed": True}
         target = self._target
         wide = isinstance(target, Tensor) and target.ndim and target.numel() > len(target)
         elements = wide and all(self.found[place].divisor == target.numel() for place in terms)

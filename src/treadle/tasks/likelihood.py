@@ -55,7 +55,8 @@ class Likelihood:
         if dimensions is not None and per_dimension:
             raise SettingError("With per_dimension=True nothing is divided. Leave dimensions out.")
         self.log_prob = log_prob
-        self.base = self._base = base
+        self.base = base
+        self._moved: tuple[Any, Any] = None, None  # A base, and its copy on the device.
         self.dimensions = dimensions
         self.per_dimension = per_dimension
         self.prepare = prepare
@@ -63,7 +64,7 @@ class Likelihood:
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """Bring a base distribution to the model's device. The one that was given stays."""
-        self._base = self.base if device.type == "cpu" else _moved(self.base, device)
+        self._moved = self.base, self.base if device.type == "cpu" else _moved(self.base, device)
 
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
         if self.log_prob is not None:
@@ -95,9 +96,10 @@ class Likelihood:
         return sum(terms[1:], terms[0]), _means(log_det)
 
     def _base_density(self, z: Tensor) -> Tensor:
-        if self._base is None:
+        base = self._moved[1] if self._moved[0] is self.base else self.base
+        if base is None:
             return -0.5 * (z.square() + math.log(2 * math.pi))
-        density: Any = getattr(self._base, "log_prob", self._base)
+        density: Any = getattr(base, "log_prob", base)
         return density(z)
 
     def _dimensions(self, batch: Any) -> Tensor | int:

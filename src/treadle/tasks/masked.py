@@ -90,7 +90,7 @@ class MaskedReconstruction(Stateful):
         return dict(self._loss.learnt)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loss.learnt = dict(state)
+        self._loss.recall(state)
 
     def _check(self, series: Any) -> None:
         if not isinstance(series, Tensor) or not series.is_floating_point():

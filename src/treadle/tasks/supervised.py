@@ -230,7 +230,8 @@ class Supervised(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shifts = state.get("shifts", self._shifts)
         if self.loss is not None and "learnt" in state:
-            self.loss.learnt, self.grouped = dict(state["learnt"]), state["grouped"]
+            self.loss.recall(state["learnt"])
+            self.grouped = state["grouped"]
             if isinstance(self.loss.function, nn.Module):
                 self.loss.function.load_state_dict(state["module"], strict=False)
 

@@ -46,7 +46,7 @@ def transfer_weights(
     """Copy into `model` each weight and buffer that `source` has under the same name and shape.
 
     Args:
-        model: The model to change in place. If nothing that is an error.
+        model: The model to change in place. If nothing matches, that is an error.
         source: A model, a run (its newest checkpoint), or whatever `td.load_weights` takes.
         exclude: Names or patterns to leave as they are. `"head"` is the model's head, under any
             of the usual names.
