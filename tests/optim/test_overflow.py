@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
+from treadle.optim.overflow import overflow_risk
 
 X = torch.linspace(-1, 1, 16).reshape(8, 2) * torch.tensor([1.0, 0.0])  # One gradient is zero.
 DATA = X, 3 * X[:, :1] + 1
@@ -86,3 +87,20 @@ def test_a_risky_member_leaves_the_others_vectorised():
         ensemble.fit(DATA, epochs=3, batch_size=2, progress=False)
     assert "vectorised" in ensemble.explain()
     assert all(parameter.isfinite().all() for parameter in ensemble.models[0].parameters())
+
+
+@pytest.mark.parametrize("optimizer", ["adam", lambda parameters: torch.optim.Adam(parameters)])
+def test_frozen_half_weights_change_nothing_for_the_rest(optimizer):
+    model = line()
+    model.frozen = nn.Parameter(torch.ones(2).half(), requires_grad=False)
+    built = td.Trainer(model, F.mse_loss, optimizer=optimizer).optimizer
+    assert (built.param_groups[0]["eps"], overflow_risk(built)) == (1e-8, None)
+
+
+@pytest.mark.parametrize(("allow", "eps"), [((), 1e-8), ("optimizer", 1e-4)])
+def test_a_half_run_goes_on_with_the_eps_that_it_began_with(allow, eps, tmp_path):
+    for epochs, optimizer in enumerate([td.Optimizer(eps=1e-8), "adamw", "adamw"], 1):
+        run = td.Run(tmp_path, resume=True, allow=allow)
+        trainer = td.Trainer(line(torch.float16), F.mse_loss, optimizer=optimizer, run=run)
+        trainer.fit((X + 1, DATA[1]), epochs=epochs, progress=False)
+    assert (trainer.state.epoch, trainer.optimizer.param_groups[0]["eps"]) == (3, eps)

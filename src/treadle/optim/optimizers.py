@@ -89,7 +89,8 @@ class Optimizer:
         groups = self._make_groups(model)
         options = self.options if lr is None else {**self.options, "lr": lr}
         eps = getattr(inspect.signature(self.kind).parameters.get("eps"), "default", None)
-        if isinstance(eps, float) and any(p.dtype is torch.float16 for p in model.parameters()):
+        trained = {p.dtype for p in model.parameters() if p.requires_grad}
+        if isinstance(eps, float) and torch.float16 in trained:
             options = {"eps": max(eps, HALF_EPS), **options}
         if _can_fuse(self.kind, model, [{**options, **group} for group in groups]):
             options = {**options, "fused": True}

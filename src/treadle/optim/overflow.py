@@ -42,6 +42,6 @@ def check_rate(group: Mapping[str, Any], rate: float) -> None:
 
 
 def _narrowest(group: Mapping[str, Any]) -> torch.finfo:
-    types = {p.dtype for p in group["params"]} | {torch.float64}
+    types = {p.dtype for p in group["params"] if p.requires_grad} | {torch.float64}
     found = [torch.finfo(each) for each in types if each.is_floating_point or each.is_complex]
     return min(found, key=lambda limits: limits.max)

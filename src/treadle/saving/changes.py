@@ -8,6 +8,7 @@ from treadle.engine import snapshot
 from treadle.engine.loop import Loop
 from treadle.errors import RunError
 from treadle.nested import map_leaves
+from treadle.optim.optimizers import HALF_EPS
 from treadle.runs.weights import match_weights
 from treadle.saving.description import differences
 
@@ -27,6 +28,22 @@ def across_versions(stored: Settings, found: Settings) -> Settings:
     layers = _shared(stored["model"]["layers"], found["model"]["layers"], False)
     own = {name: _shared(stored[name], found[name], True) for name in ("optimizer", "loss")}
     return stored | own | {"model": stored["model"] | {"layers": layers}}
+
+
+def with_default_eps(stored: Settings, found: Settings) -> Settings:
+    """Give `stored` with the `eps` that float16 weights get by default, where it has a smaller one.
+
+    That is then no change, and the run goes on with the `eps` in its checkpoint.
+    """
+    old, new = stored["optimizer"]["groups"], found["optimizer"]["groups"]
+    half = any(shape.startswith("float16") for shape in found["model"]["tensors"].values())
+    if not half or len(old) != len(new):
+        return stored
+    groups = [
+        one | {"eps": HALF_EPS} if other.get("eps") == HALF_EPS > one.get("eps", 1) else one
+        for one, other in zip(old, new, strict=True)
+    ]
+    return stored | {"optimizer": stored["optimizer"] | {"groups": groups}}
 
 
 def _shared(stored: Any, found: Any, any_keys: bool) -> Any:

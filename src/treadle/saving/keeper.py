@@ -209,6 +209,8 @@ class RunKeeper(Keeper):
         stored = info["settings"]
         if info["machine"]["torch"] != torch.__version__:
             stored = changes.across_versions(stored, found)
+        if "optimizer" not in self.run.allow:
+            stored = changes.with_default_eps(stored, found)
         self._changed = changes.changed(stored, found)
         if self._approximate:  # These follow from a state that was not there to load.
             self._changed -= {"lr", "frozen"}
