@@ -200,3 +200,25 @@ def test_the_copies_of_a_cross_validation_are_as_pretrained_as_their_model():
     with pytest.warns(td.TreadleWarning, match="put back"):
         found = td.cross_validate(model, None, DATA, task=Sevens(), cv=2, lr=0, progress=False)
     torch.testing.assert_close(found.ensemble.models[1].state_dict(), model.state_dict())
+
+
+class Shift(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.shift = (nn.Parameter(torch.empty(2).normal_()) for _ in range(2))
+
+
+def test_prepare_sets_new_layers_that_draw_their_own_weights():
+    model = nn.Sequential(Shift(), nn.Linear(2, 2), nn.Linear(2, 1, bias=False))
+    nn.init.xavier_uniform_(model[2].weight)
+    td.Trainer(model, task=Sevens()).fit(DATA, steps=0, progress=False)
+    assert all(parameter.eq(7).all() for parameter in model.parameters())
+
+
+def test_prepare_leaves_a_layer_of_ones_own_that_was_loaded_with_the_rest():
+    model, source = (nn.Sequential(Shift(), nn.Linear(2, 2), nn.Linear(2, 1)) for _ in range(2))
+    model[:2].load_state_dict(source[:2].state_dict())
+    with pytest.warns(td.TreadleWarning, match="put back"):
+        td.Trainer(model, task=Sevens()).fit(DATA, steps=0, progress=False)
+    assert model[0].scale.equal(source[0].scale)
+    assert model[2].weight.eq(7).all()

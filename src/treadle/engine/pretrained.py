@@ -3,6 +3,7 @@
 treadle notes what it loads itself. A plain `load_state_dict`, or training elsewhere, leaves
 a trace too: it writes to every parameter of a module once more than making the module does. So may
 a user's own initialisation, but that leaves the biases and the norms alone, or makes them constant.
+How often a class of the user's own writes as it is made is not known, so it is no evidence alone.
 """
 
 from weakref import WeakKeyDictionary
@@ -31,14 +32,16 @@ def pretrained(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """Give the loaded or trained tensors by key, each as its module and its name there."""
     written = {module: _is_written(module) for module in model.modules()}
     trained: set[nn.Module] = set()
+    telling = False
     for module in model.modules():
-        inner = list(module.modules())
-        if all(written[each] for each in inner) and any(map(_is_vector, module.parameters())):
+        inner, held = list(module.modules()), list(module.parameters())
+        if all(written[each] for each in inner) and any(map(_is_vector, held)):
             trained.update(inner)
+            telling |= len(held) > 1 and any(map(_is_known, inner))
     return {
         key: (module, name)
         for key, (module, name) in slots_of(model).items()
-        if module in trained or was_loaded(module, name)
+        if (telling and module in trained) or was_loaded(module, name)
     }
 
 
@@ -68,6 +71,13 @@ def _was_rewritten(module: nn.Module) -> bool:
     writes = int(hasattr(module, "reset_parameters") or hasattr(module, "_reset_parameters"))
     own = module.parameters(recurse=False)
     return all(not nn.parameter.is_lazy(p) and version(p) > writes for p in own)
+
+
+def _is_known(module: nn.Module) -> bool:
+    """Tell whether it is known what a module with parameters looks like when it is new."""
+    return bool(_NEW.get(module)) or (
+        type(module).__module__.startswith("torch.") and hasattr(module, "reset_parameters")
+    )
 
 
 def _is_blank(parameter: Tensor) -> bool:
