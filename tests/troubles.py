@@ -242,7 +242,12 @@ def no_form_of_an_unseeded_split_trains(parallel, folder):
     ):
         with pytest.raises(td.DataError, match="not the same in every process"):
             make(parallel).fit(data, progress=False)
-    kept = batched(torch.arange(rank, 1200, size)), td.Sharded(batched(drawn[:600]))
+    everything = torch.randperm(600, generator=torch.Generator().manual_seed(rank)).tolist()
+    kept = (
+        batched(torch.arange(rank, 1200, size)),
+        td.Sharded(batched(drawn[:600])),
+        DataLoader(TensorDataset(x[:600], y[:600]), 100, sampler=everything),
+    )
     return [fitted(make(parallel), each) for each in kept]
 
 

@@ -20,6 +20,14 @@ def can_be_moved(value: Any) -> bool:
     return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
 
 
+def is_private(value: Any) -> bool:
+    """Tell whether `value` is a generator that has a state, and is not a library's global one."""
+    draws: list[Any] = [random.random, np.random.random_sample]
+    return can_be_moved(value) and all(
+        value is not each for each in (torch.default_generator, *(draw.__self__ for draw in draws))
+    )
+
+
 def position(generator: Generator) -> Any:
     """Give the state of a generator of torch, NumPy or Python."""
     if isinstance(generator, np.random.Generator):

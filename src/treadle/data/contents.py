@@ -12,7 +12,7 @@ from treadle.data.arrays import open_reader
 from treadle.data.digests import describe_array, digest, spread
 from treadle.data.memory import tensors_of
 from treadle.data.source import Settings
-from treadle.generators import Generator
+from treadle.generators import Generator, is_private
 from treadle.randomness import seeded
 
 HASHED_SAMPLES = 8
@@ -58,6 +58,12 @@ def held_in(value: Any, depth: int = SEARCH_DEPTH) -> Iterator[Any]:
     inner = value if listed else list(getattr(value, "__dict__", {}).values())
     for item in inner[:SEARCHED_ITEMS] if depth else ():
         yield from held_in(item, depth - 1)
+
+
+def private_generators(holders: list[Any]) -> list[Generator]:
+    """List the random generators that these hold, each once. A list of samples has none."""
+    held = (each for one in holders if not isinstance(one, list) for each in held_in(one))
+    return list(dict.fromkeys(filter(is_private, held)))
 
 
 def _has_memory(value: Any) -> bool:

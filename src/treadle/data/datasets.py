@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from treadle.data.contents import describe_content
 from treadle.data.source import Order, Settings
 from treadle.data.streams import Opened, StreamSource, draw_inside
 from treadle.data.tables import NUMERIC_KINDS
+from treadle.data.workers import read_in_workers
 from treadle.errors import DataError, SettingError
 from treadle.nested import leaves
 from treadle.randomness import RandomStream, derive_seed
@@ -89,21 +90,25 @@ class DatasetSource(StreamSource):
         return len(sampler) if isinstance(sampler, Sized) else None
 
     def _latest_digest(self) -> None:
-        return None  # Nothing is replayed, so there is nothing to compare.
+        return None  # A batch follows from its seed, so there is nothing to compare.
 
     def _open(self, epoch: int, start: int) -> Opened:
+        # Only a replay finds a private generator's place, unless it is here and as it was left.
+        as_left = (epoch, start) == (self._epoch, self._taken)
+        in_place = as_left and not self._data.workers and self._data.batch_sampler is None
+        first = 0 if self._generators[self._ordering :] and not in_place else start
         self._begin(epoch)
         jobs = (
             (derive_seed(self._settings.seed, "batch", epoch, number), indices)
-            for number, indices in enumerate(self._indices(epoch, start), start)
+            for number, indices in enumerate(self._indices(epoch, first), first)
         )
         if not self._data.workers:
-            return map(_BatchMaker(self._data, self._random).__getitem__, jobs), 0
+            return map(_BatchMaker(self._data, self._random).__getitem__, jobs), start - first
         # A worker must not touch the accelerator's generator.
         maker = _BatchMaker(self._data, RandomStream(0))
         workers = self._data.workers
         loader = DataLoader(maker, None, sampler=jobs, num_workers=workers, collate_fn=_as_is)
-        return iter(loader), 0
+        return iter(loader), start - first
 
     def _indices(self, epoch: int, start: int) -> Iterator[Sequence[Any]]:
         if self._data.batch_sampler is not None:
@@ -120,6 +125,14 @@ class SampleStreamSource(StreamSource):
     """An `IterableDataset`, whose samples are batched in the order that they come."""
 
     kind = "IterableDataset"
+    _read_once = True  # A run whose state does not say so goes on with all that its workers yield.
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"read_once": self._read_once}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._read_once = state.get("read_once", not state)
 
     def fingerprint(self) -> dict[str, Any]:
         size, workers = self._settings.batch_size, self._data.workers
@@ -129,9 +142,8 @@ class SampleStreamSource(StreamSource):
         data, size = self._data, self._settings.batch_size
         samples: Iterator[Any]
         if data.workers:
-            parcel = size or DEFAULT_BATCH_SIZE
-            loader = DataLoader(data.dataset, parcel, num_workers=data.workers, collate_fn=list)
-            samples = chain.from_iterable(loader)
+            parcel, name = size or DEFAULT_BATCH_SIZE, self._settings.name
+            samples = read_in_workers(data.dataset, data.workers, parcel, name, self._read_once)
         else:
             samples = iter(data.dataset)
 

@@ -13,11 +13,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, SubsetRandomSampler
 
-from treadle.data.contents import HASHED_SAMPLES, HASHED_TYPES, held_in, twin_of
+from treadle.data.contents import HASHED_SAMPLES, HASHED_TYPES, private_generators, twin_of
 from treadle.data.digests import digest, spread, tensor_bytes
 from treadle.data.portions import can_cut
 from treadle.data.source import batch_length
-from treadle.generators import can_be_moved, move_to, position, restart
+from treadle.generators import move_to, position, restart
 from treadle.nested import leaves
 from treadle.parallel.group import Group
 from treadle.randomness import seeded
@@ -90,7 +90,7 @@ def _read(dataset: Any, rows: list[int]) -> list[int]:
     """Give a checksum of each of these samples, all under the same random draws."""
     sums = []
     with ExitStack() as undo:
-        generators = [each for each in held_in(dataset) if can_be_moved(each)]
+        generators = private_generators([dataset])
         for generator in generators:
             undo.callback(move_to, generator, position(generator))
         try:

@@ -95,7 +95,10 @@ class Shares(Source):
         # Other data may yet turn out to go by the rank, so its batches are compared as they come.
         self._known = not self._own and (source.ordered or _is_plain_loader(data))
         self._order: PortionOrder | None = None
-        self._watch = None if own or self._sampler is not None else RowWatch(group)
+        # A sampler that goes through all of a Dataset splits nothing.
+        complete = isinstance(data, DataLoader) and is_map_style(data.dataset) and not self._own
+        complete = complete and all(group.gather((source.samples or 0) >= len(data.dataset)))
+        self._watch = None if own or complete or self._sampler is not None else RowWatch(group)
         if self._known and source.ordered and not whole:
             source.narrow(self._narrow)
         if isinstance(source, StreamSource):
@@ -164,6 +167,8 @@ class Shares(Source):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._source.load_state_dict(state)
+        if state.get("epoch"):  # The first pass is over.
+            self._watch = None
 
     @contextmanager
     def pooled(self, take: Callable[..., None]) -> Iterator[Callable[..., None]]:

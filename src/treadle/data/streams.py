@@ -7,13 +7,14 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from treadle.data.contents import private_generators
 from treadle.data.convert import convert_batch
 from treadle.data.digests import digest
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
+from treadle.generators import move_to, position
 from treadle.parallel.group import Group
 from treadle.randomness import RandomStream, derive_seed
 
@@ -25,6 +26,7 @@ class StreamSource(Source):
     """Any re-iterable of batches. To start in mid-epoch, it replays the batches before."""
 
     kind = "iterable"
+    is_repeatable = True
 
     def __init__(self, data: Any, settings: Settings) -> None:
         self._data = data
@@ -32,13 +34,17 @@ class StreamSource(Source):
         self._random = RandomStream(derive_seed(settings.seed, "data"), settings.device)
         self._parts = _parts_of(data)
         owned = (getattr(part, "generator", None) for part in self._parts)
-        self._generators = [each for each in owned if isinstance(each, torch.Generator)]
+        self._generators: list[Any] = [each for each in owned if isinstance(each, torch.Generator)]
+        self._ordering = len(self._generators)  # The rest may differ between processes on purpose.
+        if settings.training and self.is_repeatable:
+            found = private_generators([*self._parts, getattr(data, "collate", None)])
+            self._generators += [each for each in found if each not in self._generators]
         self.batches = self._count_batches()
 
         self._epoch: int | None = None
         self._taken = 0
         self._finished = False
-        self._generators_at_start: list[Tensor] = []
+        self._generators_at_start: list[Any] = []
         # The latest batch as it was made; after a load, only its digest.
         self._latest: Any = None
         self._digest: str | None = None
@@ -49,7 +55,7 @@ class StreamSource(Source):
         """Serve one of many processes, whose loaders may have to keep the `same` order."""
         self._is_part = True
         if same:
-            self._set_generators(group.from_main(self._generator_states))
+            self._set_generators(group.from_main(self._generator_states)[: self._ordering])
         if own_draws:
             self._settings = replace(self._settings, seed=group.own_seed(self._settings.seed))
 
@@ -60,9 +66,14 @@ class StreamSource(Source):
         if epoch == self._epoch and self._finished and past:
             return
         as_left = epoch == self._epoch and start == self._taken
+        # Validation or the model may have drawn from these too, which no replay repeats.
+        private = self._generators[self._ordering :] if as_left else []
+        left = list(map(position, private))
         with self._random:
             iterator, behind = self._open(epoch, start)
         self._replay(iterator, behind, compare=as_left)
+        for generator, state in zip(private, left, strict=True):
+            move_to(generator, state)
         self._epoch, self._taken, self._finished, self._resuming = epoch, start, False, False
 
         upcoming = self._pull(iterator)
@@ -117,8 +128,9 @@ class StreamSource(Source):
             return
         self._epoch, self._taken = state["epoch"], state["taken"]
         self._finished = state["finished"]
-        self._generators_at_start = state["generators_at_start"]
-        self._set_generators(state["generators"])
+        kept = self._ordering if state.get("borrowed") else None  # It is another process's.
+        self._generators_at_start = state["generators_at_start"][:kept]
+        self._set_generators(state["generators"][:kept])
         self._latest, self._digest = None, state["digest"]
         self._resuming = self._epoch is not None
 
@@ -163,7 +175,7 @@ class StreamSource(Source):
         if expected is not None and self._latest_digest() != expected:
             self._warn_inexact(
                 f"batch {count} came out differently when replayed, so the data has changed or "
-                "depends on a generator or counter of its own"
+                "depends on a counter or other state of its own"
             )
 
     def _pull(self, iterator: Iterator[Any]) -> list[Any]:
@@ -176,12 +188,14 @@ class StreamSource(Source):
     def _latest_digest(self) -> str | None:
         return self._digest if self._latest is None else digest(self._latest)
 
-    def _generator_states(self) -> list[Tensor]:
-        return [generator.get_state() for generator in self._generators]
+    def _generator_states(self) -> list[Any]:
+        return list(map(position, self._generators))
 
-    def _set_generators(self, states: list[Tensor]) -> None:
+    def _set_generators(self, states: list[Any]) -> None:
+        if len(states) != len(self._generators):  # A Dataset may make its own as it is read.
+            states = states[: self._ordering]
         for generator, state in zip(self._generators, states, strict=False):
-            generator.set_state(state)
+            move_to(generator, state)
 
     def _warn_inexact(self, reason: str) -> None:
         warnings.warn(
@@ -203,6 +217,7 @@ class OneShotSource(StreamSource):
     """A generator or other iterator: each epoch goes on from where the last one left it."""
 
     kind = "iterator"
+    is_repeatable = False
 
     def __init__(self, data: Any, settings: Settings) -> None:
         super().__init__(data, settings)

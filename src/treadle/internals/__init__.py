@@ -32,6 +32,11 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def set_worker_info(info: Any) -> None:
+    """Set what `get_worker_info` gives in this process."""
+    torch.utils.data._utils.worker._worker_info = info
+
+
 def all_modules(model: nn.Module) -> list[nn.Module]:
     """List a model's modules, each after its parent, in a fifth of the time of `modules()`."""
     found = [model]

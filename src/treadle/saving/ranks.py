@@ -40,7 +40,7 @@ def take_own(parts: Parts, state: StateDict) -> None:
         for each in tiers.get("phases", {"": tiers}).values():
             each["shapes"] = ShapePolicy().state_dict()
         if state["fit"]["source"]:
-            state["fit"]["source"]["digest"] = None
+            state["fit"]["source"] |= {"digest": None, "borrowed": group.rank > 0}
 
 
 def _holder(state: Mapping[str, Any], path: tuple[str, ...]) -> Any:
