@@ -1,5 +1,7 @@
 """What people do, and get wrong, when they port a script."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -118,3 +120,16 @@ def test_freeze_takes_a_list_as_its_except_does():
     model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(3)))
     td.Trainer(model).freeze(["0", "1"])
     assert [layer.weight.requires_grad for layer in model] == [False, False, True]
+
+
+def test_a_torchscript_model_trains_as_the_plain_one():
+    def fit(wrap):
+        torch.manual_seed(0)
+        model = wrap(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)).double())
+        x = torch.randn(40, 3)
+        trainer = td.Trainer(model, nn.MSELoss(), optimizer="sgd", lr=0.1, seed=0)
+        trainer.fit((x, x.sum(1)), (x, x.sum(1)), epochs=2, batch_size=8, progress=False)
+        return trainer.state_dict()["model"]
+
+    with warnings.catch_warnings(action="ignore"):  # torch has deprecated it.
+        torch.testing.assert_close(fit(torch.jit.script), fit(lambda model: model))

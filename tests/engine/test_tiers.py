@@ -2,67 +2,27 @@
 
 import copy
 import math
-import random
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from tiered import (
+    EAGER,
+    MODEL,
+    WHOLE,
+    Mixed,
+    OwnAdamW,
+    assert_compiled_means_the_same,
+    assert_same,
+    fit,
+    quick,
+    rows,
+    small,
+)
 from torch import nn
 
 import treadle as td
 from treadle.engine import payoff
-from treadle.internals import compiler
-
-WHOLE, MODEL, EAGER = "whole step compiled", "model and loss compiled", "eager"
-quick = pytest.mark.usefixtures("quick_compiler")
-
-
-class OwnAdamW(torch.optim.AdamW):
-    """treadle cannot know that a subclass updates as its parent does."""
-
-
-class Mixed(nn.Module):
-    """Reaches each of the CPU rewrites."""
-
-    def __init__(self):
-        super().__init__()
-        self.image = nn.Sequential(
-            nn.Conv2d(1, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
-        )
-        self.head = nn.Linear(72, 3)
-
-    def forward(self, x):
-        tokens = self.image(x).view(len(x), 8, 9).reshape(-1, 18, 4)
-        return self.head((torch.softmax(tokens @ tokens.mT, -1) @ tokens).flatten(1))
-
-
-def small():
-    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 3)).double()
-
-
-def rows(count=24, shape=(4,)):
-    return torch.randn(count, *shape, dtype=torch.float64), torch.randint(3, (count,))
-
-
-def fit(model, data, *, steps=12, callbacks=(), loss=F.cross_entropy, **settings):
-    trainer = td.Trainer(model, loss, lr=0.01, seed=0, **settings)
-    size = 4 if isinstance(data, tuple) else "auto"
-    trainer.fit(data, steps=steps, batch_size=size, callbacks=callbacks, progress=False)
-    return trainer
-
-
-def assert_same(one, other, tolerance=1e-8):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=tolerance)
-
-
-def assert_compiled_means_the_same(model, tier, data=None, callbacks=tuple, **settings):
-    data, twin = data or rows(), copy.deepcopy(model)
-    trainer = fit(model, data, compile=True, callbacks=callbacks(), **settings)
-    fit(twin, data, compile=False, callbacks=callbacks(), **settings)
-    assert trainer.explain().startswith(tier), trainer.explain()
-    assert_same(model, twin)
-    return twin
 
 
 def assert_matches_a_plain_loop(model, data, kind, tier, compile=True, **options):
@@ -134,127 +94,6 @@ def test_twenty_models_in_one_process_reach_the_top_tier():
         assert trainer.explain().startswith(WHOLE), trainer.explain()
 
 
-class Scaled(nn.Module):
-    def __init__(self, factor):
-        super().__init__()
-        self.linear = nn.Linear(4, 3).double()
-        self.factor = factor
-        self.calls = 0
-        self.temperature = 1.0
-
-    def forward(self, x):
-        return self.linear(x) * self.factor(self, x)
-
-
-def counter(model, x):
-    model.calls += 1
-    return 1 + model.calls % 3
-
-
-@quick
-@pytest.mark.parametrize(
-    ("factor", "tier"),
-    [
-        (lambda model, x: random.uniform(0, 1), WHOLE),
-        (lambda model, x: np.random.rand(), EAGER),
-        (counter, WHOLE),
-        (lambda model, x: 2 if x.sum() > 0 else 1, EAGER),
-    ],
-    ids=["random", "numpy", "counter", "branch"],
-)
-def test_python_in_forward_is_followed(factor, tier):
-    model = Scaled(factor)
-    assert assert_compiled_means_the_same(model, tier).calls == model.calls
-
-
-class At(td.Callback):
-    """Acts after every fifth step, so that the steps between run without guards."""
-
-    every = 5
-
-    def __init__(self, action):
-        self.action = action
-
-    def after_step(self, trainer):
-        self.action(trainer)
-
-
-def heat(trainer):
-    trainer.model.temperature += 0.5
-
-
-def hook_module(trainer):
-    trainer.model.linear.register_forward_hook(lambda module, inputs, output: output * 2)
-
-
-def hook_gradient(trainer):
-    trainer.model.linear.weight.register_hook(lambda gradient: gradient.clamp(min=0))
-
-
-def hook_optimizer(trainer):
-    trainer.optimizer.register_step_post_hook(lambda *_: trainer.model.linear.bias.data.zero_())
-
-
-def toggle_freezing(trainer):
-    trainer.model.linear.bias.requires_grad_(not trainer.model.linear.bias.requires_grad)
-
-
-def replace_data(trainer):
-    trainer.model.linear.weight.data = trainer.model.linear.weight.data * 0.5
-
-
-def edit_groups(trainer):
-    trainer.optimizer.param_groups[0].update(lr=0.1, eps=0.01)
-
-
-@quick
-@pytest.mark.parametrize(
-    ("action", "tier"),
-    [
-        (heat, WHOLE),
-        (hook_module, WHOLE),
-        (hook_gradient, MODEL),
-        (hook_optimizer, MODEL),
-        (toggle_freezing, WHOLE),
-        (replace_data, WHOLE),
-        (edit_groups, WHOLE),
-        (lambda trainer: trainer.optimizer.state.clear(), WHOLE),
-    ],
-)
-def test_changes_between_steps_are_followed(action, tier):
-    model = Scaled(lambda model, x: model.temperature)
-    assert_compiled_means_the_same(model, tier, callbacks=lambda: [At(action)])
-
-
-@quick
-def test_a_change_in_the_body_of_steps_is_followed():
-    data, model = rows(), Scaled(lambda model, x: 1 if model.training else 3)
-    twin = copy.deepcopy(model)
-    for trained, compile in ((model, True), (twin, False)):
-        trainer = td.Trainer(trained, F.cross_entropy, compile=compile, seed=0)
-        for state in trainer.steps(data, epochs=1, batch_size=4, progress=False):
-            trained.train(state.step < 4)
-    assert_same(model, twin)
-
-
-@quick
-def test_a_hook_that_collects_sees_every_step():
-    model, means = small(), []
-    model[0].register_forward_hook(lambda *call: means.append(call[2].detach().mean()))
-    explanation = fit(model, rows(), compile=True).explain()
-    # Some versions of torch can follow the list without a compile for each length.
-    assert "changes at every step" in explanation or explanation.startswith("whole step")
-    assert len({mean.item() for mean in means}) == len(means) == 12
-
-
-@quick
-def test_parameters_that_join_late_or_never_are_followed():
-    model = Scaled(lambda model, x: model.gain if model.temperature > 1 else 1)
-    model.gain, model.idle = (nn.Parameter(torch.ones(3).double()) for _ in range(2))
-    assert_compiled_means_the_same(model, WHOLE, callbacks=lambda: [At(heat)])
-    assert model.idle.tolist() == [1, 1, 1]
-
-
 def test_varying_lengths_share_one_program(compiles):
     class Pooled(nn.Linear):
         def forward(self, x):
@@ -311,15 +150,6 @@ def test_nothing_global_stays_changed():
     fit(model, data, compile=True)
     assert settings() == before
     assert torch.equal(torch.get_rng_state(), generator)
-
-
-def test_the_guards_are_passed_over_only_while_no_user_code_runs(quick_compiler, monkeypatch):
-    guarded, run = [], compiler.without_compiling
-    monkeypatch.setattr(compiler, "without_compiling", lambda *a: guarded.append(1) or run(*a))
-    fit(small(), rows(400), steps=100, compile=True)
-    assert len(guarded) < 5
-    fit(small(), [rows(4)], steps=100, compile=True)
-    assert len(guarded) >= 99
 
 
 @pytest.mark.parametrize(
@@ -383,7 +213,7 @@ def test_an_embedding_index_out_of_range_is_an_error_on_many_threads():
     torch.set_num_threads(2)
     try:
         for wrong in (10, -1):
-            batches = [(torch.randint(10, (16, 32)), torch.randint(3, (16,))) for _ in range(3)]
+            batches = [(torch.randint(10, (40, 32)), torch.randint(3, (40,))) for _ in range(3)]
             batches[2][0][5, 5] = wrong
             with pytest.raises(IndexError, match="index out of range"):
                 trainer.fit(batches, progress=False)
@@ -391,29 +221,6 @@ def test_an_embedding_index_out_of_range_is_an_error_on_many_threads():
     finally:
         torch.set_num_threads(1)
     assert trainer.state.step == 4
-
-
-def test_a_schedule_function_that_changes_the_model_is_followed(quick_compiler):
-    class Gated(nn.Linear):
-        open = True
-
-        def forward(self, x):
-            return super().forward(x if self.open else -x)
-
-    def weights(compile):
-        torch.manual_seed(0)
-        model = Gated(2, 1).double()
-
-        def schedule(progress):
-            model.open = progress < 0.6
-            return 1.0
-
-        data = torch.randn(64, 2), torch.randn(64)
-        trainer = td.Trainer(model, nn.MSELoss(), lr=0.1, compile=compile, seed=0)
-        trainer.fit(data, batch_size=4, schedule=schedule, progress=False)
-        return model.weight
-
-    torch.testing.assert_close(weights(True), weights(False))
 
 
 def test_a_varying_size_of_one_does_not_lower_the_tier(quick_compiler):

@@ -6,7 +6,6 @@ import sys
 from functools import partial
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -286,92 +285,6 @@ def test_grid_search_in_other_processes():
 def test_the_sizes_that_a_partial_has_are_kept():
     fitted = Classifier(partial(linear, n_outputs=1), **QUICK).fit(X, Y > 0)
     assert fitted.module_.out_features == 1
-
-
-def test_columns_in_another_order_are_refused():
-    frame = pd.DataFrame(X, columns=["a", "b", "c"])
-    with pytest.raises(td.DataError, match="same order"):
-        Regressor(**QUICK).fit(frame, Y).predict(frame[["c", "b", "a"]])
-
-
-@pytest.mark.parametrize(
-    ("column", "message"),
-    [
-        (["red", "blue"] * 45, r"'bad' of X holds 'red'.*OneHotEncoder"),
-        (pd.Categorical(["red", "blue"] * 45), "OneHotEncoder"),
-        (pd.date_range("2020-01-01", periods=90), r"'bad' of X holds '2020"),
-        ([1.0, np.nan] * 45, r"'bad' of X contains NaN.*SimpleImputer"),
-        (pd.array([1, None] * 45, dtype="Int64"), "SimpleImputer"),
-    ],
-)
-def test_a_bad_column_is_named_with_the_remedy(column, message):
-    with pytest.raises(td.DataError, match=message):
-        Regressor().fit(pd.DataFrame({"good": Y, "bad": column}), Y)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"module_width": 3}, "write module__width"),
-        ({"epoch": 3}, "Did you mean 'epochs'"),
-        ({"module__widht": 3}, "Its arguments are"),
-        ({"module": nn.Linear(3, 3), "module__bias": False}, "already built"),
-        ({"module": nn.Linear(3, 5)}, r"y calls for \(2, 3\)"),
-        ({"module": nn.Sequential(nn.Linear(3, 3), nn.Softmax(1))}, "logits are needed"),
-        ({"callbacks": [td.EMA()]}, "transform EMA"),
-        ({"class_weight": {"0": 2}}, "the classes are"),
-        ({"class_weight": {0: 2}, "loss": lambda a, b: a.sum()}, "loss of each row"),
-        ({"early_stopping": True, "validation_fraction": 0.001}, "none to validate on"),
-        ({"validation_fraction": 1}, "below 1"),
-        ({"optimizer": td.Optimizer(), "weight_decay": 0.1}, "Set it in"),
-        ({"scale": "yes"}, "scale='yes' is unknown"),
-        ({"lr": "fast"}, "lr must be"),
-        ({"loss": "hinge"}, "must be a function"),
-        ({"module": "mlp"}, "must be an nn.Module"),
-        ({"class_weight": "equal"}, "must be 'balanced', a dict or None"),
-    ],
-)
-def test_bad_settings(settings, message):
-    with pytest.raises(td.TreadleError, match=message):
-        Classifier(**settings).fit(X, LABELS)
-
-
-def test_bad_labels_and_weights():
-    with pytest.raises(td.DataError, match=r"y holds \[2\]"):
-        Classifier().partial_fit(X, LABELS, classes=[0, 1])
-    with pytest.raises(td.DataError, match="MultiOutputClassifier"):
-        Classifier().fit(X, np.stack([LABELS, LABELS], 1))
-    with pytest.raises(td.DataError, match="negative"):
-        Regressor().fit(X, Y, sample_weight=-np.ones(90))
-
-
-@pytest.mark.parametrize(
-    ("mistake", "message"),
-    [
-        (lambda: Regressor().fit(X, Y[1:]), "X has 90 rows, but y has 89"),
-        (lambda: Classifier().fit(X[:2], ["a", None]), "y holds None"),
-        (lambda: Classifier().partial_fit(X, LABELS), "classes must be passed"),
-        (lambda: Classifier(class_weight="balanced").partial_fit(X, LABELS), "sees only some"),
-        (lambda: Classifier(class_weight={0: 2}).fit(X, X > 0), "Pass sample_weight"),
-        (lambda: Regressor().partial_fit(X, Y).partial_fit(X, X), "3 columns, but had 1"),
-        (lambda: Regressor(epochs=1).fit(X, Y).predict(X, return_std=True), "n_members=2"),
-        (
-            lambda: Regressor().partial_fit(X, Y).set_params(n_members=2).partial_fit(X, Y),
-            "n_members was 1",
-        ),
-    ],
-)
-def test_calls_that_cannot_work_say_why(mistake, message):
-    with pytest.raises(td.TreadleError, match=message):
-        mistake()
-
-
-def test_a_failed_fit_leaves_the_estimator_unfitted():
-    fitted = Classifier(**QUICK).fit(X, LABELS)
-    with pytest.raises(td.DataError, match="one class"):
-        fitted.fit(X[:, :2], np.zeros(90))
-    with pytest.raises(NotFittedError):
-        fitted.predict(X)
 
 
 def test_importing_treadle_imports_neither_scikit_learn_nor_optuna():

@@ -164,7 +164,7 @@ def predict(
 def feed(metrics: MetricSet, output: Output) -> None:
     """Show one batch's output to the metrics."""
     if metrics:
-        _compare(metrics, output.prediction, output.target)
+        _compare(metrics, map_leaves(_kept, output.prediction), output.target)
 
 
 def _compare(metrics: MetricSet, prediction: Any, target: Any) -> None:

@@ -54,7 +54,8 @@ class Buffers:
 
     def __init__(self, model: nn.Module, others: Sequence[Tensor]) -> None:
         # Held by where they are kept, since a module may replace its buffer with a new tensor.
-        slots = [(buffer_slots(m), name) for m in model.modules() for name in buffer_slots(m)]
+        holders = map(buffer_slots, model.modules())
+        slots = [(holder, name) for holder in holders for name, _ in holder.items()]
         loose: dict[str, Tensor | None] = {str(index): t for index, t in enumerate(others)}
         slots += [(loose, name) for name in loose]
         self._slots = [(holder, name) for holder, name in slots if _can_change(holder[name])]

@@ -76,14 +76,32 @@ def without_compiling(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def traced_code_is_pure() -> bool:
     """Tell, from inside a backend, whether the graph is all that the traced code does."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+    from torch._dynamo.variables.base import AttributeMutationExisting
 
-    output = InstructionTranslator.current_tx().output
-    return not output.random_calls and not any(
-        isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting))
-        for variable in output.side_effects._get_modified_vars()
+    draws = _trace_output().random_calls
+    return not (draws or traced_code_collects() or _changes(AttributeMutationExisting))
+
+
+def traced_code_collects() -> bool:
+    """Tell, from inside a backend, whether the traced code changes a container that outlives it."""
+    from torch._dynamo.variables.base import ValueMutationExisting
+
+    return _changes(ValueMutationExisting)
+
+
+def _changes(kind: type) -> bool:
+    return any(
+        isinstance(variable.mutation_type, kind)
+        for variable in _trace_output().side_effects._get_modified_vars()
+        # Entering a mode and leaving it counts as a change to the stack of modes.
+        if type(variable).__name__ != "TorchFunctionModeStackVariable"
     )
+
+
+def _trace_output() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
 
 
 class _Decompositions(dict[Any, Any]):
@@ -94,17 +112,6 @@ class _Decompositions(dict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()
-
-
-def traced_code_collects() -> bool:
-    """Tell, from inside a backend, whether the traced code changes a container that outlives it."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.variables.base import ValueMutationExisting
-
-    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
-    # Entering a mode and leaving it counts as a change to the stack of modes.
-    changed = [each for each in changed if type(each).__name__ != "TorchFunctionModeStackVariable"]
-    return any(isinstance(variable.mutation_type, ValueMutationExisting) for variable in changed)
 
 
 def inductor(

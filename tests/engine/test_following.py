@@ -1,0 +1,177 @@
+"""A compiled step follows whatever Python does to the model."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from tiered import (
+    EAGER,
+    MODEL,
+    WHOLE,
+    assert_compiled_means_the_same,
+    assert_same,
+    fit,
+    quick,
+    rows,
+    small,
+)
+from torch import nn
+
+import treadle as td
+from treadle.internals import compiler
+
+
+class Scaled(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.linear = nn.Linear(4, 3).double()
+        self.factor = factor
+        self.calls = 0
+        self.temperature = 1.0
+
+    def forward(self, x):
+        return self.linear(x) * self.factor(self, x)
+
+
+def counter(model, x):
+    model.calls += 1
+    return 1 + model.calls % 3
+
+
+@quick
+@pytest.mark.parametrize(
+    ("factor", "tier"),
+    [
+        (lambda model, x: random.uniform(0, 1), WHOLE),
+        (lambda model, x: np.random.rand(), EAGER),
+        (counter, WHOLE),
+        (lambda model, x: 2 if x.sum() > 0 else 1, EAGER),
+    ],
+    ids=["random", "numpy", "counter", "branch"],
+)
+def test_python_in_forward_is_followed(factor, tier):
+    model = Scaled(factor)
+    assert assert_compiled_means_the_same(model, tier).calls == model.calls
+
+
+class At(td.Callback):
+    """Acts after every fifth step, so that the steps between run without guards."""
+
+    every = 5
+
+    def __init__(self, action):
+        self.action = action
+
+    def after_step(self, trainer):
+        self.action(trainer)
+
+
+def heat(trainer):
+    trainer.model.temperature += 0.5
+
+
+def hook_module(trainer):
+    trainer.model.linear.register_forward_hook(lambda module, inputs, output: output * 2)
+
+
+def hook_gradient(trainer):
+    trainer.model.linear.weight.register_hook(lambda gradient: gradient.clamp(min=0))
+
+
+def hook_optimizer(trainer):
+    trainer.optimizer.register_step_post_hook(lambda *_: trainer.model.linear.bias.data.zero_())
+
+
+def toggle_freezing(trainer):
+    trainer.model.linear.bias.requires_grad_(not trainer.model.linear.bias.requires_grad)
+
+
+def replace_data(trainer):
+    trainer.model.linear.weight.data = trainer.model.linear.weight.data * 0.5
+
+
+def edit_groups(trainer):
+    trainer.optimizer.param_groups[0].update(lr=0.1, eps=0.01)
+
+
+@quick
+@pytest.mark.parametrize(
+    ("action", "tier"),
+    [
+        (heat, WHOLE),
+        (hook_module, WHOLE),
+        (hook_gradient, MODEL),
+        (hook_optimizer, MODEL),
+        (toggle_freezing, WHOLE),
+        (replace_data, WHOLE),
+        (edit_groups, WHOLE),
+        (lambda trainer: trainer.optimizer.state.clear(), WHOLE),
+    ],
+)
+def test_changes_between_steps_are_followed(action, tier):
+    model = Scaled(lambda model, x: model.temperature)
+    assert_compiled_means_the_same(model, tier, callbacks=lambda: [At(action)])
+
+
+@quick
+def test_a_change_in_the_body_of_steps_is_followed():
+    data, model = rows(), Scaled(lambda model, x: 1 if model.training else 3)
+    twin = copy.deepcopy(model)
+    for trained, compile in ((model, True), (twin, False)):
+        trainer = td.Trainer(trained, F.cross_entropy, compile=compile, seed=0)
+        for state in trainer.steps(data, epochs=1, batch_size=4, progress=False):
+            trained.train(state.step < 4)
+    assert_same(model, twin)
+
+
+@quick
+def test_a_hook_that_collects_sees_every_step():
+    model, means = small(), []
+    model[0].register_forward_hook(lambda *call: means.append(call[2].detach().mean()))
+    explanation = fit(model, rows(), compile=True).explain()
+    # Some versions of torch can follow the list without a compile for each length.
+    assert "changes at every step" in explanation or explanation.startswith("whole step")
+    assert len({mean.item() for mean in means}) == len(means) == 12
+
+
+@quick
+def test_parameters_that_join_late_or_never_are_followed():
+    model = Scaled(lambda model, x: model.gain if model.temperature > 1 else 1)
+    model.gain, model.idle = (nn.Parameter(torch.ones(3).double()) for _ in range(2))
+    assert_compiled_means_the_same(model, WHOLE, callbacks=lambda: [At(heat)])
+    assert model.idle.tolist() == [1, 1, 1]
+
+
+def test_the_guards_are_passed_over_only_while_no_user_code_runs(quick_compiler, monkeypatch):
+    guarded, run = [], compiler.without_compiling
+    monkeypatch.setattr(compiler, "without_compiling", lambda *a: guarded.append(1) or run(*a))
+    fit(small(), rows(400), steps=100, compile=True)
+    assert len(guarded) < 5
+    fit(small(), [rows(4)], steps=100, compile=True)
+    assert len(guarded) >= 99
+
+
+def test_a_schedule_function_that_changes_the_model_is_followed(quick_compiler):
+    class Gated(nn.Linear):
+        open = True
+
+        def forward(self, x):
+            return super().forward(x if self.open else -x)
+
+    def weights(compile):
+        torch.manual_seed(0)
+        model = Gated(2, 1).double()
+
+        def schedule(progress):
+            model.open = progress < 0.6
+            return 1.0
+
+        data = torch.randn(64, 2), torch.randn(64)
+        trainer = td.Trainer(model, nn.MSELoss(), lr=0.1, compile=compile, seed=0)
+        trainer.fit(data, batch_size=4, schedule=schedule, progress=False)
+        return model.weight
+
+    torch.testing.assert_close(weights(True), weights(False))
