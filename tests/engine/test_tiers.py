@@ -120,6 +120,15 @@ def test_a_recurrent_model_falls_with_a_reason(caplog):
     assert "GRU" in line or "line" in line  # It names the layer, or else the place.
 
 
+@quick
+def test_a_setting_that_can_overflow_is_named_as_the_reason():
+    explanation = fit(
+        small(), rows(), compile=True, optimizer=td.Optimizer("adam", eps=0)
+    ).explain()
+    assert explanation.startswith(MODEL)
+    assert "eps=0 is too small" in explanation
+
+
 def test_without_a_cpp_compiler_the_step_is_eager():
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
         assert fit(small(), rows(), compile=True).explain().startswith("eager: no C++ compiler")

@@ -236,12 +236,18 @@ def test_with_deterministic_algorithms_an_embedding_trains_to_the_same_bits(requ
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_an_ensemble_matches_its_members_on_the_cpu(compile):
+def test_an_ensemble_matches_its_members_on_the_cpu(compile, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+    def member():
+        layers = [nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 4, 2, bias=False), nn.BatchNorm2d(4)]
+        return nn.Sequential(*layers, nn.Tanh(), nn.Flatten(), nn.Linear(8, 1))
+
     def fit(**settings):
         torch.manual_seed(0)
-        models = [nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1)) for _ in range(3)]
-        ensemble = td.Ensemble(models, F.mse_loss, seed=0, **settings)
+        ensemble = td.Ensemble([member() for _ in range(3)], F.mse_loss, seed=0, **settings)
         ensemble.fit(rows(), batch_size=16, epochs=4, progress=False)
+        assert "vectorised" in ensemble.explain()
         return ensemble.predict(rows()[0])
 
     expected = fit(device="cpu", compile=False)

@@ -16,6 +16,7 @@ from treadle.errors import TreadleError
 from treadle.internals import compiler
 from treadle.nested import leaves
 from treadle.optim.functional import place_counts
+from treadle.optim.overflow import overflow_risk
 from treadle.protocols import Stateful
 
 Tier = Literal["step", "model", "eager"]
@@ -120,8 +121,9 @@ class Tiers(Stateful):
         elif self._device.type == "cpu" and not compiler.has_cpp_compiler():
             self._fall("eager", "no C++ compiler was found; install g++, or name one in CXX")
         elif self._step.traceable is None:
-            name = type(self._step.optimizer).__name__
-            self._fall("model", f"{name} has no update rule that can be traced")
+            optimizer = self._step.optimizer
+            lacks = f"{type(optimizer).__name__} has no update rule that can be traced"
+            self._fall("model", overflow_risk(optimizer) or lacks)
 
     def _prepare(self) -> bool:
         """Set the stages to compile in this update. Tells if the optimizer lacks some state."""
