@@ -60,8 +60,8 @@ class Picture(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embed = nn.Embedding(5, 8, padding_idx=0)
-        self.first, self.second = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 2, 3, stride=2)
+        self.embed = nn.Embedding(5, 16, padding_idx=0)
+        self.first, self.second = nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 2, 3, stride=2)
 
     def forward(self, tokens):
         image = self.embed(tokens).permute(0, 3, 1, 2).contiguous()

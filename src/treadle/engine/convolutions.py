@@ -88,12 +88,17 @@ def _as_rows(stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool, e
     return [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra]
 
 
+def _row_kernel(weight: Tensor) -> Tensor:
+    """Make a weight channels-last, so that torch knows the layout: one row alone does not tell."""
+    return stored(weight.mT).unsqueeze(1).permute(0, 3, 1, 2)
+
+
 def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
     """Convolve a sequence as an image of one row: only images can be channels-last."""
     if inputs.ndim != 3:
         return grey_convolution(inputs, weight, bias, *rest)
     *geometry, groups = rest
-    rows = inputs.unsqueeze(2), weight.unsqueeze(2)
+    rows = inputs.unsqueeze(2), _row_kernel(weight)
     return aten.convolution(*rows, bias, *_as_rows(*geometry), groups).squeeze(2).contiguous()
 
 
@@ -102,7 +107,7 @@ def convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *rest
     if inputs.ndim != 3:
         return grey_convolution_backward(gradient, inputs, weight, *rest)
     bias_sizes, *geometry, groups, wanted = rest
-    rows = gradient.unsqueeze(2), inputs.unsqueeze(2), weight.unsqueeze(2)
+    rows = gradient.unsqueeze(2), inputs.unsqueeze(2), _row_kernel(weight)
     *found, of_bias = aten.convolution_backward(
         *rows, bias_sizes, *_as_rows(*geometry), groups, wanted
     )
