@@ -1,36 +1,62 @@
 """Estimate, from the work in one update, after how many updates compiling has paid for itself.
 
 The constants are fixed, and no clock or cache is consulted: the tiers round differently, and one
-seed must give one result. They come from the benchmark's workloads on two CPU cores.
+seed must give one result. They come from the benchmark's workloads, on two CPU cores and on an
+H100, and lean towards eager.
 """
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 
 from treadle.internals import output_sizes
 
-# Seconds that compiling saves in an update: the overhead of each operation, and a trip to memory
-# for each element that it writes. Matrix products run at the same speed either way.
-SAVED_PER_OPERATION = 9e-6
-SAVED_PER_ELEMENT = {"cpu": 1.0e-9, "accelerator": 4e-12}
-# Seconds that compiling takes with a cold cache.
-COMPILE_BASE = 22.0
-COMPILE_PER_OPERATION = 0.2
+
+class Costs(NamedTuple):
+    """Seconds for each of the things in an update's graph."""
+
+    base: float
+    operation: float
+    parameter: float
+    element: float = 0.0  # Of the results that the operations write.
+    weight: float = 0.0  # An element of a parameter.
+
+
+# What a compile takes with a cold cache. Each parameter brings its own share of the optimizer.
+COMPILING = {"cpu": Costs(7.0, 0.06, 0.3), "accelerator": Costs(22.0, 0.2, 0.0)}
+# What it saves in an update: each operation's overhead, and trips to memory.
+SAVED = {
+    "cpu": Costs(0.0, 9e-6, 0.0, 8e-10, 2.5e-10),
+    "accelerator": Costs(0.0, 4e-5, 0.0, 4e-12, 4e-12),
+}
+# Views write nothing, and a convolution runs the same kernel either way.
+_SPARES_NO_MEMORY = (
+    "Alias", "AsStrided", "Convolution", "Expand", "Permute", "ReshapeAlias", "Select", "Slice",
+    "Split", "Squeeze", "TBackward", "Transpose", "Unbind", "UnsafeView", "Unsqueeze", "View",
+)  # fmt: skip
 
 
 def break_even(loss: Tensor, batches_per_update: int) -> int:
     """Give the number of updates from which compiling pays, going by the graph behind `loss`."""
     seen = set()
     waiting = [loss.grad_fn]
-    elements = 0
+    parameters = elements = weights = 0
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [source for source, _ in node.next_functions]
+        if hasattr(node, "variable"):
+            parameters += 1
+            weights += sum(output_sizes(node))
+        elif not node.name().startswith(_SPARES_NO_MEMORY):
             elements += sum(output_sizes(node))
-            waiting += [source for source, _ in node.next_functions]
-    operations = max(len(seen), 1)
-    per_element = SAVED_PER_ELEMENT["cpu" if loss.device.type == "cpu" else "accelerator"]
-    saved = batches_per_update * (operations * SAVED_PER_OPERATION + elements * per_element)
-    return math.ceil((COMPILE_BASE + operations * COMPILE_PER_OPERATION) / saved)
+    counts = (1, max(len(seen), 1), parameters, elements, weights)
+    device = "cpu" if loss.device.type == "cpu" else "accelerator"
+    compiling, saved = (
+        sum(cost * count for cost, count in zip(costs[device], counts, strict=True))
+        for costs in (COMPILING, SAVED)
+    )
+    return math.ceil(compiling / (batches_per_update * saved))
