@@ -110,7 +110,12 @@ def _for_cpu(graph: torch.fx.GraphModule, examples: list[Any], whole: bool) -> C
             options |= small.OPTIONS
             decompositions |= small.DECOMPOSITIONS
             stack.enter_context(small.lean_wrapper())
-        return compiler.inductor(graph, examples, options, decompositions, rewrite, _cache_tag())
+        compiled = compiler.inductor(
+            graph, examples, options, decompositions, rewrite, _cache_tag()
+        )
+    if whole and not is_small:
+        building.release_memory()
+    return compiled
 
 
 def _rewrite_for_cpu(graph: torch.fx.Graph, threaded: bool) -> None:

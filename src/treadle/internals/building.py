@@ -4,6 +4,7 @@ Inductor has no settings for most of this, so a few of its functions are replace
 a compile. Where a version of torch lacks one, that saving alone is lost.
 """
 
+import ctypes
 import gc
 import shlex
 import subprocess
@@ -40,6 +41,13 @@ def seldom_collecting() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, *older)
+
+
+def release_memory() -> None:
+    """Hand back what a compile has left behind, so that the step's buffers do not add to it."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @contextmanager
