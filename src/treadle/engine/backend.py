@@ -42,8 +42,11 @@ _CPU_DECOMPOSITIONS = {
 }
 # A counter or a changing number needs a second compile, after which it is an input of the graph.
 MOST_MISSES = 3
-# Without it, Inductor times the ways to lay out a sum, and the winner decides the rounding.
-_GPU_OPTIONS: dict[str, Any] = {"deterministic": True}
+_GPU_OPTIONS = {
+    # Without it, Inductor times the ways to lay out a sum, and the winner decides the rounding.
+    "deterministic": True,
+    "combo_kernels": True,  # Each parameter has several tiny kernels, which then share launches.
+}
 
 
 class CannotCompile(Exception):
