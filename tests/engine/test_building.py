@@ -101,3 +101,9 @@ def test_strides_are_those_that_inductor_finds(factors, period):
         found = [cpp.stride_at_vec_range(index, variable, 16) for variable in (x, y)]
     for variable, stride in zip((x, y), found, strict=True):
         assert sympy.expand(stride - cpp.stride_at_vec_range(index, variable, 16)) == 0
+
+
+def test_code_for_another_number_of_threads_is_cached_apart(monkeypatch):
+    one = backend._cache_tag()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
+    assert backend._cache_tag() != one

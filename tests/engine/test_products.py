@@ -105,3 +105,16 @@ def test_onednn_gives_the_product_in_any_layout(sizes, turned):
     torch.testing.assert_close(
         module(bias, left, right), expected, rtol=1e-5, atol=2e-4, check_stride=True
     )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_takes_windows_that_overlap():
+    def correlate(left, signal):
+        return left @ signal.unfold(0, 128, 1)
+
+    given = torch.randn(128, 128), torch.randn(255)
+    module = make_fx(correlate, tracing_mode="fake")(*given)
+    products.choose_kernels(module.graph)
+    module.recompile()
+    assert compiler.onednn_linear() in [node.target for node in module.graph.nodes]
+    torch.testing.assert_close(module(*given), correlate(*given), rtol=1e-5, atol=2e-4)

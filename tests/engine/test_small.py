@@ -20,6 +20,8 @@ def stage(table, rows, odd, narrow):
         joined[1:, 1],
         thin.square().mean(),
         table[rows].sum(),
+        table[1:].clone() @ odd[:, :2],  # Inductor drops these copies of a part.
+        table[3:].clone().view(-1, 3) @ odd[:3],
     )
 
 

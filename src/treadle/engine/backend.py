@@ -17,6 +17,7 @@ from treadle.engine import (
     dropout,
     embeddings,
     encoders,
+    graphs,
     indexing,
     layouts,
     normalisation,
@@ -33,6 +34,7 @@ from treadle.nested import leaves
 _CPU_DECOMPOSITIONS = {
     **rewrites.DECOMPOSITIONS,
     **activations.DECOMPOSITIONS,
+    **indexing.DECOMPOSITIONS,
     **slender.DECOMPOSITIONS,
     **convolutions.DECOMPOSITIONS,
     **normalisation.DECOMPOSITIONS,
@@ -122,6 +124,7 @@ def _for_cpu(graph: torch.fx.GraphModule, examples: list[Any], whole: bool) -> C
 
 
 def _rewrite_for_cpu(graph: torch.fx.Graph, threaded: bool) -> None:
+    graphs.keep_offsets(graph)
     rewrites.keep_whole(graph)
     rewrites.share_scalars(graph)
     rewrites.hoist_invariants(graph)
@@ -135,7 +138,9 @@ def _rewrite_for_cpu(graph: torch.fx.Graph, threaded: bool) -> None:
 
 def _cache_tag() -> str:
     """Name our rewrites, and what they go by, in torch's cache, whose keys know nothing of them."""
-    return f"{_source_hash()} {torch.backends.cpu.get_cpu_capability()} {products.blas_is_slow()}"
+    processor = torch.backends.cpu.get_cpu_capability(), products.blas_is_slow()
+    # The threads are written into the kernels, yet torch 2.11 leaves them out of its keys.
+    return f"{_source_hash()} {processor} {torch.get_num_threads()}"
 
 
 @functools.cache

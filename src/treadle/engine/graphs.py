@@ -1,5 +1,6 @@
 """Edit a traced graph, and steer the code that Inductor makes of it."""
 
+import operator
 from typing import Any
 
 import torch
@@ -33,7 +34,28 @@ def surely(condition: Any) -> bool:
 
 def stored(tensor: Tensor) -> Tensor:
     """Have a contiguous copy written to memory, as Inductor does for any strided view."""
-    if not surely(tensor.storage_offset() == 0) and tensor.is_contiguous():
-        return tensor  # Inductor would drop the copy, and an older one then the offset too.
     copy = tensor.clone(memory_format=torch.contiguous_format)
     return copy.as_strided(copy.shape, copy.stride())
+
+
+def keep_offsets(graph: fx.Graph) -> None:
+    """Undo `stored` where Inductor has dropped its copy, and left it a part of another tensor.
+
+    torch 2.11 would read that tensor from its start.
+    """
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+        source = node.all_input_nodes[0]
+        given, made = source.meta["val"], node.meta["val"]
+        same = str((given.shape, given.stride())) == str((made.shape, made.stride()))
+        if same and len(node.args) == 3 and not node.kwargs and _starts_later(source):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
+def _starts_later(node: fx.Node) -> bool:
+    """Look through views too, since their examples date from before any copy was dropped."""
+    value = node.meta.get("val")
+    if isinstance(value, Tensor) and not surely(value.storage_offset() == 0):
+        return True
+    is_view = node.target is operator.getitem or getattr(node.target, "is_view", False)
+    return is_view and _starts_later(node.all_input_nodes[0])

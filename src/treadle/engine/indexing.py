@@ -6,11 +6,12 @@ checked beforehand, on the calling thread.
 """
 
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from treadle.engine.graphs import add_call, size_of
 from treadle.internals import compiler
@@ -26,14 +27,14 @@ _BY_LIST = (aten.index, aten.index_put)
 def check_indices(graph: fx.Graph, threaded: bool) -> None:
     """Put a check between each index that depends on data and the operations that use it."""
     from_data: set[fx.Node] = set()
-    checked: dict[tuple[fx.Node, str], fx.Node] = {}
+    checked: dict[tuple[fx.Node, str, bool], fx.Node] = {}
     for node in list(graph.nodes):
         if node.op == "placeholder" or from_data.intersection(node.all_input_nodes):
             from_data.add(node)
         for index, dim, signed in _indices(node):
             if index in from_data:
                 indexed: Any = node.args[0]
-                key = (index, str(indexed.meta["val"].shape[dim]))
+                key = (index, str(indexed.meta["val"].shape[dim]), signed)
                 if key not in checked:
                     with graph.inserting_before(node):
                         checked[key] = _checked(graph, index, indexed, dim, signed, threaded)
@@ -75,3 +76,14 @@ def _checked(
     zero = call(aten.index.Tensor, table, [call(aten.sum.default, outside)])
     compiler.keep_eager(zero)
     return call(aten.add.Tensor, index, zero)
+
+
+def index_select(tensor: Tensor, dim: int, index: Tensor) -> Any:
+    """Stand in for ATen's `index_select`, whose usual form counts a negative index from the end."""
+    if not tensor.ndim:
+        return NotImplemented
+    index = torch.where(index < 0, tensor.shape[dim], index.long()).reshape(-1)
+    return aten.index(tensor, [None] * (dim % tensor.ndim) + [index]).contiguous()
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.index_select.default: index_select}

@@ -75,6 +75,8 @@ def _use_onednn(graph: fx.Graph, node: fx.Node) -> None:
     call = partial(add_call, graph)
 
     def linear(rows: fx.Node, weight: fx.Node, bias: fx.Node | None = None) -> fx.Node:
+        if not weight.meta["val"].T.is_contiguous():  # oneDNN refuses rows that overlap.
+            weight = _by_rows(graph, weight)
         found = call(compiler.onednn_linear(), _by_rows(graph, rows), weight, bias, "none", [], "")
         compiler.keep_eager(found)  # Inductor's own lowering would copy a transposed weight.
         return found

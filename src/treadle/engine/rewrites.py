@@ -121,7 +121,7 @@ def _few_rows(left: Tensor, right: Tensor) -> Tensor:
 
 
 # Inductor's form of these adds from several threads at once, in an order that varies.
-KEPT_WHOLE = (aten.embedding_dense_backward.default,)
+KEPT_WHOLE = (aten.embedding_dense_backward.default, aten.index_add.default)
 DECOMPOSITIONS: dict[Any, Callable[..., Any] | None] = {
     **dict.fromkeys(KEPT_WHOLE),
     aten.bmm.default: thin_bmm,
