@@ -123,6 +123,24 @@ def test_a_bad_row_is_named_and_never_reaches_the_weights(compile):
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4, check_device=False)
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        self.count += self.training
+        return x
+
+
+def test_a_buffer_that_is_assigned_to_stays_the_same_tensor(replays):
+    model = network(counting := Counting()).cuda()
+    count = counting.count
+    assert train(model, compile=True).state.step == count
+    assert counting.count is count
+    assert len(replays) > 20
+
+
 class Whiten(nn.Module):
     """To find its eigenvalues, the host waits for the device."""
 

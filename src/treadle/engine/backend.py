@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from treadle.engine import (
+from treadle.engine import cuda_graphs
+from treadle.engine.kernels import (
     activations,
     attention,
     convolutions,
-    cuda_graphs,
     dropout,
     embeddings,
     encoders,
@@ -44,11 +44,6 @@ _CPU_DECOMPOSITIONS = {
 }
 # A counter or a changing number needs a second compile, after which it is an input of the graph.
 MOST_MISSES = 3
-_GPU_OPTIONS = {
-    # Without it, Inductor times the ways to lay out a sum, and the winner decides the rounding.
-    "deterministic": True,
-    "combo_kernels": True,  # Each parameter has several tiny kernels, which then share launches.
-}
 
 
 class CannotCompile(Exception):
@@ -98,7 +93,13 @@ class Backend:
 
 def _for_gpu(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
     rewrite = layouts.arrange_gradients
-    return compiler.inductor(graph, examples, _GPU_OPTIONS, {}, rewrite, _cache_tag())
+    options = {
+        # Without it, Inductor times the ways to lay out a sum, and the winner decides the rounding.
+        "deterministic": True,
+        # Each parameter's tiny kernels then share launches. Those around a convolution get slower.
+        "combo_kernels": not any(node.target is torch.conv2d for node in graph.graph.nodes),
+    }
+    return compiler.inductor(graph, examples, options, {}, rewrite, _cache_tag())
 
 
 def _for_cpu(graph: torch.fx.GraphModule, examples: list[Any], whole: bool) -> Callable[..., Any]:
@@ -146,5 +147,5 @@ def _cache_tag() -> str:
 @functools.cache
 def _source_hash() -> str:
     folders = (Path(__file__).parent, Path(compiler.__file__).parent)
-    files = sorted(file for folder in folders for file in folder.glob("*.py"))
+    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

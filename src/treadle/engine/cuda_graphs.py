@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -25,10 +26,13 @@ _MAY_WAIT = re.compile(
 
 
 def is_recordable(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
-    """Tell whether a graph from Dynamo has fixed sizes, and takes no value from the host."""
+    """Tell whether a graph from Dynamo has fixed sizes, and all its values on one GPU."""
     values = leaves([node.meta.get("example_value") for node in graph.nodes])
     return all(isinstance(each, Tensor) for each in inputs) and all(
-        each.is_cuda and each.layout == torch.strided and isinstance(each.numel(), int)
+        each.device == inputs[0].device
+        and each.is_cuda
+        and each.layout == torch.strided
+        and isinstance(each.numel(), int)
         for each in values
     )
 
@@ -45,6 +49,7 @@ class Recording:
         self._moving = moving
         self._recorded: list[int] | None = None
         self._latest: list[int] | None = None
+        self._results: list[Callable[[Sequence[Tensor]], Any]] = []
         self._refused = False
 
     def __call__(self, *inputs: Tensor) -> Any:
@@ -62,10 +67,10 @@ class Recording:
             internals.copy_each(self._copies, [inputs[place] for place in self._moving])
         self._graph.replay()
         torch.autograd.graph.increment_version([inputs[place] for place in self._changed])
-        return [each.clone() if isinstance(each, Tensor) else each for each in self._outputs]
+        return [result(inputs) for result in self._results]
 
     def _record(self, inputs: Sequence[Tensor]) -> None:
-        self._graph, self._outputs = torch.cuda.CUDAGraph(), []  # This frees the one before.
+        self._graph, self._results = torch.cuda.CUDAGraph(), []  # This frees the one before.
         copies = {place: inputs[place].clone() for place in self._moving}
         if _memory_is_short() or any(copies[at].stride() != inputs[at].stride() for at in copies):
             return
@@ -78,8 +83,17 @@ class Recording:
         changed = [at for at, each in enumerate(fixed) if internals.version(each) != versions[at]]
         differentiable = any(tensor.requires_grad for tensor in leaves([outputs, copies]))
         if not differentiable and copies.keys().isdisjoint(changed):
-            self._outputs, self._copies, self._changed = outputs, list(copies.values()), changed
+            self._results = [_result(output, fixed) for output in outputs]
+            self._copies, self._changed = list(copies.values()), changed
             self._recorded, self._refused = self._latest, False
+
+
+def _result(output: Any, fixed: list[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+    """Give the way from a call's inputs to this output, whose memory the next replay overwrites."""
+    for place, tensor in enumerate(fixed):
+        if output is tensor:  # As after `self.count += 1`.
+            return itemgetter(place)
+    return lambda _: output.clone() if isinstance(output, Tensor) else output
 
 
 def _memory_is_short() -> bool:

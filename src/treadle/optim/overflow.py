@@ -14,7 +14,7 @@ SAFE_RATE = torch.finfo(torch.float16).max
 def overflow_risk(optimizer: torch.optim.Optimizer) -> str | None:
     """Name such a setting, with its remedy. Each update must then be checked after it is made.
 
-    >>> overflow_risk(torch.optim.Adam([torch.zeros(1)], eps=0))
+    >>> overflow_risk(torch.optim.Adam([torch.zeros(1, requires_grad=True)], eps=0))
     'eps=0 is too small for float32 weights: make it 1.2e-38 or more'
     """
     for group in optimizer.param_groups:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from treadle.engine.encoders import encoder_layer
+from treadle.engine.kernels.encoders import encoder_layer
 from treadle.engine.program import Program
 
 

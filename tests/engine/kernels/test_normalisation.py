@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.engine import normalisation
+from treadle.engine.kernels import normalisation
 
 aten = torch.ops.aten
 shapes = st.lists(st.integers(1, 4), min_size=2, max_size=4).map(lambda sizes: (*sizes, 3))

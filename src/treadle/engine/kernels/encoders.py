@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.engine.attention import narrow_attention
+from treadle.engine.kernels.attention import narrow_attention
 from treadle.internals.composites import laid_out_as
 
 # How torch says that a mask is of the keys of each sample, not of pairs of places.

@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from treadle.engine.graphs import add_call
+from treadle.engine.kernels.graphs import add_call
 from treadle.internals import compiler
 
 aten = torch.ops.aten

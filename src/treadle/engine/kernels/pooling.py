@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.convolutions import FEW_TAPS, Sizes, layout_from
-from treadle.engine.graphs import stored, surely
+from treadle.engine.kernels.convolutions import FEW_TAPS, Sizes, layout_from
+from treadle.engine.kernels.graphs import stored, surely
 
 aten = torch.ops.aten
 

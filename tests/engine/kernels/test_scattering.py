@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from treadle.engine import scattering
+from treadle.engine.kernels import scattering
 
 BACKWARD = torch.ops.aten.embedding_dense_backward.default
 

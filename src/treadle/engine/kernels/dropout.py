@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.graphs import stored
+from treadle.engine.kernels.graphs import stored
 
 _SPAN = 2**32
 

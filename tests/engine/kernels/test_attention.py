@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import treadle as td
-from treadle.engine import attention, products
-from treadle.engine.attention import narrow_attention
+from treadle.engine.kernels import attention, products
+from treadle.engine.kernels.attention import narrow_attention
 
 sizes = st.integers(1, 5)
 

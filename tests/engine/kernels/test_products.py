@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import treadle as td
-from treadle.engine import products
+from treadle.engine.kernels import products
 from treadle.internals import compiler
 
 

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.engine import products
-from treadle.engine.slender import slender_addmm, slender_mm
+from treadle.engine.kernels import products
+from treadle.engine.kernels.slender import slender_addmm, slender_mm
 
 widths = st.sampled_from([16, 32, 48, 80])
 

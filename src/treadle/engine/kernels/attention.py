@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.dropout import keep_mask
-from treadle.engine.graphs import stored, surely
+from treadle.engine.kernels.dropout import keep_mask
+from treadle.engine.kernels.graphs import stored, surely
 from treadle.internals import compiler
 
 OPERATION = torch.ops.aten.scaled_dot_product_attention.default

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine import products
-from treadle.engine.graphs import stored
+from treadle.engine.kernels import products
+from treadle.engine.kernels.graphs import stored
 
 # A weight of fewer elements stays in the first cache, beside the rows that pass through.
 SMALL_WEIGHT = 2**12

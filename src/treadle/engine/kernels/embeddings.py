@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.graphs import add_call
+from treadle.engine.kernels.graphs import add_call
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.graphs import stored
+from treadle.engine.kernels.graphs import stored
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.graphs import add_call, size_of
+from treadle.engine.kernels.graphs import add_call, size_of
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
-from treadle.engine.dropout import keep_mask, native_dropout
+from treadle.engine.kernels.dropout import keep_mask, native_dropout
 
 SHAPE = torch.Size([512, 1024])
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import treadle as td
-from treadle.engine import convolutions
+from treadle.engine.kernels import convolutions
 
 aten = torch.ops.aten
 few = st.integers(1, 3)

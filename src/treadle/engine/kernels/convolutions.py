@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.graphs import stored, surely
+from treadle.engine.kernels.graphs import stored, surely
 from treadle.internals import compiler
 
 aten = torch.ops.aten

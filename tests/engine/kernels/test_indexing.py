@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from treadle.engine.indexing import index_select
+from treadle.engine.kernels.indexing import index_select
 from treadle.engine.program import Program
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from treadle.engine.graphs import add_call, size_of
+from treadle.engine.kernels.graphs import add_call, size_of
 from treadle.internals import compiler
 
 aten = torch.ops.aten

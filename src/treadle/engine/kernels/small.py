@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from treadle.engine.rewrites import thin_bmm
+from treadle.engine.kernels.rewrites import thin_bmm
 from treadle.nested import leaves
 
 # The most elements in any tensor of a small graph.

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.engine import convolutions, pooling, rewrites
+from treadle.engine.kernels import convolutions, pooling, rewrites
 
 aten = torch.ops.aten
 sizes = st.integers(1, 7)
