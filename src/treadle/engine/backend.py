@@ -3,7 +3,6 @@
 import functools
 import hashlib
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -111,14 +110,14 @@ def _for_cpu(graph: torch.fx.GraphModule, examples: list[Any], whole: bool) -> C
         options |= compiler.template_options()
     if whole:
         options |= building.wrapper_options(is_small)
-    with composites.replaced(attention.OPERATION, attention.narrow_attention), ExitStack() as stack:
-        if is_small:
-            options |= small.OPTIONS
-            decompositions |= small.DECOMPOSITIONS
-            stack.enter_context(small.lean_wrapper())
-        compiled = compiler.inductor(
-            graph, examples, options, decompositions, rewrite, _cache_tag()
-        )
+    if is_small:
+        options |= small.OPTIONS
+        decompositions |= small.DECOMPOSITIONS
+    build = functools.partial(
+        compiler.inductor, graph, examples, options, decompositions, rewrite, _cache_tag()
+    )
+    with composites.replaced(attention.OPERATION, attention.narrow_attention):
+        compiled = small.compile_lean(build) if is_small else build()
     if whole and not is_small:
         building.release_memory()
     return compiled

@@ -37,6 +37,26 @@ def test_results_are_right_and_outlive_the_next_call():
         program(stage, calls[0][0], torch.full((11,), 9), *calls[0][2:])
 
 
+def test_every_call_marks_what_it_changes_and_keeps_a_view_a_view():
+    def change(total, step):
+        return (total.add_(step) * 2,)
+
+    def view(total, step):
+        return total.add_(step)[1:]
+
+    for stage in (change, view):
+        program, total = Program(torch.device("cpu"), True), torch.zeros(3)
+        for count in (1, 2, 3):
+            stale = (torch.ones(3, requires_grad=True) * total).sum()
+            result = program(stage, total, torch.ones(3))
+            assert total.tolist() == [count] * 3
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                stale.backward()
+        assert torch.is_grad_enabled()
+    total += 1
+    assert result.tolist() == [4, 4]
+
+
 def test_a_negative_index_of_an_embedding_is_not_wrapped_round():
     program, layer = Program(torch.device("cpu"), True), nn.Embedding(5, 3).requires_grad_(False)
     rows = torch.tensor([4, 0, 2], dtype=torch.int32)

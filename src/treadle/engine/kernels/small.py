@@ -1,7 +1,6 @@
 """Compile a graph so small that waking a thread, or making a tensor, takes as long as a kernel."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,11 +20,13 @@ def is_small(graph: fx.Graph) -> bool:
     return all(isinstance(size := each.numel(), int) and size <= MOST_ELEMENTS for each in values)
 
 
-def lean_wrapper() -> AbstractContextManager[None]:
-    """Give the context to compile it in."""
+def compile_lean(compile_graph: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """Compile it with as little as can be around its kernels."""
+    from treadle.internals.direct import compile_direct
     from treadle.internals.stack import buffers_on_stack
 
-    return buffers_on_stack()
+    with buffers_on_stack():
+        return compile_direct(compile_graph)
 
 
 def thin_mm(left: Tensor, right: Tensor) -> Any:
