@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from engine.test_dropout import assert_independent, assert_rate
+from engine.kernels.test_dropout import assert_independent, assert_rate
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -16,10 +16,17 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import treadle as td
-from treadle.engine.eager import LEAST_MASK, LEAST_POOLED, quick_kernels
+from treadle.engine import eager
+from treadle.engine.eager import LEAST_POOLED, quick_kernels
 
 CPU = torch.device("cpu")
 DATA = torch.linspace(-1, 1, 256 * 64).view(256, 64).cos(), torch.linspace(0, 1, 256)
+LEAST_MASK = 2**12
+
+
+@pytest.fixture(autouse=True)
+def smaller_masks_count(monkeypatch):
+    monkeypatch.setattr(eager, "LEAST_MASK", LEAST_MASK)
 
 
 def quick_mask(shape, keep, dtype=torch.float32):

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 # Below these sizes torch's own kernels are as quick.
-LEAST_MASK = 2**12
+LEAST_MASK = 2**15
 LEAST_POOLED, LEAST_CHANNELS = 2**15, 8
 # Each element of a mask takes 16 bits, which are too coarse for a rare event.
 LEVELS, RAREST = 2**16, 2**-10
