@@ -46,7 +46,7 @@ def row(*cells):
 
 def keep_freed_memory():
     """Once glibc has freed a block this large, it stops returning each step's buffers to the
-    system. treadle sees to that when it compiles; here everyone has the benefit."""
+    system. treadle sees to that by itself; here everyone has the benefit."""
     torch.empty(30_000_000, dtype=torch.uint8)
 
 

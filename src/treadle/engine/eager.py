@@ -38,7 +38,7 @@ def quick_kernels(device: torch.device, masks: bool = True) -> Iterator[None]:
     ways: tuple[Any, ...] = ()
     if device.type == "cpu":
         with _WRAPPING:
-            _wrap_kernels()
+            _prepare_process()
         ways = (max_pool, draw_mask) if masks else (max_pool,)
     token = _IN_FORCE.set(ways)
     try:
@@ -79,9 +79,12 @@ def max_pool(original: Callable[..., Any], images: Tensor, *window: Any) -> Any:
 
 
 @cache
-def _wrap_kernels() -> None:
+def _prepare_process() -> None:
     _wrap("bernoulli_.float", draw_mask)
     _wrap("max_pool2d_with_indices", max_pool)
+    # A step frees all its buffers by its end. glibc hands them back to the system, to be faulted
+    # in again at the next step, unless it has once seen a block this large.
+    torch.empty(30_000_000, dtype=torch.uint8, device="cpu")
 
 
 def _wrap(operator: str, quicker: Callable[..., Any]) -> None:

@@ -42,9 +42,6 @@ class Program:
         self._backend = Backend(device.type == "cpu", trace_gradients, pure)
         self._backend.may_collect = may_collect
         self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
-        # A graph frees all its buffers at its end. glibc hands them back to the system, to be
-        # faulted in again at the next step, unless it has once seen a block this large.
-        torch.empty(30_000_000, dtype=torch.uint8, device="cpu")
         self.repeat: Callable[[list[Tensor]], Any] | None = None
         self.pure = False
 
