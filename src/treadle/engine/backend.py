@@ -23,7 +23,6 @@ from treadle.engine.kernels import (
     pooling,
     products,
     rewrites,
-    scattering,
     slender,
     small,
 )
@@ -130,7 +129,6 @@ def _rewrite_for_cpu(graph: torch.fx.Graph, threaded: bool) -> None:
     rewrites.hoist_invariants(graph)
     indexing.check_indices(graph, threaded)
     embeddings.write_gradients(graph)
-    scattering.scatter_gradients(graph)
     layouts.arrange_gradients(graph)
     if products.blas_is_slow():
         products.choose_kernels(graph)

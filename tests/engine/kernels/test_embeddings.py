@@ -40,3 +40,18 @@ def test_repeated_and_padding_rows_get_torchs_gradient(shape, width, padding, dt
 def test_other_gradients_are_left_alone(lookups, by_frequency):
     index = torch.zeros(lookups, dtype=torch.int64)
     assert rewritten(torch.ones(lookups, 2), index, 6, -1, by_frequency)[1]
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86"
+)
+@given(
+    st.integers(1, 30), st.sampled_from([None, 0, 3]), st.sampled_from([torch.int32, torch.int64])
+)
+def test_many_lookups_give_torchs_bits(length, padding, dtype):
+    table = torch.randn(6, 20, requires_grad=True)
+    index, upstream = torch.randint(5, (500, length), dtype=dtype), torch.randn(500, length, 20)
+    F.embedding(index, table, padding).backward(upstream)
+    module, is_torchs = rewritten(upstream, index, 6, -1 if padding is None else padding, False)
+    assert not is_torchs
+    assert torch.equal(module(upstream, index), table.grad)
