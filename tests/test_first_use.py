@@ -122,6 +122,7 @@ def test_freeze_takes_a_list_as_its_except_does():
     assert [layer.weight.requires_grad for layer in model] == [False, False, True]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_torchscript_model_trains_as_the_plain_one():
     def fit(wrap):
         torch.manual_seed(0)

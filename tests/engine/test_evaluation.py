@@ -165,6 +165,7 @@ def test_metrics_score_each_batch_of_a_model_that_fills_one_buffer():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_torchscript_model_is_scored():
     (x, y), model = toys.classes(), torch.jit.script(toys.mlp())
     loss = toys.trainer(model).evaluate((x, y))["loss"]

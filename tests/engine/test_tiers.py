@@ -122,9 +122,8 @@ def test_a_recurrent_model_falls_with_a_reason(caplog):
 
 @quick
 def test_a_setting_that_can_overflow_is_named_as_the_reason():
-    explanation = fit(
-        small(), rows(), compile=True, optimizer=td.Optimizer("adam", eps=0)
-    ).explain()
+    model, optimizer = nn.Linear(4, 3).double(), td.Optimizer("adam", eps=0)
+    explanation = fit(model, rows(), compile=True, optimizer=optimizer).explain()
     assert explanation.startswith(MODEL)
     assert "eps=0 is too small" in explanation
 

@@ -57,7 +57,9 @@ def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
     # Hugging Face adds this method, and GPT-2 calls it in each step. Dynamo refuses all logging.
     if warning_once := getattr(logging.Logger, "warning_once", None):
         settings["ignore_logger_methods"] = {*config.ignore_logger_methods, warning_once}
-    with config.patch(settings), building.seldom_collecting():
+    # torch 2.11 cannot write that setting into its own metrics, and would log a traceback.
+    quiet = _without_notice("torch._dynamo.metrics_context", "logging compilation metrics")
+    with config.patch(settings), quiet, building.seldom_collecting():
         yield
 
 
@@ -141,7 +143,8 @@ def inductor(
     with (
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         functorch_config.patch(force_non_lazy_backward_lowering=True),
-        _without_notices(),
+        # It calls such a kernel through the dispatcher, which is harmless.
+        _without_notice("torch._inductor.ir", "missing a c-shim"),
         building.shortcuts(),
     ):
         table = _Decompositions(select_decomp_table())
@@ -158,13 +161,13 @@ def inductor(
 
 
 @contextmanager
-def _without_notices() -> Iterator[None]:
-    """Hide Inductor's warning that it calls a kernel through the dispatcher, which is harmless."""
+def _without_notice(name: str, text: str) -> Iterator[None]:
+    """Hide the messages of a logger that hold this text."""
 
     def matters(record: logging.LogRecord) -> bool:
-        return "missing a c-shim" not in str(record.msg)
+        return text not in str(record.msg)
 
-    logger = logging.getLogger("torch._inductor.ir")
+    logger = logging.getLogger(name)
     logger.addFilter(matters)
     try:
         yield
