@@ -62,3 +62,12 @@ class Stream:
 
     def __iter__(self):
         return iter(self.items)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)

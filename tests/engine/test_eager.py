@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from toys import Apply
 
 import treadle as td
 from treadle.engine import eager
@@ -54,15 +55,6 @@ def fitted(model, epochs=1, **options):
     trainer = td.Trainer(model, F.mse_loss, **{"seed": 0, "compile": False} | options)
     trainer.fit(DATA, epochs=epochs, progress=False)
     return trainer
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, inputs):
-        return self.function(inputs)
 
 
 @pytest.mark.parametrize("keep", [1e-5, 0.001, 0.1, 0.5, 0.7, 0.999])
@@ -130,7 +122,7 @@ def test_only_an_update_draws_in_bulk_even_if_it_raises():
 
     seen = []
     with pytest.raises(ZeroDivisionError):
-        fitted(network(Calls(inside)), callbacks=[Between()])
+        fitted(network(Apply(inside)), callbacks=[Between()])
     assert seen[:5] == [False, True, False, True, False]
     assert is_torchs_own(coin)
 
@@ -148,7 +140,7 @@ def test_attention_drops_its_weights_in_bulk(precision):
         return inputs
 
     seen = []
-    fitted(network(Calls(attend)), precision=precision)
+    fitted(network(Apply(attend)), precision=precision)
     assert seen == [True] * 4
 
 
@@ -157,8 +149,8 @@ def test_a_recomputed_forward_pass_gets_the_same_masks(reentrant):
     def block(inputs):
         return F.dropout(inputs, 0.3).tanh()
 
-    plain = fitted(network(Calls(block)))
-    saving = fitted(network(Calls(lambda x: checkpoint(block, x, use_reentrant=reentrant))))
+    plain = fitted(network(Apply(block)))
+    saving = fitted(network(Apply(lambda x: checkpoint(block, x, use_reentrant=reentrant))))
     assert plain.model[0].weight.equal(saving.model[0].weight)
 
 
@@ -174,7 +166,7 @@ def test_a_failed_update_is_replayed_with_its_masks():
         return inputs / F.dropout(torch.ones(LEAST_MASK), 0.5)[:5].max()
 
     with pytest.raises(td.NonFiniteError) as caught:
-        fitted(network(Calls(unlucky)), 500)
+        fitted(network(Apply(unlucky)), 500)
     assert caught.value.step > 1
     assert (caught.value.origin, caught.value.name) == ("module", "1")
     assert "other draws" not in str(caught.value)
@@ -229,7 +221,7 @@ def test_pooling_gives_torchs_values_places_and_strides(
 def test_a_convolutional_model_with_a_view_gets_the_bits_of_a_plain_loop():
     model = nn.Sequential(
         nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(),
-        nn.MaxPool2d(2), Calls(lambda x: x.view(len(x), -1)), nn.Linear(128, 1), nn.Flatten(0),
+        nn.MaxPool2d(2), Apply(lambda x: x.view(len(x), -1)), nn.Linear(128, 1), nn.Flatten(0),
     )  # fmt: skip
     twin = copy.deepcopy(model)
     trainer = td.Trainer(model, F.mse_loss, optimizer="sgd", lr=2**-7, compile=False)
@@ -256,5 +248,5 @@ def test_outside_training_the_data_and_the_model_draw_torchs_own_masks():
 
     seen = []
     loader = DataLoader(torch.ones(2, 4), 2, collate_fn=lambda rows: (masked(torch.stack(rows)),))
-    td.Trainer(nn.Sequential(nn.Linear(4, 1), Calls(masked)), device="cpu").predict(loader)
+    td.Trainer(nn.Sequential(nn.Linear(4, 1), Apply(masked)), device="cpu").predict(loader)
     assert seen == [True, True]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import toys
 from torch import nn
-from toys import classes, mlp
+from toys import Apply, classes, mlp
 
 import treadle as td
 
@@ -18,15 +18,6 @@ class OwnAdamW(torch.optim.AdamW):
 
 
 TIERS = {"eager": {}, "step": {"compile": True}, "model": {"compile": True, "optimizer": OwnAdamW}}
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def failure(trainer, data=None, **arguments):

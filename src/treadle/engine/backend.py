@@ -52,6 +52,15 @@ class KeepsChanging(CannotCompile):
     """Each call would need a compile of its own, in any tier."""
 
 
+def device_obstacle(device: torch.device) -> str | None:
+    """Say why nothing can be compiled for this device, if so."""
+    if device.type not in ("cpu", "cuda", "xpu"):
+        return f"treadle does not compile for {device.type} devices"
+    if device.type == "cpu" and not compiler.has_cpp_compiler():
+        return "no C++ compiler was found; install g++, or name one in CXX"
+    return None
+
+
 class Backend:
     """Hands graphs to Inductor, and notes the latest call of one that has no side effects."""
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from treadle.data import Source
 from treadle.data.memory import MemorySource
-from treadle.engine.backend import CannotCompile
+from treadle.engine.backend import CannotCompile, device_obstacle
 from treadle.engine.eager import quick_kernels
 from treadle.engine.failures import explain_error
 from treadle.engine.forward import Forward
@@ -18,7 +18,7 @@ from treadle.engine.parts import Parts
 from treadle.engine.program import Program
 from treadle.engine.shapes import ShapePolicy
 from treadle.engine.widening import evaluation_batches
-from treadle.internals import Work, all_modules, compiler, has_forward_hooks
+from treadle.internals import Work, all_modules, has_forward_hooks
 from treadle.nested import leaves
 
 # A pass of fewer batches is eager even with compile=True.
@@ -148,8 +148,7 @@ class Compiling:
     def _program(self) -> Program | None:
         programs, device, key = self._parts.programs, self._parts.device, self._key()
         if key not in programs:
-            kind = device.type
-            able = compiler.has_cpp_compiler() if kind == "cpu" else kind in ("cuda", "xpu")
+            able = device_obstacle(device) is None
             # Code that adds to a list would run a few batches compiled, in a process's first pass.
             programs[key] = Program(device, True, may_collect=False) if able else CannotCompile()
         program = programs[key]

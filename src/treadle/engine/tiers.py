@@ -7,13 +7,12 @@ from typing import Any, Literal
 import torch
 
 from treadle import internals
-from treadle.engine.backend import CannotCompile, KeepsChanging
+from treadle.engine.backend import CannotCompile, KeepsChanging, device_obstacle
 from treadle.engine.eager import quick_kernels
 from treadle.engine.program import Program
 from treadle.engine.shapes import ShapePolicy
 from treadle.engine.step import Report, Step
 from treadle.errors import TreadleError
-from treadle.internals import compiler
 from treadle.nested import leaves
 from treadle.optim.functional import place_counts
 from treadle.optim.overflow import overflow_risk
@@ -116,10 +115,8 @@ class Tiers(Stateful):
             self._reason = (
                 f"compile='auto', and compiling pays from about {self.break_even:,} updates on"
             )
-        if self._device.type not in ("cpu", "cuda", "xpu"):
-            self._fall("eager", f"treadle does not compile for {self._device.type} devices")
-        elif self._device.type == "cpu" and not compiler.has_cpp_compiler():
-            self._fall("eager", "no C++ compiler was found; install g++, or name one in CXX")
+        if obstacle := device_obstacle(self._device):
+            self._fall("eager", obstacle)
         elif self._step.traceable is None:
             optimizer = self._step.optimizer
             lacks = f"{type(optimizer).__name__} has no update rule that can be traced"

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treadle import internals
 from treadle.engine import payoff
-from treadle.engine.backend import CannotCompile
+from treadle.engine.backend import CannotCompile, device_obstacle
 from treadle.engine.eager import quick_kernels
 from treadle.engine.program import Program
 from treadle.ensemble.fused import FusedAdam
@@ -22,7 +22,6 @@ from treadle.ensemble.likeness import alike, difference, obstacle
 from treadle.ensemble.member import MemberLoop, Record
 from treadle.ensemble.mending import Mending
 from treadle.ensemble.stack import Stack
-from treadle.internals import compiler
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import dial_values
 from treadle.optim.fused import is_fused_adam
@@ -139,10 +138,8 @@ class Together:
             return self._tell(f"this {type(step.optimizer).__name__}'s update cannot be traced")
         if step.update_transforms:
             return self._tell(f"each member has its {type(step.update_transforms[0]).__name__}")
-        if device.type not in ("cpu", "cuda", "xpu"):
-            return self._tell(f"treadle does not compile for {device.type} devices")
-        if device.type == "cpu" and not compiler.has_cpp_compiler():
-            return self._tell("no C++ compiler was found; install g++, or name one in CXX")
+        if obstacle := device_obstacle(device):
+            return self._tell(obstacle)
         stack.make_traceable(device)
         self._program = Program(device, trace_gradients=True, pure=True)
         return self._tell(why)

@@ -111,6 +111,16 @@ def thin_bmm(left: Tensor, right: Tensor, *other: Any, **options: Any) -> Any:
     return NotImplemented
 
 
+def with_bias(mm: Callable[[Tensor, Tensor], Any]) -> Callable[..., Any]:
+    """Make a stand-in for ATen's `addmm` from one for `mm`."""
+
+    def addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+        product = NotImplemented if factors else mm(left, right)
+        return product if product is NotImplemented else product + bias
+
+    return addmm
+
+
 def _few_rows(left: Tensor, right: Tensor) -> Tensor:
     """Multiply, reading the large matrix `right` in the order in which it is stored."""
     rows = stored(left).unbind(1)

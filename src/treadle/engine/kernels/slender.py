@@ -14,6 +14,7 @@ from torch import Tensor
 
 from treadle.engine.kernels import products
 from treadle.engine.kernels.graphs import stored
+from treadle.engine.kernels.rewrites import with_bias
 
 # A weight of fewer elements stays in the first cache, beside the rows that pass through.
 SMALL_WEIGHT = 2**12
@@ -44,10 +45,7 @@ def slender_mm(left: Tensor, right: Tensor) -> Any:
     return total.T.contiguous() if rows > columns else total
 
 
-def slender_addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
-    """Stand in for ATen's `addmm`."""
-    product = NotImplemented if factors else slender_mm(left, right)
-    return product if product is NotImplemented else product + bias
+slender_addmm = with_bias(slender_mm)
 
 
 def _loops(left: Tensor, right: Tensor, large: bool) -> Tensor:

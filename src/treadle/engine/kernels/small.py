@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from treadle.engine.kernels.rewrites import thin_bmm
+from treadle.engine.kernels.rewrites import thin_bmm, with_bias
 from treadle.nested import leaves
 
 # The most elements in any tensor of a small graph.
@@ -35,13 +35,7 @@ def thin_mm(left: Tensor, right: Tensor) -> Any:
     return product if product is NotImplemented else product[0]
 
 
-def thin_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Any:
-    """Do the same for a product with a bias."""
-    product = NotImplemented if scales else thin_mm(left, right)
-    return product if product is NotImplemented else product + bias
-
-
 DECOMPOSITIONS: dict[Any, Callable[..., Any] | None] = {
     torch.ops.aten.mm.default: thin_mm,
-    torch.ops.aten.addmm.default: thin_addmm,
+    torch.ops.aten.addmm.default: with_bias(thin_mm),
 }
