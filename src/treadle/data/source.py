@@ -83,6 +83,13 @@ class Source(Stateful, ABC):
         """From now on, read the rows that `change` makes of the order. For `ordered` sources."""
         raise NotImplementedError
 
+    def samples_in(self, batch: Any) -> int | None:
+        """Return the number of samples in a recent batch, or `None` if that is unknown."""
+        try:
+            return batch_length(batch)
+        except DataError:
+            return None
+
     def counts(self, batch: Any) -> bool:
         """Tell whether a recent batch is real, and no stand-in for a process that has no share."""
         return True

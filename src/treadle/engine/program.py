@@ -9,13 +9,14 @@ from torch import Tensor
 
 from treadle.engine.backend import MOST_MISSES, Backend, CannotCompile, KeepsChanging
 from treadle.internals import compiler
+from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
 
 _UNCOMPILED = object()
 
 
 def _trace(stage: Callable[..., Any], *arguments: Any) -> Any:
-    return stage(*arguments) if torch.compiler.is_compiling() else _UNCOMPILED
+    return stage(*arguments) if is_tracing() else _UNCOMPILED
 
 
 class Program:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.internals import buffer_slots, norms
+from treadle.internals.tracing import is_tracing
 from treadle.parallel.shards import is_sharded, sharded_norm
 
 Saved = list[tuple[Tensor, Tensor]]
@@ -15,7 +16,7 @@ Saved = list[tuple[Tensor, Tensor]]
 def global_norm(tensors: Iterable[Tensor]) -> Tensor:
     """Give the 2-norm of all the tensors' elements together."""
     dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-    if torch.compiler.is_compiling():  # These sums fuse with the kernels that make the tensors.
+    if is_tracing():  # These sums fuse with the kernels that make the tensors.
         squares = [tensor.abs().square().sum() for tensor in dense]
         return sum(squares[1:], squares[0]).sqrt()
     if type(dense[0]) is not Tensor and is_sharded(dense[0]):
@@ -30,7 +31,7 @@ def only_if(condition: Any, change: Callable[[], None], changed: Callable[[], An
     `changed` lists then takes its new or its old value. The compiler fuses the two, and makes
     no copies.
     """
-    if not torch.compiler.is_compiling():
+    if not is_tracing():
         if condition:
             change()
         return
@@ -75,13 +76,13 @@ class Buffers:
         watched = _present(self._watched)
         if not watched:
             return []
-        if torch.compiler.is_compiling():
+        if is_tracing():
             return [tensor.abs().max() for tensor in watched]
         return [torch.cat([tensor.flatten() for tensor in watched]).abs().max()]
 
     def restore(self, saved: Saved, unless: Any = None) -> None:
         """Put them back as they were saved, `unless` the step was healthy."""
-        if unless is not None and torch.compiler.is_compiling():
+        if unless is not None and is_tracing():
             for tensor, (_, old) in zip(_present(self._slots), saved, strict=True):
                 if tensor.shape == old.shape:
                     tensor.copy_(torch.where(unless, tensor, old))

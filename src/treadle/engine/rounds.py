@@ -14,6 +14,7 @@ from treadle.engine.parts import Parts
 from treadle.engine.step import Gradients, Report, Step
 from treadle.engine.tiers import Tier, Tiers
 from treadle.errors import SettingError
+from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves
 from treadle.optim.groups import held_by
 from treadle.protocols import Output, Stateful
@@ -45,7 +46,7 @@ class PhaseStep(Step):
     def differentiate(self, loss: Tensor) -> Gradients:
         # Unlike `backward`, this leaves nothing in the other phases' parameters.
         trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        if torch.compiler.is_compiling() or not (trainable and loss.requires_grad):
+        if is_tracing() or not (trainable and loss.requires_grad):
             return super().differentiate(loss) if trainable else {}
         loss.backward(inputs=list(trainable.values()))
         found = {name: p.grad for name, p in trainable.items() if p.grad is not None}

@@ -15,6 +15,7 @@ from treadle.engine.rollback import Buffers, Saved, global_norm, only_if, with_t
 from treadle.engine.tally import Tally
 from treadle.errors import ModelError
 from treadle.internals import step_without_profiling
+from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.optim import needs_closure
 from treadle.optim.functional import RULES, TraceableOptimizer
@@ -113,7 +114,7 @@ class Step:
 
     def run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
         """Run one stage, compiled if the tier has it so."""
-        if torch.compiler.is_compiling():
+        if is_tracing():
             return stage(*arguments)
         return self.runner(stage, *arguments)
 
@@ -147,7 +148,7 @@ class Step:
     def measure(self, batch: Any) -> Measurement:
         """Give the gradients of one batch, still scaled if the loss is."""
         output = self.run(self.predict_loss, batch)
-        if not torch.compiler.is_compiling() and self.inspect is not None:
+        if not is_tracing() and self.inspect is not None:
             self.inspect(output)
         scale = self.forward.precision.scale
         aim = output.loss if self.weigh is None else self.weigh(output)
@@ -170,7 +171,7 @@ class Step:
         trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         if not loss.requires_grad:
             found: Sequence[Tensor | None] = [None] * len(trainable)
-        elif torch.compiler.is_compiling():
+        elif is_tracing():
             found = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
         else:
             # `backward` serves hooks and re-entrant checkpoints, and lays each gradient out as
@@ -237,7 +238,7 @@ class Step:
             checked.append(present)
         values: list[Any] = [loss, weight, norm, *checked]
         values += [] if self.halted is None else [self.halted]
-        tracing = torch.compiler.is_compiling()
+        tracing = is_tracing()
         if not tracing:  # Python's arithmetic is far cheaper than torch's.
             values = _read(values)
         ready = True if self.halted is None else values.pop() == 0
@@ -254,7 +255,7 @@ class Step:
         gradients, healthy, report = self.judge(measured)
 
         def change() -> None:
-            if torch.compiler.is_compiling() and self.traceable is not None:
+            if is_tracing() and self.traceable is not None:
                 self.traceable.step(gradients)
             else:
                 self.step_optimizer(gradients)

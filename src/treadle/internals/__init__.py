@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from treadle.internals.tracing import as_if_tracing
+
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 
@@ -55,13 +57,14 @@ def has_module_hooks(module: nn.Module) -> bool:
 def as_if_compiling() -> Iterator[None]:
     """Send eager code down its paths for tracing, which never branch on a tensor's value."""
     if session := getattr(torch.compiler, "_compile_session_context", None):  # Not in torch 2.11.
-        with session():
+        with session(), as_if_tracing():
             yield
         return
     before = torch.compiler._is_compiling_flag
     torch.compiler._is_compiling_flag = True
     try:
-        yield
+        with as_if_tracing():
+            yield
     finally:
         torch.compiler._is_compiling_flag = before
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from treadle.internals.tracing import is_tracing
 from treadle.parallel.group import Group
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -39,7 +40,7 @@ def _recompute(module: nn.Module, forward: Callable[..., Any], *inputs: Any, **n
     if not torch.is_grad_enabled():
         return forward(*inputs, **named)
     options: dict[str, Any] = {"use_reentrant": False}
-    if not torch.compiler.is_compiling():  # A graph makes each change to a buffer once.
+    if not is_tracing():  # A graph makes each change to a buffer once.
         options["context_fn"] = lambda: (nullcontext(), _buffers_kept(module))
     return checkpoint(forward, *inputs, **options, **named)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.engine.unlisted import without_trace
+from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.randomness import CPU
 from treadle.tasks.counting import Flow, Reductions, counted_weight
@@ -98,7 +99,7 @@ class Loss:
 
     def _watched(self, prediction: Any, target: Any) -> tuple[Tensor, Reductions | None]:
         """Call the function, in whatever modes are needed to learn of it and to count."""
-        eager, recipe = not torch.compiler.is_compiling(), self.learnt["recipe"]
+        eager, recipe = not is_tracing(), self.learnt["recipe"]
         calls: Reductions | None = None
         if self.counts and "weight" not in self.learnt.get("wrapped", {}):
             if eager and recipe is None:
@@ -126,7 +127,7 @@ class Loss:
         if calls is not None and "terms" in recipe:
             if calls.kinds() == recipe["kinds"]:
                 return calls.weight(recipe)
-            if torch.compiler.is_compiling():
+            if is_tracing():
                 raise NotImplementedError("the loss has other terms than it had at first")
             self.learnt["recipe"] = {}  # Its counts would be on another scale from batch to batch.
         count = target.numel() if "elements" in recipe else None
@@ -141,7 +142,7 @@ class Loss:
         if isinstance(calls, Flow):
             return calls.had_nothing_to_score(loss)
         # To follow every call would take several times as long as the loss itself.
-        if not torch.compiler.is_compiling() and self.learnt["recipe"]["reads"] and loss == 0:
+        if not is_tracing() and self.learnt["recipe"]["reads"] and loss == 0:
             with self._trying(prediction):
                 again = Flow(prediction, target)
                 return again.had_nothing_to_score(again.call(self.function, prediction, target))

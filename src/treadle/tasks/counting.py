@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves
 
 # Empty for a mean over the samples. Otherwise "summed", "elements", or "terms" and "kinds".
@@ -49,7 +50,7 @@ def counted_weight(index: Tensor, ignore_index: int, class_weights: Tensor | Non
     """Give what a class-index loss divides its sum by."""
     counted = index != ignore_index
     if class_weights is None:
-        return counted.sum() if torch.compiler.is_compiling() else counted.count_nonzero()
+        return counted.sum() if is_tracing() else counted.count_nonzero()
     return (class_weights.to(index.device)[index * counted] * counted).sum()
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.errors import DataError
+from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves
 from treadle.tasks.any_loss import Loss, LossFunction
 from treadle.tasks.counting import counted_weight
@@ -125,7 +126,7 @@ class ClassLoss(TorchLoss):
                 return loss, target.numel() // classes, target
             target = self._one_for_each_row(prediction, target)
 
-        eager = not torch.compiler.is_compiling()
+        eager = not is_tracing()
         if eager:
             self.learnt["classes"] = classes
         index = target if target.dtype == torch.int64 else target.long()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from treadle.data.mixed import Mixed
 from treadle.errors import DataError, ModelError, SettingError
+from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import Loss, LossFunction
@@ -106,7 +107,7 @@ class Supervised(Stateful):
                 f"The batch has the keys {list(batch)}, and none is known as the target. Name it: "
                 "td.Supervised(loss, target=...)."
             )
-        if not isinstance(inputs, Tensor) and not torch.compiler.is_compiling():
+        if not isinstance(inputs, Tensor) and not is_tracing():
             self.grouped = isinstance(batch, tuple) and inputs is batch[0]
         result = self.call(model, inputs, model_kwargs)
         whole = self.output is None and not isinstance(self.loss, TorchLoss)
@@ -181,7 +182,7 @@ class Supervised(Stateful):
     def _carried_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Output:
         target = self.split(batch)[1] if isinstance(batch, Mapping) else None
         sequences = isinstance(target, Tensor) and target.ndim == 2
-        if sequences and self._shifts is None and not torch.compiler.is_compiling():
+        if sequences and self._shifts is None and not is_tracing():
             call = partial(self.call, model, batch, model_kwargs)
             result, self._shifts = watched_model(call, cast(Tensor, target))
         else:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import ModelError
+from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.parallel.layers import replaced
 
@@ -131,7 +132,7 @@ class _StandIn:
         if position + 1 < len(modules):
             return _Passing(features, position + 1)
         # The head may work in place, and an optimizer such as LBFGS comes back for the same batch.
-        if isinstance(features, Tensor) or not torch.compiler.is_compiling():
+        if isinstance(features, Tensor) or not is_tracing():
             return map_leaves(torch.clone, features)
         return features
 

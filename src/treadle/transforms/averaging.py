@@ -11,6 +11,7 @@ from treadle.engine.evaluation import substituted
 from treadle.engine.weights import tensors_of
 from treadle.errors import SettingError
 from treadle.internals import is_norm_layer
+from treadle.internals.tracing import is_tracing
 from treadle.optim import checks
 from treadle.optim.lengths import Length, Ruler, check_length
 from treadle.protocols import TrainerView
@@ -103,7 +104,7 @@ class Average(Shadows):
 
     def after_update(self, model: nn.Module) -> None:
         count = self._advance(model)  # It runs up to 0 before `start`.
-        if torch.compiler.is_compiling():
+        if is_tracing():
             share = self.share(count.clamp(min=1).double())
             for shadow, live in zip(self._shadows.values(), self._live, strict=True):
                 shadow.lerp_(live.to(shadow.dtype), share.to(shadow.dtype))

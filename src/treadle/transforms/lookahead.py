@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from treadle.internals.tracing import is_tracing
 from treadle.optim import checks
 from treadle.protocols import TrainerView
 from treadle.transforms.shadows import Shadows
@@ -37,7 +38,7 @@ class Lookahead(Shadows):
     def after_update(self, model: nn.Module) -> None:
         due = self._advance(model) % self.k == 0
         pairs = zip(self._shadows.values(), self._live, strict=True)
-        if torch.compiler.is_compiling():
+        if is_tracing():
             for slow, fast in pairs:
                 if fast.requires_grad:
                     slow.copy_(torch.where(due, slow.lerp(fast.to(slow.dtype), self.alpha), slow))

@@ -9,6 +9,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from treadle.engine.weights import same_samples, samples_of, tensors_of
 from treadle.errors import SettingError
+from treadle.internals.tracing import is_tracing
 from treadle.parallel.shards import is_sharded, local, sharded_like
 from treadle.protocols import TrainerView, Transform
 
@@ -89,7 +90,7 @@ class Shadows(Transform):
     def _advance(self, model: nn.Module) -> Any:
         """Count an update, and give the count: a tensor while compiling, else an int."""
         self._count.add_(1)
-        if torch.compiler.is_compiling():
+        if is_tracing():
             return self._count
         if any(map(_trains, self._waiting)):
             self._follow(model)
