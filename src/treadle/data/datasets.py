@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from treadle.data.arrays import from_numpy, is_numbers
 from treadle.data.contents import describe_content
+from treadle.data.counting import CountingCollate
 from treadle.data.source import Order, Settings
 from treadle.data.streams import Opened, StreamSource, draw_inside
 from treadle.data.tables import NUMERIC_KINDS
@@ -152,7 +153,7 @@ class SampleStreamSource(StreamSource):
         held: list[Any] = []
         while held := held + list(islice(samples, size and size + ahead - len(held))):
             count = size if size and len(held) == size + ahead else len(held)
-            yield (data.collate or stack_samples)(held[:count])
+            yield CountingCollate(data.collate or stack_samples)(held[:count])
             held = held[count:]
 
 
@@ -161,7 +162,7 @@ class _BatchMaker(Dataset[Any]):
 
     def __init__(self, data: Batches, random: RandomStream) -> None:
         self.dataset = data.dataset
-        self._collate = data.collate or stack_samples
+        self._collate = CountingCollate(data.collate or stack_samples)
         self._random = random
 
     def __getitem__(self, job: tuple[int, Sequence[Any]]) -> Any:

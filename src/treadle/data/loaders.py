@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Generator, Iterator, Sized
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,15 +21,20 @@ from torch.utils.data import (
 )
 
 from treadle.data.contents import describe_content
+from treadle.data.counting import CountingCollate
 from treadle.data.memory import are_rows, tensors_of
-from treadle.data.source import Settings
+from treadle.data.source import Settings, batch_length
 from treadle.data.streams import Opened, StreamSource
 from treadle.errors import TreadleWarning
+from treadle.internals.loading import fresh_copy, yields_collated
+from treadle.nested import leaves
 
 Position = dict[str, Any]
 
 RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 ROW_SAMPLERS = (*RANDOM_SAMPLERS, SequentialSampler, DistributedSampler)
+# The copies that own persistent workers, which last as long as the user's loader.
+_PERSISTENT: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class LoaderSource(StreamSource):
@@ -38,6 +44,7 @@ class LoaderSource(StreamSource):
 
     def __init__(self, data: Any, settings: Settings) -> None:
         self._over_stream = isinstance(data.dataset, IterableDataset)
+        self._collates = data.batch_sampler is not None and yields_collated(data)
         super().__init__(data, settings)
         self._needs_priming = data.persistent_workers and not self._over_stream
         self.shuffled = any(isinstance(part, RANDOM_SAMPLERS) for part in self._parts)
@@ -74,14 +81,27 @@ class LoaderSource(StreamSource):
             # Starting persistent workers takes a draw that later epochs do not. Start them
             # apart, so that an epoch has one order whether or not it is a process's first.
             self._needs_priming = False
-            iter(self._data)
+            iter(self._loader())
             self._set_generators(self._generators_at_start)
             super()._begin(epoch)
+
+    def samples_in(self, batch: Any) -> int | None:
+        stacked = self._collates and self._data.collate_fn is default_collate
+        return batch_length(batch) if stacked and leaves(batch) else super().samples_in(batch)
+
+    def _loader(self) -> Any:
+        """Return the loader, or a shallow copy that counts the samples of its own collate."""
+        data = self._data
+        if not self._collates or data.collate_fn is default_collate:
+            return data
+        twin = fresh_copy(data)
+        twin.collate_fn = CountingCollate(data.collate_fn)
+        return _PERSISTENT.setdefault(data, twin) if data.persistent_workers else twin
 
     def _iterate(self) -> Iterator[Any]:
         data = self._data
         if not _only_stacks_rows(data) or not (columns := tensors_of(data.dataset)):
-            return iter(data)
+            return iter(self._loader())
         # One index operation gives the same batch far sooner. A loader first draws a seed
         # for its workers, so that is done here too, to leave its sampler the same draws.
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=data.generator)

@@ -39,6 +39,7 @@ def open_source(
     device: torch.device,
     dtype: torch.dtype,
     keep_float64: bool = False,
+    window: int = 1,
 ) -> Source:
     """Check `data`, and give the source of its batches.
 
@@ -53,6 +54,7 @@ def open_source(
         device: Where batches go.
         dtype: The type that floating values take.
         keep_float64: Whether float64 values stay so, for a transform that narrows them itself.
+        window: How many of the latest batches `samples_in` may be asked about.
 
     >>> data = np.zeros((5, 3)), [0, 1, 0, 1, 1]
     >>> cpu = torch.device("cpu")
@@ -61,7 +63,7 @@ def open_source(
     [tensor([0, 1, 0]), tensor([1, 1])]
     """
     data, size = unmarked(data), _check_size(batch_size)
-    settings = Settings(name, size, shuffle, training, seed, device, dtype, keep_float64)
+    settings = Settings(name, size, shuffle, training, seed, device, dtype, keep_float64, window)
     if is_in_memory(data) or isinstance(data, Windows):
         return MemorySource(data, settings)
     _check_form(data, name)

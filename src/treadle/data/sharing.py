@@ -16,13 +16,14 @@ from torch.utils.data import (
     default_collate,
 )
 
+from treadle.data.counting import Drawn, Recent
 from treadle.data.datasets import DEFAULT_BATCH_SIZE, Batches, is_map_style
 from treadle.data.digests import digest
 from treadle.data.marks import Everywhere, Sharded, unmarked
 from treadle.data.opening import is_batched
 from treadle.data.overlap import RowWatch, indices_overlap, samples_differ, samples_overlap
 from treadle.data.portions import Portion, PortionOrder, can_cut, cut
-from treadle.data.source import Order, Source, batch_length
+from treadle.data.source import Order, Source
 from treadle.data.streams import StreamSource
 from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.nested import leaves, map_leaves
@@ -71,7 +72,7 @@ class Shares(Source):
         own: Whether the user has said that each process has data of its own.
         whole: Whether to yield every process's batches whole, in place of shares.
         least: The fewest rows that a share may have.
-        window: How many of the latest batches `counts` is asked about.
+        window: How many of the latest batches `counts` and `samples_in` are asked about.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Shares(Source):
         self._name, self._move = name, move
         self._portion = Portion(group.rank, group.size, least)
         self._stand_ins: deque[Any] = deque(maxlen=window)
+        self._recent = Recent(window)
         self._sampler = _distributed_sampler(data)
         self.in_memory, self.shuffled = source.in_memory, source.shuffled
         self.columns = source.columns
@@ -149,6 +151,9 @@ class Shares(Source):
         """Say how the data is shared out."""
         return "each has its own batches" if self._differed else "each takes a share of every batch"
 
+    def samples_in(self, batch: Any) -> int | None:
+        return self._recent.get(batch)
+
     def counts(self, batch: Any) -> bool:
         return not any(batch is each for each in self._stand_ins)
 
@@ -208,38 +213,41 @@ class Shares(Source):
                     if watch is not None and watch.overlaps():
                         self._refuse()
                     return
-                for batch, self._latest_counts in found:
+                for (batch, samples), self._latest_counts in found:
+                    self._recent.add(batch, samples)
                     if not self._latest_counts:
                         self._stand_ins.append(batch)
                     yield batch
 
-    def _next(self, batches: Iterator[Any], number: int) -> list[tuple[Any, bool]]:
-        """Give what to yield for the next batch, each with whether it counts; none at the end."""
+    def _next(self, batches: Iterator[Any], number: int) -> list[tuple[Drawn, bool]]:
+        """Return what to yield for the next batch, each with whether it counts; none at the end."""
         batch = next(batches, None)
+        drawn = None if batch is None else Drawn(batch, self._source.samples_in(batch))
         if self._known:
-            return [] if batch is None else [self._cut(batch, number)]
-        batch = self._without_padding(batch, number)
-        mark = None if batch is None else "" if self._own else digest(batch, DIGESTED)
+            return [] if drawn is None else [self._cut(drawn, number)]
+        drawn = drawn and self._without_padding(drawn, number)
+        mark = None if drawn is None else "" if self._own else digest(drawn.batch, DIGESTED)
         marks = self._group.gather(mark)
         if len(set(marks)) == 1 and mark != "":
-            return [] if batch is None else [self._cut(batch, number)]
+            return [] if drawn is None else [self._cut(drawn, number)]
         self._differed = True
-        if self._watch is not None and self._watch.add(batch):
+        if self._watch is not None and self._watch.add(drawn and drawn.batch):
             self._refuse()
-        if not self._whole and None not in marks:
-            return [(batch, True)]
+        if drawn is not None and not self._whole and None not in marks:
+            return [(drawn, True)]
         lender = next(rank for rank, each in enumerate(marks) if each is not None)
-        lent = self._group.gather(batch if self._whole or self._group.rank == lender else None)
+        lent = self._group.gather(drawn if self._whole or self._group.rank == lender else None)
         if self._whole:
             return [(map_leaves(self._move, each), True) for each in lent if each is not None]
-        return [(map_leaves(self._move, lent[lender]), False) if batch is None else (batch, True)]
+        return [(map_leaves(self._move, lent[lender]), False) if drawn is None else (drawn, True)]
 
-    def _cut(self, batch: Any, number: int) -> tuple[Any, bool]:
+    def _cut(self, drawn: Drawn, number: int) -> tuple[Drawn, bool]:
         if self._whole or self._order is not None:
-            return batch, self._order is None or self._order.counts(number)
-        if can_cut(batch, rows := batch_length(batch)):
+            return drawn, self._order is None or self._order.counts(number)
+        batch, rows = drawn
+        if rows is not None and can_cut(batch, rows):
             own, counts = self._portion.of(rows)
-            return cut(batch, own), counts
+            return Drawn(cut(batch, own), own.stop - own.start), counts
         warnings.warn(
             f"The batches of `{self._name}` cannot be cut along their first axis, so the processes "
             "take turns and gain no speed. Pass td.Batches(dataset, collate=...), or give each "
@@ -247,19 +255,19 @@ class Shares(Source):
             TreadleWarning,
             stacklevel=2,
         )
-        return batch, number % self._group.size == self._group.rank
+        return drawn, number % self._group.size == self._group.rank
 
-    def _without_padding(self, batch: Any, number: int) -> Any:
+    def _without_padding(self, drawn: Drawn, number: int) -> Drawn | None:
         """Drop the repeat with which a `DistributedSampler` evens out the processes."""
-        if self._sampler is None or batch is None:
-            return batch
-        sampler, rows = self._sampler, batch_length(batch)
+        if self._sampler is None:
+            return drawn
+        sampler, (batch, rows) = self._sampler, drawn
         real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
         left = real - number * self._prints[0]["batch size"]
         if left <= 0:
             return None
-        fits = self._portion.least <= left < rows and can_cut(batch, rows)
-        return cut(batch, slice(left)) if fits else batch
+        fits = rows is not None and self._portion.least <= left < rows and can_cut(batch, rows)
+        return Drawn(cut(batch, slice(left)), left) if fits else drawn
 
 
 def _distributed_sampler(data: Any) -> Any:

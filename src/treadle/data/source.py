@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from treadle.data.counting import count_samples
 from treadle.errors import DataError
 from treadle.nested import leaves
 from treadle.protocols import Stateful
@@ -28,6 +29,7 @@ class Settings:
     device: torch.device
     dtype: torch.dtype
     keep_float64: bool = False
+    window: int = 1
 
 
 class Source(Stateful, ABC):
@@ -85,10 +87,7 @@ class Source(Stateful, ABC):
 
     def samples_in(self, batch: Any) -> int | None:
         """Return the number of samples in a recent batch, or `None` if that is unknown."""
-        try:
-            return batch_length(batch)
-        except DataError:
-            return None
+        return batch_length(batch) if self.in_memory else count_samples(batch)
 
     def counts(self, batch: Any) -> bool:
         """Tell whether a recent batch is real, and no stand-in for a process that has no share."""

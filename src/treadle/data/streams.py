@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 
 from treadle.data.contents import private_generators
 from treadle.data.convert import convert_batch
+from treadle.data.counting import Drawn, Recent, count_samples
 from treadle.data.digests import digest
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
@@ -18,7 +19,7 @@ from treadle.generators import move_to, position
 from treadle.parallel.group import Group
 from treadle.randomness import RandomStream, derive_seed
 
-# An iterator of batches, and how many of them come before the one that was asked for.
+# An iterator of batches (bare, or as `Drawn`), and how many precede the one that was asked for.
 Opened = tuple[Iterator[Any], int]
 
 
@@ -48,6 +49,7 @@ class StreamSource(Source):
         # The latest batch as it was made; after a load, only its digest.
         self._latest: Any = None
         self._digest: str | None = None
+        self._recent = Recent(settings.window)
         self._resuming = False
         self._is_part = False  # Other processes may have more batches.
 
@@ -80,8 +82,9 @@ class StreamSource(Source):
         if not upcoming and start == 0 and not self._is_part:
             raise DataError(self._describe_empty(epoch))
         while upcoming:
-            self._latest, self._digest = upcoming[0], None
+            self._latest, self._digest = upcoming[0].batch, None
             batch = self._convert(self._latest)
+            self._recent.add(batch, upcoming[0].samples)
             self._taken += 1
             # Samplers draw once more as they end. Ending them now makes the next epoch the same
             # whether or not the caller asks for a batch after the last.
@@ -109,6 +112,9 @@ class StreamSource(Source):
         marks = ("set_epoch", "state_dict", "persistent_workers", "__next__")
         remembers = any(getattr(part, mark, False) for part in self._parts for mark in marks)
         return super().peek() if indexed and self.batches and not remembers else None
+
+    def samples_in(self, batch: Any) -> int | None:
+        return count_samples(batch, self._recent.get(batch))
 
     def fingerprint(self) -> dict[str, Any]:
         return {"kind": self.kind, "batches": self.batches, "rows": self.samples}
@@ -171,19 +177,19 @@ class StreamSource(Source):
                     f"`{self._settings.name}` ended before batch {count}, where the run had "
                     "stopped. Resume with the data that the run began with."
                 )
-            self._latest, self._digest = passed[0], None
+            self._latest, self._digest = passed[0].batch, None
         if expected is not None and self._latest_digest() != expected:
             self._warn_inexact(
                 f"batch {count} came out differently when replayed, so the data has changed or "
                 "depends on a counter or other state of its own"
             )
 
-    def _pull(self, iterator: Iterator[Any]) -> list[Any]:
+    def _pull(self, iterator: Iterator[Any]) -> list[Drawn]:
         """Give a list of the next batch, which is empty at the end."""
         with self._random:
             upcoming = list(islice(iterator, 1))
         self._finished = not upcoming
-        return upcoming
+        return [each if isinstance(each, Drawn) else Drawn(each, None) for each in upcoming]
 
     def _latest_digest(self) -> str | None:
         return self._digest if self._latest is None else digest(self._latest)

@@ -100,6 +100,7 @@ class Parts:
             data, name=name, batch_size=batch_size, shuffle=shuffle, training=name == "train",
             seed=derive_seed(self.seed, name), device=self.device, dtype=dtype,
             keep_float64=any(item.takes_float64 for item in self.events.transforms),
+            window=self.accumulate,
         )  # fmt: skip
         source.free_size = batch_size == "auto"
         for known, found in zip((like or self.status).columns, source.columns, strict=False):

@@ -1,0 +1,111 @@
+"""Count the samples in a batch that user code made."""
+
+from collections import deque
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from treadle.data.arrays import imported_types
+from treadle.nested import leaves, named_items
+
+
+class Drawn(NamedTuple):
+    """A batch, with the number of samples that were collated into it if that is known."""
+
+    batch: Any
+    samples: int | None
+
+
+@dataclass(frozen=True)
+class CountingCollate:
+    """Wraps a collate function so that it returns `Drawn`. A `None` sample does not count."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> Drawn:
+        # A Dataset's `__getitems__` may return something that is not a list of samples.
+        count = sum(each is not None for each in samples) if type(samples) is list else None
+        return Drawn(self.collate(samples), count)
+
+
+class Recent:
+    """The latest few batches, each with a count, looked up by identity."""
+
+    def __init__(self, size: int) -> None:
+        self._entries: deque[tuple[Any, int | None]] = deque(maxlen=size)
+
+    def add(self, batch: Any, count: int | None) -> None:
+        """Remember a batch, and forget the oldest."""
+        self._entries.append((batch, count))
+
+    def get(self, batch: Any) -> int | None:
+        """Return the count that came with `batch`, or `None`."""
+        for each, count in reversed(self._entries):
+            if each is batch:
+                return count
+        return None
+
+
+def count_samples(batch: Any, drawn: int | None = None) -> int | None:
+    """Return the number of samples in a batch, or `None` if its parts do not settle that.
+
+    Args:
+        batch: Tensors, lists with an item for each sample and objects with a `len`, alone or in
+            tuples and dicts.
+        drawn: How many samples went into the collate function. It stands unless every part of
+            the batch shows that the function dropped or added some.
+
+    >>> import torch
+    >>> images = [torch.zeros(3, 8, 8), torch.zeros(3, 4, 6)]
+    >>> count_samples((images, [{"boxes": torch.zeros(5, 4)}, {"boxes": torch.zeros(1, 4)}]))
+    2
+    >>> graphs = {"nodes": torch.zeros(9, 4), "labels": torch.zeros(2)}
+    >>> count_samples(graphs), count_samples(graphs, drawn=2)
+    (None, 2)
+    """
+    sequence = type(batch) in (tuple, list)
+    counts = _shared_counts(batch) if sequence else _possible_counts(batch)
+    if counts is None and sequence and all(isinstance(item, (str, bytes)) for item in batch):
+        counts = {len(batch)}
+    if counts is None or len(counts) != 1:
+        return drawn
+    (count,) = counts
+    if drawn is None or count == drawn:
+        return count
+    tensors = [each for each in leaves(batch) if each.ndim]
+    time_major = tensors and all(each.shape[1:2] == (drawn,) for each in tensors)
+    listed = sequence and len(batch) == drawn and len(set(map(_form, batch))) == 1
+    return drawn if time_major or listed else count
+
+
+def _possible_counts(value: Any) -> set[int] | None:
+    """Return the sample counts that `value` is consistent with. `None` stands for any."""
+    if isinstance(value, (Tensor, np.ndarray)):
+        return {len(value)} if value.ndim else None
+    if isinstance(value, PackedSequence):
+        return {int(value.batch_sizes[0])}
+    if isinstance(value, (tuple, list)):
+        if hasattr(value, "_fields"):
+            return _shared_counts(value)
+        # Its items are either the samples, or fields that each hold all of the samples.
+        return {len(value), *(_shared_counts(value) or ())} if value else None
+    if isinstance(value, imported_types("torch_geometric.data", "Batch")):
+        return {value.num_graphs}
+    # The length of a container counts its fields, not its samples.
+    if isinstance(value, Sized) and not hasattr(value, "keys"):
+        return None if isinstance(value, (str, bytes, set, frozenset)) else {len(value)}
+    named = named_items(value)
+    return None if named is None else _shared_counts(named.values())
+
+
+def _shared_counts(fields: Any) -> set[int] | None:
+    found = [counts for counts in map(_possible_counts, fields) if counts is not None]
+    return set.intersection(*found) if found else None
+
+
+def _form(item: Any) -> tuple[Any, ...]:
+    return type(item), *((each.dtype, each.ndim) for each in leaves(item))
