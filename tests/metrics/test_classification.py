@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
-from treadle.errors import DataError
+from treadle.errors import DataError, SettingError
+from treadle.metrics import MetricSet
 
 ALL = ["classification", "auroc", "top1"]
 SIZES, SEEDS = st.integers(1, 45), st.integers(0, 999)
@@ -54,10 +55,11 @@ def test_every_binary_form_matches_sklearn(score, size, seed, dtype):
         (logits, target),
         (logits[:, None], target),
         (logits, target[:, None]),
-        (logits.sigmoid()[:, None], target[:, None]),
         (torch.stack([torch.zeros(30), logits], 1), target),
     ]:
-        assert score(ALL, *pair, size) == pytest.approx(expected, 1e-12)
+        assert score(ALL, *pair, size, scores="logits") == pytest.approx(expected, 1e-12)
+    chances = logits.sigmoid()[:, None], target[:, None]
+    assert score(ALL, *chances, size, scores="probabilities") == pytest.approx(expected, 1e-12)
 
 
 @given(SIZES, SEEDS)
@@ -70,11 +72,37 @@ def test_multi_label_matches_sklearn(score, size, seed):
     assert score(ALL[:2], logits, target, size) == pytest.approx(expected, 1e-12)
 
 
-def test_one_rule_turns_the_whole_set_into_classes(score):
-    scores, target = torch.tensor([0.2, 0.3, 0.7, -2.0]), torch.tensor([1, 1, 1, 0])
-    assert score("accuracy", scores, target, 1)["accuracy"] == 1
-    assert score("accuracy", scores[:3], target[:3], 1)["accuracy"] == 1 / 3
-    assert score("accuracy", scores[:3], target[:3], 1, scores="logits")["accuracy"] == 1
+@pytest.mark.parametrize(("kind", "cut"), [("logits", 0), ("probabilities", 0.5), ("values", 0.5)])
+@pytest.mark.parametrize("last", [0.1, -2.0])
+def test_the_threshold_does_not_depend_on_the_range_of_the_scores(score, kind, cut, last):
+    scores, target = torch.tensor([0.2, 0.3, 0.7, last]), torch.tensor([1, 1, 1, 0])
+    expected = sk.accuracy_score(target, scores > cut)
+    assert score("accuracy", scores, target, 1, scores=kind)["accuracy"] == expected
+
+
+@pytest.mark.parametrize(
+    ("metric", "shape", "target"),
+    [
+        ("accuracy", (4,), torch.arange(4) % 2),
+        ("f1", (4, 2), torch.ones(4, 2)),
+        ("auroc", (4, 3), torch.arange(4) % 3),
+        (sk.f1_score, (4,), torch.arange(4) % 2),
+        (sk.log_loss, (4,), torch.arange(4) % 2),
+    ],
+)
+def test_unknown_scores_are_asked_for_at_the_first_batch(metric, shape, target):
+    metrics = MetricSet(metric)
+    metrics.update(torch.full(shape, 0.25), target)
+    with pytest.raises(SettingError, match=r"logits or probabilities.*scores='logits'"):
+        metrics.flush()
+
+
+def test_what_goes_by_order_needs_no_kind_of_scores(score):
+    logits, target = many()
+    expected = sk.accuracy_score(target, logits.argmax(1))
+    assert score("accuracy", logits, F.one_hot(target), scores=None)["accuracy"] == expected
+    area = sk.roc_auc_score(target == 0, logits[:, 0])
+    assert score("auroc", logits[:, 0], target == 0, scores=None)["auroc"] == pytest.approx(area)
 
 
 def test_other_forms_of_the_same_classes(score):
@@ -86,7 +114,6 @@ def test_other_forms_of_the_same_classes(score):
         (logits, target[:, None]),
         (logits, F.one_hot(target)),
         (logits, F.one_hot(target) * 0.9 + 0.025),
-        (logits.double().softmax(1), target),
         (logits.view(8, 5, 4), target.view(8, 5)),
         (logits.view(8, 5, 4), F.one_hot(target).view(8, 5, 4)),
         (logits.view(10, 4, 4).transpose(1, 2), target.view(10, 4)),
@@ -94,6 +121,7 @@ def test_other_forms_of_the_same_classes(score):
         (images, target.view(5, 1, 2, 4)),
     ]:
         assert score(ALL, *pair) == pytest.approx(expected)
+    assert score(ALL, logits.double().softmax(1), target, scores=None) == pytest.approx(expected)
     assert score("f1", logits.argmax(1), target, 1)["f1"] == expected["f1"]
     squeezed = [(row, label[None]) for row, label in zip(logits, target, strict=True)]
     assert score.batches(ALL, squeezed) == expected

@@ -119,19 +119,13 @@ def test_objects_are_copied_and_add_up_in_float64(score):
     assert theirs.update_count == 0
 
 
-def test_a_binary_object_does_not_guess_what_scores_are(score):
-    metrics = [tm.Accuracy("binary"), tm.AUROC("binary")]
-    values = score(metrics, torch.tensor([0.2, -1.0]), torch.tensor([1.0, 0.0]), 1, scores="logits")
-    assert values == {"binary_accuracy": 1, "binary_auroc": 1}
-
-
 @pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
 @given(st.integers(0, 12))
 def test_a_state_changes_no_bit_and_resumes_to_the_same(cut):
     choices = ["classification", "auroc", "top1", "regression", "pearson", "spearman", bias]
     choices += [tm.PearsonCorrCoef(), tm.SpearmanCorrCoef(), {"root": tm.MeanSquaredError() ** 0.5}]
     batches = [(torch.randn(5), torch.rand(5)) for _ in range(12)]
-    unbroken, watched, resumed = (MetricSet(choices) for _ in range(3))
+    unbroken, watched, resumed = (MetricSet(choices, scores="values") for _ in range(3))
 
     def feed(metrics, part):
         for batch in part:
@@ -154,14 +148,17 @@ def test_a_state_of_other_metrics_is_refused():
 
 
 def test_named_metrics_keep_a_bounded_amount():
-    metrics, batch = MetricSet(["accuracy", "r2"]), (torch.randn(2**16), torch.ones(2**16))
+    metrics, batch = (
+        MetricSet(["accuracy", "r2"], scores="values"),
+        (torch.randn(2**16), torch.ones(2**16)),
+    )
     for _ in range(40):
         metrics.update(*batch)
     assert sum(tensor.numel() for tensor in leaves(metrics.state_dict())) <= 2**21
 
 
 def test_a_set_can_be_pickled():
-    metrics = MetricSet(["top1", bias, sk.f1_score, tm.Accuracy("binary")])
+    metrics = MetricSet(["top1", bias, sk.f1_score, tm.Accuracy("binary")], scores="logits")
     metrics.update(torch.tensor([0.9, 0.1]), torch.tensor([1, 1]))
     assert pickle.loads(pickle.dumps(metrics)).compute() == metrics.compute()
 
@@ -170,7 +167,7 @@ def test_named_metrics_import_nothing_heavy():
     script = """
 import sys, torch
 from treadle.metrics import MetricSet
-metrics = MetricSet(["classification", "auroc", "regression", "spearman"])
+metrics = MetricSet(["classification", "auroc", "regression", "spearman"], scores="values")
 metrics.update(torch.rand(9), torch.rand(9))
 metrics.compute()
 sys.exit(sorted({"torchmetrics", "sklearn", "pandas", "matplotlib"} & set(sys.modules)) or None)

@@ -38,12 +38,14 @@ def test_many_classes_with_one_absent_and_some_ignored(score):
     assert score(metrics, logits, target) == pytest.approx(expected)
 
 
-def test_a_users_function_goes_by_the_loss_and_the_data(score):
+def test_a_users_function_goes_by_the_loss(score):
     second = from_sklearn(lambda y_true, y_pred: y_pred[0], name="first")
     logits, target = torch.tensor([0.25, 0.5]), torch.tensor([0.0, 1.0])
-    assert score(second, logits, target) == {"first": 0.25}
+    assert score(second, logits, target, scores=None) == {"first": 0.25}
+    assert score(second, logits, target, scores="values") == {"first": 0.25}
     assert score(second, logits, target, scores="logits") == {"first": 1}
-    assert score(second, logits, target.long()) == {"first": 0}
+    with pytest.raises(SettingError, match="input='classes'"):
+        score(second, logits, target.long(), scores=None)
 
 
 def test_directions_come_from_the_functions_name():

@@ -104,13 +104,15 @@ def _is_torchmetrics(value: Any, kind: str) -> bool:
     return package is not None and isinstance(value, getattr(package, kind))
 
 
-def _build(choice: Any, rules: Rules, shared: Callable[[type[Tally]], Tally]) -> Metric:
+def _build(choice: Any, rules: Rules, shared: Callable[[type[Tally]], Any]) -> Metric:
     if isinstance(choice, str):
         if top := _TOP_K.fullmatch(choice):
             return Metric(shared(Places), partial(Places.top, k=int(top[1])), "max")
         if choice not in _NAMED:
             raise _unknown(choice)
         kind, value, direction = _NAMED[choice]
+        if value is auroc:
+            shared(WholeSet).checks.append(auroc)
         return Metric(shared(kind), value, direction)
     if isinstance(choice, type):
         raise SettingError(
@@ -124,6 +126,7 @@ def _build(choice: Any, rules: Rules, shared: Callable[[type[Tally]], Tally]) ->
     if module_of(choice).startswith("sklearn."):
         choice = from_sklearn(choice)
     if isinstance(choice, SklearnMetric):
+        shared(WholeSet).checks.append(choice.arguments)
         return Metric(shared(WholeSet), choice.value, choice.direction)
     higher = getattr(choice, "higher_is_better", None)
     better: Direction | None = None if higher is None else "max" if higher else "min"

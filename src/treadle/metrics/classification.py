@@ -30,11 +30,16 @@ class _Counts(Tally):
 
     def add(self, prediction: Any, target: Any) -> None:
         readings = read(prediction, target, self.rules)
+        if self.rules.scores is None:  # Only the largest of several scores needs no threshold.
+            readings = {k: r for k, r in readings.items() if isinstance(r, OneOfMany)} or readings
         earlier = self.state
-        self.state = {
-            name: self._extend(earlier.get(name), readings[name])
-            for name in still_possible(earlier or readings, readings)
-        }
+        counted = {name: self._extend(earlier.get(name), each) for name, each in readings.items()}
+        self.state = {name: counted[name] for name in still_possible(earlier or counted, counted)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "logits" in state and self.rules.scores != "logits":  # Counted at another threshold.
+            state = state | {"probabilities": state.get("probabilities", state["logits"])}
+        super().load_state_dict(state)
 
     def _extend(self, earlier: dict[str, Any] | None, reading: Reading) -> dict[str, Any]:
         counts, exclusive = self.count(reading).cpu(), isinstance(reading, OneOfMany)
@@ -142,7 +147,8 @@ def auroc(whole: WholeSet) -> float:
         # The margin ranks as the softmax does, without its ties where it rounds to 1.
         areas = [_area(scores[:, 1] - scores[:, 0], truth == 1)]
     else:
-        scores = probabilities(reading, whole.rules)
+        if whole.rules.scores != "values" or scores.ndim == 1:
+            scores = probabilities(reading, whole.rules)
         areas = [_area(scores[:, index], truth == index) for index in truth.unique().tolist()]
     return torch.tensor(areas, dtype=torch.float64).nanmean().item()
 

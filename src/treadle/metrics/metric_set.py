@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, get_args
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.errors import DataError, RunError, SettingError
 from treadle.metrics.choices import choose
 from treadle.metrics.pieces import merge_alike, plain
-from treadle.metrics.tally import Piece, Rules
+from treadle.metrics.tally import Piece, Rules, Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Direction, Stateful
 
@@ -27,8 +27,8 @@ class MetricSet(Stateful):
     Args:
         metrics: A name, a preset, a torchmetrics object or a function `(prediction, target)`;
             a sequence of those; or a dict that names them.
-        scores: What the loss takes the predictions for. With `None`, scores are probabilities
-            if the whole set lies between 0 and 1.
+        scores: What the predictions are: `"logits"`, `"probabilities"` or `"values"`. With `None`,
+            a metric whose value depends on that raises.
         ignore_index: The target that classification metrics leave out; by default torch's -100.
             A function is asked for it when the targets are read.
 
@@ -48,11 +48,11 @@ class MetricSet(Stateful):
         self,
         metrics: Any,
         *,
-        scores: Literal["logits", "probabilities"] | None = None,
+        scores: Scores | None = None,
         ignore_index: int | Callable[[], int | None] | None = None,
     ) -> None:
-        if scores not in ("logits", "probabilities", None):
-            raise SettingError(f"scores is {scores!r}. Pass 'logits', 'probabilities' or None.")
+        if scores is not None and scores not in get_args(Scores):
+            raise SettingError(f"scores is {scores!r}. Choose from {list(get_args(Scores))}.")
         rules = Rules(scores, ignore_index)
         self._metrics = choose(() if metrics is None else metrics, rules)
         self._tallies = list(dict.fromkeys(metric.tally for metric in self._metrics.values()))

@@ -1,24 +1,30 @@
 """Run a user's torchmetrics object."""
 
 import copy
-import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from treadle.metrics.pieces import align, double, widen
-from treadle.metrics.tally import Rules, Tally, copy_to_cpu
+from treadle.metrics.readings import as_probabilities
+from treadle.metrics.tally import Piece, Rules, Tally, copy_to_cpu
 from treadle.nested import leaves, map_leaves
 
 if TYPE_CHECKING:
     import torchmetrics
 
-_YES_OR_NO = re.compile(r"torchmetrics\.classification\..*\.(Binary|Multilabel)")
-
 
 class ObjectTally(Tally):
-    """A private copy of a torchmetrics object."""
+    """A private copy of a torchmetrics object.
+
+    torchmetrics guesses for each batch whether it holds logits, and its sums of squares cancel in
+    float32. So each `update` of its own, in a subclass or a composition too, gets probabilities or
+    float64. An `update` that the user wrote gets the prediction as it is.
+    """
 
     def __init__(self, rules: Rules, metric: "torchmetrics.Metric") -> None:
         super().__init__(rules)
@@ -26,24 +32,47 @@ class ObjectTally(Tally):
         self.metric.reset()
         for part in self._parts().values():  # Each process is shown the whole set.
             part.distributed_available_fn = bool
-        path = f"{type(metric).__module__}.{type(metric).__name__}"
-        self._regression = path.startswith("torchmetrics.regression.")
-        self._yes_or_no = bool(_YES_OR_NO.match(path))
-        if self._regression:
-            # Their sums of squares cancel in float32 when the targets are far from zero.
-            self.metric.set_dtype(torch.float64)
+        # By identity, since `==` composes metrics and their hash changes with their state.
+        self._receivers = list({id(part): part for part in _receivers(self.metric)}.values())
+        self._float64 = False
+        for part in filter(_is_regression, self._receivers):
+            part.set_dtype(torch.float64)
+            self._float64 = True
 
     def add(self, prediction: Any, target: Any) -> None:
-        prepare = double if self._regression else lambda tensor: widen(tensor).contiguous()
+        def prepare(tensor: Tensor) -> Tensor:
+            return widen(tensor.cpu() if self._float64 and tensor.is_mps else tensor).contiguous()
+
         prediction, target = map_leaves(prepare, align(prediction, target))
-        if self._yes_or_no and isinstance(prediction, Tensor) and isinstance(target, Tensor):
-            # Left to itself, the object guesses for each piece whether it holds logits.
-            if self.rules.scores == "logits":
-                prediction = prediction.sigmoid()
-            target = target.round().long() if target.is_floating_point() else target
         if tensors := leaves(prediction):
             self.metric.to(tensors[0].device)
-        self.metric.update(*((prediction,) if target is None else (prediction, target)))
+        with ExitStack() as undo:
+            for part in self._receivers:
+                undo.callback(setattr, part, "update", part.update)
+                part.update = partial(self._update, part, part.update)  # type: ignore[method-assign]
+            self.metric.update(*((prediction,) if target is None else (prediction, target)))
+
+    def _update(self, part: "torchmetrics.Metric", update: Any, *given: Any) -> None:
+        source = _source_of_update(part)
+        if _is_regression(part):
+            given = map_leaves(double, given)
+        elif source.__module__.startswith("torchmetrics.classification.") and len(given) == 2:
+            given = self._for_classifier(part, source.__name__, *given)
+        update(*given)
+
+    def _for_classifier(self, part: Any, kind: str, prediction: Any, target: Any) -> Piece:
+        if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
+            return prediction, target
+        yes_or_no = kind.startswith(("Binary", "Multilabel"))
+        if yes_or_no and target.is_floating_point():
+            target = target.round().long()
+        if not prediction.is_floating_point():
+            return prediction, target
+        if yes_or_no and self.rules.scores in (None, "values") and _goes_by_order(part, kind):
+            return prediction.sigmoid(), target
+        if yes_or_no or kind.endswith(("Curve", "CalibrationError", "HingeLoss")):
+            prediction = as_probabilities(prediction, self.rules, exclusive=not yes_or_no)
+        return prediction, target
 
     def value(self) -> Any:
         return self.metric.compute()
@@ -73,3 +102,37 @@ class ObjectTally(Tally):
 
         modules = self.metric.named_modules(prefix="metric")
         return {name: module for name, module in modules if isinstance(module, Metric)}
+
+
+def _source_of_update(metric: "torchmetrics.Metric") -> type:
+    return next(kind for kind in type(metric).__mro__ if "update" in vars(kind))
+
+
+def _is_regression(metric: "torchmetrics.Metric") -> bool:
+    return _source_of_update(metric).__module__.startswith("torchmetrics.regression.")
+
+
+def _goes_by_order(metric: Any, kind: str) -> bool:
+    """Return whether only the order of the scores matters, which any rising function keeps."""
+    exact_curve = kind.endswith("Curve") and metric.thresholds is None
+    return exact_curve or kind.startswith(("MultilabelRanking", "MultilabelCoverage"))
+
+
+def _receivers(metric: "torchmetrics.Metric") -> Iterator["torchmetrics.Metric"]:
+    """Yield the metrics that the prediction reaches, through wrappers known to hand it on."""
+    from torchmetrics import Metric, wrappers
+    from torchmetrics.metric import CompositionalMetric
+
+    transparent = (
+        CompositionalMetric, wrappers.BootStrapper, wrappers.ClasswiseWrapper,
+        wrappers.MinMaxMetric, wrappers.MultioutputWrapper, wrappers.Running,
+    )  # fmt: skip
+    if _source_of_update(metric) not in transparent and (
+        type(metric) is not wrappers.BinaryTargetTransformer
+    ):
+        yield metric
+        return
+    for child in metric.children():
+        for part in child if isinstance(child, torch.nn.ModuleList) else [child]:
+            if isinstance(part, Metric):
+                yield from _receivers(part)

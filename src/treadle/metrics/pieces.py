@@ -1,7 +1,7 @@
 """Join batches into larger pieces, and keep them for the metrics that need the whole set."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -9,12 +9,20 @@ import torch
 from torch import Tensor
 
 from treadle.errors import DataError
-from treadle.metrics.tally import Piece, Tally
+from treadle.metrics.tally import Piece, Rules, Tally
 from treadle.nested import leaves, map_leaves, sequence_like
 
 
 class WholeSet(Tally):
-    """Every prediction and target, on the CPU."""
+    """Every prediction and target, on the CPU.
+
+    Attributes:
+        checks: Called after the first piece, so that what cannot be read fails before an epoch.
+    """
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self.checks: list[Callable[[WholeSet], object]] = []
 
     @property
     def pieces(self) -> list[Piece]:
@@ -22,6 +30,9 @@ class WholeSet(Tally):
 
     def add(self, prediction: Any, target: Any) -> None:
         self.pieces.append(map_leaves(Tensor.cpu, (prediction, target)))
+        if len(self.pieces) == 1 and self.rules.scores is None:
+            for check in self.checks:
+                check(self)
 
     def state_dict(self) -> dict[str, Any]:
         return {"pieces": plain(self.pieces)}

@@ -1,8 +1,8 @@
 """Read a prediction and its target as a classification.
 
-One batch can fit several readings: scores between 0 and 1 may be logits, rows with a single 1 may
-be multi-label, and `(N, 5, 5)` may have its classes on either axis. So each piece gives every
-reading that it fits, and the set takes the first that all of its pieces gave.
+One batch can fit several readings: rows with a single 1 may be multi-label, and `(N, 5, 5)` may
+have its classes on either axis. So each piece gives every reading that it fits, and the set takes
+the first that all of its pieces gave.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -36,11 +36,11 @@ class YesOrNo:
 
     scores: Tensor
     truth: Tensor
-    logits: bool
+    rules: Rules
 
     @property
     def predicted(self) -> Tensor:
-        return self.scores > (0 if self.logits else 0.5)
+        return self.scores > (0 if self.rules.require_scores() == "logits" else 0.5)
 
 
 Reading = OneOfMany | YesOrNo
@@ -103,17 +103,22 @@ def read_whole(pieces: Sequence[Piece], rules: Rules) -> Reading:
 
 def probabilities(reading: Reading, rules: Rules) -> Tensor:
     """Give a whole set's scores as float64 probabilities."""
-    scores = reading.scores.double()
-    if isinstance(reading, YesOrNo):
-        return scores.sigmoid() if reading.logits else scores
+    scores, exclusive = reading.scores.double(), isinstance(reading, OneOfMany)
     if scores.ndim == 1:
         raise DataError(
             f"This metric needs scores, but the prediction holds classes ({reading.scores.dtype}). "
             "Return the logits or probabilities."
         )
-    if rules.scores != "logits" and _sums_to_one(scores, 1):
+    return as_probabilities(scores, rules, exclusive)
+
+
+def as_probabilities(scores: Tensor, rules: Rules, exclusive: bool) -> Tensor:
+    """Return scores as probabilities: of one class along axis 1 if `exclusive`, else each alone."""
+    if exclusive and rules.scores != "logits" and _sums_to_one(scores, 1):
         return scores / scores.sum(1, keepdim=True)
-    return scores if rules.scores == "probabilities" else scores.softmax(1)
+    if rules.require_scores() == "logits":
+        return scores.softmax(1) if exclusive else scores.sigmoid()
+    return scores.clamp(0, 1)
 
 
 def _sums_to_one(values: Tensor, axis: int) -> bool:
@@ -163,7 +168,6 @@ def _yes_or_no(prediction: Tensor, target: Tensor, rules: Rules) -> dict[str, Re
         )
     scores = scores.masked_fill(ignored, 0)
     truth = (target > 0.5).to(torch.int8).masked_fill(ignored, -1)
-    kinds: list[str] = [rules.scores] if rules.scores else ["probabilities", "logits"]
-    if rules.scores is None and ((scores < 0) | (scores > 1)).any():
-        kinds = ["logits"]
-    return {kind: YesOrNo(scores, truth, logits=kind == "logits") for kind in kinds}
+    # Checkpoints hold counts under these names, one for each threshold.
+    name = "logits" if rules.scores == "logits" else "probabilities"
+    return {name: YesOrNo(scores, truth, rules)}

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, get_args
 
-import torch
 from torch import Tensor
 
 from treadle.errors import DataError, SettingError
 from treadle.metrics.pieces import WholeSet, same_but_for_ones
 from treadle.metrics.readings import YesOrNo, probabilities, read_whole
 from treadle.metrics.regression import whole_columns
-from treadle.metrics.tally import Rules, require_tensors
+from treadle.metrics.tally import Rules, Scores, require_tensors
 from treadle.protocols import Direction
 
 Input = Literal["auto", "classes", "probabilities", "values"]
@@ -29,15 +28,28 @@ class SklearnMetric:
     input: Input
     direction: Direction | None
 
-    def __call__(self, prediction: Tensor, target: Tensor) -> Any:
-        """Score one whole set."""
-        whole = WholeSet(Rules())
+    def __call__(self, prediction: Tensor, target: Tensor, scores: Scores | None = None) -> Any:
+        """Score one whole set. `scores` is what the predictions are."""
+        whole = WholeSet(Rules(scores))
         whole.add(prediction.detach(), target.detach())
         return self.value(whole)
 
     def value(self, whole: WholeSet) -> Any:
         """Score the pieces that a `MetricSet` kept."""
-        kind = _input_by_data(whole) if self.input == "auto" else self.input
+        kind, truth, given, options = self.arguments(whole)
+        if not len(truth):
+            return math.nan
+        try:
+            return self.function(truth.squeeze(-1).numpy(), given.squeeze(-1).numpy(), **options)
+        except ValueError as error:
+            raise DataError(
+                f"The metric {self.name!r} refused the predictions, given as {kind}: {error} "
+                "`from_sklearn` takes the function's keyword arguments, and `input`."
+            ) from error
+
+    def arguments(self, whole: WholeSet) -> tuple[Input, Tensor, Tensor, dict[str, Any]]:
+        """Return the kind of input, the truth (empty after a NaN), the input and the options."""
+        kind = _input_by_loss(whole, self.name) if self.input == "auto" else self.input
         options = {}
         if kind == "values":
             given, truth = whole_columns(whole)
@@ -57,15 +69,7 @@ class SklearnMetric:
                 given, truth = given[complete], truth[complete]
             elif given.shape[1:] == (2,):
                 given = given[:, 1]
-        if invalid or not len(truth):
-            return math.nan
-        try:
-            return self.function(truth.squeeze(-1).numpy(), given.squeeze(-1).numpy(), **options)
-        except ValueError as error:
-            raise DataError(
-                f"The metric {self.name!r} refused the predictions, given as {kind}: {error} "
-                "`from_sklearn` takes the function's keyword arguments, and `input`."
-            ) from error
+        return kind, truth[:0] if invalid else truth, given, options
 
 
 def from_sklearn(
@@ -80,12 +84,13 @@ def from_sklearn(
         name: The name in the history; by default the function's.
         input: What the function receives as its second argument: the predicted `"classes"`,
             `"probabilities"` (the positive class's if there are two), or the model's `"values"`.
-            `"auto"` goes by the function, and failing that by the loss and the data.
+            `"auto"` goes by the function, and failing that by the loss.
         kwargs: Passed on to the function.
 
+    >>> import torch
     >>> from sklearn.metrics import fbeta_score
     >>> f2 = from_sklearn(fbeta_score, name="f2", beta=2)
-    >>> round(f2(torch.tensor([3.0, -1.0, -2.0]), torch.tensor([1, 1, 0])), 3)
+    >>> round(f2(torch.tensor([3.0, -1.0, -2.0]), torch.tensor([1, 1, 0]), "logits"), 3)
     0.556
     """
     if not callable(function) or hasattr(function, "_score_func"):
@@ -141,10 +146,15 @@ def _input_by_function(function: Callable[..., Any]) -> Input:
     return "values" if "regression" in module or "decision" in second else "classes"
 
 
-def _input_by_data(whole: WholeSet) -> Input:
+def _input_by_loss(whole: WholeSet, name: str) -> Input:
     prediction, target = whole.pieces[0]
     require_tensors(prediction, target)
-    if whole.rules.scores or not same_but_for_ones(prediction, target):
+    scores = whole.rules.scores
+    if scores in ("logits", "probabilities") or not same_but_for_ones(prediction, target):
         return "classes"
-    binary = all(torch.equal(truth, truth.bool().to(truth.dtype)) for _, truth in whole.pieces)
-    return "classes" if binary and not target.is_floating_point() else "values"
+    if target.is_floating_point() or not prediction.is_floating_point():
+        return "values"
+    raise SettingError(
+        f"The targets are integers, so the metric {name!r} may want predicted classes or the "
+        "model's values. Pass from_sklearn(..., input='classes') or input='values'."
+    )

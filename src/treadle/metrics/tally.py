@@ -6,18 +6,20 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from treadle.errors import DataError
+from treadle.errors import DataError, SettingError
 from treadle.nested import map_leaves
 from treadle.protocols import Direction, Stateful
 
 Piece = tuple[Any, Any]  # A prediction and its target, for one batch or for several joined.
+# What a prediction is. "values" estimate the target itself, as under a squared error.
+Scores = Literal["logits", "probabilities", "values"]
 
 
 @dataclass(frozen=True)
 class Rules:
     """What the loss tells about predictions and targets. The default index is torch's."""
 
-    scores: Literal["logits", "probabilities"] | None = None
+    scores: Scores | None = None
     ignored: int | Callable[[], int | None] | None = None
 
     @property
@@ -25,6 +27,17 @@ class Rules:
         """The target that does not count."""
         index = self.ignored() if callable(self.ignored) else self.ignored
         return -100 if index is None else index
+
+    def require_scores(self) -> Scores:
+        """Return what the predictions are, or ask. No range of values can tell."""
+        if self.scores is None:
+            raise SettingError(
+                "A classification metric must know whether the predictions are logits or "
+                "probabilities, and the loss does not tell. Pass task=td.Supervised(loss, "
+                "scores='logits') or scores='probabilities', or give your own task an attribute "
+                "`scores`."
+            )
+        return self.scores
 
 
 class Tally(Stateful):
