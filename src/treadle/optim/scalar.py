@@ -1,7 +1,8 @@
 """A number that a task reads and a schedule drives."""
 
 import math
-from typing import Any
+import weakref
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -27,6 +28,13 @@ class Scalar(Stateful):
     tensor(1.5000)
     """
 
+    # Lets the search for a fit's Scalars end once it has found all that there are.
+    instances: ClassVar["weakref.WeakSet[Scalar]"] = weakref.WeakSet()
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        cls.instances.add(scalar := super().__new__(cls))  # Copies skip `__init__`.
+        return scalar
+
     def __init__(
         self, value: float = 1.0, name: str = "scalar", *, dtype: torch.dtype | None = None
     ) -> None:
@@ -46,6 +54,11 @@ class Scalar(Stateful):
     def value(self, value: float) -> None:
         self._value = float(value)
         self.tensor.fill_(self._value)
+
+    def present_value(self) -> float:
+        """Return `value`, or what `tensor` holds if that was written to directly."""
+        unchanged = self.tensor == self.tensor.new_tensor(self._value)
+        return self._value if unchanged else float(self.tensor)
 
     def cast(self, dtype: torch.dtype) -> None:
         """Change the type of `tensor`, which stays the same object."""
