@@ -1,5 +1,4 @@
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -157,68 +156,22 @@ def layers():
     )
 
 
-def trained_layers():
-    td.Trainer(model := layers(), F.mse_loss).fit(DATA, epochs=2, progress=False)
-    return model
-
-
-@pytest.mark.parametrize("way", ["before", "after", "backbone", "trained"])
-def test_prepare_leaves_weights_from_a_plain_load_or_from_training(way):
-    source, model = trained_layers(), layers()
-    wanted = {key: value.clone() for key, value in source.state_dict().items()}
-    if way == "before":
-        model.load_state_dict(wanted)
-    elif way == "backbone":
-        model[0].load_state_dict(source[0].state_dict())
-        wanted |= {"1.weight": torch.full((1, 3), 7.0), "1.bias": torch.full((1,), 7.0)}
-    trainer = td.Trainer(source if way == "trained" else model, task=Sevens())
-    if way == "after":
-        model.load_state_dict(wanted)
-    with pytest.warns(td.TreadleWarning, match="put back"):
-        trainer.fit(DATA, steps=0, progress=False)
-    torch.testing.assert_close(trainer.model.state_dict(), wanted)
-
-
-@pytest.mark.parametrize("way", ["own initialisation", "reset", "find_lr"])
-def test_prepare_sets_a_new_model_whatever_has_written_to_it(way):
-    trainer = td.Trainer(model := layers(), task=Sevens())
-    with warnings.catch_warnings(action="ignore"):
-        if way == "reset":
-            trainer.fit(DATA, progress=False)
-            trainer.reset()
-        elif way == "find_lr":
-            trainer.find_lr(DATA, steps=12)
-        else:
-            for parameter in model.parameters():
-                (nn.init.normal_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
+@pytest.mark.parametrize("way", ["own initialisation", "load_state_dict", "another trainer"])
+def test_prepare_sets_what_treadle_did_not_load_whatever_has_written_to_it(way):
+    model = layers()
+    if way == "load_state_dict":
+        model.load_state_dict(layers().state_dict())
+    elif way == "another trainer":
+        td.Trainer(model, F.mse_loss).fit(DATA, epochs=2, progress=False)
+    else:
+        for parameter in model.parameters():
+            nn.init.normal_(parameter)
     td.Trainer(model, task=Sevens()).fit(DATA, steps=0, progress=False)
     assert all(parameter.eq(7).all() for parameter in model.parameters())
 
 
-def test_the_copies_of_a_cross_validation_are_as_pretrained_as_their_model():
-    model = trained_layers()
+def test_the_copies_of_a_cross_validation_are_as_loaded_as_their_model():
+    td.transfer_weights(model := layers(), layers())
     with pytest.warns(td.TreadleWarning, match="put back"):
         found = td.cross_validate(model, None, DATA, task=Sevens(), cv=2, lr=0, progress=False)
     torch.testing.assert_close(found.ensemble.models[1].state_dict(), model.state_dict())
-
-
-class Shift(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale, self.shift = (nn.Parameter(torch.empty(2).normal_()) for _ in range(2))
-
-
-def test_prepare_sets_new_layers_that_draw_their_own_weights():
-    model = nn.Sequential(Shift(), nn.Linear(2, 2), nn.Linear(2, 1, bias=False))
-    nn.init.xavier_uniform_(model[2].weight)
-    td.Trainer(model, task=Sevens()).fit(DATA, steps=0, progress=False)
-    assert all(parameter.eq(7).all() for parameter in model.parameters())
-
-
-def test_prepare_leaves_a_layer_of_ones_own_that_was_loaded_with_the_rest():
-    model, source = (nn.Sequential(Shift(), nn.Linear(2, 2), nn.Linear(2, 1)) for _ in range(2))
-    model[:2].load_state_dict(source[:2].state_dict())
-    with pytest.warns(td.TreadleWarning, match="put back"):
-        td.Trainer(model, task=Sevens()).fit(DATA, steps=0, progress=False)
-    assert model[0].scale.equal(source[0].scale)
-    assert model[2].weight.eq(7).all()

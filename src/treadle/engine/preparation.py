@@ -15,10 +15,10 @@ from treadle.engine.events import overriding
 from treadle.engine.fit import FitSettings
 from treadle.engine.forward import transformed
 from treadle.engine.parts import Parts
-from treadle.engine.pretrained import note_new, pretrained, slots_of
 from treadle.errors import DataError, TreadleWarning
 from treadle.protocols import Transform
 from treadle.randomness import derive_seed, seeded
+from treadle.runs.provenance import loaded_keys
 
 
 def prepare(parts: Parts, settings: FitSettings) -> None:
@@ -29,10 +29,8 @@ def prepare(parts: Parts, settings: FitSettings) -> None:
         for index, transform in enumerate(transforms)
         if overriding([transform], "prepare")
     ]
-    if not parts.status.initialised:
-        note_new(parts.model)
-        if getattr(parts.task, "prepare", None) is not None:
-            readers.append((parts.task, (parts.model,), transforms))
+    if not parts.status.initialised and getattr(parts.task, "prepare", None) is not None:
+        readers.append((parts.task, (parts.model,), transforms))
     for number, (reader, arguments, earlier) in enumerate(readers):
         with (
             torch.no_grad(),
@@ -48,12 +46,14 @@ def prepare(parts: Parts, settings: FitSettings) -> None:
 
 @contextmanager
 def _keeping_pretrained(parts: Parts) -> Iterator[None]:
-    """Put back what the block changes of the tensors that are pretrained, or frozen by `freeze`."""
-    known, frozen = pretrained(parts.model), parts.modes.frozen
+    """Put back what the block changes of the tensors that treadle loaded, or `freeze` froze."""
+    loaded, frozen = set(loaded_keys(parts.model)), parts.modes.frozen
     kept = [
-        (key, module, name, getattr(module, name).clone())
-        for key, (module, name) in slots_of(parts.model).items()
-        if key in known or key.rpartition(".")[0] in frozen
+        (key, module, name, tensor.clone())
+        for path, module in parts.model.named_modules()
+        for name, tensor in (*module.named_parameters("", False), *module.named_buffers("", False))
+        if (key := f"{path}.{name}".removeprefix(".")) in loaded or path in frozen
+        if not torch.nn.parameter.is_lazy(tensor)
     ]
     changed = []
     try:
@@ -66,7 +66,7 @@ def _keeping_pretrained(parts: Parts) -> Iterator[None]:
                 changed.append(key)
     if changed:
         warnings.warn(
-            f"The task's prepare changed {changed!s:.200}, which were loaded, trained or frozen, "
+            f"The task's prepare changed {changed!s:.200}, which were loaded or frozen, "
             "so they have been put back. To initialise them all the same, call prepare yourself "
             "before the first fit.",
             TreadleWarning,

@@ -12,7 +12,6 @@ from torch import nn
 
 from treadle.data.opening import is_batched
 from treadle.data.splitting import select
-from treadle.engine.pretrained import pretrained
 from treadle.ensemble.arguments import Rows, listed, member_run, row_count
 from treadle.ensemble.core import Ensemble, join_arrays
 from treadle.ensemble.folds import Fold, make_folds, set_aside
@@ -21,7 +20,7 @@ from treadle.metrics import MetricSet
 from treadle.optim import Improvement
 from treadle.protocols import Direction
 from treadle.randomness import derive_seed, seeded
-from treadle.runs.provenance import note_loaded
+from treadle.runs.provenance import loaded_keys, note_loaded
 from treadle.tasks.any_loss import LossFunction
 from treadle.trainer import Trainer
 from treadle.transforms.scaling import Standardize
@@ -284,7 +283,7 @@ def _trained(
 
 def _copied(model: nn.Module) -> nn.Module:
     twin = copy.deepcopy(model)
-    note_loaded(twin, pretrained(model))
+    note_loaded(twin, loaded_keys(model))
     return twin
 
 

@@ -18,6 +18,10 @@ def note_loaded(model: nn.Module, keys: Iterable[str]) -> None:
             _LOADED.setdefault(modules[path], set()).add(name)
 
 
-def was_loaded(module: nn.Module, name: str) -> bool:
-    """Tell whether the module's own parameter or buffer of this name has been loaded."""
-    return name in _LOADED.get(module, ())
+def loaded_keys(model: nn.Module) -> list[str]:
+    """Return the keys of the model's parameters and buffers that treadle has loaded."""
+    return [
+        f"{path}.{name}".removeprefix(".")
+        for path, module in model.named_modules()
+        for name in _LOADED.get(module, ())
+    ]
