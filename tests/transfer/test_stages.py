@@ -166,3 +166,29 @@ def test_an_optimizer_without_the_backbone_brings_a_warning():
     trainer = toys.trainer(model, optimizer=torch.optim.SGD(model.head.parameters(), 0.1))
     with pytest.warns(td.TreadleWarning, match=r"optimizer lacks \['body.0.weight'"):
         trainer.fine_tune(DATA, **QUIET)
+
+
+def with_peft(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["body.0"], modules_to_save=["head"])
+    return peft.get_peft_model(model, config)
+
+
+def with_loralib(model):
+    loralib = pytest.importorskip("loralib")
+    model.body[0] = loralib.Linear(*model.body[0].weight.shape[::-1], r=2, merge_weights=False)
+    loralib.mark_only_lora_as_trainable(model)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::treadle.TreadleWarning")  # Of the frozen BatchNorm.
+@pytest.mark.parametrize("adapt", [with_peft, with_loralib])
+@pytest.mark.parametrize("arguments", [{}, {"freeze_epochs": 0}, {"gradual": 1}])
+def test_only_adapters_train_in_a_model_that_has_them(adapt, arguments):
+    model = adapt(Net()).double()
+    adapters = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    before = copy.deepcopy(model.state_dict())
+    toys.trainer(model, lr=0.1).fine_tune(DATA, epochs=2, **arguments, **QUIET)
+    named = dict(model.named_parameters())
+    assert {name for name in named if not named[name].equal(before[name])} == adapters
+    assert {name for name in named if named[name].requires_grad} == adapters

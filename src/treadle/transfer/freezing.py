@@ -1,5 +1,6 @@
 """Choose which parameters train, and keep the frozen modules in eval mode."""
 
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -52,6 +53,20 @@ def unfreeze(model: nn.Module, modes: Modes, names: Patterns) -> None:
     named = model.named_parameters(remove_duplicate=False)
     thaw(parameter for name, parameter in named if matches(name, chosen))
     modes.frozen = {name: mode for name, mode in modes.frozen.items() if not matches(name, chosen)}
+
+
+def adapted_base(model: nn.Module) -> set[Tensor]:
+    """Return the frozen parameters beneath the adapters of peft or loralib; none without those."""
+    modules = list(model.modules())
+    adapters = {name for module in modules for name in getattr(module, "peft_config", None) or ()}
+    loralib = sys.modules.get("loralib")
+    if loralib and any(isinstance(module, loralib.LoRALayer) for module in modules):
+        adapters |= {"lora_A", "lora_B"}
+    return {
+        parameter
+        for name, parameter in model.named_parameters()
+        if adapters and not parameter.requires_grad and adapters.isdisjoint(name.split("."))
+    }
 
 
 def thaw(parameters: Iterable[Tensor]) -> None:

@@ -17,7 +17,7 @@ from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import base_rate, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers, held_by, matches
 from treadle.optim.splitting import scaled_rates
-from treadle.transfer.freezing import freeze, thaw, unfreeze
+from treadle.transfer.freezing import adapted_base, freeze, thaw, unfreeze
 from treadle.transfer.names import HEAD, Patterns, resolve, usual_head
 
 
@@ -45,8 +45,13 @@ def fine_tune(
         raise SettingError(f"Both epochs and steps are given: {length}. Pass one.")
     rate = arguments.pop("lr", None)
     rate = base_rate(parts.optimizer) if rate is None else checks.number("lr", rate)
+    base = adapted_base(model)
+    if base and head == HEAD and not _in(model, usual_head(model)) - base:
+        probing = 0  # There is no new head to train first.
     needs_head = probing or gradual or head != HEAD
     heads = resolve(model, head) if needs_head else usual_head(model)
+    if head != HEAD:
+        base -= _in(model, heads)
     stack = _from_the_top(model, heads, layers)
     scales = {}
     if layer_decay is not None:
@@ -59,7 +64,7 @@ def fine_tune(
         scales = {p: decay**depth for depth, layer in enumerate(stack) for p in layer}
 
     if not isinstance(parts.optimizer, Combined):  # Phases name what they train.
-        _warn_of_untrained(model, parts.optimizer)
+        _warn_of_untrained(model, parts.optimizer, base)
 
     begun = False
 
@@ -73,6 +78,7 @@ def fine_tune(
 
     if probing or gradual:
         freeze(model, modes, (), heads, eval_mode=True)
+        _hold(base)
     if probing:
         try:
             stage(**{unit: probing}, lr=rate)
@@ -81,17 +87,29 @@ def fine_tune(
             raise
     with scaled_rates(parts.optimizer, scales) if scales else nullcontext():
         for layer in stack[1:-1] if gradual else ():
-            thaw(layer)
-            stage(epochs=gradual, lr=rate / 2)
+            if own := [parameter for parameter in layer if parameter not in base]:
+                thaw(own)
+                stage(epochs=gradual, lr=rate / 2)
         unfreeze(model, modes, ())
+        _hold(base)
         if 0 not in length.values():
             if arguments.get("reuse_features") is True:  # That was for the frozen stages.
                 del arguments["reuse_features"]
             stage(**length, lr=rate / 2)
 
 
-def _warn_of_untrained(model: nn.Module, optimizer: Optimizer) -> None:
-    held = set(held_by(optimizer))
+def _in(model: nn.Module, patterns: list[str]) -> set[Tensor]:
+    named = model.named_parameters(remove_duplicate=False)
+    return {parameter for name, parameter in named if matches(name, patterns)}
+
+
+def _hold(parameters: set[Tensor]) -> None:
+    for parameter in parameters:
+        parameter.requires_grad = False
+
+
+def _warn_of_untrained(model: nn.Module, optimizer: Optimizer, base: set[Tensor]) -> None:
+    held = base.union(held_by(optimizer))
     floats = [(name, p) for name, p in model.named_parameters() if p.is_floating_point()]
     if left_out := [name for name, parameter in floats if parameter not in held]:
         warnings.warn(
