@@ -79,13 +79,13 @@ def test_same_as_without_at_any_batch_size(size, accumulate, shuffle):
     assert "features of 'a' to 'drop' computed once and reused" in note
 
 
-def test_more_epochs_run_only_a_spot_check_through_the_backbone():
+def test_more_epochs_run_only_one_batch_each_through_the_backbone():
     def rows(epochs):
         SEEN.clear()
         probe(flat(), epochs=epochs)
         return sum(SEEN)
 
-    assert rows(12) - rows(2) == 10 * 2
+    assert rows(12) - rows(2) == 10 * 6
 
 
 def test_an_optimizer_that_comes_back_for_the_same_batch():
@@ -112,6 +112,38 @@ def counting(self, x):
 )
 def test_a_backbone_that_varies_is_not_reused(inner, reason):
     assert reason in compare(lambda: Net(inner=inner))
+
+
+def trimmed(self, x):
+    """As padding is cut to the longest row. Nearly every batch has a long one."""
+    return x * (1 + (x[:, 0] > x.new_tensor(-0.3)).any())
+
+
+def test_a_dependence_that_only_a_lone_row_shows():
+    assert "depends on the rest" in compare(lambda: Net(inner=trimmed), batch_size=22)
+
+
+@pytest.mark.parametrize("reach", [lambda x: x, lambda x: x.data])
+def test_an_input_that_is_sometimes_changed_in_place(reach):
+    def masking(self, x):
+        if self.training and random.random() < 0.4:
+            reach(x)[:, 0] = 0
+        return self.head(self.body(x))
+
+    assert "and reused" in compare(lambda: Net(masking))
+
+
+def test_a_fit_reuses_only_on_request_and_not_under_a_scheduled_scalar():
+    def fit(**arguments):
+        scale = td.Scalar(1.0, name="scale")
+        trainer = toys.trainer(Net(inner=lambda self, x: x * scale.tensor).double(), lr=0.05)
+        trainer.freeze()
+        toys.fit(trainer, DATA, epochs=3, batch_size=6, schedule={scale: td.Linear()}, **arguments)
+        return trainer
+
+    plain, asked = fit(), fit(reuse_features="auto")
+    assert "the schedule may change" in asked.explain()
+    torch.testing.assert_close(toys.weights(asked.model), toys.weights(plain.model))
 
 
 def skip(self, x):
@@ -156,7 +188,7 @@ def hooked():
 
 
 def test_says_why_not():
-    assert "Noise has on_batch" in compare(Net, callbacks=[Noise()])
+    assert "the callback Noise may change" in compare(Net, callbacks=[Noise()])
     assert "EMA has after_update" in compare(Net, lambda: {"callbacks": [td.EMA(0.5)]})
     assert "'body' has a forward hook" in compare(hooked)
     assert "each row only once" in compare(Net, epochs=1)
@@ -189,23 +221,32 @@ def test_on_request():
 )
 def test_changes_during_the_fit_take_effect(event, step, change):
     changer = toys.callback(**{event: lambda t: t.state.step == step and change(t)})
-    compare(flat, callbacks=[changer])
+    assert "the callback Custom may change" in compare(flat, callbacks=[changer])
+
+
+@pytest.mark.parametrize("change", [lambda t: t.unfreeze(), lambda t: t.state.batch[0].mul_(2)])
+def test_thawing_and_changed_batches_take_effect_even_on_request(change):
+    changer = toys.callback(before_step=lambda t: t.state.step == 5 and change(t))
+    compare(flat, callbacks=[changer], reuse_features=True)
 
 
 def test_the_model_is_as_it_was_after_an_error_and_copies_work():
     model, copies = flat(), []
     copier = at_step(2, lambda: copies.append(copy.deepcopy(model)))
     with pytest.raises(Crash):
-        probe(model, callbacks=[copier, at_step(3, crash)])
+        probe(model, callbacks=[copier, at_step(3, crash)], reuse_features=True)
     assert not any("forward" in vars(module) for module in model.modules())
     assert copies[0](DATA[0]).shape == (22, 3)
 
 
-def test_resumes_from_every_step(tmp_path):
+@pytest.mark.parametrize("reuse", ["auto", True])
+def test_resumes_from_every_step(tmp_path, reuse):
     def script(path, callbacks=()):
         run = path and td.Run(path, resume=True, save_every=1)
         trainer = toys.trainer(flat(), lr=0.05, run=run, callbacks=callbacks)
-        trainer.linear_probe((X, Y), VALID, epochs=2, batch_size=6, progress=False)
+        trainer.linear_probe(
+            (X, Y), VALID, epochs=2, batch_size=6, progress=False, reuse_features=reuse
+        )
         assert "and reused" in trainer.explain()
         return outcome(trainer)
 
@@ -215,7 +256,9 @@ def test_resumes_from_every_step(tmp_path):
         folders.append(shutil.copytree(tmp_path / "run", tmp_path / str(len(folders))))
 
     expected = script(None)
-    script(tmp_path / "run", [toys.callback(after_checkpoint=keep)])
+    # Under a callback of the user's own, "auto" would not reuse.
+    keeper = toys.callback(after_checkpoint=keep, __module__="treadle.trusted")
+    script(tmp_path / "run", [keeper])
     assert len(folders) >= 8
     assert all(script(folder) == expected for folder in folders)
 

@@ -40,10 +40,13 @@ class FineTuning(Fitting):
     def linear_probe(
         self, train: Any, valid: Any = None, *, head: Patterns = "head", **arguments: Any
     ) -> History:
-        """Freeze all but `head`, and run `fit_one_cycle`. The rest of the model stays frozen."""
+        """Freeze all but `head`, and run `fit_one_cycle`. The rest of the model stays frozen.
+
+        Here `reuse_features` is `"auto"` by default.
+        """
         self._settle("linear_probe")
         self.freeze(except_=head)
-        return self.fit_one_cycle(train, valid, **arguments)
+        return self.fit_one_cycle(train, valid, **{"reuse_features": "auto"} | arguments)
 
     def fine_tune(
         self,
@@ -58,7 +61,9 @@ class FineTuning(Fitting):
         layers: Layers | None = None,
         **arguments: Any,
     ) -> History:
-        """Run one cycle on the head at `lr`, then one on everything at `lr / 2`. All ends thawed.
+        """Run one cycle on the head at `lr`, then one on everything at `lr / 2`.
+
+        All ends thawed, except the base of a model with adapters, which never trains.
 
         Args:
             freeze_epochs: Epochs on the head alone.

@@ -27,11 +27,15 @@ class Slot(NamedTuple):
 
 
 class Tag(NamedTuple):
-    """The features of a batch, on one of its tensors. `owner` is the module that they start at."""
+    """The features of a batch, on one of its tensors. `owner` is the module that they start at.
+
+    `original` is a copy of the tensor as it was when they were computed.
+    """
 
     owner: nn.Module
     place: int
     features: Any
+    original: Tensor
 
 
 class Dropped:
@@ -58,7 +62,7 @@ class Chain:
         return repr(first) if len(self.names) == 1 else f"{first!r} to {last!r}"
 
     def prefix(self, length: int) -> "Chain":
-        """Give the chain of the first so many modules."""
+        """Return the chain of the first so many modules."""
         return Chain(self.names[:length], self.modules[:length], self.args, self.kwargs)
 
     def compute(self, batch: Any) -> Any:
@@ -74,7 +78,8 @@ class Chain:
         """Attach the features of a batch to it."""
         tensors = leaves(batch)
         for slot in leaves((self.args, self.kwargs), Slot):
-            setattr(tensors[slot.place], TAG, Tag(self.modules[0], slot.place, features))
+            tensor = tensors[slot.place]
+            setattr(tensor, TAG, Tag(self.modules[0], slot.place, features, tensor.clone()))
 
     def standing_in(self) -> AbstractContextManager[None]:
         """Have the modules answer tagged batches with their features, inside the block."""
@@ -104,12 +109,14 @@ class _StandIn:
         return type(module).forward(module, *args, **kwargs)
 
     def _is_same(self, found: Any, wanted: Any, tags: list[Tag]) -> bool:
-        """Tell whether this is the call that the features are of, and gather the tags in it."""
+        """Return whether this is the call that the features are of, and gather the tags in it."""
         if isinstance(wanted, Slot):
             if not isinstance(found, Tensor) or found.requires_grad or not hasattr(found, TAG):
                 return False
             tag = getattr(found, TAG)
             tags.append(tag)
+            if not is_tracing() and not found.equal(tag.original):  # It was changed in place.
+                return False
             return tag.owner is self._module and tag.place == wanted.place
         if type(found) is not type(wanted):
             return False
@@ -138,7 +145,7 @@ class _StandIn:
 
 
 def is_plain(value: Any) -> bool:
-    """Tell whether a value is only tensors, numbers and text, in tuples, lists and mappings."""
+    """Return whether a value is only tensors, numbers and text, in tuples, lists and mappings."""
     if isinstance(value, Mapping):
         return all(map(is_plain, value.values()))
     if isinstance(value, tuple | list):

@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.data import Source
 from treadle.nested import leaves
 from treadle.transfer.chain import Dropped
-from treadle.transfer.survey import NoReuse, with_tensors
+from treadle.transfer.survey import NoReuse, is_close, with_tensors
 
 
 class Numbered(Source):
@@ -74,8 +74,14 @@ class Features:
                     table[rows.cpu()] = tensor.cpu()
         self.size = sum(table.nbytes for table in self._tables if table is not None)
 
+    def agree(self, rows: Tensor, output: Any, tolerance: float) -> bool:
+        """Return whether what is stored for these rows is `output`, but for rounding."""
+        pairs = zip(leaves(output), self._tables, strict=True)
+        kept = [tensor for tensor, table in pairs if table is not None]
+        return is_close(self.of(rows), kept, tolerance)
+
     def of(self, rows: Tensor) -> Any:
-        """Give the output for these rows."""
+        """Return the output for these rows."""
         index = rows.cpu()
         tensors = [
             Dropped() if table is None else table.index_select(0, index).to(device)

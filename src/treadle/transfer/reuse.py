@@ -2,9 +2,10 @@
 
 import sys
 from collections import deque
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +19,22 @@ from treadle.generators import generators_of
 from treadle.internals import has_forward_hooks, version
 from treadle.nested import leaves, map_leaves
 from treadle.optim import checks, needs_closure
+from treadle.optim.scalar import Scalar
 from treadle.protocols import Callback, TrainerView
 from treadle.tasks.supervised import Supervised
 from treadle.transfer.features import Features, Numbered
-from treadle.transfer.survey import NoReuse, Survey, is_close
+from treadle.transfer.survey import NoReuse, Survey
 from treadle.transfer.watching import Watch
 
 ReuseSetting = bool | Literal["auto"]
 FEATURE_MEMORY = 2**30
 # A transform with one of these can change what the backbone sees, or what it is.
 MEDDLING = ("on_batch", "after_update", "evaluation_weights")
-SPOT_ROWS = 2
+LONE_ROWS = 4
 
 
 def reuse_for(loop: Loop, setting: ReuseSetting, limit: int) -> "FeatureReuse | None":
-    """Give what reuses features in this fit, unless nothing is frozen."""
+    """Return what reuses features in this fit, unless nothing is frozen."""
     if not isinstance(setting, bool) and setting != "auto":
         raise SettingError(f"reuse_features={setting!r} is unknown. Pass True, False or 'auto'.")
     limit = int(checks.number("feature_memory", limit))
@@ -43,6 +45,9 @@ def reuse_for(loop: Loop, setting: ReuseSetting, limit: int) -> "FeatureReuse | 
 
 class FeatureReuse(Callback):
     """Serves one fit. It starts at the first update, by when a resume has loaded the weights.
+
+    Under `"auto"` no code of the user's runs between updates, and the first batch of each epoch
+    goes through the real backbone too, to be compared with what is stored.
 
     While it listens to `before_step`, the engine never repeats a compiled graph on a batch's
     tensors alone, which would leave their features behind.
@@ -60,6 +65,7 @@ class FeatureReuse(Callback):
         self._train: Features | None = None
         self._valid: Features | None = None
         self._waiting: deque[tuple[Any, Tensor, list[int]]] = deque(maxlen=loop.parts.accumulate)
+        self._opening: tuple[Any, Tensor] | None = None  # An epoch's first batch, to be checked.
         self._exits = ExitStack()
         try:
             self._check_settings(setting)
@@ -120,6 +126,13 @@ class FeatureReuse(Callback):
             raise NoReuse("the model has lazy layers, which are yet to see a batch")
         if self._forced:
             return
+        for callback in parts.events.callbacks:
+            if not type(callback).__module__.startswith("treadle."):
+                raise NoReuse(f"the callback {type(callback).__name__} may change the model")
+        schedule = self._loop.settings.schedule
+        driven = schedule if isinstance(schedule, Mapping) else ()
+        if self._loop.tuner.calls_user_code or any(isinstance(key, Scalar) for key in driven):
+            raise NoReuse("the schedule may change what the model reads")
         if type(parts.task) is not Supervised:
             raise NoReuse("a task of your own may vary what the model sees")
         for method in MEDDLING:
@@ -137,8 +150,7 @@ class FeatureReuse(Callback):
         try:
             if starting:
                 self._start()
-            else:
-                self._check_unchanged()
+            self._check_unchanged()
         except NoReuse as reason:
             since = "" if starting else f"after step {self._parts.status.step}, "
             self._decline(NoReuse(f"{since}{reason}"), self._forced and starting)
@@ -158,7 +170,9 @@ class FeatureReuse(Callback):
         with survey.guarding(chain):
             stored = [Features(each, partial(survey.compute, chain), kept) for each in sets]
         self._train, self._valid = stored[0], stored[1] if stored[1:] else None
-        self._spot, self._spot_pass = self._spot_check(), self._parts.status.passes
+        if not self._forced:
+            for each, features in zip(sets, stored, strict=True):
+                self._check_independence(each, features)
         self._watch = Watch(chain.modules, needs_closure(self._parts.optimizer))
         self._exits.enter_context(chain.standing_in())
         size = sum(features.size for features in stored)
@@ -169,21 +183,27 @@ class FeatureReuse(Callback):
             if any(p.requires_grad for module in self._chain.modules for p in module.parameters()):
                 raise NoReuse(f"{self._chain} was thawed")
             return
-        # A callback of the user's own may write through `.data`, as for a moving teacher.
-        events = self._parts.events
-        foreign = any(not type(c).__module__.startswith("treadle.") for c in events.callbacks)
-        if self._watch.has_changed(sample=foreign):
+        if self._watch.has_changed():
             raise NoReuse(f"{self._chain} was changed")
-        if self._spot_pass != self._parts.status.passes:
-            self._spot_pass = self._parts.status.passes
-            if not is_close(self._spot_check(), self._spot, 1e-6):
-                raise NoReuse(f"{self._chain} or the data was changed")
+        if self._opening is not None and self._train is not None:
+            (batch, rows), self._opening = self._opening, None
+            self._compare(self._train, batch, rows)
 
-    def _spot_check(self) -> Any:
-        """Compute a few rows afresh. This shows changes that no counter does, as to the arrays."""
-        rows = map_leaves(lambda tensor: tensor[:SPOT_ROWS], self._data.source.peek())
+    def _check_independence(self, data: Numbered, features: Features) -> None:
+        """Try rows in other company than they were stored in: a whole batch, and alone."""
+        source, count = cast(MemorySource, data.source), data.samples or 0
+        size = source.order.size
+        spread = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:size]
+        for rows in (spread, *spread[:LONE_ROWS].split(1)):
+            self._compare(features, source.take(rows), rows)
+
+    def _compare(self, features: Features, batch: Any, rows: Tensor) -> None:
         with self._survey.guarding(self._chain):
-            return self._survey.compute(self._chain, rows)
+            output = self._survey.compute(self._chain, map_leaves(torch.clone, batch))
+        if not features.agree(rows, output, self._survey.rounding):
+            raise NoReuse(
+                f"what {self._chain} gives for a row depends on the rest of its batch, or changes"
+            )
 
     def _numbered(self, source: Source, name: str, batch_size: Any, listener: Any) -> Numbered:
         rows = torch.arange(source.samples or 0, device="cpu")
@@ -192,6 +212,8 @@ class FeatureReuse(Callback):
     def _note_batch(self, batch: Any, rows: Tensor) -> None:
         if not self._declined:  # Callbacks see the batch before its features are attached.
             self._waiting.append((batch, rows, list(map(version, leaves(batch)))))
+            if self._opening is None and not self._loop.position.batches:
+                self._opening = batch, rows
 
     def _tag_valid(self, batch: Any, rows: Tensor) -> None:
         if self._valid is not None:
@@ -207,7 +229,7 @@ class FeatureReuse(Callback):
     def _release(self) -> None:
         self._exits.close()
         self._waiting.clear()
-        self._train = self._valid = None
+        self._train = self._valid = self._opening = None
 
 
 def _frozen(model: nn.Module) -> list[str]:

@@ -1,15 +1,14 @@
-"""Find the largest frozen part of a model whose output can be stored, by trying a few rows."""
+"""Find the largest frozen part of a model whose output can be stored, by trying a real batch."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from treadle.data import batch_length
 from treadle.engine.forward import Forward
-from treadle.engine.modes import in_eval_mode
+from treadle.engine.modes import in_eval_mode, is_frozen
 from treadle.engine.unlisted import without_trace
 from treadle.internals import version
 from treadle.nested import leaves, map_leaves
@@ -17,15 +16,13 @@ from treadle.tasks.supervised import Supervised
 from treadle.transfer.chain import Chain, Dropped, Slot, is_plain
 from treadle.transfer.watching import Watch, next_draws
 
-PROBE_ROWS = 8
-
 
 class NoReuse(Exception):
     """Says why features are not reused."""
 
 
 def is_close(found: Any, wanted: Any, tolerance: float) -> bool:
-    """Tell whether the tensors in two results agree, to a share of each one's largest value."""
+    """Return whether the tensors in two results agree, relative to each one's largest value."""
     ours, theirs = leaves(found), leaves(wanted)
     if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
         return False
@@ -38,13 +35,13 @@ def is_close(found: Any, wanted: Any, tolerance: float) -> bool:
 
 
 def with_tensors(structure: Any, tensors: list[Any]) -> Any:
-    """Give `structure` with these in place of its tensors."""
+    """Return `structure` with these in place of its tensors."""
     remaining = iter(tensors)
     return map_leaves(lambda _: next(remaining), structure)
 
 
 class Survey:
-    """Tries the model on the first rows of one batch. Nothing of that remains afterwards.
+    """Tries the model on one whole batch. Nothing of that remains afterwards.
 
     Args:
         forced: Whether the user has taken on the doubt that the result is the same.
@@ -53,18 +50,21 @@ class Survey:
     def __init__(self, forward: Forward, batch: Any, device: torch.device, forced: bool) -> None:
         self._forward = forward
         self._model = forward.model
-        self._batch = map_leaves(lambda tensor: tensor[:PROBE_ROWS], batch)
+        self._batch = batch
         self._device = device
         self._forced = forced
         self._references: dict[bool, Any] = {}
         # Kernels for other batch sizes round differently, and on a GPU may use TF32.
-        full = forward.precision.name == "fp32" and all(
-            p.dtype not in (torch.float16, torch.bfloat16) for p in self._model.parameters()
+        coarsest = max(
+            (torch.finfo(p.dtype).eps for p in self._model.parameters() if p.is_floating_point()),
+            default=0.0,
         )
-        self._rounding = 0.05 if not full else 1e-4 if device.type == "cpu" else 5e-3
+        self.rounding = 1e3 * max(coarsest, 1e-12) if device.type == "cpu" else 5e-3
+        if forward.precision.name != "fp32" or coarsest > torch.finfo(torch.float32).eps:
+            self.rounding = 0.05
 
     def choose(self, rows: int, limit: int) -> tuple[Chain, list[bool]]:
-        """Give the chain to store for `rows` rows, and which tensors of its output to keep."""
+        """Return the chain to store for `rows` rows, and which tensors of its output to keep."""
         chains = [
             chain.prefix(length)
             for chain in self._watch()
@@ -81,7 +81,7 @@ class Survey:
         )
 
     def compute(self, chain: Chain, batch: Any) -> Any:
-        """Give the chain's output, as the model would get it."""
+        """Return the chain's output, as the model would get it."""
         with torch.no_grad(), self._forward.precision.autocast():
             return chain.compute(batch)
 
@@ -99,7 +99,7 @@ class Survey:
                 raise NoReuse(f"{chain} changes its own state when it is called")
 
     def _run(self, batch: Any, training: bool) -> Any:
-        """Give the whole model's result. The loss may have state, and is left out if it can be."""
+        """Return the model's result. The loss may have state, and is left out if it can be."""
         forward, task = self._forward, self._forward.task
         with without_trace(self._model, self._device), ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(training))
@@ -111,8 +111,8 @@ class Survey:
             with forward.precision.autocast():
                 return task.call(self._model, inputs, forward.model_kwargs)
 
-    def _rows(self, index: Any = slice(None)) -> Any:
-        return map_leaves(lambda tensor: tensor[index].clone(), self._batch)
+    def _rows(self) -> Any:
+        return map_leaves(torch.clone, self._batch)
 
     def _watch(self) -> list[Chain]:
         """Run the model once, and link up the outermost calls of its frozen modules."""
@@ -161,22 +161,21 @@ class Survey:
         return chains
 
     def _is_fixed(self, module: nn.Module) -> bool:
+        # The user may vouch for a frozen module in train mode, but a head's dropout is not one.
+        vouched = self._forced and is_frozen(module)
         return (
             not any(parameter.requires_grad for parameter in module.parameters())
             and not any("forward" in vars(part) for part in module.modules())
-            and (self._forced or not any(part.training for part in module.modules()))
+            and (vouched or not any(part.training for part in module.modules()))
         )
 
     def _examine(self, chain: Chain, rows: int, limit: int) -> list[bool]:
         with self.guarding(chain):
             output = self.compute(chain, self._rows())
-        tensors, probed = leaves(output), batch_length(self._batch)
+        tensors, probed = leaves(output), len(leaves(self._batch)[0])
         by_row = all(t.layout is torch.strided and t.shape[:1] == (probed,) for t in tensors)
         if not tensors or not by_row or not is_plain(output):
             raise NoReuse(f"the output of {chain} is not tensors with a row for each sample")
-        if not self._forced:
-            with self.guarding(chain):
-                self._check_independence(chain, tensors)
 
         def serves(kept: list[bool]) -> bool:
             stored = [
@@ -200,20 +199,6 @@ class Survey:
             )
         return kept
 
-    def _check_independence(self, chain: Chain, tensors: list[Tensor]) -> None:
-        """Each row must give the same among other rows, and in another place of a smaller batch."""
-        rows = batch_length(self._batch)
-        half = (rows + 1) // 2
-        # With the shapes unchanged, the kernels are the same ones, and the test can be strict.
-        repeated = [row % half for row in range(rows)]
-        for index, compared, tolerance in (
-            (repeated, half, self._rounding / 100),
-            (list(range(rows - 1, rows - half - 1, -1)), half, self._rounding),
-        ):
-            found = [t[:compared] for t in leaves(self.compute(chain, self._rows(index)))]
-            if not is_close(found, [t[index[:compared]] for t in tensors], tolerance):
-                raise NoReuse(f"what {chain} gives for a row depends on the rest of its batch")
-
     def _gives_same(self, chain: Chain, features: Any) -> bool:
         for training, wanted in self._references.items():
             batch = self._rows()
@@ -223,7 +208,7 @@ class Survey:
                     found = self._run(batch, training)
             except Exception:  # It has used something that was not computed, or not kept.
                 return False
-            if not is_close(found, wanted, 1e30 if self._forced else self._rounding):
+            if not is_close(found, wanted, 1e30 if self._forced else self.rounding):
                 return False
         return True
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.weights import same_samples, samples_of
 from treadle.internals import has_forward_hooks, version
 
 PLAIN = {bool, int, float, str}
@@ -17,7 +16,7 @@ class Watch:
     """Tells cheaply whether some modules have changed: in mode, hooks, attributes or tensors.
 
     Buffers are compared by value, since a compiled step writes them back as they were. Parameters
-    go by their version, which misses writes through `.data`, and on request by a sample too.
+    go by their version.
 
     Args:
         rewritten: Whether parameters too are written back as they were, as by LBFGS.
@@ -28,12 +27,9 @@ class Watch:
         self._rewritten = rewritten
         self._facts, values = self._read()
         self._values = [tensor.detach().clone() for tensor in values]
-        self._samples = samples_of(self._whole)
 
-    def has_changed(self, sample: bool = False) -> bool:
+    def has_changed(self) -> bool:
         """Compare the modules with what they were at first."""
-        if sample and not same_samples(self._samples, samples_of(self._whole)):
-            return True
         facts, values = self._read()
         return facts != self._facts or not all(map(torch.equal, values, self._values))
 
