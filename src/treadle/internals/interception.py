@@ -1,0 +1,74 @@
+"""Intercept writes and random draws in torch's dispatcher, and look into autograd's bookkeeping."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # To skip it, torch would import it, which takes seconds.
+
+
+class BeforeWrites(_Mode):
+    """Shows `see` each tensor that an operation is about to change in place."""
+
+    def __init__(self, see: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
+        for at, formal in enumerate(schema.arguments if schema and schema.is_mutable else ()):
+            if formal.alias_info is not None and formal.alias_info.is_write:
+                given = args[at] if at < len(args) else kwargs.get(formal.name)
+                for tensor in given if isinstance(given, list | tuple) else [given]:
+                    if isinstance(tensor, Tensor):
+                        self._see(tensor)
+        return func(*args, **kwargs)
+
+
+class AfterDraws(_Mode):
+    """Shows `see` the result of each random operation, which it may overwrite."""
+
+    def __init__(self, see: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            named = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+            named |= kwargs or {}
+            if "attention" not in func.name() or named.get("dropout_p"):
+                self._see(result)
+        return result
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    """Set the count of in-place changes, by which autograd knows a saved tensor to be intact."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def autograd_clock() -> int:
+    """Return the number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def reaches_before(tensor: Tensor, time: int) -> bool:
+    """Return whether `tensor`'s graph has an operation from before a reading of the clock."""
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen:
+            if node._sequence_nr() < time:
+                return True
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return False
