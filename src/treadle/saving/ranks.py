@@ -10,7 +10,9 @@ from treadle.randomness import RandomStream, derive_seed
 from treadle.saving.states import StateDict
 
 # The places in a state that differ from process to process. All else is the main one's.
-OWN = (("random",), ("unlisted", "generators"), ("fit", "source"), ("fit", "tiers"))
+OWN = (
+    ("random",), ("attributes",), ("unlisted", "generators"), ("fit", "source"), ("fit", "tiers"),
+)  # fmt: skip
 
 
 def of_all(parts: Parts, weights: StateDict, state: StateDict) -> tuple[StateDict, StateDict]:
