@@ -16,7 +16,7 @@ from torch._inductor.codegen import cpp
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 import treadle as td
-from treadle.engine import backend
+from treadle.engine.kernels import recipes
 from treadle.internals import building
 
 
@@ -34,7 +34,7 @@ def test_a_second_trainer_takes_the_same_code_from_the_cache(monkeypatch):
     before = in_force()
     first = weights()
     generated = []
-    monkeypatch.setattr(backend, "_rewrite_for_cpu", generated.append)
+    monkeypatch.setattr(recipes, "_rewrite_for_cpu", generated.append)
     torch.testing.assert_close(weights(), first, rtol=0, atol=0)
     assert not generated
     assert in_force() == before
@@ -104,6 +104,6 @@ def test_strides_are_those_that_inductor_finds(factors, period):
 
 
 def test_code_for_another_number_of_threads_is_cached_apart(monkeypatch):
-    one = backend._cache_tag()
+    one = recipes._cache_tag()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
-    assert backend._cache_tag() != one
+    assert recipes._cache_tag() != one

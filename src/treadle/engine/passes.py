@@ -10,8 +10,8 @@ from torch import nn
 
 from treadle.data import Source
 from treadle.data.memory import MemorySource
+from treadle.engine.allocator import warm_allocator
 from treadle.engine.backend import CannotCompile, device_obstacle
-from treadle.engine.eager import quick_kernels
 from treadle.engine.failures import explain_error
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
@@ -52,8 +52,8 @@ def run_pass(
         calm = isinstance(source, MemorySource) and not events.listeners["after_batch"]
         compute = Compiling(parts, compute, count, passes, calm)
 
-    # The data's own code runs in here too, and must draw what it draws anywhere else.
-    with closing(batches), quick_kernels(parts.device, masks=False):
+    warm_allocator()
+    with closing(batches):
         for index, batch in enumerate(batches):
             status.batch = batch
             try:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 
 from treadle import internals
+from treadle.engine.allocator import warm_allocator
 from treadle.engine.backend import CannotCompile, KeepsChanging, device_obstacle
-from treadle.engine.eager import quick_kernels
 from treadle.engine.program import Program
 from treadle.engine.shapes import ShapePolicy
 from treadle.engine.step import Report, Step
@@ -62,6 +62,7 @@ class Tiers(Stateful):
         self._repeatable = False
         self._fell = self.pure = False
         step.runner = self._run
+        warm_allocator()
 
     def explain(self) -> str:
         """Say which tier runs, and why."""
@@ -90,8 +91,7 @@ class Tiers(Stateful):
         if sum(len(group["params"]) for group in step.optimizer.param_groups) != len(step.names):
             step.survey()
         unready = self._prepare()
-        with quick_kernels(self._device):
-            report: Report = self._run(step.update, window)
+        report: Report = self._run(step.update, window)
         if self._fell:  # One line, even for a fall through two tiers.
             self._fell = False
             log.warning("treadle: %s", self.explain())

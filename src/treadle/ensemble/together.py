@@ -15,7 +15,6 @@ from torch import Tensor
 from treadle import internals
 from treadle.engine import payoff
 from treadle.engine.backend import CannotCompile, device_obstacle
-from treadle.engine.eager import quick_kernels
 from treadle.engine.program import Program
 from treadle.ensemble.fused import FusedAdam
 from treadle.ensemble.likeness import alike, difference, obstacle
@@ -151,8 +150,7 @@ class Together:
     @contextmanager
     def _mapping(self, stack: Stack, group: Waiting) -> Iterator[None]:
         steps = {at: loop.own_step for at, loop in group.items()}
-        quickly = quick_kernels(self._parts.device)
-        with stack.holding(steps), self._random, quickly, warnings.catch_warnings():
+        with stack.holding(steps), self._random, warnings.catch_warnings():
             # An operation without a batching rule runs once for each member, which is still right.
             warnings.filterwarnings("ignore", "There is a performance drop")
             yield
