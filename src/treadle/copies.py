@@ -1,20 +1,27 @@
-"""Copy a state, with tied tensors copied once."""
+"""Copy a state, with tied tensors copied once, and copy modules that `deepcopy` refuses."""
 
 import copy
+import io
+import threading
 from collections import OrderedDict
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from treadle.nested import leaves
 
 T = TypeVar("T")
 ATOMS = {bool, int, float, str, bytes, type(None)}
+HANDLES = (type(threading.Lock()), type(threading.RLock()), io.IOBase, ModuleType)
 
 
 def identity(tensor: Tensor) -> tuple[object, ...]:
-    """Give what is equal for two dense tensors only if they are the same view of one memory."""
+    """Return what is equal for two tensors only if they are the same view of one memory."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return (id(tensor),)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), view
 
@@ -35,8 +42,7 @@ def host_copy(state: T) -> T:
         if kind in ATOMS:
             return value
         if isinstance(value, Tensor):
-            dense = kind is Tensor and value.layout is torch.strided
-            place = identity(value) if dense else id(value)
+            place = identity(value)
             if place not in tensors:
                 tensors[place] = value.detach().to("cpu", copy=True)
             return tensors[place]
@@ -49,3 +55,30 @@ def host_copy(state: T) -> T:
         return copy.deepcopy(value, {id(tensor): walk(tensor) for tensor in leaves(value)})
 
     return walk(state)
+
+
+class Detaching(TorchFunctionMode):
+    """Lets `deepcopy` take a computed tensor, such as the weight that `weight_norm` leaves."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
+def deep_copy(value: T, memo: dict[int, Any] | None = None) -> T:
+    """Return `copy.deepcopy(value)`, also for modules with computed tensors, locks or open files.
+
+    The copy shares those locks and files.
+
+    >>> layer = nn.Linear(1, 1)
+    >>> layer.latest = layer(torch.ones(1))
+    >>> torch.equal(deep_copy(layer).latest, layer.latest)
+    True
+    """
+    memo = {} if memo is None else memo
+    for root in leaves(value, nn.Module):
+        for module in root.modules():
+            memo |= {id(item): item for item in vars(module).values() if isinstance(item, HANDLES)}
+    with Detaching():
+        return copy.deepcopy(value, memo)

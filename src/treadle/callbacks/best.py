@@ -6,9 +6,10 @@ from typing import Any
 from treadle.copies import host_copy
 from treadle.errors import SettingError
 from treadle.optim import Improvement, checks
+from treadle.optim.optimizers import with_modes
 from treadle.protocols import Callback, Direction, TrainerView
 
-WEIGHTS = ("model", "unlisted", "task", "transforms")
+WEIGHTS = ("model", "unlisted", "task", "transforms", "modes")
 
 
 class _Best(Callback):
@@ -41,12 +42,20 @@ class _Best(Callback):
         row = trainer.history.rows[-1]
         improved, *_ = [improvement.update(row) for improvement in self._improvements]
         if improved:
-            self._copy, self._step = host_copy(trainer.state_dict(self._parts)), int(row["step"])
+            self._copy, self._step = self._take(trainer), int(row["step"])
             trainer.history.mark_best(self._step)
         return improved
 
+    def _take(self, trainer: TrainerView) -> dict[str, Any]:
+        # An optimizer with modes works the evaluated weights out from its own state.
+        needed = ("optimizer",) if self._parts and with_modes(trainer.optimizer) else ()
+        return host_copy(trainer.state_dict({*self._parts, *needed}))
+
     def _restore(self, trainer: TrainerView) -> None:
         state, self._copy = self._copy, {}
+        if "modes" in state:  # They say which layers had merged weights. What is frozen stays.
+            modes = trainer.state_dict(["modes"])["modes"]
+            state = state | {"modes": modes | {"eval": state["modes"]["eval"]}}
         if "optimizer" in state:  # The groups hold the rate, which must stay as it now is.
             groups = trainer.state_dict(["optimizer"])["optimizer"]["param_groups"]
             state = state | {"optimizer": state["optimizer"] | {"param_groups": groups}}
@@ -170,7 +179,7 @@ class KeepBest(_Best):
     def before_fit(self, trainer: TrainerView) -> None:
         if trainer.plan.later_stage and self._step is not None:
             # The stage before ended on the best, and this one may group the parameters otherwise.
-            self._copy = host_copy(trainer.state_dict(self._parts))
+            self._copy = self._take(trainer)
         else:
             super().before_fit(trainer)
 

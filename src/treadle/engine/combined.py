@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.engine.task_modules import TaskModules
 from treadle.errors import SettingError
 from treadle.optim import OptimizerSpec, base_rate, build_optimizer, needs_closure, set_base_rate
 from treadle.optim.groups import held_by, select
 from treadle.optim.splitting import ORIGIN
+from treadle.parallel.shards import is_sharded
 from treadle.protocols import Task
 
 
@@ -52,7 +54,7 @@ def optimizer_for(
     """Build a trainer's optimizer. For phases, `spec` and `lr` serve those without their own."""
     phases = getattr(task, "phases", None)
     if not isinstance(phases, Mapping):
-        return build_optimizer(spec, model, lr)
+        return build_optimizer(spec, model, lr, list(task_parameters(task, model).values()))
     members = {}
     owners: dict[Tensor, str] = {}
     for name, phase in phases.items():
@@ -62,23 +64,31 @@ def optimizer_for(
                 f"The phases {owners[model.get_parameter(shared[0])]!r} and {name!r} both train "
                 f"{shared[0]}. Give each parameter to one phase, and add the losses there."
             )
-        owners |= dict.fromkeys(chosen, str(name))
+        others = [p for p in task_parameters(phase.task, model).values() if p not in owners]
+        owners |= dict.fromkeys([*chosen, *others], str(name))
         member = members[name] = build_optimizer(
             spec if phase.optimizer is None else phase.optimizer,
             _part_of(model, chosen),
             lr if phase.lr is None else phase.lr,
+            others,
         )
         if needs_closure(member):
             raise SettingError(
                 f"The phase {name!r} has {type(member).__name__}, whose search cannot take turns "
                 "with other optimizers. Use one that makes a single update, such as 'adam'."
             )
-        if not chosen.issuperset(held_by(member)):
+        if not chosen.union(others).issuperset(held_by(member)):
             raise SettingError(
                 f"The optimizer of the phase {name!r} holds parameters outside "
                 f"{phase.parameters!r}. Build one for each phase, from that phase's parameters."
             )
     return Combined(members, lr)
+
+
+def task_parameters(task: Task, model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the task's own parameters that an optimizer is to hold. FSDP reduces only its own."""
+    found = TaskModules(task, model).parameters()
+    return {} if found and any(map(is_sharded, model.parameters())) else found
 
 
 def phase_parameters(model: nn.Module, patterns: str | Sequence[str]) -> set[Tensor]:

@@ -1,42 +1,75 @@
 """Set a trainer up for evaluation, and put everything back afterwards."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.modes import in_eval_mode
+from treadle.copies import host_copy
 from treadle.engine.parts import Parts
+from treadle.engine.rollback import Buffers
+from treadle.engine.weights import tensors_of
+from treadle.errors import TreadleWarning
+from treadle.internals import all_modules, buffer_slots, is_norm_layer, unsaved_buffer_names
+from treadle.internals.switching import in_train_mode, modes_of, switched
+from treadle.nested import map_leaves
 from treadle.parallel.shards import is_sharded
 from treadle.randomness import seeded
 
 
 @contextmanager
-def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    """Let `weights` stand in for the model's tensors of those names, without copying any."""
-    own = dict(model.named_parameters()) | dict(model.named_buffers())
+def standing_in(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Let each tensor show the memory of its value for a while."""
     # FSDP holds on to the memory of its slices, so theirs are copied after all.
-    originals = {n: own[n].data.clone() if is_sharded(own[n]) else own[n].data for n in weights}
+    originals = {own: own.data.clone() if is_sharded(own) else own.data for own in values}
 
-    def put(values: dict[str, Tensor]) -> None:
-        for name, value in values.items():
-            if is_sharded(own[name]):
-                own[name].detach().copy_(value)
+    def put(values: Mapping[Tensor, Tensor]) -> None:
+        for own, value in values.items():
+            if is_sharded(own):
+                own.detach().copy_(value)
             else:
-                own[name].data = value.to(own[name].device)  # A loaded one is on the CPU.
+                own.data = value.to(own.device)  # A loaded one is on the CPU.
 
     try:
-        put(weights)
+        put(values)
         yield
     finally:
         put(originals)
 
 
+@contextmanager
+def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Let `weights` stand in for the model's tensors of those names, without copying any."""
+    own, modes = tensors_of(model), modes_of(model)
+    values = {own[name]: value for name, value in weights.items()}
+    with in_train_mode(model), standing_in(values), switched(modes):
+        yield
+
+
 def evaluation_weights(parts: Parts) -> dict[str, Tensor]:
-    """Give the tensors that stand in for the model's own outside training, such as averages."""
+    """Return the tensors that stand in for the model's own outside training, such as averages."""
     transforms = parts.events.transforms
     return {name: t for item in transforms for name, t in item.evaluation_weights().items()}
+
+
+def exported_state(parts: Parts, model: nn.Module) -> dict[str, Any]:
+    """Return the state of the model, or of a part of it, with which a new one evaluates alike."""
+    own = tensors_of(parts.model)
+    values = {own[name]: value for name, value in evaluation_weights(parts).items()}
+    with (
+        parts.modes.optimizer_in_eval_mode() as averaged,
+        in_train_mode(model) as unmerged,
+        standing_in(values),
+    ):
+        state = model.state_dict()
+        # Values that are in the model's own memory are there only for now.
+        if parts.layout.sharded:
+            return map_leaves(torch.clone, state) if values or averaged or unmerged else state
+        return host_copy(state) if averaged or unmerged else state
 
 
 @contextmanager
@@ -47,8 +80,48 @@ def outside_training(parts: Parts, seed: int | None) -> Iterator[None]:
         # Not inference mode: a task may turn gradients back on, and what a model caches here
         # must be fit for training.
         torch.set_grad_enabled(False),
-        in_eval_mode(parts.model),
+        parts.modes.optimizer_in_eval_mode(),
         substituted(parts.model, weights) if weights else nullcontext(),
+        parts.modes.in_eval_mode(),
+        _guarding_buffers(parts.model) if parts.modes.fitting else nullcontext(),
         nullcontext() if seed is None else seeded(seed, parts.device),
     ):
         yield
+
+
+@contextmanager
+def _guarding_buffers(model: nn.Module) -> Iterator[None]:
+    """Keep held-out data out of torch's quantization observers, which ignore the mode.
+
+    Any other module may change its buffers on purpose, so those are only reported.
+    """
+    quantization = sys.modules.get("torch.ao.quantization")
+    kinds = (quantization.ObserverBase, quantization.FakeQuantizeBase) if quantization else ()
+    modules = [module for module in all_modules(model) if buffer_slots(module)]
+    before = [
+        (module, name, buffer.clone())
+        for module in modules
+        if not (isinstance(module, kinds) or is_norm_layer(module))
+        for name, buffer in buffer_slots(module).items()
+        if type(buffer) is Tensor and buffer.layout == torch.strided
+        if name not in unsaved_buffer_names(module)
+    ]
+    with ExitStack() as undo:
+        if observers := [module for module in modules if isinstance(module, kinds)]:
+            buffers = Buffers(nn.ModuleList(observers), [])
+            undo.callback(buffers.restore, buffers.save())
+        yield
+    for module, name, old in before:
+        if not _is_unchanged(buffer_slots(module).get(name), old):
+            warnings.warn(
+                f"Evaluation changed the buffer {type(module).__name__}.{name}, so held-out data "
+                "can affect training. Unless that is meant, update it only `if self.training`.",
+                TreadleWarning,
+                stacklevel=2,
+            )
+
+
+def _is_unchanged(now: Tensor | None, old: Tensor) -> bool:
+    if now is None or now.shape != old.shape:  # A cache that has grown.
+        return True
+    return torch.equal(now, old) or bool(((now == old) | (now.isnan() & old.isnan())).all())

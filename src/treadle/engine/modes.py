@@ -1,29 +1,47 @@
 """Which modules are in train mode, and when."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import attrgetter
+import threading
+import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
-from treadle.internals import all_modules, is_norm_layer
+from treadle.engine.task_modules import TaskModules
+from treadle.errors import TreadleWarning
+from treadle.internals import is_norm_layer
+from treadle.internals.switching import in_eval_mode as in_eval_mode
+from treadle.internals.switching import reversibly, set_modes
+from treadle.optim.groups import held_by
+from treadle.optim.optimizers import with_modes
 from treadle.protocols import Stateful
 
 
 class Modes(Stateful):
-    """Puts a model in train mode, apart from the modules that must stay in eval mode.
+    """Switches the model, the task's modules and the optimizer between train and eval mode.
 
     Attributes:
         chosen: Names of the modules that the user set to eval inside a training parent. They are
             remembered, since a fit leaves every module in eval mode.
         frozen: The modules that `freeze` froze, by name, and whether each stays in eval mode.
+        task: The task's modules.
+        fitting: The id of the thread that began the fit in progress, if there is one.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.chosen: list[str] = []
         self.frozen: dict[str, bool] = {}
+        self.task = TaskModules(None, model)
+        self.fitting: int | None = None
+        self._optimizers: list[Any] = []  # Those that have modes.
+        self._optimizers_train = False
+        self._warned: set[str] = set()
+
+    def follow(self, task: Any, optimizer: Optimizer) -> None:
+        """Have this task and this optimizer change mode with the model from now on."""
+        self.task, self._optimizers = TaskModules(task, self._model), with_modes(optimizer)
 
     def train(self) -> None:
         """Set the modes for a fit."""
@@ -41,6 +59,56 @@ class Modes(Stateful):
             and (_is_single_layer(module) or is_frozen(module))
         ]
         self.apply()
+        self._warn_of_frozen_norms(modules)
+        self.task = TaskModules(self.task.task, self._model)
+        self.task.set_mode(True)
+        self._set_optimizers(True)
+        self.fitting = threading.get_ident()
+
+    def eval(self) -> None:
+        """Set the modes that a fit leaves."""
+        self.fitting = None
+        self._set_optimizers(False)  # First, as it may move weights that a layer then merges.
+        self._model.eval()
+        self.task.set_mode(False)
+
+    def in_eval_mode(self) -> AbstractContextManager[object]:
+        """Return a context with the model and the task's modules in eval mode."""
+        return in_eval_mode(self._model, *self.task.roots.values())
+
+    def optimizer_in_eval_mode(self) -> AbstractContextManager[object]:
+        """Return a context with the weights that an optimizer with modes means for evaluation."""
+        if not self._optimizers_train:
+            return nullcontext()
+        held = [parameter for each in self._optimizers for parameter in held_by(each)]
+        switch = self._set_optimizers
+        return reversibly(lambda: switch(False), lambda: switch(True), held)
+
+    def _set_optimizers(self, training: bool) -> None:
+        for optimizer in self._optimizers:
+            optimizer.train() if training else optimizer.eval()
+        self._optimizers_train = training and bool(self._optimizers)
+
+    def _warn_of_frozen_norms(self, modules: dict[str, nn.Module]) -> None:
+        """A backbone is to keep its statistics, while a momentum teacher is to use the batch's."""
+        settled = [*self.chosen, *(name for name, in_eval in self.frozen.items() if in_eval)]
+        inside = tuple(f"{name}." if name else "" for name in settled)
+        names = [
+            name
+            for name, module in modules.items()
+            if is_norm_layer(module) and module.track_running_stats and is_frozen(module)
+            if not (name in self.frozen or name in self._warned or f"{name}.".startswith(inside))
+        ]
+        self._warned.update(names)
+        if names:
+            warnings.warn(
+                f"The normalisation layers {names!r:.200} are frozen, so they stay in eval mode "
+                "and use their running statistics. To confirm that, call trainer.freeze(names), "
+                "or eval() on them after model.train(). To use each batch's statistics, as a "
+                "momentum teacher does, call trainer.freeze(names, eval_mode=False).",
+                TreadleWarning,
+                stacklevel=2,
+            )
 
     def apply(self) -> None:
         """Set the modes that follow from what is now frozen, and from the user's earlier choice."""
@@ -61,35 +129,18 @@ class Modes(Stateful):
             "frozen_modules": dict(self.frozen),
             "eval": [name for name, module in self._model.named_modules() if not module.training],
             "frozen": [name for name, p in self._model.named_parameters() if not p.requires_grad],
+            "optimizer_trains": self._optimizers_train,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.chosen = list(state["chosen"])
         self.frozen = dict(state["frozen_modules"])
         in_eval, frozen = set(state["eval"]), set(state["frozen"])
-        for name, module in self._model.named_modules():
-            module.training = name not in in_eval
+        self._set_optimizers(state.get("optimizer_trains", self._optimizers_train))
+        self.task.set_mode(bool(self.fitting) or "" not in in_eval)
+        set_modes([(module, name not in in_eval) for name, module in self._model.named_modules()])
         for name, parameter in self._model.named_parameters():
             parameter.requires_grad_(name not in frozen)
-
-
-def in_eval_mode(model: nn.Module) -> AbstractContextManager[None]:
-    """Give a context that sets eval mode, and afterwards puts every module's mode back."""
-    modules = all_modules(model)
-    return _switched(modules) if any(map(attrgetter("training"), modules)) else nullcontext()
-
-
-@contextmanager
-def _switched(modules: list[nn.Module]) -> Iterator[None]:
-    modes = [(module, module.training) for module in modules]
-    modules[0].eval()
-    try:
-        yield
-    finally:
-        # Through `train`, which a module may override; parents come before their children.
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)
 
 
 def _stays_frozen(name: str, modules: dict[str, nn.Module]) -> bool:
@@ -108,6 +159,6 @@ def _is_single_layer(module: nn.Module) -> bool:
 
 
 def is_frozen(module: nn.Module) -> bool:
-    """Tell whether a module has parameters, none of which trains."""
+    """Return whether a module has parameters, none of which trains."""
     trainable = [parameter.requires_grad for parameter in module.parameters()]
     return bool(trainable) and not any(trainable)

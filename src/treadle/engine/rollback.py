@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.engine.task_modules import TaskModules
 from treadle.internals import buffer_slots, norms
 from treadle.internals.tracing import is_tracing
 from treadle.parallel.shards import is_sharded, sharded_norm
@@ -43,11 +44,7 @@ def only_if(condition: Any, change: Callable[[], None], changed: Callable[[], An
 
 def with_task(model: nn.Module, task: Any) -> nn.Module:
     """Join to the model the modules of its task and its loss, whose buffers may change too."""
-    loss = getattr(getattr(task, "loss", None), "function", None)
-    held = [task, *getattr(task, "__dict__", {}).values(), loss]
-    # The buffers of torch's own losses are constants.
-    own = [m for m in held if isinstance(m, nn.Module) and m.__module__ != nn.MSELoss.__module__]
-    return nn.ModuleList([model, *own])
+    return nn.ModuleList([model, *TaskModules(task, model).following().values()])
 
 
 class Buffers:
@@ -88,7 +85,10 @@ class Buffers:
                     tensor.copy_(torch.where(unless, tensor, old))
         elif saved and not unless:
             for (holder, name), (tensor, old) in zip(self._slots, saved, strict=False):
-                tensor.data.copy_(old)
+                if tensor.shape == old.shape:
+                    tensor.data.copy_(old)
+                else:  # It was resized in place, as an observer's is by its first batch.
+                    tensor.data = old.clone()
                 holder[name] = tensor
 
 

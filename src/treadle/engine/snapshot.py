@@ -11,7 +11,10 @@ from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.engine.unlisted import Unlisted
 from treadle.errors import SettingError
+from treadle.internals.switching import load_state
 from treadle.nested import map_leaves
+from treadle.optim import needs_closure
+from treadle.optim.groups import held_by
 from treadle.parallel.shards import sharded_like
 from treadle.protocols import Callback, Stateful, Transform
 
@@ -36,9 +39,13 @@ def restore(parts: Parts, loop: Loop | None, state: dict[str, Any]) -> None:
         state = state | {
             "model": {k: sharded_like(v, own.get(k)) for k, v in state["model"].items()}
         }
-    for name, part in _holders(parts, loop).items():
-        if name in state:
-            part.load_state_dict(state[name])
+    holders = _holders(parts, loop)
+    # A change of mode may move weights, and a loss may hold the model: so the model's come after.
+    for name in dict.fromkeys(["modes", "task", *holders]):
+        if name == "model" and name in state:
+            load_state(parts.model, state[name])
+        elif name in state:
+            holders[name].load_state_dict(state[name])
     if "model" in state and "task" not in state:  # Bare weights are taken to be trained ones.
         parts.status.initialised = True
     if loop is not None:
@@ -56,7 +63,7 @@ def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
     holders = {
         "model": parts.model,
         "unlisted": Unlisted(parts.model),
-        "task": parts.task if hasattr(parts.task, "state_dict") else Stateful(),
+        "task": parts.modes.task,
         "optimizer": _OptimizerState(parts),
         "transforms": _Group([c for c in callbacks if isinstance(c, Transform)], parts.started),
         "precision": parts.precision,
@@ -74,11 +81,11 @@ class _OptimizerState(Stateful):
     """The optimizer's state, with any parameters that it trains outside the model."""
 
     def __init__(self, parts: Parts) -> None:
-        self._optimizer = parts.optimizer
+        self._parts, self._optimizer = parts, parts.optimizer
         self._model = parts.model
 
     def _held(self) -> list[Tensor]:
-        return [p for group in self._optimizer.param_groups for p in group["params"]]
+        return held_by(self._optimizer)
 
     def _outside(self) -> list[Tensor]:
         inside = set(self._model.parameters())
@@ -89,6 +96,7 @@ class _OptimizerState(Stateful):
         return self._optimizer.state_dict() | extras
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = with_task_parameters(self._parts, state)
         # torch keeps the very tensors that it is given, and would go on to change them.
         own = map_leaves(torch.clone, {k: state[k] for k in state.keys() - {"outside", "class"}})
         saved_ids = [index for group in own["param_groups"] for index in group["params"]]
@@ -103,6 +111,27 @@ class _OptimizerState(Stateful):
                     loaded[key] = _as_it_was(loaded[key], saved, parameter)
         for parameter, value in zip(self._outside(), state.get("outside", ()), strict=False):
             parameter.copy_(value)
+
+
+def with_task_parameters(parts: Parts, saved: dict[str, Any]) -> dict[str, Any]:
+    """Add the task's parameters to the state of an optimizer that held only the others."""
+    added, groups = set(parts.modes.task.parameters().values()), parts.optimizer.param_groups
+    kept = [[p for p in group["params"] if p not in added] for group in groups]
+    sizes = [len(group["params"]) for group in saved["param_groups"]]
+    if added.isdisjoint(held_by(parts.optimizer)) or sizes != [len(each) for each in kept if each]:
+        return saved
+    own, stored = parts.optimizer.state_dict(), iter(saved["param_groups"])
+    state = {}
+    for group, numbered, others in zip(groups, own["param_groups"], kept, strict=True):
+        old = next(stored) if others else {"params": []}
+        numbers = iter(old["params"])
+        for number, parameter in zip(numbered["params"], group["params"], strict=True):
+            new = parameter in added
+            if entry := own["state"].get(number) if new else saved["state"].get(next(numbers)):
+                state[number] = entry
+        numbered.update({key: old[key] for key in old.keys() - {"params", "param_names"}})
+    # LBFGS keeps one history of all its parameters together.
+    return saved | own | {"state": {} if needs_closure(parts.optimizer) else state}
 
 
 def _as_it_was(loaded: Tensor, saved: Tensor, parameter: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Make a torch optimizer from a name, a class, a factory or a recipe."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -85,8 +85,10 @@ class Optimizer:
         arguments = "".join(f", {name}={value!r}" for name, value in shown.items())
         return f"Optimizer({self.kind.__name__!r}{arguments})"
 
-    def _build(self, model: nn.Module, lr: float | None) -> torch.optim.Optimizer:
-        groups = self._make_groups(model)
+    def _build(
+        self, model: nn.Module, lr: float | None, others: Sequence[nn.Parameter]
+    ) -> torch.optim.Optimizer:
+        groups = self._make_groups(model, others)
         options = self.options if lr is None else {**self.options, "lr": lr}
         eps = getattr(inspect.signature(self.kind).parameters.get("eps"), "default", None)
         trained = {p.dtype for p in model.parameters() if p.requires_grad}
@@ -103,8 +105,9 @@ class Optimizer:
             self._check_options(chosen, [*optimizer.defaults, "lr_scale", "name"])
         return optimizer
 
-    def _make_groups(self, model: nn.Module) -> list[Group]:
-        chosen: dict[Tensor, Group] = {p: {"lr_scale": 1.0} for p in model.parameters()}
+    def _make_groups(self, model: nn.Module, others: Sequence[nn.Parameter]) -> list[Group]:
+        both = nn.ModuleList([model, nn.ParameterList(others)])
+        chosen: dict[Tensor, Group] = {p: {"lr_scale": 1.0} for p in both.parameters()}
         for pattern, options in self.groups.items():
             for parameter in select(model, pattern):
                 chosen[parameter].update(options)
@@ -112,11 +115,11 @@ class Optimizer:
             for tensor, scale in layer_scales(model, self.layer_decay, self.layers).items():
                 chosen[tensor]["lr_scale"] *= scale
         if not self.decay_norms_and_biases:
-            for parameter in norms_and_biases(model):
+            for parameter in norms_and_biases(both):
                 chosen[parameter]["weight_decay"] = 0.0
 
         groups: dict[str, Group] = {}
-        for tensor in _parameters(model, matrices_only=issubclass(self.kind, torch.optim.Muon)):
+        for tensor in [*_parameters(model, issubclass(self.kind, torch.optim.Muon)), *others]:
             key = repr(sorted(chosen[tensor].items()))
             groups.setdefault(key, {"params": [], **chosen[tensor]})["params"].append(tensor)
         return list(groups.values())
@@ -133,7 +136,10 @@ OptimizerSpec = str | Optimizer | torch.optim.Optimizer | Callable[..., torch.op
 
 
 def build_optimizer(
-    spec: OptimizerSpec, model: nn.Module, lr: float | None = None
+    spec: OptimizerSpec,
+    model: nn.Module,
+    lr: float | None = None,
+    others: Sequence[nn.Parameter] = (),
 ) -> torch.optim.Optimizer:
     """Give the optimizer that `spec` stands for, with an `lr_scale` in every group.
 
@@ -143,6 +149,7 @@ def build_optimizer(
         spec: A name, a class, a factory `params -> optimizer`, a built optimizer or a recipe.
         model: The model to train, already on its device.
         lr: The base rate. `None` keeps the optimizer's own.
+        others: Parameters to train besides the model's, unless the optimizer is built already.
 
     >>> build_optimizer("AdamW", nn.Linear(2, 1), 0.01).param_groups[0]["lr"]
     0.01
@@ -152,9 +159,13 @@ def build_optimizer(
         spec = Optimizer(spec)
     optimizer: object
     if isinstance(spec, Optimizer):
-        optimizer = spec._build(model, lr)
+        optimizer = spec._build(model, lr, others)
     elif callable(spec) and not isinstance(spec, nn.Module):
         optimizer = spec(_parameters(model))
+        # A factory may add them itself, and must not then be given them too.
+        held = set(held_by(optimizer)) if isinstance(optimizer, torch.optim.Optimizer) else ()
+        if others and not any(parameter in held for parameter in others):
+            optimizer = spec([*_parameters(model), *others])
     else:
         optimizer = spec
     if not isinstance(optimizer, torch.optim.Optimizer):
@@ -180,6 +191,12 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     """
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
+
+
+def with_modes(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """List the optimizer, or those of its phases, if they have `train()` and `eval()`."""
+    members = getattr(optimizer, "members", {"": optimizer}).values()
+    return [each for each in members if hasattr(each, "train") and hasattr(each, "eval")]
 
 
 def _find_class(kind: object) -> type[torch.optim.Optimizer]:

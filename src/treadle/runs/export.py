@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from treadle.errors import ModelError, SettingError
 from treadle.extras import require
+from treadle.internals.switching import in_eval_mode
 from treadle.nested import leaves, map_leaves
 from treadle.runs import files
 from treadle.runs.files import PathLike
@@ -39,14 +40,12 @@ def export(model: nn.Module, example: Any, path: PathLike) -> Path:
     if path.suffix == ".onnx":
         require("onnx", "Exporting to ONNX")
 
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        program = _trace(model, _prepare(model, example), path.suffix)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with in_eval_mode(model):  # The program shares the weights, so it is saved in this mode too.
+        _write(_trace(model, _prepare(model, example), path.suffix), path)
+    return path
 
+
+def _write(program: Any, path: Path) -> None:
     with files.reporting("write", path):
         files.make_folder(path.parent)
         # A folder, since ONNX puts weights above 2 GB in a second file, named after the first.
@@ -61,7 +60,6 @@ def export(model: nn.Module, example: Any, path: PathLike) -> Path:
                 files.flush(written)
                 written.replace(path.with_name(written.name))
         files.flush(path.parent)
-    return path
 
 
 def _prepare(model: nn.Module, example: Any) -> Any:

@@ -3,8 +3,8 @@
 import pickle
 import zipfile
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treadle.copies import deep_copy
 from treadle.errors import RunError, SettingError
+from treadle.internals.switching import load_state, replacing_weights
 from treadle.runs.catalogue import checkpoint_paths
 from treadle.runs.checkpoint import Checkpoint, read_checkpoint
 from treadle.runs.files import PathLike, as_path
@@ -84,7 +86,8 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     """Copy weights into `model`, which is left untouched unless they pass every check.
 
     Prefixes from `DataParallel`, DDP and `torch.compile` are ignored on both sides, as are
-    profilers' counters. Tied weights stay tied, and one of their names is enough.
+    profilers' counters. Tied weights stay tied, and one of their names is enough. A file's weights
+    are loaded in train mode, since some layers merge weights in eval mode.
 
     Args:
         model: The model to change in place.
@@ -100,7 +103,8 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     """
     check_model(model)
     values, report = match_weights(model, source, strict=strict)
-    model.load_state_dict(values, strict=False)
+    with nullcontext() if isinstance(source, Mapping) else replacing_weights(model):
+        load_state(model, values, strict=False)
     note_loaded(model, values)
     return report
 
@@ -131,6 +135,8 @@ def match_weights(
         for key, value in matched.items()
         if (wanted := _shape(own[key])) is not None and _shape(value) != wanted
     }
+    for key in _resized(model, matched, mismatched) if mismatched else ():
+        del mismatched[key]
     values = {key: value for key, value in matched.items() if key not in mismatched}
     _fill_tied(values, own, origin)
     mismatched = {key: shapes for key, shapes in mismatched.items() if key not in values}
@@ -155,6 +161,29 @@ def match_weights(
                 "copied. Give a model memory first, with model.to_empty(device=...)."
             )
     return values, report
+
+
+def _resized(model: nn.Module, values: dict[str, Any], keys: Collection[str]) -> list[str]:
+    """List the `keys` whose tensors take their value's shape on loading, as an observer's do.
+
+    It is tried on a copy of the model, in which all other tensors take no memory.
+    """
+    own = model.state_dict(keep_vars=True)
+    shaped = {key for key in own if key not in keys and _shape(own[key]) is not None}
+    try:
+        hollow = {id(own[key]): own[key].detach().to("meta") for key in shaped}
+        hollow |= {
+            id(p): nn.Parameter(hollow[id(p)], False) for p in model.parameters() if id(p) in hollow
+        }
+        twin = deep_copy(model, hollow)
+        with suppress(RuntimeError):  # It is raised last, for the keys that do not fit.
+            load_state(
+                twin, {k: v.to("meta") if k in shaped else v for k, v in values.items()}, False
+            )
+        loaded = twin.state_dict()
+        return [key for key in keys if _shape(loaded[key]) == _shape(values[key])]
+    except Exception:  # A copy or a loading hook can fail in any way; the keys then do not fit.
+        return []
 
 
 def open_checkpoint(source: PathLike | Checkpoint) -> Checkpoint:

@@ -1,5 +1,6 @@
 """Save a trainer by hand, and load one from treadle's files or from other people's."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from treadle.engine.parts import Parts
 from treadle.engine.status import Status
 from treadle.errors import RunError, SettingError
 from treadle.history import History
+from treadle.internals.switching import replacing_weights
 from treadle.optim.rates import adopt_rates
 from treadle.runs import files
 from treadle.runs.catalogue import CHECKPOINTS
@@ -104,27 +106,35 @@ def load(
     # Without the transform that made an average, the model itself must hold it.
     stateful = {name for name, held in state.get("transforms", {}).items() if held}
     has_all = stateful <= snapshot.members(parts, "transforms").keys()
-    source = state["model"] if "model" in state and has_all else saved.weights
+    if not optimizer:
+        state.pop("optimizer", None)
+    # So must it hold what an optimizer in train mode would have worked out for evaluation.
+    has_all &= "optimizer" in state or not state.get("modes", {}).get("optimizer_trains")
+    whole = "model" in state and has_all
+    source = state["model"] if whole else saved.weights
     weights, report = match_weights(parts.model, source, strict=strict, origin=str(saved.origin))
     if report.missing or report.unexpected or report.mismatched:
-        state = {}  # It is the state of another model.
-    state["model"] = own["model"] | weights
+        state, whole = {}, False  # It is the state of another model.
+    if "task" in state:
+        state["task"] = parts.modes.task.without_fixed(state["task"])
     # An average of the weights that are being replaced would hide the new ones.
     state["transforms"] = host_copy(unused["transforms"]) | state.get("transforms", {})
     if "unlisted" in state:  # The model's author chose not to have its other buffers loaded.
         state["unlisted"] = {"generators": state["unlisted"]["generators"]}
     if "status" in state:
         state["status"] = own["status"] | state["status"]
-    if not optimizer:
-        state.pop("optimizer", None)
     if "optimizer" in state:
-        state["optimizer"] = _fitted(parts.optimizer, state["optimizer"], saved.origin)
+        padded = snapshot.with_task_parameters(parts, state["optimizer"])
+        state["optimizer"] = _fitted(parts.optimizer, padded, saved.origin)
 
     if is_lazy(parts.model):
         del own["model"]
-    before = copied(own)
+    before, has_modes = copied(own), "modes" in state
     try:
-        snapshot.restore(parts, None, state)
+        # The saved modes say what form a whole state's weights are in. Others are of train mode.
+        snapshot.restore(parts, None, {"modes": state.pop("modes")} if has_modes else {})
+        with nullcontext() if whole else replacing_weights(parts.model):
+            snapshot.restore(parts, None, state | {"model": parts.model.state_dict() | weights})
         if "optimizer" not in state:
             parts.clear_optimizer()
         elif "outside" not in saved.state["optimizer"]:  # It is not treadle's.
@@ -137,8 +147,8 @@ def load(
             f"The state in {saved.origin} does not fit this trainer, which is unchanged: "
             f"{error!r}. td.load_weights loads the weights alone."
         ) from error
-    if "modes" in state:
-        parts.model.eval()
+    if has_modes:
+        parts.modes.eval()
     return report
 
 

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 from treadle.copies import host_copy
 from treadle.engine import snapshot
+from treadle.engine.combined import task_parameters
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError
+from treadle.runs.weights import load_weights
 from treadle.saving.states import StateDict, at_rest, copied, is_lazy, served_weights, size
 
 INITIAL = "initial"
@@ -35,12 +37,16 @@ def go_back(parts: Parts, taken: Snapshot) -> None:
     """Load a snapshot. An optimizer or a task that has replaced its own stays."""
     # A callback may keep the very lists that it is given.
     state = taken.state | host_copy({name: taken.state[name] for name in (*GROUPS, "task")})
+    same = taken.optimizer() is parts.optimizer
     if taken.task is not parts.task:
         del state["task"]
-    if taken.optimizer() is not parts.optimizer:
+        same &= not any(task_parameters(task, parts.model) for task in (taken.task, parts.task))
+    if not same:
         del state["optimizer"]
         parts.clear_optimizer()
     snapshot.restore(parts, None, state)
+    if not same and state["modes"]["optimizer_trains"]:  # Only that one could work them out.
+        load_weights(parts.model, taken.weights)
 
 
 class Shelf:
@@ -72,7 +78,7 @@ class Shelf:
     def _copy_initial(self) -> Snapshot | str:
         if is_lazy(self._parts.model):
             return "its lazy layers had no weights yet"
-        if (held := size(self._parts.model.state_dict())) > INITIAL_BYTES:
+        if (held := size(snapshot.collect(self._parts, None, ("model", "task")))) > INITIAL_BYTES:
             return f"it has {held >> 20} MB, and {INITIAL_BYTES >> 20} MB is the limit"
         return take(self._parts, None)
 

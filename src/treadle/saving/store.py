@@ -8,6 +8,7 @@ from pathlib import Path
 
 from treadle.copies import host_copy
 from treadle.engine import snapshot
+from treadle.engine.eval_mode import standing_in
 from treadle.engine.keeping import Keeper
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
@@ -57,7 +58,7 @@ class Store:
         """Go back to a snapshot."""
         snapshots.go_back(self._parts, self.shelf.get(name))
         if name != INITIAL and self._parts.status.step:
-            self._parts.model.eval()  # As a fit leaves it.
+            self._parts.modes.eval()  # As a fit leaves it.
         if not keep_snapshots:
             self.shelf.named = {key: item for key, item in self.shelf.named.items() if key == name}
 
@@ -94,7 +95,9 @@ class Store:
             weights, state, _ = files.read(self._locate(place))
         files.check_essential(self._parts, state, str(getattr(place, "path", place)))
         events, stand_in = self._parts.events, StandIn(self._parts.model, weights)
+        trained = self._parts.modes.task.trained_in(state.get("task"))
         with ExitStack() as undo:
+            undo.enter_context(standing_in({t: saved.to(t, copy=True) for t, saved in trained}))
             for name, member in snapshot.members(self._parts, "transforms").items():
                 held = state.get("transforms", {}).get(name)
                 if held and isinstance(member, Transform) and member.essential:

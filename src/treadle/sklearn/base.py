@@ -1,6 +1,5 @@
 """The way from `fit` to the Trainer, which the classifier and the regressor share."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from typing import Any, Self
@@ -11,6 +10,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
+from treadle.copies import Detaching, deep_copy
 from treadle.errors import DataError, SettingError
 from treadle.history import History
 from treadle.randomness import derive_seed, seeded
@@ -146,7 +146,7 @@ class Estimator(Parameters, ABC):
         """Run a copy of a module on a few rows, so that a fault shows before any training."""
         module = members.modules[0]
         if type(module) is not MLP:
-            trial = Members([copy.deepcopy(module)], members.seeds[:1])
+            trial = Members([deep_copy(module)], members.seeds[:1])
             self._check_module(module, trial.predict(features, task, self.device, None)[0])
 
     def _measure_features(self, features: Any, weights: Array, module: nn.Module) -> None:
@@ -186,6 +186,10 @@ class Estimator(Parameters, ABC):
 
     def _check_module(self, module: nn.Module, scores: Array) -> None:
         """Refuse a module whose `scores` on a few rows are of the wrong kind."""
+
+    def __sklearn_clone__(self) -> Any:
+        with Detaching():
+            return super().__sklearn_clone__()
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._members is not None

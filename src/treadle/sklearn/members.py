@@ -1,6 +1,5 @@
 """An estimator's modules, and what their trainers need to go on. It all rests on the CPU."""
 
-import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from treadle.copies import deep_copy
 from treadle.engine.precision import choose_device, floating_type
 from treadle.ensemble import Ensemble
 from treadle.errors import SettingError, TreadleWarning
@@ -20,7 +20,7 @@ from treadle.sklearn.modules import MLP
 from treadle.sklearn.objective import Objective
 from treadle.trainer import Trainer
 
-KEPT = ("optimizer", "modes", "status", "random", "history")
+KEPT = ("task", "optimizer", "modes", "status", "random", "history")
 
 
 class Members:
@@ -71,11 +71,12 @@ class Members:
             warnings.warn(message, TreadleWarning, stacklevel=4)
             place = CPU
         outputs = []
+        task = task.placed(place, floating_type(self.modules[0]))
         for module, seed in zip(self.modules, self.seeds, strict=True):
             if place != CPU:
-                module = copy.deepcopy(module)
+                module = deep_copy(module)
             elif type(module) is MLP:  # In float32 a row's last digits depend on its batch.
-                module = copy.deepcopy(module).double()
+                module = deep_copy(module).double()
             trainer = Trainer(
                 module, task=task, compile=False, device=place, parallel=False, seed=seed
             )

@@ -1,6 +1,5 @@
 """The default network, and the making of an estimator's module."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.copies import deep_copy
 from treadle.errors import SettingError
 from treadle.optim import checks
 
@@ -56,7 +56,7 @@ def build_module(module: Any, options: Mapping[str, Any], sizes: Mapping[str, in
                 f"module__{next(iter(options))} cannot change a module that is already built. "
                 f"Pass its class, module={type(module).__name__}, or a function that makes it."
             )
-        return copy.deepcopy(module)
+        return _copied(module)
     make = MLP if module is None else module
     if not callable(make):
         raise SettingError(f"module={module!r} must be an nn.Module, its class, or a function.")
@@ -75,7 +75,17 @@ def build_module(module: Any, options: Mapping[str, Any], sizes: Mapping[str, in
     if not isinstance(built, nn.Module):
         raise SettingError(f"module gave a {type(built).__name__}. Return an nn.Module.")
     # A factory may hand out layers that it shares with others, such as a pretrained backbone.
-    return built if module is None else copy.deepcopy(built)
+    return built if module is None else _copied(built)
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    try:
+        return deep_copy(module)
+    except (TypeError, RuntimeError) as error:
+        raise SettingError(
+            f"An estimator trains a copy of its module, but {type(module).__name__} cannot be "
+            f"copied: {error}. Give its class a __getstate__ that leaves that attribute out."
+        ) from error
 
 
 def takes_indices(module: nn.Module) -> bool:

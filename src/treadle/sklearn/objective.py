@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.copies import deep_copy
+from treadle.engine.task_modules import TaskModules
 from treadle.errors import ModelError, SettingError
 from treadle.protocols import Output
 from treadle.tasks.losses import understand
@@ -35,7 +37,7 @@ class Objective:
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> "Objective":
         """Give one whose loss suits such a model. The user's, a parameter, stays as it is."""
-        own = copy.deepcopy(self.loss) if isinstance(self.loss, nn.Module) else self.loss
+        own = deep_copy(self.loss) if TaskModules(self.loss, nn.Module()).roots else self.loss
         loss = understand(own)
         loss.to(device, torch.promote_types(dtype, torch.float32))
         return Objective(loss.function, self.outputs, self.exclusive)

@@ -1,8 +1,12 @@
 """What a trainer is made of, and the controls that a callback has."""
 
+import os
+import threading
+import warnings
 import weakref
-from collections.abc import Collection, Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -15,16 +19,19 @@ from treadle.arguments import (
     warn_of_unregistered,
 )
 from treadle.engine import snapshot
-from treadle.engine.combined import optimizer_for
+from treadle.engine.combined import optimizer_for, task_parameters
 from treadle.engine.events import Events, checked_callbacks
 from treadle.engine.loop import Loop
 from treadle.engine.modes import Modes
 from treadle.engine.parts import Parts
 from treadle.engine.precision import Precision, choose_device
+from treadle.engine.surgery import follow_model
+from treadle.engine.task_modules import TaskModules
 from treadle.engine.tiers import CompileSetting
-from treadle.errors import SettingError
+from treadle.errors import SettingError, TreadleWarning
 from treadle.history import History
 from treadle.optim import OptimizerSpec, set_base_rate
+from treadle.optim.groups import held_by
 from treadle.parallel.group import Group, join
 from treadle.parallel.layout import lay_out
 from treadle.parallel.options import ParallelSetting, options_for
@@ -39,6 +46,27 @@ from treadle.transfer.reuse import FeatureReuse
 
 Callbacks = Callback | Iterable[Callback]
 UNCHANGED: Any = object()
+Verb = TypeVar("Verb", bound=Callable[..., Any])
+# Evaluation swaps weights, modes and the RNG state, which all trainers of a process share.
+_turn = [threading.RLock()]
+if hasattr(os, "register_at_fork"):  # The thread that holds it does not exist in a child.
+    os.register_at_fork(after_in_child=lambda: _turn.insert(0, threading.RLock()))
+
+
+def exclusive(verb: Verb) -> Verb:
+    """Have threads take turns at a trainer's method, and refuse it beside another one's fit."""
+
+    @wraps(verb)
+    def in_turn(self: "Core", *arguments: Any, **keywords: Any) -> Any:
+        if self._parts.modes.fitting not in (None, threading.get_ident()) and not self._paused:
+            raise SettingError(
+                f"`{verb.__name__}` would disturb the fit that another thread is running. Call it "
+                "from a callback, or use a second trainer with a copy of the model."
+            )
+        with _turn[0]:
+            return verb(self, *arguments, **keywords)
+
+    return cast(Verb, in_turn)
 
 
 class Core:
@@ -80,6 +108,7 @@ class Core:
         self._visitors: list[Callback] = []  # They serve one call.
         self._clip = clipping(clip)
         task = build_task(loss, task, model, place)
+        _place_modules(task, model, place)
         layout = lay_out(model, options, group, place, task, optimizer)
         self._parts = Parts(
             model=model,
@@ -96,6 +125,8 @@ class Core:
             random=RandomStream(group.own_seed(derive_seed(seed, "training")), place),
             layout=layout,
         )
+        self._given_optimizer = isinstance(optimizer, torch.optim.Optimizer)
+        self._follow_task()
         layout.check(task, self.optimizer)
         check_optimizer(self.optimizer, self._parts.precision)
         warn_of_unregistered(model, self.optimizer)
@@ -205,14 +236,21 @@ class Core:
         new_task = parts.task
         if loss is not None or task is not None:
             new_task = build_task(loss, task, self.model, self.device)
+            _place_modules(new_task, self.model, self.device)
         new_clip = self._clip if clip is UNCHANGED else clipping(clip)
         if optimizer is not UNCHANGED:
             built = optimizer_for(new_task, optimizer, self.model, lr)
             check_optimizer(built, parts.precision)
             parts.optimizer, parts.known = built, dict(self.model.named_parameters())
-        elif lr is not None:
-            self.set_lr(lr)
+            self._given_optimizer = built is optimizer
+        else:
+            old, new = (task_parameters(each, self.model) for each in (parts.task, new_task))
+            if (old or new) and not self._given_optimizer:
+                follow_model(parts.optimizer, parts.known | old, parts.known | new)
+            if lr is not None:
+                self.set_lr(lr)
         parts.task, self._clip = new_task, new_clip
+        self._follow_task()
         self._use_callbacks()
 
     def reset_optimizer(self) -> None:
@@ -261,6 +299,20 @@ class Core:
             self._store.shelf.keep_initial()
         snapshot.restore(self._parts, self._loop, state)
 
+    def _follow_task(self) -> None:
+        parts = self._parts
+        parts.modes.follow(parts.task, parts.optimizer)
+        held = set(held_by(parts.optimizer))
+        if names := [name for name, p in parts.modes.task.parameters().items() if p not in held]:
+            remedy = "Give them to the optimizer, or pass its name or class"
+            warnings.warn(
+                f"The optimizer does not hold {names!r:.200}, so they will not train. "
+                f"{'Under FSDP, make them part of the model' if parts.layout.sharded else remedy}. "
+                "If they are meant to stay, freeze them or put their module in eval mode.",
+                TreadleWarning,
+                stacklevel=3,
+            )
+
     def _use_callbacks(self) -> None:
         self._parts.events.use([*self._callbacks, *self._visitors, *self._clip])
 
@@ -275,3 +327,10 @@ class Core:
             generator.close()
         if self._loop is not None:
             raise SettingError(f"{action} is not possible during a fit. Do it between fits.")
+
+
+def _place_modules(task: Task, model: nn.Module, device: torch.device) -> None:
+    """Move the task's modules to the device, unless they were put on another accelerator."""
+    for module in TaskModules(task, model).roots.values():
+        if all(tensor.is_cpu for tensor in (*module.parameters(), *module.buffers())):
+            module.to(device)

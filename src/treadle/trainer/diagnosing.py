@@ -9,6 +9,7 @@ from treadle.arguments import check_order
 from treadle.diagnose import checkups, inspection, probing, rates
 from treadle.diagnose.hooks import Choices
 from treadle.runs.files import PathLike
+from treadle.trainer.core import exclusive
 from treadle.trainer.fitting import BatchSize, Fitting
 from treadle.trainer.storing import Storing
 
@@ -47,6 +48,7 @@ class Diagnosing(Fitting, Storing):
             batch_size=batch_size, shuffle=shuffle, model_kwargs=model_kwargs,
         )  # fmt: skip
 
+    @exclusive
     def summary(
         self,
         data: Any = None,
@@ -80,6 +82,7 @@ class Diagnosing(Fitting, Storing):
         trace = None if self.rank else trace
         return checkups.profile(self, self._parts, train, valid, trace, arguments)
 
+    @exclusive
     def layer_outputs(
         self,
         data: Any,

@@ -18,7 +18,7 @@ from treadle.saving.description import describe_fit
 from treadle.saving.rebuilding import stored_arguments
 from treadle.saving.store import Place
 from treadle.tasks.any_loss import LossFunction
-from treadle.trainer.core import Core
+from treadle.trainer.core import Core, exclusive
 
 
 class Storing(Core):
@@ -68,6 +68,7 @@ class Storing(Core):
         """The names of the snapshots, oldest first."""
         return list(self._store.shelf.named)
 
+    @exclusive
     def snapshot(self, name: str | None = None) -> str:
         """Copy the whole state into memory, and give the copy's name: by default `"step-N"`.
 
@@ -89,6 +90,7 @@ class Storing(Core):
         self._store.shelf.get(name)
         self._store.shelf.named.pop(name, None)
 
+    @exclusive
     def reset(self, to: str = "initial", *, keep_snapshots: bool = True) -> None:
         """Go back to a snapshot, or to before the first fit: callbacks and history too."""
         self._settle("reset")
@@ -117,6 +119,7 @@ class Storing(Core):
                 self._predictions = predictions
                 self._use_callbacks()
 
+    @exclusive
     def checkpoint(self, name: str) -> None:
         """Add a checkpoint to the run, which stays until its name is given to another."""
         if self._store.keeper is None:
@@ -125,6 +128,7 @@ class Storing(Core):
         if self._loop is not None:
             self._loop.request_visit()
 
+    @exclusive
     def save(self, path: PathLike, *, optimizer: bool = True) -> Path:
         """Write the whole state as a checkpoint folder, or as one file if `path` ends in `.pt`.
 
@@ -133,6 +137,7 @@ class Storing(Core):
         self._follow_model()
         return files.save(self._parts, self._loop, path, optimizer)
 
+    @exclusive
     def load(self, path: Place, *, optimizer: bool = True, strict: bool = True) -> LoadReport:
         """Load what `save` wrote, a checkpoint, a run or a weights file: all of it, or nothing.
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.evaluation import substituted
+from treadle.engine.eval_mode import substituted
 from treadle.engine.weights import tensors_of
 from treadle.errors import SettingError
 from treadle.internals import is_norm_layer
+from treadle.internals.switching import replacing_weights
 from treadle.internals.tracing import is_tracing
 from treadle.optim import checks
 from treadle.optim.lengths import Length, Ruler, check_length
@@ -68,9 +69,10 @@ class Average(Shadows):
     @torch.no_grad()
     def copy_to(self, model: nn.Module) -> None:
         """Write the average over the weights of `model`: the trained one, or a copy of it."""
-        own = tensors_of(model)
-        for name, weight in self._weights_for(model).items():
-            own[name].copy_(weight)
+        own, weights = tensors_of(model), self._weights_for(model)
+        with replacing_weights(model):
+            for name, weight in weights.items():
+                own[name].copy_(weight)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

@@ -9,7 +9,9 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from treadle.engine.weights import same_samples, samples_of, tensors_of
 from treadle.errors import SettingError
+from treadle.internals.switching import in_eval_mode, in_train_mode
 from treadle.internals.tracing import is_tracing
+from treadle.optim.optimizers import with_modes
 from treadle.parallel.shards import is_sharded, local, sharded_like
 from treadle.protocols import TrainerView, Transform
 
@@ -57,7 +59,13 @@ class Shadows(Transform):
                 shadow.copy_(live.detach())
 
     def after_fit(self, trainer: TrainerView) -> None:
-        self._left = samples_of(trainer.model)
+        # What a change of mode moves cannot tell whether something else has replaced it.
+        left = {} if with_modes(trainer.optimizer) else samples_of(trainer.model)
+        for mode in (in_eval_mode, in_train_mode):
+            with mode(trainer.model):
+                now = samples_of(trainer.model)
+            left = {name: old for name, old in left.items() if same_samples({name: old}, now)}
+        self._left = left
 
     def _is_stale(self, model: nn.Module) -> bool:
         """Tell whether the weights have been replaced, as by loading a file, since the last fit."""
