@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.engine.attributes import Attributes
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.engine.unlisted import Unlisted
@@ -19,7 +20,7 @@ from treadle.parallel.shards import sharded_like
 from treadle.protocols import Callback, Stateful, Transform
 
 PARTS = (
-    "model", "unlisted", "task", "optimizer", "transforms", "precision", "modes",
+    "model", "unlisted", "attributes", "task", "optimizer", "transforms", "precision", "modes",
     "status", "random", "history", "timing", "callbacks", "fit",
 )  # fmt: skip
 
@@ -63,6 +64,7 @@ def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
     holders = {
         "model": parts.model,
         "unlisted": Unlisted(parts.model),
+        "attributes": Attributes(parts),
         "task": parts.modes.task,
         "optimizer": _OptimizerState(parts),
         "transforms": _Group([c for c in callbacks if isinstance(c, Transform)], parts.started),

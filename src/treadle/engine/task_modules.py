@@ -69,19 +69,22 @@ class TaskModules(Stateful):
             if names and not training:
                 vars(root)[RESTING] = names
 
+    def _trained(self) -> dict[object, Tensor]:
+        buffers = [t for m in self.following().values() for t in m.buffers(recurse=False)]
+        return {identity(tensor): tensor for tensor in (*self.parameters().values(), *buffers)}
+
     def _together(self) -> nn.Module:
         return nn.ModuleDict({f"/{path}".replace(".", "/"): m for path, m in self.roots.items()})
 
     def state_dict(self) -> Any:
         own = self.task.state_dict() if hasattr(self.task, "state_dict") else {}
-        tensors = self._together().state_dict() if self.roots else {}
-        if not tensors:
+        if not (unsaved := set(self._trained())):
             return own
-        saved = set(map(identity, leaves([own, self._model.state_dict()])))
+        unsaved -= set(map(identity, leaves(own)))
         extra = {
             key: value
-            for key, value in tensors.items()
-            if isinstance(value, Tensor) and identity(value) not in saved
+            for key, value in self._together().state_dict().items()
+            if isinstance(value, Tensor) and identity(value) in unsaved
         }
         return {"own": own, EXTRA: extra} if extra else own
 
@@ -94,16 +97,9 @@ class TaskModules(Stateful):
 
     def trained_in(self, state: Any) -> list[tuple[Tensor, Tensor]]:
         """Pair the tensors that training changes with their values in a `state_dict`."""
-        buffers = [t for m in self.following().values() for t in m.buffers(recurse=False)]
-        live = {identity(tensor): tensor for tensor in (*self.parameters().values(), *buffers)}
+        live = self._trained()
         pairs = _paired(_split(self.state_dict()), _split(state)) if live else ()
         return [(live[key], saved) for own, saved in pairs if (key := identity(own)) in live]
-
-    def without_fixed(self, state: Any) -> Any:
-        """Return `state` without what would overwrite a module that is in eval mode or frozen."""
-        own, extra = _split(state)
-        trained = {id(saved) for _, saved in self.trained_in(state)} if extra else ()
-        return {"own": own, EXTRA: {key: t for key, t in extra.items() if id(t) in trained}}
 
 
 def _split(state: Any) -> tuple[Any, dict[str, Tensor]]:

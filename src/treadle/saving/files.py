@@ -14,7 +14,7 @@ from treadle.engine.parts import Parts
 from treadle.engine.status import Status
 from treadle.errors import RunError, SettingError
 from treadle.history import History
-from treadle.internals.switching import replacing_weights
+from treadle.internals.switching import load_state, replacing_weights
 from treadle.optim.rates import adopt_rates
 from treadle.runs import files
 from treadle.runs.catalogue import CHECKPOINTS
@@ -115,8 +115,7 @@ def load(
     weights, report = match_weights(parts.model, source, strict=strict, origin=str(saved.origin))
     if report.missing or report.unexpected or report.mismatched:
         state, whole = {}, False  # It is the state of another model.
-    if "task" in state:
-        state["task"] = parts.modes.task.without_fixed(state["task"])
+    state.pop("model", None)
     # An average of the weights that are being replaced would hide the new ones.
     state["transforms"] = host_copy(unused["transforms"]) | state.get("transforms", {})
     if "unlisted" in state:  # The model's author chose not to have its other buffers loaded.
@@ -129,12 +128,13 @@ def load(
 
     if is_lazy(parts.model):
         del own["model"]
-    before, has_modes = copied(own), "modes" in state
+    before = copied(own)
     try:
+        snapshot.restore(parts, None, state)
         # The saved modes say what form a whole state's weights are in. Others are of train mode.
-        snapshot.restore(parts, None, {"modes": state.pop("modes")} if has_modes else {})
         with nullcontext() if whole else replacing_weights(parts.model):
-            snapshot.restore(parts, None, state | {"model": parts.model.state_dict() | weights})
+            load_state(parts.model, parts.model.state_dict() | weights)
+        parts.status.initialised |= "task" not in state  # Bare weights are trained ones.
         if "optimizer" not in state:
             parts.clear_optimizer()
         elif "outside" not in saved.state["optimizer"]:  # It is not treadle's.
@@ -147,7 +147,7 @@ def load(
             f"The state in {saved.origin} does not fit this trainer, which is unchanged: "
             f"{error!r}. td.load_weights loads the weights alone."
         ) from error
-    if has_modes:
+    if "modes" in state:
         parts.modes.eval()
     return report
 

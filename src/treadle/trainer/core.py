@@ -287,9 +287,10 @@ class Core:
     def state_dict(self, parts: Collection[str] | None = None) -> dict[str, Any]:
         """Give the whole state, or some parts of it. Tensors are live: copy them to keep them.
 
-        The parts are `model`, `unlisted` (its non-persistent buffers and its generators), `task`,
-        `optimizer`, `transforms`, `precision`, `modes`, `status`, `random`, `history`, `timing`,
-        `callbacks` and, during a fit, `fit`.
+        The parts are `model`, `unlisted` (its non-persistent buffers and its generators),
+        `attributes` (Scalars and plain attributes that fits have changed), `task`, `optimizer`,
+        `transforms`, `precision`, `modes`, `status`, `random`, `history`, `timing`, `callbacks`
+        and, during a fit, `fit`.
         """
         return snapshot.collect(self._parts, self._loop, parts)
 
