@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._C._functorch import is_batchedtensor
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle as td
@@ -196,6 +197,37 @@ class Listed(nn.Module):
         return x * self.hidden[0]
 
 
+class Hooking(nn.Module):
+    def forward(self, x):
+        if x.requires_grad:  # The bound is far off, so no comparison would show it.
+            x.register_hook(lambda gradient: gradient.clamp(-1e3, 1e3))
+        return x
+
+
+class Damping(nn.Module):
+    """A planted fault: under vmap, the gradient is 1% off."""
+
+    def __init__(self, start=0, dropout=0.0):
+        super().__init__()
+        self.start, self.dropout = start, dropout
+        self.register_buffer("calls", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, x):
+        self.calls += self.training
+        share = 0.01 * (self.calls > self.start) * is_batchedtensor(x)
+        return F.dropout(x + share * (x.detach() - x), self.dropout, self.training)
+
+
+class Counted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen += is_batchedtensor(x)
+        return x
+
+
 class EachStep(td.Callback):
     def after_step(self, trainer):
         trainer.set_lr(trainer.state.lr * 0.9)
@@ -211,6 +243,10 @@ def logging_task(model, batch):
         ([Branching] * 3, {}, "cannot be mapped"),
         ([Counting] * 3, {}, "each update changes the attribute '1.calls'"),
         ([Drawing] * 3, {}, "Python's or NumPy's generator"),
+        ([Hooking] * 3, {}, "requires_grad"),
+        ([Damping] * 3, {}, "the gradient of 0.weight is not that of member 2 alone"),
+        ([lambda: Damping(dropout=0.5)] * 3, {}, "the gradient of 0.weight"),
+        ([Counted] * 3, {}, "the buffer 1.seen"),
         ([Listed] * 3, {}, "differ in the attribute '1.hidden'"),
         ([nn.ReLU, nn.ReLU, nn.GELU], {}, "differ in the layer '1'"),
         ([nn.Dropout, nn.Dropout, lambda: nn.Dropout(0.1)], {}, "'1.p'"),
@@ -226,6 +262,35 @@ def test_what_cannot_be_mapped_trains_member_by_member(middles, arguments, reaso
     ensemble = race([net(middle()) for middle in middles], data(), **arguments)
     assert ensemble.explain().startswith("member by member")
     assert reason in ensemble.explain()
+
+
+@pytest.mark.parametrize("start", [2, 9])
+def test_later_batches_are_checked_too(start):
+    ensemble = td.Ensemble(three(lambda: net(Damping(start))), F.cross_entropy)
+    histories = ensemble.fit(data(), epochs=5, batch_size=7)
+    assert "the gradient of 0.weight" in ensemble.explain()
+    assert [history.step_count for history in histories] == [50] * 3
+
+
+def test_dropout_in_any_layout_passes_the_check():
+    def make():
+        layer = nn.TransformerEncoderLayer(4, 2, 8, 0.3, batch_first=True)
+        return nn.Sequential(nn.Dropout1d(0.2), layer, nn.Flatten(), nn.Linear(12, 2))
+
+    ensemble = td.Ensemble(three(make), F.cross_entropy)
+    ensemble.fit((torch.randn(70, 3, 4), torch.randint(2, (70,))), batch_size=16)
+    assert ensemble.explain().startswith("3 members vectorised")
+
+
+def test_other_threads_never_see_a_compilation(monkeypatch):
+    seen, relu = [], F.relu
+    monkeypatch.setattr(
+        F, "relu", lambda x, **_: seen.append(torch.compiler.is_compiling()) or relu(x)
+    )
+    ensemble = td.Ensemble(three(lambda: net(nn.ReLU())), F.cross_entropy)
+    ensemble.fit(data(), batch_size=16)
+    assert "vectorised, eager" in ensemble.explain()
+    assert set(seen) == {False}
 
 
 def test_a_loader_trains_member_by_member():

@@ -3,6 +3,8 @@
 from collections.abc import Generator, Iterator
 from typing import Any, cast
 
+import torch
+
 from treadle.data.memory import CHUNK_VALUES, MemorySource
 from treadle.engine.loop import Loop
 from treadle.engine.step import Step
@@ -115,6 +117,11 @@ class MemberLoop(Loop):
                 if type(transform) is Standardize:  # Its statistics are the member's own.
                     group = transform.on_batch(group, True)
             yield map_leaves(lambda tensor: tensor.unflatten(0, (-1, size)), group)
+
+    def batch(self, number: int) -> Any:
+        """Return one of this epoch's batches, as the member's own step takes it."""
+        source = cast(MemorySource, self.source)
+        return source.take(torch.tensor(source.rows(self.parts.status.passes - 1, number)))
 
     def tune(self, ahead: int) -> float:
         """Set the optimizer for the update that lies `ahead` of the next, and give its rate."""

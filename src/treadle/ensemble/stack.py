@@ -16,6 +16,7 @@ from treadle.engine.step import Gradients, Measurement, Step
 from treadle.engine.weights import tensors_of
 from treadle.ensemble.likeness import inner_transforms
 from treadle.ensemble.mending import Mending
+from treadle.internals.tracing import as_if_tracing
 from treadle.optim.functional import Dials, TraceableOptimizer
 
 Tensors = dict[str, Tensor]
@@ -42,6 +43,7 @@ class Stack:
         tensors: The parameters and buffers, by name.
         summed: Whether the loss is a sum.
         mended: Whether the model has layers that need `Mending`.
+        randomness: That of `vmap`: whether the members' random draws are the same.
         gradients: Where `measure_and_judge` leaves them, each laid out as its parameter is.
         states: The optimizer's state, if it is one whose update can be traced.
         dials: Each member's rates, decays and momenta, for `update`.
@@ -58,6 +60,7 @@ class Stack:
         self.step.buffers = Buffers(model, [])  # One task serves all members.
         self.width = width
         self.summed = self.mended = False
+        self.randomness = "different"
         self._own = tensors_of(model)
         names = {id(tensor): name for name, tensor in self._own.items()}
         self._slots: list[tuple[Any, str, str]] = [
@@ -146,7 +149,7 @@ class Stack:
             return result
 
         try:
-            return torch.vmap(for_one, randomness="different")(tensors, *arguments)
+            return torch.vmap(for_one, randomness=self.randomness)(tensors, *arguments)
         finally:
             for holder, key, name in slots:
                 holder[key] = self._own[name]
@@ -189,12 +192,12 @@ class Stack:
         changes = bool(self.step.gradient_transforms)
 
         def stage(_: Tensors, *measured: Any) -> tuple[Gradients, Any]:
-            gradients, _healthy, report = self.step.judge(_measurement(*measured))
+            gradients, _healthy, report = self.step.judge(measurement(*measured))
             return gradients if changes else {}, report.numbers
 
         # Each tensor that enters or leaves `vmap` takes time.
         read = self.tensors if changes else {name: self.tensors[name] for name in self._buffers}
-        with internals.as_if_compiling():
+        with as_if_tracing():
             gradients, loss, weight = self._measure(batch)
             with torch.no_grad():
                 changed, numbers = self._map(stage, read, gradients, loss, weight)
@@ -208,7 +211,7 @@ class Stack:
 
         def stage(tensors: Tensors, states: States, dials: Tensor, saved: Any, *rest: Any) -> Any:
             self._traceable.bind(tensors, states, dials)
-            return self.step.apply(_measurement(*rest), saved).numbers
+            return self.step.apply(measurement(*rest), saved).numbers
 
         saved = self._map(lambda _: self.step.buffers.save(), self.tensors)
         measured = self._measure(batch)
@@ -218,7 +221,8 @@ class Stack:
         return numbers
 
 
-def _measurement(gradients: Gradients, loss: Tensor, weight: Tensor) -> Measurement:
+def measurement(gradients: Gradients, loss: Tensor, weight: Tensor) -> Measurement:
+    """Return what `Step.judge` takes, for one batch without logs."""
     return Measurement(gradients, loss, weight, False, {}, [])
 
 

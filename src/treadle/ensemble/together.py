@@ -16,11 +16,13 @@ from treadle import internals
 from treadle.engine import payoff
 from treadle.engine.backend import CannotCompile, device_obstacle
 from treadle.engine.program import Program
+from treadle.ensemble.checking import Mismatch, check_mapping
 from treadle.ensemble.fused import FusedAdam
 from treadle.ensemble.likeness import alike, difference, obstacle
 from treadle.ensemble.member import MemberLoop, Record
 from treadle.ensemble.mending import Mending
 from treadle.ensemble.stack import Stack
+from treadle.internals.tracing import as_if_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import dial_values
 from treadle.optim.fused import is_fused_adam
@@ -55,6 +57,7 @@ class Together:
         self._usual_size = self._break_even = 0
         self._random = RandomStream(self._parts.seed, self._parts.device)
         self._draws = True
+        self._updates = self._checks = self._next_check = 0
         self._adams: dict[tuple[str, ...], FusedAdam] = {}
 
     def serve(self, waiting: Waiting) -> list[int]:
@@ -105,7 +108,7 @@ class Together:
             with self._mapping(stack, {first: leader}), torch.enable_grad():
                 saved, before = stack.save_buffers(), self._random.state_dict()
                 try:
-                    with internals.as_if_compiling(), Mending() as mending:
+                    with as_if_tracing(), Mending() as mending:
                         self._break_even = payoff.break_even(stack.predict_loss(batch)[0], 1)
                 finally:
                     stack.restore_buffers(saved)
@@ -183,6 +186,9 @@ class Together:
                         tuned = {at: (m.tune(ahead), dict(m.tuner.logs)) for at, m in group.items()}
                         if compiled:
                             self._set_dials(stack, group)
+                    if self._updates >= self._next_check:
+                        self._check(stack, group, batch, first + ahead)
+                    self._updates += 1
                     if self._draws:
                         self._random.reseed(derive_seed(self._parts.seed, passes, first + ahead))
                     numbers = update(stack, group, batch)
@@ -205,6 +211,19 @@ class Together:
             for at, loop in group.items():
                 loop.credit(records[at], stack.summed)
         return None
+
+    def _check(self, stack: Stack, group: Waiting, batch: Any, number: int) -> None:
+        """Check one member, and another the next time: twice at first, then ever more rarely."""
+        place = sorted(group)[(self._checks - 1) % len(group)]
+        loop = group[place]
+        try:
+            if check_mapping(stack, batch, place, loop.own_step, loop.batch(number)):
+                self._checks += 1
+                self._next_check = 1 if self._checks == 1 else 8 * (self._updates + 1)
+        except Mismatch as mismatch:
+            raise _CannotMap(f"when vectorised, {mismatch}") from None
+        except Exception as error:
+            raise _CannotMap(_cannot_map(error)) from error
 
     def _set_dials(self, stack: Stack, group: Waiting) -> None:
         own = {at: dial_values(loop.parts.optimizer.param_groups) for at, loop in group.items()}
