@@ -46,7 +46,8 @@ class FineTuning(Fitting):
         """
         self._settle("linear_probe")
         self.freeze(except_=head)
-        return self.fit_one_cycle(train, valid, **{"reuse_features": "auto"} | arguments)
+        arguments.setdefault("reuse_features", "auto")
+        return self.fit_one_cycle(train, valid, **arguments)
 
     def fine_tune(
         self,
