@@ -16,6 +16,7 @@ import treadle as td
 from treadle.report import figures
 from treadle.report.record import RunRecord
 from treadle.runs.checkpoint import OWN_FILES
+from treadle.runs.history_log import HISTORY_FILES
 
 STEPS = (6, 9, 12)
 FOLDERS = [f"checkpoints/{step // 3:06d}-step-{step}" for step in STEPS]
@@ -127,7 +128,7 @@ def report(path, whole):
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [name for name in FILES if name not in HISTORY_FILES])
 def test_every_outcome_is_right_or_a_clear_error(whole, tmp_path, name, damage):
     path = shutil.copytree(whole.path, tmp_path / "run")
     file, data = path / name, (path / name).read_bytes()
@@ -145,6 +146,37 @@ def test_every_outcome_is_right_or_a_clear_error(whole, tmp_path, name, damage):
             assert file.parent == path, f"{reader}: another checkpoint could have stood in"
         elif step not in (None, max(STEPS)):
             assert any(file.name in str(each.message) for each in caught), reader
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("name", HISTORY_FILES)
+def test_a_damaged_history_never_blocks_a_checkpoint(whole, tmp_path, name, damage):
+    path = shutil.copytree(whole.path, tmp_path / "run")
+    file, data = path / name, (path / name).read_bytes()
+    damaged = DAMAGES[damage](data, len(data) // 2)
+    file.unlink() if damaged is None else file.write_bytes(damaged)
+
+    with pytest.warns(td.TreadleWarning, match=f"{name} is damaged"):
+        assert rebuild(path, whole) == max(STEPS)
+    with pytest.warns(td.TreadleWarning, match=f"{name} is damaged"):
+        assert td.report(path, tmp_path / "report.html").exists()
+    with pytest.warns(td.TreadleWarning, match=f"{name} is damaged"):
+        resumed = fit(trainer(path))
+    assert predictions(resumed) == predictions(whole.unbroken)
+    found, wanted = resumed.history.steps, whole.unbroken.history.steps
+    assert found.equals(wanted[wanted.step.isin(found.step)].reset_index(drop=True))
+    assert set(found.step) >= set(range(max(STEPS) + 1, len(wanted) + 1))
+    assert damaged is None or (path / f"{name}.damaged").read_bytes() == damaged
+    with warnings.catch_warnings(action="error"):
+        assert td.Run.open(path).history.steps.equals(found)
+        assert predictions(fit(trainer(path))) == predictions(resumed)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", HISTORY_FILES)
+def test_a_history_that_is_deleted_during_a_fit_is_written_again(whole, tmp_path, name):
+    fit(trainer(tmp_path), runs.at_step(7, (tmp_path / name).unlink))
+    assert td.Run.open(tmp_path).history.steps.equals(whole.unbroken.history.steps)
 
 
 def test_a_report_shows_no_activations_from_a_damaged_file(whole, tmp_path):

@@ -107,7 +107,7 @@ def test_steps_may_go_back(tmp_path):
     assert run.checkpoint().path.name == "000004-step-2"
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "checkpoint.json", "../../steps.bin"])
+@pytest.mark.parametrize("name", ["model.safetensors", "checkpoint.json"])
 def test_a_damaged_newest_gives_way_to_the_one_before(tmp_path, name):
     *_, newest = make_run(tmp_path, [None] * 3)
     (newest / name).write_bytes((newest / name).read_bytes()[:-1])

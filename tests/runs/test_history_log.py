@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.errors import RunError
+from treadle.errors import RunError, TreadleWarning
 from treadle.history import History
 from treadle.runs.history_log import HISTORY_FILES, HistoryLog, read_history
 
@@ -40,7 +40,7 @@ def test_every_marker_gives_the_history_of_its_time(actions):
 
 
 @pytest.mark.parametrize("name", HISTORY_FILES)
-def test_a_torn_tail_is_tolerated_and_earlier_damage_is_not(tmp_path, name):
+def test_a_torn_tail_is_tolerated_and_earlier_damage_is_named(tmp_path, name):
     history, log = History(), HistoryLog(tmp_path, None)
     grow(history, 1.0)
     log.record(history)
@@ -53,5 +53,5 @@ def test_a_torn_tail_is_tolerated_and_earlier_damage_is_not(tmp_path, name):
         assert read_history(tmp_path, marker, to_end=True).step_count == 3
     for damaged in (whole[: safe - 1], b"?" + whole[1:]):
         (tmp_path / name).write_bytes(damaged)
-        with pytest.raises(RunError, match=f"{name} is missing or damaged"):
-            read_history(tmp_path, marker)
+        with pytest.warns(TreadleWarning, match=f"{name} is damaged"):
+            assert read_history(tmp_path, marker).step_count in (0, 3)

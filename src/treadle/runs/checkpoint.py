@@ -1,7 +1,7 @@
 """One checkpoint: a folder of weights, state and a manifest, which appears whole or not at all."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -139,14 +139,18 @@ class Draft:
             write_tensors(self._folder / STATE_TENSORS, table.tensors)
             (self._folder / STATE).write_bytes(json.dumps(document, allow_nan=False).encode())
 
-    def commit(self, *needs: Path) -> Checkpoint:
-        """Checksum and flush the files, and those in `needs`, then give the folder its name."""
+    def commit(self, *needs: Path, check: Callable[[], None] = lambda: None) -> Checkpoint:
+        """Checksum and flush the files and `needs`. Unless `check` raises, name the folder."""
         with self._discarded_on_failure():
             fingerprints = {name: files.fingerprint(self._folder / name) for name in CONTENTS}
-            for path in (*needs, *(self._folder / name for name in CONTENTS)):
-                files.flush(path)
+            for path in needs:
+                with suppress(FileNotFoundError):
+                    files.flush(path)
+            for name in CONTENTS:
+                files.flush(self._folder / name)
             manifest = {"info": self._info, "files": fingerprints}
             files.write_document(self._folder / MANIFEST, "checkpoint", manifest)
+            check()
             try:
                 if self.path.exists():
                     self.path.rename(_aside(self.path, "replaced"))
@@ -226,22 +230,30 @@ def _finish_replacing(path: Path) -> None:
         old.rename(path)
         return
     _delete_own_files(old)
-    for other in old.iterdir():
+    for other in _others(old):
         other.rename(path / other.name)
-    old.rmdir()
+    if any(old.iterdir()):  # Its name is needed again.
+        old = old.rename(files.partial_path(path))
+    _discard(old)
 
 
 def _finish_removing(removed: Path) -> None:
     _delete_own_files(removed)
-    if any(removed.iterdir()):
+    if _others(removed):
         removed.rename(removed.with_name(removed.stem.removeprefix(".")))
     else:
-        removed.rmdir()
+        _discard(removed)
 
 
 def _discard(partial: Path) -> None:
     _delete_own_files(partial)
-    partial.rmdir()
+    if not any(partial.glob(".nfs*")):  # Otherwise a later sweep removes it.
+        partial.rmdir()
+
+
+def _others(folder: Path) -> list[Path]:
+    """List a folder, less the deleted files that NFS keeps while a reader has them open."""
+    return [path for path in folder.iterdir() if not path.name.startswith(".nfs")]
 
 
 def _delete_own_files(folder: Path) -> None:

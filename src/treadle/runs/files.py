@@ -1,5 +1,6 @@
 """Durable writes, and the checksummed JSON documents that describe runs and checkpoints."""
 
+import errno
 import glob
 import json
 import os
@@ -13,6 +14,8 @@ from typing import Any
 from treadle.errors import RunError, SettingError
 
 FORMAT_VERSION = 1
+# How a file system says that it lacks an operation.
+UNSUPPORTED = errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP
 
 PathLike = str | os.PathLike[str]
 
@@ -43,7 +46,9 @@ def reading(path: Path) -> Iterator[None]:
     with reporting("read", path):
         try:
             yield
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):  # Another host removed it.
+                raise
             raise DamagedError(f"{path} is missing.") from None
 
 
@@ -54,6 +59,9 @@ def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
 

@@ -13,11 +13,10 @@ from treadle.runs import catalogue, files
 from treadle.runs.catalogue import CHECKPOINTS
 from treadle.runs.checkpoint import Checkpoint, Draft, remove_checkpoint, sweep
 from treadle.runs.codec import decode, encode
-from treadle.runs.history_log import HISTORY_FILES, HistoryLog, read_history
+from treadle.runs.history_log import HISTORY_FILES, HistoryLog
+from treadle.runs.lock import WriterLock
 from treadle.runs.run import Run
 from treadle.runs.stored import RUN_FILE, read_description
-
-LOCK_FILE = ".treadle.lock"
 
 
 class RunFolder:
@@ -42,8 +41,6 @@ class RunFolder:
     """
 
     def __init__(self, run: Run, description: Mapping[str, Any]) -> None:
-        from filelock import FileLock
-
         self.path = run.path.resolve()
         self.description: dict[str, Any] = decode(encode(dict(description)))
         self._run = run
@@ -53,24 +50,14 @@ class RunFolder:
         self._damaged: list[Path] = []
         self._pending: Future[None] | None = None
         self._left: list[Path] | None = None  # The checkpoints as this writer left them.
-        # filelock closes the descriptor in forked children, so a loader's workers, which outlive
-        # a killed parent by some seconds, do not hold the lock.
-        self._lock = FileLock(self.path / LOCK_FILE, timeout=0, thread_local=False)
+        self._lock = WriterLock(self.path)
         self.open()
 
     def open(self) -> None:
         """Take the lock. After `close`, this goes on where the writer left off."""
-        from filelock import Timeout
-
         with files.reporting("open the run folder", self.path), ExitStack() as on_failure:
             files.make_folder(self.path)
-            try:
-                self._lock.acquire()
-            except Timeout:
-                raise RunError(
-                    f"{self.path} is in use by another process or trainer. Wait for that run to "
-                    "end, or choose another folder. Run.open(path) can read it meanwhile."
-                ) from None
+            self._lock.acquire()
             on_failure.callback(self._lock.release)
             self.resumed = (self.path / RUN_FILE).exists()
             if self._left is not None and self._left != catalogue.checkpoint_paths(self.path):
@@ -91,7 +78,7 @@ class RunFolder:
     @property
     def is_open(self) -> bool:
         """Whether this writer holds the lock."""
-        return self._lock.is_locked
+        return self._lock.is_held
 
     def __enter__(self) -> Self:
         return self
@@ -108,21 +95,16 @@ class RunFolder:
         self.description = decode(encoded)
 
     def newest(self) -> Checkpoint | None:
-        """Give the newest checkpoint that is whole, history included; `None` if none was saved.
+        """Give the newest checkpoint that is whole; `None` if none was saved.
 
         Each damaged one that it passes over brings a warning. If all are damaged, that is an error.
         The next `record` or `save` goes on from it, and nothing on disk changes until then.
         """
-
-        def verify(checkpoint: Checkpoint) -> None:
-            checkpoint.verify()
-            read_history(self.path, checkpoint.info["history"])
-
         self.wait()
         paths = catalogue.checkpoint_paths(self.path)[::-1]
         if not paths:
             return None
-        checkpoint = catalogue.first_whole(paths, verify)
+        checkpoint = catalogue.first_whole(paths, Checkpoint.verify)
         self._whole, self._damaged = checkpoint, paths[: paths.index(checkpoint.path)]
         return checkpoint
 
@@ -135,6 +117,7 @@ class RunFolder:
     def discard_if_empty(self) -> None:
         """Undo the making of a run that nothing was written to, so that the folder stays free."""
         if not self.resumed and self._log is None:
+            self._require_open()
             with files.reporting("remove", self.path / RUN_FILE):
                 (self.path / RUN_FILE).unlink(missing_ok=True)
 
@@ -217,6 +200,11 @@ class RunFolder:
     def _require_open(self) -> None:
         if not self.is_open:
             raise RunError(f"The run folder {self.path} was closed. Open it again to write to it.")
+        self._check_lock()
+
+    def _check_lock(self) -> None:
+        with files.reporting("write to", self.path):
+            self._lock.check()
 
     def _open_log(self) -> HistoryLog:
         self._require_open()
@@ -232,8 +220,9 @@ class RunFolder:
         return self._log
 
     def _commit(self, draft: Draft) -> None:
-        history = [path for name in HISTORY_FILES if (path := self.path / name).exists()]
-        draft.commit(*history, self.path)
+        draft.commit(
+            *(self.path / name for name in HISTORY_FILES), self.path, check=self._check_lock
+        )
         with files.reporting("clean up", draft.path.parent):
             self._known = catalogue.read_all(self.path, warn=False, known=self._known)
             for checkpoint in catalogue.expendable(self._known, self._run.keep, self._run.best):

@@ -5,20 +5,22 @@ lie in `steps.bin`. The history at any earlier time is the log up to that time's
 """
 
 import json
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
 
+from treadle.errors import TreadleWarning
 from treadle.history import History
 from treadle.runs import files
 from treadle.runs.codec import decode, encode
-from treadle.runs.files import DamagedError
 
 LOG = "history.jsonl"
 STEPS = "steps.bin"
 HISTORY_FILES = (LOG, STEPS)
+LOST = 0  # The step of a row that could not be read, while it holds a place for the log's cuts.
 
 Change = tuple[dict[str, Any], bytes]  # A line of the log, and the step rows that go with it.
 
@@ -34,35 +36,66 @@ class Marker(TypedDict):
 START = Marker(bytes=0, crc32=0, step_bytes=0)
 
 
-def read_history(run: Path, marker: Marker | None, *, to_end: bool = False) -> History:
-    """Replay the log up to `marker`, before which any damage is an error.
+def read_history(
+    run: Path, marker: Marker | None, *, to_end: bool = False, info: dict[str, Any] | None = None
+) -> History:
+    """Replay the log up to `marker`. If it is damaged there, warn and return what can be read.
 
-    With `to_end`, go on for as long as the log is whole: a crash may have torn what follows.
+    Args:
+        run: The run's folder.
+        marker: A point that the log is known to have reached.
+        to_end: Go on for as long as the log is whole: a crash may have torn what follows.
+        info: That of the checkpoint whose moment is wanted, which may lie before its marker.
     """
-    marker = marker or START
+    history, damaged = _replay(run, marker or START, to_end)
+    if info is not None and "extent" in info:
+        steps, epochs, history.best_step = info["extent"]
+        if (steps, epochs) != (history.step_count, len(history.rows)):
+            cut(history, steps, epochs)
+    if damaged is not None:
+        state = history.state_dict()
+        found = state["steps"]["step"] != LOST
+        steps = {name: column[found] for name, column in state["steps"].items()}
+        history.load_state_dict(state | {"steps": steps})
+        if info is not None:
+            history.truncate(info["step"])
+        warnings.warn(
+            f"{damaged} is damaged, or was written anew after damage, so the history may lack "
+            f"rows: {history.step_count} updates and {len(history.rows)} epochs could be read. "
+            "The checkpoints are not affected.",
+            TreadleWarning,
+            stacklevel=2,
+        )
+    return history
+
+
+def _replay(run: Path, marker: Marker, to_end: bool) -> tuple[History, Path | None]:
+    """Return what the log holds, and a file that is damaged before `marker`, if one is."""
     log = _read(run / LOG)  # First: a writer adds the step rows before the line that names them.
     steps = memoryview(_read(run / STEPS))
-    if len(log) < marker["bytes"] or zlib.crc32(log[: marker["bytes"]]) != marker["crc32"]:
-        raise DamagedError(f"{run / LOG} is missing or damaged: its checksum does not match.")
-    history, start = History(), 0
-    for line in (log if to_end else log[: marker["bytes"]]).splitlines(keepends=True):
+    whole = len(log) >= marker["bytes"] and zlib.crc32(log[: marker["bytes"]]) == marker["crc32"]
+    history, start, damaged = History(), 0, None if whole else run / LOG
+    for line in (log[: marker["bytes"]] if whole and not to_end else log).splitlines(True):
         if not files.is_sealed(line):
             break
         entry = decode(json.loads(line))
-        block = steps[:0]
-        if "steps" in entry:
-            block = steps[start : start + 8 * entry["steps"] * len(entry["columns"])]
-            if zlib.crc32(block) != entry["steps_crc32"]:
-                break
-        _apply(history, entry, block)
-        start += len(block)
-    if start < marker["step_bytes"]:
-        raise DamagedError(f"{run / STEPS} is missing or damaged: a checksum does not match.")
-    return history
+        size = 8 * entry["steps"] * len(entry["columns"]) if "steps" in entry else 0
+        block = steps[start : start + size]
+        if not size or zlib.crc32(block) == entry["steps_crc32"]:
+            _apply(history, entry, block)
+        elif start >= marker["step_bytes"]:
+            break
+        else:
+            damaged = damaged or run / STEPS
+            history.extend_steps(dict.fromkeys(History().step_columns(), [LOST] * entry["steps"]))
+        start += size
+    return history, damaged
 
 
 class HistoryLog:
     """Write a run's history onward from `marker`. The first `record` drops what lies beyond it.
+
+    Damaged files are renamed to `NAME.damaged`, and the history is written anew.
 
     Attributes:
         marker: The point that the log has reached.
@@ -71,11 +104,14 @@ class HistoryLog:
     def __init__(self, run: Path, marker: Marker | None) -> None:
         self.marker = marker or START
         self._run = run
-        self._stored = read_history(run, marker)
+        self._stored, self._damaged = _replay(run, self.marker, False)
         self._trimmed = False
 
     def record(self, history: History) -> None:
         """Append what turns the stored history into `history`. A failure can be retried."""
+        lengths = {LOG: self.marker["bytes"], STEPS: self.marker["step_bytes"]}
+        if self._damaged or any(_size(self._run / name) < lengths[name] for name in lengths):
+            self._start_anew()
         changes = _changes(self._stored, history)
         if self._trimmed and not changes:
             return
@@ -91,6 +127,13 @@ class HistoryLog:
         )
         for entry, block in changes:
             _apply(self._stored, entry, block)
+
+    def _start_anew(self) -> None:
+        for path in (self._run / name for name in HISTORY_FILES):
+            with files.reporting("set aside", path):
+                if path.exists():
+                    path.replace(path.with_name(f"{path.name}.damaged"))
+        self.marker, self._stored, self._damaged, self._trimmed = START, History(), None, False
 
 
 def cut(history: History, steps: int, epochs: int) -> None:
@@ -181,10 +224,13 @@ def _read(path: Path) -> bytes:
         return path.read_bytes() if path.exists() else b""
 
 
+def _size(path: Path) -> int:
+    with files.reporting("read", path):
+        return path.stat().st_size if path.exists() else 0
+
+
 def _write_at(path: Path, length: int, data: bytes) -> None:
     with files.reporting("write", path), path.open("ab") as file:
-        if file.tell() < length:
-            raise DamagedError(f"{path} was removed or cut short while the run was being written.")
         if file.tell() > length:
             file.truncate(length)
         file.write(data)

@@ -9,7 +9,7 @@ from treadle.runs import catalogue, files
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.codec import decode
 from treadle.runs.files import PathLike
-from treadle.runs.history_log import cut, read_history
+from treadle.runs.history_log import read_history
 
 RUN_FILE = "run.json"
 
@@ -27,12 +27,7 @@ def read_description(run: Path) -> dict[str, Any]:
 
 def history_at(run: Path, checkpoint: Checkpoint) -> History:
     """Give the history as it was at the moment that one of a run's checkpoints holds."""
-    history = read_history(run, checkpoint.info["history"])
-    if "extent" in checkpoint.info:  # A best one may have been written some rows later.
-        steps, epochs, history.best_step = checkpoint.info["extent"]
-        if (steps, epochs) != (history.step_count, len(history.rows)):
-            cut(history, steps, epochs)
-    return history
+    return read_history(run, checkpoint.info["history"], info=checkpoint.info)
 
 
 class StoredRun:
