@@ -108,7 +108,7 @@ class Attributes(Stateful):
                 continue
             first = _reading(start[path], name) if path in start else origin.reading
             entry |= {
-                "class": type(owner).__name__.removeprefix("FSDP"),
+                "class": type(owner).__name__,
                 "value": now.packed,
                 "in_place": now.value is origin.reading.value,
                 "buffer": isinstance(owner, nn.Module) and name in unsaved_buffer_names(owner),
@@ -216,6 +216,7 @@ class Attributes(Stateful):
         for module in parts.model.modules():
             unsaved = unsaved_buffer_names(module)
             saved.update(id(t) for n, t in buffer_slots(module).items() if n not in unsaved)
+        saved.update(id(scalar.tensor) for scalar in changes.scalars.values())
         saved.discard(id(None))
         holders = Survey({"model": parts.model, "task": parts.task}, saved).holders
         for path, scalar in changes.scalars.items():
@@ -268,6 +269,15 @@ class Attributes(Stateful):
             put(holder.owner, name, value, buffer=buffer)
 
 
+def common(states: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the state for another number of ranks: what differs from rank to rank is lost."""
+    first, *others = ({(*_key(e), digest(e["value"])): e for e in s["changed"]} for s in states)
+    shared = set(first).intersection(*others)
+    own = [entry | {"declared": False} for key, entry in first.items() if key not in shared]
+    changed = [entry for key, entry in first.items() if key in shared]
+    return {"changed": changed, "lost": states[0]["lost"] + own}
+
+
 def warn_of(places: Collection[str], message: str) -> None:
     """Warn with the names of some attributes in the message's braces, if there are any."""
     if places:
@@ -282,8 +292,10 @@ def _key(entry: dict[str, Any]) -> Key:
 
 def _holder_of(entry: dict[str, Any], holders: dict[str, Holder]) -> Holder | None:
     holder = holders.get(entry["path"])
-    name = holder and type(holder.owner).__name__.removeprefix("FSDP")
-    return holder if name == entry["class"] else None
+    # A layer's class changes when it is sharded, or when a lazy one is built.
+    if holder is None or entry["path"].startswith("model"):
+        return holder
+    return holder if type(holder.owner).__name__ == entry["class"] else None
 
 
 def _reading(holder: Holder, name: Any) -> Reading:

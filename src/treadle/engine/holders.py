@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import pairwise
 from types import (
     CodeType,
     FunctionType,
@@ -249,9 +250,9 @@ def _is_bookkeeping(owner: Any, name: Any, value: Any) -> bool:
     if isinstance(owner, FunctionType):
         return name == "__wrapped__" or _home(owner).startswith("treadle.")
     assigned, arguments = _own_names(type(owner))
-    if name not in assigned:
-        return _is_treadles(type(owner)) and name.startswith("_")
-    return name not in arguments or type(value) not in (int, float)
+    if name in arguments and type(value) in (int, float):
+        return False
+    return name in assigned or _is_treadles(type(owner))
 
 
 @lru_cache(256)
@@ -262,8 +263,9 @@ def _own_names(kind: type) -> tuple[set[str], set[str]]:
     for base in filter(_is_treadles, kind.__mro__):
         for method in vars(base).values():
             if isinstance(method, FunctionType):
-                steps = dis.get_instructions(method)
-                assigned |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+                for load, store in pairwise(dis.get_instructions(method)):
+                    if store.opname == "STORE_ATTR" and load.argrepr.split()[-1:] == ["self"]:
+                        assigned.add(store.argval)
         arguments |= set(inspect.signature(vars(base).get("__init__", lambda: None)).parameters)
     return assigned, arguments
 
@@ -272,10 +274,12 @@ def find_scalars(roots: Mapping[str, Any]) -> dict[str, Scalar]:
     """Return, by path, the Scalars that the roots hold or that their code names."""
     found: dict[str, Scalar] = {}
     seen: dict[int, Any] = {}
+    by_tensor = {id(getattr(each, "tensor", each)): each for each in list(Scalar.instances)}
     for root in roots.items():
         waiting = deque([root])
-        while waiting and len(found) < len(Scalar.instances):
+        while waiting and len(found) < len(by_tensor):
             path, value = waiting.popleft()
+            value = by_tensor.get(id(value), value)
             if type(value) in ATOMS or id(value) in seen:
                 continue
             seen[id(value)] = value

@@ -1,7 +1,10 @@
 """What the loop asks of whatever saves and resumes it."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Literal
+
+from treadle.engine.attributes import Attributes
 
 if TYPE_CHECKING:
     from treadle.engine.loop import Loop
@@ -24,10 +27,13 @@ class Keeper:
 
     def attend(self, loop: "Loop") -> AbstractContextManager[None]:
         """Give the context of the whole fit. Entering it may move the plan's start, or refuse."""
-        return nullcontext()
+        schedule = loop.settings.schedule
+        scheduled = schedule if isinstance(schedule, Mapping) else ()
+        return Attributes(loop.parts).watching(scheduled, _inputs(loop))
 
     def start(self, loop: "Loop") -> bool:
         """Load any state, now that all `before_fit` have run. Tells whether to train."""
+        Attributes(loop.parts).look(_inputs(loop))
         return True
 
     def visit(self) -> None:
@@ -35,3 +41,7 @@ class Keeper:
 
     def end(self, loop: "Loop", ending: Ending) -> None:
         """The fit ends at such a point, and `after_fit` is next."""
+
+
+def _inputs(loop: "Loop") -> dict[str, Any]:
+    return {"model_kwargs": loop.settings.model_kwargs, "train": loop.settings.train}

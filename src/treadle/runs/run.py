@@ -28,7 +28,7 @@ SAVE_EVERY = (
 ALLOWABLE = (
     "model", "frozen", "data", "batch_size", "shuffle", "loss", "optimizer", "lr", "schedule",
     "metrics", "train_metrics", "accumulate", "clip", "transforms", "precision", "compile", "seed",
-    "epochs", "steps", "valid_every", "model_kwargs", "machine", "stop",
+    "epochs", "steps", "valid_every", "model_kwargs", "attributes", "machine", "stop",
 )  # fmt: skip
 
 

@@ -97,15 +97,22 @@ def adapt(
         saved = state["transforms"]
         state["transforms"] = {key: saved[key] for key in saved if key.split("#")[0] not in gone}
 
+    if "loss" in names and "attributes" in state:
+        state["attributes"] = {
+            kind: [entry for entry in entries if not entry["path"].startswith("task")]
+            for kind, entries in state["attributes"].items()
+        }
+
     for part, is_stale in {
         "task": "loss" in names,
+        "attributes": reshaped,
         "modes": reshaped or "frozen" in names,
         "random": "seed" in names,
         "transforms": reshaped,
         "callbacks": reshaped,
     }.items():
         if is_stale:
-            del state[part]
+            state.pop(part, None)
     for part, causes in {
         "tuner": {"optimizer", "lr", "schedule"},
         "tiers": {"model", "optimizer", "compile", "frozen", "loss", "data", "batch_size"},

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from treadle.engine import snapshot
+from treadle.engine.attributes import Attributes
 from treadle.engine.keeping import Ending, Keeper
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
@@ -73,7 +74,7 @@ class RunKeeper(Keeper):
         self._found = loop.parts.layout.group.from_main(lambda: describe_fit(loop))
         self.names.clear()
         threads = torch.get_num_threads()
-        with self._writing(loop.parts) as folder:
+        with super().attend(loop), self._writing(loop.parts) as folder:
             try:
                 self._find_place(loop)
                 self._match_machine(loop)
@@ -100,6 +101,7 @@ class RunKeeper(Keeper):
                 folder.discard_if_empty()
 
     def start(self, loop: Loop) -> bool:
+        super().start(loop)
         folder, checkpoint = cast(Folder, self._folder), self._checkpoint
         if checkpoint is not None:
             self._load(loop, checkpoint)
@@ -275,6 +277,11 @@ class RunKeeper(Keeper):
             state["status"]["stop_reason"] = None
         ranks.take_own(loop.parts, state)
         changes.adapt(state, checkpoint.info["settings"], self._found, self._changed, loop)
+        if "attributes" in state:
+            keep_edits = "attributes" in self.run.allow or "model" in self._changed
+            state["attributes"] = Attributes(loop.parts).to_resume(
+                state["attributes"], None if self._approximate else keep_edits
+            )
         snapshot.restore(loop.parts, loop, state)
         self._approximate = False
 

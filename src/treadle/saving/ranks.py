@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.engine.attributes import common
 from treadle.engine.parts import Parts
 from treadle.engine.shapes import ShapePolicy
 from treadle.parallel.shards import joined
@@ -34,6 +35,10 @@ def take_own(parts: Parts, state: StateDict) -> None:
             if (path := tuple(place.split("/")))[0] in state:
                 _holder(state, path)[path[-1]] = value
         return
+    if "attributes" in state:
+        state["attributes"] = common(
+            [each.get("attributes", state["attributes"]) for each in ranks]
+        )
     if group.rank and "random" in state:
         seed = derive_seed(parts.seed, "training", state["status"]["step"])
         state["random"] = RandomStream(group.own_seed(seed), parts.device).state_dict()

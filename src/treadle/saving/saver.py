@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch.nn.parameter import is_lazy
 
 from treadle.engine import snapshot
+from treadle.engine.attributes import Attributes
 from treadle.engine.keeping import Ending
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
@@ -51,8 +52,14 @@ def capture(parts: Parts, loop: Loop | None, facts: dict[str, Any]) -> Moment:
         "metrics": dict(status.metrics),
         "extent": [history.step_count, len(history.rows), history.best_step],
     }
-    state = snapshot.collect(parts, loop, STORED_PARTS)
+    state = _stored_state(parts, loop)
     return Moment(*ranks.of_all(parts, served_weights(parts), state), info | facts)
+
+
+def _stored_state(parts: Parts, loop: Loop | None) -> StateDict:
+    state = snapshot.collect(parts, loop, STORED_PARTS)
+    Attributes(parts).warn_of_lost(state["attributes"])
+    return state
 
 
 class Saver:
@@ -97,7 +104,7 @@ class Saver:
         # Only now does all state exist.
         if not self._checked and self.trained and not parts.layout.sharded:
             self._checked = True
-            encode(snapshot.collect(parts, self._loop, STORED_PARTS), lambda tensor: None)
+            encode(_stored_state(parts, self._loop), lambda tensor: None)
 
         score = self._score() if new_row else {}
         if force or ending or self._names or self._is_due(before, now, new_row):
