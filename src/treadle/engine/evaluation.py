@@ -3,29 +3,29 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.data import Source, batch_length
 from treadle.engine.backlog import MOST_VALUES, Backlog
+from treadle.engine.eval_mode import outside_training
 from treadle.engine.failures import holds_non_finite
 from treadle.engine.forward import Forward
 from treadle.engine.joining import Joiner
 from treadle.engine.logs import read_logs, scalars, send
-from treadle.engine.modes import in_eval_mode
 from treadle.engine.parts import Parts
 from treadle.engine.passes import run_pass
 from treadle.engine.tally import Tally
+from treadle.engine.weighting.shared_evaluation import SharedEvaluation
+from treadle.engine.weighting.weighted import samples_for
 from treadle.engine.widening import is_row_wise
 from treadle.errors import DataError, ModelError, TreadleWarning
 from treadle.metrics import MetricSet
 from treadle.nested import map_leaves
-from treadle.parallel.shards import is_sharded
 from treadle.protocols import Output, Stage, Task
-from treadle.randomness import derive_seed, seeded
+from treadle.randomness import derive_seed
 
 
 def evaluate(
@@ -44,12 +44,21 @@ def evaluate(
     status, task, layout = parts.status, forward.task, parts.layout
     tally, losses, scoring = Tally(), Joiner(), bool(metrics)
     metrics.reset()
+    weighted, alone = forward.evaluation, source.batches == 1 and layout.group.size == 1
+    weighted.samples_in, weighted.reruns = source.samples_in, not layout.sharded
+    weighted.learns = not alone
+    apart = layout.group.size > 1 and not hasattr(task, "finish_evaluation")
+    shares = SharedEvaluation(weighted, source, layout.group) if apart else None
 
     def score(batch: Any, output: Output) -> Output:
-        each = _sample_losses(output, batch_length(batch)) if forward.per_sample else None
+        if shares is not None:
+            output = shares.of_whole_batch(output, batch)
+        samples = source.samples_in(batch) if output.weight is None or forward.per_sample else None
+        weight = samples_for(output.weight, samples, alone)
+        each = _sample_losses(output, samples) if forward.per_sample else None
         compared = (map_leaves(_kept, output.prediction), output.target) if scoring else None
         kept = batch, output.reduction == "sum", compared
-        backlog.add(kept, output.loss, output.weight, output.logs, each)
+        backlog.add(kept, output.loss, weight, output.logs, each)
         return output
 
     def read(kept: tuple[Any, ...], loss: Any, weight: Any, logs: Any, each: Any) -> None:
@@ -99,19 +108,19 @@ def _kept(prediction: Tensor) -> Tensor:
     return prediction.clone() if prediction.numel() < MOST_VALUES else prediction
 
 
-def _sample_losses(output: Output, samples: int) -> Tensor:
+def _sample_losses(output: Output, samples: int | None) -> Tensor:
     if output.losses is None and samples != 1:
         raise ModelError(
             "per_sample=True, but the loss is not one of torch's, and the task gave no loss for "
             "each sample. Pass batch_size=1, or return td.Output(loss, losses=...) from a task."
         )
     losses = output.loss if output.losses is None else output.losses
-    if losses.numel() != samples:
+    if samples is not None and losses.numel() != samples:
         raise ModelError(
             f"The task's losses have shape {tuple(losses.shape)}, but the batch has {samples} "
             "samples. Give one number for each."
         )
-    return losses.reshape(samples)
+    return losses.reshape(-1)
 
 
 def _check_declared(task: Task, results: dict[str, float], weight: float) -> None:
@@ -175,48 +184,6 @@ def _compare(metrics: MetricSet, prediction: Any, target: Any) -> None:
             "td.Output(loss, prediction=..., target=...), or leave the metrics out."
         )
     metrics.update(prediction, target)
-
-
-@contextmanager
-def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    """Let `weights` stand in for the model's tensors of those names, without copying any."""
-    own = dict(model.named_parameters()) | dict(model.named_buffers())
-    # FSDP holds on to the memory of its slices, so theirs are copied after all.
-    originals = {n: own[n].data.clone() if is_sharded(own[n]) else own[n].data for n in weights}
-
-    def put(values: dict[str, Tensor]) -> None:
-        for name, value in values.items():
-            if is_sharded(own[name]):
-                own[name].detach().copy_(value)
-            else:
-                own[name].data = value.to(own[name].device)  # A loaded one is on the CPU.
-
-    try:
-        put(weights)
-        yield
-    finally:
-        put(originals)
-
-
-def evaluation_weights(parts: Parts) -> dict[str, Tensor]:
-    """Give the tensors that stand in for the model's own outside training, such as averages."""
-    transforms = parts.events.transforms
-    return {name: t for item in transforms for name, t in item.evaluation_weights().items()}
-
-
-@contextmanager
-def outside_training(parts: Parts, seed: int | None) -> Iterator[None]:
-    """Set eval mode, the evaluation weights and seeded draws, and put everything back after."""
-    weights = evaluation_weights(parts)
-    with (
-        # Not inference mode: a task may turn gradients back on, and what a model caches here
-        # must be fit for training.
-        torch.set_grad_enabled(False),
-        in_eval_mode(parts.model),
-        substituted(parts.model, weights) if weights else nullcontext(),
-        nullcontext() if seed is None else seeded(seed, parts.device),
-    ):
-        yield
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Turn each process's gradients into those of the whole batch, in one exchange for each update."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor
 
 from treadle.data import Source
-from treadle.engine.logs import read_logs
+from treadle.engine.accumulation import Ranks, Sums
 from treadle.engine.parts import Parts
 from treadle.engine.rollback import Saved
 from treadle.engine.shared_tiers import ShardedTiers, SharedTiers
-from treadle.engine.step import Gradients, Measurement, Step
+from treadle.engine.step import Gradients, Step
 from treadle.engine.tally import Tally
 from treadle.internals import is_norm_layer
+from treadle.internals.interception import nodes_of
 from treadle.nested import map_leaves
 from treadle.optim.groups import sparse_weights
 from treadle.parallel.bucket import Bucket
@@ -34,8 +36,8 @@ class Note(NamedTuple):
     tier: tuple[Any, ...] | None
 
 
-class Exchange:
-    """Stands in for `Step.measure_window`. Afterwards all processes hold the same numbers.
+class Exchange(Ranks):
+    """The all-reduce of a step's gradients. Afterwards all processes hold the same numbers.
 
     So each makes the same update and the same finite check, with no more to agree on.
 
@@ -53,25 +55,35 @@ class Exchange:
     ) -> None:  # fmt: skip
         self._step, self._source, self._pool_outputs = step, source, pool_outputs
         self._flags, self._hear = flags, hear
-        self._layout, self._group, self._device = parts.layout, parts.layout.group, parts.device
-        self._norms = SharedBatchNorm(
-            parts.model, self._group, parts.layout.options.sync_batch_norm
-        )
+        self._layout, self.group, self._device = parts.layout, parts.layout.group, parts.device
+        self._norms = SharedBatchNorm(parts.model, self.group, parts.layout.options.sync_batch_norm)
         self._parameters: object = None
         self._trainable: list[bool] = []
         self.tiers = SharedTiers(step, parts)
-        step.pooled = self.measure
+        step.accumulation.ranks = self
+        self.sharded = self._layout.sharded
         if isinstance(self._layout, ShardedLayout):
             self.tiers = ShardedTiers(step, parts, self._layout)
         if self._layout.sharded or self._norms.forwards:
-            step.weigh = self._weigh
+            step.weigh, self.mixes = self._weigh, True
         if self._norms.forwards:
             self.tiers.obstacle = "synchronised BatchNorm talks to the other processes as it runs"
 
-    def measure(self, window: list[Any], saved: Saved) -> Measurement:
-        """Give the gradients that all processes' windows would have as one batch."""
+    def counts(self, batch: Any) -> bool:
+        return self._source.counts(batch)
+
+    def taking(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
+        self._norms.counts = self.counts(batch)
+        if isinstance(self._layout, ShardedLayout):
+            self._layout.reduce_gradients(last)
+        return replaced(self._norms.forwards)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._layout.run(function, *arguments)
+
+    def reduce(self, sums: Sums, saved: Saved, doubt: bool) -> Sums | None:
         self._survey()
-        own, gradients, factor, outputs = self._measure_own(window)
+        own, gradients, factor, outputs = sums
         statistics, changed = self._compare_buffers(saved) if saved else ({}, False)
         loose = {name: g for name, g in gradients.items() if name not in self._bucket.places}
         dense = {name: g.to_dense() for name, g in gradients.items() if name not in loose}
@@ -84,10 +96,12 @@ class Exchange:
         for name, (buffer, old) in statistics.items() if own.weight else ():
             dense[name] = (buffer - old) * (own.weight / factor)
         total = 0.0 if not own.weight else own.loss if own.summed else own.loss * own.weight
-        numbers = [total, own.weight, own.summed, any(note), *self._flags()]
-        total, weight, summed, noted, *flags = self._bucket.add_up(
-            self._group, dense, factor, numbers
+        numbers = [total, own.weight, own.summed, any(note), doubt, *self._flags()]
+        total, weight, summed, noted, doubts, *flags = self._bucket.add_up(
+            self.group, dense, factor, numbers
         )
+        if doubts:
+            return None
         self._hear(flags)
 
         divisor = 1.0 if summed or not weight else weight
@@ -95,45 +109,22 @@ class Exchange:
         for name, (buffer, old) in statistics.items():
             buffer.data.copy_(old + found[name] * (divisor / weight) if name in found else old)
         # FSDP has averaged over the processes what they had weighted.
-        scale = self._group.size / divisor
+        scale = self.group.size / divisor
         found |= {name: g.mul_(scale) for name, g in loose.items() if weight and is_sharded(g)}
         logs, pooled = self._read_notes(note, own.weight, found, divisor) if noted else ({}, [])
         if not self._pool_outputs:
             pooled = outputs
-        loss = total / divisor if weight else torch.nan
-        whole = torch.full_like(self._scalar, loss), torch.full_like(self._scalar, weight)
-        ordered = {name: found[name] for name in self._step.parameters if name in found}
-        return Measurement(ordered, *whole, bool(summed), logs, pooled)
-
-    def _measure_own(self, window: list[Any]) -> tuple[Tally, Gradients, float, list[Output]]:
-        """Give this process's tally, gradients, the factor that weights those, and outputs."""
-        step, tally, factor = self._step, Tally(), 1.0
-        totals: Gradients = {}
-        outputs: list[Output] = []
-        for index, batch in enumerate(window, 1):
-            self._norms.counts = counts = self._source.counts(batch)
-            if isinstance(self._layout, ShardedLayout):
-                self._layout.reduce_gradients(index == len(window))
-            with replaced(self._norms.forwards):
-                part = step.run(step.measure, batch)
-            self._scalar = part.loss
-            weight = part.weight.item() if counts else 0.0  # Waits for the device.
-            tally.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
-            outputs += part.outputs if counts else []
-            share = 1.0 if part.summed or step.weigh else weight
-            if self._layout.sharded:  # FSDP adds the batches up itself.
-                totals = part.gradients
-            elif not weight and not step.weigh:  # The gradient of a mean over nothing may be NaN.
-                continue
-            elif len(window) == 1:
-                totals, factor = part.gradients, share
-            else:
-                step.add(totals, part.gradients, share)
-        return tally, totals, factor, outputs
+        whole = Tally()
+        if weight:
+            whole.add(total / divisor, weight, bool(summed), logs)
+        else:  # A rank with only a stand-in has no loss. That of the others is zero, or NaN.
+            losses = self.group.gather(own.state_dict()["weightless"] or 0.0)
+            whole.add(sum(losses), 0, False, {})
+        return Sums(whole, found, 1.0, pooled)
 
     def _weigh(self, output: Output) -> Tensor:
         """Weight the loss itself, where the backward pass mixes the processes' gradients."""
-        weight = float(output.weight) * self._norms.counts  # type: ignore[arg-type]
+        weight = self._step.accumulation.weight_of(output.weight, 1)
         if not weight:
             _silence(output.loss)
         return output.loss if weight and output.reduction == "sum" else output.loss * weight
@@ -157,7 +148,7 @@ class Exchange:
         self._settled = {id(buffer) for buffer in buffers}
         statistics = {f"#{at}": b for at, b in enumerate(buffers) if b.is_floating_point()}
         self._statistics = {id(buffer): name for name, buffer in statistics.items()}
-        self._bucket = Bucket(models | statistics, 4 + len(self._flags()), self._device)
+        self._bucket = Bucket(models | statistics, 5 + len(self._flags()), self._device)
 
     def _compare_buffers(self, saved: Saved) -> tuple[dict[str, tuple[Tensor, Tensor]], bool]:
         """Give each running statistic with its old value, and tell if another buffer changed."""
@@ -171,7 +162,7 @@ class Exchange:
     ) -> tuple[dict[str, Any], list[Output]]:
         """Take in every process's note, adding to `gradients`. Gives the logs and the outputs."""
         move = partial(Tensor.to, device=self._device)
-        weights, notes = zip(*map_leaves(move, self._group.gather((weight, own))), strict=True)
+        weights, notes = zip(*map_leaves(move, self.group.gather((weight, own))), strict=True)
         tally = Tally()
         for each, note in zip(weights, notes, strict=True):
             tally.add(0.0, each, False, note.logs or {})
@@ -180,7 +171,7 @@ class Exchange:
                 gradients[name] = gradients[name] + part if name in gradients else part
         if any(note.buffers_changed for note in notes):  # As in torch's DDP, the main one's hold.
             others = [b for b in self._step.buffers.present() if id(b) not in self._settled]
-            for buffer, main in zip(others, self._group.from_main(lambda: others), strict=False):
+            for buffer, main in zip(others, self.group.from_main(lambda: others), strict=False):
                 if buffer.shape == main.shape:
                     buffer.data.copy_(main)
         self.tiers.hear([note.tier for note in notes])
@@ -193,10 +184,6 @@ def _silence(loss: Tensor) -> None:
     def mend(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
         return map_leaves(lambda gradient: gradient.nan_to_num(0.0, 0.0, 0.0), gradients)
 
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen and node.next_functions:
-            seen.add(node)
+    for node in nodes_of(loss):
+        if node.next_functions:
             node.register_hook(mend)
-            waiting += [source for source, _ in node.next_functions]

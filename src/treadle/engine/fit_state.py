@@ -100,7 +100,7 @@ class FitState(Stateful):
             "tally": self.tally,
             "ledger": self.ledger,
             "train_metrics": self.train_metrics,
-        }
+        } | ({"accumulation": self.step.accumulation} if isinstance(self.step, Step) else {})
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.data import batch_length
 from treadle.engine.events import overriding
 from treadle.engine.precision import Precision
+from treadle.engine.weighting.weighted import Evidence, Outputs, WeightedTask, with_evidence
 from treadle.errors import ModelError, SettingError
 from treadle.protocols import Output, Stage, Task, Transform
 
@@ -25,6 +25,7 @@ class Forward:
     """Batch transforms, the task under autocast, and output transforms.
 
     Attributes:
+        training, evaluation: The task in each mode, with what its loss is a mean over.
         step: The updates done, for a task that asks for them; otherwise `None`.
         per_sample: Whether a task that can work out each sample's loss on request is to do so.
     """
@@ -63,23 +64,34 @@ class Forward:
         self.task = task
         train = computation(task, "train", self._counter)
         evaluate = computation(task, self._stage, self._counter)
-        self._train, self._evaluate = self.cast(train), self.cast(evaluate)
+        self.training, self.evaluation = (
+            WeightedTask(self.model, task, each, self.cast, self.model_kwargs, self.precision.name)
+            for each in (train, evaluate)
+        )
         self.step = None
         for each in (train, evaluate):
             if type(each) is partial and each.keywords.get("step") is self._counter:
                 self.step = self._counter
 
     def __call__(self, batch: Any, training: bool = False) -> Output:
-        """Give the task's output, with a scalar loss of at least float32 and a weight."""
-        if self.batch_transforms:
-            batch = self.transform(batch, training)
-        compute = self._train if training else self._evaluate
-        output = as_output(compute(self.model, batch, **self.model_kwargs), batch)
+        """Return the task's output. A weight of `None` stands for the batch's samples."""
+        task = self.training if training else self.evaluation
+        output = task(self.transform(batch, training) if self.batch_transforms else batch, batch)
         if self.per_sample and hasattr(self.task, "sample_losses"):
             output = replace(output, losses=self.task.sample_losses(output))
+        evidence = output.evidence if isinstance(output, Evidence) else None
         for transform in self.output_transforms:
             output = returned(transform.on_output(output, training), transform, "output")
-        return output
+        return output if evidence is None else with_evidence(output, evidence)
+
+    def outputs(self, batch: Any) -> Outputs:
+        """Return what the loss would take in training, without calling it."""
+        return self.training.outputs(self.transform(batch, True))
+
+    def user_code(self) -> list[Any]:
+        """Return all that a call runs, and so may change."""
+        transforms = self.batch_transforms + self.output_transforms
+        return [self.model, self.task, self.model_kwargs, *transforms]
 
     def cast(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Give `function`, to run under autocast if the precision calls for that."""
@@ -138,31 +150,3 @@ def returned(value: Any, transform: Transform, name: str) -> Any:
     if value is None:
         raise ModelError(f"{type(transform).__name__}.on_{name} gave None. Return the {name}.")
     return value
-
-
-def as_output(result: Any, batch: Any) -> Output:
-    """Give what a task returned as an `Output` with a scalar loss and a weight."""
-    output = result if isinstance(result, Output) else Output(result)
-    loss = output.loss
-    if not isinstance(loss, Tensor):
-        raise ModelError(
-            f"The loss is a {type(loss).__name__}, not a tensor. Return the loss tensor itself "
-            "(without .item()), or td.Output(loss, ...)."
-        )
-    if loss.ndim and loss.numel() != 1:
-        raise ModelError(
-            f"The loss has shape {tuple(loss.shape)}, but must be one number. Take its mean, or "
-            "leave out reduction='none'."
-        )
-    if output.reduction not in ("mean", "sum"):
-        raise ModelError(f"Output's reduction is {output.reduction!r}. Use 'mean' or 'sum'.")
-    if loss.ndim:
-        loss = loss.reshape(())
-    if loss.dtype not in (torch.float32, torch.float64):
-        loss = loss.float()
-    if loss is output.loss and output.weight is not None:
-        return output
-    weight = batch_length(batch) if output.weight is None else output.weight
-    return Output(
-        loss, weight, output.reduction, output.prediction, output.target, output.logs, output.losses
-    )

@@ -4,8 +4,9 @@ import math
 import time
 from collections.abc import Generator
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from treadle.data import Source
 from treadle.engine.agreement import Agreement, Consensus
@@ -20,9 +21,10 @@ from treadle.engine.parts import Parts
 from treadle.engine.preparation import prepare
 from treadle.engine.rounds import Rounds, has_phases
 from treadle.engine.signals import Abandoned
-from treadle.engine.step import Report, Step
+from treadle.engine.step import SAMPLES, Report, Step
+from treadle.engine.surgery import Structure
 from treadle.engine.tally import Tally
-from treadle.errors import DataError, ModelError, NonFiniteError
+from treadle.errors import DataError, ModelError, NonFiniteError, SettingError
 from treadle.optim import Tuner, base_rate, set_base_rate
 from treadle.parallel.layers import recomputing, replaced
 from treadle.protocols import Callback, TrainerView
@@ -48,7 +50,7 @@ class Loop(FitState):
         self.queued = 0  # Updates whose results are yet to be read; see `QueuedLoop`.
         self._exits = ExitStack()
         self._started: list[Callback] = []
-        self._ready = False
+        self._ready = self._stale = False
         self._visit_is_due = False
         self.agreement = (Agreement if parts.layout.group.size == 1 else Consensus)(self)
         self._signals = self.agreement.signals
@@ -142,6 +144,8 @@ class Loop(FitState):
             self.admit(callback)
 
         self.forward = parts.forward(settings.model_kwargs)
+        self.forward.training.samples_in = self.source.samples_in
+        self._structure = Structure(parts.model)
         if self._phased:
             wanted = self._outputs_are_wanted()
             self.step = self.tiers = Rounds(parts, self.forward, wanted, self.agreement.tiers_for)
@@ -151,8 +155,29 @@ class Loop(FitState):
                 self._outputs_are_wanted(), parts.device,
             )  # fmt: skip
             self.tiers = self.agreement.tiers_for(self.step)
+            self.step.after_forward = partial(self._follow_model, in_forward=True)
         self.step.inspect = self._inspect
         self._ready = True
+
+    def _follow_model(self, in_forward: bool) -> None:
+        """Have the optimizer take in the layers that were made during this fit."""
+        parts = self.parts
+        if parts.layout.sharded or not self._structure.changed():
+            return
+        if in_forward and parts.layout.group.size > 1:
+            raise SettingError(
+                "The model makes a layer as it runs, which each process would initialise "
+                "differently. Call it on one batch before making the trainer."
+            )
+        parts.follow_model()
+        parts.align()
+        self._structure = Structure(parts.model)
+        # In mid-update the buffers are those that were saved; the rest waits for its end.
+        self._stale = in_forward
+        if in_forward:
+            cast(Step, self.step).find_parameters()
+        else:
+            self.step.survey()
 
     def admit(self, callback: Callback) -> None:
         """Give a callback its `before_fit`, and in the end its `after_fit`."""
@@ -165,6 +190,8 @@ class Loop(FitState):
     def explain(self) -> str:
         """Say which tier runs, and why."""
         tiers = self.tiers.explain() if self._ready else "no update has been made yet"
+        if self._ready and isinstance(self.step, Step):
+            tiers += self.step.accumulation.explain()
         return tiers + self.agreement.explain()
 
     def _end(self) -> None:
@@ -245,12 +272,17 @@ class Loop(FitState):
             disturbed = events.count != self._events_seen or not calm
             self._events_seen = events.count
             first = self.step.inspect is not None
+            if disturbed:
+                self._follow_model(in_forward=False)
             try:
+                if isinstance(self.step, Step):
+                    disturbed |= self.step.accumulation.settle(window, self.tiers.tier != "eager")
                 report = self.tiers.update(window, disturbed)
             except Exception as error:
                 explain_error(error, self.forward, window, first)
-            if first:
-                self.step.survey()  # Lazy modules now have their buffers.
+            if first or self._stale:
+                self.step.survey()  # Lazy and new modules now have their buffers.
+                self._stale = False
             applied = self._record(report, window)
             if self.queued:
                 return False
@@ -268,6 +300,8 @@ class Loop(FitState):
     def _record(self, report: Report, window: list[Any]) -> bool:
         parts, position, status = self.parts, self.position, self.parts.status
         applied, loss, weight, norm = report.numbers.tolist()  # Waits for the device.
+        if weight == SAMPLES:  # With one batch in each update, a count bears only on reports.
+            weight = self.source.samples_in(window[0]) or 1
         if not applied:
             self._answer_failure(loss, weight, norm, window)
             return False

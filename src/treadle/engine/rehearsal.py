@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from treadle.data import Source
-from treadle.engine.evaluation import feed, outside_training
+from treadle.engine.eval_mode import outside_training
+from treadle.engine.evaluation import feed
 from treadle.engine.failures import explain_error
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
@@ -39,7 +40,7 @@ def rehearse(
         if hasattr(forward.task, "start_evaluation"):
             forward.task.start_evaluation(parts.model)
         try:
-            output = forward(batch, False)
+            output = forward.of(forward.task)(batch, False)
         except Exception as error:
             explain_error(error, forward, [batch], first=True, stage="valid")
     _try_metrics(metrics, output)

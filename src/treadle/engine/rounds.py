@@ -102,6 +102,7 @@ class Rounds(Stateful):
                 forward.of(phase.task), optimizer.members[name], transforms, parts.accumulate,
                 False, parts.device,
             )  # fmt: skip
+            step.forward.training.samples_in = forward.training.samples_in
             self._tiers[name] = (tiers_for or parts.tiers_for)(step)
             step.inspect = self._inspector(name)
         self.keep_outputs = keep_outputs
@@ -128,6 +129,7 @@ class Rounds(Stateful):
             for name in due:
                 if name != due[-1]:
                     undoings.append(self._steps[name].remember())
+                self._steps[name].accumulation.settle(window, self._tiers[name].tier != "eager")
                 # Always disturbed: one phase may leave Python state for another to read.
                 report = self._tiers[name].update(window, True)
                 applied, loss, weight, _ = report.numbers.tolist()
@@ -170,14 +172,22 @@ class Rounds(Stateful):
 
     def explain(self) -> str:
         """Say which tier each phase runs in, and why."""
-        return "\n".join(f"{name}: {tiers.explain()}" for name, tiers in self._tiers.items())
+        return "\n".join(
+            f"{name}: {tiers.explain()}{self._steps[name].accumulation.explain()}"
+            for name, tiers in self._tiers.items()
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"phases": {name: tiers.state_dict() for name, tiers in self._tiers.items()}}
+        return {
+            "phases": {name: tiers.state_dict() for name, tiers in self._tiers.items()},
+            "accumulation": {n: step.accumulation.state_dict() for n, step in self._steps.items()},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, tiers in self._tiers.items():
             tiers.load_state_dict(state["phases"][name])
+            if "accumulation" in state:
+                self._steps[name].accumulation.load_state_dict(state["accumulation"][name])
             if tiers.break_even is not None:
                 self._steps[name].inspect = None
         self.break_even = self._tiers[self._leader].break_even

@@ -1,5 +1,6 @@
 """One update, written once: the eager tier calls it, and the compiled tiers trace it."""
 
+import inspect
 import math
 from array import array
 from collections.abc import Callable, Sequence
@@ -8,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.engine.accumulation import Accumulation
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
-from treadle.engine.logs import read_logs
 from treadle.engine.rollback import Buffers, Saved, global_norm, only_if, with_task
-from treadle.engine.tally import Tally
+from treadle.engine.weighting.weighted import Evidence
 from treadle.errors import ModelError
 from treadle.internals import step_without_profiling
 from treadle.internals.tracing import is_tracing
@@ -24,13 +25,15 @@ from treadle.optim.overflow import overflow_risk
 from treadle.protocols import Output, Transform
 
 Gradients = dict[str, Tensor]
+SAMPLES = math.inf
 
 
 class Report(NamedTuple):
     """What an update tells the host.
 
     Attributes:
-        numbers: Whether it was applied, its loss, its weight and its gradient norm.
+        numbers: Whether it was applied, its loss, its weight and its gradient norm. A weight of
+            `SAMPLES` stands for the batch's samples, which only the host knows.
         outputs: Those of its batches, if they are wanted.
     """
 
@@ -49,6 +52,7 @@ class Measurement(NamedTuple):
     summed: bool
     logs: dict[str, Any]
     outputs: list[Output]
+    evidence: Any = None
 
 
 def call(stage: Callable[..., Any], *arguments: Any) -> Any:
@@ -65,14 +69,14 @@ class Step:
     Attributes:
         parameters: The optimizer's, by name.
         inspect: Called with the next eager output, before it is differentiated.
+        after_forward: Called after each eager forward pass, which may have made a layer.
         idle: Whether to have no gradients is in order, as for a frozen phase beside others.
         halted: If results are read late: set by an update that fails, so that none follows it.
     """
 
     idle = False
     halted: Tensor | None = None
-    # Among many processes: what measures a window in all of them, and weights a loss for that.
-    pooled: Callable[[list[Any], Saved], Measurement] | None = None
+    # Where the backward pass mixes the ranks' gradients: what weights a loss for that.
     weigh: Callable[[Output], Tensor] | None = None
 
     def __init__(
@@ -90,6 +94,10 @@ class Step:
         self.accumulate = accumulate
         self.keep_outputs = keep_outputs
         self.searches = needs_closure(optimizer) or overflow_risk(optimizer) is not None
+        # Whether `step` takes a closure. Where it is optional, only a step without one can tell.
+        self._closure = None if may_need_closure(optimizer) else needs_closure(optimizer)
+        self.accumulation = Accumulation(self, device)
+        self.after_forward: Callable[[], Any] = lambda: None
         traces = type(optimizer) in RULES and not self.searches
         self.traceable = TraceableOptimizer(optimizer, device) if traces else None
         self.gradient_transforms = overriding(transforms, "on_gradients")
@@ -100,17 +108,22 @@ class Step:
 
     def survey(self) -> None:
         """Find the parameters, the buffers and the transforms' state."""
+        self.find_parameters()
         model = self.forward.model
-        named = {id(parameter): name for name, parameter in model.named_parameters()}
-        held = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        self.names = {id(p): named.get(id(p), f"optimizer.{index}") for index, p in enumerate(held)}
-        self.parameters = {self.names[id(parameter)]: parameter for parameter in held}
         early = self.forward.batch_transforms + self.forward.output_transforms
         early += self.gradient_transforms
         late = [transform for transform in self.update_transforms if transform not in early]
         states = leaves([transform.state_dict() for transform in early])
         self.buffers = Buffers(with_task(model, self.forward.task), states)
         self.updated_state = leaves([transform.state_dict() for transform in late])
+
+    def find_parameters(self) -> None:
+        """Name the optimizer's parameters."""
+        model = self.forward.model
+        named = {id(parameter): name for name, parameter in model.named_parameters()}
+        held = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self.names = {id(p): named.get(id(p), f"optimizer.{index}") for index, p in enumerate(held)}
+        self.parameters = {self.names[id(parameter)]: parameter for parameter in held}
 
     def run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
         """Run one stage, compiled if the tier has it so."""
@@ -122,7 +135,7 @@ class Step:
         """Make one update from a window of batches, or none if it would not be finite."""
         saved = self.buffers.save()
         try:
-            if self.searches:
+            if self.searches or self._closure is None:
                 return self.search(window, saved)
             measured = self.measure_window(window, saved)
             if not measured.gradients:  # No target counts; not worth a program of its own.
@@ -147,24 +160,32 @@ class Step:
 
     def measure(self, batch: Any) -> Measurement:
         """Give the gradients of one batch, still scaled if the loss is."""
-        output = self.run(self.predict_loss, batch)
-        if not is_tracing() and self.inspect is not None:
-            self.inspect(output)
+        if eager := not is_tracing():
+            self.set_gradients({})  # As `zero_grad` does: other code may have left some.
+        run = self.run if self.forward.training.stand_in is None else self.accumulation.ranks.run
+        output = run(self.predict_loss, batch)
+        if eager:
+            self.after_forward()
+            if self.inspect is not None:
+                self.inspect(output)
         scale = self.forward.precision.scale
         aim = output.loss if self.weigh is None else self.weigh(output)
         gradients = self.differentiate(aim if scale is None else aim * scale)
 
         loss, weight = output.loss.detach(), output.weight
         if not isinstance(weight, Tensor):
-            weight = torch.full_like(loss, weight)
+            weight = torch.full_like(loss, SAMPLES if weight is None else weight)
         elif weight.ndim or weight.requires_grad:
             weight = weight.detach().reshape(())
         logs = map_leaves(Tensor.detach, output.logs) if output.logs else {}
         kept = []
         if self.keep_outputs:
             prediction, target = map_leaves(Tensor.detach, (output.prediction, output.target))
-            kept.append(Output(loss, weight, output.reduction, prediction, target, logs))
-        return Measurement(gradients, loss, weight, output.reduction == "sum", logs, kept)
+            known = None if output.weight is None else weight
+            kept.append(Output(loss, known, output.reduction, prediction, target, logs))
+        summed = output.reduction == "sum"
+        evidence = output.evidence if isinstance(output, Evidence) else None
+        return Measurement(gradients, loss, weight, summed, logs, kept, evidence)
 
     def differentiate(self, loss: Tensor) -> Gradients:
         """Give the gradient of each parameter that `loss` depends on."""
@@ -184,39 +205,12 @@ class Step:
 
     def measure_window(self, window: list[Any], saved: Saved) -> Measurement:
         """Give the gradients that the window's batches would have as one batch."""
-        if self.pooled is not None:
-            return self.pooled(window, saved)
-        if self.accumulate == 1:
+        if self.accumulate == 1 and self.accumulation.ranks.group.size == 1:
             return self.run(self.measure, window[0])
-        tally = Tally()
-        totals: Gradients = {}
-        outputs = []
-        for batch in window:
-            part = self.run(self.measure, batch)
-            weight = part.weight.item()  # Waits for the device.
-            tally.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
-            outputs += part.outputs
-            if weight != 0:  # The gradient of a mean over nothing may be NaN.
-                self.add(totals, part.gradients, 1.0 if part.summed else weight)
-            part.gradients.clear()
-        if not tally.summed:
-            for total in totals.values():
-                total.div_(tally.weight)
-        loss, weight = part.loss.new_tensor([tally.loss, tally.weight]).unbind()
-        ordered = {name: totals[name] for name in self.parameters if name in totals}
+        tally, gradients, _, outputs = self.accumulation.measure(window, saved)
+        loss, weight = self.accumulation.like.new_tensor([tally.loss, tally.weight]).unbind()
+        ordered = {name: gradients[name] for name in self.parameters if name in gradients}
         return Measurement(ordered, loss, weight, tally.summed, tally.everything, outputs)
-
-    def add(self, totals: Gradients, gradients: Gradients, share: float) -> None:
-        """Add `share` times each gradient to its total."""
-        for name, gradient in gradients.items():
-            if name in totals:
-                totals[name].add_(gradient, alpha=share)
-            elif gradient.is_sparse:
-                totals[name] = gradient * share
-            else:
-                totals[name] = torch.mul(
-                    gradient, share, out=torch.empty_like(self.parameters[name])
-                )
 
     def judge(self, measured: Measurement) -> tuple[Gradients, Tensor | bool, Report]:
         """Unscale and transform the gradients, and tell whether they may be applied."""
@@ -242,9 +236,13 @@ class Step:
         if not tracing:  # Python's arithmetic is far cheaper than torch's.
             values = _read(values)
         ready = True if self.halted is None else values.pop() == 0
-        healthy = (sum(values[2:], abs(values[0])) < math.inf) & (values[1] > 0) & ready
-        if tracing and self.halted is not None:
+        # A finite loss over no target makes an update, as in a plain loop: momentum and decay act.
+        counts = values[1] >= 0 if gradients else values[1] > 0
+        healthy = (sum(values[2:], abs(values[0])) < math.inf) & counts & ready
+        if self.halted is not None and tracing:
             self.halted.copy_(~healthy)
+        elif self.halted is not None and not healthy:
+            self.halted.fill_(True)
         found = [healthy, *values[:3]]
         numbers = torch.stack(found) if tracing else array("d", found)
         return gradients, healthy, Report(numbers, measured.summed, measured.logs, measured.outputs)
@@ -304,13 +302,21 @@ class Step:
         """Update from a copy, with an optimizer whose result must be checked afterwards.
 
         That is one that measures the window many times, as LBFGS does, or one that may overflow.
+        The first update of one that may want a closure, as sharpness-aware ones do, comes here too.
         """
-        weights = [parameter.detach().clone() for parameter in self.parameters.values()]
+        held = [p for p in self.parameters.values() if not torch.nn.parameter.is_lazy(p)]
+        weights = [parameter.detach().clone() for parameter in held]
         state = map_leaves(torch.clone, dict(self.optimizer.state))
         reports: list[Report] = []
 
+        def go_back() -> None:
+            for parameter, weight in zip(held, weights, strict=True):
+                parameter.data.copy_(weight)
+            self.optimizer.state.clear()
+            self.optimizer.state.update(map_leaves(torch.clone, state))
+
+        @torch.enable_grad()
         def closure() -> Tensor:
-            self.set_gradients({})
             measured = self.measure_window(window, saved)
             with torch.no_grad():
                 gradients, healthy, report = self.judge(measured)
@@ -321,20 +327,25 @@ class Step:
             return measured.loss
 
         try:
-            if needs_closure(self.optimizer):
-                self.optimizer.step(closure)  # type: ignore[arg-type]
-            else:
+            if not needs_closure(self.optimizer):
                 closure()
-                self.optimizer.step()
-            pairs = zip(self.parameters.values(), weights, strict=True)
+            if not self._closure:
+                try:
+                    self.optimizer.step()
+                    self._closure = False
+                except (AssertionError, TypeError, ValueError, RuntimeError):
+                    if self._closure is False:
+                        raise
+                    go_back()
+                    self._closure = self.searches = True
+            if self._closure:
+                self.optimizer.step(closure)  # type: ignore[arg-type]
+            pairs = zip(held, weights, strict=True)
             if global_norm((0 * p.detach()).where(old.isfinite(), 0) for p, old in pairs).isnan():
                 reports[-1].numbers[0] = 0
                 raise _SearchFailed
         except BaseException as error:
-            for parameter, weight in zip(self.parameters.values(), weights, strict=True):
-                parameter.data.copy_(weight)
-            self.optimizer.state.clear()
-            self.optimizer.state.update(state)
+            go_back()
             if not isinstance(error, _SearchFailed):
                 raise
             self.buffers.restore(saved)
@@ -344,6 +355,13 @@ class Step:
         with torch.no_grad():
             self.after_update()
         return reports[0]
+
+
+def may_need_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether `step` has an optional closure, and is not torch's, which do without."""
+    step = type(optimizer).step
+    optional = "closure" in inspect.signature(step).parameters and not needs_closure(optimizer)
+    return optional and not step.__module__.startswith("torch.optim.")
 
 
 def _read(scalars: list[Tensor]) -> list[float]:

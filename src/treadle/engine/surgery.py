@@ -1,14 +1,32 @@
-"""Keep the optimizer up with layers that are replaced, added or removed between fits."""
+"""Keep the optimizer up with layers that are replaced, added or removed."""
+
+from itertools import chain
+from operator import is_
 
 import torch
 from torch import nn
 
 from treadle.engine.combined import Combined
 from treadle.errors import SettingError
+from treadle.internals import parameter_slots
 from treadle.optim import needs_closure
 from treadle.optim.groups import held_by
 
 Named = dict[str, nn.Parameter]
+
+
+class Structure:
+    """A model's modules and parameters, to see at little cost whether they are still the same."""
+
+    def __init__(self, model: nn.Module) -> None:
+        held = ((parameter_slots(module), vars(module)["_modules"]) for module in model.modules())
+        self._views = [slots.values() for slots in chain.from_iterable(held)]
+        self._known = [*chain.from_iterable(self._views)]
+
+    def changed(self) -> bool:
+        """Return whether any has been added, replaced or removed."""
+        now = [*chain.from_iterable(self._views)]
+        return len(now) != len(self._known) or not all(map(is_, now, self._known))
 
 
 def follow_model(optimizer: torch.optim.Optimizer, before: Named, now: Named) -> None:
@@ -24,10 +42,13 @@ def follow_model(optimizer: torch.optim.Optimizer, before: Named, now: Named) ->
     # What replaces a parameter that the optimizer was not given is left out too.
     new = {name: p for name, p in new.items() if name not in before or before[name] in homes}
     fixed = isinstance(optimizer, Combined) or needs_closure(optimizer)
-    if homeless := [name for name in new if fixed or (name not in before and len(groups) > 1)]:
+    homeless = [name for name in new if fixed or (name not in before and len(groups) > 1)]
+    new = {name: p for name, p in new.items() if name not in homeless or p.requires_grad}
+    if homeless := [name for name in homeless if name in new]:
         raise SettingError(
             f"The model has gained the parameters {homeless!r:.200}, which the optimizer does not "
-            "hold, so they would not train. Make a new one with trainer.configure(optimizer=...)."
+            "hold, so they would not train. Add them with optimizer.add_param_group, or make a new "
+            "one with trainer.configure(optimizer=...)."
         )
     if fixed:
         return

@@ -24,12 +24,14 @@ class Tally(Stateful):
         self.weight = 0.0
         self.summed = False
         self._total = 0.0
+        self._weightless: float | None = None
         self._logs: dict[str, tuple[float, float]] = {}
         self.histograms: dict[str, PooledHistogram] = {}
 
     def add(self, loss: float, weight: float, summed: bool, logs: Mapping[str, Any]) -> None:
-        """Count one batch. One of no weight adds nothing, whatever its loss."""
+        """Count one batch. The loss of one of no weight shows only if all have none."""
         if weight == 0:
+            self._weightless = loss + (self._weightless or 0.0)
             return
         self.weight += weight
         self.summed |= summed  # A loss of zero does not show that it is a sum.
@@ -47,7 +49,7 @@ class Tally(Stateful):
     def loss(self) -> float:
         """The loss of everything counted; NaN if that is nothing."""
         if self.weight == 0:
-            return math.nan
+            return math.nan if self._weightless is None else self._weightless
         return self._total if self.summed else self._total / self.weight
 
     @property
@@ -65,6 +67,7 @@ class Tally(Stateful):
             "weight": self.weight,
             "summed": self.summed,
             "total": self._total,
+            "weightless": self._weightless,
             "logs": self._logs,
             "histograms": {name: each.state_dict() for name, each in self.histograms.items()},
         }
@@ -72,5 +75,6 @@ class Tally(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.weight, self.summed = state["weight"], state["summed"]
         self._total, self._logs = state["total"], dict(state["logs"])
+        self._weightless = state.get("weightless")
         pooled = state["histograms"]
         self.histograms = {name: PooledHistogram.from_state(pooled[name]) for name in pooled}

@@ -61,14 +61,17 @@ def autograd_clock() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def reaches_before(tensor: Tensor, time: int) -> bool:
-    """Return whether `tensor`'s graph has an operation from before a reading of the clock."""
+def nodes_of(tensor: Tensor) -> set[Any]:
+    """Return the nodes of the autograd graph behind `tensor`."""
     seen, waiting = set(), [tensor.grad_fn]
     while waiting:
-        node: Any = waiting.pop()
+        node = waiting.pop()
         if node is not None and node not in seen:
-            if node._sequence_nr() < time:
-                return True
             seen.add(node)
             waiting += [source for source, _ in node.next_functions]
-    return False
+    return seen
+
+
+def reaches_before(tensor: Tensor, time: int) -> bool:
+    """Return whether `tensor`'s graph has an operation from before a reading of the clock."""
+    return any(node._sequence_nr() < time for node in nodes_of(tensor))

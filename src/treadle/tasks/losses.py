@@ -3,23 +3,39 @@
 import copy
 import math
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.engine.weighting.counts import counted_weight
 from treadle.errors import DataError
 from treadle.internals.tracing import is_tracing
+from treadle.metrics.tally import Scores
 from treadle.nested import leaves
 from treadle.tasks.any_loss import Loss, LossFunction
-from treadle.tasks.counting import counted_weight
 
 
 class TorchLoss(Loss):
     """One of torch's own, which take one tensor of each."""
 
     takes_model_type = True
+
+    def option(self, name: str, default: Any = None) -> Any:
+        """Return a keyword of a partial, or an attribute of a module."""
+        if isinstance(self.function, partial):
+            return self.function.keywords.get(name, default)
+        return getattr(self.function, name, default)
+
+    @property
+    def summed(self) -> bool:
+        return bool(self.option("reduction") == "sum")
+
+    def __call__(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor | int | None, Any]:
+        prediction, target = self.tensors(prediction, target)
+        index = target if target.is_floating_point() else target.long()
+        return self.function(prediction, index), len(target) if target.ndim else 1, index
 
     def tensors(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
         """Refuse anything but two tensors."""
@@ -73,13 +89,26 @@ class ElementLoss(TorchLoss):
             target = target.reshape(prediction.shape)
         same_type = target.dtype == prediction.dtype
         loss = self.function(prediction, target if same_type else target.to(prediction.dtype))
-        return loss, None if self.option("reduction") == "batchmean" else target.numel(), target
+        by_rows = self.option("reduction") == "batchmean" and target.ndim
+        return loss, len(target) if by_rows else target.numel(), target
+
+
+class DistanceLoss(ElementLoss):
+    """A distance between the prediction and the target."""
+
+    scores = "values"
+
+
+class LogitLoss(ElementLoss):
+    """A mean over elements that takes logits or log-probabilities."""
+
+    scores = "logits"
 
 
 class BinaryLoss(ElementLoss):
     """Binary cross-entropy of probabilities."""
 
-    scores: Literal["logits", "probabilities"] | None = "probabilities"
+    scores: Scores | None = "probabilities"
 
     def check(self, target: Any) -> None:
         if not isinstance(target, Tensor):
@@ -159,8 +188,10 @@ class ClassLoss(TorchLoss):
         remedy = "Pass one class index for each sample."
         if target.shape == prediction.shape[:-1]:
             remedy = (
-                "Classes belong in dimension 1: return output.transpose(1, 2), or pass "
-                "td.Supervised(loss, output=lambda scores: scores.transpose(1, 2))."
+                "Classes belong in dimension 1: return scores.mT, or pass td.Supervised(loss, "
+                "output=lambda scores: scores.mT). If the model predicts the next token, its "
+                "labels must be shifted too, as in the loss lambda out, labels: "
+                "F.cross_entropy(out.logits[:, :-1].mT, labels[:, 1:])."
             )
         raise DataError(
             f"The model's output has shape {tuple(prediction.shape)}, so the target should have "
@@ -176,7 +207,7 @@ class ClassLoss(TorchLoss):
         classes = self.learnt.get("classes")
         if classes is None or not isinstance(target, Tensor):
             return
-        wrong = target[self._wrong(target, classes) & target.isfinite()]
+        wrong = target[self._wrong(target, classes)]
         if len(wrong):
             raise DataError(
                 f"The target holds {wrong[0].item():g}, but the model scores {classes} classes, so "
@@ -190,11 +221,16 @@ _KINDS: dict[type[Loss], tuple[Any, ...]] = {
     ClassLoss: (F.cross_entropy, nn.CrossEntropyLoss, F.nll_loss, nn.NLLLoss),
     BinaryLoss: (F.binary_cross_entropy, nn.BCELoss),
     BinaryLogitLoss: (F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
-    ElementLoss: (
+    DistanceLoss: (
         F.mse_loss, nn.MSELoss, F.l1_loss, nn.L1Loss, F.smooth_l1_loss, nn.SmoothL1Loss,
-        F.huber_loss, nn.HuberLoss, F.poisson_nll_loss, nn.PoissonNLLLoss, F.kl_div, nn.KLDivLoss,
-        F.soft_margin_loss, nn.SoftMarginLoss, F.hinge_embedding_loss, nn.HingeEmbeddingLoss,
-        F.multilabel_soft_margin_loss, nn.MultiLabelSoftMarginLoss,
+        F.huber_loss, nn.HuberLoss,
+    ),
+    LogitLoss: (
+        F.kl_div, nn.KLDivLoss, F.multilabel_soft_margin_loss, nn.MultiLabelSoftMarginLoss,
+    ),
+    ElementLoss: (
+        F.poisson_nll_loss, nn.PoissonNLLLoss, F.soft_margin_loss, nn.SoftMarginLoss,
+        F.hinge_embedding_loss, nn.HingeEmbeddingLoss,
     ),
     TorchLoss: (
         F.multi_margin_loss, nn.MultiMarginLoss,
@@ -210,6 +246,8 @@ def understand(function: LossFunction) -> Loss:
     'ClassLoss'
     """
     plain = function.func if isinstance(function, partial) else function
+    if isinstance(function, partial) and {"size_average", "reduce"} & function.keywords.keys():
+        return Loss(function)  # These override `reduction`.
     for kind, members in _KINDS.items():
         if any(plain is member or _inherits_forward(plain, member) for member in members):
             return kind(function)

@@ -6,14 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.engine.weighting.weighted import LossTask, Outputs
 from treadle.errors import DataError, ModelError, SettingError
 from treadle.optim import checks
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import LossFunction
-from treadle.tasks.losses import understand
+from treadle.tasks.losses import TorchLoss, understand
 
 
-class MaskedReconstruction(Stateful):
+class MaskedReconstruction(LossTask, Stateful):
     """Hide random patches of a series from the model, and score its output on those alone.
 
     The model takes `(batch, time, channels)`, or `(batch, time)`, and returns the same shape.
@@ -48,8 +49,9 @@ class MaskedReconstruction(Stateful):
         self.loss = loss
         self.fill = fill
         self._loss = understand(loss)
+        self.declares = isinstance(self._loss, TorchLoss)
 
-    def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
+    def outputs(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Outputs:
         series = batch[0] if isinstance(batch, tuple) else batch
         self._check(series)
         count = series.shape[1] // self.patch_length
@@ -79,7 +81,11 @@ class MaskedReconstruction(Stateful):
         places = places.expand(-1, -1, *patches.shape[2:])
         precise = torch.promote_types(result.dtype, torch.float32)
         prediction = result[:, spare:].reshape(patches.shape).gather(1, places).to(precise)
-        loss, weight, target = self._loss(prediction, patches.gather(1, places))
+        return prediction, patches.gather(1, places)
+
+    def score(self, outputs: Outputs) -> Output:
+        prediction = outputs[0]
+        loss, weight, target = self._loss(*outputs)
         return Output(loss, weight, "sum" if self._loss.summed else "mean", prediction, target)
 
     def sample_losses(self, output: Output) -> Tensor | None:
@@ -90,7 +96,7 @@ class MaskedReconstruction(Stateful):
         return dict(self._loss.learnt)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loss.recall(state)
+        self._loss.learnt = dict(state)
 
     def _check(self, series: Any) -> None:
         if not isinstance(series, Tensor) or not series.is_floating_point():

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from treadle.engine.forward import as_output, computation
+from treadle.engine.forward import computation
+from treadle.engine.weighting.weighted import as_output
 from treadle.errors import SettingError
 from treadle.optim import OptimizerSpec, checks
 from treadle.protocols import Output, Stateful, Task
@@ -85,7 +86,7 @@ class Phases(Stateful):
 
     def _score(self, stage: Any, model: Any, batch: Any, step: Any, keywords: Any) -> Output:
         outputs = {
-            name: as_output(computation(task, stage, step)(model, batch, **keywords), batch)
+            name: as_output(computation(task, stage, step)(model, batch, **keywords))
             for name, task in self._tasks.items()
         }
         logs = {name: output.logs | {"loss": output.loss} for name, output in outputs.items()}

@@ -1,20 +1,22 @@
 """The task behind `Trainer(model, loss)`: inputs go to the model, and its output to the loss."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.data.mixed import Mixed
+from treadle.engine.weighting.weighted import LossTask, Outputs
 from treadle.errors import DataError, ModelError, SettingError
 from treadle.internals.tracing import is_tracing
+from treadle.metrics.tally import Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import Loss, LossFunction
 from treadle.tasks.losses import TorchLoss, understand
-from treadle.tasks.wrapped import watched_model
+from treadle.tasks.watching import ClassTargets
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -22,7 +24,7 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 IGNORED = -100
 
 
-class Supervised(Stateful):
+class Supervised(LossTask, Stateful):
     """Minimise `loss(model(inputs), target)`.
 
     Args:
@@ -35,8 +37,10 @@ class Supervised(Stateful):
             or a function. By default a torch loss and the metrics take the first item of a tuple,
             or the `logits`; a loss of your own takes it all.
         weight: `weight(prediction, target)` gives the number of things that your own loss is a
-            mean over. By default that is found from the means and sums that it takes.
-        reduction: `"sum"` if your own loss is a sum.
+            mean over. With it, each batch's loss is taken as it is, and never tried on parts.
+        reduction: `"sum"` declares your own loss a sum, and `"mean"` declares that it is none.
+        scores: What classification metrics take the prediction for: `"logits"`,
+            `"probabilities"`, or `"values"` that estimate the target. torch's losses tell.
 
     >>> task = Supervised(torch.nn.functional.l1_loss)
     >>> task(nn.Identity(), (torch.tensor([[1.0], [3.0]]), torch.tensor([0.0, 0.0]))).loss
@@ -55,6 +59,7 @@ class Supervised(Stateful):
         output: int | str | Callable[[Any], Any] | None = None,
         weight: Callable[[Any, Any], Tensor | float] | None = None,
         reduction: str | None = None,
+        scores: Scores | None = None,
     ) -> None:
         if isinstance(loss, type):
             name = loss.__name__
@@ -70,8 +75,8 @@ class Supervised(Stateful):
         if reduction not in (None, "mean", "sum"):
             raise SettingError(f"reduction={reduction!r} is unknown. Pass 'mean' or 'sum'.")
         self.loss = None if loss is None else understand(loss)
-        if self.loss is not None:
-            self.loss.counts = weight is None and reduction != "sum"
+        self.declares = isinstance(self.loss, TorchLoss) or weight is not None or reduction == "sum"
+        self.may_sum = reduction != "mean"
         self.n_inputs = n_inputs
         self.target = target
         self.output = output
@@ -80,7 +85,7 @@ class Supervised(Stateful):
         # Whether the result is the same, but for rounding, however the rows are batched.
         plain = type(self) is Supervised and output is None and weight is None and not reduction
         self.row_wise = plain and isinstance(self.loss, TorchLoss)
-        self.scores = self.loss.scores if self.loss else None
+        self.scores = scores or (self.loss.scores if self.loss else None)
         # Whether the latest batch held its inputs in one tuple or dict, beside the target.
         self.grouped = False
         # Whether a model that carries its loss shifts the labels. Its first eager call shows that.
@@ -98,9 +103,16 @@ class Supervised(Stateful):
         if self.loss is not None:
             self.loss.to(device, torch.promote_types(dtype, torch.float32))
 
+    @property
+    def in_stages(self) -> bool:
+        return self.loss is not None and type(self).__call__ is Supervised.__call__
+
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
         if self.loss is None:
             return self._carried_loss(model, batch, model_kwargs)
+        return super().__call__(model, batch, **model_kwargs)
+
+    def outputs(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Outputs:
         inputs, target = self.split(batch)
         if target is None and isinstance(batch, Mapping) and isinstance(self.loss, TorchLoss):
             raise DataError(
@@ -110,20 +122,36 @@ class Supervised(Stateful):
         if not isinstance(inputs, Tensor) and not is_tracing():
             self.grouped = isinstance(batch, tuple) and inputs is batch[0]
         result = self.call(model, inputs, model_kwargs)
-        whole = self.output is None and not isinstance(self.loss, TorchLoss)
-        scored = result if whole else self._select(result)
-        device_type = _device_type(scored)
-        if self._input_type is not None or torch.is_autocast_enabled(device_type):
+        scored = result if self._takes_all else self._select(result)
+        if self._input_type is not None or torch.is_autocast_enabled(_device_type(scored)):
+            scored = map_leaves(lambda t: t.float() if t.dtype in HALF_TYPES else t, scored)
+        return scored, target
+
+    def score(self, outputs: Outputs) -> Output:
+        assert self.loss is not None
+        scored, target = outputs
+        if torch.is_autocast_enabled(device_type := _device_type(scored)):
             with torch.autocast(device_type, enabled=False):
-                scored = map_leaves(lambda t: t.float() if t.dtype in HALF_TYPES else t, scored)
                 loss, weight, target = _score(self.loss, scored, target)
         else:
             loss, weight, target = _score(self.loss, scored, target)
-
-        counted = weight if self.weight is None else self.weight(scored, target)
+        if self.weight is not None:
+            weight = self.weight(scored, target)
         summed = self.reduction == "sum" if self.reduction else self.loss.summed
-        prediction = self._select(scored) if whole and isinstance(target, Tensor) else scored
-        return Output(loss, counted, "sum" if summed else "mean", prediction, target)
+        return Output(loss, weight, "sum" if summed else "mean", *self.compared((scored, target)))
+
+    def compared(self, outputs: Outputs) -> Outputs:
+        prediction, target = outputs
+        target = target.own if isinstance(target, Mixed) else target
+        if self._takes_all and isinstance(target, Tensor):
+            prediction = self._select(prediction)
+        return (
+            _shifted(prediction, target) if self.loss and self.loss.shifts else (prediction, target)
+        )
+
+    @property
+    def _takes_all(self) -> bool:
+        return self.output is None and not isinstance(self.loss, TorchLoss)
 
     def split(self, batch: Any) -> tuple[Any, Any]:
         """Give a batch's inputs (a tensor, positional or keyword arguments) and its target."""
@@ -181,10 +209,10 @@ class Supervised(Stateful):
 
     def _carried_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Output:
         target = self.split(batch)[1] if isinstance(batch, Mapping) else None
-        sequences = isinstance(target, Tensor) and target.ndim == 2
-        if sequences and self._shifts is None and not is_tracing():
-            call = partial(self.call, model, batch, model_kwargs)
-            result, self._shifts = watched_model(call, cast(Tensor, target))
+        seen = None
+        if self._shifts is None and _is_sequences(target) and not is_tracing():
+            with ClassTargets(cast(Tensor, target)) as seen:
+                result = self.call(model, batch, model_kwargs)
         else:
             result = self.call(model, batch, model_kwargs)
         if isinstance(result, Mapping):
@@ -198,14 +226,13 @@ class Supervised(Stateful):
                 "No loss was given, and the model's result carries none. Pass one, as in "
                 "td.Trainer(model, F.cross_entropy), or put the labels in the batch."
             )
-        weight: Any = None
-        if isinstance(target, Tensor) and not target.is_floating_point():
-            tokens = isinstance(prediction, Tensor) and prediction.shape[:-1] == target.shape
-            if tokens and sequences and self._shifts:
-                prediction, target = prediction[:, :-1], target[:, 1:]  # As its loss shifts them.
-            weight = (target != IGNORED).sum() if tokens else None
-        if self.weight is not None:
-            weight = self.weight(prediction, target)
+        if seen is not None:
+            self._shifts = seen.shifted
+            if seen.shifted is None:  # The loss is out of sight, as in a fused kernel.
+                self._shifts = _is_next_token_loss(loss, prediction, target)
+        if self._shifts:
+            prediction, target = _shifted(prediction, target)
+        weight = None if self.weight is None else self.weight(prediction, target)
         return Output(
             loss, weight, "sum" if self.reduction == "sum" else "mean", prediction, target
         )
@@ -231,7 +258,7 @@ class Supervised(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shifts = state.get("shifts", self._shifts)
         if self.loss is not None and "learnt" in state:
-            self.loss.recall(state["learnt"])
+            self.loss.learnt = dict(state["learnt"])
             self.grouped = state["grouped"]
             if isinstance(self.loss.function, nn.Module):
                 self.loss.function.load_state_dict(state["module"], strict=False)
@@ -244,6 +271,36 @@ class Supervised(Stateful):
 
 def _score(loss: Loss, prediction: Any, target: Any) -> tuple[Tensor, Any, Any]:
     return target.score(loss, prediction) if isinstance(target, Mixed) else loss(prediction, target)
+
+
+def _is_sequences(target: Any) -> bool:
+    return isinstance(target, Tensor) and target.ndim == 2 and not target.is_floating_point()
+
+
+def _shifted(prediction: Any, target: Any) -> Outputs:
+    """Pair the scores at each place with the next token, as the loss does."""
+    if not (_is_sequences(target) and isinstance(prediction, Tensor) and prediction.ndim == 3):
+        return prediction, target
+    if prediction.shape[:2] == target.shape:
+        return prediction[:, :-1], target[:, 1:]
+    if prediction.shape[::2] == target.shape:
+        return prediction[..., :-1], target[:, 1:]
+    one_short = target.shape[1] - 1 in prediction.shape[1:]  # The model left out the last token.
+    return prediction, target[:, 1:] if one_short else target
+
+
+@torch.no_grad()
+def _is_next_token_loss(loss: Tensor, prediction: Any, target: Any) -> bool:
+    if not isinstance(prediction, Tensor) or prediction.shape[:-1] != target.shape:
+        return False
+    if not ((target == IGNORED) | ((target >= 0) & (target < prediction.shape[-1]))).all():
+        return False
+    scores, target = prediction.float().mT, target.long()
+    own, following = (
+        F.cross_entropy(scores, target),
+        F.cross_entropy(scores[..., :-1], target[:, 1:]),
+    )
+    return bool(torch.isclose(following, loss.float()) and not torch.isclose(own, loss.float()))
 
 
 def _device_type(value: Any) -> str:

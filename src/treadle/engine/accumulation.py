@@ -1,0 +1,299 @@
+"""Gradient accumulation: turn the batches of one update, on all ranks, into the large batch."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.engine.logs import read_logs
+from treadle.engine.rollback import Saved
+from treadle.engine.tally import Tally
+from treadle.engine.undo import RandomState, Undo
+from treadle.engine.weighting import gradient_cache, rules
+from treadle.engine.weighting.gradient_cache import GradientCache, Piece
+from treadle.engine.weighting.rows import NotByRows, detached
+from treadle.engine.weighting.weighted import DECLARED, Outputs, samples_for, uncoupled
+from treadle.errors import ModelError
+from treadle.nested import map_leaves
+from treadle.parallel.group import Group
+from treadle.protocols import Output, Stateful
+
+if TYPE_CHECKING:
+    from treadle.engine.step import Step
+
+# Up to this size, every update's outputs are joined to check that its loss did split.
+CHECKED_BYTES = 2**24
+
+
+class Sums(NamedTuple):
+    """Some batches added up. Times `factor`, their gradients are weighted as their losses are."""
+
+    tally: Tally
+    gradients: dict[str, Tensor]
+    factor: float
+    outputs: list[Output]
+
+
+class Ranks:
+    """What accumulation needs from the other ranks. This one serves a single process.
+
+    Attributes:
+        mixes: Whether the backward pass mixes the ranks' gradients, so that each must weight its
+            loss beforehand.
+        sharded: Whether every call of the model is made by all ranks together.
+    """
+
+    group = Group()
+    mixes = sharded = False
+
+    def counts(self, batch: Any) -> bool:
+        """Return whether a batch is real, and no stand-in for a rank that has none."""
+        return True
+
+    def taking(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
+        """Return the context in which a batch of the window goes through the model."""
+        return nullcontext()
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that uses the model."""
+        return function(*arguments)
+
+    def reduce(self, sums: Sums, saved: Saved, doubt: bool) -> Sums | None:
+        """Return the large batch's loss and gradients, unless any rank has a `doubt`."""
+        if doubt:
+            return None
+        tally = sums.tally
+        divisor = (tally.weight if tally.weight and not tally.summed else 1.0) / sums.factor
+        for gradient in sums.gradients.values() if divisor != 1 else ():
+            gradient.div_(divisor)
+        return sums._replace(factor=1.0)
+
+
+class Accumulation(Stateful):
+    """Weights each batch by what its loss is a mean over, or else calls the loss on all of them.
+
+    Attributes:
+        batch: The batch that is in the model.
+        like: A loss, for its type and device.
+    """
+
+    like: Tensor
+
+    def __init__(self, step: "Step", device: torch.device) -> None:
+        self._step, self._task, self._device = step, step.forward.training, device
+        self.ranks = Ranks()
+        self.batch: Any = None
+        self._windows = 0
+        self._joins = True  # Until joining has failed, for a loss that does not need it.
+
+    def settle(self, window: list[Any], compiled: bool) -> bool:
+        """Before an update, try the loss if that is due. Return whether its rule has changed."""
+        task, ranks, before = self._task, self.ranks, self._task.rule
+        if before is DECLARED:
+            return False
+        several = self._step.accumulate * ranks.group.size > 1
+        self._windows += 1
+        # What was checked on one batch may stop being so, as when a term is switched on.
+        due = before.checked and before.splits and self._windows.bit_count() == 1
+        if not ((several and due) or (not before.settled and (several or compiled))):
+            return False
+        task.doubts, task.learns, task.reruns = before.settled, True, not ranks.sharded
+        for batch in window[: 1 if ranks.sharded else None]:
+            if task.doubts or not task.rule.settled:
+                self._try(batch)
+        task.doubts, task.learns = False, not several
+        self._adopt(ranks.group.gather(task.rule))
+        return task.rule != before
+
+    def _try(self, batch: Any) -> None:
+        forward, ranks = self._step.forward, self.ranks
+        with uncoupled(forward.model):
+            undo = Undo([*forward.user_code(), batch], self._device)
+            if undo.complete or ranks.sharded:
+                with undo.trial(), torch.set_grad_enabled(not ranks.sharded):
+                    ranks.run(forward, batch, True)
+            elif not self._task.rule.settled:
+                self._task.rule = rules.Rule()
+
+    def _adopt(self, found: list[rules.Rule]) -> None:
+        task = self._task
+        task.rule = DECLARED if DECLARED in found else rules.agreed(found)
+        batches = self._step.accumulate * self.ranks.group.size
+        checks = batches > 1 and task.rule.pure and task.rule.splits and self._joins
+        task.kept_bytes = CHECKED_BYTES // batches if checks else 0
+
+    def measure(self, window: list[Any], saved: Saved) -> Sums:
+        """Return the loss and the gradients that all ranks' windows would have as one batch."""
+        rule, several = self._task.rule, len(window) * self.ranks.group.size > 1
+        if several and not rule.splits and self._task.staged is None:
+            raise _refusal("the task or the model computes it, so its outputs cannot be joined")
+        # A loss with state or draws is called once for each update, as on the large batch.
+        once = not rule.splits or (self._joins and not rule.pure)
+        if several and once and self._task.staged is not None:
+            sums, doubt = self._joined(window), False
+        else:
+            sums, pieces, losses = self._weighted(window, compiled=True)
+            doubt = several and bool(self._task.kept_bytes) and not self._split(pieces, losses)
+        if (whole := self.ranks.reduce(sums, saved, doubt)) is not None:
+            return whole
+        self._step.buffers.restore(saved)
+        self._adopt([rule._replace(pure=False)])
+        return self.measure(window, saved)
+
+    def _weighted(self, window: list[Any], compiled: bool) -> tuple[Sums, list[Piece], Tally]:
+        step, ranks, tally, factor = self._step, self.ranks, Tally(), 1.0
+        totals: dict[str, Tensor] = {}
+        outputs: list[Output] = []
+        pieces, losses = [], Tally()
+        for index, self.batch in enumerate(window, 1):
+            batch, counts = self.batch, ranks.counts(self.batch)
+            with ranks.taking(batch, index == len(window)):
+                part = step.run(step.measure, batch) if compiled else step.measure(batch)
+            self.like, weight = part.loss, part.weight.item()  # Waits for the device.
+            weight = self.weight_of(None if weight == math.inf else weight, len(window))
+            if counts:
+                tally.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
+                outputs += part.outputs
+            if self._task.kept_bytes:
+                kept, loss = part.evidence or (None, part.loss)
+                pieces.append(Piece(kept, self._task.samples_in(batch) if counts else 0))
+                losses.add(loss.item(), weight, part.summed, {"size": abs(loss.item())})
+            share = 1.0 if ranks.mixes or (part.summed and counts) else weight
+            if ranks.sharded:  # FSDP adds the batches up itself.
+                totals = part.gradients
+            elif len(window) == 1 and share:
+                totals, factor = part.gradients, share
+            else:
+                self._add(totals, part.gradients, share)
+                part.gradients.clear()
+        self.batch = None
+        return Sums(tally, totals, factor, outputs), pieces, losses
+
+    def weight_of(self, weight: Any, batches: int) -> float:
+        """Return the weight of the batch in the model, given what its output says."""
+        samples = self._task.samples_in(self.batch) if weight is None else None
+        alone = batches * self.ranks.group.size == 1
+        return float(samples_for(weight, samples, alone)) * self.ranks.counts(self.batch)
+
+    def _add(self, totals: dict[str, Tensor], gradients: dict[str, Tensor], share: float) -> None:
+        for name, gradient in gradients.items():
+            if name in totals:
+                if share:  # The gradient of a mean over nothing may be NaN.
+                    totals[name].add_(gradient, alpha=share)
+            elif gradient.is_sparse:
+                totals |= {name: gradient * share} if share else {}
+            else:
+                total = torch.empty_like(self._step.parameters[name])
+                totals[name] = torch.mul(gradient, share, out=total) if share else total.zero_()
+
+    @torch.no_grad()
+    def _split(self, own: list[Piece], losses: Tally) -> bool:
+        """Return whether the batches' losses added up to the loss of their joined outputs."""
+        assert self._task.staged is not None
+        ranks = self.ranks.group.gather((own, losses.state_dict()))
+        whole = Tally()
+        for _, state in ranks:
+            losses.load_state_dict(state)
+            whole.add(losses.loss, losses.weight, losses.summed, losses.logs)
+        if not whole.weight or not math.isfinite(whole.loss):
+            return True
+        pieces = [
+            piece for some in zip(*(each for each, _ in ranks), strict=True) for piece in some
+        ]
+        try:
+            outputs = gradient_cache.joined(map_leaves(lambda t: t.to(self._device), pieces))
+            loss = self._task.staged.score(outputs).loss
+        except (NotByRows, RuntimeError, ValueError, IndexError):
+            return True  # The checks at growing intervals remain.
+        size = max(whole.logs["size"], abs(whole.loss))
+        return abs(loss.item() - whole.loss) <= max(100 * torch.finfo(loss.dtype).eps, 1e-12) * size
+
+    def _joined(self, window: list[Any]) -> Sums:
+        forward = self._step.forward
+        if len(window) == 1:  # One pass serves, since its graph can wait for the other ranks.
+
+            def stand_in(outputs: Outputs) -> Output | None:
+                cache = self._cache([self._piece(outputs, window[0], 1)])
+                return cache and cache(outputs)
+
+            return self._with(stand_in, window)
+
+        undo = Undo([forward.model, *forward.batch_transforms, window], self._device)
+        pieces = []
+        with undo.trial(), torch.set_grad_enabled(not self.ranks.sharded):
+            for batch in window:
+                with self.ranks.taking(batch, False):
+                    outputs = self.ranks.run(forward.outputs, batch)
+                pieces.append(self._piece(outputs, batch, len(window)))
+                del outputs
+            after_model = RandomState(self._device)
+        after_model.restore()
+        cache = self._cache(pieces)
+        after_loss = RandomState(self._device)
+        undo.random.restore()
+        sums = self._with(cache, window)
+        if cache is not None:
+            after_loss.restore()
+        return sums
+
+    def _with(self, stand_in: Any, window: list[Any]) -> Sums:
+        self._task.stand_in = stand_in
+        try:
+            return self._weighted(window, compiled=stand_in is None)[0]
+        finally:
+            self._task.stand_in = None
+
+    def _piece(self, outputs: Outputs, batch: Any, batches: int) -> Piece:
+        samples = self._task.samples_in(batch) if self.ranks.counts(batch) else 0
+        if not gradient_cache.fits(outputs, batches * self.ranks.group.size):
+            return Piece(None, samples)
+        return Piece(map_leaves(torch.clone, detached(outputs)), samples)
+
+    def _cache(self, own: list[Piece]) -> GradientCache | None:
+        task, group = self._task, self.ranks.group
+        assert task.staged is not None
+        trainable = [p for p in self._step.parameters.values() if p.requires_grad]
+        pieces = gradient_cache.gather(own, group, self._device)
+        try:
+            return GradientCache(task.staged, pieces, group, trainable, task.rule.kind == "summed")
+        except NotByRows as obstacle:
+            if not task.rule.splits:
+                raise _refusal(f"the outputs cannot be joined: {obstacle}") from obstacle.__cause__
+        self._joins = False
+        self._adopt([task.rule])
+        return None
+
+    def explain(self) -> str:
+        """Return a line, with its line break, on a loss that was not simply weighted."""
+        task, rule = self._task, self._task.rule
+        if rule is DECLARED or self._step.accumulate * self.ranks.group.size == 1:
+            return ""
+        if task.staged is not None and (not rule.splits or (self._joins and not rule.pure)):
+            return "\nthe loss is called once on the joined outputs, and the model runs eagerly"
+        if rule.settled and not rule.checked:
+            return (
+                "\nthe loss could not be tried on parts of a batch; give its weight= if it has one"
+            )
+        return ""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rule": list(self._task.rule), "windows": self._windows, "joins": self._joins}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._windows, self._joins = state["windows"], state["joins"]
+        if self._task.rule is not DECLARED:
+            self._adopt([rules.Rule(*state["rule"])])
+            self._task.learns = self._step.accumulate * self.ranks.group.size == 1
+
+
+def _refusal(reason: str) -> ModelError:
+    return ModelError(
+        "The loss is neither a mean nor a sum over parts of a batch, so gradient accumulation and "
+        f"many processes cannot add up its batches; and {reason}. Pass it as a loss of (prediction, "
+        "target) whose tensors have a row for each sample, or use one large batch. To average the "
+        "batches' losses all the same, give their weight: td.Supervised(loss, weight=...) or "
+        "td.Output(loss, weight=...)."
+    )

@@ -1,0 +1,103 @@
+"""Take samples out of batches and outputs, and join them, where it is plain which are whose."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from treadle.nested import leaves, named_items, sequence_like, with_items
+
+_CONSTANTS = (type(None), bool, int, float, str)
+
+
+class NotByRows(Exception):
+    """Some part does not hold one thing for each sample. The message says which."""
+
+
+def size_in_bytes(value: Any) -> int:
+    """Return the memory that the tensors in `value` take."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in leaves(value))
+
+
+def detached(value: Any) -> Any:
+    """Return outputs without their graph, and with `None` for any object of another kind."""
+    if isinstance(value, Tensor):
+        return value.detach()
+    if isinstance(value, tuple | list):
+        return sequence_like(value, [detached(item) for item in value])
+    if (named := named_items(value)) is not None:
+        return with_items(value, {key: detached(item) for key, item in named.items()})
+    return value if isinstance(value, _CONSTANTS) else None
+
+
+def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) -> Any:
+    """Return copies of some of the `count` samples in `value`. Scalars belong to all of them.
+
+    >>> take((torch.eye(3), ["a", "b", "c"], torch.tensor(0.5)), [2], 3)
+    (tensor([[0., 0., 1.]]), ['c'], tensor(0.5000))
+    """
+    if isinstance(value, Tensor) and not value.ndim:
+        return value.clone()
+    if isinstance(value, Tensor) and count in value.shape and value.layout == torch.strided:
+        index = torch.tensor(rows, device=value.device)
+        return value.index_select(value.shape.index(count), index)
+    if isinstance(value, np.ndarray) and value.shape[:1] == (count,):
+        return value[list(rows)]
+    if isinstance(value, tuple | list) and not isinstance(value, PackedSequence):
+        if _lists_samples(value, count, outermost):
+            return type(value)(value[row] for row in rows)
+        return sequence_like(value, [take(item, rows, count, False) for item in value])
+    if (named := named_items(value)) is not None:
+        return with_items(value, {k: take(item, rows, count, False) for k, item in named.items()})
+    if isinstance(value, _CONSTANTS):
+        return value
+    raise NotByRows(f"a {type(value).__name__} does not hold {count} samples")
+
+
+def join(parts: Sequence[Any], counts: Sequence[int], outermost: bool = True) -> Any:
+    """Return the outputs of several batches, of `counts` samples, as those of one.
+
+    >>> join([(torch.zeros(1, 2), 7), (torch.ones(2, 2), 7)], [1, 2])[0].shape
+    torch.Size([3, 2])
+    """
+    first = parts[0]
+    if any(type(part) is not type(first) for part in parts):
+        raise NotByRows("the batches give outputs of different types")
+    if isinstance(first, Tensor):
+        return _join_tensors(parts, counts)
+    if isinstance(first, tuple | list):
+        if all(_lists_samples(*pair, outermost) for pair in zip(parts, counts, strict=True)):
+            return type(first)(item for part in parts for item in part)
+        if all(len(part) == len(first) for part in parts):
+            columns = zip(*parts, strict=True)
+            return sequence_like(first, [join(column, counts, False) for column in columns])
+    elif (named := named_items(first)) is not None:
+        every: list[Any] = [named_items(part) for part in parts]
+        if all(each.keys() == named.keys() for each in every):
+            items = {key: join([each[key] for each in every], counts, False) for key in named}
+            return with_items(first, items)
+    elif all(part == first for part in parts):
+        return first
+    raise NotByRows(f"the batches' {type(first).__name__}s differ")
+
+
+def _join_tensors(parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+    for axis in range(min(part.ndim for part in parts)):
+        others = {part.shape[:axis] + part.shape[axis + 1 :] for part in parts}
+        if len(others) == 1 and [part.shape[axis] for part in parts] == list(counts):
+            return torch.cat(list(parts), axis)
+    if all(part.equal(parts[0]) for part in parts):  # Such as a learnt temperature.
+        return parts[0]
+    shapes = [tuple(part.shape) for part in parts]
+    raise NotByRows(f"batches of {list(counts)!s:.60} samples give the shapes {shapes!s:.120}")
+
+
+def _lists_samples(items: Sequence[Any], count: int, outermost: bool) -> bool:
+    """Return whether a sequence has an item for each sample, and not for each input or output."""
+    if len(items) != count or hasattr(items, "_fields") or (outermost and type(items) is tuple):
+        return False
+    tensors = leaves(items)
+    return not tensors or any(tensor.shape[:1] != (count,) for tensor in tensors)

@@ -1,0 +1,126 @@
+"""See, in a real call, how a loss or a model that treadle does not know uses its target."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from treadle.nested import leaves
+
+# These keep each value once, so their result is still the target.
+_REARRANGING = frozenset({
+    "view", "reshape", "flatten", "ravel", "contiguous", "squeeze", "unsqueeze", "transpose",
+    "permute", "t", "T", "mT", "long", "to", "detach", "clone", "pad",
+})  # fmt: skip
+# Their other argument lends only a type or a shape.
+_LENDING = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+
+
+class ClassTargets(TorchFunctionMode):
+    """Follows class indices into `cross_entropy` and `nll_loss`, so that metrics score as those do.
+
+    >>> target = torch.tensor([[1, 2, 0]])
+    >>> with ClassTargets(target) as seen:
+    ...     _ = F.cross_entropy(torch.zeros(1, 3, 2), target[:, 1:], ignore_index=0)
+    >>> seen.ignore_index, seen.shifted
+    (0, True)
+    """
+
+    def __init__(self, target: Tensor) -> None:
+        super().__init__()
+        self._forms: list[tuple[Tensor, bool]] = [(target, False)]
+        self._ignored: set[int] = set()
+        self._uses: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        scores = func in (F.cross_entropy, F.nll_loss)
+        given = args[scores] if len(args) > scores else None
+        for shifted in [shifted for form, shifted in self._forms if form is given][:1]:
+            name = _name(func)
+            if scores:  # They hand all their options on as keywords.
+                self._ignored.add(kwargs["ignore_index"])
+                self._uses.add("next" if shifted else "own")
+            elif name in _REARRANGING:
+                self._forms.append((result, shifted))
+            elif name == "__getitem__" and type(args[1]) is tuple and type(args[1][-1]) is slice:
+                if args[1][-1] == slice(1, None):
+                    self._forms.append((result, True))
+                    self._uses.add("next")
+                elif args[1][-1] == slice(None, -1):
+                    self._uses.add("previous")
+        return result
+
+    @property
+    def ignore_index(self) -> int | None:
+        """The target that does not count, if there is just one."""
+        return next(iter(self._ignored)) if len(self._ignored) == 1 else None
+
+    @property
+    def shifted(self) -> bool | None:
+        """Whether each place is scored on the next target; `None` if no use was seen."""
+        return self._uses == {"next"} if self._uses else None
+
+
+class Broadcasts(Exception):
+    """The loss was about to pair each prediction with every target."""
+
+
+class Meeting(TorchFunctionMode):
+    """Raises `Broadcasts` if a prediction and a target meet while they differ by a column.
+
+    Attributes:
+        met: Whether they have met.
+    """
+
+    def __init__(self, prediction: Tensor, target: Tensor) -> None:
+        super().__init__()
+        self._longer = prediction.ndim > target.ndim
+        # What each tensor was made from. It is held, so that its id is not used again.
+        self._origins = {id(prediction): (prediction, {"prediction"})}
+        self._origins[id(target)] = target, {"target"}
+        self.met = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = _name(func)
+        tensors = leaves(args[:1] if name in _LENDING else (args, kwargs))
+        known = [self._origins[id(tensor)] for tensor in tensors if id(tensor) in self._origins]
+        predicted = [tensor for tensor, origin in known if "prediction" in origin]
+        given = [tensor for tensor, origin in known if "prediction" not in origin]
+        pairs = [(p, t) if self._longer else (t, p) for p in predicted for t in given]
+        self.met |= bool(pairs)
+        wide = [a for a, b in pairs if b.ndim and a.shape == (*b.shape, 1)]
+        if wide and (name.endswith("_loss") or name.startswith(("binary_cross", "kl_div"))):
+            raise Broadcasts
+        try:
+            result = func(*args, **kwargs or {})
+        except RuntimeError:
+            if wide:
+                raise Broadcasts from None
+            raise
+        made = leaves(result)
+        for a in wide:
+            crossed = a.numel() * a.shape[-2]
+            if any(tensor.ndim == a.ndim and tensor.numel() == crossed for tensor in made):
+                raise Broadcasts
+        for tensor in made if known else ():
+            self._origins[id(tensor)] = tensor, set().union(*(origin for _, origin in known))
+        return result
+
+
+def differ_by_a_column(prediction: Any, target: Any) -> bool:
+    """Return whether two tensors have shapes such as `(N, 1)` and `(N,)`."""
+    if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
+        return False
+    if prediction.ndim == target.ndim:
+        return False
+    shorter, longer = sorted((prediction.shape, target.shape), key=len)
+    return len(shorter) > 0 and longer == (*shorter, 1)
+
+
+def _name(func: Callable[..., Any]) -> str:
+    named: Any = func
+    named = named.__self__ if getattr(named, "__name__", "") == "__get__" else named
+    return getattr(named, "__name__", "")
