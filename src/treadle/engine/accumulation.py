@@ -101,22 +101,25 @@ class Accumulation(Stateful):
         if not ((several and due) or (not before.settled and (several or compiled))):
             return False
         task.doubts, task.learns, task.reruns = before.settled, True, not ranks.sharded
+        tried = True
         for batch in window[: 1 if ranks.sharded else None]:
-            if task.doubts or not task.rule.settled:
-                self._try(batch)
-        task.doubts, task.learns = False, not several
+            if tried and (task.doubts or not task.rule.settled):
+                tried = self._try(batch)
+        # The rule must not change within a window, or in one rank alone.
+        task.doubts, task.learns = False, not (several and tried)
         self._adopt(ranks.group.gather(task.rule))
         return task.rule != before
 
-    def _try(self, batch: Any) -> None:
+    def _try(self, batch: Any) -> bool:
+        """Run the task with no trace, so that it learns its rule. Return whether that can be."""
         forward, ranks = self._step.forward, self.ranks
         with uncoupled(forward.model):
             undo = Undo([*forward.user_code(), batch], self._device)
-            if undo.complete or ranks.sharded:
-                with undo.trial(), torch.set_grad_enabled(not ranks.sharded):
-                    ranks.run(forward, batch, True)
-            elif not self._task.rule.settled:
-                self._task.rule = rules.Rule()
+            if not (undo.complete or ranks.sharded):
+                return False
+            with undo.trial(), torch.set_grad_enabled(not ranks.sharded):
+                ranks.run(forward, batch, True)
+        return True
 
     def _adopt(self, found: list[rules.Rule]) -> None:
         task = self._task
@@ -200,11 +203,9 @@ class Accumulation(Stateful):
             whole.add(losses.loss, losses.weight, losses.summed, losses.logs)
         if not whole.weight or not math.isfinite(whole.loss):
             return True
-        pieces = [
-            piece for some in zip(*(each for each, _ in ranks), strict=True) for piece in some
-        ]
+        pieces = gradient_cache.in_order([each for each, _ in ranks], self._device)
         try:
-            outputs = gradient_cache.joined(map_leaves(lambda t: t.to(self._device), pieces))
+            outputs = gradient_cache.joined(pieces)
             loss = self._task.staged.score(outputs).loss
         except (NotByRows, RuntimeError, ValueError, IndexError):
             return True  # The checks at growing intervals remain.
@@ -274,9 +275,7 @@ class Accumulation(Stateful):
         if task.staged is not None and (not rule.splits or (self._joins and not rule.pure)):
             return "\nthe loss is called once on the joined outputs, and the model runs eagerly"
         if rule.settled and not rule.checked:
-            return (
-                "\nthe loss could not be tried on parts of a batch; give its weight= if it has one"
-            )
+            return "\nthe loss could not be tried on parts of a batch, so its weight is unchecked"
         return ""
 
     def state_dict(self) -> dict[str, Any]:
@@ -292,8 +291,8 @@ class Accumulation(Stateful):
 def _refusal(reason: str) -> ModelError:
     return ModelError(
         "The loss is neither a mean nor a sum over parts of a batch, so gradient accumulation and "
-        f"many processes cannot add up its batches; and {reason}. Pass it as a loss of (prediction, "
-        "target) whose tensors have a row for each sample, or use one large batch. To average the "
-        "batches' losses all the same, give their weight: td.Supervised(loss, weight=...) or "
-        "td.Output(loss, weight=...)."
+        f"many processes cannot add up its batches; and {reason}. Pass it as a loss of "
+        "(prediction, target) whose tensors have a row for each sample, or use one large batch. To "
+        "average the batches' losses all the same, give their weight: "
+        "td.Supervised(loss, weight=...) or td.Output(loss, weight=...)."
     )

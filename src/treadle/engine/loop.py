@@ -135,7 +135,7 @@ class Loop(FitState):
         exits.enter_context(replaced(recomputing(parts.layout.recomputed)))
         parts.status.stage, parts.status.stop_reason, parts.status.error = "train", None, None
         parts.status.columns = self.source.columns or parts.status.columns
-        exits.callback(parts.model.eval)
+        exits.callback(parts.modes.eval)
         exits.callback(parts.model.zero_grad)
         parts.optimizer.zero_grad()
         parts.modes.train()

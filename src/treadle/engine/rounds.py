@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine import payoff
-from treadle.engine.combined import Combined, phase_parameters
+from treadle.engine.combined import Combined, phase_parameters, task_parameters
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
@@ -26,7 +26,9 @@ def has_phases(parts: Parts) -> bool:
     phases = phases if isinstance(phases, Mapping) else {}
     members = optimizer.members if isinstance(optimizer, Combined) else {}
     if phases.keys() != members.keys() or not all(
-        phase_parameters(parts.model, phase.parameters).issuperset(held_by(members[name]))
+        phase_parameters(parts.model, phase.parameters)
+        .union(task_parameters(phase.task, parts.model).values())
+        .issuperset(held_by(members[name]))
         for name, phase in phases.items()
     ):
         raise SettingError(

@@ -55,7 +55,11 @@ def follow_model(optimizer: torch.optim.Optimizer, before: Named, now: Named) ->
     places = {parameter: place for place, parameter in enumerate(now.values())}
     for name, parameter in new.items():
         group = homes[before[name]] if name in before else groups[0]
-        later = (at for at, p in enumerate(group["params"]) if places.get(p, 0) > places[parameter])
+        later = (
+            at
+            for at, p in enumerate(group["params"])
+            if places.get(p, len(places)) > places[parameter]
+        )
         index = next(later, len(group["params"]))
         group["params"].insert(index, parameter)
         group.get("param_names", []).insert(index, name)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from treadle.errors import SettingError
 from treadle.internals.tracing import is_tracing
 from treadle.parallel.group import Group
 
@@ -68,6 +69,12 @@ class SharedBatchNorm:
     def __init__(self, model: nn.Module, group: Group, wanted: bool) -> None:
         kinds = BATCH_NORMS if wanted else nn.SyncBatchNorm
         layers = [module for module in model.modules() if isinstance(module, kinds)]
+        plain = {kind.forward for kind in BATCH_NORMS}
+        if odd := [type(layer).__name__ for layer in layers if type(layer).forward not in plain]:
+            raise SettingError(
+                f"{odd[0]} has a forward of its own, which BatchNorm across processes would "
+                "replace. Build it around a plain BatchNorm layer, or leave out sync_batch_norm."
+            )
         self.forwards: Forwards = {layer: partial(self._normalise, layer) for layer in layers}
         self.counts = True
         self._group = group

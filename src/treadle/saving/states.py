@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from treadle.copies import host_copy
-from treadle.engine.evaluation import evaluation_weights, substituted
+from treadle.engine.eval_mode import evaluation_weights, substituted
 from treadle.engine.parts import Parts
 from treadle.nested import leaves, map_leaves
 from treadle.optim.splitting import rejoined

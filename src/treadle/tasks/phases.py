@@ -72,9 +72,15 @@ class Phases(Stateful):
         self.phases = phases
         self.leader = constant[0]
         self._tasks: dict[str, Any] = {name: phase.task for name, phase in phases.items()}
+        self.scores = getattr(self._tasks[self.leader], "scores", None)
         self.log_directions = {f"{name}/loss": "min" for name in phases}
         self.log_directions |= self._gathered("log_directions")
         self.metric_directions = self._gathered("metric_directions")
+
+    @property
+    def ignore_index(self) -> int | None:
+        """The target that the leading phase leaves out, and so the metrics too."""
+        return getattr(self._tasks[self.leader], "ignore_index", None)
 
     def __call__(self, model: Any, batch: Any, /, *, step: Any = None, **keywords: Any) -> Output:
         """Score every phase, for a validation."""

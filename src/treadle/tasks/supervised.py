@@ -145,9 +145,8 @@ class Supervised(LossTask, Stateful):
         target = target.own if isinstance(target, Mixed) else target
         if self._takes_all and isinstance(target, Tensor):
             prediction = self._select(prediction)
-        return (
-            _shifted(prediction, target) if self.loss and self.loss.shifts else (prediction, target)
-        )
+        shifts = self.loss is not None and self.loss.shifts
+        return _shifted(prediction, target) if shifts else (prediction, target)
 
     @property
     def _takes_all(self) -> bool:
@@ -296,10 +295,8 @@ def _is_next_token_loss(loss: Tensor, prediction: Any, target: Any) -> bool:
     if not ((target == IGNORED) | ((target >= 0) & (target < prediction.shape[-1]))).all():
         return False
     scores, target = prediction.float().mT, target.long()
-    own, following = (
-        F.cross_entropy(scores, target),
-        F.cross_entropy(scores[..., :-1], target[:, 1:]),
-    )
+    own = F.cross_entropy(scores, target)
+    following = F.cross_entropy(scores[..., :-1], target[:, 1:])
     return bool(torch.isclose(following, loss.float()) and not torch.isclose(own, loss.float()))
 
 

@@ -32,10 +32,13 @@ class Piece(NamedTuple):
 
 def gather(own: list[Piece], group: Group, device: torch.device) -> list[Piece]:
     """Return all ranks' pieces, in the order of the large batch."""
-    ranks = group.gather(own)
-    ranks[group.rank] = own
+    return in_order(group.gather(own), device)
+
+
+def in_order(ranks: list[list[Piece]], device: torch.device) -> list[Piece]:
+    """Interleave the ranks' pieces, since each rank has a share of every batch."""
     pieces = [piece for together in zip(*ranks, strict=True) for piece in together]
-    return map_leaves(lambda tensor: tensor.to(device), pieces) if group.size > 1 else pieces
+    return map_leaves(lambda tensor: tensor.to(device), pieces)
 
 
 def joined(pieces: Sequence[Piece]) -> Outputs:

@@ -99,9 +99,8 @@ def by_arithmetic(
     count = min(samples, max(2, samples * TRIED_BYTES // max(size_in_bytes(batch), 1)))
     whole = list(range(count))
     # Uneven parts differ most. Large ones are so alike that a root of a mean passes for a mean.
-    cuts = [(whole[: -(-count // 3)], whole[-(-count // 3) :] or [0]), ([0], [1])][
-        : 1 + (count > 2)
-    ]
+    third = math.ceil(count / 3)
+    cuts = [(whole[:third], whole[third:] or [0])] + [([0], [1])] * (count > 2)
     trials = []
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
         try:
@@ -142,9 +141,7 @@ class _Caller:
         first = self._draws is None
         self._draws = self._draws or []
         earlier = iter(self._draws)
-        see = (
-            self._keep if first else lambda result: self._repeat(result, next(earlier, None), rows)
-        )
+        see = self._keep if first else lambda drawn: self._repeat(drawn, next(earlier, None), rows)
         # With no gradient to compare, no activation needs to be kept.
         forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
         batch = take(self._batch, rows, self._count)
@@ -222,7 +219,7 @@ def _gradients_agree(rule: Rule, trial: Sequence[_Call], tolerance: float) -> bo
 
 
 def _shares(rule: Rule, trial: Sequence[_Call]) -> list[tuple[float, _Call]]:
-    whole, *parts = trial
+    parts = trial[1:]
     if rule.kind == "summed":
         return [(1.0, part) for part in parts]
     total = sum(part.weight(rule) for part in parts)

@@ -220,7 +220,7 @@ def uncoupled(model: nn.Module, everything: bool = False) -> Iterator[None]:
 
 
 def samples_for(weight: Any, samples: int | None, alone: bool) -> Any:
-    """Return `weight`, or for `None` the samples. Those of a batch that is `alone` cannot matter."""
+    """Return `weight`, or for `None` the samples. For a batch `alone`, any number will do."""
     if weight is not None or samples is not None:
         return samples if weight is None else weight
     if alone:
