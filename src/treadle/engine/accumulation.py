@@ -17,6 +17,7 @@ from treadle.engine.weighting.gradient_cache import GradientCache, Piece
 from treadle.engine.weighting.rows import NotByRows, detached
 from treadle.engine.weighting.weighted import DECLARED, Outputs, samples_for, uncoupled
 from treadle.errors import ModelError
+from treadle.internals.interception import uncompiled
 from treadle.nested import map_leaves
 from treadle.parallel.group import Group
 from treadle.protocols import Output, Stateful
@@ -136,7 +137,8 @@ class Accumulation(Stateful):
         # A loss with state or draws is called once for each update, as on the large batch.
         once = not rule.splits or (self._joins and not rule.pure)
         if several and once and self._task.staged is not None:
-            sums, doubt = self._joined(window), False
+            with uncompiled():  # Both passes must make the same draws.
+                sums, doubt = self._joined(window), False
         else:
             sums, pieces, losses = self._weighted(window, compiled=True)
             doubt = several and bool(self._task.kept_bytes) and not self._split(pieces, losses)

@@ -1,6 +1,8 @@
 """Intercept writes and random draws in torch's dispatcher, and look into autograd's bookkeeping."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,8 +10,28 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+def uncompiled() -> AbstractContextManager[Any]:
+    """Return a context in which functions that the user compiled run eagerly."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else nullcontext()
+    )
+
+
 class _Mode(TorchDispatchMode):
+    """Compiled functions run eagerly inside, or Dynamo would give them up for good."""
+
     supports_higher_order_operators = True
+
+    def __enter__(self) -> Any:
+        self._stance = uncompiled()
+        self._stance.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._stance.__exit__(*error)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

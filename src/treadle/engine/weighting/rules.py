@@ -62,15 +62,23 @@ def agreed(rules: Sequence[Rule]) -> Rule:
 
 def provisional(counts: Counts, loss: Tensor) -> Rule | None:
     """Return a rule for the time being, if this call had nothing to score and so shows nothing."""
-    guarded = any(0 <= float(each.value) <= 1 for each in _constant(counts.of("divisor")))
-    for kind in ("classes", "nanmean", "sum") if guarded else ("classes", "nanmean"):
+    if loss.isfinite() and loss != 0:
+        return None
+    if (empty := _empty(counts, set())) is not None:
+        return empty
+    return Rule("mean" if counts.of("mean") else "divisor", settled=False)
+
+
+def _empty(counts: Counts, nodes: set[Any]) -> Rule | None:
+    """Return a rule by a count that is zero. A divisor is then zero too, or kept from that."""
+    divisors = [each for each in _constant(counts.of("divisor")) if _feeds(each, nodes, False)]
+    guarded = any(0 <= float(each.value) <= 1 for each in divisors)
+    for kind in _KINDS:
         for index, each in _from_the_end(counts.of(kind)):
-            # Without a graph, a sum of zero losses looks like an empty mask. It can wait too.
-            if _constant([each]) and each.value == 0:
+            used = guarded if kind in ("sum", "total") else _feeds(each, nodes, False)
+            if used and _constant([each]) and each.value == 0:
                 return Rule(kind, index, settled=False)
-    if loss == 0:
-        return Rule("mean" if counts.of("mean") else "divisor", settled=False)
-    return None if loss.isfinite() else Rule(settled=False)
+    return None
 
 
 def by_construction(counts: Counts, loss: Tensor) -> Rule:
@@ -114,6 +122,8 @@ def by_arithmetic(
                 trials.append((both, caller(first), caller(second)))
     if not trials:
         return None
+    if (empty := _empty(trials[0][0].counts, trials[0][0].nodes)) is not None:
+        return empty
     sizes = [abs(call.loss.item()) / call.samples for trial in trials for call in trial]
     margin = tolerance * max(filter(math.isfinite, sizes), default=0.0)
     for rule in _candidates(trials[0][0]):

@@ -158,17 +158,17 @@ class WeightedTask:
     def _learn(
         self, counts: Counts, loss: Tensor, batch: Any, outputs: Outputs | None, samples: int | None
     ) -> None:
-        if (waiting := rules.provisional(counts, loss)) is not None:
-            self.rule = self.rule if self.rule.settled else waiting
-            return
-        rule = self._try_loss(outputs, samples, loss.device) if outputs is not None else None
+        rule = rules.provisional(counts, loss)
+        if rule is None and outputs is not None:
+            rule = self._try_loss(outputs, samples, loss.device)
         if rule is None and self.reruns and samples:
             rule = self._try_model(batch, samples, loss.device)
-        if rule is None and not self.rule.settled:
-            rule = rules.by_construction(counts, loss)
-        if rule is not None:
-            sums_wrongly = rule.kind == "summed" and not getattr(self._task, "may_sum", True)
-            self.rule = Rule() if sums_wrongly else rule
+        if rule is not None and rule.kind == "summed" and not getattr(self._task, "may_sum", True):
+            rule = Rule()
+        if not self.rule.settled:
+            self.rule = rule or rules.by_construction(counts, loss)
+        elif rule is not None and rule.settled:
+            self.rule = rule
         self.doubts = False
 
     def _try_loss(self, outputs: Outputs, samples: int | None, device: torch.device) -> Rule | None:
