@@ -90,7 +90,7 @@ class Accumulation(Stateful):
         self._windows = 0
         self._joins = True  # Until joining has failed, for a loss that does not need it.
 
-    def settle(self, window: list[Any], compiled: bool) -> bool:
+    def settle(self, window: list[Any], compiled: bool, new_epoch: bool) -> bool:
         """Before an update, try the loss if that is due. Return whether its rule has changed."""
         task, ranks, before = self._task, self.ranks, self._task.rule
         if before is DECLARED:
@@ -98,7 +98,8 @@ class Accumulation(Stateful):
         several = self._step.accumulate * ranks.group.size > 1
         self._windows += 1
         # What was checked on one batch may stop being so, as when a term is switched on.
-        due = before.checked and before.splits and self._windows.bit_count() == 1
+        due = self._windows.bit_count() == 1 or (new_epoch and not task.kept_bytes)
+        due = due and before.checked and before.splits and not self._calls_once()
         if not ((several and due) or (not before.settled and (several or compiled))):
             return False
         task.doubts, task.learns, task.reruns = before.settled, True, not ranks.sharded
@@ -124,7 +125,7 @@ class Accumulation(Stateful):
 
     def _adopt(self, found: list[rules.Rule]) -> None:
         task = self._task
-        task.rule = DECLARED if DECLARED in found else rules.agreed(found)
+        task.agree(found)
         batches = self._step.accumulate * self.ranks.group.size
         checks = batches > 1 and task.rule.pure and task.rule.splits and self._joins
         task.kept_bytes = CHECKED_BYTES // batches if checks else 0
@@ -134,9 +135,7 @@ class Accumulation(Stateful):
         rule, several = self._task.rule, len(window) * self.ranks.group.size > 1
         if several and not rule.splits and self._task.staged is None:
             raise _refusal("the task or the model computes it, so its outputs cannot be joined")
-        # A loss with state or draws is called once for each update, as on the large batch.
-        once = not rule.splits or (self._joins and not rule.pure)
-        if several and once and self._task.staged is not None:
+        if several and self._calls_once():
             with uncompiled():  # Both passes must make the same draws.
                 sums, doubt = self._joined(window), False
         else:
@@ -147,6 +146,13 @@ class Accumulation(Stateful):
         self._step.buffers.restore(saved)
         self._adopt([rule._replace(pure=False)])
         return self.measure(window, saved)
+
+    def _calls_once(self) -> bool:
+        """Return whether to call the loss on the joined outputs, as one with state or draws is."""
+        rule = self._task.rule
+        return self._task.staged is not None and (
+            not rule.splits or (self._joins and not rule.pure)
+        )
 
     def _weighted(self, window: list[Any], compiled: bool) -> tuple[Sums, list[Piece], Tally]:
         step, ranks, tally, factor = self._step, self.ranks, Tally(), 1.0
@@ -271,10 +277,10 @@ class Accumulation(Stateful):
 
     def explain(self) -> str:
         """Return a line, with its line break, on a loss that was not simply weighted."""
-        task, rule = self._task, self._task.rule
+        rule = self._task.rule
         if rule is DECLARED or self._step.accumulate * self.ranks.group.size == 1:
             return ""
-        if task.staged is not None and (not rule.splits or (self._joins and not rule.pure)):
+        if self._calls_once():
             return "\nthe loss is called once on the joined outputs, and the model runs eagerly"
         if rule.settled and not rule.checked:
             return "\nthe loss could not be tried on parts of a batch, so its weight is unchecked"

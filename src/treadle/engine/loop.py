@@ -276,7 +276,8 @@ class Loop(FitState):
                 self._follow_model(in_forward=False)
             try:
                 if isinstance(self.step, Step):
-                    disturbed |= self.step.accumulation.settle(window, self.tiers.tier != "eager")
+                    compiled, new = self.tiers.tier != "eager", self.position.batches == len(window)
+                    disturbed |= self.step.accumulation.settle(window, compiled, new)
                 report = self.tiers.update(window, disturbed)
             except Exception as error:
                 explain_error(error, self.forward, window, first)

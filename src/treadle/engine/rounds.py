@@ -131,7 +131,8 @@ class Rounds(Stateful):
             for name in due:
                 if name != due[-1]:
                     undoings.append(self._steps[name].remember())
-                self._steps[name].accumulation.settle(window, self._tiers[name].tier != "eager")
+                compiled = self._tiers[name].tier != "eager"
+                self._steps[name].accumulation.settle(window, compiled, new_epoch=False)
                 # Always disturbed: one phase may leave Python state for another to read.
                 report = self._tiers[name].update(window, True)
                 applied, loss, weight, _ = report.numbers.tolist()

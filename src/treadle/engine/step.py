@@ -236,8 +236,8 @@ class Step:
         if not tracing:  # Python's arithmetic is far cheaper than torch's.
             values = _read(values)
         ready = True if self.halted is None else values.pop() == 0
-        # A finite loss over no target makes an update, as in a plain loop: momentum and decay act.
-        counts = values[1] >= 0 if gradients else values[1] > 0
+        # A loss of zero over no target makes an update, as in a plain loop: momentum and decay act.
+        counts = (values[1] > 0) | ((values[1] == 0) & (values[0] == 0) & bool(gradients))
         healthy = (sum(values[2:], abs(values[0])) < math.inf) & counts & ready
         if self.halted is not None and tracing:
             self.halted.copy_(~healthy)

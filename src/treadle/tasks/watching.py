@@ -21,6 +21,7 @@ _LENDING = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 class ClassTargets(TorchFunctionMode):
     """Follows class indices into `cross_entropy` and `nll_loss`, so that metrics score as those do.
 
+    >>> import torch
     >>> target = torch.tensor([[1, 2, 0]])
     >>> with ClassTargets(target) as seen:
     ...     _ = F.cross_entropy(torch.zeros(1, 3, 2), target[:, 1:], ignore_index=0)

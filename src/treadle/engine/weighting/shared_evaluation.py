@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.data import Source
-from treadle.engine.weighting import gradient_cache, rules
+from treadle.engine.weighting import gradient_cache
 from treadle.engine.weighting.gradient_cache import JOINED_BYTES, Piece
 from treadle.engine.weighting.rows import NotByRows
 from treadle.engine.weighting.weighted import DECLARED, Evidence, WeightedTask
@@ -24,8 +24,7 @@ class SharedEvaluation:
         """Return a share's output, to be weighted with the others. All ranks call it together."""
         task = self._task
         if not self._agreed:
-            found = self._group.gather(task.rule)
-            task.rule = DECLARED if DECLARED in found else rules.agreed(found)
+            task.agree(self._group.gather(task.rule))
             self._agreed = task.rule.settled
             task.kept_bytes *= not (self._agreed and task.rule.splits)
         if task.rule.splits:

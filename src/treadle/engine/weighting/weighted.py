@@ -113,6 +113,10 @@ class WeightedTask:
         self.kept_bytes = 0
         self.stand_in: Callable[[Outputs], Output | None] | None = None
 
+    def agree(self, found: list[Rule]) -> None:
+        """Take the one rule for ranks that have each found their own."""
+        self.rule = DECLARED if DECLARED in found else rules.agreed(found)
+
     def outputs(self, batch: Any) -> Outputs:
         """Return what the loss of a `staged` task takes."""
         return self._outputs(self._model, batch, **self._keywords)
