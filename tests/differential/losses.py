@@ -283,7 +283,7 @@ STOCK = {
         "psnr": lambda p, y: 10 * F.mse_loss(p, y).log10(),
         "relative_norm": lambda p, y: (p - y).norm() / y.norm(),
         "r2": lambda p, y: (p - y).square().sum() / (y - y.mean(0)).square().sum(),
-        "worst_three": lambda p, y: (p - y).abs().sum(1).topk(min(3, len(y))).values.mean(),
+        "trimmed": lambda p, y: (p - y).abs().sum(1).sort().values[: max(len(y) - 1, 1)].mean(),
         "info_nce": info_nce,
         "moments": lambda p, y: F.mse_loss(p.mean(0), y.mean(0)),
         "distances": lambda p, y: F.mse_loss(p @ p.T, y @ y.T / 4),
