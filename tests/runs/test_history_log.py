@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.errors import RunError, TreadleWarning
+from treadle.errors import TreadleWarning
 from treadle.history import History
 from treadle.runs.history_log import HISTORY_FILES, HistoryLog, read_history
 

@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from treadle.copies import ATOMS
 from treadle.engine.plain_values import LONGEST, NotPlainError, digest, pack
+from treadle.engine.task_modules import RESTING
 from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.internals.module_attributes import plain_attributes
 from treadle.optim.scalar import Scalar
@@ -158,7 +159,7 @@ def _attributes(owner: Any, saved: Collection[int]) -> dict[Any, Any]:
             for n, t in tensors.items()
             if id(t) not in saved and (t is not None or n in unsaved)
         }
-        return plain_attributes(owner) | own
+        return {n: v for n, v in plain_attributes(owner).items() if n != RESTING} | own
     if isinstance(owner, dict):
         return dict(owner)
     if isinstance(owner, SEQUENCES):

@@ -26,13 +26,17 @@ class Keeper:
         self.names: list[str] = []
 
     def attend(self, loop: "Loop") -> AbstractContextManager[None]:
-        """Give the context of the whole fit. Entering it may move the plan's start, or refuse."""
+        """Return the context of the whole fit. Entering it may move the plan's start, or refuse."""
+        return self.watch(loop)
+
+    def watch(self, loop: "Loop") -> AbstractContextManager[None]:
+        """Return the context within which a change to an attribute makes it part of the state."""
         schedule = loop.settings.schedule
         scheduled = schedule if isinstance(schedule, Mapping) else ()
         return Attributes(loop.parts).watching(scheduled, _inputs(loop))
 
     def start(self, loop: "Loop") -> bool:
-        """Load any state, now that all `before_fit` have run. Tells whether to train."""
+        """Load any state, now that all `before_fit` have run. Return whether to train."""
         Attributes(loop.parts).look(_inputs(loop))
         return True
 

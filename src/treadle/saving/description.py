@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from functools import partial
 from typing import Any
 
@@ -38,7 +38,7 @@ def describe_fit(loop: Loop) -> dict[str, Any]:
         "frozen": [plain_key(n) for n, p in parts.model.named_parameters() if not p.requires_grad],
         "data": {"train": train, "valid": valid},
         "loss": _task(parts.task),
-        "optimizer": _optimizer(parts.optimizer),
+        "optimizer": describe_optimizer(parts.optimizer),
         "lr": base_rate(parts.optimizer),
         "schedule": loop.tuner.describe(),
         "metrics": parts.metric_set(parts.metrics).names,
@@ -161,11 +161,15 @@ def _task(task: Any) -> Any:
     return describe(task)
 
 
-def _optimizer(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def describe_optimizer(
+    optimizer: torch.optim.Optimizer, without: Set[Tensor] = frozenset()
+) -> dict[str, Any]:
+    """Return an optimizer's class and groups, as they would be `without` some parameters."""
     left_out = (*IMPLEMENTATION, "lr", "initial_lr")
     groups = [
-        {"tensors": len(group["params"])}
+        {"tensors": count}
         | describe({key: value for key, value in group.items() if key not in left_out})
         for group in optimizer.param_groups
+        if (count := sum(p not in without for p in group["params"])) or not group["params"]
     ]
     return {"class": type(optimizer).__name__, "groups": groups}

@@ -27,7 +27,12 @@ from treadle.runs.shared_folder import Folder, open_folder
 from treadle.runs.stored import RUN_FILE, StoredRun, history_at
 from treadle.runs.weights import match_weights
 from treadle.saving import changes, ranks
-from treadle.saving.description import describe_fit, describe_machine, differences
+from treadle.saving.description import (
+    describe_fit,
+    describe_machine,
+    describe_optimizer,
+    differences,
+)
 from treadle.saving.saver import Saver, capture, watched_metric
 from treadle.saving.states import at_rest
 from treadle.version import __version__
@@ -213,6 +218,9 @@ class RunKeeper(Keeper):
             stored = changes.across_versions(stored, found)
         if "optimizer" not in self.run.allow:
             stored = changes.with_default_eps(stored, found)
+        own = set(loop.parts.modes.task.parameters().values())
+        if own and stored["optimizer"] == describe_optimizer(loop.parts.optimizer, own):
+            stored = stored | {"optimizer": found["optimizer"]}  # The loss's parameters now train.
         self._changed = changes.changed(stored, found)
         if self._approximate:  # These follow from a state that was not there to load.
             self._changed -= {"lr", "frozen"}

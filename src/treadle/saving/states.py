@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from treadle.copies import host_copy
-from treadle.engine.eval_mode import evaluation_weights, substituted
+from treadle.engine.eval_mode import exported_state
 from treadle.engine.parts import Parts
-from treadle.nested import leaves, map_leaves
+from treadle.nested import leaves
 from treadle.optim.splitting import rejoined
 from treadle.runs.weights import plain_key
 
@@ -35,13 +34,9 @@ def is_lazy(model: nn.Module) -> bool:
 def served_weights(parts: Parts) -> StateDict:
     """Give the weights that evaluation uses, averages included, under the plain model's keys."""
     model = parts.model
-    standing_in = evaluation_weights(parts)
-    with substituted(model, standing_in):
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
-        weights = {plain_key(key): value for key, value in model.state_dict().items()}
-        # A sharded model holds a stand-in's values in its own memory, and only for now.
-        return map_leaves(torch.clone, weights) if standing_in and parts.layout.sharded else weights
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    return {plain_key(key): value for key, value in exported_state(parts, model).items()}
 
 
 def at_rest(state: StateDict) -> StateDict:
