@@ -27,8 +27,9 @@ def test_every_rule_is_covered():
 
 
 @pytest.mark.parametrize(("kind", "options"), SETTINGS)
-def test_a_rule_matches_its_optimizer_while_the_settings_move(kind, options):
-    model = nn.Linear(3, 2).double()
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_a_rule_matches_its_optimizer_while_the_settings_move(kind, options, dtype):
+    model = nn.Linear(3, 2, dtype=dtype)
     twin = copy.deepcopy(model)
     ours, theirs = (
         kind([{"params": [m.weight]}, {"params": [m.bias], "lr": 0.03}], lr=0.01, **options)

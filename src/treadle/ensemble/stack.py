@@ -91,7 +91,6 @@ class Stack:
 
     def make_traceable(self, device: torch.device) -> None:
         """Get ready for `update`."""
-        internals.teach_vmap_optimizers()
         optimizer = self.step.optimizer
         self.step.traceable = self._traceable = _Rebindable(optimizer, device)
         self._traceable.refresh(optimizer, self.step.names)

@@ -1,14 +1,12 @@
 """The private torch names that treadle uses. Check this package against each new torch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from treadle.internals.tracing import as_if_tracing
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
@@ -53,22 +51,6 @@ def has_module_hooks(module: nn.Module) -> bool:
     return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
 
 
-@contextmanager
-def as_if_compiling() -> Iterator[None]:
-    """Send eager code down its paths for tracing, which never branch on a tensor's value."""
-    if session := getattr(torch.compiler, "_compile_session_context", None):  # Not in torch 2.11.
-        with session(), as_if_tracing():
-            yield
-        return
-    before = torch.compiler._is_compiling_flag
-    torch.compiler._is_compiling_flag = True
-    try:
-        with as_if_tracing():
-            yield
-    finally:
-        torch.compiler._is_compiling_flag = before
-
-
 def checking_operations(check: Callable[[str], None]) -> AbstractContextManager[Any]:
     """Give a context in which `check` gets the name of each operation before it runs."""
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -99,22 +81,6 @@ def fused_adam(operands: Sequence[list[Tensor]], group: dict[str, Any]) -> None:
         weight_decay=group["weight_decay"], eps=group["eps"], amsgrad=group["amsgrad"],
         maximize=group["maximize"],
     )  # fmt: skip
-
-
-def teach_vmap_optimizers() -> None:
-    """Give `vmap` rules for the operations of traced optimizers that it would unroll."""
-    from torch._inductor import inductor_prims
-
-    rules: dict[str, Any] = {
-        inductor_prims.fma.name(): lambda a, b, c: a * b + c,
-        "aten::lerp_.Tensor": lambda a, end, weight: a.add_((end - a) * weight),
-        "aten::lerp_.Scalar": lambda a, end, weight: a.add_((end - a) * weight),
-        "aten::addcmul_": lambda a, b, c, *, value=1: a.add_(value * b * c),
-        "aten::addcdiv_": lambda a, b, c, *, value=1: a.add_(value * b / c),
-    }
-    for name, rule in rules.items():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "FuncTorchBatched"):
-            torch.library.impl(name, "FuncTorchBatched", rule)
 
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:

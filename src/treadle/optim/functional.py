@@ -1,30 +1,20 @@
 """Optimizer updates in a form that compiles into one graph with the gradients.
 
-`Optimizer.step` does not trace there, but the functions that it calls do. They work on the
-optimizer's own state, so an update may be made either way at any time.
+`Optimizer.step` does not trace there, and the functions that it calls branch on settings that must
+be tensors here. These rules work on the optimizer's own state, so an update may be made either way
+at any time. They use only operations that `vmap` has rules for.
 """
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
-from torch.optim.adadelta import adadelta as wrapped_adadelta
-from torch.optim.adagrad import adagrad
-from torch.optim.adam import adam as wrapped_adam
-from torch.optim.nadam import nadam as wrapped_nadam
-from torch.optim.rmsprop import rmsprop as wrapped_rmsprop
 
 Group = dict[str, Any]
-States = list[dict[str, Tensor]]
-# In the order that torch's function and its fused kernel take them.
+State = dict[str, Tensor]
+# In the order that torch's fused kernel takes them.
 ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-
-# torch wraps these to refuse a trace with the counts on a GPU, unless `capturable` is set. That
-# form divides by the rate, which a schedule may set to 0.
-adam, nadam = inspect.unwrap(wrapped_adam), inspect.unwrap(wrapped_nadam)
-adadelta, rmsprop = inspect.unwrap(wrapped_adadelta), inspect.unwrap(wrapped_rmsprop)
 
 
 class Dials(NamedTuple):
@@ -44,83 +34,86 @@ def dial_values(groups: list[Group]) -> list[tuple[float, ...]]:
     ]
 
 
-def _column(states: States, key: str) -> list[Tensor]:
-    return [state[key] for state in states if state.get(key) is not None]
+def _blend(average: Tensor, value: Tensor, keep: Any) -> Tensor:
+    """Move a running average toward a value, in place."""
+    return average.add_((value - average) * (1 - keep))
 
 
-def _sgd(
-    params: list[Tensor], grads: list[Tensor], states: States, group: Group, dials: Dials
-) -> None:
-    # torch's function branches on the momentum, which a tensor cannot serve.
-    for param, grad, state in zip(params, grads, states, strict=True):
-        velocity = state.get("momentum_buffer")
-        if velocity is not None:
-            velocity.mul_(dials.momentum).add_(grad, alpha=1 - group["dampening"])
-            grad = grad + dials.momentum * velocity if group["nesterov"] else velocity
-        param.sub_(dials.lr * grad)
+def _blend_square(average: Tensor, value: Tensor, keep: Any) -> Tensor:
+    return average.mul_(keep).add_((1 - keep) * value * value)
 
 
-def _adam(
-    params: list[Tensor], grads: list[Tensor], states: States, group: Group, dials: Dials
-) -> None:
-    first, second, largest, steps = (_column(states, key) for key in ADAM_STATE)
-    adam(
-        params, grads, first, second, largest, steps, foreach=False, fused=False,
-        amsgrad=group["amsgrad"], beta1=dials.momentum, beta2=dials.beta2, lr=dials.lr,
-        weight_decay=0, eps=group["eps"], maximize=False,
-    )  # fmt: skip
+def _count(state: State, dials: Dials) -> Tensor:
+    """Count an update, and return the count in the dials' type, which is wider."""
+    return state["step"].add_(1).to(dials.lr.dtype)
 
 
-def _nadam(
-    params: list[Tensor], grads: list[Tensor], states: States, group: Group, dials: Dials
-) -> None:
-    keys = ("exp_avg", "exp_avg_sq", "mu_product", "step")
-    first, second, products, steps = (_column(states, key) for key in keys)
-    # A tensor of float64 keeps torch's maths on the float32 step count in float64.
-    decay: Any = torch.full_like(dials.lr, group["momentum_decay"])
-    nadam(
-        params, grads, first, second, products, steps, foreach=False,
-        beta1=dials.momentum, beta2=dials.beta2, lr=dials.lr,
-        weight_decay=0, momentum_decay=decay, eps=group["eps"],
-    )  # fmt: skip
+# Each rule updates one parameter's state, and returns what to subtract from the parameter.
 
 
-def _rmsprop(
-    params: list[Tensor], grads: list[Tensor], states: States, group: Group, dials: Dials
-) -> None:
-    keys = ("square_avg", "grad_avg", "momentum_buffer", "step")
-    squares, means, velocities, steps = (_column(states, key) for key in keys)
-    for velocity in velocities:  # Done here, since torch's function branches on the momentum.
-        velocity.mul_(dials.momentum)
-    rmsprop(
-        params, grads, squares, means, velocities, steps, foreach=False,
-        lr=dials.lr, alpha=group["alpha"], eps=group["eps"], weight_decay=0,
-        momentum=1 if velocities else 0, centered=group["centered"],
-    )  # fmt: skip
+def _sgd(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
+    velocity = state.get("momentum_buffer")
+    if velocity is not None:
+        velocity.mul_(dials.momentum).add_(grad, alpha=1 - group["dampening"])
+        grad = grad + dials.momentum * velocity if group["nesterov"] else velocity
+    return dials.lr * grad
 
 
-def _adagrad(
-    params: list[Tensor], grads: list[Tensor], states: States, group: Group, dials: Dials
-) -> None:
-    decay: Any = torch.full_like(dials.lr, group["lr_decay"])
-    adagrad(
-        params, grads, _column(states, "sum"), _column(states, "step"), foreach=False, fused=False,
-        lr=dials.lr, weight_decay=0, lr_decay=decay, eps=group["eps"], maximize=False,
-    )  # fmt: skip
+def _adam(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
+    step = _count(state, dials)
+    mean = _blend(state["exp_avg"], grad, dials.momentum)
+    square = _blend_square(state["exp_avg_sq"], grad, dials.beta2)
+    if group["amsgrad"]:
+        square = state["max_exp_avg_sq"].copy_(state["max_exp_avg_sq"].maximum(square))
+    spread = square.sqrt() / (1 - dials.beta2**step).sqrt() + group["eps"]
+    return dials.lr / (1 - dials.momentum**step) * (mean / spread)
 
 
-def _adadelta(
-    params: list[Tensor], grads: list[Tensor], states: States, group: Group, dials: Dials
-) -> None:
-    squares, deltas, steps = (_column(states, key) for key in ("square_avg", "acc_delta", "step"))
-    adadelta(
-        params, grads, squares, deltas, steps, foreach=False,
-        lr=dials.lr, rho=group["rho"], eps=group["eps"], weight_decay=0, maximize=False,
-    )  # fmt: skip
+def _nadam(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
+    step = _count(state, dials)
+    now, then = (
+        dials.momentum * (1 - 0.5 * 0.96 ** (at * group["momentum_decay"]))
+        for at in (step, step + 1)
+    )
+    product = state["mu_product"].mul_(now).to(step.dtype)
+    mean = _blend(state["exp_avg"], grad, dials.momentum)
+    square = _blend_square(state["exp_avg_sq"], grad, dials.beta2)
+    spread = (square / (1 - dials.beta2**step)).sqrt() + group["eps"]
+    of_grad, of_mean = (1 - now) / (1 - product), then / (1 - product * then)
+    return dials.lr * ((of_grad * grad + of_mean * mean) / spread)
+
+
+def _rmsprop(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
+    _count(state, dials)
+    square = _blend_square(state["square_avg"], grad, group["alpha"])
+    if group["centered"]:
+        square = square - _blend(state["grad_avg"], grad, group["alpha"]).square()
+    change = grad / (square.sqrt() + group["eps"])
+    velocity = state.get("momentum_buffer")
+    return dials.lr * (change if velocity is None else velocity.mul_(dials.momentum).add_(change))
+
+
+def _adagrad(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
+    lr = dials.lr / (1 + (_count(state, dials) - 1) * group["lr_decay"])
+    return lr * (grad / (state["sum"].add_(grad * grad).sqrt() + group["eps"]))
+
+
+def _adadelta(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
+    _count(state, dials)
+    spread = (_blend_square(state["square_avg"], grad, group["rho"]) + group["eps"]).sqrt()
+    change = (state["acc_delta"] + group["eps"]).sqrt() / spread * grad
+    _blend_square(state["acc_delta"], change, group["rho"])
+    return dials.lr * change
+
+
+def _real(tensor: Any) -> Any:
+    """torch's optimizers treat a complex number as two real ones."""
+    is_complex = isinstance(tensor, Tensor) and tensor.is_complex()
+    return torch.view_as_real(tensor.resolve_conj()) if is_complex else tensor
 
 
 # By exact type: a subclass may update in a way of its own.
-RULES: dict[type, Callable[[list[Tensor], list[Tensor], States, Group, Dials], None]] = {
+RULES: dict[type, Callable[[Tensor, State, Group, Dials], Tensor]] = {
     optim.SGD: _sgd,
     optim.Adam: _adam,
     optim.AdamW: _adam,
@@ -144,7 +137,8 @@ class TraceableOptimizer:
 
     def __init__(self, optimizer: optim.Optimizer, device: torch.device) -> None:
         self._rule = RULES[type(optimizer)]
-        self._device = device
+        # MPS has no float64. Nothing is compiled for it, so nothing there reads the dials.
+        self._device = torch.device("cpu") if device.type == "mps" else device
         self._groups: list[Group] = []
         self._members: list[dict[str, tuple[Tensor, dict[str, Tensor]]]] = []
         self._dials = torch.empty(0)
@@ -198,14 +192,13 @@ class TraceableOptimizer:
     def step(self, gradients: Mapping[str, Tensor]) -> None:
         """Update the parameters that have a gradient, and their state."""
         for index, (group, members) in enumerate(zip(self._groups, self._members, strict=True)):
-            names = [name for name in members if name in gradients]
             dials = Dials(*self._dials[index].unbind())
-            params = [members[name][0] for name in names]
-            grads = [-gradients[name] if group["maximize"] else gradients[name] for name in names]
-            # Decay is applied here, since torch's functions branch on it.
-            if group.get("decoupled_weight_decay", False):
-                for param in params:
+            for name in [name for name in members if name in gradients]:
+                param, grad = _real(members[name][0]), _real(gradients[name])
+                state = {key: _real(value) for key, value in members[name][1].items()}
+                grad = -grad if group["maximize"] else grad
+                if group.get("decoupled_weight_decay", False):
                     param.mul_(1 - dials.lr * dials.weight_decay)
-            else:
-                grads = [g + dials.weight_decay * p for g, p in zip(grads, params, strict=True)]
-            self._rule(params, grads, [members[name][1] for name in names], group, dials)
+                else:
+                    grad = grad + dials.weight_decay * param
+                param.sub_(self._rule(grad, state, group, dials))
