@@ -34,7 +34,7 @@ def test_a_second_trainer_takes_the_same_code_from_the_cache(monkeypatch):
     before = in_force()
     first = weights()
     generated = []
-    monkeypatch.setattr(recipes, "_rewrite_for_cpu", generated.append)
+    monkeypatch.setattr(recipes, "_rewrite_for_cpu", lambda graph, **_: generated.append(graph))
     torch.testing.assert_close(weights(), first, rtol=0, atol=0)
     assert not generated
     assert in_force() == before

@@ -1,29 +1,60 @@
 """Shorten a compile, without changing the code that it generates.
 
 Inductor has no settings for most of this, so a few of its functions are replaced for the length of
-a compile. Where a version of torch lacks one, that saving alone is lost.
+a compile.
 """
 
 import ctypes
 import gc
+import inspect
+import re
 import shlex
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial, partialmethod
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
+# The tests of the patches and of the kernels have passed on these, under Linux.
+TESTED_TORCH = ("2.11", "2.13", "2.14")
 _VECTOR_BITS = {"AVX2": 256, "AVX512": 512}
+
+
+def may_patch() -> bool:
+    """Return whether Inductor's private functions are known to be as the patches expect."""
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", torch.__version__)  # No nightly build.
+    return sys.platform == "linux" and release is not None and release[1] in TESTED_TORCH
+
+
+def in_this_thread(ours: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that is `ours` in the calling thread, and `usual` in any other."""
+    thread = threading.get_ident()
+
+    def either(*arguments: Any, **options: Any) -> Any:
+        return (ours if threading.get_ident() == thread else usual)(*arguments, **options)
+
+    return either
+
+
+def patched(owner: Any, name: str, replace: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+    """Return a context in which this thread calls `replace(usual)` in place of a usual function."""
+    usual = getattr(owner, name)
+    ours = in_this_thread(replace(usual), usual)
+    static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    return patch.object(owner, name, staticmethod(ours) if static else ours)
 
 
 def wrapper_options(small: bool) -> dict[str, Any]:
     """Give the settings for a graph whose wrapper is C++ too."""
     return {
+        "cpp_wrapper": True,
         "cpp_wrapper_build_separate": True,  # So that the wrapper and the kernels get a core each.
         "cpp_cache_precompile_headers": False,  # That takes twice as long as to read them once.
         "aot_inductor.enable_line_tables": False,
@@ -53,28 +84,25 @@ def release_memory() -> None:
 @contextmanager
 def shortcuts() -> Iterator[None]:
     """Have Inductor probe the compiler lightly, repeat less work, and build on two cores."""
-    from unittest.mock import patch
-
     from torch._inductor import codecache, cpu_vec_isa
     from torch._inductor.codegen import cpp
     from torch._inductor.codegen.common import KernelTemplate
     from torch._inductor.dtype_propagation import DtypePropagationOpsHandler
 
     replacements: list[tuple[Any, str, Callable[[Any], Any]]] = [
-        (cpu_vec_isa.VecISA, "check_build", lambda usual: partialmethod(_can_build, usual)),
-        (KernelTemplate, "_template_from_string", lambda usual: staticmethod(cache(usual))),
+        (cpu_vec_isa.VecISA, "check_build", lambda usual: partial(_can_build, usual)),
+        (KernelTemplate, "_template_from_string", cache),
         (DtypePropagationOpsHandler, "__init__", cache),  # A singleton, set up for every node.
         (cpp, "stride_at_vec_range", lambda usual: partial(_stride, usual)),
         (codecache, "_worker_compile_cpp", lambda usual: partial(_build_together, usual)),
     ]
     with ExitStack() as stack:
-        for owner, name, replace in replacements:
-            if hasattr(owner, name):
-                stack.enter_context(patch.object(owner, name, replace(getattr(owner, name))))
+        for replacement in replacements:
+            stack.enter_context(patched(*replacement))
         yield
 
 
-def _can_build(instructions: Any, usual: Callable[..., bool], code: str) -> bool:
+def _can_build(usual: Callable[..., bool], instructions: Any, code: str) -> bool:
     """Tell whether kernels can use a set of vector instructions.
 
     Inductor builds and loads six programs to learn that, chiefly in case torch's library lacks the
@@ -84,7 +112,7 @@ def _can_build(instructions: Any, usual: Callable[..., bool], code: str) -> bool
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     in_use = _VECTOR_BITS.get(torch.backends.cpu.get_cpu_capability(), 0)
-    if sys.platform != "linux" or instructions.bit_width() > in_use:
+    if instructions.bit_width() > in_use:
         return usual(instructions, code)
     command = shlex.split(f"{get_cpp_compiler()} {instructions.build_arch_flags()} -E -x c++ -")
     return subprocess.run(command, input=b"", capture_output=True).returncode == 0

@@ -5,7 +5,7 @@ import logging
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -49,6 +49,13 @@ def own_code(function: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
+def one_compile_at_a_time() -> AbstractContextManager[Any]:
+    """Return torch's compile lock, which keeps other threads from compiling with our settings."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
 @contextmanager
 def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
     """Set Dynamo up for one compile."""
@@ -59,7 +66,7 @@ def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
         settings["ignore_logger_methods"] = {*config.ignore_logger_methods, warning_once}
     # torch 2.11 cannot write that setting into its own metrics, and would log a traceback.
     quiet = _without_notice("torch._dynamo.metrics_context", "logging compilation metrics")
-    with config.patch(settings), quiet, building.seldom_collecting():
+    with one_compile_at_a_time(), config.patch(settings), quiet, building.seldom_collecting():
         yield
 
 
@@ -120,7 +127,7 @@ def inductor(
     graph: torch.fx.GraphModule,
     inputs: list[Any],
     options: dict[str, Any],
-    decompositions: dict[Any, Callable[..., Any] | None],
+    decompositions: dict[Any, Callable[..., Any]],
     rewrite: Callable[[torch.fx.Graph], None] | None,
     cache_tag: str,
 ) -> Callable[..., Any]:
@@ -129,7 +136,6 @@ def inductor(
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
     from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.lowering import lowerings, make_fallback
 
     class Rewrite(CustomGraphPass):
         def __call__(self, graph: torch.fx.Graph) -> None:
@@ -145,19 +151,19 @@ def inductor(
         functorch_config.patch(force_non_lazy_backward_lowering=True),
         # It calls such a kernel through the dispatcher, which is harmless.
         _without_notice("torch._inductor.ir", "missing a c-shim"),
-        building.shortcuts(),
     ):
         table = _Decompositions(select_decomp_table())
         for operation, ours in decompositions.items():
-            usual = table.pop(operation, None)
-            if ours is not None:
-                table[operation] = partial(_first_that_applies, ours, usual)
-            elif operation not in lowerings:  # torch 2.11 refuses to make this one by itself.
-                make_fallback(operation, warn=False, override_decomp=True)
+            table[operation] = partial(_first_that_applies, ours, table.get(operation))
         known = torch._inductor.list_options()  # Each only tunes, and older torch lacks some.
         options = {name: value for name, value in options.items() if name in known}
         options["post_grad_custom_post_pass"] = Rewrite()
         return compile_fx(graph, inputs, config_patches=options, decompositions=table)  # type: ignore[return-value]
+
+
+def is_restart(error: Exception) -> bool:
+    """Return whether an error is only a backend's request that Dynamo trace again."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.internals.building import in_this_thread
 from treadle.internals.compiler import usual_size
 
 
@@ -20,7 +21,7 @@ def replaced(operation: Any, ours: Callable[..., Any]) -> Iterator[None]:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     before = dict(operation.py_kernels)
     usual = before.get(key, partial(operation._op_dk, key))
-    operation.py_kernels[key] = partial(_either, ours, usual)
+    operation.py_kernels[key] = in_this_thread(partial(_either, ours, usual), usual)
     operation._dispatch_cache.clear()
     try:
         yield

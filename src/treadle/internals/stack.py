@@ -4,26 +4,31 @@ Inductor's wrapper for that gives up at the first library call, and returns resu
 the next call overwrites. This one leaves on the heap whatever is seen outside Inductor's kernels.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from torch._inductor import ir
-from torch._inductor.codegen import common
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.cpp_wrapper_cpu_array_ref import CppWrapperCpuArrayRef
 from torch._inductor.virtualized import V
 
-MOST_BYTES = 2**20
+from treadle.internals.building import patched
+
+# The patches apply on Linux alone, where a thread has at least 2 MB of stack by default.
+MOST_BYTES = 2**19
 
 
-@contextmanager
-def buffers_on_stack() -> Iterator[None]:
-    """Use `StackWrapper` for the graphs that are compiled within the block."""
-    common.init_backend_registration()
-    with patch.object(common.device_codegens["cpu"], "cpp_wrapper_codegen", StackWrapper):
-        yield
+def buffers_on_stack() -> AbstractContextManager[Any]:
+    """Return a context in which `StackWrapper` serves the graphs that it is safe for."""
+    return patched(CppWrapperCpu, "create", lambda usual: partial(_create, usual))
+
+
+def _create(usual: Any, is_subgraph: bool, *arguments: Any, **options: Any) -> Any:
+    """Accept only library calls that fill a buffer and keep none, such as matrix products."""
+    if not is_subgraph and all(isinstance(call, ir.ExternKernelOut) for call in _library_calls()):
+        return StackWrapper()
+    return usual(is_subgraph, *arguments, **options)
 
 
 class StackWrapper(CppWrapperCpuArrayRef):
@@ -35,16 +40,6 @@ class StackWrapper(CppWrapperCpuArrayRef):
         self._exposed = _exposed_names()
         exposed = [buffer for buffer in V.graph.buffers if buffer.get_name() in self._exposed]
         self._exposed_kinds = set(map(_kind, exposed))
-
-    @staticmethod
-    def create(*arguments: Any, **options: Any) -> Any:
-        """Serve a graph whose library calls, such as matrix products, fill buffers of its own."""
-        if all(isinstance(call, ir.ExternKernelOut) for call in _library_calls()):
-            return StackWrapper()
-        return CppWrapperCpu.create(*arguments, **options)
-
-    def run_wrapper_ir_passes(self, is_inference: bool) -> None:
-        super().run_wrapper_ir_passes(False)  # Or it would put all buffers in one pool.
 
     def can_stack_allocate_buffer(self, buffer: Any) -> bool:
         if buffer.get_name() in self._exposed or not self.can_prove_buffer_has_static_shape(buffer):

@@ -57,6 +57,18 @@ def test_every_call_marks_what_it_changes_and_keeps_a_view_a_view():
     assert result.tolist() == [4, 4]
 
 
+def test_a_rebound_tensor_owns_its_memory():
+    def shrink(weight, inputs):
+        weight.data = torch.renorm(weight.data, 2, 0, 0.3)
+        return (inputs @ weight.T).square().mean()
+
+    program, weight = Program(torch.device("cpu"), True), torch.randn(1, 4)
+    twin = weight.clone()
+    for inputs in torch.randn(3, 8, 4):
+        torch.testing.assert_close(program(shrink, weight, inputs), shrink(twin, inputs))
+        torch.testing.assert_close(weight.add_(1), twin.add_(1))
+
+
 def test_a_negative_index_of_an_embedding_is_not_wrapped_round():
     program, layer = Program(torch.device("cpu"), True), nn.Embedding(5, 3).requires_grad_(False)
     rows = torch.tensor([4, 0, 2], dtype=torch.int32)

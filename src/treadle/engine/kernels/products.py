@@ -33,7 +33,7 @@ def blas_is_slow() -> bool:
     return wide and libraries and "AMD" in facts.get("cpu_name", "")
 
 
-def choose_kernels(graph: fx.Graph) -> None:
+def choose_kernels(graph: fx.Graph, templates: bool) -> None:
     """Give the large float32 products to oneDNN, and the largest of the rest to the template."""
     small = {}
     for node in list(graph.nodes):
@@ -50,7 +50,7 @@ def choose_kernels(graph: fx.Graph) -> None:
         if left.ndim == 2 and work >= LARGE:
             if all(_is_row(each, columns) for each in bias):
                 _use_onednn(graph, node)
-        elif (left.ndim == 3 or max(usual) < LONG) and _fits_template(sizes):
+        elif templates and (left.ndim == 3 or max(usual) < LONG) and _fits_template(sizes):
             small[node] = work * (len(left) if left.ndim == 3 else 1)
     for node in sorted(small, key=lambda node: -small[node])[:MOST_TEMPLATES]:
         *added, first, second = node.args

@@ -1,8 +1,15 @@
-"""The rewrites and settings with which Inductor compiles a graph, for each device."""
+"""The rewrites and settings with which Inductor compiles a graph, for each device.
+
+The plain recipe has only what correctness needs. The tuned one adds the rewrites for speed and,
+on a tested torch, the patches to Inductor.
+"""
 
 import functools
 import hashlib
+import logging
+import os
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +20,6 @@ from treadle.engine.kernels import (
     attention,
     convolutions,
     dropout,
-    embeddings,
     encoders,
     graphs,
     indexing,
@@ -22,81 +28,125 @@ from treadle.engine.kernels import (
     pooling,
     products,
     rewrites,
+    scatters,
     slender,
     small,
 )
 from treadle.internals import building, compiler, composites
 
-_CPU_DECOMPOSITIONS = {
+log = logging.getLogger("treadle")
+
+_PLAIN_DECOMPOSITIONS = {
+    **indexing.DECOMPOSITIONS,
+    torch.ops.aten.native_dropout.default: dropout.native_dropout,
+}
+_TUNED_DECOMPOSITIONS = {
     **rewrites.DECOMPOSITIONS,
     **activations.DECOMPOSITIONS,
-    **indexing.DECOMPOSITIONS,
     **slender.DECOMPOSITIONS,
     **convolutions.DECOMPOSITIONS,
     **normalisation.DECOMPOSITIONS,
     **pooling.DECOMPOSITIONS,
-    torch.ops.aten.native_dropout.default: dropout.native_dropout,
     composites.encoder_layer(): encoders.encoder_layer,
+}
+# Inductor's defaults, on which the checks of indices and the order of sums rest.
+_CPU_OPTIONS = {
+    "cpp.dynamic_threads": False,
+    "cpp.fallback_scatter_reduce_sum": True,
+    "memory_planning": False,  # Its pools free memory that `weight.data = ...` still points to.
 }
 
 
 def compile_graph(
     graph: torch.fx.GraphModule, examples: list[Any], on_cpu: bool, whole: bool, tuned: bool = True
 ) -> Callable[..., Any]:
-    """Compile a graph from Dynamo. A `whole` one holds its own backward pass."""
-    return _for_cpu(graph, examples, whole) if on_cpu else _for_gpu(graph, examples)
+    """Compile a graph from Dynamo. A `whole` one holds its own backward pass.
+
+    If the tuned recipe fails, or without `tuned`, the plain one is used.
+    """
+    build = functools.partial(_for_cpu, whole=whole) if on_cpu else _for_gpu
+    if tuned and not (on_cpu and _threads_may_be_withheld()):
+        try:
+            return build(graph, examples, tuned=True)
+        except Exception as error:
+            if compiler.is_restart(error):
+                raise
+            log.info("treadle: compiling again without rewrites and patches", exc_info=True)
+    return build(graph, examples, tuned=False)
 
 
-def _for_gpu(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    rewrite = layouts.arrange_gradients
+def _threads_may_be_withheld() -> bool:
+    """Return whether OpenMP may start fewer threads than torch asks for.
+
+    oneDNN shares out a product beforehand, and the share of a missing thread is never written.
+    """
+    limit = os.environ.get("OMP_THREAD_LIMIT", "").strip()
+    dynamic = os.environ.get("OMP_DYNAMIC", "").strip().lower() not in ("", "false", "0")
+    return (dynamic and torch.get_num_threads() > 1) or (
+        limit.isdigit() and int(limit) < torch.get_num_threads()
+    )
+
+
+def _for_gpu(graph: torch.fx.GraphModule, examples: list[Any], tuned: bool) -> Callable[..., Any]:
+    rewrite = layouts.arrange_gradients if tuned else None
+    convolves = any(node.target is torch.conv2d for node in graph.graph.nodes)
     options = {
         # Without it, Inductor times the ways to lay out a sum, and the winner decides the rounding.
         "deterministic": True,
         # Each parameter's tiny kernels then share launches. Those around a convolution get slower.
-        "combo_kernels": not any(node.target is torch.conv2d for node in graph.graph.nodes),
+        "combo_kernels": tuned and not convolves,
     }
-    return compiler.inductor(graph, examples, options, {}, rewrite, _cache_tag())
+    with building.shortcuts() if tuned and building.may_patch() else nullcontext():
+        return compiler.inductor(graph, examples, options, {}, rewrite, _cache_tag(tuned))
 
 
-def _for_cpu(graph: torch.fx.GraphModule, examples: list[Any], whole: bool) -> Callable[..., Any]:
-    is_small = whole and small.is_small(graph.graph)
-    options: dict[str, Any] = {"cpp_wrapper": whole, **rewrites.OPTIONS}
-    decompositions = dict(_CPU_DECOMPOSITIONS)
-    rewrite = functools.partial(_rewrite_for_cpu, threaded=not is_small)
-    if products.blas_is_slow():
-        options |= compiler.template_options()
-    if whole:
-        options |= building.wrapper_options(is_small)
-    if is_small:
-        options |= small.OPTIONS
-        decompositions |= small.DECOMPOSITIONS
-    build = functools.partial(
-        compiler.inductor, graph, examples, options, decompositions, rewrite, _cache_tag()
-    )
-    with composites.replaced(attention.OPERATION, attention.narrow_attention):
-        compiled = small.compile_lean(build) if is_small else build()
+def _for_cpu(
+    graph: torch.fx.GraphModule, examples: list[Any], whole: bool, tuned: bool
+) -> Callable[..., Any]:
+    patch = tuned and building.may_patch()
+    is_small = tuned and whole and small.is_small(graph.graph)
+    threads = 1 if is_small else torch.get_num_threads()
+    options: dict[str, Any] = {**_CPU_OPTIONS, "cpp.threads": threads}
+    decompositions = _PLAIN_DECOMPOSITIONS | (scatters.DECOMPOSITIONS if threads > 1 else {})
+    if tuned:
+        options |= rewrites.OPTIONS
+        decompositions |= _TUNED_DECOMPOSITIONS | (small.DECOMPOSITIONS if is_small else {})
+    rewrite = functools.partial(_rewrite_for_cpu, threaded=threads > 1, tuned=tuned, patch=patch)
+    with ExitStack() as patches:
+        if patch:
+            patches.enter_context(building.shortcuts())
+            patches.enter_context(
+                composites.replaced(attention.OPERATION, attention.narrow_attention)
+            )
+            options |= compiler.template_options() if products.blas_is_slow() else {}
+            options |= building.wrapper_options(is_small) if whole else {}
+        if patch and is_small:
+            from treadle.internals.stack import buffers_on_stack
+
+            patches.enter_context(buffers_on_stack())
+        tag = _cache_tag(tuned, patch)
+        compiled = compiler.inductor(graph, examples, options, decompositions, rewrite, tag)
     if whole and not is_small:
         building.release_memory()
     return compiled
 
 
-def _rewrite_for_cpu(graph: torch.fx.Graph, threaded: bool) -> None:
+def _rewrite_for_cpu(graph: torch.fx.Graph, threaded: bool, tuned: bool, patch: bool) -> None:
     graphs.keep_offsets(graph)
-    rewrites.keep_whole(graph)
-    rewrites.share_scalars(graph)
-    rewrites.hoist_invariants(graph)
+    if tuned:
+        rewrites.share_scalars(graph)
+        rewrites.hoist_invariants(graph)
+        layouts.arrange_gradients(graph)
     indexing.check_indices(graph, threaded)
-    embeddings.write_gradients(graph)
-    layouts.arrange_gradients(graph)
-    if products.blas_is_slow():
-        products.choose_kernels(graph)
+    if tuned and products.blas_is_slow():
+        products.choose_kernels(graph, templates=patch)
 
 
-def _cache_tag() -> str:
+def _cache_tag(*recipe: bool) -> str:
     """Name our rewrites, and what they go by, in torch's cache, whose keys know nothing of them."""
     processor = torch.backends.cpu.get_cpu_capability(), products.blas_is_slow()
     # The threads are written into the kernels, yet torch 2.11 leaves them out of its keys.
-    return f"{_source_hash()} {processor} {torch.get_num_threads()}"
+    return f"{_source_hash()} {recipe} {processor} {torch.get_num_threads()}"
 
 
 @functools.cache

@@ -10,20 +10,12 @@ import torch
 from torch import Tensor, fx
 
 from treadle.engine.kernels.graphs import stored, surely
-from treadle.internals import compiler
 
 aten = torch.ops.aten
 
 # Up to this size in one dimension, the BLAS spends more on each call than on arithmetic.
 THIN = 4
 PLAIN_SUM = 2**12
-
-
-def keep_whole(graph: fx.Graph) -> None:
-    """Leave to torch's own kernels the operations that were not decomposed."""
-    for node in graph.nodes:
-        if node.target in KEPT_WHOLE:
-            compiler.keep_eager(node)
 
 
 def share_scalars(graph: fx.Graph) -> None:
@@ -130,10 +122,7 @@ def _few_rows(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack([(row[:, None, :] * right.mT).sum(2) for row in rows], 1)
 
 
-# Inductor's form of these adds from several threads at once, in an order that varies.
-KEPT_WHOLE = (aten.embedding_dense_backward.default, aten.index_add.default)
-DECOMPOSITIONS: dict[Any, Callable[..., Any] | None] = {
-    **dict.fromkeys(KEPT_WHOLE),
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.bmm.default: thin_bmm,
     aten.sum.default: sum_by_rows,
 }

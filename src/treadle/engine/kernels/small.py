@@ -11,7 +11,6 @@ from treadle.nested import leaves
 
 # The most elements in any tensor of a small graph.
 MOST_ELEMENTS = 2**15
-OPTIONS = {"cpp.threads": 1, "memory_planning": True, "aot_inductor.allow_stack_allocation": True}
 
 
 def is_small(graph: fx.Graph) -> bool:
@@ -20,22 +19,13 @@ def is_small(graph: fx.Graph) -> bool:
     return all(isinstance(size := each.numel(), int) and size <= MOST_ELEMENTS for each in values)
 
 
-def compile_lean(compile_graph: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-    """Compile it with as little as can be around its kernels."""
-    from treadle.internals.direct import compile_direct
-    from treadle.internals.stack import buffers_on_stack
-
-    with buffers_on_stack():
-        return compile_direct(compile_graph)
-
-
 def thin_mm(left: Tensor, right: Tensor) -> Any:
     """Write a thin product, such as that of a layer with few outputs, as loops."""
     product = thin_bmm(left[None], right[None])
     return product if product is NotImplemented else product[0]
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any] | None] = {
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.mm.default: thin_mm,
     torch.ops.aten.addmm.default: with_bias(thin_mm),
 }

@@ -1,0 +1,89 @@
+"""Which recipe a graph gets, and that its patches reach no other compile."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from tiered import WHOLE, assert_compiled_means_the_same
+from torch import nn
+from torch._inductor import codecache
+from torch._inductor.codegen import cpp
+
+from treadle.engine.kernels import rewrites
+from treadle.internals import building, compiler
+
+
+def model():
+    return nn.Linear(4, 3).double()
+
+
+@pytest.mark.parametrize("place", [(rewrites, "share_scalars"), (building, "_build_together")])
+def test_the_tier_survives_a_failed_rewrite_or_patch(monkeypatch, tmp_path, place):
+    calls = []
+
+    def fail(*arguments):
+        calls.append(arguments)
+        raise AttributeError
+
+    monkeypatch.setattr(*place, fail)
+    with torch.compiler.config.patch(cache_key_tag=str(place[1])):
+        assert_compiled_means_the_same(model(), WHOLE)
+    assert calls or not building.may_patch()
+
+
+@pytest.mark.parametrize(
+    ("version", "platform", "patched"),
+    [
+        ("2.13.0+cpu", "linux", True),
+        ("2.99.0", "linux", False),
+        ("2.13.0.dev20260101+cpu", "linux", False),
+        ("2.13.0a0+git1234", "linux", False),
+        ("2.13.0", "darwin", False),
+        ("2.13.0", "win32", False),
+    ],
+)
+def test_patches_need_a_tested_release_on_linux(monkeypatch, version, platform, patched):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(sys, "platform", platform)
+    assert building.may_patch() is patched
+
+
+def test_an_untested_torch_compiles_unpatched(monkeypatch):
+    seen, inductor, usual = [], compiler.inductor, codecache._worker_compile_cpp
+
+    def watched(graph, inputs, options, *rest):
+        seen.append((codecache._worker_compile_cpp, options.get("cpp_wrapper")))
+        return inductor(graph, inputs, options, *rest)
+
+    monkeypatch.setattr(compiler, "inductor", watched)
+    monkeypatch.setattr(building, "TESTED_TORCH", ())
+    assert_compiled_means_the_same(model(), WHOLE)
+    assert seen == [(usual, None)]
+
+
+def test_a_patch_serves_one_thread_and_ends_with_its_block(monkeypatch):
+    monkeypatch.setattr(cpp, "stride_at_vec_range", lambda: "usual")
+    monkeypatch.setattr(building, "_stride", lambda usual: "ours")
+    with building.shortcuts(), ThreadPoolExecutor(1) as pool:
+        assert cpp.stride_at_vec_range() == "ours"
+        assert pool.submit(cpp.stride_at_vec_range).result() == "usual"
+    assert cpp.stride_at_vec_range() == "usual"
+
+
+WITHHELD = """
+import torch
+from treadle.engine.program import Program
+
+torch.set_num_threads(2)
+left, right = torch.rand(256, 256), torch.rand(256, 256)
+found = Program(torch.device("cpu"), True)(lambda a, b: a @ b, left, right)
+torch.testing.assert_close(found, (left.double() @ right.double()).float())
+"""
+
+
+def test_a_product_is_whole_when_openmp_starts_fewer_threads():
+    environment = os.environ | {"OMP_THREAD_LIMIT": "1"}
+    subprocess.run([sys.executable, "-c", WITHHELD], env=environment, check=True, timeout=300)

@@ -1,0 +1,66 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
+
+from treadle.engine.kernels import scatters
+from treadle.engine.program import Program
+
+ROWS, GRID = torch.tensor([2, -1, 2, 0]), torch.tensor([[1], [-2], [1]], dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [
+        [ROWS],
+        [GRID],
+        [ROWS[0]],
+        [ROWS[:0]],
+        [None, GRID],
+        [None, None, ROWS],
+        [ROWS, ROWS],
+        [GRID, None, ROWS],
+        [None, GRID, ROWS],
+    ],
+)
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_sums_by_index_equal_torchs(indices, broadcast):
+    tensor = torch.randn(5, 4, 3, dtype=torch.float64).mT
+    values = torch.randn_like(torch.ops.aten.index(tensor, indices))
+    values = values.sum() if broadcast else values
+    expected = torch.ops.aten.index_put(tensor, indices, values, True)
+    torch.testing.assert_close(scatters.index_put(tensor, indices, values, True), expected)
+
+
+def test_assignments_and_masks_are_left_alone():
+    tensor, one = torch.zeros(4), torch.ones(())
+    assert scatters.index_put(tensor, [ROWS], one) is NotImplemented
+    assert scatters.index_put(tensor, [ROWS > 0], one, True) is NotImplemented
+
+
+def gradients(table, bias, image, rows, columns):
+    terms = (
+        table[rows],
+        table[rows, columns],
+        F.embedding(rows, table, padding_idx=3),
+        F.embedding(rows, bias, scale_grad_by_freq=True),
+        table.gather(0, rows[:, None].expand(-1, 16)),
+        F.interpolate(image, scale_factor=2, mode="bilinear"),
+    )
+    return torch.autograd.grad(sum(term.sin().sum() for term in terms), (table, bias, image))
+
+
+def test_gradients_by_index_repeat_to_the_bit_on_two_threads():
+    leaves = [torch.rand(shape, requires_grad=True) for shape in ((7, 16), (7, 1), (4, 4, 24, 24))]
+    arguments = (*leaves, torch.randint(7, (20_000,)), torch.randint(-16, 16, (20_000,)))
+    program = Program(torch.device("cpu"), True)
+    torch.set_num_threads(2)
+    try:
+        first, code = run_and_get_code(program, gradients, *arguments)
+        for _ in range(5):
+            torch.testing.assert_close(program(gradients, *arguments), first, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(1)
+    assert code
+    assert "atomic_add" not in "".join(code)  # The threads need not have met in so few calls.
+    torch.testing.assert_close(first, gradients(*arguments), rtol=1e-3, atol=1e-5)
