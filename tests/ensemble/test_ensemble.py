@@ -42,7 +42,7 @@ def race(models, train, valid=None, *, loss=F.cross_entropy, fit=(), rows=None, 
     tolerance = 1e-9 if next(models[0].parameters()).dtype == torch.float64 else 1e-4
     for at, model in enumerate(alone):
         own = copy.deepcopy(arguments) | {"compile": False}
-        trainer = td.Trainer(model, loss, lr=RATES[at], seed=4 + at, **own)
+        trainer = td.Trainer(model, copy.deepcopy(loss), lr=RATES[at], seed=4 + at, **own)
         part = train if rows is None else tuple(array[rows[at]] for array in train)
         history = trainer.fit(part, valid, progress=False, **fit)
         assert_same(models[at], model, tolerance)
@@ -291,6 +291,30 @@ def test_other_threads_never_see_a_compilation(monkeypatch):
     ensemble.fit(data(), batch_size=16)
     assert "vectorised, eager" in ensemble.explain()
     assert set(seen) == {False}
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def forward(self, scores, target):
+        return F.cross_entropy(scores * self.scale, target)
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(2, dtype=torch.float64))
+
+    def forward(self, scores, target):
+        self.centre = 0.5 * self.centre + 0.5 * scores.detach().mean(0)
+        return F.cross_entropy(scores - self.centre, target)
+
+
+@pytest.mark.parametrize("loss", [Tempered, Centred])
+def test_each_member_has_its_own_state_of_the_loss(loss):
+    assert race(three(), data(), loss=loss()).explain().startswith("member by member")
 
 
 def test_a_loader_trains_member_by_member():

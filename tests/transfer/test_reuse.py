@@ -17,19 +17,12 @@ import treadle as td
 
 X, Y = toys.classes(22)
 DATA, VALID = (X.double(), Y), (X[:9].double() + 1, Y[:9])
-SEEN = []
-
-
-class Counted(nn.Linear):
-    def forward(self, x):
-        SEEN.append(len(x))
-        return super().forward(x)
 
 
 class Body(nn.Module):
     def __init__(self, function=lambda self, x: x):
         super().__init__()
-        self.function, self.linear, self.calls = function, Counted(4, 8), 0
+        self.function, self.linear, self.calls = function, nn.Linear(4, 8), 0
 
     def forward(self, x):
         return self.function(self, self.linear(x))
@@ -46,11 +39,11 @@ class Net(nn.Module):
         return self.function(self, x)
 
 
-def flat(first=Counted):
+def flat():
     torch.manual_seed(0)
     relu = nn.ReLU(inplace=True)
     head = nn.Sequential(nn.SiLU(inplace=True), nn.Dropout(0.2), nn.Linear(8, 3))
-    layers = {"a": first(4, 8), "norm": nn.BatchNorm1d(8), "relu": relu, "b": nn.Linear(8, 8)}
+    layers = {"a": nn.Linear(4, 8), "norm": nn.BatchNorm1d(8), "relu": relu, "b": nn.Linear(8, 8)}
     return nn.Sequential(OrderedDict(layers, again=relu, drop=nn.Dropout(), head=head))
 
 
@@ -79,11 +72,14 @@ def test_same_as_without_at_any_batch_size(size, accumulate, shuffle):
     assert "features of 'a' to 'drop' computed once and reused" in note
 
 
-def test_more_epochs_run_only_one_batch_each_through_the_backbone():
+def test_more_epochs_run_only_one_batch_each_through_the_backbone(monkeypatch):
+    seen, norm = [], F.batch_norm
+    monkeypatch.setattr(F, "batch_norm", lambda x, *rest: seen.append(len(x)) or norm(x, *rest))
+
     def rows(epochs):
-        SEEN.clear()
+        seen.clear()
         probe(flat(), epochs=epochs)
-        return sum(SEEN)
+        return sum(seen)
 
     assert rows(12) - rows(2) == 10 * 6
 
@@ -107,7 +103,8 @@ def counting(self, x):
         (lambda self, x: x - x.mean(0) / 100, "depends on the rest of its batch"),
         (lambda self, x: x / len(x), "depends on the rest of its batch"),
         (lambda self, x: x.cumsum(0), "depends on the rest of its batch"),
-        (counting, "changes its own state"),
+        (counting, "changes state"),
+        (lambda self, x: x + self.linear.bias.data.mul_(0.9), "changes state"),
     ],
 )
 def test_a_backbone_that_varies_is_not_reused(inner, reason):
@@ -265,7 +262,7 @@ def test_resumes_from_every_step(tmp_path, reuse):
 
 def test_compiled(quick_compiler, compiles):
     def make():
-        model = flat(nn.Linear)
+        model = flat()
         del model.head[1]  # Compiled dropout has draws of its own.
         return model
 

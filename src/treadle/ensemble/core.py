@@ -1,6 +1,5 @@
 """Many models of one architecture, with the trainer's arguments and verbs."""
 
-import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from treadle.copies import deep_copy
 from treadle.engine.events import checked_callbacks
 from treadle.ensemble.arguments import (
     check_callbacks,
@@ -125,7 +125,7 @@ class Ensemble:
         for key in schedule if isinstance(schedule, Mapping) else ():
             memo.setdefault(id(key), key)
         try:
-            copies = {name: copy.deepcopy(arguments[name], memo) for name in sorted(names)}
+            copies = {name: deep_copy(arguments[name], memo) for name in sorted(names)}
         except (TypeError, RuntimeError) as error:
             raise SettingError(
                 f"Each member needs its own {', '.join(sorted(names))}, but copying failed: "

@@ -1,6 +1,5 @@
 """Cross-validation and grids of settings, each trained as one ensemble."""
 
-import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import nn
 
+from treadle.copies import deep_copy
 from treadle.data.opening import is_batched
 from treadle.data.splitting import select
 from treadle.ensemble.arguments import Rows, listed, member_run, row_count
@@ -282,7 +282,7 @@ def _trained(
 
 
 def _copied(model: nn.Module) -> nn.Module:
-    twin = copy.deepcopy(model)
+    twin = deep_copy(model)
     note_loaded(twin, loaded_keys(model))
     return twin
 

@@ -1,6 +1,5 @@
 """The members' tensors, stacked, and the trainer's step mapped over them."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle import internals
+from treadle.copies import deep_copy
 from treadle.engine.forward import Forward
 from treadle.engine.precision import floating_type
 from treadle.engine.rollback import Buffers
@@ -51,7 +51,7 @@ class Stack:
 
     def __init__(self, like: Step, width: int, device: torch.device) -> None:
         own = like.forward
-        model, task, transforms, optimizer = copy.deepcopy(
+        model, task, transforms, optimizer = deep_copy(
             (own.model, own.task, inner_transforms(like), like.optimizer)
         )
         forward = Forward(model, task, transforms, own.precision, own.model_kwargs)

@@ -15,7 +15,6 @@ from treadle.data.memory import MemorySource
 from treadle.engine.events import overriding
 from treadle.engine.loop import Loop
 from treadle.errors import SettingError
-from treadle.generators import generators_of
 from treadle.internals import has_forward_hooks, version
 from treadle.nested import leaves, map_leaves
 from treadle.optim import checks, needs_closure
@@ -141,8 +140,6 @@ class FeatureReuse(Callback):
         for name, module in parts.model.named_modules():
             if has_forward_hooks(module):
                 raise NoReuse(f"{name or 'the model'!r} has a forward hook")
-            if generators_of(module):
-                raise NoReuse(f"{name or 'the model'!r} has a random generator")
 
     def _review(self) -> None:
         """Start if this is the first call, and later make sure that the features still hold."""
@@ -169,10 +166,9 @@ class FeatureReuse(Callback):
         self._chain = chain
         with survey.guarding(chain):
             stored = [Features(each, partial(survey.compute, chain), kept) for each in sets]
-        self._train, self._valid = stored[0], stored[1] if stored[1:] else None
-        if not self._forced:
-            for each, features in zip(sets, stored, strict=True):
+            for each, features in () if self._forced else zip(sets, stored, strict=True):
                 self._check_independence(each, features)
+        self._train, self._valid = stored[0], stored[1] if stored[1:] else None
         self._watch = Watch(chain.modules, needs_closure(self._parts.optimizer))
         self._exits.enter_context(chain.standing_in())
         size = sum(features.size for features in stored)
@@ -198,8 +194,7 @@ class FeatureReuse(Callback):
             self._compare(features, source.take(rows), rows)
 
     def _compare(self, features: Features, batch: Any, rows: Tensor) -> None:
-        with self._survey.guarding(self._chain):
-            output = self._survey.compute(self._chain, map_leaves(torch.clone, batch))
+        output = self._survey.compute(self._chain, map_leaves(torch.clone, batch))
         if not features.agree(rows, output, self._survey.rounding):
             raise NoReuse(
                 f"what {self._chain} gives for a row depends on the rest of its batch, or changes"

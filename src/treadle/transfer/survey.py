@@ -1,20 +1,21 @@
 """Find the largest frozen part of a model whose output can be stored, by trying a real batch."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from treadle.engine.forward import Forward
-from treadle.engine.modes import in_eval_mode, is_frozen
-from treadle.engine.unlisted import without_trace
+from treadle.engine.modes import is_frozen
+from treadle.engine.undo import Undo
 from treadle.internals import version
+from treadle.internals.switching import in_eval_mode
 from treadle.nested import leaves, map_leaves
+from treadle.randomness import seeded
 from treadle.tasks.supervised import Supervised
 from treadle.transfer.chain import Chain, Dropped, Slot, is_plain
-from treadle.transfer.watching import Watch, next_draws
 
 
 class NoReuse(Exception):
@@ -88,20 +89,23 @@ class Survey:
     @contextmanager
     def guarding(self, chain: Chain) -> Iterator[None]:
         """Refuse the chain if, inside the block, it draws random numbers or changes its state."""
-        with without_trace(self._model, self._device):
-            untouched = next_draws(self._device)
-        with without_trace(self._model, self._device):
-            watch = Watch(chain.modules)
+        undo = Undo(chain.modules, self._device)
+        with undo.trial():
             yield
-            if not self._forced and next_draws(self._device) != untouched:
+            if not self._forced and undo.drew():
                 raise NoReuse(f"{chain} draws random numbers")
-            if not self._forced and watch.has_changed():
-                raise NoReuse(f"{chain} changes its own state when it is called")
+            if not self._forced and undo.changed():
+                raise NoReuse(f"{chain} changes state when it is called")
 
-    def _run(self, batch: Any, training: bool) -> Any:
+    def _run(self, batch: Any, training: bool, *contexts: AbstractContextManager[Any]) -> Any:
         """Return the model's result. The loss may have state, and is left out if it can be."""
         forward, task = self._forward, self._forward.task
-        with without_trace(self._model, self._device), ExitStack() as stack:
+        undo = Undo([self._model, task, forward.batch_transforms], self._device)
+        if not undo.complete and not self._forced:
+            raise NoReuse("the model holds an iterator, a file or a thread, so it cannot be tried")
+        with undo.trial(), seeded(0, self._device), ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
             stack.enter_context(torch.set_grad_enabled(training))
             if not training:
                 stack.enter_context(in_eval_mode(self._model))
@@ -149,12 +153,16 @@ class Survey:
             ends[id(output)] = chain
             outputs.append(output)
 
+        @contextmanager
+        def hooked() -> Iterator[None]:
+            with ExitStack() as hooks:
+                for module in names:
+                    hooks.enter_context(module.register_forward_pre_hook(enter))
+                    hooks.enter_context(module.register_forward_hook(leave, with_kwargs=True))
+                yield
+
         versions = list(map(version, tensors))
-        with ExitStack() as hooks:
-            for module in names:
-                hooks.enter_context(module.register_forward_pre_hook(enter))
-                hooks.enter_context(module.register_forward_hook(leave, with_kwargs=True))
-            self._references[True] = self._run(batch, True)
+        self._references[True] = self._run(batch, True, hooked())
         if versions != list(map(version, tensors)) or any(t.requires_grad for t in tensors):
             raise NoReuse("the model changes its input in place")
         self._references[False] = self._run(self._rows(), False)
@@ -204,8 +212,7 @@ class Survey:
             batch = self._rows()
             chain.tag(batch, features)
             try:
-                with chain.standing_in():
-                    found = self._run(batch, training)
+                found = self._run(batch, training, chain.standing_in())
             except Exception:  # It has used something that was not computed, or not kept.
                 return False
             if not is_close(found, wanted, 1e30 if self._forced else self.rounding):

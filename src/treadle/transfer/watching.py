@@ -1,9 +1,7 @@
-"""Notice what a call of a model changes or draws."""
+"""Notice between updates that a backbone has changed."""
 
-import random
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -43,9 +41,3 @@ class Watch:
         parameters, values = list(self._whole.parameters()), list(self._whole.buffers())
         facts += [(id(p), p.requires_grad, self._rewritten or version(p)) for p in parameters]
         return [*facts, len(values)], [*values, *parameters] if self._rewritten else values
-
-
-def next_draws(device: torch.device) -> tuple[float, ...]:
-    """Draw from each global generator. Equal draws mean that the generators were in one state."""
-    from_torch = [torch.rand((), dtype=torch.float32, device=d).item() for d in ("cpu", device)]
-    return *from_torch, np.random.rand(), random.random()
