@@ -16,11 +16,11 @@ from treadle.engine.holders import (
     Holder,
     Reading,
     Survey,
-    find_scalars,
     place_of,
     put,
 )
 from treadle.engine.plain_values import NotPlainError, digest, unpack
+from treadle.engine.scalar_search import find_scalars
 from treadle.errors import TreadleWarning
 from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.nested import leaves

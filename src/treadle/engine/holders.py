@@ -5,12 +5,11 @@ import inspect
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
 from types import (
-    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -85,7 +84,7 @@ class Survey:
             declares = type(owner).get_extra_state is not nn.Module.get_extra_state
             self._waiting += [(f"{path}.{n}", m, False) for n, m in owner.named_children()]
         readings = {}
-        for name, value in _attributes(owner, self._saved).items():
+        for name, value in attributes_of(owner, self._saved).items():
             if _is_bookkeeping(owner, name, value):
                 leads_on = _is_open(value, owner) or _is_container(value)
             else:
@@ -104,17 +103,13 @@ class Survey:
     def _read(self, value: Any, owner: Any) -> Reading:
         """Read one attribute. The digest of one that holds further attributes begins with `<`."""
         if id(value) not in self._saved:
-            # RuntimeError: a list that holds itself, or a tensor that has escaped from vmap.
-            with suppress(NotPlainError, RuntimeError):
+            # Also a list that holds itself, a tensor that has escaped from vmap, a dead proxy.
+            with suppress(Exception):
                 return Reading(value, packed := pack(value), digest(packed))
-        if _is_container(value):
-            mark = "<dict>" if isinstance(value, dict) else f"<{len(value)} items>"
-        elif _is_open(value, owner):
-            code = getattr(getattr(value, "__func__", value), "__code__", type(value))
-            mark = f"<{id(code)}>"
-        else:
-            mark = _outline(value)
-        return Reading(value, UNSTORABLE, mark)
+        try:
+            return Reading(value, UNSTORABLE, _mark(value, owner))
+        except Exception:
+            return Reading(value, UNSTORABLE, str(id(value)))
 
 
 def place_of(path: str, owner: Any, name: Any) -> str:
@@ -141,7 +136,7 @@ def put(owner: Any, name: Any, value: Any, *, buffer: bool = False) -> None:
     elif isinstance(owner, tuple | partial | MethodType) or (
         isinstance(owner, SEQUENCES) and (value is ABSENT or name >= len(owner))
     ):
-        if _attributes(owner, ()).get(name, ABSENT) is not value:
+        if attributes_of(owner).get(name, ABSENT) is not value:
             raise NotPlainError
     elif isinstance(owner, (*SEQUENCES, dict)) or name not in _slots(type(owner)):
         table = owner if isinstance(owner, (*SEQUENCES, dict)) else table
@@ -150,9 +145,10 @@ def put(owner: Any, name: Any, value: Any, *, buffer: bool = False) -> None:
         object.__setattr__(owner, name, value)
 
 
-def _attributes(owner: Any, saved: Collection[int]) -> dict[Any, Any]:
+def attributes_of(owner: Any, saved: Collection[int] = ()) -> dict[Any, Any]:
+    """Return what an object holds, by name, less a module's tensors whose ids are in `saved`."""
     if isinstance(owner, nn.Module):
-        tensors = dict(owner.named_parameters(recurse=False)) | buffer_slots(owner)
+        tensors = dict(owner.named_parameters(recurse=False)) | dict(buffer_slots(owner).items())
         unsaved = unsaved_buffer_names(owner)
         own = {
             n: t
@@ -161,7 +157,7 @@ def _attributes(owner: Any, saved: Collection[int]) -> dict[Any, Any]:
         }
         return {n: v for n, v in plain_attributes(owner).items() if n != RESTING} | own
     if isinstance(owner, dict):
-        return dict(owner)
+        return dict(dict.items(owner))  # A subclass's own `items` may load things.
     if isinstance(owner, SEQUENCES):
         return dict(enumerate(owner))
     if isinstance(owner, MethodType):
@@ -191,7 +187,7 @@ def _slots(kind: type) -> list[str]:
 def _is_container(value: Any) -> bool:
     if not isinstance(value, (*SEQUENCES, dict)) or len(value) > LONGEST:
         return False
-    return not isinstance(value, dict) or set(map(type, value)) <= ATOMS
+    return not isinstance(value, dict) or set(map(type, dict.keys(value))) <= ATOMS
 
 
 def _is_open(value: Any, owner: Any) -> bool:
@@ -200,38 +196,43 @@ def _is_open(value: Any, owner: Any) -> bool:
         return True
     if isinstance(value, (*SAVED_APART, Tensor, type, ModuleType)):
         return False
-    module = _home(value)
+    module = home_of(value)
     if module.startswith("treadle."):
         return module.startswith(WRAPPERS)
     package = module.partition(".")[0]
     if package == "torch" or package in sys.stdlib_module_names:
         return False
     # A loss or a task that treadle was given, and the parts of one package, are always open.
-    given = _home(owner).startswith(WRAPPERS)
-    return given or package == _home(owner).partition(".")[0] or not _is_installed(package)
+    given = home_of(owner).startswith(WRAPPERS)
+    return given or package == home_of(owner).partition(".")[0] or not is_installed(package)
 
 
-def _home(value: Any) -> str:
+def home_of(value: Any) -> str:
+    """Return the name of the module that defines a function, or any other object's class."""
     return str((value if isinstance(value, FunctionType) else type(value)).__module__)
 
 
-def _is_installed(package: str) -> bool:
-    module = sys.modules.get(package)
-    place = getattr(module, "__file__", None) or getattr(module, "__path__", "")
+def is_installed(package: str) -> bool:
+    """Return whether a package was imported from site-packages."""
+    names = getattr(sys.modules.get(package), "__dict__", {})
+    place = names.get("__file__") or names.get("__path__")
     return package != "__main__" and any(f"{x}-packages" in str(place) for x in ("site", "dist"))
 
 
-def _outline(value: Any) -> str:
-    """Return text that changes when an object is replaced, or when its plain attributes do."""
-    if isinstance(value, Scalar):
-        return "Scalar"
+def _mark(value: Any, owner: Any) -> str:
+    """Return text that changes with a value that is not plain, unless it is read part by part."""
+    if _is_container(value):
+        return "<dict>" if isinstance(value, dict) else f"<{len(value)} items>"
+    if _is_open(value, owner):
+        function = value.__func__ if isinstance(value, MethodType) else value
+        return f"<{id(function.__code__ if isinstance(function, FunctionType) else type(value))}>"
     marks = [str(id(value))]
     if isinstance(value, (*SEQUENCES, dict, set)):
         marks.append(str(len(value)))
     elif not isinstance(value, (*SAVED_APART, Tensor, type, ModuleType)):
-        package = _home(value).partition(".")[0]
+        package = home_of(value).partition(".")[0]
         if package != "treadle" and package not in sys.stdlib_module_names:
-            for item in _attributes(value, ()).values():
+            for item in attributes_of(value).values():
                 with suppress(NotPlainError, RuntimeError):
                     marks.append(digest(pack(item)))
     return " ".join(marks)
@@ -249,7 +250,7 @@ def _saves_itself(value: Any) -> bool:
 def _is_bookkeeping(owner: Any, name: Any, value: Any) -> bool:
     """Return whether treadle set the attribute, other than to a number that it was given."""
     if isinstance(owner, FunctionType):
-        return name == "__wrapped__" or _home(owner).startswith("treadle.")
+        return name == "__wrapped__" or home_of(owner).startswith("treadle.")
     assigned, arguments = _own_names(type(owner))
     if name in arguments and type(value) in (int, float):
         return False
@@ -269,78 +270,3 @@ def _own_names(kind: type) -> tuple[set[str], set[str]]:
                         assigned.add(store.argval)
         arguments |= set(inspect.signature(vars(base).get("__init__", lambda: None)).parameters)
     return assigned, arguments
-
-
-def find_scalars(roots: Mapping[str, Any]) -> dict[str, Scalar]:
-    """Return, by path, the Scalars that the roots hold or that their code names."""
-    found: dict[str, Scalar] = {}
-    seen: dict[int, Any] = {}
-    by_tensor = {id(getattr(each, "tensor", each)): each for each in list(Scalar.instances)}
-    for root in roots.items():
-        waiting = deque([root])
-        while waiting and len(found) < len(by_tensor):
-            path, value = waiting.popleft()
-            value = by_tensor.get(id(value), value)
-            if type(value) in ATOMS or id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if isinstance(value, Scalar):
-                found[path] = value
-            else:
-                waiting += [(f"{path}.{name}", item) for name, item in _references(value)]
-    return found
-
-
-def _references(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, (*SEQUENCES, dict)):
-        if isinstance(value, dict) and len(value) <= LONGEST:  # Hooks are numbered by a counter.
-            items = enumerate(list(value.items()))
-            yield from ((key if type(key) is str else at, item) for at, (key, item) in items)
-        elif len(value) <= LONGEST:
-            yield from enumerate(list(value))
-    elif isinstance(value, type):
-        for base in value.__mro__:
-            if not _is_framework(base.__module__):
-                yield from ((f"{base.__name__}.{n}", item) for n, item in vars(base).items())
-    elif isinstance(value, property | staticmethod | classmethod):
-        yield "function", value.fget if isinstance(value, property) else value.__func__
-    elif isinstance(value, FunctionType):
-        yield from _attributes(value, ()).items()
-        yield from (("defaults", value.__defaults__), ("keywords", value.__kwdefaults__))
-        if not _is_framework(_home(value)):
-            names = _names(value.__code__)
-            yield from _named(value.__globals__, names, set())
-    elif isinstance(value, nn.Module):
-        yield from (*value.named_children(), *vars(value).items(), ("class", type(value)))
-    elif not isinstance(value, Tensor | ModuleType):
-        home = _home(value)
-        if (
-            home.startswith((*WRAPPERS, "treadle.data"))
-            or not home.startswith("treadle.")
-            or isinstance(value, Callback)
-        ):
-            yield from (*_attributes(value, ()).items(), ("class", type(value)))
-            if isinstance(value, MethodType):
-                yield "function", value.__func__
-
-
-def _named(space: dict[str, Any], names: list[str], seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """Yield the globals of these names, also those of imported modules, as in `config.beta`."""
-    seen.add(id(space))
-    for name in names:
-        value = space.get(name)
-        if not isinstance(value, ModuleType):
-            yield name, value
-        elif id(vars(value)) not in seen and not _is_framework(value.__name__):
-            yield from ((f"{name}.{n}", item) for n, item in _named(vars(value), names, seen))
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
-
-
-def _is_framework(module: Any) -> bool:
-    """Return whether a module is one whose globals cannot be the user's."""
-    package = str(module).partition(".")[0]
-    return package in ("torch", "treadle", "numpy") or package in sys.stdlib_module_names
