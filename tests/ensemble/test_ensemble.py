@@ -98,6 +98,9 @@ def test_float32_convolutions_with_batch_norm_match():
         {"fit": {"schedule": {"lr": td.ReduceOnPlateau(patience=1), "weight_decay": td.Linear()}}},
         {"rows": [np.arange(70), np.arange(5, 54), np.arange(60) // 2]},
         {"rows": [np.arange(40), np.arange(40) + 9, np.arange(41)], "fit": {"batch_size": 99}},
+        {"loss": lambda scores, y: (scores[:, 0] - y).square().mean().sqrt()},
+        {"loss": lambda scores, y: (scores[:, 0].square() * y).sum() / y.sum().clamp(min=1)},
+        {"loss": lambda scores, y: (scores[:, 0] - y).square().sum(), "compile": True},
         {"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 3.0]), reduction="sum")},
         {
             "optimizer": td.Optimizer("sgd", momentum=0.9, groups={"0": {"lr_scale": 0.5}}),

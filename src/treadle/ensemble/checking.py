@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treadle.engine.step import Step
-from treadle.ensemble.stack import Stack, Tensors, measurement
+from treadle.ensemble.stack import Stack, Tensors, measurement, weight_of
 from treadle.internals.draws import RowMajorDraws
 from treadle.randomness import seeded
 
@@ -70,7 +70,7 @@ def _alone(step: Step, batch: Any) -> list[Tensors] | None:
             output = step.predict_loss(batch)
         found, loss = step.differentiate(output.loss), output.loss.detach()
         with torch.no_grad():
-            weight = torch.as_tensor(output.weight).to(loss).reshape(())
+            weight = weight_of(output, batch)
             gradients, healthy, report = step.judge(measurement(found, loss, weight))
             buffers = {name: b.clone() for name, b in step.forward.model.named_buffers()}
     finally:

@@ -79,6 +79,8 @@ def difference(one: Step, other: Step) -> str | None:
                 return f"the attribute {f'{name}.{key}'.lstrip('.')!r}"
     if not alike(one.forward.task, other.forward.task):
         return "the state of the task"
+    if one.forward.training.rule[:2] != other.forward.training.rule[:2]:
+        return "what the loss is a mean over"
     if not alike(inner_transforms(one), inner_transforms(other)):
         return "the state of a transform"
     return None if alike(_options(one), _options(other)) else "their optimizers"

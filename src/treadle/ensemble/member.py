@@ -49,6 +49,8 @@ class MemberLoop(Loop):
         if self.pausing and status.step == self.plan.first_step:
             # Its own step checks each update, and the others can still be mapped.
             self.pausing = overflow_risk(self.parts.optimizer) is None
+        # Only its own step can find out what the loss is a mean over.
+        self.own_turn |= isinstance(self.step, Step) and not self.forward.training.rule.settled
         if not self.pausing or self.own_turn or status.step == self.plan.first_step:
             self.own_turn = False
             return super()._next_window()

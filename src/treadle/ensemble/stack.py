@@ -17,7 +17,9 @@ from treadle.engine.weights import tensors_of
 from treadle.ensemble.likeness import inner_transforms
 from treadle.ensemble.mending import Mending
 from treadle.internals.tracing import as_if_tracing
+from treadle.nested import leaves
 from treadle.optim.functional import Dials, TraceableOptimizer
+from treadle.protocols import Output
 
 Tensors = dict[str, Tensor]
 States = dict[str, Tensors]
@@ -55,6 +57,7 @@ class Stack:
             (own.model, own.task, inner_transforms(like), like.optimizer)
         )
         forward = Forward(model, task, transforms, own.precision, own.model_kwargs)
+        forward.training.rule = own.training.rule
         self.step = Step(forward, optimizer, transforms, 1, False, device)
         self.step.update_transforms, self.step.updated_state = [], []
         self.step.buffers = Buffers(model, [])  # One task serves all members.
@@ -162,10 +165,7 @@ class Stack:
             if output.logs:
                 raise NotImplementedError("the task gives logs")
             self.summed = output.reduction == "sum"
-            weight: Any = output.weight
-            if isinstance(weight, Tensor):
-                return output.loss, weight.detach().reshape(())
-            return output.loss, torch.full_like(output.loss, weight)
+            return output.loss, weight_of(output, batch)
 
         return self._map(stage, self.tensors, batch)
 
@@ -218,6 +218,14 @@ class Stack:
             numbers = self._map(stage, self.tensors, self.states, self.dials, saved, *measured)
         self._traceable.bind(self.tensors, self.states, self.dials)
         return numbers
+
+
+def weight_of(output: Output, batch: Any) -> Tensor:
+    """Return what the loss of a batch of arrays is a mean over, as a scalar."""
+    weight = len(leaves(batch)[0]) if output.weight is None else output.weight
+    if isinstance(weight, Tensor):
+        return weight.detach().reshape(())
+    return torch.full_like(output.loss, weight)
 
 
 def measurement(gradients: Gradients, loss: Tensor, weight: Tensor) -> Measurement:
