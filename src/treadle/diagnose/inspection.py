@@ -14,6 +14,7 @@ from treadle.data import Source
 from treadle.diagnose.hooks import Choices, choose, forward_hooks, named_modules
 from treadle.diagnose.traces import Subject, scratch
 from treadle.engine import evaluation
+from treadle.engine.eval_mode import outside_training
 from treadle.engine.failures import explain_error
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
@@ -112,7 +113,7 @@ def _output_shapes(
         forward = parts.forward(model_kwargs)
         with (
             closing(parts.open(data, "data", batch_size).once()) as batches,
-            evaluation.outside_training(parts, parts.seed),
+            outside_training(parts, parts.seed),
             forward_hooks(parts.model, note, nn.Module),
             torch.compiler.set_stance("force_eager"),
         ):
