@@ -60,7 +60,8 @@ def test_a_module_that_deepcopy_refuses_is_copied_and_searched():
     twin, before = deep_copy(model), model(x)
     assert twin(x).equal(before)
     nn.init.zeros_(twin[0].weight_g)
-    assert model(x).equal(before) and not twin(x).equal(before)
+    assert model(x).equal(before)
+    assert not twin(x).equal(before)
 
     model.rows = (row for row in x)
     with pytest.raises(SettingError, match=r"cannot be copied.*__getstate__"):

@@ -202,7 +202,8 @@ def test_export_takes_the_merged_weights_and_puts_them_back(tmp_path):
     before = weights(trainer.model.train())
     program = torch.export.load(td.export(trainer.model, X, tmp_path / "model.pt2"))
     assert program.module()(X).detach().numpy() == by_hand("merging", 1)
-    assert weights(trainer.model).equal(before) and not trainer.model[0].merged
+    assert weights(trainer.model).equal(before)
+    assert not trainer.model[0].merged
 
 
 class Growing(nn.Linear):
@@ -268,13 +269,18 @@ def test_a_buffer_that_validation_changes_is_reported():
     assert all("Sequential.calls" in str(each.message) for each in caught)
 
 
+def warned(trainer):
+    with pytest.warns(td.TreadleWarning, match=r"\['1'\] are frozen.*eval_mode=False"):
+        fit(trainer, DATA)
+
+
 @pytest.mark.parametrize(
     ("settle", "batches_seen"),
     [
         (lambda trainer: trainer.model[1].eval(), 0),
         (lambda trainer: trainer.freeze("1"), 0),
         (lambda trainer: trainer.freeze("1", eval_mode=False), 2),
-        (lambda trainer: pytest.warns(td.TreadleWarning, fit, trainer, DATA).rows, 0),
+        (warned, 0),
     ],
 )
 def test_normalisation_frozen_by_hand_brings_one_warning_unless_settled(settle, batches_seen):

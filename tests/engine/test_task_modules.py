@@ -1,5 +1,4 @@
 import copy
-import warnings
 from functools import partial
 
 import numpy as np
@@ -101,7 +100,8 @@ def test_a_loss_trains_and_changes_mode_as_in_a_plain_loop(form):
     assert history.rows[-1]["valid_loss"] == pytest.approx(
         twin.eval()(model(X), VALID[1]).item(), rel=1e-5
     )
-    assert not loss.training and not loss.norm.training
+    assert not loss.training
+    assert not loss.norm.training
 
 
 @each_form
@@ -109,7 +109,8 @@ def test_a_loss_is_saved_and_restored_with_the_model(form, tmp_path):
     trainer, loss = build(form, callbacks=[td.EarlyStopping()], run=tmp_path / "run")
     first = both(trainer, loss)
     trainer.find_lr(DATA, steps=4)
-    assert both(trainer, loss).equal(first) and loss.training
+    assert both(trainer, loss).equal(first)
+    assert loss.training
 
     losses = fit(trainer, DATA, VALID, epochs=4, **ORDER).epochs["valid_loss"]
     assert losses.idxmin() != losses.index[-1]
@@ -147,7 +148,8 @@ def test_a_run_whose_optimizer_lacked_the_loss_goes_on_and_trains_it(kind, tmp_p
     old, _ = script(1, False, "run")
     trainer, loss = script(2, True, "run")
     steps = [int(trainer.optimizer.state[p]["step"]) for p in (trainer.model[0].bias, loss.spread)]
-    assert steps == [6, 3] and loss.spread.any()
+    assert steps == [6, 3]
+    assert loss.spread.any()
     trainer.load(old.save(tmp_path / "saved"))
     assert int(trainer.optimizer.state[trainer.model[0].bias]["step"]) == 3
 
@@ -158,7 +160,8 @@ def test_a_loss_that_a_fit_left_in_eval_mode_trains_on_in_another_trainer():
     loss = copy.deepcopy(loss)
     before = loss.spread.clone()
     fit(toys.trainer(loss=loss), DATA)
-    assert not loss.spread.equal(before) and loss.norm.num_batches_tracked == 2
+    assert not loss.spread.equal(before)
+    assert loss.norm.num_batches_tracked == 2
 
 
 class Perceptual(nn.Module):
@@ -202,13 +205,11 @@ def test_a_loss_may_hold_the_model():
 def test_a_built_optimizer_trains_what_it_holds_and_a_factory_gets_each_parameter_once():
     model, loss = toys.mlp(), Learnt()
     with pytest.warns(td.TreadleWarning, match=r"does not hold \['task.loss.spread'\]"):
-        trainer = toys.trainer(model, loss, optimizer=torch.optim.Adam(model.parameters()))
-    fit(trainer, DATA)
+        fit(toys.trainer(model, loss, optimizer=torch.optim.Adam(model.parameters())), DATA)
     assert not loss.spread.any()
-    with warnings.catch_warnings(action="error"):
-        for factory in (torch.optim.Adam, lambda given: torch.optim.Adam([*given, loss.spread])):
-            trainer = toys.trainer(model, loss, optimizer=partial(factory))
-            assert trainer.optimizer.param_groups[0]["params"] == [*model.parameters(), loss.spread]
+    for factory in (torch.optim.Adam, lambda given: torch.optim.Adam([*given, loss.spread])):
+        trainer = toys.trainer(model, loss, optimizer=partial(factory))
+        assert trainer.optimizer.param_groups[0]["params"] == [*model.parameters(), loss.spread]
 
 
 def test_configure_swaps_the_parameters_of_the_loss():
@@ -218,7 +219,8 @@ def test_configure_swaps_the_parameters_of_the_loss():
     trainer.configure(loss=(new := Learnt()))
     assert not trainer.optimizer.state.get(new.spread)
     fit(trainer, DATA)
-    assert new.spread.any() and old.spread not in trainer.optimizer.state
+    assert new.spread.any()
+    assert old.spread not in trainer.optimizer.state
     trainer.configure(loss=F.mse_loss)
     trainer.reset("old")
     fit(trainer, DATA)
@@ -237,4 +239,6 @@ def test_an_estimator_trains_a_copy_of_its_loss_and_goes_on_with_it():
     estimator = Regressor(loss=loss, random_state=0).partial_fit(*map(np.asarray, DATA))
     seen.clear()
     estimator.partial_fit(*map(np.asarray, DATA)).predict(X.numpy())
-    assert seen[0].all() and not loss.spread.any() and loss.training
+    assert seen[0].all()
+    assert not loss.spread.any()
+    assert loss.training

@@ -5,7 +5,7 @@ import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle.engine.task_modules import TaskModules
@@ -35,13 +35,13 @@ class Modes(Stateful):
         self.frozen: dict[str, bool] = {}
         self.task = TaskModules(None, model)
         self.fitting: int | None = None
-        self._optimizers: list[Any] = []  # Those that have modes.
+        self._optimizer: Optimizer | None = None
         self._optimizers_train = False
         self._warned: set[str] = set()
 
     def follow(self, task: Any, optimizer: Optimizer) -> None:
         """Have this task and this optimizer change mode with the model from now on."""
-        self.task, self._optimizers = TaskModules(task, self._model), with_modes(optimizer)
+        self.task, self._optimizer = TaskModules(task, self._model), optimizer
 
     def train(self) -> None:
         """Set the modes for a fit."""
@@ -62,6 +62,7 @@ class Modes(Stateful):
         self._warn_of_frozen_norms(modules)
         self.task = TaskModules(self.task.task, self._model)
         self.task.set_mode(True)
+        self._warn_of_untrained()
         self._set_optimizers(True)
         self.fitting = threading.get_ident()
 
@@ -80,14 +81,26 @@ class Modes(Stateful):
         """Return a context with the weights that an optimizer with modes means for evaluation."""
         if not self._optimizers_train:
             return nullcontext()
-        held = [parameter for each in self._optimizers for parameter in held_by(each)]
         switch = self._set_optimizers
-        return reversibly(lambda: switch(False), lambda: switch(True), held)
+        return reversibly(lambda: switch(False), lambda: switch(True), self._held())
+
+    def _held(self) -> list[Tensor]:
+        return held_by(self._optimizer) if self._optimizer else []
 
     def _set_optimizers(self, training: bool) -> None:
-        for optimizer in self._optimizers:
+        optimizers = with_modes(self._optimizer) if self._optimizer else []
+        for optimizer in optimizers:
             optimizer.train() if training else optimizer.eval()
-        self._optimizers_train = training and bool(self._optimizers)
+        self._optimizers_train = training and bool(optimizers)
+
+    def _warn_of_untrained(self) -> None:
+        held = set(self._held())
+        self._warn_once(
+            [name for name, parameter in self.task.parameters().items() if parameter not in held],
+            "The optimizer does not hold {}, so they will not train. Add them to it, or have one "
+            "built with trainer.configure(optimizer=name); under FSDP, make them part of the "
+            "model. If they are to stay fixed, freeze them or put their module in eval mode.",
+        )
 
     def _warn_of_frozen_norms(self, modules: dict[str, nn.Module]) -> None:
         """A backbone is to keep its statistics, while a momentum teacher is to use the batch's."""
@@ -97,18 +110,20 @@ class Modes(Stateful):
             name
             for name, module in modules.items()
             if is_norm_layer(module) and module.track_running_stats and is_frozen(module)
-            if not (name in self.frozen or name in self._warned or f"{name}.".startswith(inside))
+            if name not in self.frozen and not f"{name}.".startswith(inside)
         ]
-        self._warned.update(names)
-        if names:
-            warnings.warn(
-                f"The normalisation layers {names!r:.200} are frozen, so they stay in eval mode "
-                "and use their running statistics. To confirm that, call trainer.freeze(names), "
-                "or eval() on them after model.train(). To use each batch's statistics, as a "
-                "momentum teacher does, call trainer.freeze(names, eval_mode=False).",
-                TreadleWarning,
-                stacklevel=2,
-            )
+        self._warn_once(
+            names,
+            "The normalisation layers {} are frozen, so they stay in eval mode and use their "
+            "running statistics. To confirm that, call trainer.freeze(names), or eval() on them "
+            "after model.train(). To use each batch's statistics, as a momentum teacher does, call "
+            "trainer.freeze(names, eval_mode=False).",
+        )
+
+    def _warn_once(self, names: list[str], message: str) -> None:
+        if new := [name for name in names if name not in self._warned]:
+            self._warned.update(new)
+            warnings.warn(message.format(f"{new!r:.200}"), TreadleWarning, stacklevel=2)
 
     def apply(self) -> None:
         """Set the modes that follow from what is now frozen, and from the user's earlier choice."""

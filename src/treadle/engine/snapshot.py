@@ -132,8 +132,12 @@ def with_task_parameters(parts: Parts, saved: dict[str, Any]) -> dict[str, Any]:
             if entry := own["state"].get(number) if new else saved["state"].get(next(numbers)):
                 state[number] = entry
         numbered.update({key: old[key] for key in old.keys() - {"params", "param_names"}})
-    # LBFGS keeps one history of all its parameters together.
-    return saved | own | {"state": {} if needs_closure(parts.optimizer) else state}
+    if needs_closure(parts.optimizer):  # LBFGS keeps one history of all its parameters together.
+        state = {}
+    inside, values = set(parts.model.parameters()), iter(saved.get("outside", ()))
+    held = [p for p in held_by(parts.optimizer) if p not in inside]
+    outside = [p.detach() if p in added else next(values, p.detach()) for p in held]
+    return saved | own | {"state": state, "outside": outside}
 
 
 def _as_it_was(loaded: Tensor, saved: Tensor, parameter: Tensor) -> Tensor:

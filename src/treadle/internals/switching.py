@@ -124,3 +124,5 @@ def load_state(module: nn.Module, state: Mapping[str, Any], strict: bool = True)
         module.state_dict(), "_metadata", None
     )
     module.load_state_dict(versioned, strict=strict)
+    with in_train_mode(module):  # On the way back, a layer renews what it caches in eval mode.
+        pass

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from functools import wraps
@@ -28,10 +27,9 @@ from treadle.engine.precision import Precision, choose_device
 from treadle.engine.surgery import follow_model
 from treadle.engine.task_modules import TaskModules
 from treadle.engine.tiers import CompileSetting
-from treadle.errors import SettingError, TreadleWarning
+from treadle.errors import SettingError
 from treadle.history import History
 from treadle.optim import OptimizerSpec, set_base_rate
-from treadle.optim.groups import held_by
 from treadle.parallel.group import Group, join
 from treadle.parallel.layout import lay_out
 from treadle.parallel.options import ParallelSetting, options_for
@@ -126,7 +124,7 @@ class Core:
             layout=layout,
         )
         self._given_optimizer = isinstance(optimizer, torch.optim.Optimizer)
-        self._follow_task()
+        self._parts.modes.follow(task, self.optimizer)
         layout.check(task, self.optimizer)
         check_optimizer(self.optimizer, self._parts.precision)
         warn_of_unregistered(model, self.optimizer)
@@ -250,7 +248,7 @@ class Core:
             if lr is not None:
                 self.set_lr(lr)
         parts.task, self._clip = new_task, new_clip
-        self._follow_task()
+        parts.modes.follow(parts.task, parts.optimizer)
         self._use_callbacks()
 
     def reset_optimizer(self) -> None:
@@ -299,20 +297,6 @@ class Core:
         if self._loop is None:
             self._store.shelf.keep_initial()
         snapshot.restore(self._parts, self._loop, state)
-
-    def _follow_task(self) -> None:
-        parts = self._parts
-        parts.modes.follow(parts.task, parts.optimizer)
-        held = set(held_by(parts.optimizer))
-        if names := [name for name, p in parts.modes.task.parameters().items() if p not in held]:
-            remedy = "Give them to the optimizer, or pass its name or class"
-            warnings.warn(
-                f"The optimizer does not hold {names!r:.200}, so they will not train. "
-                f"{'Under FSDP, make them part of the model' if parts.layout.sharded else remedy}. "
-                "If they are meant to stay, freeze them or put their module in eval mode.",
-                TreadleWarning,
-                stacklevel=3,
-            )
 
     def _use_callbacks(self) -> None:
         self._parts.events.use([*self._callbacks, *self._visitors, *self._clip])
