@@ -58,6 +58,9 @@ class _Best(Callback):
             state = state | {"modes": modes | {"eval": state["modes"]["eval"]}}
         if "optimizer" in state:  # The groups hold the rate, which must stay as it now is.
             groups = trainer.state_dict(["optimizer"])["optimizer"]["param_groups"]
+            if with_modes(trainer.optimizer):  # Its other options decide the evaluated weights.
+                pairs = zip(state["optimizer"]["param_groups"], groups, strict=True)
+                groups = [best | {"lr": now["lr"]} for best, now in pairs]
             state = state | {"optimizer": state["optimizer"] | {"param_groups": groups}}
         if state and self._step is not None:
             trainer.load_state_dict(state)

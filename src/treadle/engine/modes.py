@@ -63,13 +63,13 @@ class Modes(Stateful):
         self.task = TaskModules(self.task.task, self._model)
         self.task.set_mode(True)
         self._warn_of_untrained()
-        self._set_optimizers(True)
+        self.set_optimizers(True)
         self.fitting = threading.get_ident()
 
     def eval(self) -> None:
         """Set the modes that a fit leaves."""
         self.fitting = None
-        self._set_optimizers(False)  # First, as it may move weights that a layer then merges.
+        self.set_optimizers(False)  # First, as it may move weights that a layer then merges.
         self._model.eval()
         self.task.set_mode(False)
 
@@ -81,13 +81,14 @@ class Modes(Stateful):
         """Return a context with the weights that an optimizer with modes means for evaluation."""
         if not self._optimizers_train:
             return nullcontext()
-        switch = self._set_optimizers
+        switch = self.set_optimizers
         return reversibly(lambda: switch(False), lambda: switch(True), self._held())
 
     def _held(self) -> list[Tensor]:
         return held_by(self._optimizer) if self._optimizer else []
 
-    def _set_optimizers(self, training: bool) -> None:
+    def set_optimizers(self, training: bool) -> None:
+        """Set the mode of the optimizers that have one."""
         optimizers = with_modes(self._optimizer) if self._optimizer else []
         for optimizer in optimizers:
             optimizer.train() if training else optimizer.eval()
@@ -151,7 +152,7 @@ class Modes(Stateful):
         self.chosen = list(state["chosen"])
         self.frozen = dict(state["frozen_modules"])
         in_eval, frozen = set(state["eval"]), set(state["frozen"])
-        self._set_optimizers(state.get("optimizer_trains", self._optimizers_train))
+        self.set_optimizers(state.get("optimizer_trains", self._optimizers_train))
         self.task.set_mode(bool(self.fitting) or "" not in in_eval)
         set_modes([(module, name not in in_eval) for name, module in self._model.named_modules()])
         for name, parameter in self._model.named_parameters():

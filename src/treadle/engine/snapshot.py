@@ -49,6 +49,8 @@ def restore(parts: Parts, loop: Loop | None, state: dict[str, Any]) -> None:
             holders[name].load_state_dict(state[name])
     if "model" in state and "task" not in state:  # Bare weights are taken to be trained ones.
         parts.status.initialised = True
+    if parts.modes.fitting:  # The state may be from between fits.
+        parts.modes.set_optimizers(True)
     if loop is not None:
         loop.reloaded |= "model" in state
         loop.disturb()

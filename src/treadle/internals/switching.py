@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from treadle.internals import all_modules
+from treadle.internals.interception import BeforeWrites
 
 ModeList = list[tuple[nn.Module, bool]]
 
@@ -82,36 +82,21 @@ def reversibly(
     """
     tensors = tuple(t for t in tensors if not (nn.parameter.is_lazy(t) or t.is_inference()))
     memory = [(t, t.data) for t in tensors if type(t.data) is Tensor and t.layout is torch.strided]
-    writes = _Writes()
+    overwritten: list[tuple[Tensor, Tensor]] = []
+    writes = BeforeWrites(lambda tensor: overwritten.append((tensor.detach(), tensor.clone())))
     # A backward pass may be waiting, and would take the round trip for a change.
     with torch.autograd._unsafe_preserve_version_counter(tensors):
         try:
             with writes if tensors else nullcontext():
                 switch()
             replaced = any(not tensor.data.is_set_to(data) for tensor, data in memory)
-            yield replaced or bool(writes.overwritten)
+            yield replaced or bool(overwritten)
         finally:
             switch_back()
             for tensor, data in memory:
                 tensor.data = data
-            for tensor, old in reversed(writes.overwritten):
-                tensor.detach().copy_(old)
-
-
-class _Writes(TorchDispatchMode):
-    """Copies each tensor before an operation writes to it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.overwritten: list[tuple[Tensor, Tensor]] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for place, argument in enumerate(func._schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                value = args[place] if place < len(args) else (kwargs or {}).get(argument.name)
-                written = value if isinstance(value, list | tuple) else [value]
-                self.overwritten += [(t.data, t.clone()) for t in written if t is not None]
-        return func(*args, **kwargs or {})
+            for tensor, old in reversed(overwritten):
+                tensor.data.copy_(old.detach())
 
 
 def load_state(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
