@@ -187,6 +187,14 @@ def test_what_arrives_in_eval_mode_stays_as_it_is(whole):
     assert close(both(trainer, loss), by_hand(model, twin, trained))
 
 
+@each_form
+def test_probing_a_step_leaves_no_trace_in_the_loss(form):
+    (trainer, loss), (probed, other) = build(form), build(form)
+    fit(trainer, DATA, **ORDER)
+    fit(probed, DATA, callbacks=[toys.callback(before_step=td.Trainer.probe_step)], **ORDER)
+    assert both(probed, other).equal(both(trainer, loss))
+
+
 def test_a_loss_may_hold_the_model():
     class Penalised(Learnt):
         def forward(self, prediction, target):

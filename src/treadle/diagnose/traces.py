@@ -59,11 +59,12 @@ def is_logger(callback: Callback) -> bool:
 
 @contextmanager
 def passing_through(parts: Parts) -> Iterator[None]:
-    """Put back the model's buffers, attributes and gradients, and every random generator."""
+    """Put back the modules' buffers, attributes and gradients, and every random generator."""
     with ExitStack() as undo:
-        undo.enter_context(without_trace(parts.model, parts.device))
-        _keep_generators(undo, [*parts.model.modules(), *early_parts(parts)])
-        for parameter in {*parts.model.parameters(), *held_by(parts.optimizer)}:
+        modules = nn.ModuleList([parts.model, *parts.modes.task.roots.values()])
+        undo.enter_context(without_trace(modules, parts.device))
+        _keep_generators(undo, [*modules.modules(), *early_parts(parts)])
+        for parameter in {*modules.parameters(), *held_by(parts.optimizer)}:
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
         yield

@@ -156,7 +156,7 @@ class Modes(Stateful):
         self.task.set_mode(bool(self.fitting) or "" not in in_eval)
         set_modes([(module, name not in in_eval) for name, module in self._model.named_modules()])
         for name, parameter in self._model.named_parameters():
-            parameter.requires_grad_(name not in frozen)
+            parameter.requires_grad = name not in frozen
 
 
 def _stays_frozen(name: str, modules: dict[str, nn.Module]) -> bool:

@@ -42,7 +42,7 @@ def restore(parts: Parts, loop: Loop | None, state: dict[str, Any]) -> None:
         }
     holders = _holders(parts, loop)
     # A change of mode may move weights, and a loss may hold the model: so the model's come after.
-    for name in dict.fromkeys(["modes", "task", *holders]):
+    for name in dict.fromkeys(["attributes", "modes", "task", *holders]):
         if name == "model" and name in state:
             load_state(parts.model, state[name])
         elif name in state:

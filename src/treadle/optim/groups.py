@@ -136,5 +136,10 @@ def _split(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    # By name, since many libraries define norms of their own.
-    return "Norm" in type(module).__name__ and next(module.children(), None) is None
+    # By name, since many libraries define norms of their own. A `NormedLinear` has a matrix.
+    if "Norm" not in type(module).__name__ or next(module.children(), None) is not None:
+        return False
+    made = (p for p in module.parameters() if not nn.parameter.is_lazy(p))
+    return isinstance(module, (nn.LayerNorm, nn.RMSNorm)) or all(
+        p.numel() in (1, *p.shape) for p in made
+    )
