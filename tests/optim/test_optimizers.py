@@ -7,6 +7,7 @@ from torch import nn
 
 from treadle.errors import SettingError
 from treadle.optim import Optimizer, base_rate, build_optimizer, needs_closure, set_base_rate
+from treadle.optim.groups import norms_and_biases
 
 NAMES = "Adafactor Adadelta Adagrad Adam Adamax AdamW ASGD LBFGS Muon NAdam RAdam RMSprop Rprop SGD"
 
@@ -189,3 +190,11 @@ def test_bad_optimizers(make, message):
 def test_bad_rates(lr):
     with pytest.raises(SettingError, match="lr must be a finite number, 0 or more"):
         build_optimizer("sgd", mlp(), lr)
+
+
+def test_a_layer_with_a_matrix_is_no_norm_whatever_its_name():
+    class NormedLinear(nn.Linear):
+        pass
+
+    model = nn.Sequential(NormedLinear(2, 3, bias=False), nn.LayerNorm((2, 3), bias=False))
+    assert set(norms_and_biases(model)) == {model[1].weight}
