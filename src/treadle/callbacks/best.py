@@ -1,10 +1,13 @@
 """End a fit on its best weights, and stop when they no longer improve."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import nn
+
 from treadle.copies import host_copy
-from treadle.errors import SettingError
+from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import Improvement, checks
 from treadle.optim.optimizers import with_modes
 from treadle.protocols import Callback, Direction, TrainerView
@@ -53,6 +56,14 @@ class _Best(Callback):
 
     def _restore(self, trainer: TrainerView) -> None:
         state, self._copy = self._copy, {}
+        if state and not _fits(state["model"], trainer.model):
+            warnings.warn(
+                f"The model's layers have changed since its best step, {self._step}, so the fit "
+                "ends on the last weights. Start a new fit after such a change.",
+                TreadleWarning,
+                stacklevel=2,
+            )
+            return
         if "modes" in state:  # They say which layers had merged weights. What is frozen stays.
             modes = trainer.state_dict(["modes"])["modes"]
             state = state | {"modes": modes | {"eval": state["modes"]["eval"]}}
@@ -197,6 +208,12 @@ class KeepBest(_Best):
 
     def __repr__(self) -> str:
         return f"KeepBest({self._improvements[0].monitor!r})"
+
+
+def _fits(weights: dict[str, Any], model: nn.Module) -> bool:
+    own = model.state_dict(keep_vars=True)
+    sized = {k: p for k, p in own.items() if type(p) is nn.Parameter}
+    return own.keys() == weights.keys() and all(weights[k].shape == sized[k].shape for k in sized)
 
 
 def _for_each(name: str, value: Any, monitors: list[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from treadle.engine.surgery import Structure
 from treadle.engine.weights import same_samples, samples_of, tensors_of
 from treadle.errors import SettingError
 from treadle.internals.switching import in_eval_mode, in_train_mode
@@ -24,6 +25,7 @@ class Shadows(Transform):
 
     def __init__(self) -> None:
         self._model: nn.Module | None = None
+        self._structure = Structure(nn.Module())
         self._sharded = False
         self._count = torch.zeros((), dtype=torch.int64, device="cpu")
         self._shadows: dict[str, Tensor] = {}
@@ -53,12 +55,14 @@ class Shadows(Transform):
         self._follow(trainer.model)
 
     def before_epoch(self, trainer: TrainerView) -> None:
-        self._follow(trainer.model)  # A callback may have frozen or unfrozen something.
+        self._keep_up(trainer.model)  # A callback may have frozen or unfrozen something.
         if trainer.state.step == 0:  # A task may have initialised the weights since `before_fit`.
             for shadow, live in zip(self._shadows.values(), self._live, strict=True):
                 shadow.copy_(live.detach())
 
     def after_fit(self, trainer: TrainerView) -> None:
+        if self._structure.changed():
+            self._keep_up(trainer.model)
         # What a change of mode moves cannot tell whether something else has replaced it.
         left = {} if with_modes(trainer.optimizer) else samples_of(trainer.model)
         for mode in (in_eval_mode, in_train_mode):
@@ -73,6 +77,14 @@ class Shadows(Transform):
             return False
         now = samples_of(model)
         return bool(now) and not same_samples(self._left, now)
+
+    def _keep_up(self, model: nn.Module) -> None:
+        """During a fit: follow the model, in which a parameter that replaces another is new."""
+        own = dict(model.named_parameters())
+        for name, live in list(zip(self._shadows, self._live, strict=True)):
+            if own.get(name, live) is not live:
+                del self._shadows[name]
+        self._follow(model)
 
     def _follow(self, model: nn.Module) -> None:
         self._pair(model, self._choose(model))
@@ -91,6 +103,7 @@ class Shadows(Transform):
             source = live.detach() if kept is None else sharded_like(kept, live)
             shadows[name] = source.to(live.device, dtype, copy=kept is None)
         self._model, self._shadows, self._live = model, shadows, list(chosen.values())
+        self._structure = Structure(model)
         self._sharded = any(map(is_sharded, self._live))
         self._waiting = [p for name, p in model.named_parameters() if name not in chosen]
         self._count = self._count.to(next(model.parameters()).device)
@@ -100,8 +113,8 @@ class Shadows(Transform):
         self._count.add_(1)
         if is_tracing():
             return self._count
-        if any(map(_trains, self._waiting)):
-            self._follow(model)
+        if any(map(_trains, self._waiting)) or self._structure.changed():
+            self._keep_up(model)
         return self._count.item()
 
     def _pull(self, share: float) -> None:
