@@ -70,8 +70,8 @@ class _Best(Callback):
         if "optimizer" in state:  # The groups hold the rate, which must stay as it now is.
             groups = trainer.state_dict(["optimizer"])["optimizer"]["param_groups"]
             if with_modes(trainer.optimizer):  # Its other options decide the evaluated weights.
-                pairs = zip(state["optimizer"]["param_groups"], groups, strict=True)
-                groups = [best | {"lr": now["lr"]} for best, now in pairs]
+                pairs = zip(saved := state["optimizer"]["param_groups"], groups, strict=False)
+                groups = [best | {"lr": now["lr"]} for best, now in pairs] + groups[len(saved) :]
             state = state | {"optimizer": state["optimizer"] | {"param_groups": groups}}
         if state and self._step is not None:
             trainer.load_state_dict(state)

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -48,7 +49,9 @@ def switched(modes: ModeList) -> AbstractContextManager[object]:
 
 def in_eval_mode(*roots: nn.Module) -> AbstractContextManager[object]:
     """Return a context in which all these modules are in eval mode."""
-    return switched([(module, False) for root in roots for module in all_modules(root)])
+    modules = [module for root in roots for module in all_modules(root)]
+    training = any(map(attrgetter("training"), modules))
+    return switched([(module, False) for module in modules]) if training else nullcontext()
 
 
 def in_train_mode(model: nn.Module) -> AbstractContextManager[object]:
