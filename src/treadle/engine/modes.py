@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from treadle.engine.task_modules import TaskModules
 from treadle.errors import TreadleWarning
 from treadle.internals import is_norm_layer
-from treadle.internals.switching import in_eval_mode as in_eval_mode
-from treadle.internals.switching import reversibly, set_modes
+from treadle.internals.switching import in_eval_mode, reversibly, set_modes
 from treadle.optim.groups import held_by
 from treadle.optim.optimizers import with_modes
 from treadle.protocols import Stateful

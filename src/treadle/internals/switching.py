@@ -88,7 +88,7 @@ def reversibly(
     overwritten: list[tuple[Tensor, Tensor]] = []
     writes = BeforeWrites(lambda tensor: overwritten.append((tensor.detach(), tensor.clone())))
     # A backward pass may be waiting, and would take the round trip for a change.
-    with torch.autograd._unsafe_preserve_version_counter(tensors):
+    with torch.autograd.grad_mode._unsafe_preserve_version_counter(tensors):
         try:
             with writes if tensors else nullcontext():
                 switch()

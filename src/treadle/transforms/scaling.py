@@ -71,7 +71,7 @@ class Standardize(Sided):
 
     def attach(self, model: nn.Module, task: Task) -> None:
         super().attach(model, task)
-        if self.target and getattr(task, "scores", None) is not None:
+        if self.target and getattr(task, "scores", None) not in (None, "values"):
             raise SettingError("The loss takes classes, which cannot be scaled. Drop target=True.")
         self._device, self._dtype = next(model.parameters()).device, floating_type(model)
         if getattr(task, "narrows_inputs", False):
