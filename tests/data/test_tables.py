@@ -36,7 +36,7 @@ def test_a_frame_takes_the_type_that_holds_all_columns():
     torch.testing.assert_close(whole(frame), torch.tensor([[1, 1, 3], [2, 0, 4]]))
     expected = torch.tensor([[1, 1, 3, 0.5], [2, 0, 4, 0.5]])
     torch.testing.assert_close(whole(frame.assign(d=0.5)), expected)
-    assert opened(frame).columns == (("a", "b", "c"),)
+    assert opened(frame).columns == {"0": ("a", "b", "c")}
 
 
 def test_columns_keep_their_order_when_reordered():

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from treadle.data.tables import frame_reader, numpy_reader, series_reader
 from treadle.errors import DataError
+from treadle.internals import version
 
 WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 
@@ -59,12 +61,14 @@ class Reader:
         name: How the user would write it, such as `train[0]`.
         take: Gives the rows at an index as a new contiguous tensor.
         basis: A smaller array that this one repeats, as windows repeat their series.
+        version: Returns a number that grows with each change in place, if the array has one.
     """
 
     name: str
     shape: tuple[int, ...]
     take: Callable[[Tensor], Tensor]
     basis: "Reader | None" = None
+    version: Callable[[], int] | None = None
 
     @property
     def width(self) -> int:
@@ -81,6 +85,12 @@ def imported_types(module: str, *names: str) -> Any:
 def pandas_types() -> Any:
     """Give the classes that have labelled rows."""
     return imported_types("pandas", "DataFrame", "Series")
+
+
+def table_types() -> Any:
+    """Return the classes that have named columns, or are one."""
+    polars = imported_types("polars", "DataFrame", "Series")
+    return *pandas_types(), *polars, *imported_types("pyarrow", "Table", "RecordBatch")
 
 
 def sparse_types() -> Any:
@@ -132,7 +142,7 @@ def open_reader(value: Any, name: str) -> Reader:
     if isinstance(value, RowView):
         whole, rows = open_reader(value.array, name), torch.from_numpy(value.rows)
         rows = torch.where(rows < 0, rows + whole.shape[0], rows)
-        return Reader(name, value.shape, lambda index: whole.take(rows[index]))
+        return Reader(name, value.shape, lambda index: whole.take(rows[index]), None, whole.version)
     if isinstance(value, (list, range)):
         value = _from_list(value, name)
     if not is_array(value) or len(getattr(value, "shape", "?")) == 0:
@@ -141,13 +151,18 @@ def open_reader(value: Any, name: str) -> Reader:
             "each sample. Pass a tensor, a NumPy array, a DataFrame or a Series, or leave it out."
         )
     if isinstance(value, Tensor):
-        return Reader(name, tuple(value.shape), _tensor_reader(value.detach()))
+        take = _tensor_reader(value.detach())
+        return Reader(name, tuple(value.shape), take, None, partial(version, value))
 
     if isinstance(value, sparse_types()):
         read = _sparse_reader(value)
     elif isinstance(value, pandas_types()):
         read = frame_reader(value, name) if value.ndim == 2 else series_reader(value, name)
     else:
+        if isinstance(value, imported_types("polars", "DataFrame")):
+            for column in value:  # Joining them would turn dates into numbers.
+                if not column.dtype.is_numeric():
+                    numpy_reader(column.to_numpy(), f"Column {column.name!r} of `{name}`")
         value = np.asanyarray(value)
         read = numpy_reader(value, f"`{name}`")
     return Reader(name, value.shape, lambda index: from_numpy(read(index.numpy())))

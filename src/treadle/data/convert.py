@@ -1,5 +1,8 @@
 """Bring a batch to the device and the floating type of the model."""
 
+import dataclasses
+from abc import ABC
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,11 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from treadle.data.arrays import from_numpy, open_reader, pandas_types, sparse_types, widen
+from treadle.data.arrays import from_numpy, open_reader, sparse_types, table_types, widen
 from treadle.data.source import Settings
 from treadle.data.tables import NUMERIC_KINDS
 from treadle.data.transfers import send
 from treadle.nested import map_leaves
+
+
+class BatchObject(ABC):  # noqa: B024
+    """Any class with a `to` method that is no tensor or container, such as a batch of graphs."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        known = issubclass(kind, (Tensor, tuple, list, Mapping)) or dataclasses.is_dataclass(kind)
+        return callable(getattr(kind, "to", None)) and not known
 
 
 def place(tensor: Tensor, settings: Settings, copy: bool = False) -> Tensor:
@@ -26,20 +38,22 @@ def place(tensor: Tensor, settings: Settings, copy: bool = False) -> Tensor:
 
 
 def convert_batch(batch: Any, settings: Settings) -> Any:
-    """Copy each array in a batch that user code made to the device; pass the rest through.
+    """Copy each array in a batch that user code made to the device, where objects go by `to`.
 
     The copy keeps a model that works in place away from the user's memory, and an earlier batch
     safe from a stream that fills one buffer again and again.
     """
-    if type(batch) in (tuple, list):
+    if settings.device.type != "cpu":
+        batch = map_leaves(lambda each: each.to(settings.device), batch, BatchObject)
+    if type(batch) is tuple:
         return tuple([_convert_item(item, settings) for item in batch])
     return _convert_item(batch, settings)
 
 
 def _convert_item(item: Any, settings: Settings) -> Any:
     if isinstance(item, Tensor):
-        return place(widen(item.detach()), settings, copy=True)
-    kinds = (Tensor, np.ndarray, PackedSequence, *pandas_types(), *sparse_types())
+        return place(widen(item), settings, copy=True)
+    kinds = (Tensor, np.ndarray, PackedSequence, *table_types(), *sparse_types())
     if not isinstance(item, kinds):
         return map_leaves(lambda leaf: _convert_item(leaf, settings), item, kinds)
     if isinstance(item, PackedSequence):

@@ -12,12 +12,20 @@ from torch.nn.utils.rnn import PackedSequence
 from treadle.data.arrays import imported_types
 from treadle.nested import leaves, named_items
 
+ARRAYS = (Tensor, np.ndarray)
+
 
 class Drawn(NamedTuple):
-    """A batch, with the number of samples that were collated into it if that is known."""
+    """A batch, with what is known of its making.
+
+    Attributes:
+        samples: How many samples were collated into it.
+        unstacked: Whether it holds tensors of the samples themselves.
+    """
 
     batch: Any
-    samples: int | None
+    samples: int | None = None
+    unstacked: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,13 @@ class CountingCollate:
     collate: Callable[[Any], Any]
 
     def __call__(self, samples: Any) -> Drawn:
-        # A Dataset's `__getitems__` may return something that is not a list of samples.
-        count = sum(each is not None for each in samples) if type(samples) is list else None
-        return Drawn(self.collate(samples), count)
+        if type(samples) is not list:  # A Dataset's `__getitems__` may return anything.
+            return Drawn(self.collate(samples))
+        present = [each for each in samples if each is not None]
+        own = leaves(present[:1], ARRAYS)
+        batch = self.collate(samples)
+        unstacked = not set(map(id, own)).isdisjoint(map(id, leaves(batch, ARRAYS)))
+        return Drawn(batch, len(present), unstacked)
 
 
 class Recent:
@@ -82,9 +94,38 @@ def count_samples(batch: Any, drawn: int | None = None) -> int | None:
     return drawn if time_major or listed else count
 
 
+def regrouped(drawn: Drawn) -> Any:
+    """Return the batch with its fields in a tuple, and a sequence of samples as a list.
+
+    A model gets a tuple as separate arguments and a list as one. Collate functions use either type
+    for either meaning, so this settles the batch itself and its first item, the inputs.
+
+    >>> import torch
+    >>> ragged, labels = (torch.zeros(5), torch.zeros(3)), torch.zeros(2)
+    >>> batch = regrouped(Drawn([ragged, labels]))
+    >>> type(batch), type(batch[0])
+    (<class 'tuple'>, <class 'list'>)
+    """
+    batch = drawn.batch
+    if type(batch) not in (tuple, list) or not batch:
+        return batch
+    if type(batch) is list and len(batch) == drawn.samples and len(set(map(_form, batch))) == 1:
+        fields = _shared_counts(batch) or set()
+        if drawn.unstacked or not any(count <= len(batch) for count in fields):
+            return batch
+    inputs = batch[0]
+    if type(inputs) in (tuple, list) and leaves(inputs, ARRAYS):
+        count = count_samples(batch, drawn.samples)
+        as_samples, as_fields = len(inputs) == count, count in (_shared_counts(inputs) or ())
+        if as_samples == as_fields:  # torch's default collate makes lists of all tuples.
+            as_samples = drawn.unstacked or (type(inputs) is list and type(batch) is tuple)
+        inputs = list(inputs) if as_samples else tuple(inputs)
+    return inputs, *batch[1:]
+
+
 def _possible_counts(value: Any) -> set[int] | None:
     """Return the sample counts that `value` is consistent with. `None` stands for any."""
-    if isinstance(value, (Tensor, np.ndarray)):
+    if isinstance(value, ARRAYS):
         return {len(value)} if value.ndim else None
     if isinstance(value, PackedSequence):
         return {int(value.batch_sizes[0])}

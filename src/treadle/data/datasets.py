@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from treadle.data.arrays import from_numpy, is_numbers
 from treadle.data.contents import describe_content
-from treadle.data.counting import CountingCollate
+from treadle.data.counting import ARRAYS, CountingCollate
 from treadle.data.source import Order, Settings
 from treadle.data.streams import Opened, StreamSource, draw_inside
 from treadle.data.tables import NUMERIC_KINDS
@@ -21,7 +21,6 @@ from treadle.nested import leaves
 from treadle.randomness import RandomStream, derive_seed
 
 DEFAULT_BATCH_SIZE = 64
-ARRAYS = (Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -66,13 +65,14 @@ class DatasetSource(StreamSource):
 
     def __init__(self, data: Batches, settings: Settings) -> None:
         self._order = Order(len(data.dataset), settings)
+        self._change: Callable[[Order], Order] | None = None
         super().__init__(data, settings)
         if data.batch_sampler is None:
             self.samples, self.shuffled = self._order.rows, settings.shuffle
             self.ordered = True
 
     def narrow(self, change: Callable[[Order], Order]) -> None:
-        self._order = change(self._order)
+        self._order, self._change = change(self._order), change
 
     def fingerprint(self) -> dict[str, Any]:
         content = describe_content(self._data.dataset, self._settings)
@@ -90,6 +90,21 @@ class DatasetSource(StreamSource):
             return self._order.batches
         return len(sampler) if isinstance(sampler, Sized) else None
 
+    def _tell(self, epoch: int) -> None:
+        super()._tell(epoch)
+        if self.ordered and (rows := len(self._data.dataset)) != self._order.rows:
+            order, self.samples = Order(rows, self._settings), rows
+            self._order = order if self._change is None else self._change(order)
+
+    def _skip(self) -> None:
+        if self._change is not None:  # The other processes would be a batch behind.
+            raise DataError(
+                f"The collate function of `{self._settings.name}` returned None for one process's "
+                "share of a batch. Pass a DataLoader without a DistributedSampler, so that all "
+                "processes skip the same batches."
+            )
+        super()._skip()
+
     def _latest_digest(self) -> None:
         return None  # A batch follows from its seed, so there is nothing to compare.
 
@@ -98,10 +113,11 @@ class DatasetSource(StreamSource):
         as_left = (epoch, start) == (self._epoch, self._taken)
         in_place = as_left and not self._data.workers and self._data.batch_sampler is None
         first = 0 if self._generators[self._ordering :] and not in_place else start
+        made = first and first + len(self._skipped)
         self._begin(epoch)
         jobs = (
             (derive_seed(self._settings.seed, "batch", epoch, number), indices)
-            for number, indices in enumerate(self._indices(epoch, first), first)
+            for number, indices in enumerate(self._indices(epoch, made), made)
         )
         if not self._data.workers:
             return map(_BatchMaker(self._data, self._random).__getitem__, jobs), start - first
@@ -114,7 +130,7 @@ class DatasetSource(StreamSource):
     def _indices(self, epoch: int, start: int) -> Iterator[Sequence[Any]]:
         if self._data.batch_sampler is not None:
             random = RandomStream(derive_seed(self._settings.seed, "sampler", epoch))
-            return islice(draw_inside(random, self._data.batch_sampler), start, None)
+            return islice(draw_inside(random, self._checked(self._data.batch_sampler)), start, None)
         order, rows = self._order, self._order.of_epoch(epoch)
         return (
             rows[order.edge(number) : order.edge(number + 1)].tolist()
@@ -189,9 +205,14 @@ def stack_samples(samples: Sequence[Any]) -> Any:
             [3, 4]]), ['a', 'b'])
     """
     first = samples[0]
-    if isinstance(first, Mapping):
-        return {key: stack_samples([sample[key] for sample in samples]) for key in first}
+    if any(sample is None for sample in samples) and leaves(list(samples), ARRAYS):
+        raise DataError(
+            "The samples of a batch cannot be stacked, as some are None. Pass td.Batches(dataset, "
+            "collate=...) with a function that drops them, and returns None if none is left."
+        )
     try:
+        if isinstance(first, Mapping):
+            return {key: stack_samples([sample[key] for sample in samples]) for key in first}
         if isinstance(first, Tensor):
             return default_collate(list(samples))  # In a worker, straight into shared memory.
         if hasattr(first, "__array__") or (is_numbers(first) and not leaves(first)):
@@ -200,9 +221,11 @@ def stack_samples(samples: Sequence[Any]) -> Any:
         if not isinstance(first, tuple) and not (isinstance(first, list) and leaves(first, ARRAYS)):
             return list(samples)
         fields = list(zip(*samples, strict=True))
-    except (RuntimeError, ValueError) as error:
+    except DataError:
+        raise
+    except (RuntimeError, ValueError, TypeError, KeyError) as error:
         raise DataError(
-            f"The samples of a batch cannot be stacked: {error}. Give them one shape, or pass "
+            f"The samples of a batch cannot be stacked: {error!r}. Give them one shape, or pass "
             "td.Batches(dataset, collate=...) with a function that pads them."
         ) from error
     items = map(stack_samples, fields)

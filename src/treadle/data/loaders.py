@@ -21,12 +21,12 @@ from torch.utils.data import (
 )
 
 from treadle.data.contents import describe_content
-from treadle.data.counting import CountingCollate
+from treadle.data.counting import CountingCollate, Drawn
 from treadle.data.memory import are_rows, tensors_of
 from treadle.data.source import Settings, batch_length
-from treadle.data.streams import Opened, StreamSource
-from treadle.errors import TreadleWarning
-from treadle.internals.loading import fresh_copy, yields_collated
+from treadle.data.streams import Opened, StreamSource, parts_of
+from treadle.errors import DataError, TreadleWarning
+from treadle.internals.loading import fresh_copy, has_workers, stop_workers, yields_collated
 from treadle.nested import leaves
 
 Position = dict[str, Any]
@@ -46,7 +46,18 @@ class LoaderSource(StreamSource):
         self._over_stream = isinstance(data.dataset, IterableDataset)
         self._collates = data.batch_sampler is not None and yields_collated(data)
         super().__init__(data, settings)
-        self._needs_priming = data.persistent_workers and not self._over_stream
+        self._workers_epoch: int | None = None  # The one that started the persistent workers.
+        # A worker has a copy of the Dataset, which `set_epoch` does not reach.
+        told = any(hasattr(part, "set_epoch") for part in parts_of(data.dataset))
+        self._restarts = told and data.persistent_workers and settings.training
+        if self._restarts and not yields_collated(data):
+            self._restarts = False
+            warnings.warn(
+                f"`{settings.name}` has persistent_workers=True, so its Dataset's set_epoch may "
+                "not reach the workers. Pass persistent_workers=False.",
+                TreadleWarning,
+                stacklevel=2,
+            )
         self.shuffled = any(isinstance(part, RANDOM_SAMPLERS) for part in self._parts)
 
         batcher = data.batch_sampler
@@ -75,49 +86,79 @@ class LoaderSource(StreamSource):
         except TypeError:  # Its sampler has no length.
             return None
 
-    def _begin(self, epoch: int) -> None:
-        super()._begin(epoch)
-        if self._needs_priming:
-            # Starting persistent workers takes a draw that later epochs do not. Start them
-            # apart, so that an epoch has one order whether or not it is a process's first.
-            self._needs_priming = False
-            iter(self._loader())
-            self._set_generators(self._generators_at_start)
-            super()._begin(epoch)
-
     def samples_in(self, batch: Any) -> int | None:
         stacked = self._collates and self._data.collate_fn is default_collate
         return batch_length(batch) if stacked and leaves(batch) else super().samples_in(batch)
+
+    def require_order(self, result: str, other_remedy: str) -> None:
+        super().require_order(result, other_remedy)
+        if self._data.num_workers > 1 and not self._data.in_order:
+            raise DataError(
+                f"`data` is a loader with in_order=False, so nobody could tell which {result} is "
+                f"whose. Pass in_order=True{other_remedy}."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"workers_epoch": self._workers_epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._workers_epoch = state.get("workers_epoch")
+
+    def _begin(self, epoch: int) -> None:
+        super()._begin(epoch)
+        if not self._data.persistent_workers:
+            return
+        loader, training = self._loader(), self._settings.training
+        if yields_collated(loader):
+            if training and self._epoch is None and not has_workers(loader):
+                self._workers_epoch = epoch
+            if self._restarts or epoch == self._workers_epoch:
+                stop_workers(loader)
+                return
+        if not self._over_stream and not has_workers(loader):
+            # Starting persistent workers takes a draw that later epochs do not. Start them
+            # apart, so that an epoch has one order whether or not it is a process's first.
+            iter(loader)
+            self._set_generators(self._generators_at_start)
+            super()._begin(epoch)
 
     def _loader(self) -> Any:
         """Return the loader, or a shallow copy that counts the samples of its own collate."""
         data = self._data
         if not self._collates or data.collate_fn is default_collate:
             return data
-        twin = fresh_copy(data)
-        twin.collate_fn = CountingCollate(data.collate_fn)
+        twin = fresh_copy(data, collate_fn=CountingCollate(data.collate_fn))
         return _PERSISTENT.setdefault(data, twin) if data.persistent_workers else twin
 
     def _iterate(self) -> Iterator[Any]:
         data = self._data
+        name = "sampler" if data.batch_sampler is None else "batch_sampler"
+        sampler = getattr(data, name)
+        if not self._over_stream and (checked := self._checked(sampler)) is not sampler:
+            if yields_collated(data):
+                return iter(fresh_copy(self._loader(), **{name: checked}))
+            if not isinstance(sampler, Iterator):  # A subclass may need its own sampler.
+                list(checked)
         if not _only_stacks_rows(data) or not (columns := tensors_of(data.dataset)):
             return iter(self._loader())
         # One index operation gives the same batch far sooner. A loader first draws a seed
         # for its workers, so that is done here too, to leave its sampler the same draws.
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=data.generator)
-        indices = (np.fromiter(rows, np.int64) for rows in data.batch_sampler)
+        indices = (np.fromiter(rows, np.int64) for rows in sampler)
         return (tuple([column[rows].contiguous() for column in columns]) for rows in indices)
 
-    def _convert(self, batch: Any) -> Any:
+    def _convert(self, drawn: Drawn) -> Any:
+        batch = drawn.batch
         if self._data.collate_fn is default_collate and type(batch) is list:
             # It makes lists of the tuples in a sample.
-            batch = [tuple(item) if type(item) is list else item for item in batch]
-        return super()._convert(batch)
+            drawn = Drawn(tuple([tuple(item) if type(item) is list else item for item in batch]))
+        return super()._convert(drawn)
 
     def _doubt(self) -> str | None:
         if self._data.num_workers and not self._data.in_order:
             return "with in_order=False, the order of its batches depends on timing"
-        if self._data.persistent_workers:
+        if self._data.persistent_workers and not self._restarts:
             return "with persistent_workers=True, any random draws in its workers start afresh"
         return None
 

@@ -4,12 +4,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import islice, repeat, starmap
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from treadle.data import transfers
-from treadle.data.arrays import Reader, RowView, open_reader, pandas_types
+from treadle.data.arrays import Reader, RowView, is_array, open_reader, pandas_types
+from treadle.data.columns import columns_of, titles
 from treadle.data.convert import place
 from treadle.data.digests import describe_array
 from treadle.data.source import Order, Settings, Source
@@ -30,10 +32,11 @@ class MemorySource(Source):
     in_memory = ordered = True
 
     def __init__(self, data: Any, settings: Settings) -> None:
+        # Stored runs describe the columns of pandas' DataFrames only.
         frames = [table for table in leaves(data, pandas_types()) if table.ndim == 2]
-        self.columns = tuple(tuple(map(str, frame.columns.tolist())) for frame in frames)
+        self.columns, self._described = columns_of(data), list(map(titles, frames))
         if isinstance(data, Windows):
-            data, self.columns = data.readers(), data.columns
+            self.columns, self._described, data = data.columns, data.described, data.readers()
         self._settings = settings
         self._structure = map_arrays(open_reader, data, settings.name)
         self._readers: list[Reader] = leaves(self._structure, Reader)
@@ -41,6 +44,7 @@ class MemorySource(Source):
         self.samples, self.batches = self._order.rows, self._order.batches
         self.shuffled = settings.shuffle
         self._resident: dict[int, Tensor] = {}  # Copies on the device, by their reader's id.
+        self._versions: dict[int, int | None] = {}
         self._epochs = 0
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
@@ -48,6 +52,8 @@ class MemorySource(Source):
         self._epochs += 1
         if self._epochs == (1 if self._settings.training else 2):  # One pass repays no copy.
             self._settle_on_device()
+        elif self._resident:
+            self._upload()
         if self._resident:
             rows = place(rows, self._settings)
         group = _rows_within(GATHER_VALUES // order.size, self._readers)
@@ -89,9 +95,17 @@ class MemorySource(Source):
     def _settle_on_device(self) -> None:
         """Keep a copy of the data on an accelerator, if there is room."""
         values = sum(reader.shape[0] * reader.width for reader in self._readers)
-        if not transfers.fits_on(self._settings.device, 8 * values):
-            return
+        if transfers.fits_on(self._settings.device, 8 * values):
+            self._upload()
+
+    def _upload(self) -> None:
+        """Copy to the device each array that may have changed since it was last copied."""
         for reader in self._readers:
+            stamp = None if reader.version is None else reader.version()
+            if stamp is not None and stamp == self._versions.get(id(reader)):
+                continue
+            self._versions[id(reader)] = stamp
+            self._resident.pop(id(reader), None)
             rows = torch.arange(reader.shape[0], device="cpu")
             pieces = rows.split(_rows_within(CHUNK_VALUES, [reader]))
             moved = [place(reader.take(piece), self._settings) for piece in pieces]
@@ -124,15 +138,47 @@ class MemorySource(Source):
 
     def fingerprint(self) -> dict[str, Any]:
         description = {"kind": "arrays", **self._order.fingerprint()}
-        if self.columns:
-            description["columns"] = [list(names) for names in self.columns]
+        if self._described:
+            description["columns"] = list(map(list, self._described))
         for reader in self._readers:
             description |= describe_array(reader)
         return description
 
 
+class TensorDatasetSource(MemorySource):
+    """A `TensorDataset` or a `Subset` of one, which may get other contents between epochs."""
+
+    def __init__(self, dataset: Any, settings: Settings) -> None:
+        self._dataset, self._contents = dataset, _contents(dataset)
+        self._change: Callable[[Order], Order] | None = None
+        super().__init__(tensors_of(dataset), settings)
+
+    def narrow(self, change: Callable[[Order], Order]) -> None:
+        super().narrow(change)
+        self._change = change
+
+    def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
+        (tensors, rows), (old_tensors, old_rows) = _contents(self._dataset), self._contents
+        if list(map(id, tensors)) != list(map(id, old_tensors)) or rows != old_rows:
+            self._contents = tensors, rows
+            super().__init__(tensors_of(self._dataset), self._settings)
+            if self._change is not None:
+                self.narrow(self._change)
+        return super().epoch(epoch, start)
+
+
+def _contents(dataset: Any) -> tuple[list[Tensor], list[bytes]]:
+    """Return the tensors of a `TensorDataset`, and the indices of each `Subset` around it."""
+    if type(dataset) is not Subset:
+        return list(dataset.tensors), []
+    tensors, rows = _contents(dataset.dataset)
+    return tensors, [*rows, np.asarray(dataset.indices).tobytes()]
+
+
 def map_arrays(function: Callable[[Any, str], Any], data: Any, name: str) -> Any:
     """Rebuild the tuples and dicts of `data` around `function(array, its name)`."""
+    if is_array(data):  # One kind of sparse matrix is a dict.
+        return function(data, name)
     if isinstance(data, (tuple, Mapping)) and not data:
         raise DataError(f"`{name}` is an empty {type(data).__name__}. Put arrays in it.")
     if isinstance(data, Mapping):

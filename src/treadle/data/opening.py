@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from treadle.data.arrays import is_array, is_numbers
+from treadle.data.counting import ARRAYS
 from treadle.data.datasets import (
-    ARRAYS,
     DEFAULT_BATCH_SIZE,
     Batches,
     DatasetSource,
@@ -20,7 +20,7 @@ from treadle.data.datasets import (
 )
 from treadle.data.loaders import open_loader
 from treadle.data.marks import unmarked
-from treadle.data.memory import MemorySource, tensors_of
+from treadle.data.memory import MemorySource, TensorDatasetSource, tensors_of
 from treadle.data.source import Settings, Source
 from treadle.data.streams import OneShotSource
 from treadle.data.windows import Windows
@@ -82,8 +82,8 @@ def open_source(
     if isinstance(batches.dataset, IterableDataset):
         return SampleStreamSource(batches, settings)
     plain = batches.collate is None and batches.batch_sampler is None and not batches.workers
-    if plain and (tensors := tensors_of(batches.dataset)):
-        return MemorySource(tensors, settings)
+    if plain and tensors_of(batches.dataset):
+        return TensorDatasetSource(batches.dataset, settings)
     return DatasetSource(batches, settings)
 
 

@@ -16,6 +16,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from treadle.data.convert import BatchObject
 from treadle.data.counting import Drawn, Recent
 from treadle.data.datasets import DEFAULT_BATCH_SIZE, Batches, is_map_style
 from treadle.data.digests import digest
@@ -154,6 +155,9 @@ class Shares(Source):
     def samples_in(self, batch: Any) -> int | None:
         return self._recent.get(batch)
 
+    def require_order(self, result: str, other_remedy: str) -> None:
+        self._source.require_order(result, other_remedy)
+
     def counts(self, batch: Any) -> bool:
         return not any(batch is each for each in self._stand_ins)
 
@@ -172,6 +176,8 @@ class Shares(Source):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._source.load_state_dict(state)
+        if self._known:
+            self._count_batches()
         if state.get("epoch"):  # The first pass is over.
             self._watch = None
 
@@ -206,6 +212,8 @@ class Shares(Source):
         with closing(batches):
             for number in count(start):
                 found = self._next(batches, number)
+                if number == start:
+                    self._count_batches()
                 if not found and number == 0:
                     raise DataError(f"`{self._name}` gave no batches in any process.")
                 if not found:
@@ -213,11 +221,17 @@ class Shares(Source):
                     if watch is not None and watch.overlaps():
                         self._refuse()
                     return
-                for (batch, samples), self._latest_counts in found:
+                for (batch, samples, _), self._latest_counts in found:
                     self._recent.add(batch, samples)
                     if not self._latest_counts:
                         self._stand_ins.append(batch)
                     yield batch
+
+    def _count_batches(self) -> None:
+        """Take up the length of the epoch that has begun. All processes must call it."""
+        own = self._source.batches
+        lengths = [own] if self._known else self._group.gather(own)
+        self.batches = None if None in lengths else max(each or 0 for each in lengths)
 
     def _next(self, batches: Iterator[Any], number: int) -> list[tuple[Drawn, bool]]:
         """Return what to yield for the next batch, each with whether it counts; none at the end."""
@@ -226,7 +240,7 @@ class Shares(Source):
         if self._known:
             return [] if drawn is None else [self._cut(drawn, number)]
         drawn = drawn and self._without_padding(drawn, number)
-        mark = None if drawn is None else "" if self._own else digest(drawn.batch, DIGESTED)
+        mark = None if drawn is None else "" if self._own else _digest(drawn.batch)
         marks = self._group.gather(mark)
         if len(set(marks)) == 1 and mark != "":
             return [] if drawn is None else [self._cut(drawn, number)]
@@ -244,7 +258,7 @@ class Shares(Source):
     def _cut(self, drawn: Drawn, number: int) -> tuple[Drawn, bool]:
         if self._whole or self._order is not None:
             return drawn, self._order is None or self._order.counts(number)
-        batch, rows = drawn
+        batch, rows = drawn.batch, drawn.samples
         if rows is not None and can_cut(batch, rows):
             own, counts = self._portion.of(rows)
             return Drawn(cut(batch, own), own.stop - own.start), counts
@@ -261,13 +275,18 @@ class Shares(Source):
         """Drop the repeat with which a `DistributedSampler` evens out the processes."""
         if self._sampler is None:
             return drawn
-        sampler, (batch, rows) = self._sampler, drawn
+        sampler, batch, rows = self._sampler, drawn.batch, drawn.samples
         real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
         left = real - number * self._prints[0]["batch size"]
         if left <= 0:
             return None
         fits = rows is not None and self._portion.least <= left < rows and can_cut(batch, rows)
         return Drawn(cut(batch, slice(left)), left) if fits else drawn
+
+
+def _digest(batch: Any) -> str:
+    inside = [getattr(each, "__dict__", None) for each in leaves(batch, BatchObject)]
+    return digest([batch, leaves(inside)], DIGESTED)
 
 
 def _distributed_sampler(data: Any) -> Any:

@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from treadle.data.columns import Columns
 from treadle.data.counting import count_samples
 from treadle.errors import DataError
 from treadle.nested import leaves
@@ -36,13 +38,13 @@ class Source(Stateful, ABC):
     """Data as a series of batches that can be taken up again at any point.
 
     Attributes:
-        batches: Batches in one epoch; `None` if unknown.
+        batches: Batches in the current epoch; `None` if unknown.
         samples: Samples in one epoch; `None` if unknown.
         in_memory: Whether batches are made without running any of the user's code.
         ordered: Whether treadle chooses the rows of each batch.
         shuffled: Whether samples are known to come in a random order.
         free_size: Whether the user left the batch size to treadle.
-        columns: The column names of each DataFrame in the data, in order.
+        columns: The column names of each table in the data, by its place there.
     """
 
     batches: int | None = None
@@ -51,7 +53,7 @@ class Source(Stateful, ABC):
     ordered = False
     shuffled = False
     free_size = False
-    columns: tuple[tuple[str, ...], ...] = ()
+    columns: Columns = MappingProxyType({})
 
     @abstractmethod
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
@@ -88,6 +90,14 @@ class Source(Stateful, ABC):
     def samples_in(self, batch: Any) -> int | None:
         """Return the number of samples in a recent batch, or `None` if that is unknown."""
         return batch_length(batch) if self.in_memory else count_samples(batch)
+
+    def require_order(self, result: str, other_remedy: str) -> None:
+        """Refuse, now or as they come, samples out of order: each is to get a `result`."""
+        if self.shuffled:
+            raise DataError(
+                f"`data` is a loader that shuffles, so nobody could tell which {result} is whose. "
+                f"Pass one with shuffle=False, or its dataset{other_remedy}."
+            )
 
     def counts(self, batch: Any) -> bool:
         """Tell whether a recent batch is real, and no stand-in for a process that has no share."""

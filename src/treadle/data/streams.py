@@ -1,7 +1,7 @@
 """Batches that user code makes: run under a seed of their own, and replayed to resume."""
 
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from treadle.data.columns import Columns, check_columns, columns_of
 from treadle.data.contents import private_generators
 from treadle.data.convert import convert_batch
-from treadle.data.counting import Drawn, Recent, count_samples
+from treadle.data.counting import Drawn, Recent, count_samples, regrouped
 from treadle.data.digests import digest
+from treadle.data.ordering import Ascending, has_known_order
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
 from treadle.generators import move_to, position
 from treadle.parallel.group import Group
-from treadle.randomness import RandomStream, derive_seed
+from treadle.randomness import RandomStream, derive_seed, seeded
 
 # An iterator of batches (bare, or as `Drawn`), and how many precede the one that was asked for.
 Opened = tuple[Iterator[Any], int]
@@ -28,27 +30,32 @@ class StreamSource(Source):
 
     kind = "iterable"
     is_repeatable = True
+    on_columns: Callable[[Columns], None] | None = None  # Gets those of the first batch.
 
     def __init__(self, data: Any, settings: Settings) -> None:
         self._data = data
         self._settings = settings
         self._random = RandomStream(derive_seed(settings.seed, "data"), settings.device)
-        self._parts = _parts_of(data)
+        self._parts = parts_of(data)
         owned = (getattr(part, "generator", None) for part in self._parts)
         self._generators: list[Any] = [each for each in owned if isinstance(each, torch.Generator)]
         self._ordering = len(self._generators)  # The rest may differ between processes on purpose.
         if settings.training and self.is_repeatable:
             found = private_generators([*self._parts, getattr(data, "collate", None)])
             self._generators += [each for each in found if each not in self._generators]
-        self.batches = self._count_batches()
+        self._recount()
+        self._told = [each for each in self._parts if callable(getattr(each, "set_epoch", None))]
+        self._refusal: str | None = None  # For samples out of order, where that matters.
 
         self._epoch: int | None = None
         self._taken = 0
+        self._skipped: list[int] = []  # For each `None` of this epoch, the batches before it.
         self._finished = False
         self._generators_at_start: list[Any] = []
         # The latest batch as it was made; after a load, only its digest.
         self._latest: Any = None
         self._digest: str | None = None
+        self._first_columns: Columns | None = None
         self._recent = Recent(settings.window)
         self._resuming = False
         self._is_part = False  # Other processes may have more batches.
@@ -61,6 +68,22 @@ class StreamSource(Source):
         if own_draws:
             self._settings = replace(self._settings, seed=group.own_seed(self._settings.seed))
 
+    def told_of_epochs(self) -> set[int]:
+        """Return the ids of the loader, samplers and datasets whose `set_epoch` is called."""
+        return set(map(id, self._told))
+
+    def leave_alone(self, ids: set[int]) -> None:
+        """Never call `set_epoch` on these, which belong to the training data too."""
+        self._told = [each for each in self._told if id(each) not in ids]
+
+    def require_order(self, result: str, other_remedy: str) -> None:
+        super().require_order(result, other_remedy)
+        self._refusal = (
+            f"The sampler of `data` does not keep the Dataset's order, so nobody could tell which "
+            f"{result} is whose. Pass the Dataset itself{other_remedy}; or give the sampler as "
+            "list(sampler), to get the order of that list."
+        )
+
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         if self._resuming and (doubt := self._doubt()):
             self._warn_inexact(doubt)
@@ -71,9 +94,14 @@ class StreamSource(Source):
         # Validation or the model may have drawn from these too, which no replay repeats.
         private = self._generators[self._ordering :] if as_left else []
         left = list(map(position, private))
+        self._skipped = [at for at in self._skipped if at < start and epoch == self._epoch]
+        skipped = list(self._skipped)
         with self._random:
             iterator, behind = self._open(epoch, start)
+        if self._settings.training:
+            self._recount()
         self._replay(iterator, behind, compare=as_left)
+        self._skipped = skipped  # A replay meets them again.
         for generator, state in zip(private, left, strict=True):
             move_to(generator, state)
         self._epoch, self._taken, self._finished, self._resuming = epoch, start, False, False
@@ -83,13 +111,14 @@ class StreamSource(Source):
             raise DataError(self._describe_empty(epoch))
         while upcoming:
             self._latest, self._digest = upcoming[0].batch, None
-            batch = self._convert(self._latest)
+            batch = self._convert(upcoming[0])
             self._recent.add(batch, upcoming[0].samples)
             self._taken += 1
             # Samplers draw once more as they end. Ending them now makes the next epoch the same
             # whether or not the caller asks for a batch after the last.
-            if self._taken == self.batches:
-                upcoming = self._pull(iterator)
+            if self._taken + len(self._skipped) == self.batches:
+                if upcoming := self._pull(iterator):
+                    self.batches = None  # Its length was wrong.
                 yield batch
             else:
                 yield batch
@@ -123,6 +152,7 @@ class StreamSource(Source):
         return {
             "epoch": self._epoch,
             "taken": self._taken,
+            "skipped": list(self._skipped),
             "finished": self._finished,
             "generators": self._generator_states(),
             "generators_at_start": self._generators_at_start,
@@ -133,12 +163,23 @@ class StreamSource(Source):
         if not state:  # From in-memory data, which the user chose to replace.
             return
         self._epoch, self._taken = state["epoch"], state["taken"]
-        self._finished = state["finished"]
+        self._finished, self._skipped = state["finished"], list(state.get("skipped", ()))
+        if self._epoch is not None and self._told:  # Validation may come before the next batch.
+            with self._random:
+                self._tell(self._epoch)
+            self._recount()
         kept = self._ordering if state.get("borrowed") else None  # It is another process's.
         self._generators_at_start = state["generators_at_start"][:kept]
         self._set_generators(state["generators"][:kept])
         self._latest, self._digest = None, state["digest"]
         self._resuming = self._epoch is not None
+
+    def _recount(self) -> None:
+        # A sampler may find its length by shuffling, which must not change the batches.
+        states = self._generator_states()
+        with seeded(0):
+            self.batches = self._count_batches()
+        self._set_generators(states)
 
     def _count_batches(self) -> int | None:
         return len(self._data) if isinstance(self._data, Sized) else None
@@ -146,8 +187,20 @@ class StreamSource(Source):
     def _iterate(self) -> Iterator[Any]:
         return iter(self._data)
 
-    def _convert(self, batch: Any) -> Any:
+    def _convert(self, drawn: Drawn) -> Any:
+        batch = regrouped(drawn)
+        if self._first_columns is None:
+            self._first_columns = columns_of(batch)
+            if self._first_columns and self.on_columns is not None:
+                self.on_columns(self._first_columns)
+        elif self._first_columns:
+            check_columns(self._settings.name, self._first_columns, columns_of(batch))
         return convert_batch(batch, self._settings)
+
+    def _checked(self, sampler: Any) -> Any:
+        """Return the sampler, with a check of its order if one is called for."""
+        known = self._refusal is None or has_known_order(sampler)
+        return sampler if known else Ascending(sampler, self._refusal or "")
 
     def _doubt(self) -> str | None:
         """Give a reason, known beforehand, why a resume may not be exact."""
@@ -164,9 +217,11 @@ class StreamSource(Source):
             self._set_generators(self._generators_at_start)
         self._generators_at_start = self._generator_states()
         self._random.reseed(derive_seed(self._settings.seed, "data", epoch))
-        for part in self._parts:
-            if callable(getattr(part, "set_epoch", None)):
-                part.set_epoch(epoch)
+        self._tell(epoch)
+
+    def _tell(self, epoch: int) -> None:
+        for part in self._told:
+            part.set_epoch(epoch)
 
     def _replay(self, iterator: Iterator[Any], count: int, compare: bool) -> None:
         """Pass over `count` batches. With `compare`, the last should be the latest handed out."""
@@ -185,11 +240,19 @@ class StreamSource(Source):
             )
 
     def _pull(self, iterator: Iterator[Any]) -> list[Drawn]:
-        """Give a list of the next batch, which is empty at the end."""
+        """Return a list of the next batch that is not `None`, which is empty at the end."""
         with self._random:
-            upcoming = list(islice(iterator, 1))
-        self._finished = not upcoming
-        return [each if isinstance(each, Drawn) else Drawn(each, None) for each in upcoming]
+            for item in iterator:
+                drawn = item if isinstance(item, Drawn) else Drawn(item)
+                if drawn.batch is not None:
+                    self._finished = False
+                    return [drawn]
+                self._skip()
+        self._finished = True
+        return []
+
+    def _skip(self) -> None:
+        self._skipped.append(self._taken)
 
     def _latest_digest(self) -> str | None:
         return self._digest if self._latest is None else digest(self._latest)
@@ -212,6 +275,11 @@ class StreamSource(Source):
         )
 
     def _describe_empty(self, epoch: int) -> str:
+        if self._skipped:
+            return (
+                f"Every batch of `{self._settings.name}` is None in epoch {epoch + 1}. Have its "
+                "collate function return the batch."
+            )
         return (
             f"`{self._settings.name}` is empty: it gave no batches in epoch {epoch + 1}. If it "
             "reads from a generator or a file, make its __iter__ start afresh each time; if it "
@@ -243,7 +311,7 @@ class OneShotSource(StreamSource):
 
     def _iterate(self) -> Iterator[Any]:
         for batch in self._data:
-            self._used += 1
+            self._used += batch is not None
             yield batch
 
     def _open(self, epoch: int, start: int) -> Opened:
@@ -275,7 +343,7 @@ def draw_inside(random: RandomStream, items: Iterable[Any]) -> Iterator[Any]:
         yield upcoming[0]
 
 
-def _parts_of(data: Any) -> list[Any]:
+def parts_of(data: Any) -> list[Any]:
     """List a loader with the samplers and datasets inside it, each once."""
     parts = [data]
     for part in parts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from itertools import combinations
 from numbers import Integral, Real
 from typing import Any
 
@@ -66,16 +67,28 @@ def frame_reader(frame: Any, name: str) -> Read:
 
 def check_row_labels(tables: Sequence[tuple[str, Any]]) -> None:
     """Refuse named tables whose rows would pair up one way by position and another by label."""
-    for name, table in tables[1:]:
-        first_name, labels, others = tables[0][0], tables[0][1].index, table.index
+    for (first_name, first), (name, table) in combinations(tables, 2):
+        labels, others = first.index, table.index
         if labels.nlevels != others.nlevels or labels.equals(others):
             continue
-        if labels.isin(others).all() and others.isin(labels).all():
-            raise DataError(
-                f"`{first_name}` and `{name}` have the same index labels in a different order "
-                f"({labels[:3].tolist()}... and {others[:3].tolist()}...). To pair rows by label, "
-                "use y.loc[x.index]; to pair them by position, use y.to_numpy()."
-            )
+        shared = labels.isin(others)
+        if shared.all() and others.isin(labels).all():
+            how = "the same index labels in a different order"
+        elif shared.any() and not (_is_unlabelled(labels) or _is_unlabelled(others)):
+            how = "index labels that match only in part"
+        else:
+            continue
+        row = int(np.argmax(np.asarray(labels, object) != np.asarray(others, object)))
+        raise DataError(
+            f"`{first_name}` and `{name}` have {how}: row {row} is {labels[row]} in one and "
+            f"{others[row]} in the other. To pair rows by label, use x.align(y, join='inner', "
+            "axis=0); to pair them by position, use y.to_numpy()."
+        )
+
+
+def _is_unlabelled(index: Any) -> bool:
+    """Return whether an index only counts the rows, as that of a table built from an array."""
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
 def _is_one_block(frame: Any) -> bool:
@@ -94,7 +107,7 @@ def _column_reader(column: Any, label: str) -> Read:
         return numpy_reader(column.to_numpy(), label)
     # Categorical, then nullable or Arrow, then sparse: each names its values' type differently.
     dtype = column.dtype.categories.dtype if column.dtype == "category" else column.dtype
-    dtype = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+    dtype = dtype.subtype if hasattr(dtype, "fill_value") else getattr(dtype, "numpy_dtype", dtype)
     if not isinstance(dtype, np.dtype) or dtype.kind not in NUMERIC_KINDS:
         return _object_reader(column.to_numpy(dtype=object), label)
     values = column.array

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.arrays import Reader, open_reader, pandas_types
+from treadle.data.columns import columns_of, titles
 from treadle.data.sizes import check_count
 from treadle.data.times import separate_times
 from treadle.errors import DataError, SettingError
@@ -61,12 +62,8 @@ class Windows:
         data, self._times = separate_times(data, time)
         self._inputs = _Series(data, inputs, "inputs")
         self._target = _Series(data, target, "target") if horizon else None
+        self.columns, self.described = self._inputs.columns, self._inputs.described
         self._cover(0, self._inputs.rows)
-
-    @property
-    def columns(self) -> tuple[tuple[str, ...], ...]:
-        """The names of an input's columns, if it has them, as a source lists them."""
-        return self._inputs.columns
 
     def split(self, *boundaries: Any) -> tuple[Self, ...]:
         """Cut the series by time into consecutive parts, one more than there are `boundaries`.
@@ -151,7 +148,8 @@ class _Series:
         self._data = data
         self._reader = open_reader(data, "data")
         self.rows = shape[0]
-        self.columns = (tuple(map(str, data.columns)),) if is_frame else ()
+        self.columns = columns_of(data) if self._picked is None else {}
+        self.described = [titles(data)] if is_frame else []
 
     def windows(self, starts: range, offset: int, size: int) -> Reader:
         """Give a reader of the `size` rows that come `offset` after each of `starts`."""

@@ -13,12 +13,14 @@ from treadle.nested import leaves, map_leaves
 from treadle.protocols import Stage
 
 _CALL_FAILURE = re.compile(r"\(\) .*(positional|keyword)(-only)? argument")
+_CALLERS = ("torch.", "treadle.tasks.", "treadle.engine.forward", "treadle.engine.weighting")
 # What torch raises for an input that does not fit. A subclass, such as for memory, is no such.
 MISFITS = (RuntimeError, IndexError, NotImplementedError, ValueError, TypeError, AssertionError)
+LONE_SAMPLE = "more than 1 value per channel"
 HINTS = {
     "index out of range in self": "An embedding takes indices below num_embeddings: enlarge it.",
     "argument #1 'indices'": "An embedding takes integers: pass them as an array of their own.",
-    "more than 1 value per channel": "BatchNorm cannot train on one sample: use larger batches.",
+    LONE_SAMPLE: "BatchNorm cannot train on one sample: use larger batches, or drop_last=True.",
     "input should be between 0 and 1": "For raw scores, use F.binary_cross_entropy_with_logits.",
     "expected target dtype": "Convert the class indices to integers.",
     "through the graph a second time": "Leave backward() to treadle, and detach what is kept.",
@@ -38,6 +40,11 @@ def explain_error(
     """
     if type(error) not in MISFITS:
         raise error
+    if stage != "train" and "does not require grad" in str(error):
+        raise ModelError(
+            "Evaluation runs without gradients, but the model or task needs them: "
+            f"{str(error).rstrip('.')}. Put that code under `with torch.enable_grad():`."
+        ) from error
     for batch in batches:
         if stage != "predict":  # There the last item of a batch need not be a target.
             forward.check(batch)
@@ -46,14 +53,15 @@ def explain_error(
     *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals.get("__name__", "")
     miscalled = type(error) is TypeError and _CALL_FAILURE.search(str(error)) is not None
-    callers = ("torch.", "treadle.tasks.", "treadle.engine.forward") if miscalled else "torch."
-    if not first or not module.startswith(callers):
+    callers = _CALLERS if miscalled else "torch."
+    if not (first or LONE_SAMPLE in str(error)) or not module.startswith(callers):
         raise error
     layout = str(map_leaves(_describe, batch)).replace("'", "")
+    which = "The first batch" if first else "A batch"
     place = " of `valid`" if stage == "valid" else ""
     hint = _calling_hint(forward, stage) if miscalled else _data_hint(error, batch)
     raise ModelError(
-        f"The first batch{place}, {layout:.300}, failed: {str(error).rstrip('.')}. {hint}"
+        f"{which}{place}, {layout:.300}, failed: {str(error).rstrip('.')}. {hint}"
     ) from error
 
 

@@ -113,9 +113,17 @@ def _join_tensors(parts: Sequence[Tensor], rows: Sequence[int]) -> Tensor:
     parts = of_rank(parts, rank)
     shapes = {(part.shape, count) for part, count in zip(parts, rows, strict=True)}
     axis = 0
-    if any(count and shape[0] % count for shape, count in shapes):  # Such as an RNN's state.
-        axis = next((a for a in range(rank) if all(shape[a] == n for shape, n in shapes)), 0)
-    if len(others := {(*shape[:axis], *shape[axis + 1 :]) for shape, _ in shapes}) > 1:
+
+    def besides(axis: int) -> set[tuple[int, ...]]:
+        return {(*shape[:axis], *shape[axis + 1 :]) for shape, _ in shapes}
+
+    # The samples may lie along a later axis, as in an RNN's state, unless the first one holds the
+    # same whole number of rows for each sample.
+    each = {shape[0] / count for shape, count in shapes if count}
+    if len(each) > 1 or not all(map(float.is_integer, each)):
+        fitting = (a for a in range(rank) if all(shape[a] == n for shape, n in shapes))
+        axis = next((a for a in fitting if len(besides(a)) == 1), 0)
+    if len(others := besides(axis)) > 1:
         raise ModelError(
             f"The outputs for one sample have several shapes ({sorted(others)[:3]}), so they do "
             "not make one array. Pad them to one length, or collect them in a callback's "

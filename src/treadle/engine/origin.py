@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -64,7 +65,7 @@ def non_finite_error(failure: Failure, refusal: NonFiniteError | None = None) ->
         remedy = REMEDIES.get(fault.origin, "Try a lower lr or scaled inputs")
         described = NonFiniteError(
             f"Step {step} was not applied: {cause}. The weights are those from before it. "
-            f"{remedy}, or add td.SkipNonFinite() to the callbacks to pass over such steps."
+            f"{remedy}, or add td.SkipNonFinite() to the callbacks to skip such steps."
         )
     else:
         described, refusal.args = refusal, (f"{refusal} In the last of them, {cause}.",)
@@ -108,17 +109,19 @@ def _in_data(
     """Find the array whose mending changes the fault. A mask, or a gap that is filled, is none."""
     mended: set[int] = set()
 
-    def mend(tensor: Tensor) -> Tensor:
+    def mend(value: float, tensor: Tensor) -> Tensor:
         if id(tensor) not in mended:
             return tensor
-        dense = tensor.to_dense().nan_to_num(0.5, 0.5, 0.5)  # Fit for a logarithm or a probability.
+        dense = tensor.to_dense().nan_to_num(value, value, value)
         return dense.to_sparse() if tensor.is_sparse else dense
 
     for index in range(max(len(leaves(batch)) for batch in failure.window)):
         tensors = [leaves(batch)[index : index + 1] for batch in failure.window]
         if spoilt := {at: each[0] for at, each in enumerate(tensors) if holds_non_finite(each)}:
             mended |= set(map(id, spoilt.values()))
-            if fault_of(map_leaves(mend, failure.window)) != fault:
+            # A half suits a logarithm or a probability, and zero a class index.
+            windows = (map_leaves(partial(mend, value), failure.window) for value in (0.5, 0.0))
+            if any(fault_of(window) != fault for window in windows):
                 return _describe_data(failure, spoilt)
     return None
 

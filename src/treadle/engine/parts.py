@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from treadle.data import Source, open_source
-from treadle.data.marks import Everywhere
+from treadle.data.columns import Columns, check_columns, check_lone_rows
+from treadle.data.marks import Everywhere, unmarked
 from treadle.data.sharing import share
+from treadle.data.streams import StreamSource
+from treadle.engine.attributes import Changes
 from treadle.engine.combined import Combined
 from treadle.engine.events import Events
 from treadle.engine.forward import Forward
@@ -20,7 +24,6 @@ from treadle.engine.step import Step
 from treadle.engine.surgery import Named, follow_model
 from treadle.engine.tiers import CompileSetting, Programs, Tiers
 from treadle.engine.timing import Timing
-from treadle.errors import DataError
 from treadle.history import History
 from treadle.internals import is_norm_layer
 from treadle.metrics import MetricSet
@@ -51,6 +54,8 @@ class Parts:
     history: History = field(default_factory=History)
     programs: Programs = field(default_factory=dict)
     started: set[int] = field(default_factory=set)  # Ids of callbacks that have had `before_fit`.
+    changes: Changes = field(default_factory=Changes)  # The attributes that fits have changed.
+    told: set[int] = field(default_factory=set)  # Ids of the training data's `set_epoch` objects.
     later_stage: bool = False  # For the next fit's plan.
     known: Named = field(init=False)  # The model's parameters when they were last looked at.
 
@@ -103,10 +108,23 @@ class Parts:
             window=self.accumulate,
         )  # fmt: skip
         source.free_size = batch_size == "auto"
-        for known, found in zip((like or self.status).columns, source.columns, strict=False):
-            if name != "train" or set(found) == set(known):  # Training may move on to others.
-                _check_columns(name, known, found)
+        training, known = name == "train", (like or self.status).columns
+        check_columns(name, known, source.columns, retraining=training)
+        if known and not training:
+            check_lone_rows(name, known, unmarked(data))
+        if training:
+            self.told = source.told_of_epochs() if isinstance(source, StreamSource) else set()
+        if isinstance(source, StreamSource):
+            source.on_columns = partial(self._meet_columns, name)
+            if not training and (like is not None or self.status.stage is not None):  # In a fit.
+                source.leave_alone(self.told)
         return source
+
+    def _meet_columns(self, name: str, found: Columns) -> None:
+        """Check the columns of a stream's first batch, and keep those of the training data."""
+        check_columns(name, self.status.columns, found, retraining=name == "train")
+        if name == "train":
+            self.status.columns = found
 
     def share(
         self,
@@ -157,13 +175,4 @@ class Parts:
             metrics,
             scores=getattr(self.task, "scores", None),
             ignore_index=lambda: getattr(self.task, "ignore_index", None),
-        )
-
-
-def _check_columns(name: str, known: tuple[str, ...], found: tuple[str, ...]) -> None:
-    """The model takes columns by position, so other ones would give wrong results in silence."""
-    if found != known and set(found) & set(known):
-        raise DataError(
-            f"`{name}` has the columns {list(found)!r:.300}, but the model was trained on "
-            f"{list(known)!r:.300}. Select the same columns, in the same order."
         )

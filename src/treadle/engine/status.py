@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
+from treadle.data.columns import Columns
 from treadle.protocols import Stage, State, Stateful
 
-_SAVED = (
-    "step", "epoch", "passes", "loss", "lr", "metrics", "stop_reason", "columns", "initialised",
-)  # fmt: skip
+_SAVED = ("step", "epoch", "passes", "loss", "lr", "metrics", "stop_reason", "initialised")
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Status(Stateful):
     loss: float = math.nan
     lr: float = math.nan
     metrics: dict[str, float] = field(default_factory=dict)
-    columns: tuple[tuple[str, ...], ...] = ()  # Those of the DataFrames last trained on.
+    columns: Columns = field(default_factory=dict)  # Those of the tables last trained on.
     initialised: bool = False  # The weights are past the point for a task's `prepare`.
     stage: Stage | None = None
     batch: Any = None
@@ -42,8 +41,11 @@ class Status(Stateful):
         )  # fmt: skip
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAVED}
+        columns = {"columns": tuple(self.columns.values()), "column_places": tuple(self.columns)}
+        return {name: getattr(self, name) for name in _SAVED} | columns
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, name, state[name])
+        places = state.get("column_places", map(str, range(len(state["columns"]))))
+        self.columns = dict(zip(places, map(tuple, state["columns"]), strict=True))

@@ -12,8 +12,18 @@ def yields_collated(loader: Any) -> bool:
     return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
 
 
-def fresh_copy(loader: Any) -> Any:
-    """Return a shallow copy of a loader that does not share its persistent workers."""
+def fresh_copy(loader: Any, **attributes: Any) -> Any:
+    """Return a shallow copy of a loader, with these attributes and without its workers."""
     twin = copy.copy(loader)
-    twin._iterator = None
+    vars(twin).update(attributes, _iterator=None)  # A loader refuses to have some of them set.
     return twin
+
+
+def has_workers(loader: Any) -> bool:
+    """Return whether a loader's persistent workers have been started."""
+    return loader._iterator is not None
+
+
+def stop_workers(loader: Any) -> None:
+    """Let go of a loader's persistent workers, so that its next pass starts new ones."""
+    loader._iterator = None

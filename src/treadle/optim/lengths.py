@@ -33,12 +33,13 @@ class Ruler:
 
     Attributes:
         needs_length: Whether anything measured so far depends on the length of the fit.
+        counts_epochs: Whether any of it was given in epochs.
     """
 
     def __init__(self, plan: Plan, schedule: object) -> None:
         self._plan = plan
         self._schedule = schedule
-        self.needs_length = False
+        self.needs_length = self.counts_epochs = False
 
     def total(self) -> int:
         """Give the number of steps in the fit."""
@@ -58,6 +59,7 @@ class Ruler:
                     f"{self._schedule!r} has a length of {length!r}, but the number of steps in "
                     "an epoch is not known. Give that length as an int of steps."
                 )
+            self.counts_epochs = True
             return float(_EPOCHS.sub(r"\1", length)) * self._plan.steps_per_epoch
         return length * self.total() if length and isinstance(length, float) else length
 

@@ -1,13 +1,14 @@
 """What all schedules share, and the form that they take within one fit."""
 
 import dataclasses
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import SettingError
+from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import checks
 from treadle.optim.lengths import Ruler
 from treadle.protocols import Plan, Stateful
@@ -15,7 +16,7 @@ from treadle.protocols import Plan, Stateful
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Shape = Callable[[int], float]
+Shape = Callable[[float], float]
 
 
 class Curve(Stateful, ABC):
@@ -35,6 +36,9 @@ class Curve(Stateful, ABC):
 
     def observe(self, metrics: Mapping[str, float]) -> None:
         """Take note of a row of the history."""
+
+    def begin_epoch(self, step: int, updates: int | None) -> None:
+        """Take note that an epoch of so many `updates` begins at `step`."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,7 +130,7 @@ class FixedSchedule(Schedule):
         return None
 
     def curve(self, plan: Plan) -> Curve:
-        return _FixedCurve(self, Ruler(plan, self))
+        return _FixedCurve(self, plan)
 
     def _preview(self, plan: Plan, points: list[tuple[int, int]], lr: float) -> list[float]:
         if self.per_epoch and plan.steps_per_epoch is None:
@@ -135,7 +139,8 @@ class FixedSchedule(Schedule):
 
 
 class _FixedCurve(Curve):
-    def __init__(self, schedule: FixedSchedule, ruler: Ruler) -> None:
+    def __init__(self, schedule: FixedSchedule, plan: Plan) -> None:
+        ruler = Ruler(plan, schedule)
         self._shape = schedule.shape(ruler)
         self._momentum_shape = schedule.momentum_shape(ruler)
         self.needs_length = ruler.needs_length
@@ -143,20 +148,48 @@ class _FixedCurve(Curve):
         self._last = ruler.total() - 1 if ruler.needs_length else None
         self._per_epoch = schedule.per_epoch
         self._epoch = self._epoch_start = 0
+        # If the lengths were worked out from that of an epoch, its updates; else 0.
+        by_epochs = plan.epochs is not None if ruler.needs_length else ruler.counts_epochs
+        self._planned = (plan.steps_per_epoch or 0) if by_epochs else 0
+        # Once an epoch has had another length: the step at which the length last changed, the
+        # planned step that this stands for, and the new length.
+        self._stretch: tuple[int, float, int] | None = None
+        self._schedule = schedule
+
+    def begin_epoch(self, step: int, updates: int | None) -> None:
+        first, place, length = self._stretch or (0, 0, self._planned)
+        if not self._planned or not updates or updates == length:
+            return
+        if self._stretch is None:
+            warnings.warn(
+                f"{self._schedule!r} was sized for epochs of {length} updates, but this one has "
+                f"the length {updates}. It is stretched so that each epoch keeps its part of the "
+                "schedule. To count updates instead, give fit steps=, and lengths in steps.",
+                TreadleWarning,
+                stacklevel=2,
+            )
+        self._stretch = step, place + (step - first) * self._planned / length, updates
 
     def at(self, step: int, epoch: int) -> float:
         if self._per_epoch:
             if epoch != self._epoch:
                 self._epoch, self._epoch_start = epoch, step
             step = self._epoch_start
-        if self._last is not None and step > self._last:
-            step = self._last
+        place = step if self._stretch is None else self._place(step, *self._stretch)
+        if self._last is not None and place > self._last:
+            place = self._last
         if self._momentum_shape is not None:
-            self.momentum = self._momentum_shape(step)
-        return self._shape(step)
+            self.momentum = self._momentum_shape(place)
+        return self._shape(place)
+
+    def _place(self, step: int, first: int, place: float, length: int) -> float:
+        """Map a step to the plan, so that each epoch's first and last updates are as planned."""
+        epochs, updates = divmod(step - first, length)
+        return place + epochs * self._planned + updates * (self._planned - 1) / max(length - 1, 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "epoch_start": self._epoch_start}
+        return {"epoch": self._epoch, "epoch_start": self._epoch_start, "stretch": self._stretch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch, self._epoch_start = state["epoch"], state["epoch_start"]
+        self._stretch = state.get("stretch")

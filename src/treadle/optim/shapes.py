@@ -71,7 +71,7 @@ class OneCycle(FixedSchedule):
         turn, end = ruler.exact(self.pct_start) - 1, ruler.total() - 1
         blend = _cosine if self.anneal_strategy == "cos" else _line
 
-        def shape(step: int) -> float:
+        def shape(step: float) -> float:
             if step < turn:
                 return blend(first, middle, step / turn)
             return middle if step == turn else blend(middle, last, (step - turn) / (end - turn))
@@ -284,7 +284,7 @@ def _ramp(
 ) -> Shape:
     """Hold `start` until the step `first`, and reach `end` at the step `last`."""
 
-    def shape(step: int) -> float:
+    def shape(step: float) -> float:
         if step <= first:
             return start
         return end if step >= last else blend(start, end, (step - first) / (last - first))

@@ -1,5 +1,6 @@
 """Keep the rate, and whatever else is scheduled, right for each update of one fit."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -95,6 +96,11 @@ class Tuner(Stateful):
                 if name in self.logs:
                     self.logs[name] = value
         return rate
+
+    def begin_epoch(self, step: int, batches: int | None, accumulate: int) -> None:
+        """Tell the schedules that an epoch of so many `batches` begins at the fit's `step`."""
+        for driver in self._drivers.values():
+            driver.curve.begin_epoch(step, batches and math.ceil(batches / accumulate))
 
     def set_rate(self, rate: float) -> None:
         """Use exactly `rate` for the next update, and scale the rest of any schedule to match."""

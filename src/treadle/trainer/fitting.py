@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from treadle.arguments import check_order, checked_visitors
+from treadle.arguments import checked_visitors
 from treadle.callbacks.progress import Progress
 from treadle.data.marks import unmarked
 from treadle.engine import evaluation
@@ -21,7 +21,7 @@ from treadle.protocols import State
 from treadle.randomness import derive_seed
 from treadle.saving.store import Place
 from treadle.tasks.prediction import Predictor
-from treadle.trainer.core import Callbacks, Core
+from treadle.trainer.core import Callbacks, Core, exclusive
 from treadle.transfer.reuse import FEATURE_MEMORY, ReuseSetting, reuse_for
 
 BatchSize = int | Literal["auto"] | None
@@ -48,7 +48,7 @@ class Fitting(Core):
         progress: bool = True,
         train_metrics: bool = False,
         model_kwargs: Mapping[str, Any] | None = None,
-        reuse_features: ReuseSetting = "auto",
+        reuse_features: ReuseSetting = False,
         feature_memory: int = FEATURE_MEMORY,
     ) -> History:
         """Train, going on from the present weights, optimizer state and counters.
@@ -70,7 +70,7 @@ class Fitting(Core):
             train_metrics: Whether to work out the metrics on the training batches too.
             model_kwargs: Keyword arguments for every call of the model (or of your own task).
             reuse_features: Whether a frozen backbone's features are computed only once. `"auto"`
-                does so where the result is the same; `explain()` tells.
+                does so where checks show that the result is the same; `explain()` tells.
             feature_memory: The most bytes that those features may take.
         """
         settings = FitSettings(
@@ -99,7 +99,7 @@ class Fitting(Core):
         progress: bool = True,
         train_metrics: bool = False,
         model_kwargs: Mapping[str, Any] | None = None,
-        reuse_features: ReuseSetting = "auto",
+        reuse_features: ReuseSetting = False,
         feature_memory: int = FEATURE_MEMORY,
     ) -> Generator[State, None, None]:
         """Train as `fit` does, yielding the state after each update. `break` ends the fit.
@@ -116,8 +116,9 @@ class Fitting(Core):
         )  # fmt: skip
 
         def states() -> Generator[State, None, None]:
-            fitting = self._fitting(settings, callbacks, progress, reuse_features, feature_memory)
-            with fitting as updates:
+            # The caller may change anything between updates, so no check can vouch for "auto".
+            reuse = False if reuse_features == "auto" else reuse_features
+            with self._fitting(settings, callbacks, progress, reuse, feature_memory) as updates:
                 loop, advance = self._running("steps"), torch.enable_grad()(next)
                 while advance(updates, False) is None:
                     # The body of the caller's loop has the caller's random generators.
@@ -143,6 +144,7 @@ class Fitting(Core):
             raise SettingError("fit_one_cycle brings its own schedule. To pass one, call fit.")
         return self.fit(train, valid, schedule=OneCycle(pct_start=pct_start), **arguments)
 
+    @exclusive
     def evaluate(
         self,
         data: Any,
@@ -169,7 +171,7 @@ class Fitting(Core):
         with parts.layout.group.together():
             source = parts.share(data, "data", batch_size)
         if per_sample:
-            check_order(source, "loss", "")
+            source.require_order("loss", "")
         forward = parts.forward(model_kwargs, stage)
         forward.per_sample = per_sample
         with self._store.standing_at(at):
@@ -178,6 +180,7 @@ class Fitting(Core):
             self._store.keeper.record_test(parts, at, results)
         return results
 
+    @exclusive
     def predict(
         self,
         data: Any,
@@ -197,7 +200,7 @@ class Fitting(Core):
         with parts.layout.group.together():
             source = parts.share(data, "data", batch_size)
         if not with_targets:
-            check_order(source, "prediction", ", or ask for with_targets=True")
+            source.require_order("prediction", ", or ask for with_targets=True")
         forward = parts.forward(model_kwargs)
         all_inputs = isinstance(unmarked(data), tuple) and not with_targets
         predictor = Predictor(forward, all_inputs, with_targets)

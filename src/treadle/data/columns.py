@@ -1,0 +1,79 @@
+"""A model takes columns by position, so other ones than it was trained on are refused."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from treadle.data.arrays import is_array, pandas_types, table_types
+from treadle.errors import DataError
+
+# The names of each table's columns, by the table's place in the data.
+Columns = Mapping[str, tuple[str, ...]]
+
+
+def columns_of(data: Any) -> Columns:
+    """Return the column names of the tables in tuples and dicts. A named Series is one column.
+
+    A place is a dict's key and a number, so that inputs have the same one with or without a target.
+
+    >>> import pandas as pd
+    >>> frame = pd.DataFrame({"a": [1], "b": [2]})
+    >>> columns_of(({"wide": frame}, frame.a))
+    {'wide/0': ('a', 'b'), '0': ('a',)}
+    """
+    return {place: names for place, array in _places(data) if (names := titles(array))}
+
+
+def titles(table: Any) -> tuple[str, ...]:
+    """Return the column names of a table, and none for anything else."""
+    if not isinstance(table, table_types()):
+        return ()
+    if len(table.shape) == 1:
+        return () if table.name in (None, "") else (str(table.name),)
+    return tuple(
+        map(str, table.column_names if hasattr(type(table), "column_names") else table.columns)
+    )
+
+
+def check_columns(name: str, known: Columns, found: Columns, retraining: bool = False) -> None:
+    """Refuse tables whose columns are the `known` ones in part, or in other places.
+
+    With `retraining`, other columns are allowed, but the same ones in another order are not.
+    """
+    for place in found.keys() & known.keys():
+        old, new = known[place], found[place]
+        mixed = set(old) == set(new) if retraining else set(old) & set(new)
+        swapped = new in known.values() and old in found.values()
+        # A Series is often named after a column that it was computed from.
+        if new != old and (swapped or (mixed and min(len(old), len(new)) > 1)):
+            raise _refusal(name, old, new)
+
+
+def check_lone_rows(name: str, known: Columns, data: Any) -> None:
+    """Refuse a Series that is one row of a known table, with its labels in another order."""
+    for place, array in _places(data):
+        old = known.get(place, ())
+        if isinstance(array, pandas_types()) and array.shape == (len(old),):
+            new = tuple(map(str, array.index))
+            if new != old and len(old) > 1 and set(new) & set(old):
+                raise _refusal(name, old, new)
+
+
+def _places(data: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    items, number = [data], 0
+    while items:
+        item = items.pop(0)
+        if isinstance(item, tuple):
+            items[:0] = item
+        elif isinstance(item, Mapping) and not is_array(item):
+            for key, inner in item.items():
+                yield from _places(inner, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{number}", item
+            number += 1
+
+
+def _refusal(name: str, known: tuple[str, ...], found: tuple[str, ...]) -> DataError:
+    return DataError(
+        f"`{name}` has the columns {list(found)!r:.300}, but the model was trained on "
+        f"{list(known)!r:.300}. Select the same columns, in the same order."
+    )
