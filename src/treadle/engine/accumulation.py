@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,19 +14,22 @@ from treadle.engine.tally import Tally
 from treadle.engine.undo import RandomState, Undo
 from treadle.engine.weighting import gradient_cache, rules
 from treadle.engine.weighting.gradient_cache import GradientCache, Piece
-from treadle.engine.weighting.rows import NotByRows, detached
+from treadle.engine.weighting.rows import NotByRows, detached, join
 from treadle.engine.weighting.weighted import DECLARED, Outputs, samples_for, uncoupled
 from treadle.errors import ModelError
 from treadle.internals.interception import uncompiled
 from treadle.nested import map_leaves
 from treadle.parallel.group import Group
 from treadle.protocols import Output, Stateful
+from treadle.randomness import seeded
 
 if TYPE_CHECKING:
     from treadle.engine.step import Step
 
 # Up to this size, every update's outputs are joined to check that its loss did split.
 CHECKED_BYTES = 2**24
+# Batches are joined for a trial up to so many samples: one alone shows no coupling.
+FEW = 2
 
 
 class Sums(NamedTuple):
@@ -102,26 +105,45 @@ class Accumulation(Stateful):
         due = due and before.checked and before.splits and not self._calls_once()
         if not ((several and due) or (not before.settled and (several or compiled))):
             return False
-        task.doubts, task.learns, task.reruns = before.settled, True, not ranks.sharded
-        tried = True
-        for batch in window[: 1 if ranks.sharded else None]:
-            if tried and (task.doubts or not task.rule.settled):
-                tried = self._try(batch)
+        task.reruns = not ranks.sharded
+        batches = self._to_try(window)
+        tried = all(self._try(*pair) for pair in (batches[:1] if before.settled else batches))
         # The rule must not change within a window, or in one rank alone.
-        task.doubts, task.learns = False, not (several and tried)
+        task.learns = not several
+        if not tried and not task.rule.settled:
+            task.learns = True
         self._adopt(ranks.group.gather(task.rule))
         return task.rule != before
 
-    def _try(self, batch: Any) -> bool:
+    def _to_try(self, window: list[Any]) -> list[tuple[Any, int | None]]:
+        """Return batches with their samples. Those too small to show much are joined."""
+        found: list[tuple[Any, int | None]] = []
+        for batch in window:
+            samples = self._task.samples_in(batch)
+            with suppress(NotByRows):
+                if found and samples and (earlier := found[-1][1]) and earlier + samples <= FEW:
+                    batch, samples = (
+                        join([found[-1][0], batch], [earlier, samples]),
+                        earlier + samples,
+                    )
+                    found.pop()
+            found.append((batch, samples))
+        if self.ranks.sharded:  # All ranks then call the model equally often.
+            found = self.ranks.group.from_main(lambda: found)
+            found = map_leaves(lambda tensor: tensor.to(self._device), found)
+        return found
+
+    def _try(self, batch: Any, samples: int | None) -> bool:
         """Run the task with no trace, so that it learns its rule. Return whether that can be."""
-        forward, ranks = self._step.forward, self.ranks
+        forward = self._step.forward
+        if self._task.rule is DECLARED or not self._task.rule.splits:
+            return True
         with uncoupled(forward.model):
             undo = Undo([*forward.user_code(), batch], self._device)
-            if not (undo.complete or ranks.sharded):
-                return False
-            with undo.trial(), torch.set_grad_enabled(not ranks.sharded):
-                ranks.run(forward, batch, True)
-        return True
+            if undo.complete:
+                with undo.trial(), seeded(0, self._device):
+                    self.ranks.run(self._task.probe, forward.transform(batch, True), samples)
+        return undo.complete
 
     def _adopt(self, found: list[rules.Rule]) -> None:
         task = self._task
@@ -133,8 +155,8 @@ class Accumulation(Stateful):
     def measure(self, window: list[Any], saved: Saved) -> Sums:
         """Return the loss and the gradients that all ranks' windows would have as one batch."""
         rule, several = self._task.rule, len(window) * self.ranks.group.size > 1
-        if several and not rule.splits and self._task.staged is None:
-            raise _refusal("the task or the model computes it, so its outputs cannot be joined")
+        if several and self._task.staged is None:
+            self._check("the task or the model computes it, so its outputs cannot be joined")
         if several and self._calls_once():
             with uncompiled():  # Both passes must make the same draws.
                 sums, doubt = self._joined(window), False
@@ -269,11 +291,26 @@ class Accumulation(Stateful):
         try:
             return GradientCache(task.staged, pieces, group, trainable, task.rule.kind == "summed")
         except NotByRows as obstacle:
-            if not task.rule.splits:
-                raise _refusal(f"the outputs cannot be joined: {obstacle}") from obstacle.__cause__
+            self._check(f"the outputs cannot be joined: {obstacle}")
         self._joins = False
         self._adopt([task.rule])
         return None
+
+    def _check(self, obstacle: str) -> None:
+        """Refuse to weight the batches of a loss that is not known to split."""
+        rule = self._task.rule
+        if rule.splits and not rule.assumed:
+            return
+        cause = "is neither a mean nor a sum over parts of a batch"
+        if rule.assumed:
+            cause = "could not be tried on parts of a batch"
+        raise ModelError(
+            f"The loss {cause}, so gradient accumulation and many processes cannot add up its "
+            f"batches; and {obstacle}. Say what each batch's loss is a mean over, to average them: "
+            "td.Supervised(loss, weight=...) or td.Output(loss, weight=...). For the gradient of a "
+            "loss that couples samples, pass it as a loss of (prediction, target) whose tensors "
+            "have a row for each sample."
+        )
 
     def explain(self) -> str:
         """Return a line, with its line break, on a loss that was not simply weighted."""
@@ -294,13 +331,3 @@ class Accumulation(Stateful):
         if self._task.rule is not DECLARED:
             self._adopt([rules.Rule(*state["rule"])])
             self._task.learns = self._step.accumulate * self.ranks.group.size == 1
-
-
-def _refusal(reason: str) -> ModelError:
-    return ModelError(
-        "The loss is neither a mean nor a sum over parts of a batch, so gradient accumulation and "
-        f"many processes cannot add up its batches; and {reason}. Pass it as a loss of "
-        "(prediction, target) whose tensors have a row for each sample, or use one large batch. To "
-        "average the batches' losses all the same, give their weight: "
-        "td.Supervised(loss, weight=...) or td.Output(loss, weight=...)."
-    )

@@ -24,7 +24,7 @@ from treadle.engine.signals import Abandoned
 from treadle.engine.step import SAMPLES, Report, Step
 from treadle.engine.surgery import Structure
 from treadle.engine.tally import Tally
-from treadle.errors import DataError, ModelError, NonFiniteError, SettingError
+from treadle.errors import DataError, ModelError, NonFiniteError
 from treadle.optim import Tuner, base_rate, set_base_rate
 from treadle.parallel.layers import recomputing, replaced
 from treadle.protocols import Callback, TrainerView
@@ -32,6 +32,10 @@ from treadle.protocols import Callback, TrainerView
 TICK_SECONDS = 0.1
 # A fit by steps gives up after this many epochs in a row without an update.
 IDLE_EPOCHS = 100
+
+
+class _NewLayer(Exception):
+    """Each rank ran a layer that it had just made. Now that all have rank 0's, they start again."""
 
 
 class Loop(FitState):
@@ -139,6 +143,7 @@ class Loop(FitState):
         exits.callback(parts.model.zero_grad)
         parts.optimizer.zero_grad()
         parts.modes.train()
+        exits.enter_context(self.keeper.watch(self))
         self._row_started = time.perf_counter()
         for callback in parts.events.callbacks:
             self.admit(callback)
@@ -164,20 +169,16 @@ class Loop(FitState):
         parts = self.parts
         if parts.layout.sharded or not self._structure.changed():
             return
-        if in_forward and parts.layout.group.size > 1:
-            raise SettingError(
-                "The model makes a layer as it runs, which each process would initialise "
-                "differently. Call it on one batch before making the trainer."
-            )
         parts.follow_model()
         parts.align()
         self._structure = Structure(parts.model)
-        # In mid-update the buffers are those that were saved; the rest waits for its end.
-        self._stale = in_forward
-        if in_forward:
-            cast(Step, self.step).find_parameters()
-        else:
+        if not in_forward:
             self.step.survey()
+            return
+        self._stale = True  # In mid-update the buffers are those that were saved.
+        cast(Step, self.step).find_parameters()
+        if parts.layout.group.size > 1:
+            raise _NewLayer
 
     def admit(self, callback: Callback) -> None:
         """Give a callback its `before_fit`, and in the end its `after_fit`."""
@@ -278,7 +279,11 @@ class Loop(FitState):
                 if isinstance(self.step, Step):
                     compiled, new = self.tiers.tier != "eager", self.position.batches == len(window)
                     disturbed |= self.step.accumulation.settle(window, compiled, new)
-                report = self.tiers.update(window, disturbed)
+                try:
+                    report = self.tiers.update(window, disturbed)
+                except _NewLayer:
+                    self.step.survey()
+                    report = self.tiers.update(window, True)
             except Exception as error:
                 explain_error(error, self.forward, window, first)
             if first or self._stale:

@@ -1,5 +1,6 @@
 """Take samples out of batches and outputs, and join them, where it is plain which are whose."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,11 @@ def detached(value: Any) -> Any:
     return value if isinstance(value, _CONSTANTS) else None
 
 
+def differentiable(tensor: Tensor) -> Tensor:
+    """Return a leaf with the values of `tensor`, which collects a gradient if its type can."""
+    return tensor.detach().requires_grad_(tensor.is_floating_point() or tensor.is_complex())
+
+
 def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) -> Any:
     """Return copies of some of the `count` samples in `value`. Scalars belong to all of them.
 
@@ -54,6 +60,12 @@ def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) ->
         return with_items(value, {k: take(item, rows, count, False) for k, item in named.items()})
     if isinstance(value, _CONSTANTS):
         return value
+    if hasattr(value, "from_data_list"):  # PyTorch Geometric's batch of graphs.
+        return type(value).from_data_list(value.index_select(list(rows)))
+    if not isinstance(value, Tensor) and getattr(value, "__dict__", None):
+        twin = copy.copy(value)
+        vars(twin).update(take(vars(value), rows, count, False))
+        return twin
     raise NotByRows(f"a {type(value).__name__} does not hold {count} samples")
 
 
@@ -79,7 +91,7 @@ def join(parts: Sequence[Any], counts: Sequence[int], outermost: bool = True) ->
         if all(each.keys() == named.keys() for each in every):
             items = {key: join([each[key] for each in every], counts, False) for key in named}
             return with_items(first, items)
-    elif all(part == first for part in parts):
+    elif isinstance(first, _CONSTANTS) and all(part == first for part in parts):
         return first
     raise NotByRows(f"the batches' {type(first).__name__}s differ")
 

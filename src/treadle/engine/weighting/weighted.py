@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +15,9 @@ from treadle.engine.precision import floating_type
 from treadle.engine.undo import Undo
 from treadle.engine.weighting import rules
 from treadle.engine.weighting.counts import Counts
-from treadle.engine.weighting.rows import detached, size_in_bytes
+from treadle.engine.weighting.rows import detached, differentiable, size_in_bytes
 from treadle.engine.weighting.rules import Rule
+from treadle.engine.weighting.trials import Trials
 from treadle.errors import DataError, ModelError
 from treadle.internals import is_norm_layer
 from treadle.internals.tracing import is_tracing
@@ -26,6 +26,8 @@ from treadle.protocols import Output
 
 # A relative difference that is more than rounding, or an epsilon in a divisor, would explain.
 TOLERANCE, TF32_TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-3, 3e-2
+# Only so many bytes of outputs are tried, and of weights have their gradients compared.
+TRIED_BYTES = 2**26
 DECLARED = Rule("declared")
 Outputs = tuple[Any, Any]
 
@@ -89,10 +91,9 @@ class WeightedTask:
         staged: The task, if its loss can be called by itself.
         samples_in: Counts the samples in a batch that the data has just yielded.
         learns: Whether an eager call tries the loss, if the rule is not settled.
-        reruns: Whether the model may be called for a trial.
+        reruns: Whether this rank may call the model, or differentiate it, by itself.
         kept_bytes: Outputs up to this size come back as `Evidence`.
         stand_in: Returns the loss of a batch's outputs in place of the task, or `None`.
-        doubts: Whether the rule is due to be checked again.
     """
 
     def __init__(
@@ -109,7 +110,6 @@ class WeightedTask:
             self.staged, self._outputs = task, cast(task.outputs)
         self.samples_in: Callable[[Any], int | None] = _rows_of
         self.learns = self.reruns = True
-        self.doubts = False
         self.kept_bytes = 0
         self.stand_in: Callable[[Outputs], Output | None] | None = None
 
@@ -125,30 +125,21 @@ class WeightedTask:
         """Return the output for `batch`, which the transforms made of `given`."""
         if self.rule is DECLARED:
             return as_output(self._compute(self._model, batch, **self._keywords))
-        outputs = None
-        if self.staged is None:
-            call = partial(self._compute, self._model, batch, **self._keywords)
-        else:
-            outputs = self.outputs(batch)
-            if self.stand_in is not None and (output := self.stand_in(outputs)) is not None:
-                return output
-            call = partial(self.staged.score, outputs)
-
-        learning = self.learns and (self.doubts or not self.rule.settled) and not is_tracing()
+        outputs = self.staged and self.outputs(batch)
+        if outputs and self.stand_in and (output := self.stand_in(outputs)) is not None:
+            return output
+        learning = self.learns and not self.rule.settled and not is_tracing()
         counts = Counts(None if learning else self.rule.kind)
         if learning or self.rule.kind not in ("samples", "summed"):
             with counts:
-                result = call()
+                result = self._call(batch, outputs)
         else:
-            result = call()
-        output = as_output(result)
-        if output.weight is not None or output.reduction == "sum":
-            if learning:
-                self.rule, self.doubts = DECLARED, False
-            return output
-        loss = result.loss if isinstance(result, Output) else result
+            result = self._call(batch, outputs)
+        output, loss = as_output(result), _loss_of(result)
         if learning:
-            self._learn(counts, loss, batch, outputs, self.samples_in(given))
+            self._learn(_glance(counts, result), batch, outputs, self.samples_in(given), False)
+        if output.weight is not None or output.reduction == "sum":
+            return output
         kind, index = self.rule[:2]
         weight = None if kind in ("samples", "summed") else counts.weight(kind, index, loss)
         output = Output(
@@ -159,55 +150,88 @@ class WeightedTask:
             return with_evidence(output, (detached(outputs), output.loss.detach()))
         return output
 
+    def probe(self, batch: Any, samples: int | None) -> None:
+        """Settle the rule on `batch`, or check it again. The caller undoes what the model does."""
+        outputs = self.staged and self.outputs(batch)
+        with Counts() as counts:
+            result = self._call(batch, outputs)
+        glance, outputs = _glance(counts, result), detached(outputs)
+        del counts, result  # The trials need the room that the graph takes.
+        self._learn(glance, batch, outputs, samples, True)
+
+    def _call(self, batch: Any, outputs: Outputs | None) -> Any:
+        if self.staged is None or outputs is None:
+            return self._compute(self._model, batch, **self._keywords)
+        return self.staged.score(outputs)
+
     def _learn(
-        self, counts: Counts, loss: Tensor, batch: Any, outputs: Outputs | None, samples: int | None
-    ) -> None:
-        rule = rules.provisional(counts, loss)
-        if rule is None and outputs is not None:
-            rule = self._try_loss(outputs, samples, loss.device)
-        if rule is None and self.reruns and samples:
-            rule = self._try_model(batch, samples, loss.device)
-        if rule is not None and rule.kind == "summed" and not getattr(self._task, "may_sum", True):
+        self, glance: Rule, batch: Any, outputs: Outputs | None, samples: int | None,
+        gradients: bool,
+    ) -> None:  # fmt: skip
+        known, rule, draws = self.rule, None, False
+        ways = self._trials(batch, outputs, samples, gradients)
+        for trials, *tolerances in ways if glance.settled and glance is not DECLARED else ():
+            draws |= trials.drew_apart
+            if (rule := rules.by_arithmetic(trials, known, *tolerances)) is not None:
+                break
+        # With other draws in each call, the large batch is no one number either.
+        rule = rule or (glance._replace(assumed=False) if draws else glance)
+        if rule.kind == "summed" and not getattr(self._task, "may_sum", True):
             rule = Rule()
-        if not self.rule.settled:
-            self.rule = rule or rules.by_construction(counts, loss)
-        elif rule is not None and rule.settled:
+        if not known.settled or (rule.checked and known.splits):
             self.rule = rule
-        self.doubts = False
 
-    def _try_loss(self, outputs: Outputs, samples: int | None, device: torch.device) -> Rule | None:
-        task, undo = self.staged, Undo([self._task], device)
-        assert task is not None
-        # Its partners' targets are the same ones, but only in the whole batch.
-        outputs = detached(map_leaves(lambda mixed: mixed.own, outputs, Mixed))
-        # Outputs may have a row for each token or node.
-        rows = {len(tensor) for tensor in leaves(outputs) if tensor.ndim}
-        count = rows.pop() if len(rows) == 1 else samples
-        if not count or not undo.complete:
-            return None
+    def _trials(
+        self, batch: Any, outputs: Outputs | None, samples: int | None, gradients: bool
+    ) -> Iterator[tuple[Trials, float, float]]:
+        """Yield trials with their tolerances, the cheapest and the most telling first."""
+        device = next(self._model.parameters(), torch.empty(0)).device
         tolerance = TOLERANCE if device.type == "cpu" else TF32_TOLERANCE
-        return rules.by_arithmetic(
-            lambda some: task.score(some).loss, outputs, count, undo, tolerance, outputs=True
-        )
+        if outputs is not None and (undo := Undo([self._task], device)).complete:
+            # Mixup's partners have the same targets, but only in the whole batch.
+            prediction, target = detached(map_leaves(lambda mixed: mixed.own, outputs, Mixed))
+            with torch.inference_mode(False):
+                tried = map_leaves(lambda t: differentiable(t.clone()), prediction), target
+            # Outputs may have a row for each token or node.
+            rows = {len(tensor) for tensor in leaves(tried) if tensor.ndim}
+            if count := rows.pop() if len(rows) == 1 else samples:
+                most = max(2, count * TRIED_BYTES // max(size_in_bytes(tried), 1))
+                inputs = [tensor for tensor in leaves(tried[0]) if tensor.requires_grad]
+                function = lambda some: _loss_of(self._call(None, some))  # noqa: E731
+                yield Trials(function, tried, count, most, undo, inputs), tolerance, 10 * tolerance
+        if not samples or not (self.reruns or gradients):
+            return
 
-    def _try_model(self, batch: Any, samples: int, device: torch.device) -> Rule | None:
-        def loss_of(some: Any) -> Tensor:
-            result = self._compute(self._model, some, **self._keywords)
-            return result.loss if isinstance(result, Output) else result
-
-        tolerance = TOLERANCE if device.type == "cpu" else TF32_TOLERANCE
         if self._precision != "fp32" or floating_type(self._model).itemsize < 4:
             tolerance = HALF_TOLERANCE
+        elif self.rule.checked:  # Among many checks, rounding will flip a ReLU or a route.
+            tolerance *= 10
+        weights = [p for p in self._model.parameters() if p.requires_grad]
+        compares = gradients and self.reruns and samples > 1
+        ways = [(weights, False)] * (compares and size_in_bytes(weights) <= TRIED_BYTES)
         # Not every kernel's dropout can be repeated sample by sample, so eval mode comes second.
         for everything in (False, True) if self._model.training else (False,):
-            with uncoupled(self._model, everything):
-                undo = Undo([self._model, self._task, self._keywords, batch], device)
-                rule = undo.complete and rules.by_arithmetic(
-                    loss_of, batch, samples, undo, tolerance, outputs=False
-                )
-            if rule:
-                return rule
-        return None
+            for inputs, forgets in [*ways, ([], True), ([], False)]:
+                with uncoupled(self._model, everything):
+                    undo = Undo([self._model, self._task, self._keywords, batch], device)
+                    if not undo.complete:
+                        return
+                    function = lambda some: _loss_of(self._call(some, None))  # noqa: E731
+                    trials = Trials(function, batch, samples, samples, undo, inputs, forgets)
+                trials.pure = False  # Only a call of the loss by itself can show that.
+                yield trials, tolerance, max(0.05, 10 * tolerance)
+                if trials.made:
+                    break
+
+
+def _loss_of(result: Any) -> Tensor:
+    return result.loss if isinstance(result, Output) else result
+
+
+def _glance(counts: Counts, result: Any) -> Rule:
+    output = as_output(result)
+    declares = output.weight is not None or output.reduction == "sum"
+    return DECLARED if declares else rules.at_a_glance(counts, _loss_of(result))
 
 
 @contextmanager
