@@ -248,7 +248,7 @@ class Accumulation(Stateful):
 
             def stand_in(outputs: Outputs) -> Output | None:
                 cache = self._cache([self._piece(outputs, window[0], 1)])
-                return cache and cache(outputs)
+                return None if cache is None else cache(outputs)
 
             return self._with(stand_in, window)
 

@@ -80,7 +80,7 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 def autograd_clock() -> int:
     """Return the number that this thread's next autograd node will get."""
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
 def nodes_of(tensor: Tensor) -> set[Any]:

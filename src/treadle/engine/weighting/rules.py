@@ -19,7 +19,7 @@ class Rule(NamedTuple):
 
     Attributes:
         kind: `"summed"`, or what the loss is a mean over: `"samples"`, or a kind of `Counts`.
-        index: Which count of that kind, from the end.
+        place: Which count of that kind, from the end.
         splits: False if neither a mean nor a sum gives the whole batch's loss and gradient.
         pure: Whether the loss was seen to go by its arguments alone, and to change nothing.
         checked: Whether arithmetic bore it out.
@@ -28,7 +28,7 @@ class Rule(NamedTuple):
     """
 
     kind: str = "samples"
-    index: int = -1
+    place: int = -1
     splits: bool = True
     pure: bool = False
     checked: bool = False
@@ -86,7 +86,7 @@ def by_arithmetic(trials: Trials, known: Rule, values: float, gradients: float) 
     for rule in [known] * known.checked + [*_candidates(first)]:
         if all(_values_agree(rule, trial, values, margin) for trial in trials.made):
             splits = all(_gradients_agree(rule, trial, gradients) for trial in trials.made)
-            return Rule(rule.kind, rule.index, splits, trials.pure, checked=True)
+            return Rule(rule.kind, rule.place, splits, trials.pure, checked=True)
     return None if trials.drew_apart else Rule(splits=False, checked=True)
 
 

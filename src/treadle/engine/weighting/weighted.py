@@ -125,7 +125,7 @@ class WeightedTask:
         """Return the output for `batch`, which the transforms made of `given`."""
         if self.rule is DECLARED:
             return as_output(self._compute(self._model, batch, **self._keywords))
-        outputs = self.staged and self.outputs(batch)
+        outputs = None if self.staged is None else self.outputs(batch)
         if outputs and self.stand_in and (output := self.stand_in(outputs)) is not None:
             return output
         learning = self.learns and not self.rule.settled and not is_tracing()
@@ -152,7 +152,7 @@ class WeightedTask:
 
     def probe(self, batch: Any, samples: int | None) -> None:
         """Settle the rule on `batch`, or check it again. The caller undoes what the model does."""
-        outputs = self.staged and self.outputs(batch)
+        outputs = None if self.staged is None else self.outputs(batch)
         with Counts() as counts:
             result = self._call(batch, outputs)
         glance, outputs = _glance(counts, result), detached(outputs)
