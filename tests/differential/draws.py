@@ -208,10 +208,11 @@ class Crash(Exception):
     pass
 
 
-def script(draw, run=None, crash_at=None):
-    """Return the parts of a treadle script. Its `fit()` lists the updates in `updates`."""
+def script(draw, updates, run=None, crash_at=None):
+    """Return the parts of a treadle script. Its `fit()` adds each update to `updates`."""
     kit = build(draw)
-    kit.updates = []
+    if draw.model == "LateLayer" and draw.mode == "processes":
+        kit.net(kit.x)  # As for a lazy layer: each rank would draw other weights for it.
     parts = draw.parts if draw.mode == "accumulation" else 1
     unpack = forms.LAYOUTS[draw.layout][1]
 
@@ -222,7 +223,7 @@ def script(draw, run=None, crash_at=None):
     def after_step(trainer):
         if trainer.state.step == crash_at:
             raise Crash
-        kit.updates.append(trainer.state.step)
+        updates.append(trainer.state.step)
         happen(draw, kit, "after_step", trainer.state.step)
 
     events = {"after_step": after_step}
@@ -261,20 +262,21 @@ def script(draw, run=None, crash_at=None):
 
 def by_treadle(draw, folder):
     """Return the updates that were made, and the weights and the loss or else the refusal."""
+    updates = []
     if draw.mode == "resume":
         run = partial(td.Run, folder, resume=True, save_every=draw.saved)
         with pytest.raises(Crash):
-            script(draw, run(), crash_at=draw.saved + 1).fit()
-        kit = script(draw, run())
+            script(draw, [], run(), crash_at=draw.saved + 1).fit()
+        kit = script(draw, updates, run())
     else:
-        kit = script(draw)
+        kit = script(draw, updates)
     try:
         kit.fit()
     except td.TreadleError as error:
         if not draw.refused:
             raise
-        return {"updates": kit.updates, "refusal": str(error)}
-    return {"updates": kit.updates, "weights": state_of(kit), "loss": kit.evaluate()}
+        return {"updates": updates, "refusal": str(error)}
+    return {"updates": updates, "weights": state_of(kit), "loss": kit.evaluate()}
 
 
 def as_job(draw, _, folder):
