@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.data.rows import NotByRows, detached, join
 from treadle.engine.logs import read_logs
 from treadle.engine.rollback import Saved
 from treadle.engine.tally import Tally
 from treadle.engine.undo import RandomState, Undo
 from treadle.engine.weighting import gradient_cache, rules
 from treadle.engine.weighting.gradient_cache import GradientCache, Piece
-from treadle.engine.weighting.rows import NotByRows, detached, join
 from treadle.engine.weighting.weighted import DECLARED, Outputs, samples_for, uncoupled
 from treadle.errors import ModelError
 from treadle.internals.interception import uncompiled

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.data import Source, batch_length
+from treadle.data import Source
 from treadle.engine.backlog import MOST_VALUES, Backlog
 from treadle.engine.eval_mode import outside_training
 from treadle.engine.failures import holds_non_finite
@@ -21,7 +21,7 @@ from treadle.engine.tally import Tally
 from treadle.engine.weighting.shared_evaluation import SharedEvaluation
 from treadle.engine.weighting.weighted import samples_for
 from treadle.engine.widening import is_row_wise
-from treadle.errors import DataError, ModelError, TreadleWarning
+from treadle.errors import ModelError, TreadleWarning
 from treadle.metrics import MetricSet
 from treadle.nested import map_leaves
 from treadle.protocols import Output, Stage, Task
@@ -144,11 +144,7 @@ def predict(
     predictions, targets, group = Joiner(), Joiner(), parts.layout.group
 
     def collect(batch: Any, found: tuple[Any, Any]) -> Any:
-        try:
-            rows = batch_length(batch)
-        except DataError:  # The model may take anything; joining then goes by the first axis.
-            rows = 0
-        backlog.add(rows, *found)
+        backlog.add(source.samples_in(batch) or 0, *found)  # Unknown: join along the first axis.
         return found[0]
 
     def keep(rows: int, prediction: Any, target: Any) -> None:

@@ -229,6 +229,9 @@ class Loop(FitState):
             replays = position.batches > 0 and not hasattr(self.settings.train, "state_dict")
             self._obey_signal(save=replays)
         self._signals.waiting = False
+        if not position.batches:  # Only now is this epoch's length known.
+            done = status.step - self.plan.first_step
+            self.tuner.begin_epoch(done, self.source.batches, self.parts.accumulate)
         position.batches += len(window)
         return window
 

@@ -183,10 +183,8 @@ class Supervised(LossTask, Stateful):
             return model(inputs, **model_kwargs)
         if isinstance(inputs, Mapping):
             return model(**inputs, **model_kwargs)
-        # A loader turns a tuple of inputs into a list. A list of anything else is one input.
-        listed = type(inputs) is list and all(isinstance(item, Tensor) for item in inputs)
-        # It also gathers a batch's texts in a tuple.
-        if listed or (type(inputs) is tuple and not all(type(item) is str for item in inputs)):
+        # A list is one input, and so is the tuple in which a loader gathers a batch's texts.
+        if type(inputs) is tuple and not all(type(item) is str for item in inputs):
             return model(*inputs, **model_kwargs)
         return model(inputs, **model_kwargs)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.engine.weighting.rows import NotByRows, differentiable, join, size_in_bytes
+from treadle.data.rows import NotByRows, differentiable, join, size_in_bytes
 from treadle.engine.weighting.weighted import LossTask, Outputs
 from treadle.errors import ModelError
 from treadle.internals.interception import autograd_clock, reaches_before

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.data import Source
+from treadle.data.rows import NotByRows
 from treadle.engine.weighting import gradient_cache
 from treadle.engine.weighting.gradient_cache import JOINED_BYTES, Piece
-from treadle.engine.weighting.rows import NotByRows
 from treadle.engine.weighting.weighted import DECLARED, Evidence, WeightedTask
 from treadle.parallel.group import Group
 from treadle.protocols import Output

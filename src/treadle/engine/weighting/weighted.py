@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from treadle.data import batch_length
 from treadle.data.mixed import Mixed
+from treadle.data.rows import detached, differentiable, size_in_bytes
 from treadle.engine.precision import floating_type
 from treadle.engine.undo import Undo
 from treadle.engine.weighting import rules
 from treadle.engine.weighting.counts import Counts
-from treadle.engine.weighting.rows import detached, differentiable, size_in_bytes
 from treadle.engine.weighting.rules import Rule
 from treadle.engine.weighting.trials import Trials
 from treadle.errors import DataError, ModelError
