@@ -1,4 +1,6 @@
 import copy
+import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -181,7 +183,9 @@ def test_what_arrives_in_eval_mode_stays_as_it_is(whole):
     for each in (loss, twin):
         (each if whole else each.network).eval()
     trainer = toys.trainer(loss=loss, optimizer="adam", lr=0.05)
-    for _ in range(2):
+    with pytest.warns(td.TreadleWarning, match="is in eval mode") if whole else nullcontext():
+        fit(trainer, DATA, VALID, **ORDER)
+    with warnings.catch_warnings(action="error"):
         fit(trainer, DATA, VALID, **ORDER)
     trained = [*model.parameters(), *([] if whole else [twin.gain])]
     assert close(both(trainer, loss), by_hand(model, twin, trained))

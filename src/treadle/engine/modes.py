@@ -1,8 +1,10 @@
 """Which modules are in train mode, and when."""
 
+import os
 import threading
 import warnings
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +17,11 @@ from treadle.internals.switching import in_eval_mode, reversibly, set_modes
 from treadle.optim.groups import held_by
 from treadle.optim.optimizers import with_modes
 from treadle.protocols import Stateful
+
+# Threads take turns at evaluation: it swaps weights, modes and the process's one RNG state.
+TURN = SimpleNamespace(lock=threading.RLock())
+if hasattr(os, "register_at_fork"):  # The thread that holds it does not exist in a child.
+    os.register_at_fork(after_in_child=lambda: setattr(TURN, "lock", threading.RLock()))
 
 
 class Modes(Stateful):
@@ -44,6 +51,8 @@ class Modes(Stateful):
 
     def train(self) -> None:
         """Set the modes for a fit."""
+        with TURN.lock:  # An evaluation in another thread must first put its modes back.
+            self.fitting = threading.get_ident()
         modules = dict(self._model.named_modules())
         if self._model.training:
             self.chosen = [
@@ -63,14 +72,13 @@ class Modes(Stateful):
         self.task.set_mode(True)
         self._warn_of_untrained()
         self.set_optimizers(True)
-        self.fitting = threading.get_ident()
 
     def eval(self) -> None:
         """Set the modes that a fit leaves."""
-        self.fitting = None
         self.set_optimizers(False)  # First, as it may move weights that a layer then merges.
         self._model.eval()
         self.task.set_mode(False)
+        self.fitting = None
 
     def in_eval_mode(self) -> AbstractContextManager[object]:
         """Return a context with the model and the task's modules in eval mode."""
@@ -100,6 +108,15 @@ class Modes(Stateful):
             "The optimizer does not hold {}, so they will not train. Add them to it, or have one "
             "built with trainer.configure(optimizer=name); under FSDP, make them part of the "
             "model. If they are to stay fixed, freeze them or put their module in eval mode.",
+        )
+        # A pretrained loss, such as LPIPS, arrives in eval mode; so may one that is to train.
+        whole = [m for path, m in self.task.roots.items() if path in ("task", "task.loss")]
+        known = held.union(self._model.parameters())
+        named = [pair for m in whole if not m.training for pair in m.named_parameters()]
+        self._warn_once(
+            [name for name, p in named if p.requires_grad and p not in known],
+            "The loss or task is in eval mode, so its parameters {} will not train. Freeze them to "
+            "confirm that, or call its train() before making the trainer.",
         )
 
     def _warn_of_frozen_norms(self, modules: dict[str, nn.Module]) -> None:

@@ -1,6 +1,5 @@
 """What a trainer is made of, and the controls that a callback has."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
@@ -21,7 +20,7 @@ from treadle.engine import snapshot
 from treadle.engine.combined import optimizer_for, task_parameters
 from treadle.engine.events import Events, checked_callbacks
 from treadle.engine.loop import Loop
-from treadle.engine.modes import Modes
+from treadle.engine.modes import TURN, Modes
 from treadle.engine.parts import Parts
 from treadle.engine.precision import Precision, choose_device
 from treadle.engine.surgery import follow_model
@@ -45,10 +44,6 @@ from treadle.transfer.reuse import FeatureReuse
 Callbacks = Callback | Iterable[Callback]
 UNCHANGED: Any = object()
 Verb = TypeVar("Verb", bound=Callable[..., Any])
-# Evaluation swaps weights, modes and the RNG state, which all trainers of a process share.
-_turn = [threading.RLock()]
-if hasattr(os, "register_at_fork"):  # The thread that holds it does not exist in a child.
-    os.register_at_fork(after_in_child=lambda: _turn.insert(0, threading.RLock()))
 
 
 def exclusive(verb: Verb) -> Verb:
@@ -56,12 +51,12 @@ def exclusive(verb: Verb) -> Verb:
 
     @wraps(verb)
     def in_turn(self: "Core", *arguments: Any, **keywords: Any) -> Any:
-        if self._parts.modes.fitting not in (None, threading.get_ident()) and not self._paused:
-            raise SettingError(
-                f"`{verb.__name__}` would disturb the fit that another thread is running. Call it "
-                "from a callback, or use a second trainer with a copy of the model."
-            )
-        with _turn[0]:
+        with TURN.lock:
+            if self._parts.modes.fitting not in (None, threading.get_ident()) and not self._paused:
+                raise SettingError(
+                    f"`{verb.__name__}` would disturb the fit that another thread is running. Call "
+                    "it from a callback, or use a second trainer with a copy of the model."
+                )
             return verb(self, *arguments, **keywords)
 
     return cast(Verb, in_turn)

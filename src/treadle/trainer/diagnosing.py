@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.arguments import check_order
 from treadle.diagnose import checkups, inspection, probing, rates
 from treadle.diagnose.hooks import Choices
 from treadle.runs.files import PathLike
@@ -94,7 +93,7 @@ class Diagnosing(Fitting, Storing):
         """Give what the chosen modules put out for every sample, by name, as `predict` would."""
         parts = self._parts
         source = parts.open(data, "data", batch_size)
-        check_order(source, "output", "")
+        source.require_order("output", "")
         forward = parts.forward(model_kwargs)
         with self._store.standing_at(None):
             return inspection.layer_outputs(parts, forward, source, layers, isinstance(data, tuple))
