@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -83,6 +84,29 @@ def a_signal_to_one_saves_and_the_resume_is_bit_for_bit(parallel, folder):
         interrupted(parallel, folder / name, data, **options)
         assert_same(long_fit(parallel, folder / name, data, **options), wanted)
     return wanted
+
+
+class Carrying(nn.Module):
+    carried = 0
+
+    def forward(self, x):
+        before, self.carried = self.carried, x.detach().mean(0)
+        return x + before
+
+
+@job
+def each_process_gets_its_own_attributes_back(parallel, folder):
+    def train(name, *callbacks):
+        run = td.Run(folder / name, resume=True)
+        trainer = make(parallel, network(Carrying()), run=run, callbacks=callbacks)
+        with warnings.catch_warnings(action="error", category=td.TreadleWarning):
+            return fitted(trainer, rows(24), epochs=2, batch_size=6)
+
+    with pytest.raises(SystemExit):
+        train("resumed", At(3, terminate))
+    dist.barrier()
+    assert_same(found := train("resumed"), train("unbroken"))
+    return found
 
 
 @job

@@ -4,6 +4,7 @@ import enum
 import random
 import sys
 import warnings
+import weakref
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ from torch import nn
 
 import treadle as td
 from treadle.engine import attributes
+from treadle.engine.scalar_search import find_scalars
 
 pytestmark = pytest.mark.filterwarnings("error::treadle.TreadleWarning")
 X = torch.linspace(-1, 1, 48).view(16, 3).sin()
@@ -453,3 +455,41 @@ def test_torchs_own_layers_bring_no_warning_and_no_stale_weights(tmp_path):
     crash(make(), valid=DATA)
     resumed, path = fit(make(), valid=DATA), None
     assert runs.outcome(resumed) == runs.outcome(fit(make(), valid=DATA))
+
+
+def test_a_compiled_step_reads_the_restored_scalar(tmp_path, quick_compiler):
+    def make(path):
+        beta, run = td.Scalar(1.0), path and td.Run(path, resume=True, save_every=6)
+        halve = toys.callback(before_epoch=lambda trainer: setattr(beta, "value", beta.value / 2))
+
+        def task(model, batch):
+            return beta.tensor * F.mse_loss(model(batch[0]), batch[1])
+
+        return td.Trainer(Net(), task=task, callbacks=[halve], seed=0, compile=True, run=run)
+
+    crash(make(tmp_path))
+    assert runs.outcome(fit(make(tmp_path))) == runs.outcome(fit(make(None)))
+
+
+def test_another_number_of_ranks_keeps_only_what_they_shared(tmp_path):
+    states = []
+    for start in (1.0, 2.0):
+        model = Net(lambda self: counter(self) * carried_tensor(self))
+        model.hidden = torch.full((2,), start)
+        states.append(fit(trainer(model=model, loss=F.mse_loss)).state_dict()["attributes"])
+    shared = attributes.common(states)
+    assert [entry["place"] for entry in shared["changed"]] == ["model.calls"]
+    assert [entry["place"] for entry in shared["lost"]] == ["model.hidden"]
+
+
+def test_the_search_for_scalars_runs_none_of_the_users_code():
+    class Lazy(dict):
+        def items(self):
+            calls.append("items")
+            return super().items()
+
+    calls, model, scalar = [], Net(), td.Scalar()
+    model.table, model.dead = Lazy(a=scalar), weakref.proxy(Task(None))
+    assert find_scalars({"model": model}) == {"model.table.a": scalar}
+    fit(trainer(model=model, loss=F.mse_loss))
+    assert not calls
