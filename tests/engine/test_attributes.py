@@ -489,7 +489,7 @@ def test_the_search_for_scalars_runs_none_of_the_users_code():
             return super().items()
 
     calls, model, scalar = [], Net(), td.Scalar()
-    model.table, model.dead = Lazy(a=scalar), weakref.proxy(Task(None))
+    model.table, model.dead = Lazy(a=scalar), [weakref.proxy(Task(None))]
     assert find_scalars({"model": model}) == {"model.table.a": scalar}
     fit(trainer(model=model, loss=F.mse_loss))
     assert not calls

@@ -75,7 +75,7 @@ class Attributes(Stateful):
     """Saves and loads the attributes that fits have changed. Any other is a setting, and stays."""
 
     def __init__(self, parts: Trained) -> None:
-        self._parts, self._changes = parts, vars(parts).setdefault("changes", Changes())
+        self._parts, self._changes = parts, parts.changes
 
     @contextmanager
     def watching(self, scheduled: Iterable[Any], inputs: Mapping[str, Any]) -> Iterator[None]:

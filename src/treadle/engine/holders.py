@@ -138,7 +138,7 @@ def put(owner: Any, name: Any, value: Any, *, buffer: bool = False) -> None:
     ):
         if attributes_of(owner).get(name, ABSENT) is not value:
             raise NotPlainError
-    elif isinstance(owner, (*SEQUENCES, dict)) or name not in _slots(type(owner)):
+    elif isinstance(owner, (*SEQUENCES, dict)) or name not in slots_of(type(owner)):
         table = owner if isinstance(owner, (*SEQUENCES, dict)) else table
         table.pop(name, None) if value is ABSENT else table.__setitem__(name, value)
     elif value is not ABSENT:
@@ -165,7 +165,7 @@ def attributes_of(owner: Any, saved: Collection[int] = ()) -> dict[Any, Any]:
     if isinstance(owner, partial):
         return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
     found = dict(getattr(owner, "__dict__", {}))
-    for name in _slots(type(owner)):
+    for name in slots_of(type(owner)):
         with suppress(AttributeError):
             found[name] = object.__getattribute__(owner, name)
     for name, cell in _cells(owner).items() if isinstance(owner, FunctionType) else ():
@@ -179,7 +179,8 @@ def _cells(function: FunctionType) -> dict[str, Any]:
 
 
 @lru_cache(256)
-def _slots(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
+    """Return the names of the attributes that a class keeps in `__slots__`."""
     members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
     return [name for each in members for name, m in each if isinstance(m, MemberDescriptorType)]
 

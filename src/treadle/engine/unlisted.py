@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.rollback import Buffers
+from treadle.engine.undo import Undo
 from treadle.generators import Generator, generators_of, move_to, position
 from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.protocols import Stateful
@@ -55,18 +55,6 @@ class Unlisted(Stateful):
 
 @contextmanager
 def without_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Put back the model's buffers and attributes, and the global generators, after the block."""
-    buffers = Buffers(model, [])
-    saved = buffers.save()
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    lists = [(v, list(v)) for _, held in attributes for v in held.values() if type(v) is list]
-    try:
-        with seeded(0, device):
-            yield
-    finally:
-        buffers.restore(saved)
-        for live, held in attributes:
-            live.clear()
-            live.update(held)
-        for items, before in lists:
-            items[:] = before
+    """Run a block with seeded draws, and then put back all that it changed in the model."""
+    with Undo([model], device).trial(), seeded(0, device):
+        yield
