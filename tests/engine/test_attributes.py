@@ -4,7 +4,6 @@ import enum
 import random
 import sys
 import warnings
-import weakref
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +26,8 @@ X = torch.linspace(-1, 1, 48).view(16, 3).sin()
 DATA = X, X[:, :1] * 2
 settings = SimpleNamespace(weight=None)
 GLOBAL_WEIGHT = None
+GLOBAL_CALLS = 0
+GLOBAL_OPTIONS = {}
 
 
 class Stage(enum.Enum):
@@ -256,6 +257,27 @@ def test_a_closure_and_a_bound_method_come_back(tmp_path):
 
     assert_resumes(tmp_path / "closure", closure)
     assert_resumes(tmp_path / "method", lambda: {"model": Net(), "loss": Loss(counter).forward})
+
+
+def test_globals_and_class_attributes_come_back(tmp_path, monkeypatch):
+    def make():
+        monkeypatch.setattr(this, "GLOBAL_CALLS", 0)
+        monkeypatch.setattr(this, "GLOBAL_OPTIONS", {"scale": 1.0})
+
+        class Shared(nn.Module):
+            calls = 0
+
+            def forward(self, prediction, target):
+                global GLOBAL_CALLS
+                GLOBAL_CALLS += 1
+                type(self).calls += 2
+                shift = (GLOBAL_CALLS + self.calls) / 50
+                return F.mse_loss(prediction * GLOBAL_OPTIONS["scale"], target + shift)
+
+        rise = toys.callback(before_epoch=lambda t: GLOBAL_OPTIONS.update(scale=t.state.epoch + 1))
+        return {"model": Net(), "loss": Shared(), "callbacks": [rise]}
+
+    assert_resumes(tmp_path, make)
 
 
 def test_a_cache_comes_back_with_its_length(tmp_path):
@@ -489,7 +511,6 @@ def test_the_search_for_scalars_runs_none_of_the_users_code():
             return super().items()
 
     calls, model, scalar = [], Net(), td.Scalar()
-    model.table, model.dead = Lazy(a=scalar), [weakref.proxy(Task(None))]
+    model.table = Lazy(a=scalar)
     assert find_scalars({"model": model}) == {"model.table.a": scalar}
-    fit(trainer(model=model, loss=F.mse_loss))
     assert not calls

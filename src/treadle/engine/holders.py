@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
 from types import (
+    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -83,13 +84,21 @@ class Survey:
         if isinstance(owner, nn.Module):
             declares = type(owner).get_extra_state is not nn.Module.get_extra_state
             self._waiting += [(f"{path}.{n}", m, False) for n, m in owner.named_children()]
+        self._waiting += [
+            (f"{path}.<{base.__name__}>", base, declares)
+            for base in type(owner).__mro__
+            if id(base) not in self._seen and _is_users(base.__module__)
+        ]
         readings = {}
         for name, value in attributes_of(owner, self._saved).items():
             if _is_bookkeeping(owner, name, value):
                 leads_on = _is_open(value, owner) or _is_container(value)
             else:
-                readings[name] = reading = self._read(value, owner)
+                reading = self._read(value, owner)
                 leads_on = reading.packed is UNSTORABLE and reading.digest.startswith("<")
+                # A global that is a library's object, such as a progress bar, is not the loss's.
+                if reading.packed is not UNSTORABLE or leads_on or name not in _globals(owner):
+                    readings[name] = reading
             if leads_on and isinstance(value, (*SEQUENCES, dict)) and name not in readings:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 place = place_of(path, owner, name)
@@ -119,12 +128,14 @@ def place_of(path: str, owner: Any, name: Any) -> str:
 
 def put(owner: Any, name: Any, value: Any, *, buffer: bool = False) -> None:
     """Set one of the attributes that a survey reads, or with `ABSENT` delete it."""
-    table: Any = getattr(owner, "__dict__", {})
+    table: Any = getattr(owner, "__globals__" if name in _globals(owner) else "__dict__", {})
     if isinstance(owner, Scalar):
         owner.value = value
     elif isinstance(owner, FunctionType) and name in owner.__code__.co_freevars:
         if value is not ABSENT:
             _cells(owner)[name].cell_contents = value
+    elif isinstance(owner, type):
+        delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
     elif isinstance(owner, nn.Module) and name in dict(owner.named_parameters(recurse=False)):
         if value is not ABSENT:
             getattr(owner, name).data = value
@@ -164,7 +175,11 @@ def attributes_of(owner: Any, saved: Collection[int] = ()) -> dict[Any, Any]:
         return {"self": owner.__self__}
     if isinstance(owner, partial):
         return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
+    if isinstance(owner, type):
+        own = vars(owner).items()
+        return {name: item for name, item in own if name == "__call__" or name[:2] != "__"}
     found = dict(getattr(owner, "__dict__", {}))
+    found |= {n: owner.__globals__[n] for n in _globals(owner) if n in owner.__globals__}
     for name in slots_of(type(owner)):
         with suppress(AttributeError):
             found[name] = object.__getattribute__(owner, name)
@@ -172,6 +187,26 @@ def attributes_of(owner: Any, saved: Collection[int] = ()) -> dict[Any, Any]:
         with suppress(ValueError):  # It has no value yet.
             found[name] = cell.cell_contents
     return found
+
+
+def _globals(owner: Any) -> tuple[str, ...]:
+    """Return the names of the globals that `owner` uses, if it is a function of the user's."""
+    own = isinstance(owner, FunctionType) and _is_users(owner.__globals__.get("__name__"))
+    return _global_names(owner.__code__) if own else ()
+
+
+@lru_cache(1024)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+    inner = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return tuple(sorted(set(own).union(*inner)))
+
+
+@lru_cache(1024)
+def _is_users(module: Any) -> bool:
+    package = str(module).partition(".")[0]
+    library = package in ("torch", "treadle") or package in sys.stdlib_module_names
+    return not library and not is_installed(package)
 
 
 def _cells(function: FunctionType) -> dict[str, Any]:
@@ -209,8 +244,8 @@ def _is_open(value: Any, owner: Any) -> bool:
 
 
 def home_of(value: Any) -> str:
-    """Return the name of the module that defines a function, or any other object's class."""
-    return str((value if isinstance(value, FunctionType) else type(value)).__module__)
+    """Return the name of the module that defines a function, a class, or an object's class."""
+    return str((value if isinstance(value, FunctionType | type) else type(value)).__module__)
 
 
 def is_installed(package: str) -> bool:
