@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from treadle.errors import SettingError
@@ -16,12 +17,9 @@ AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 def choose_device(device: str | torch.device, model: nn.Module) -> torch.device:
     """Resolve `"auto"`: the accelerator that the model is on, else the machine's, else the CPU."""
     if device == "auto":
-        for parameter in model.parameters():
-            if parameter.device.type not in ("cpu", "meta"):
-                return parameter.device
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        if str(device) == "mps" and floating_type(model) == torch.float64:  # It has no float64.
-            device = "cpu"
+        places = (p.device for p in model.parameters() if p.device.type not in ("cpu", "meta"))
+        found = next(places, None) or torch.accelerator.current_accelerator(check_available=True)
+        device = found if found and (found.type != "mps" or _suits_mps(model)) else "cpu"
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -29,6 +27,14 @@ def choose_device(device: str | torch.device, model: nn.Module) -> torch.device:
             f"device={device!r} cannot be used here ({str(error).splitlines()[0]}). "
             "Pass 'auto' or 'cpu'."
         ) from error
+
+
+def _suits_mps(model: nn.Module) -> bool:
+    """Apple's GPUs have no float64, and no backend can all-reduce their tensors."""
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return False
+    types = {tensor.dtype for tensor in (*model.parameters(), *model.buffers())}
+    return not types & {torch.float64, torch.complex128}
 
 
 def floating_type(model: nn.Module) -> torch.dtype:

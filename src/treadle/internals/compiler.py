@@ -28,11 +28,11 @@ _DYNAMO_SETTINGS = {
 
 def has_cpp_compiler() -> bool:
     """Tell whether Inductor finds a C++ compiler."""
-    from torch._inductor import cpp_builder, exc
+    from torch._inductor import cpp_builder
 
     try:
         cpp_builder.get_cpp_compiler()
-    except (exc.InvalidCxxCompiler, RuntimeError):
+    except Exception:  # Of many kinds, above all on Windows.
         return False
     return True
 
