@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 from treadle.engine.kernels import scatters
 from treadle.engine.program import Program
@@ -36,6 +37,24 @@ def test_assignments_and_masks_are_left_alone():
     tensor, one = torch.zeros(4), torch.ones(())
     assert scatters.index_put(tensor, [ROWS], one) is NotImplemented
     assert scatters.index_put(tensor, [ROWS > 0], one, True) is NotImplemented
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_an_eager_gradient_is_summed_in_the_order_of_one_thread(checkpointed):
+    table, rows = torch.randn(7, 3, 16, requires_grad=True), torch.randint(-7, 7, (100_000,))
+
+    def look_up(table):
+        return table[rows, rows % 3].sin().sum() + table[table > 0].sum()
+
+    expected = torch.autograd.grad(look_up(table), table)[0]
+    torch.set_num_threads(2)
+    try:
+        loss = checkpoint(look_up, table, use_reentrant=False) if checkpointed else look_up(table)
+        scatters.EagerOrder().impose(loss)
+        loss.backward()
+    finally:
+        torch.set_num_threads(1)
+    torch.testing.assert_close(table.grad, expected, rtol=1e-3 * checkpointed, atol=0)
 
 
 def gradients(table, bias, image, rows, columns):

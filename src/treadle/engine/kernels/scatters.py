@@ -1,4 +1,4 @@
-"""Sums by index in a fixed order, for compiled steps on several CPU threads.
+"""Sums by index in a fixed order, on several CPU threads.
 
 They are the gradients of embeddings, `parameter[index]`, upsampling and padding. Inductor adds with
 atomics, in an order that varies from run to run. Each is written here as a `scatter_add`, which
@@ -7,15 +7,45 @@ Inductor leaves to torch's deterministic kernel.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.internals.composites import laid_out_as
+from treadle.internals.index_nodes import index_nodes
 
 aten = torch.ops.aten
 Indices = Sequence[Tensor | None]
+# From this many float32 elements on, torch's own `index_put` adds with atomics too.
+_TORCH_GRAIN = 2**15
+
+
+class EagerOrder:
+    """Fixes the order of the sums in the eager gradient of `tensor[index]`.
+
+    Searching a graph takes a tenth of a small update, so it stops if the first has no such node.
+    """
+
+    def __init__(self) -> None:
+        self._indexes: bool | None = None
+
+    def impose(self, loss: Tensor) -> None:
+        """Hook the graph behind `loss`, before its backward pass."""
+        if self._indexes is not False and loss.is_cpu and torch.get_num_threads() > 1:
+            found = index_nodes(loss)
+            self._indexes = self._indexes or bool(found)
+            for node, shape, indices in found:
+                node.register_hook(partial(_sum_again, shape, indices))
+
+
+def _sum_again(shape: Sequence[int], indices: Indices, _: Any, incoming: Sequence[Any]) -> Any:
+    values = incoming[0]
+    if values is None or values.dtype != torch.float32 or values.numel() < _TORCH_GRAIN:
+        return None
+    total = index_put(values.new_zeros(shape), indices, values, accumulate=True)
+    return None if total is NotImplemented else (total,)
 
 
 def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
