@@ -176,8 +176,8 @@ def attributes_of(owner: Any, saved: Collection[int] = ()) -> dict[Any, Any]:
     if isinstance(owner, partial):
         return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
     if isinstance(owner, type):
-        own = vars(owner).items()
-        return {name: item for name, item in own if name == "__call__" or name[:2] != "__"}
+        held = vars(owner).items()
+        return {name: item for name, item in held if name == "__call__" or name[:2] != "__"}
     found = dict(getattr(owner, "__dict__", {}))
     found |= {n: owner.__globals__[n] for n in _globals(owner) if n in owner.__globals__}
     for name in slots_of(type(owner)):
@@ -213,7 +213,6 @@ def _cells(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-@lru_cache(256)
 def slots_of(kind: type) -> list[str]:
     """Return the names of the attributes that a class keeps in `__slots__`."""
     members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
@@ -287,7 +286,7 @@ def _is_bookkeeping(owner: Any, name: Any, value: Any) -> bool:
     """Return whether treadle set the attribute, other than to a number that it was given."""
     if isinstance(owner, FunctionType):
         return name == "__wrapped__" or home_of(owner).startswith("treadle.")
-    assigned, arguments = _own_names(type(owner))
+    assigned, arguments = _own_names(owner.__class__)
     if name in arguments and type(value) in (int, float):
         return False
     return name in assigned or _is_treadles(type(owner))

@@ -1,7 +1,7 @@
 """What the loop asks of whatever saves and resumes it."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 from treadle.engine.attributes import Attributes
@@ -27,7 +27,7 @@ class Keeper:
 
     def attend(self, loop: "Loop") -> AbstractContextManager[None]:
         """Return the context of the whole fit. Entering it may move the plan's start, or refuse."""
-        return self.watch(loop)
+        return nullcontext()
 
     def watch(self, loop: "Loop") -> AbstractContextManager[None]:
         """Return the context within which a change to an attribute makes it part of the state."""

@@ -132,7 +132,8 @@ def _container(kind: str, items: list[Any], option: Any, like: Any) -> Any:
         return MAPPINGS[kind](pairs)
     if like is None and option not in FACTORIES:
         raise NotPlainError
-    return defaultdict(FACTORIES[option] if like is None else like.default_factory, pairs)
+    factory: Any = FACTORIES[option] if like is None else like.default_factory
+    return defaultdict(factory, pairs)
 
 
 def _generator(kind: str, state: Any, device: str) -> Any:

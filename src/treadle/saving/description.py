@@ -156,9 +156,12 @@ def _data(source: Source) -> dict[str, Any]:
 
 
 def _task(task: Any) -> Any:
-    if isinstance(task, Supervised) and task.loss is not None:
-        return describe(task) | {"loss": describe(task.loss.function)}
-    return describe(task)
+    described = describe(task)
+    if isinstance(task, Supervised):
+        described.pop("scores", None)  # It bears only on metrics.
+        if task.loss is not None:
+            described["loss"] = describe(task.loss.function)
+    return described
 
 
 def describe_optimizer(

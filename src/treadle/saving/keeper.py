@@ -79,7 +79,7 @@ class RunKeeper(Keeper):
         self._found = loop.parts.layout.group.from_main(lambda: describe_fit(loop))
         self.names.clear()
         threads = torch.get_num_threads()
-        with super().attend(loop), self._writing(loop.parts) as folder:
+        with self._writing(loop.parts) as folder:
             try:
                 self._find_place(loop)
                 self._match_machine(loop)
