@@ -9,10 +9,9 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from treadle.data import Source
 from treadle.engine.events import checked_callbacks
 from treadle.engine.precision import Precision, floating_type
-from treadle.errors import DataError, SettingError, TreadleWarning
+from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import needs_closure
 from treadle.optim.groups import held_by
 from treadle.protocols import Callback, Task, Transform
@@ -104,12 +103,3 @@ def checked_visitors(callbacks: Any, own: list[Callback]) -> list[Callback]:
                 "serve one call. Pass it to the Trainer: td.Trainer(..., callbacks=[...])."
             )
     return visitors
-
-
-def check_order(source: Source, result: str, other_remedy: str) -> None:
-    """Refuse shuffled data where there is a `result` for each sample."""
-    if source.shuffled:
-        raise DataError(
-            f"`data` is a loader that shuffles, so nobody could tell which {result} is whose. "
-            f"Pass one with shuffle=False, or its dataset{other_remedy}."
-        )

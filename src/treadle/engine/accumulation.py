@@ -141,7 +141,11 @@ class Accumulation(Stateful):
         with uncoupled(forward.model):
             undo = Undo([*forward.user_code(), batch], self._device)
             if undo.complete:
-                with undo.trial(), seeded(0, self._device):
+                with (
+                    undo.trial(),
+                    seeded(0, self._device),
+                    torch.set_grad_enabled(not self.ranks.sharded),
+                ):
                     self.ranks.run(self._task.probe, forward.transform(batch, True), samples)
         return undo.complete
 

@@ -50,6 +50,7 @@ class PhaseStep(Step):
         trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         if is_tracing() or not (trainable and loss.requires_grad):
             return super().differentiate(loss) if trainable else {}
+        self.order.impose(loss)
         loss.backward(inputs=list(trainable.values()))
         found = {name: p.grad for name, p in trainable.items() if p.grad is not None}
         self.set_gradients({})

@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle.engine.accumulation import Accumulation
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
+from treadle.engine.kernels.scatters import EagerOrder
 from treadle.engine.rollback import Buffers, Saved, global_norm, only_if, with_task
 from treadle.engine.weighting.weighted import Evidence
 from treadle.errors import ModelError
@@ -97,6 +98,7 @@ class Step:
         # Whether `step` takes a closure. Where it is optional, only a step without one can tell.
         self._closure = None if may_need_closure(optimizer) else needs_closure(optimizer)
         self.accumulation = Accumulation(self, device)
+        self.order = EagerOrder()
         self.after_forward: Callable[[], Any] = lambda: None
         traces = type(optimizer) in RULES and not self.searches
         self.traceable = TraceableOptimizer(optimizer, device) if traces else None
@@ -197,6 +199,7 @@ class Step:
         else:
             # `backward` serves hooks and re-entrant checkpoints, and lays each gradient out as
             # its parameter is, which the fused optimizers rely on.
+            self.order.impose(loss)
             loss.backward()
             found = [parameter.grad for parameter in trainable.values()]
             for parameter in trainable.values():

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from treadle.engine.holders import slots_of
 from treadle.generators import can_be_moved, move_to, position
 from treadle.internals import version
 from treadle.internals.interception import BeforeWrites, set_version
@@ -168,7 +169,10 @@ class Undo:
         elif hasattr(item, "__self__") and not hasattr(item, "__dict__"):  # As `seen.append` is.
             return [item.__self__]
         elif not _is_left_alone(item):
-            return getattr(item, "__dict__", None), type(item)
+            held = [getattr(item, "__dict__", None), type(item)]
+            for name in filter(partial(hasattr, item), slots_of(type(item))):
+                held += self._slot(partial(_attribute, item, name), partial(_set, item, name))
+            return held
         return ()
 
     def _note_tensor(self, tensor: Tensor) -> None:
@@ -235,6 +239,14 @@ def _is_users(module: str | None) -> bool:
 def _names(code: CodeType) -> set[str]:
     inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
     return set(code.co_names).union(*inner)
+
+
+def _attribute(item: Any, name: str) -> list[Any]:
+    return [getattr(item, name, None)]
+
+
+def _set(item: Any, name: str, values: list[Any]) -> None:
+    object.__setattr__(item, name, values[0])
 
 
 def _contents(cell: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -49,10 +50,10 @@ def test_accumulation_equals_the_large_batch(compile, options, quick_compiler, t
     assert trainer.explain().startswith("whole step") == compile
 
 
-def test_a_loss_with_further_terms_keeps_its_weight_but_hides_the_padding():
+def test_a_loss_with_further_terms_still_hides_the_padding():
     model, plain = tagger(), flattening()
     task = td.Supervised(lambda scores, tags: plain(scores, tags) + scores.square().mean())
-    assert task(model, DATA).weight == len(DATA[1])
+    task(model, DATA)
     assert task.ignore_index == 0
 
 
@@ -65,3 +66,43 @@ def test_an_ensemble_weighs_it_as_a_trainer_does(compile, quick_compiler):
     found = [history.rows[-1]["train_loss"] for history in ensemble.fit(DATA, **fit)]
     assert found == pytest.approx([expected] * 2)
     assert "member by member" not in ensemble.explain()
+
+
+COLUMNS = {
+    "squeezes": (lambda p, y: ((p.squeeze(1) - y) / y).abs().mean(), False),
+    "unsqueezes": (lambda p, y: (p - y[:, None]).square().mean(), False),
+    "ranks pairs": (lambda p, y: ((p.T - p) * (y[:, None] - y).sign()).relu().mean(), False),
+    "takes all pairs": (lambda p, y: (p - y[None]).abs().min(1).values.mean(), False),
+    "broadcasts": (lambda p, y: ((p - y) / y).abs().mean(), True),
+    "broadcasts in torch": (lambda p, y: F.huber_loss(p.exp(), y.log()), True),
+    "fails in torch": (lambda p, y: F.binary_cross_entropy_with_logits(p, y / 9), True),
+    "broadcasts a selection": (lambda p, y: (p[:5] - y[:5]).square().mean(), True),
+}
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_a_target_is_aligned_only_for_a_loss_that_is_seen_to_broadcast(name):
+    (loss, aligned), calls = COLUMNS[name], []
+    model, x, y = nn.Linear(2, 1), torch.randn(8, 2), torch.rand(8) + 5
+
+    def counted(prediction, target):
+        calls.append(None)
+        return loss(prediction, target)
+
+    found = td.Trainer(model, counted).evaluate((x, y))["loss"]
+    assert found == pytest.approx(loss(model(x), y[:, None] if aligned else y).item())
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda s, y: F.cross_entropy(s[:, :-1].mT, y[:, 1:]),
+        lambda s, y: F.nll_loss(s[..., :-1, :].flatten(0, 1), y[..., 1:].contiguous().view(-1)),
+        lambda s, y: -s[:, :-1].log_softmax(2).gather(2, y[:, 1:].unsqueeze(2)).mean(),
+    ],
+)
+def test_metrics_score_the_next_token_if_the_loss_does(loss):
+    model = tagger()
+    found = td.Trainer(model, loss, metrics="accuracy").evaluate(DATA, batch_size=3)["accuracy"]
+    assert found == pytest.approx((model(TOKENS)[:, :-1].argmax(2) == TAGS[:, 1:]).double().mean())

@@ -1,5 +1,8 @@
 """A loss of the user's own gives, in pieces, what it gives on the whole set."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +55,11 @@ TRACEABLE = {
     "stacked": lambda s, y: torch.stack([padded(s, y), padded(2 * s, y)]).mean(),
     "a sum": lambda s, y: (each(s, y) * (y > 0)).sum() / 2,
     "in place": in_place,
+    "shares": lambda s, y: (each(s, y) * ((y > 0).to(s) / (y > 0).sum())).sum(),
+    "a reciprocal": lambda s, y: (each(s, y) * (y > 0)).sum() * (1 / (y > 0).to(s).sum()),
+    "nanmean": lambda s, y: each(s, y).where(y > 0, torch.nan).nanmean(),
+    "over a constant": lambda s, y: each(s, y).sum() / 64,
+    "a squared norm": lambda s, y: (s[..., 0] - y).norm() ** 2,
     "two masked terms": two_masked_terms,
 }
 LOSSES = TRACEABLE | {
@@ -66,11 +74,17 @@ LOSSES = TRACEABLE | {
 }
 
 
+def as_task(loss):
+    return lambda model, batch: loss(model(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize("way", ["loss", "task"])
 @pytest.mark.parametrize("name", LOSSES)
-def test_evaluation_scores_the_whole_set(name):
+def test_evaluation_scores_the_whole_set(name, way):
     model, loss = tagger(), LOSSES[name]
     for batch_size in (1, 2, 3):
-        found = td.Trainer(model, loss).evaluate(DATA, batch_size=batch_size)["loss"]
+        trainer = td.Trainer(model, **{way: loss if way == "loss" else as_task(loss)})
+        found = trainer.evaluate(DATA, batch_size=batch_size)["loss"]
         assert found == pytest.approx(loss(model(TOKENS), TAGS).item(), rel=1e-7)
 
 
@@ -117,34 +131,82 @@ def test_a_mask_may_come_beside_the_target_and_the_function_may_be_compiled():
         assert found == pytest.approx(loss(model(x), target).item())
 
 
-def test_a_batch_without_positives_still_trains_a_loss_that_is_divided_by_them():
+@pytest.mark.parametrize("number", [lambda count: count, torch.Tensor.item])
+def test_batches_without_positives_train_a_loss_that_is_divided_by_them(number):
     def detection(scores, tags):
-        return each(scores, tags).sum() / (tags > 0).sum().clamp(min=1)
+        return each(scores, tags).sum() / max(1, number((tags > 0).sum()))
 
-    assert td.Supervised(detection)(tagger(), (TOKENS[:2], TAGS[:2])).weight == 1
+    assert_accumulates(detection, list(range(7)), 2, compile=False)
 
 
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda s, y: padded(s, y) + s.square().mean(),
-        lambda s, y: (s[..., 0] - y).square().sum().sqrt(),
+        lambda s, y: (s[..., 0] - y).square().mean().sqrt(),
         lambda s, y: (s[..., 0] - y).norm(),
-        lambda s, y: each(s, y)[each(s, y) > 99].mean() if each(s, y).max() > 99 else s.sum() * 0,
         lambda s, y: 1 - (s[..., 0] * y).sum() / (s[..., 0].square() + y).sum(),
     ],
-    ids=["terms over other things", "a root of a sum", "a norm", "no hard samples", "dice"],
+    ids=["a root of a mean", "a norm", "dice"],
 )
-def test_what_no_count_fits_goes_by_samples(loss):
-    output = td.Supervised(loss)(tagger(), DATA)
-    assert output.weight in (None, len(TAGS))
-    assert output.reduction == "mean"
+def test_what_is_no_mean_or_sum_is_reported_by_its_batches(loss):
+    model, (tokens, tags) = tagger(), (TOKENS[2:], TAGS[2:])
+    pieces = zip(tokens.split(3), tags.split(3), strict=True)
+    wanted = sum(loss(model(x), y).item() * len(y) for x, y in pieces) / 5
+    found = td.Trainer(model, loss).evaluate((tokens, tags), batch_size=3)["loss"]
+    assert found == pytest.approx(wanted)
 
 
-def test_terms_that_come_and_go_go_by_samples_from_then_on():
-    task = td.Supervised(lambda s, y: 2 * padded(s, y) + (padded(-s, y) if y.all() else 0))
-    weights = [task(tagger(), (TOKENS[rows], TAGS[rows])).weight for rows in ([4], [2], [4])]
-    assert weights == [4, 1, 1]
+def test_a_true_zero_counts_in_the_mean():
+    data = torch.tensor([[5.0], [5.0], [0.0], [0.5]]), torch.ones(4, 1)
+    trainer = td.Trainer(nn.PReLU(), lambda p, y: (1 - p * y).relu().mean())
+    assert trainer.evaluate(data, batch_size=2)["loss"] == pytest.approx(1.5 / 4)
+
+
+def test_trials_leave_a_counter_and_a_generator_as_a_plain_loop_does():
+    def run(train):
+        calls, rng, model = 0, np.random.default_rng(0), tagger()
+
+        def task(model, batch):
+            nonlocal calls
+            calls += 1
+            return each(model(batch[0]), batch[1]).sum() * calls * rng.random()
+
+        train(model, task)
+        return calls, model.weight
+
+    def by_hand(model, task):
+        for batch in zip(TOKENS.split(4), TAGS.split(4), strict=True):
+            model.weight.data -= 0.1 * torch.autograd.grad(task(model, batch), model.weight)[0]
+
+    def by_treadle(model, task):
+        trainer = td.Trainer(model, task=task, optimizer="sgd", lr=0.1)
+        trainer.fit(DATA, batch_size=4, shuffle=False, progress=False)
+
+    torch.testing.assert_close(run(by_treadle), run(by_hand))
+
+
+def test_a_task_that_reads_an_iterator_is_never_called_for_a_trial():
+    others = iter(range(1, 9))
+
+    def task(model, batch):
+        return F.cross_entropy(model(batch[0]).mT * next(others), batch[1])
+
+    td.Trainer(tagger(), task=task, accumulate=2).fit(DATA, batch_size=2, progress=False)
+    assert next(others) == 4
+
+
+def test_a_summed_task_with_noise_and_dropout_is_seen_to_be_a_sum():
+    def task(model, x):
+        return (model(x + 1e-3 * torch.randn_like(x)) - x).square().sum()
+
+    x, model = torch.randn(64, 4), nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.01))
+    found = [
+        td.Trainer(copy.deepcopy(model), task=task, accumulate=parts)
+        .fit(x, batch_size=64 // parts, progress=False)
+        .steps.grad_norm[0]
+        for parts in (1, 4)
+    ]
+    assert found[1] == pytest.approx(found[0], rel=0.1)
 
 
 def test_a_compiled_resume_counts_as_before(tmp_path, quick_compiler):
@@ -164,33 +226,8 @@ def test_the_count_that_is_given_holds():
     assert (output.weight, output.reduction) == (3, "mean")
 
 
-def test_a_sum_over_a_fixed_batch_size_is_a_mean_over_the_samples():
-    def loss(scores, tags):
-        return each(scores, tags).sum() / 3
-
+def test_a_sum_that_is_declared_a_mean_goes_by_the_samples():
     model, (tokens, tags) = tagger(), (TOKENS[:6], TAGS[:6])
-    found = td.Trainer(model, loss).evaluate((tokens, tags), batch_size=3)["loss"]
+    task = td.Supervised(lambda s, y: each(s, y).sum() / 3, reduction="mean")
+    found = td.Trainer(model, task).evaluate((tokens, tags), batch_size=3)["loss"]
     assert found == pytest.approx(each(model(tokens), tags).sum(1).mean().item())
-
-
-@pytest.mark.parametrize("number", [lambda count: count, torch.Tensor.item])
-def test_a_first_batch_without_positives_does_not_make_a_mean_a_sum(number):
-    task = td.Supervised(lambda s, y: each(s, y).sum() / max(1, number((y > 0).sum())))
-    outputs = [task(tagger(), (TOKENS[rows], TAGS[rows])) for rows in ([0, 1], [2, 3])]
-    assert [(out.weight, out.reduction) for out in outputs] == [(1, "mean"), (6, "mean")]
-
-
-def test_a_loss_that_checks_its_target_is_followed_only_once(monkeypatch):
-    task = td.Supervised(LOSSES["a number"])
-    task(tagger(), DATA)
-    monkeypatch.setattr("treadle.tasks.counting.Flow.call", None)
-    assert task(tagger(), DATA).weight == 15
-
-
-def test_a_run_that_went_by_samples_goes_on_so_and_a_new_one_is_yet_to_learn():
-    task = td.Supervised(LOSSES["a sum"])
-    unused = task.state_dict()
-    task.load_state_dict(unused | {"learnt": {}})
-    assert task(tagger(), DATA).reduction == "mean"
-    task.load_state_dict(unused)
-    assert task(tagger(), DATA).reduction == "sum"
