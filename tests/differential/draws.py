@@ -18,6 +18,8 @@ MODES = ("alone", "accumulation", "resume", "processes")
 BATCH, EPOCHS, UPDATES_PER_EPOCH = 8, 2, 3
 IN_PARTS = {"accumulation", "processes"}
 COLLATED = {"ragged", "graphs", "object", "detection"}
+# These cannot be taken apart for a trial, so a task must say how they are weighted.
+OPAQUE = {"graphs", "object"}
 # No draw has a choice from both sides of a row.
 CLASHES = [
     # These models depend on how the samples are shared among their calls.
@@ -89,6 +91,9 @@ class Draw:
             any(chosen & left and chosen & right for left, right in CLASHES)
             or (uncut and self.mode == "processes")
             or (self.needs_parts and self.kind == "stateful")
+            or (
+                self.layout in OPAQUE and self.way == "as_task" and self.kind not in ("mean", "sum")
+            )
         )
 
 
@@ -211,14 +216,15 @@ class Crash(Exception):
 def script(draw, updates, run=None, crash_at=None):
     """Return the parts of a treadle script. Its `fit()` adds each update to `updates`."""
     kit = build(draw)
-    if draw.model == "LateLayer" and draw.mode == "processes":
-        kit.net(kit.x)  # As for a lazy layer: each rank would draw other weights for it.
     parts = draw.parts if draw.mode == "accumulation" else 1
     unpack = forms.LAYOUTS[draw.layout][1]
 
     def task(loss, model, batch):
         x, y = unpack(batch)
-        return loss(model(x), y)
+        value = loss(model(x), y)
+        if draw.layout not in OPAQUE:
+            return value
+        return td.Output(value, len(x), "sum" if draw.kind == "sum" else "mean")
 
     def after_step(trainer):
         if trainer.state.step == crash_at:

@@ -241,8 +241,8 @@ class Accumulation(Stateful):
         try:
             outputs = gradient_cache.joined(pieces)
             loss = self._task.staged.score(outputs).loss
-        except (NotByRows, RuntimeError, ValueError, IndexError):
-            return True  # The checks at growing intervals remain.
+        except Exception:  # They cannot be joined, or the loss takes only real batches.
+            return True
         size = max(whole.logs["size"], abs(whole.loss))
         return abs(loss.item() - whole.loss) <= max(100 * torch.finfo(loss.dtype).eps, 1e-12) * size
 

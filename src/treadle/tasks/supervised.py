@@ -279,7 +279,9 @@ def _shifted(prediction: Any, target: Any) -> Outputs:
     if not (_is_sequences(target) and isinstance(prediction, Tensor) and prediction.ndim == 3):
         return prediction, target
     if prediction.shape[:2] == target.shape:
-        return prediction[:, :-1], target[:, 1:]
+        scores = prediction[:, :-1]
+        # Where either axis could hold the classes, metrics take axis 1.
+        return scores.mT if scores.shape[1] == scores.shape[2] else scores, target[:, 1:]
     if prediction.shape[::2] == target.shape:
         return prediction[..., :-1], target[:, 1:]
     one_short = target.shape[1] - 1 in prediction.shape[1:]  # The model left out the last token.

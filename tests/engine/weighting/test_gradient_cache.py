@@ -155,6 +155,7 @@ def test_a_loss_that_reads_an_activation_is_weighted_if_it_splits_and_else_refus
     def adding(loss):
         return lambda p, y: loss(p, y) + seen["hidden"].square().mean()
 
+    model(X)
     refused("reads activations", model, adding(contrastive))
     wanted = by_hand(copy.deepcopy(model), lambda m, _: adding(F.l1_loss)(m(X), Y))
     fit(model, adding(F.l1_loss))

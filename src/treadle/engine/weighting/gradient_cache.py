@@ -73,7 +73,7 @@ class GradientCache:
         start, outputs = autograd_clock(), joined(pieces)
         try:
             loss = task.score(outputs).loss
-        except (RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
+        except Exception as error:  # A fault of its own comes again when the batches are weighted.
             raise NotByRows(f"the loss fails on them with {error!r:.200}") from error
         if reaches_before(loss, start):
             raise NotByRows("the loss also reads activations that the model does not return")
@@ -117,7 +117,8 @@ def _check_same(second: Tensor, first: Tensor) -> None:
         raise ModelError(
             "The loss is called once on the joined outputs of several batches, for which the model "
             "runs twice on each, but it gave other outputs the second time. Keep its state in its "
-            "attributes, or weight each batch by itself: td.Supervised(loss, weight=...)."
+            "attributes, let no other thread draw random numbers, or weight each batch by itself: "
+            "td.Supervised(loss, weight=...)."
         )
 
 
