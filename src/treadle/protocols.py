@@ -34,8 +34,8 @@ class Output:
 
     Attributes:
         loss: A scalar tensor.
-        weight: How many things (samples, tokens, patches) `loss` is a mean over. `None` is the
-            number of samples in the batch.
+        weight: How many things (samples, tokens, patches) `loss` is a mean over. With `None`,
+            treadle finds it by arithmetic; in a transform, `None` stands for the batch's samples.
         reduction: `"sum"` if `loss` is a sum, which is then never divided.
         prediction: What metrics and callbacks receive, with `target`.
         target: The truth to compare `prediction` with.
@@ -63,6 +63,7 @@ class Task(Protocol):
     - `validate(model, batch)` and `test(model, batch)`: what evaluation runs in place of the task.
     - `start_evaluation(model)`, and `finish_evaluation(model, results)`, which gives more metrics.
     - `metric_directions` and `log_directions`: `"min"` or `"max"` for names that can be monitored.
+    - `scores`: `"logits"`, `"probabilities"` or `"values"`, for classification metrics.
     - `predict(model, batch)`, `check(batch)`, and `state_dict` with `load_state_dict`.
     """
 

@@ -106,3 +106,17 @@ def test_metrics_score_the_next_token_if_the_loss_does(loss):
     model = tagger()
     found = td.Trainer(model, loss, metrics="accuracy").evaluate(DATA, batch_size=3)["accuracy"]
     assert found == pytest.approx((model(TOKENS)[:, :-1].argmax(2) == TAGS[:, 1:]).double().mean())
+
+
+@pytest.mark.parametrize(
+    ("loss", "threshold"),
+    [
+        (lambda p, y: 2 * F.binary_cross_entropy_with_logits(p[:, 0], y), 0),
+        (lambda p, y: -(y * F.logsigmoid(p[:, 0]) + (1 - y) * F.logsigmoid(-p[:, 0])).mean(), 0),
+        (lambda p, y: 2 * F.binary_cross_entropy(p.flatten(), y), 0.5),
+    ],
+)
+def test_metrics_take_a_score_for_what_the_loss_takes_it(loss, threshold):
+    x, y, model = torch.rand(20, 1), (torch.rand(20) < 0.7).float(), nn.PReLU()
+    found = td.Trainer(model, loss, metrics="accuracy").evaluate((x, y), batch_size=8)["accuracy"]
+    assert found == pytest.approx(((x[:, 0] > threshold) == y).double().mean().item())

@@ -72,10 +72,14 @@ class Phases(Stateful):
         self.phases = phases
         self.leader = constant[0]
         self._tasks: dict[str, Any] = {name: phase.task for name, phase in phases.items()}
-        self.scores = getattr(self._tasks[self.leader], "scores", None)
         self.log_directions = {f"{name}/loss": "min" for name in phases}
         self.log_directions |= self._gathered("log_directions")
         self.metric_directions = self._gathered("metric_directions")
+
+    @property
+    def scores(self) -> str | None:
+        """What the leading phase takes its prediction for."""
+        return getattr(self._tasks[self.leader], "scores", None)
 
     @property
     def ignore_index(self) -> int | None:

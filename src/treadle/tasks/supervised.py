@@ -16,7 +16,7 @@ from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import Loss, LossFunction
 from treadle.tasks.losses import TorchLoss, understand
-from treadle.tasks.watching import ClassTargets
+from treadle.tasks.watching import ClassTargets, ScoreUses
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -40,7 +40,8 @@ class Supervised(LossTask, Stateful):
             mean over. With it, each batch's loss is taken as it is, and never tried on parts.
         reduction: `"sum"` declares your own loss a sum, and `"mean"` declares that it is none.
         scores: What classification metrics take the prediction for: `"logits"`,
-            `"probabilities"`, or `"values"` that estimate the target. torch's losses tell.
+            `"probabilities"`, or `"values"` that estimate the target. By default, what the
+            loss is seen to take it for.
 
     >>> task = Supervised(torch.nn.functional.l1_loss)
     >>> task(nn.Identity(), (torch.tensor([[1.0], [3.0]]), torch.tensor([0.0, 0.0]))).loss
@@ -86,6 +87,7 @@ class Supervised(LossTask, Stateful):
         plain = type(self) is Supervised and output is None and weight is None and not reduction
         self.row_wise = plain and isinstance(self.loss, TorchLoss)
         self.scores = scores or (self.loss.scores if self.loss else None)
+        self._scores_are_open = self.scores is None  # Until a call has been watched for them.
         # Whether the latest batch held its inputs in one tuple or dict, beside the target.
         self.grouped = False
         # Whether a model that carries its loss shifts the labels. Its first eager call shows that.
@@ -109,7 +111,7 @@ class Supervised(LossTask, Stateful):
 
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
         if self.loss is None:
-            return self._carried_loss(model, batch, model_kwargs)
+            return self._watched(self._carried_loss, model, batch, model_kwargs)
         return super().__call__(model, batch, **model_kwargs)
 
     def outputs(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Outputs:
@@ -128,6 +130,21 @@ class Supervised(LossTask, Stateful):
         return scored, target
 
     def score(self, outputs: Outputs) -> Output:
+        return self._watched(self._score, outputs)
+
+    def _watched(self, function: Callable[..., Output], *arguments: Any) -> Output:
+        if not self._scores_are_open or is_tracing():
+            return function(*arguments)
+        with ScoreUses() as uses:
+            output = function(*arguments)
+        self.scores = uses.of(output.prediction)
+        # A guard may have left a batch of padding unscored.
+        self._scores_are_open = self.scores is None and bool(
+            torch.as_tensor(output.loss == 0).all()
+        )
+        return output
+
+    def _score(self, outputs: Outputs) -> Output:
         assert self.loss is not None
         scored, target = outputs
         if torch.is_autocast_enabled(device_type := _device_type(scored)):
@@ -246,14 +263,17 @@ class Supervised(LossTask, Stateful):
             self.loss.check(self.split(batch)[1])
 
     def state_dict(self) -> dict[str, Any]:
+        seen = {} if self.scores is None else {"scores": self.scores}
         if self.loss is None:
-            return {} if self._shifts is None else {"shifts": self._shifts}
+            return seen if self._shifts is None else seen | {"shifts": self._shifts}
         function = self.loss.function
         module = dict(function.state_dict()) if isinstance(function, nn.Module) else {}
-        return {"learnt": self.loss.learnt, "grouped": self.grouped, "module": module}
+        return seen | {"learnt": self.loss.learnt, "grouped": self.grouped, "module": module}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shifts = state.get("shifts", self._shifts)
+        if self.scores is None and "scores" in state:
+            self.scores, self._scores_are_open = state["scores"], False
         if self.loss is not None and "learnt" in state:
             self.loss.learnt = dict(state["learnt"])
             self.grouped = state["grouped"]

@@ -1,12 +1,15 @@
-"""See, in a real call, how a loss or a model that treadle does not know uses its target."""
+"""See, in a real call, how a loss or a model that treadle does not know uses its arguments."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from treadle.metrics.tally import Scores
 from treadle.nested import leaves
 
 # These keep each value once, so their result is still the target.
@@ -16,12 +19,48 @@ _REARRANGING = frozenset({
 })  # fmt: skip
 # Their other argument lends only a type or a shape.
 _LENDING = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+_SCORES: dict[str, Scores] = {
+    **dict.fromkeys(("sigmoid", "log_sigmoid", "softmax", "log_softmax"), "logits"),
+    **dict.fromkeys(("cross_entropy", "nll_loss", "binary_cross_entropy_with_logits"), "logits"),
+    **dict.fromkeys(("binary_cross_entropy", "log"), "probabilities"),
+    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), "values"),
+}
+
+
+class ScoreUses(TorchFunctionMode):
+    """Sees what a prediction is taken for, by the functions that it or a view of it is given to.
+
+    >>> prediction = torch.zeros(3, 1)
+    >>> with ScoreUses() as uses:
+    ...     _ = prediction.squeeze(1).sigmoid().log()
+    >>> uses.of(prediction)
+    'logits'
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._uses: list[tuple[StorageWeakRef, Scores]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := _name(func)) in _SCORES and args and (memory := _memory(args[0])) is not None:
+            self._uses.append((memory, _SCORES[name]))
+        return func(*args, **kwargs or {})
+
+    def of(self, prediction: Any) -> Scores | None:
+        """Return what it was taken for, if that was one thing."""
+        own = _memory(prediction)
+        found = {scores for memory, scores in self._uses if own is not None and memory == own}
+        return found.pop() if len(found) == 1 else None
+
+
+def _memory(value: Any) -> StorageWeakRef | None:
+    plain = type(value) is Tensor and value.layout == torch.strided
+    return StorageWeakRef(value.untyped_storage()) if plain else None
 
 
 class ClassTargets(TorchFunctionMode):
     """Follows class indices into `cross_entropy` and `nll_loss`, so that metrics score as those do.
 
-    >>> import torch
     >>> target = torch.tensor([[1, 2, 0]])
     >>> with ClassTargets(target) as seen:
     ...     _ = F.cross_entropy(torch.zeros(1, 3, 2), target[:, 1:], ignore_index=0)
