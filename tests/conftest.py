@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 import torch
+from tiered import without_building
 
 from treadle.internals import compiler
 
@@ -35,9 +36,7 @@ def quick_compiler(monkeypatch):
 
     What a compiled step means is settled in tracing, which is ten times quicker than building.
     """
-    from torch._dynamo.backends.debugging import aot_eager
-
-    monkeypatch.setattr(compiler, "inductor", lambda graph, inputs, *_: aot_eager(graph, inputs))
+    monkeypatch.setattr(compiler, "inductor", without_building)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from tiered import without_building
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
@@ -17,9 +18,7 @@ from treadle.internals import compiler
 
 def run_all(jobs, kinds, folder):
     """Give each job's result, or else its traceback."""
-    from torch._dynamo.backends.debugging import aot_eager
-
-    compiler.inductor = lambda graph, inputs, *_: aot_eager(graph, inputs)
+    compiler.inductor = without_building
     warnings.simplefilter("ignore")
     results = {}
     for parallel, name in [(kind, name) for kind, names in kinds.items() for name in names]:

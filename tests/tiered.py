@@ -8,9 +8,19 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
+from treadle.engine.kernels import dropout
 
 WHOLE, MODEL, EAGER = "whole step compiled", "model and loss compiled", "eager"
 quick = pytest.mark.usefixtures("quick_compiler")
+
+
+def without_building(graph, inputs, *_, **__):
+    """Stand in for Inductor: functionalise, draw the same masks, and generate no C++."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.backends.debugging import boxed_nop
+
+    options = {"decompositions": dropout.DECOMPOSITIONS, "keep_inference_input_mutations": True}
+    return aot_autograd(fw_compiler=boxed_nop, **options)(graph, inputs)
 
 
 class OwnAdamW(torch.optim.AdamW):

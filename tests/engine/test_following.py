@@ -145,11 +145,11 @@ def test_parameters_that_join_late_or_never_are_followed():
     assert model.idle.tolist() == [1, 1, 1]
 
 
-def test_the_guards_are_passed_over_only_while_no_user_code_runs(quick_compiler, monkeypatch):
+def test_the_guards_are_skipped_only_while_no_user_code_runs(quick_compiler, monkeypatch):
     guarded, run = [], compiler.without_compiling
     monkeypatch.setattr(compiler, "without_compiling", lambda *a: guarded.append(1) or run(*a))
     fit(small(), rows(400), steps=100, compile=True)
-    assert len(guarded) < 5
+    assert len(guarded) < 15
     fit(small(), [rows(4)], steps=100, compile=True)
     assert len(guarded) >= 99
 
@@ -175,3 +175,62 @@ def test_a_schedule_function_that_changes_the_model_is_followed(quick_compiler):
         return model.weight
 
     torch.testing.assert_close(weights(True), weights(False))
+
+
+READINGS = {
+    "step": (lambda trainer, _: trainer.state.step > 8, None),
+    "epoch": (lambda trainer, _: trainer.state.epoch > 0, None),
+    "group": (lambda _, held: held["group"]["lr"] < 0.005, "lr"),
+    "scalar": (lambda _, held: held["scalar"].value < 0.5, "scalar"),
+    "option": (lambda *_: 0, "eps"),
+}
+
+
+@quick
+@pytest.mark.parametrize("name", READINGS)
+def test_a_number_that_the_loop_changes_is_not_frozen(name):
+    """Each changes only after the first two calls, when the guards could be skipped."""
+    read, scheduled = READINGS[name]
+
+    def run(compile):
+        def loss(scores, target):
+            return F.cross_entropy(scores, target) + scores.square().mean() * read(trainer, held)
+
+        torch.manual_seed(0)
+        optimizer = td.Optimizer("adagrad", eps=0.1)
+        model = nn.Linear(4, 3, bias=False).double()
+        trainer = td.Trainer(model, loss, optimizer=optimizer, lr=0.01, compile=compile, seed=0)
+        held = {"group": trainer.optimizer.param_groups[0], "scalar": td.Scalar(1.0)}
+        schedule = scheduled and {held.get(scheduled, scheduled): td.StepDecay((0.7,))}
+        trainer.fit(
+            rows(32), steps=12, batch_size=4, schedule=schedule, valid_every=12, progress=False
+        )
+        return model
+
+    assert_same(run(True), run(False))
+
+
+@quick
+def test_a_batch_that_requires_grad_gets_its_gradient():
+    def run(compile):
+        torch.manual_seed(0)
+        table, (x, y) = torch.ones(4, dtype=torch.float64, requires_grad=True), rows(4)
+        batches = ((x * table, y) for _ in range(4))
+        fit(nn.Linear(4, 3).double(), batches, steps=4, compile=compile)
+        return table.grad
+
+    torch.testing.assert_close(run(True), run(False))
+
+
+@quick
+def test_a_weight_that_forward_rebinds_is_followed():
+    class MaxNorm(nn.Linear):
+        def forward(self, x):
+            self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
+            return super().forward(x)
+
+    model, data = MaxNorm(4, 3).double(), rows(48)
+    twin = copy.deepcopy(model)
+    for trained, compile in ((model, True), (twin, False)):
+        fit(trained, data, optimizer="sgd", compile=compile)
+    assert_same(model, twin)

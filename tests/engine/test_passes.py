@@ -11,10 +11,17 @@ from toys import Stream, Wrapped, batches, callback, classes, fit, mlp
 
 import treadle as td
 from treadle.engine import passes
+from treadle.engine.graph import Graph
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 X, Y = classes(16 * 4 + 1)
+
+
+@pytest.fixture
+def unverified(monkeypatch):
+    """Verification would refuse `marking`."""
+    monkeypatch.setattr(Graph, "admit", lambda *_: None)
 
 
 def marking(net, x):
@@ -43,7 +50,7 @@ def test_compiled_results_are_the_plain_ones_and_one_program_serves_each_verb(co
     assert len(compiles) == 2
 
 
-def test_the_first_batch_a_short_last_one_and_a_small_set_stay_eager(compiles):
+def test_the_first_batch_a_short_last_one_and_a_small_set_stay_eager(compiles, unverified):
     trainer = toys.trainer(Wrapped(marking), compile=True)
     assert not compiled_rows(trainer.predict(X[:1]))
     assert not compiles
@@ -63,7 +70,7 @@ def test_one_program_takes_every_length(compiles):
     assert len(compiles) == 1
 
 
-def test_auto_goes_by_the_work_of_all_planned_validations(monkeypatch):
+def test_auto_goes_by_the_work_of_all_planned_validations(monkeypatch, unverified):
     monkeypatch.setattr(passes, "LEAST_WEIGHED", 16)
     monkeypatch.setattr(passes, "COMPILE_BASE", 0)
     monkeypatch.setattr(passes, "COMPILE_PER_OPERATION", 40 * passes.SAVED["cpu"][0])
@@ -80,7 +87,7 @@ def test_auto_goes_by_the_work_of_all_planned_validations(monkeypatch):
     assert list(compiled_share(3)) == [pytest.approx(60 / 65)]
 
 
-def test_a_resumed_run_validates_as_an_unbroken_one(tmp_path):
+def test_a_resumed_run_validates_as_an_unbroken_one(tmp_path, unverified):
     def run(folder, epochs):
         # A fresh trainer has no programs, and this model's loss tells how it was run.
         run = td.Run(tmp_path / folder, resume=True)

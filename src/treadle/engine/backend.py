@@ -1,17 +1,26 @@
 """Hand the graphs that Dynamo traces to Inductor, with our rewrites and settings."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx, optim
 
 from treadle.engine import cuda_graphs
+from treadle.engine.graph import Graph
 from treadle.engine.kernels import recipes
-from treadle.internals import compiler
+from treadle.engine.status import Status
+from treadle.history import History
+from treadle.internals import compiler, reads
 from treadle.nested import leaves
 
 # A counter or a changing number needs a second compile, after which it is an input of the graph.
 MOST_MISSES = 3
+# What the loop itself changes, and a model or a loss can reach: `trainer.state` and the like,
+_MOVING_OBJECTS = (Status, History, optim.Optimizer, optim.lr_scheduler.LRScheduler)
+# a `Scalar`'s value, and the entries of a parameter group that a compiled step takes as tensors.
+_MOVING_VALUES = re.compile(r"\b_value\b|'(lr|momentum|betas|weight_decay)'")
 
 
 class CannotCompile(Exception):
@@ -32,35 +41,58 @@ def device_obstacle(device: torch.device) -> str | None:
 
 
 class Backend:
-    """Hands graphs to Inductor, and notes the latest call of one that has no side effects."""
+    """Hands graphs to Inductor, and notes the latest call of one.
 
-    def __init__(self, on_cpu: bool, whole: bool, pure: bool) -> None:
-        self._pure = pure
-        self._on_cpu, self._whole = on_cpu, whole
+    Attributes:
+        arguments: Those of the stage that is being called.
+        misses: Calls in a row that needed a compile.
+        started: Whether a graph has begun to run.
+        latest: The graph that has run, its inputs and its outputs.
+    """
+
+    def __init__(self, on_cpu: bool, whole: bool, pure: bool, may_collect: bool) -> None:
+        self._on_cpu, self._whole, self._pure, self._may_collect = on_cpu, whole, pure, may_collect
+        self.arguments: tuple[Any, ...] = ()
+        self.misses = 0
         self.started = False
-        self.may_collect = True
-        self.arguments: tuple[Any, ...] = ()  # Those of the stage that is being called.
-        self.misses = 0  # Calls in a row that needed a compile.
-        self.latest: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None
+        self.latest: tuple[Graph, tuple[Any, ...], Any] | None = None
 
-    def __call__(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    def __call__(self, traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         self.misses += 1
         if self.misses > MOST_MISSES:
             raise KeepsChanging
-        if not self.may_collect and compiler.traced_code_collects():
+        if not self._may_collect and compiler.traced_code_collects():
             raise CannotCompile("it changes a list or a dict")
-        pure = self._pure or compiler.traced_code_is_pure()
-        recordable = self._whole and examples and cuda_graphs.is_recordable(graph.graph, examples)
-        compiled = recipes.compile_graph(graph, examples, self._on_cpu, self._whole)
+        given = set(map(id, leaves(self.arguments)))
+        attached = [each for each in leaves(examples) if each.grad_fn or id(each) in given]
+        if self._whole and torch.is_grad_enabled() and any(t.requires_grad for t in attached):
+            raise CannotCompile("an input requires grad, and a whole step would not pass that on")
+        parts = [each for each in traced.modules() if isinstance(each, fx.GraphModule)]
+        nodes = [node for part in parts for node in part.graph.nodes]
+        if any("c10d" in str(node.target) for node in nodes):
+            raise CannotCompile("it communicates with other processes, so cannot be verified")
+        values = leaves([node.meta.get("example_value") for node in nodes])
+        types = {each.dtype for each in values if each.is_floating_point()} or {torch.float32}
+        coarsest = max(types, key=lambda dtype: torch.finfo(dtype).eps)
+        graph = Graph(self._pure or compiler.traced_code_is_pure(), _is_steady(), coarsest)
+
+        recordable = self._whole and examples and cuda_graphs.is_recordable(traced.graph, examples)
+        graph.compiled = recipes.compile_graph(traced, examples, self._on_cpu, self._whole)
         if recordable:
-            given = set(map(id, leaves(self.arguments)))
             moving = [place for place, each in enumerate(examples) if id(each) in given]
-            compiled = cuda_graphs.Recording(compiled, moving)
+            graph.compiled = cuda_graphs.Recording(graph.compiled, moving, graph.may_change)
 
         def run(*inputs: Any) -> Any:
+            graph.admit(inputs)
             self.started = True
-            outputs = compiled(*inputs)
-            self.latest = (compiled, inputs, outputs) if pure else None
+            outputs = graph.compiled(*inputs)
+            self.latest = graph, inputs, outputs
             return outputs
 
         return run
+
+
+def _is_steady() -> bool:
+    """Return whether the trace read nothing that changes between updates with no callback run."""
+    moving = any(isinstance(each, _MOVING_OBJECTS) for each in reads.objects_read())
+    return not moving and not any(map(_MOVING_VALUES.search, reads.paths_read()))

@@ -41,12 +41,14 @@ class Recording:
     """Stands in for a compiled graph, and replays it as a CUDA graph once that is seen to be safe.
 
     The inputs at the places in `moving` are new at each call, and are copied to where the recording
-    reads them. It serves a call whose other inputs are where they were.
+    reads them. It serves a call whose other inputs are where they were. It records only when
+    `may_record` allows, so that a replay is verified before its results are used.
     """
 
-    def __init__(self, compiled: Callable[..., Any], moving: list[int]) -> None:
-        self._compiled = compiled
-        self._moving = moving
+    def __init__(
+        self, compiled: Callable[..., Any], moving: list[int], may_record: Callable[[], bool]
+    ) -> None:
+        self._compiled, self._moving, self._may_record = compiled, moving, may_record
         self._recorded: list[int] | None = None
         self._latest: list[int] | None = None
         self._results: list[Callable[[Sequence[Tensor]], Any]] = []
@@ -57,7 +59,7 @@ class Recording:
         for place in self._moving:
             addresses[place] = 0
         settled, self._latest = addresses == self._latest, addresses
-        if settled and addresses != self._recorded and not self._refused:
+        if settled and addresses != self._recorded and not self._refused and self._may_record():
             with torch.cuda.device(inputs[0].device), suppress(RuntimeError):
                 self._refused = True  # Unless it is recorded. Nothing runs in either case.
                 self._record(inputs)

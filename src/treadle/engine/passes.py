@@ -1,5 +1,6 @@
 """One pass of the model over a set, outside training: compiled, where that is asked for or pays."""
 
+import logging
 import math
 from collections.abc import Callable
 from contextlib import closing
@@ -17,6 +18,7 @@ from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
 from treadle.engine.program import Program
 from treadle.engine.shapes import ShapePolicy
+from treadle.engine.verification import Mismatch
 from treadle.engine.widening import evaluation_batches
 from treadle.internals import Work, all_modules, has_forward_hooks
 from treadle.nested import leaves
@@ -31,6 +33,7 @@ COMPILE_BASE = 12.0
 COMPILE_PER_OPERATION = 0.1
 
 Compute = Callable[[Any], Any]
+log = logging.getLogger("treadle")
 
 
 def run_pass(
@@ -50,7 +53,7 @@ def run_pass(
     batches, count = evaluation_batches(parts, forward, source)
     if _may_compile(parts, count, passes):
         calm = isinstance(source, MemorySource) and not events.listeners["after_batch"]
-        compute = Compiling(parts, compute, count, passes, calm)
+        compute = Compiling(parts, forward, compute, count, passes, calm)
 
     warm_allocator()
     with closing(batches):
@@ -94,9 +97,16 @@ class Compiling:
     """
 
     def __init__(
-        self, parts: Parts, compute: Compute, count: int | None, passes: int, calm: bool
+        self,
+        parts: Parts,
+        forward: Forward,
+        compute: Compute,
+        count: int | None,
+        passes: int,
+        calm: bool,
     ) -> None:
-        self._parts, self._compute = parts, compute
+        self._parts, self._forward, self._compute = parts, forward, compute
+        self._roots = [*forward.user_code(), *forward.prediction_transforms]
         self._count, self._passes, self._calm = count, passes, calm
         self._shapes = ShapePolicy()
         self._seen = 0
@@ -111,13 +121,21 @@ class Compiling:
         try:
             if self._repeat is not None:
                 return self._repeat(tensors)
-            due = self._seen > 1 and self._planned() >= self._break_even
+            # Only an eager call settles how the loss is weighted.
+            settled = self._compute is not self._forward or self._forward.evaluation.rule.settled
+            due = self._seen > 1 and settled and self._planned() >= self._break_even
             if due and (program := self._program()):
-                result = program(self._compute, self._shapes.marked(batch), repeatable=self._calm)
+                marked = self._shapes.marked(batch)
+                result = program(
+                    self._compute, marked, roots=self._roots.copy, repeatable=self._calm
+                )
                 self._repeat, program.repeat = program.repeat, None
                 return result
         except CannotCompile as failure:
             self._parts.programs[self._key()] = CannotCompile(str(failure))  # No traceback.
+            self._repeat = None
+            if isinstance(failure, Mismatch):
+                log.warning("treadle: %s runs eagerly: %s", self._parts.status.stage, failure)
         except (RuntimeError, IndexError):
             pass  # A kernel's error says little, and the eager one says where.
         if self._break_even == math.inf and self._planned() >= LEAST_WEIGHED:

@@ -1,6 +1,7 @@
 """The tiers of a step that many processes make together."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -77,7 +78,8 @@ class SharedTiers(Tiers):
         if self._repeating():
             known, repeat = self._repeats[name]
             if form == known:
-                return repeat(tensors)
+                with suppress(CannotCompile):  # The program raises it again below.
+                    return repeat(tensors)
             self._repeats.clear()
         result = super()._run(stage, *arguments)
         if self._repeat is not None and form is not None:
@@ -131,7 +133,8 @@ class ShardedTiers(SharedTiers):
         program = self._programs[key]
         if isinstance(program, Program) and self.tier != "eager":
             try:
-                return program(_call, forward, inputs, named)
+                self._in_use.add(program)
+                return program(_call, forward, inputs, named, roots=lambda: [block])
             except CannotCompile as failure:
                 self._fall("eager", f"cannot compile: {failure}")
         return forward(*inputs, **named)

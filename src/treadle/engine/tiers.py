@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from treadle import internals
 from treadle.engine.allocator import warm_allocator
 from treadle.engine.backend import CannotCompile, KeepsChanging, device_obstacle
-from treadle.engine.program import Program
+from treadle.engine.program import Program, verified
 from treadle.engine.shapes import ShapePolicy
 from treadle.engine.step import Report, Step
 from treadle.errors import TreadleError
@@ -61,12 +62,13 @@ class Tiers(Stateful):
         self._repeat: Callable[[list[torch.Tensor]], Report] | None = None
         self._repeatable = False
         self._fell = self.pure = False
+        self._in_use: set[Program] = set()
         step.runner = self._run
         warm_allocator()
 
     def explain(self) -> str:
-        """Say which tier runs, and why."""
-        return f"{TITLES[self.tier]}: {self._reason}"
+        """Say which tier runs, why, and whether it has been verified."""
+        return f"{TITLES[self.tier]}: {self._reason}{verified(self._in_use)}"
 
     def update(self, window: list[Any], disturbed: bool) -> Report:
         """Make one update. `disturbed`: the user's code has run since the last one."""
@@ -85,9 +87,11 @@ class Tiers(Stateful):
             tensors = leaves(window[0])
             if self._shapes.admits(tensors):
                 step.traceable.read_groups()
-                return self._repeat(tensors)
+                with suppress(CannotCompile):  # The program raises it again below.
+                    return self._repeat(tensors)
         self._repeat, self.pure = None, False
-        self._repeatable = not disturbed
+        # Kept outputs go to metrics, which may be the user's code.
+        self._repeatable = not disturbed and not step.keep_outputs
         if sum(len(group["params"]) for group in step.optimizer.param_groups) != len(step.names):
             step.survey()
         unready = self._prepare()
@@ -168,12 +172,12 @@ class Tiers(Stateful):
         program = self._programs[key]
         if isinstance(program, Program):
             try:
-                result = program(
-                    stage, *marked, repeatable=self._repeatable and name in self._whole
-                )
+                repeatable = self._repeatable and name in self._whole
+                result = program(stage, *marked, roots=self._roots, repeatable=repeatable)
             except CannotCompile as failure:
                 program = self._programs[key] = type(failure)(str(failure))  # No traceback.
             else:
+                self._in_use.add(program)
                 self._repeat, program.repeat = program.repeat, None
                 self.pure = program.pure and name == "update"
                 return result
@@ -191,6 +195,9 @@ class Tiers(Stateful):
         self._fall("eager" if hopeless else "model", f"cannot compile: {program}")
         return stage(*arguments)
 
+    def _roots(self) -> list[Any]:
+        return [*self._step.forward.user_code(), self._step.optimizer, *self._step.transforms]
+
     def _key(self, stage: str) -> tuple[Any, ...]:
         """Tell apart the programs that would otherwise use up each other's recompiles."""
         step = self._step
@@ -204,6 +211,7 @@ class Tiers(Stateful):
         if self.tier == "step" and self._step.traceable is not None:
             place_counts(self._step.optimizer, torch.device("cpu"))
         self.tier, self._reason = tier, reason
+        self._in_use.clear()
         self._set_stages()
         self._fell = True
 

@@ -1,6 +1,7 @@
 """Make the updates that members' loops wait for, many at once."""
 
 import logging
+import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,14 +16,14 @@ from torch import Tensor
 from treadle import internals
 from treadle.engine import payoff
 from treadle.engine.backend import CannotCompile, device_obstacle
-from treadle.engine.program import Program
+from treadle.engine.program import Program, verified
 from treadle.ensemble.checking import Mismatch, check_mapping
 from treadle.ensemble.fused import FusedAdam
 from treadle.ensemble.likeness import alike, difference, obstacle
 from treadle.ensemble.member import MemberLoop, Record
 from treadle.ensemble.mending import Mending
 from treadle.ensemble.stack import Stack
-from treadle.internals.tracing import as_if_tracing
+from treadle.internals.tracing import as_if_tracing, is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import dial_values
 from treadle.optim.fused import is_fused_adam
@@ -263,9 +264,20 @@ class Together:
         assert self._program is not None
         if self._repeat is not None:
             return self._repeat(leaves(batch)).tolist()
-        numbers = self._program(stack.update, batch, repeatable=True)
+        roots = [stack.tensors, *stack.step.forward.user_code()]
+        numbers = self._program(_traced_update, stack, batch, roots=roots.copy, repeatable=True)
         self._repeat = self._program.repeat
+        if self._repeat is not None and "verified" not in self.explanation:
+            self.explanation = re.sub("(?m)$", verified([self._program]), self.explanation, count=1)
         return numbers.tolist()  # Waits for the device.
+
+
+def _traced_update(stack: Stack, batch: Any) -> Tensor:
+    """`Stack.update` is tensor code alone, also when a verification calls it eagerly."""
+    if is_tracing():
+        return stack.update(batch)
+    with as_if_tracing():
+        return stack.update(batch)
 
 
 class _CannotMap(Exception):

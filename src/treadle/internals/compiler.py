@@ -87,7 +87,7 @@ def traced_code_is_pure() -> bool:
     """Tell, from inside a backend, whether the graph is all that the traced code does."""
     from torch._dynamo.variables.base import AttributeMutationExisting
 
-    draws = _trace_output().random_calls
+    draws = trace_output().random_calls
     return not (draws or traced_code_collects() or _changes(AttributeMutationExisting))
 
 
@@ -101,13 +101,14 @@ def traced_code_collects() -> bool:
 def _changes(kind: type) -> bool:
     return any(
         isinstance(variable.mutation_type, kind)
-        for variable in _trace_output().side_effects._get_modified_vars()
+        for variable in trace_output().side_effects._get_modified_vars()
         # Entering a mode and leaving it counts as a change to the stack of modes.
         if type(variable).__name__ != "TorchFunctionModeStackVariable"
     )
 
 
-def _trace_output() -> Any:
+def trace_output() -> Any:
+    """Return, from inside a backend, Dynamo's record of the trace."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().output
@@ -151,6 +152,8 @@ def inductor(
         functorch_config.patch(force_non_lazy_backward_lowering=True),
         # It calls such a kernel through the dispatcher, which is harmless.
         _without_notice("torch._inductor.ir", "missing a c-shim"),
+        # Random operations draw what they draw eagerly, or the results could not be verified.
+        torch._inductor.config.patch(fallback_random=True),
     ):
         table = _Decompositions(select_decomp_table())
         for operation, ours in decompositions.items():

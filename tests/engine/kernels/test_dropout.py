@@ -25,12 +25,12 @@ def assert_rate(mask, keep):
 
 @pytest.mark.parametrize("drop", [0.001, 0.1, 0.3, 0.5, 0.9])
 def test_the_keep_rate(drop):
-    assert_rate(keep_mask(SHAPE, drop), 1 - drop)
+    assert_rate(keep_mask(SHAPE, 1 - drop), 1 - drop)
 
 
 @pytest.mark.parametrize("drop", [0.1, 0.5])
 def test_elements_are_independent(drop):
-    mask = keep_mask(SHAPE, drop).flatten()
+    mask = keep_mask(SHAPE, 1 - drop).flatten()
     for lag in [3, 5, 41, 1000, *(2**power for power in range(19))]:
         assert_independent(mask[:-lag], mask[lag:])
 
@@ -49,7 +49,7 @@ def test_the_number_kept_varies_as_a_binomial_does():
 
 
 def test_each_element_is_fair_and_independent_over_draws():
-    masks = torch.stack([keep_mask(torch.Size([8]), 0.3) for _ in range(4000)]).T
+    masks = torch.stack([keep_mask(torch.Size([8]), 0.7) for _ in range(4000)]).T
     for element in masks:
         assert_rate(element, 0.7)
         assert_independent(element[1:], element[:-1])

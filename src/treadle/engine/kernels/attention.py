@@ -99,6 +99,7 @@ def _attend(
     keep: Tensor | None = None,
 ) -> list[Tensor]:
     """Give the operands by lane, the weights, the factor that normalises them, and the output."""
+    shape = (*query.shape[:3], key.shape[2])
     query, key, value = map(_by_lane, (query * scale, key, value))
     scores = _pairs(query, key)
     if mask is not None:
@@ -109,7 +110,7 @@ def _attend(
     peak = scores.detach().amax(3, keepdim=True).clamp_min(torch.finfo(scores.dtype).min)
     weights = (scores - peak).exp()
     if drop:
-        keep = keep_mask(weights.shape, drop) if keep is None else keep
+        keep = keep_mask(shape, 1 - drop, _blocks) if keep is None else keep
         weights = torch.where(keep, weights, -weights)
     weights = stored(weights)
     whole, kept = _read(weights, drop)

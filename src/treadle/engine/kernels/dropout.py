@@ -1,49 +1,77 @@
-"""Dropout masks from a hash, for compiled steps on a CPU.
+"""Bernoulli masks from a hash, for compiled steps on a CPU.
 
 torch draws a mask one element at a time from one generator, which can take longer than the rest
 of the step. A hash of a fresh key and the element's index is plain integer arithmetic: the
 compiler vectorises it and fuses it into its neighbours.
 """
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.engine.kernels.graphs import stored
+from treadle.internals.replacing import Replacing
 
-_SPAN = 2**32
+aten = torch.ops.aten
+_WORD, _LEVELS = 2**32 - 1, 2**31 - 1
 
 
-def keep_mask(shape: torch.Size, drop: float) -> Tensor:
-    """Draw a mask whose elements are each `False` with probability `drop`.
+def keep_mask(
+    shape: Sequence[int], keep: float, arrange: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """Draw a mask whose elements are each `True` with probability `keep`.
 
-    >>> round(keep_mask(torch.Size([1000, 1000]), 0.3).float().mean().item(), 2)
+    With `arrange`, a function that makes a view, return that view of the same mask.
+
+    >>> round(keep_mask((1000, 1000), 0.7).float().mean().item(), 2)
     0.7
     """
-    # Unless the key is stored, Inductor draws it anew for each vector of elements.
-    key = stored(torch.randint(-_SPAN // 2, _SPAN // 2, (2,), dtype=torch.int64).to(torch.int32))
+    key = torch.randint(_WORD + 1, (2,), device="cpu")
     count = 1
     for size in shape:  # `numel` would fix sizes that vary.
         count *= size
-    bits = torch.arange(count, dtype=torch.int32).view(shape)
-    # Half of the key enters after some mixing. Otherwise every mask would be one fixed pattern,
-    # read in another order.
-    bits = _fold((bits ^ key[0]) * 0x21F0AAAD) + key[1]
-    bits = _fold(bits * 0x735A2D97) * 0x2C1B3C6D
-    return bits >= min(round(drop * _SPAN), _SPAN - 1) - _SPAN // 2
-
-
-def _fold(bits: Tensor) -> Tensor:
-    """Carry the high bits, which multiplying mixes well, down to the low ones."""
-    return bits ^ ((bits >> 15) & 0x1FFFF)
+    bits = torch.arange(count, device="cpu").view(shape)
+    bits = bits if arrange is None else arrange(bits)
+    # Each product is of 32 bits by 31, so it fits in int64: signed overflow is undefined in C++.
+    # Half of the key enters late. Otherwise every mask would be one pattern, in another order.
+    bits = ((bits ^ key[0]) & _WORD) * 0x21F0AAAD
+    bits = ((bits ^ (bits >> 29) ^ key[1]) & _WORD) * 0x735A2D97
+    bits = ((bits ^ (bits >> 31)) & _LEVELS).int()
+    return bits <= round(keep * (_LEVELS + 1)) - 1
 
 
 def native_dropout(inputs: Tensor, drop: float, train: bool | None) -> Any:
-    """Stand in for ATen's `native_dropout`: give the output and the mask."""
+    """Stand in for ATen's `native_dropout`: return the output and the mask."""
+    if not inputs.is_cpu:
+        return NotImplemented
     if train is False or drop == 0:
         return inputs.clone(), torch.ones_like(inputs, dtype=torch.bool)
     if drop == 1:
         return torch.zeros_like(inputs), torch.zeros_like(inputs, dtype=torch.bool)
-    keep = keep_mask(inputs.shape, drop)
+    keep = keep_mask(inputs.shape, 1 - drop)
     return inputs * (keep.to(inputs.dtype) * (1 / (1 - drop))), keep
+
+
+def bernoulli(like: Tensor, keep: float = 0.5, *, generator: Any = None) -> Any:
+    """Stand in for ATen's `bernoulli` with one probability."""
+    if generator is not None or not like.is_cpu or not 0 <= keep <= 1:
+        return NotImplemented
+    return aten.copy.default(like, keep_mask(like.shape, keep))  # A new tensor, laid out alike.
+
+
+def _bernoulli_in_place(mask: Tensor, *arguments: Any, **options: Any) -> Any:
+    drawn = bernoulli(mask, *arguments, **options)
+    return drawn if drawn is NotImplemented else mask.copy_(drawn)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.native_dropout.default: native_dropout,
+    aten.bernoulli.p: bernoulli,
+}
+
+
+def hashed_masks() -> AbstractContextManager[Any]:
+    """Return a context in which this thread's eager code draws the masks of a compiled step."""
+    return Replacing({**DECOMPOSITIONS, aten.bernoulli_.float: _bernoulli_in_place})

@@ -38,7 +38,7 @@ log = logging.getLogger("treadle")
 
 _PLAIN_DECOMPOSITIONS = {
     **indexing.DECOMPOSITIONS,
-    torch.ops.aten.native_dropout.default: dropout.native_dropout,
+    **dropout.DECOMPOSITIONS,
 }
 _TUNED_DECOMPOSITIONS = {
     **rewrites.DECOMPOSITIONS,

@@ -1,0 +1,23 @@
+"""Differentiate without anything of the user's taking note."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def apart_from_hooks(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Suspend these tensors' gradient hooks, and any activation checkpoint around the block."""
+    with ExitStack() as stack:
+        for hooks in [tensor._backward_hooks for tensor in tensors if tensor._backward_hooks]:
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
+        yield
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
