@@ -147,9 +147,13 @@ def inductor(
             return cache_tag
 
     tag = torch.compiler.config.cache_key_tag + cache_tag
+    # A hit in AOTAutograd's cache lacks the guard on a Python float that was made a constant.
+    values = (node.meta.get("example_value") for node in graph.graph.nodes)
+    floats = any(isinstance(value, torch.SymFloat) for value in values)
+    cached = functorch_config.enable_autograd_cache and not floats
     with (
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-        functorch_config.patch(force_non_lazy_backward_lowering=True),
+        functorch_config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=cached),
         # It calls such a kernel through the dispatcher, which is harmless.
         _without_notice("torch._inductor.ir", "missing a c-shim"),
         # Random operations draw what they draw eagerly, or the results could not be verified.

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from torch import nn
 from torch._inductor import codecache
 from torch._inductor.codegen import cpp
 
+from treadle.engine.backend import KeepsChanging
 from treadle.engine.kernels import rewrites
+from treadle.engine.program import Program
 from treadle.internals import building, compiler
 
 
@@ -71,6 +74,22 @@ def test_a_patch_serves_one_thread_and_ends_with_its_block(monkeypatch):
         assert cpp.stride_at_vec_range() == "ours"
         assert pool.submit(cpp.stride_at_vec_range).result() == "usual"
     assert cpp.stride_at_vec_range() == "usual"
+
+
+def test_a_changing_float_is_not_frozen_by_the_cache():
+    state = nn.Module()
+    state.scale = 1.0
+
+    def anneal(inputs):
+        state.scale *= 0.5
+        return inputs @ inputs
+
+    program, inputs = Program(torch.device("cpu"), False), torch.ones(8, 8)
+    with suppress(KeepsChanging):
+        for count in range(1, 6):
+            program(anneal, inputs)
+            assert state.scale == 0.5**count
+    assert count > 3
 
 
 WITHHELD = """
