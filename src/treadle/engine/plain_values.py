@@ -129,7 +129,8 @@ def _container(kind: str, items: list[Any], option: Any, like: Any) -> Any:
         return deque(items, option) if kind == "deque" else COLLECTIONS[kind](items)
     pairs = dict(zip(items[::2], items[1::2], strict=True))
     if kind != "defaultdict":
-        return MAPPINGS[kind](pairs)
+        mapping: Any = MAPPINGS[kind]
+        return mapping(pairs)
     if like is None and option not in FACTORIES:
         raise NotPlainError
     factory: Any = FACTORIES[option] if like is None else like.default_factory
