@@ -277,3 +277,32 @@ def test_a_schedule_spans_epochs_of_changing_length_and_resumes(tmp_path):
         rates(td.Run(tmp_path, save_every=1), callbacks=toys.callback(after_step=crash))
     resumed = rates(td.Run(tmp_path, save_every=1, resume=True))
     assert resumed == pytest.approx(1 - places / 6)
+
+
+@pytest.mark.parametrize("ready", [list, lambda loader: loader])
+def test_a_detector_gets_its_images_as_a_list_and_answers_each(ready):
+    # Every size is three: the batch, the channels and the boxes.
+    samples = [(torch.randn(3, 2, 4), {"labels": Y[: 1 + number]}) for number in range(6)]
+    model = toys.Wrapped(lambda net, images: [{"boxes": net(image).sum(1)} for image in images])
+    loader = ready(DataLoader(samples, 3, collate_fn=lambda some: tuple(zip(*some, strict=True))))
+    found, targets = toys.trainer(model).predict(loader, with_targets=True)
+    assert len(found) == len(targets) == 6
+    for (image, target), result, given in zip(samples, found, targets, strict=True):
+        np.testing.assert_allclose(result["boxes"], model.net(image).sum(1).detach(), atol=1e-6)
+        np.testing.assert_array_equal(given["labels"], target["labels"])
+
+
+def test_a_loader_of_bare_texts_gives_the_model_all_of_them():
+    model = toys.Wrapped(lambda _, texts: torch.tensor([len(text) for text in texts]))
+    assert toys.trainer(model).predict(DataLoader(["a", "bcd", "ef"], 2)).tolist() == [1, 3, 2]
+
+
+@pytest.mark.parametrize("nothing", [(None, None), {}, []])
+def test_a_collate_may_spell_nothing_in_other_ways(nothing):
+    loader = DataLoader(range(3), collate_fn=lambda keys: nothing if keys[0] == 1 else (X, Y))
+    assert len(toys.fit(toys.trainer(), loader).steps) == 2
+
+
+def test_an_endless_stream_of_none_is_refused():
+    with pytest.raises(td.DataError, match="is None"):
+        toys.fit(toys.trainer(), itertools.repeat(None), steps=1)

@@ -130,3 +130,13 @@ def test_the_fingerprint_names_what_differs():
 def test_bad_arrays_are_named(data, message):
     with pytest.raises(DataError, match=message):
         opened(data)
+
+
+@pytest.mark.parametrize("kind", [torch.zeros, np.zeros])
+def test_a_copy_on_the_device_follows_changes_between_epochs(kind, monkeypatch):
+    monkeypatch.setattr("treadle.data.transfers.fits_on", lambda device, size: True)
+    labels = kind(4)
+    source = opened(labels, training=True)
+    list(source.epoch(0))
+    labels[1] = 7
+    assert next(source.epoch(1)).tolist() == [0, 7, 0, 0]

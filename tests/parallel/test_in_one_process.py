@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import BatchSampler, DistributedSampler
 
 import treadle as td
 from treadle.data import open_source
-from treadle.data.portions import Portion, PortionOrder, can_cut, cut
+from treadle.data.portions import Portion, PortionOrder, UnpaddedBatches, can_cut, cut
 from treadle.parallel.group import Group
 from treadle.parallel.layers import SharedBatchNorm, replaced
 
@@ -40,10 +41,22 @@ def test_the_shares_that_count_make_up_each_batch(rows, batch_size, size, least)
 def test_only_batches_with_a_row_for_each_sample_are_cut():
     batch = ({"x": torch.arange(3), "text": ["a", "b", "c"], "flag": True}, torch.tensor(7))
     assert can_cut(batch, 3)
-    assert cut(batch, slice(2, 3)) == ({"x": 2, "text": ["c"], "flag": True}, 7)
+    assert cut(batch, slice(2, 3), 3) == ({"x": 2, "text": ["c"], "flag": True}, 7)
+    ragged = [torch.ones(length) for length in (3, 1, 2)]
+    assert can_cut({"tokens": ragged}, 3)
+    assert cut({"tokens": ragged}, slice(1, 2), 3) == {"tokens": [torch.ones(1)]}
     images = [torch.ones(3, 2)] * 3
     for other in (torch.ones(2, 3), images, object(), pack_sequence(images)):
         assert not can_cut((torch.ones(3), other), 3)
+
+
+@pytest.mark.parametrize(("rows", "size"), [(7, 2), (10, 3), (9, 3)])
+def test_the_batches_of_all_ranks_hold_each_sample_once(rows, size):
+    samplers = (DistributedSampler(range(rows), size, rank) for rank in range(size))
+    batchers = (UnpaddedBatches(BatchSampler(sampler, 3, False), 1) for sampler in samplers)
+    assert sorted(row for batcher in batchers for batch in batcher for row in batch) == [
+        *range(rows)
+    ]
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": None}, {"affine": False}])

@@ -27,6 +27,14 @@ class Drawn(NamedTuple):
     samples: int | None = None
     unstacked: bool = False
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is `None` or, from a collate function, holds nothing else."""
+        if self.samples is None or type(self.batch) not in (tuple, list, dict):
+            return self.batch is None
+        items = self.batch.values() if type(self.batch) is dict else self.batch
+        return all(item is None for item in items)
+
 
 @dataclass(frozen=True)
 class CountingCollate:
@@ -81,7 +89,7 @@ def count_samples(batch: Any, drawn: int | None = None) -> int | None:
     """
     sequence = type(batch) in (tuple, list)
     counts = _shared_counts(batch) if sequence else _possible_counts(batch)
-    if counts is None and sequence and all(isinstance(item, (str, bytes)) for item in batch):
+    if counts is None and sequence and all(isinstance(item, str) for item in batch):
         counts = {len(batch)}
     if counts is None or len(counts) != 1:
         return drawn
@@ -90,7 +98,7 @@ def count_samples(batch: Any, drawn: int | None = None) -> int | None:
         return count
     tensors = [each for each in leaves(batch) if each.ndim]
     time_major = tensors and all(each.shape[1:2] == (drawn,) for each in tensors)
-    listed = sequence and len(batch) == drawn and len(set(map(_form, batch))) == 1
+    listed = sequence and len(batch) == drawn and are_alike(batch)
     return drawn if time_major or listed else count
 
 
@@ -109,18 +117,39 @@ def regrouped(drawn: Drawn) -> Any:
     batch = drawn.batch
     if type(batch) not in (tuple, list) or not batch:
         return batch
-    if type(batch) is list and len(batch) == drawn.samples and len(set(map(_form, batch))) == 1:
+    if type(batch) is list and len(batch) == drawn.samples and are_alike(batch):
         fields = _shared_counts(batch) or set()
         if drawn.unstacked or not any(count <= len(batch) for count in fields):
             return batch
-    inputs = batch[0]
-    if type(inputs) in (tuple, list) and leaves(inputs, ARRAYS):
-        count = count_samples(batch, drawn.samples)
-        as_samples, as_fields = len(inputs) == count, count in (_shared_counts(inputs) or ())
-        if as_samples == as_fields:  # torch's default collate makes lists of all tuples.
-            as_samples = drawn.unstacked or (type(inputs) is list and type(batch) is tuple)
-        inputs = list(inputs) if as_samples else tuple(inputs)
-    return inputs, *batch[1:]
+    inputs, *others = batch
+    if isinstance(inputs, str) and all(isinstance(item, str) for item in others):
+        return list(batch)
+    if type(inputs) not in (tuple, list) or not leaves(inputs, ARRAYS):
+        return tuple(batch)
+    count = count_samples(batch, drawn.samples)
+
+    def lists_samples(item: Any) -> bool:
+        return type(item) in (tuple, list) and len(item) == count
+
+    def lists_fields(item: Any) -> bool:
+        return count in (_shared_counts(item) or ())
+
+    listed = lists_samples(inputs)
+    if listed == lists_fields(inputs):
+        zipped = any(lists_samples(item) and not lists_fields(item) for item in others)
+        # torch's default collate makes lists of all tuples, the batch included.
+        listed = drawn.unstacked or zipped or (type(inputs) is list and type(batch) is tuple)
+    if not listed:
+        return tuple(inputs), *others
+    if type(inputs) is tuple:  # As `zip` gives them.
+        others = [list(item) if lists_samples(item) else item for item in others]
+    return list(inputs), *others
+
+
+def are_alike(items: Any) -> bool:
+    """Return whether items have one structure and one type, as samples do."""
+    forms = {(type(item), *((t.dtype, t.ndim) for t in leaves(item))) for item in items}
+    return len(forms) == 1
 
 
 def _possible_counts(value: Any) -> set[int] | None:
@@ -135,7 +164,7 @@ def _possible_counts(value: Any) -> set[int] | None:
         # Its items are either the samples, or fields that each hold all of the samples.
         return {len(value), *(_shared_counts(value) or ())} if value else None
     if isinstance(value, imported_types("torch_geometric.data", "Batch")):
-        return {value.num_graphs}
+        return {value.num_graphs} if hasattr(value, "num_graphs") else None
     # The length of a container counts its fields, not its samples.
     if isinstance(value, Sized) and not hasattr(value, "keys"):
         return None if isinstance(value, (str, bytes, set, frozenset)) else {len(value)}
@@ -146,7 +175,3 @@ def _possible_counts(value: Any) -> set[int] | None:
 def _shared_counts(fields: Any) -> set[int] | None:
     found = [counts for counts in map(_possible_counts, fields) if counts is not None]
     return set.intersection(*found) if found else None
-
-
-def _form(item: Any) -> tuple[Any, ...]:
-    return type(item), *((each.dtype, each.ndim) for each in leaves(item))

@@ -20,6 +20,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from treadle.data.arrays import RowView
 from treadle.data.contents import describe_content
 from treadle.data.counting import CountingCollate, Drawn
 from treadle.data.memory import are_rows, tensors_of
@@ -140,7 +141,8 @@ class LoaderSource(StreamSource):
                 return iter(fresh_copy(self._loader(), **{name: checked}))
             if not isinstance(sampler, Iterator):  # A subclass may need its own sampler.
                 list(checked)
-        if not _only_stacks_rows(data) or not (columns := tensors_of(data.dataset)):
+        columns = tensors_of(data.dataset) if _only_stacks_rows(data) else None
+        if not columns or not all(map(_is_dense, columns)):
             return iter(self._loader())
         # One index operation gives the same batch far sooner. A loader first draws a seed
         # for its workers, so that is done here too, to leave its sampler the same draws.
@@ -291,6 +293,12 @@ def _only_stacks_rows(loader: Any) -> bool:
         and type(batcher.sampler) in ROW_SAMPLERS
         and are_rows(getattr(batcher.sampler, "indices", ()))
     )
+
+
+def _is_dense(column: Any) -> bool:
+    if isinstance(column, RowView):
+        return _is_dense(column.array)
+    return type(column) is torch.Tensor and column.layout == torch.strided
 
 
 def _has_state(value: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from treadle.data.arrays import is_array, is_numbers
+from treadle.data.arrays import imported_types, is_array, is_numbers
 from treadle.data.counting import ARRAYS
 from treadle.data.datasets import (
     DEFAULT_BATCH_SIZE,
@@ -132,6 +132,8 @@ def _check_form(data: Any, name: str) -> None:
         _check_list(data, name)
     elif isinstance(data, (str, bytes, os.PathLike)):
         raise DataError(f"`{name}` is the text or path {data!r:.60}. Load the data, and pass that.")
+    elif isinstance(data, imported_types("torch_geometric.data", "Data", "HeteroData")):
+        raise DataError(f"`{name}` is one graph. To use it as one batch, pass [{name}].")
     elif isinstance(data, Dataset) and not (is_map_style(data) or isinstance(data, Iterable)):
         raise DataError(f"`{name}` is a {type(data).__name__} with no __len__. Give it one.")
     elif not (isinstance(data, (Batches, Iterable)) or is_map_style(data)):

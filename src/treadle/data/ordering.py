@@ -20,15 +20,15 @@ class Ascending:
     refusal: str
 
     def __iter__(self) -> Iterator[Any]:
-        latest = None
+        latest: Any = None
         for keys in self.sampler:
             indices = keys.tolist() if isinstance(keys, (Tensor, np.ndarray)) else keys
             for index in indices if isinstance(indices, (list, range)) else [indices]:
                 # Other keys, such as names, have no order to keep.
-                if isinstance(index, (Integral, Tensor)):
-                    if latest is not None and index < latest:
+                if isinstance(index, Integral) or (isinstance(index, Tensor) and not index.ndim):
+                    if latest is not None and int(index) < latest:
                         raise DataError(self.refusal)
-                    latest = index
+                    latest = int(index)
             yield keys
 
 

@@ -1,15 +1,18 @@
 """Which rows of a batch fall to one process."""
 
-import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import BatchSampler
 
+from treadle.data.arrays import imported_types
+from treadle.data.counting import are_alike
+from treadle.data.rows import lists_samples, take
 from treadle.data.source import Order
 from treadle.nested import leaves
 
@@ -65,50 +68,60 @@ class PortionOrder(Order):
         return self._whole.fingerprint()
 
 
-def can_cut(batch: Any, rows: int) -> bool:
-    """Tell whether everything in a batch has a row for each sample, or is a plain constant."""
+class UnpaddedBatches(BatchSampler):
+    """A `DistributedSampler`'s batches, without the repeats with which it evens out the ranks."""
+
+    def __init__(self, batcher: Any, least: int) -> None:
+        super().__init__(batcher.sampler, batcher.batch_size, batcher.drop_last)
+        self._least = least
+
+    def __iter__(self) -> Iterator[list[int]]:
+        left = real_samples(self.sampler)
+        for indices in super().__iter__():
+            if left > 0:
+                yield indices[:left] if left >= self._least else indices
+            left -= len(indices)
+
+
+def real_samples(sampler: Any) -> int:
+    """Return how many of a `DistributedSampler`'s first indices are no repeats."""
+    return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+
+
+def can_cut(batch: Any, rows: int, outermost: bool = True) -> bool:
+    """Return whether each part of a batch plainly holds the samples, or is a constant."""
     if isinstance(batch, Tensor):
         return not batch.ndim or (batch.shape[0] == rows and batch.layout is torch.strided)
     if isinstance(batch, PackedSequence):
         return False
-    if _lists_samples(batch):
+    if isinstance(batch, imported_types("torch_geometric.data", "Batch")):
+        return getattr(batch, "num_graphs", None) == rows and _splits_again(batch)
+    if type(batch) in (list, tuple) and not leaves(batch, (Tensor, Mapping)):  # Such as texts.
         return len(batch) == rows
+    if isinstance(batch, tuple | list) and lists_samples(batch, rows, outermost):
+        return are_alike(batch)
+    if type(batch) is list and len(batch) == rows:  # Its items may be samples or fields.
+        return False
     if dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__"):
         batch = vars(batch)
     if isinstance(batch, Mapping | tuple | list):
         items = batch.values() if isinstance(batch, Mapping) else batch
-        # A list of tensors may have one for each sample, whatever their sizes happen to be.
-        return all(
-            can_cut(item, rows) and not (type(item) is list and len(item) == rows and leaves(item))
-            for item in items
-        )
+        return all(can_cut(item, rows, False) for item in items)
     return isinstance(batch, str | int | float | None)
 
 
-def cut(batch: Any, rows: slice) -> Any:
-    """Give some rows of a batch that `can_cut`.
+def cut(batch: Any, part: slice, rows: int) -> Any:
+    """Return a part of a batch of so many `rows` that `can_cut`.
 
-    >>> cut((torch.arange(3), {"text": ["a", "b", "c"]}), slice(1, 3))
+    >>> cut((torch.arange(3), {"text": ["a", "b", "c"]}), slice(1, 3), 3)
     (tensor([1, 2]), {'text': ['b', 'c']})
     """
-    if _lists_samples(batch) or (isinstance(batch, Tensor) and batch.ndim):
-        return batch[rows]
-    if isinstance(batch, tuple | list):
-        items = [cut(item, rows) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if isinstance(batch, Mapping):
-        same = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, item in batch.items():
-            same[key] = cut(item, rows)
-        return same
-    if dataclasses.is_dataclass(batch):
-        batch = copy.copy(batch)
-        vars(batch).update(cut(vars(batch), rows))
-    return batch
+    return take(batch, range(rows)[part], rows)
 
 
-def _lists_samples(value: Any) -> bool:
-    """Tell whether `value` is a list of raw samples, such as texts."""
-    return type(value) in (list, tuple) and not any(
-        isinstance(item, Tensor | Mapping) or leaves(item) for item in value
-    )
+def _splits_again(graphs: Any) -> bool:
+    """Return whether PyG can take a batch apart: not if keys were added to it after collating."""
+    try:
+        return set(type(graphs).from_data_list([graphs[0]]).keys()) == set(graphs.keys())
+    except (RuntimeError, KeyError):
+        return False

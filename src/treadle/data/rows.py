@@ -1,7 +1,7 @@
 """Take samples out of batches and outputs, and join them, where it is plain which are whose."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,10 +53,12 @@ def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) ->
     if isinstance(value, np.ndarray) and value.shape[:1] == (count,):
         return value[list(rows)]
     if isinstance(value, tuple | list) and not isinstance(value, PackedSequence):
-        if _lists_samples(value, count, outermost):
+        if lists_samples(value, count, outermost):
             return type(value)(value[row] for row in rows)
         return sequence_like(value, [take(item, rows, count, False) for item in value])
-    if (named := named_items(value)) is not None:
+    # A dataclass may have attributes beside its fields.
+    plain = isinstance(value, Mapping) or not hasattr(value, "__dict__")
+    if plain and (named := named_items(value)) is not None:
         return with_items(value, {k: take(item, rows, count, False) for k, item in named.items()})
     if isinstance(value, _CONSTANTS):
         return value
@@ -81,7 +83,7 @@ def join(parts: Sequence[Any], counts: Sequence[int], outermost: bool = True) ->
     if isinstance(first, Tensor):
         return _join_tensors(parts, counts)
     if isinstance(first, tuple | list):
-        if all(_lists_samples(*pair, outermost) for pair in zip(parts, counts, strict=True)):
+        if all(lists_samples(*pair, outermost) for pair in zip(parts, counts, strict=True)):
             return type(first)(item for part in parts for item in part)
         if all(len(part) == len(first) for part in parts):
             columns = zip(*parts, strict=True)
@@ -107,7 +109,7 @@ def _join_tensors(parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
     raise NotByRows(f"batches of {list(counts)!s:.60} samples give the shapes {shapes!s:.120}")
 
 
-def _lists_samples(items: Sequence[Any], count: int, outermost: bool) -> bool:
+def lists_samples(items: Sequence[Any], count: int, outermost: bool) -> bool:
     """Return whether a sequence has an item for each sample, and not for each input or output."""
     if len(items) != count or hasattr(items, "_fields") or (outermost and type(items) is tuple):
         return False

@@ -23,10 +23,11 @@ from treadle.data.digests import digest
 from treadle.data.marks import Everywhere, Sharded, unmarked
 from treadle.data.opening import is_batched
 from treadle.data.overlap import RowWatch, indices_overlap, samples_differ, samples_overlap
-from treadle.data.portions import Portion, PortionOrder, can_cut, cut
+from treadle.data.portions import Portion, PortionOrder, UnpaddedBatches, can_cut, cut, real_samples
 from treadle.data.source import Order, Source
 from treadle.data.streams import StreamSource
 from treadle.errors import DataError, SettingError, TreadleWarning
+from treadle.internals.loading import fresh_copy, yields_collated
 from treadle.nested import leaves, map_leaves
 from treadle.parallel.group import Group
 
@@ -52,6 +53,9 @@ def share(data: Any, batch_size: Any, opener: Opener, group: Group, **options: A
         opener(data, batch_size)  # It refuses a batch size, and warns of dropped samples.
         data, batch_size = Batches(data.dataset, collate, data.num_workers), data.batch_size
         own, sampler, batch_size = False, None, batch_size * group.size
+    elif sampler is not None and data.collate_fn is not default_collate and yields_collated(data):
+        # Its batches may be impossible to cut, so the repeats go before they are collated.
+        data = fresh_copy(data, batch_sampler=UnpaddedBatches(data.batch_sampler, options["least"]))
     elif own and not is_batched(data) and (batch_size == "auto" or type(batch_size) is int):
         total = DEFAULT_BATCH_SIZE if batch_size == "auto" else batch_size
         if total < group.size:
@@ -86,6 +90,7 @@ class Shares(Source):
         self._stand_ins: deque[Any] = deque(maxlen=window)
         self._recent = Recent(window)
         self._sampler = _distributed_sampler(data)
+        self._padded = self._sampler is not None and type(data.batch_sampler) is not UnpaddedBatches
         self.in_memory, self.shuffled = source.in_memory, source.shuffled
         self.columns = source.columns
 
@@ -261,7 +266,7 @@ class Shares(Source):
         batch, rows = drawn.batch, drawn.samples
         if rows is not None and can_cut(batch, rows):
             own, counts = self._portion.of(rows)
-            return Drawn(cut(batch, own), own.stop - own.start), counts
+            return Drawn(cut(batch, own, rows), own.stop - own.start), counts
         warnings.warn(
             f"The batches of `{self._name}` cannot be cut along their first axis, so the processes "
             "take turns and gain no speed. Pass td.Batches(dataset, collate=...), or give each "
@@ -273,15 +278,15 @@ class Shares(Source):
 
     def _without_padding(self, drawn: Drawn, number: int) -> Drawn | None:
         """Drop the repeat with which a `DistributedSampler` evens out the processes."""
-        if self._sampler is None:
+        if not self._padded:
             return drawn
-        sampler, batch, rows = self._sampler, drawn.batch, drawn.samples
-        real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
-        left = real - number * self._prints[0]["batch size"]
+        batch, rows = drawn.batch, drawn.samples
+        left = real_samples(self._sampler) - number * self._prints[0]["batch size"]
         if left <= 0:
             return None
-        fits = rows is not None and self._portion.least <= left < rows and can_cut(batch, rows)
-        return Drawn(cut(batch, slice(left)), left) if fits else drawn
+        if rows is not None and self._portion.least <= left < rows and can_cut(batch, rows):
+            return Drawn(cut(batch, slice(left), rows), left)
+        return drawn
 
 
 def _digest(batch: Any) -> str:

@@ -23,6 +23,8 @@ from treadle.randomness import RandomStream, derive_seed, seeded
 
 # An iterator of batches (bare, or as `Drawn`), and how many precede the one that was asked for.
 Opened = tuple[Iterator[Any], int]
+# A stream of unknown length that begins with so many `None`s may never end.
+MOST_EMPTY = 10_000
 
 
 class StreamSource(Source):
@@ -108,7 +110,7 @@ class StreamSource(Source):
 
         upcoming = self._pull(iterator)
         if not upcoming and start == 0 and not self._is_part:
-            raise DataError(self._describe_empty(epoch))
+            raise DataError(self._describe_none() if self._skipped else self._describe_empty(epoch))
         while upcoming:
             self._latest, self._digest = upcoming[0].batch, None
             batch = self._convert(upcoming[0])
@@ -244,7 +246,7 @@ class StreamSource(Source):
         with self._random:
             for item in iterator:
                 drawn = item if isinstance(item, Drawn) else Drawn(item)
-                if drawn.batch is not None:
+                if not drawn.is_empty:
                     self._finished = False
                     return [drawn]
                 self._skip()
@@ -253,6 +255,14 @@ class StreamSource(Source):
 
     def _skip(self) -> None:
         self._skipped.append(self._taken)
+        if self.batches is None and not self._taken and len(self._skipped) > MOST_EMPTY:
+            raise DataError(self._describe_none())
+
+    def _describe_none(self) -> str:
+        return (
+            f"Every batch of `{self._settings.name}` is None, so all were skipped. If it has a "
+            "collate function, have that return the batch."
+        )
 
     def _latest_digest(self) -> str | None:
         return self._digest if self._latest is None else digest(self._latest)
@@ -275,11 +285,6 @@ class StreamSource(Source):
         )
 
     def _describe_empty(self, epoch: int) -> str:
-        if self._skipped:
-            return (
-                f"Every batch of `{self._settings.name}` is None in epoch {epoch + 1}. Have its "
-                "collate function return the batch."
-            )
         return (
             f"`{self._settings.name}` is empty: it gave no batches in epoch {epoch + 1}. If it "
             "reads from a generator or a file, make its __iter__ start afresh each time; if it "

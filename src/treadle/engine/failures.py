@@ -17,13 +17,14 @@ _CALLERS = ("torch.", "treadle.tasks.", "treadle.engine.forward", "treadle.engin
 # What torch raises for an input that does not fit. A subclass, such as for memory, is no such.
 MISFITS = (RuntimeError, IndexError, NotImplementedError, ValueError, TypeError, AssertionError)
 LONE_SAMPLE = "more than 1 value per channel"
+SPENT_GRAPH = "through the graph a second time"
 HINTS = {
     "index out of range in self": "An embedding takes indices below num_embeddings: enlarge it.",
     "argument #1 'indices'": "An embedding takes integers: pass them as an array of their own.",
     LONE_SAMPLE: "BatchNorm cannot train on one sample: use larger batches, or drop_last=True.",
     "input should be between 0 and 1": "For raw scores, use F.binary_cross_entropy_with_logits.",
     "expected target dtype": "Convert the class indices to integers.",
-    "through the graph a second time": "Leave backward() to treadle, and detach what is kept.",
+    SPENT_GRAPH: "Leave backward() to treadle, and detach what is kept, in the data too.",
 }
 
 
@@ -54,7 +55,8 @@ def explain_error(
     module = frame.f_globals.get("__name__", "")
     miscalled = type(error) is TypeError and _CALL_FAILURE.search(str(error)) is not None
     callers = _CALLERS if miscalled else "torch."
-    if not (first or LONE_SAMPLE in str(error)) or not module.startswith(callers):
+    explained = first or LONE_SAMPLE in str(error) or SPENT_GRAPH in str(error)
+    if not explained or not module.startswith(callers):
         raise error
     layout = str(map_leaves(_describe, batch)).replace("'", "")
     which = "The first batch" if first else "A batch"

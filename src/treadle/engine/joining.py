@@ -14,6 +14,10 @@ from treadle.nested import leaves, map_leaves, named_items, sequence_like, with_
 ARRAYS = (Tensor, np.ndarray)
 
 
+class PerSample(list[Any]):
+    """A list that is known to have an item for each sample."""
+
+
 class Joiner:
     """Keeps a copy of each batch's value, whose tensors are on the CPU, and joins them in the end.
 
@@ -81,18 +85,21 @@ def join_batches(parts: Sequence[Any], rows: Sequence[int]) -> Any:
     if _lists_samples(parts, rows):
         return map_leaves(_to_numpy, [item for part in parts for item in part])
     _one_structure({len(part) for part in parts})
+    first = list(first) if type(first) is PerSample else first
     return sequence_like(first, [join_batches(column, rows) for column in zip(*parts, strict=True)])
 
 
 def _lists_samples(parts: Sequence[Any], rows: Sequence[int]) -> bool:
     """Tell a list with an item for each sample, such as a detector's, from several outputs."""
+    if all(type(part) is PerSample for part in parts):
+        return True
     pairs = list(zip(parts, rows, strict=True))
     if any(len(part) != count for part, count in pairs):
         return False
     if len(set(rows)) > 1 or not leaves(parts[0], ARRAYS):
         return True
     shapes = (array.shape for array in leaves(parts, ARRAYS))
-    return type(parts[0]) is list and any(shape[:1] != (rows[0],) for shape in shapes)
+    return isinstance(parts[0], list) and any(shape[:1] != (rows[0],) for shape in shapes)
 
 
 def _differ_in_length(parts: Sequence[Tensor], rows: Sequence[int]) -> bool:

@@ -38,7 +38,7 @@ class Tuner(Stateful):
     Attributes:
         logs: The present scheduled values, other than the rate and the momentum.
         needs_length: Whether any value depends on `plan.steps`.
-        calls_user_code: Whether a schedule may do more than give a number.
+        calls_user_code: Whether a schedule may change more than a compiled step's tensors.
         can_go_back: Whether `apply` also serves an earlier step of the same epoch.
 
     >>> import torch
@@ -152,6 +152,8 @@ class Tuner(Stateful):
         self._descriptions[name] = repr(schedule)
         self.calls_user_code |= isinstance(schedule, FunctionSchedule | TorchSchedule)
         self.calls_user_code |= not type(schedule).__module__.startswith("treadle.")
+        in_tensors = isinstance(key, Scalar) or name in ("lr", "momentum", "weight_decay")
+        self.calls_user_code |= not in_tensors
         self.can_go_back &= not isinstance(schedule, TorchSchedule) or schedule.every == "epoch"
         if isinstance(key, Scalar):
             self._others[name] = ScalarDriver(self._optimizer, schedule.curve(plan), key)

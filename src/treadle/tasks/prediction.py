@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from treadle.engine.forward import Forward, returned
+from treadle.engine.joining import PerSample
 from treadle.tasks.supervised import Supervised
 
 
@@ -61,4 +62,11 @@ class Predictor:
 
         for transform in forward.prediction_transforms:
             prediction = returned(transform.on_prediction(prediction), transform, "prediction")
+        samples = batch[0] if type(batch) is tuple else batch
+        if type(samples) is list:  # Then a list of that length answers them one by one.
+            return _marked(prediction, len(samples)), _marked(target, len(samples))
         return prediction, target
+
+
+def _marked(value: Any, samples: int) -> Any:
+    return PerSample(value) if type(value) is list and len(value) == samples else value
