@@ -34,14 +34,18 @@ class Double(td.Transform):
 
 
 class Initialising:
-    calls = 0
-
     def prepare(self, model, batches):
-        self.calls += 1
+        print("prepared")  # A checkpoint or a reset would restore a counter.
         model[1].bias.copy_(torch.cat([y for _, y in batches]).mean())
 
     def __call__(self, model, batch):
         return F.mse_loss(model(batch[0]), batch[1])
+
+
+@pytest.fixture
+def prepared(capsys):
+    """Return a function that counts the calls of `prepare` since it was last called."""
+    return lambda: capsys.readouterr().out.count("prepared")
 
 
 class Positioned:
@@ -93,33 +97,33 @@ def test_an_endless_stream_is_read_as_far_as_the_fit_goes():
     assert reader.sums == pytest.approx([3 * 19.5])
 
 
-def test_a_resume_prepares_nothing(tmp_path):
+def test_a_resume_prepares_nothing(tmp_path, prepared):
     for epochs, calls in ((1, 1), (2, 0)):
         task, reader = Initialising(), Reader()
         trainer = make(task=task, callbacks=[reader], run=td.Run(tmp_path, resume=True))
         trainer.fit(DATA, epochs=epochs, progress=False)
-        assert task.calls == len(reader.sums) == calls
+        assert prepared() == len(reader.sums) == calls
 
 
-def test_a_task_prepares_once_and_again_after_a_reset():
-    trainer = make(task=(task := Initialising()), callbacks=[reader := Reader()])
+def test_a_task_prepares_once_and_again_after_a_reset(prepared):
+    trainer = make(task=Initialising(), callbacks=[reader := Reader()])
     trainer.fit(DATA, steps=0, progress=False)
     assert trainer.model[1].bias.item() == pytest.approx(DATA[1].mean())
     trainer.fit(DATA, progress=False)
-    assert (task.calls, len(reader.sums)) == (1, 2)
+    assert (prepared(), len(reader.sums)) == (1, 2)
     trainer.reset()
     trainer.fit(DATA, progress=False)
-    assert task.calls == 2
+    assert prepared() == 1
 
 
 @pytest.mark.parametrize("name", ["saved", "saved.safetensors"])
-def test_loaded_weights_are_not_initialised(tmp_path, name):
+def test_loaded_weights_are_not_initialised(tmp_path, name, prepared):
     trained = make(task=Initialising())
     trained.fit(DATA, progress=False)
-    trainer = make(task=(task := Initialising()))
+    trainer = make(task=Initialising())
     trainer.load(trained.save(tmp_path / name))
     trainer.fit(DATA, progress=False)
-    assert task.calls == 0
+    assert prepared() == 1  # That of the first trainer.
 
 
 @pytest.mark.parametrize("way", ["load", "transfer", "freeze"])
