@@ -247,9 +247,9 @@ def logging_task(model, batch):
         ([Counting] * 3, {}, "each update changes the attribute '1.calls'"),
         ([Drawing] * 3, {}, "Python's or NumPy's generator"),
         ([Hooking] * 3, {}, "requires_grad"),
-        ([Damping] * 3, {}, "the gradient of 0.weight is not that of member 2 alone"),
-        ([lambda: Damping(dropout=0.5)] * 3, {}, "the gradient of 0.weight"),
-        ([Counted] * 3, {}, "the buffer 1.seen"),
+        ([Damping] * 3, {}, "the gradient of '0.weight' differed from eager's by 1.0"),
+        ([lambda: Damping(dropout=0.5)] * 3, {}, "the gradient of '0.weight'"),
+        ([Counted] * 3, {}, "the buffer '1.seen'"),
         ([Listed] * 3, {}, "differ in the attribute '1.hidden'"),
         ([nn.ReLU, nn.ReLU, nn.GELU], {}, "differ in the layer '1'"),
         ([nn.Dropout, nn.Dropout, lambda: nn.Dropout(0.1)], {}, "'1.p'"),
@@ -271,7 +271,7 @@ def test_what_cannot_be_mapped_trains_member_by_member(middles, arguments, reaso
 def test_later_batches_are_checked_too(start):
     ensemble = td.Ensemble(three(lambda: net(Damping(start))), F.cross_entropy)
     histories = ensemble.fit(data(), epochs=5, batch_size=7)
-    assert "the gradient of 0.weight" in ensemble.explain()
+    assert "the gradient of '0.weight'" in ensemble.explain()
     assert [history.step_count for history in histories] == [50] * 3
 
 

@@ -139,6 +139,7 @@ def test_a_fit_reuses_only_on_request_and_not_under_a_scheduled_scalar():
         return trainer
 
     plain, asked = fit(), fit(reuse_features="auto")
+    assert "reuse_features=False" in plain.explain()
     assert "the schedule may change" in asked.explain()
     torch.testing.assert_close(toys.weights(asked.model), toys.weights(plain.model))
 

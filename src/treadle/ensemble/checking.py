@@ -1,21 +1,20 @@
 """Compare a mapped step with a member's own, on the batch that is about to be used."""
 
+import math
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treadle.engine.step import Step
+from treadle.engine.verification import Mismatch, verify
 from treadle.ensemble.stack import Stack, Tensors, measurement, weight_of
 from treadle.internals.draws import RowMajorDraws
+from treadle.nested import leaves, map_leaves
 from treadle.randomness import seeded
-
-
-class Mismatch(Exception):
-    """Says how a mapped step departs from a member's own."""
 
 
 class _NoAutogradReads(TorchFunctionMode):
@@ -32,7 +31,7 @@ class _NoAutogradReads(TorchFunctionMode):
         if name in ("requires_grad", "grad_fn") and result:
             reader = sys._getframe(1).f_globals.get("__name__", "")
             if not reader.startswith("treadle."):
-                raise Mismatch(f"the model cannot read a tensor's {name}")
+                raise Mismatch(f"under vmap, the model cannot read a tensor's {name}")
         return result
 
 
@@ -42,65 +41,49 @@ def check_mapping(stack: Stack, batch: Any, place: int, step: Step, own_batch: A
     That covers the loss, its weight, the gradients and the buffers, and changes none of them. Both
     sides draw the same random numbers. Return false if a batch that is not finite left it open.
     """
-    device = next(iter(stack.tensors.values())).device
-    with seeded(0, device), RowMajorDraws():
-        wanted = _alone(step, own_batch)
-    if wanted is None:
-        return False
+    weights = list(step.forward.model.parameters())
+    device, rows = weights[0].device, leaves(own_batch)
+
+    def run(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+        with seeded(0, device), RowMajorDraws():
+            return function(*arguments)
+
+    alone, mapped = (
+        partial(run, _alone, step, own_batch),
+        partial(run, _mapped, stack, batch, place),
+    )
+    return verify(alone, mapped, (), weights + rows, device, perturbed=rows)
+
+
+def _alone(step: Step, batch: Any) -> dict[str, Any]:
+    saved = step.buffers.save()
+    try:
+        with _NoAutogradReads():
+            output = step.predict_loss(map_leaves(torch.clone, batch))
+        found, weight = step.differentiate(output.loss), weight_of(output, batch)
+        with torch.no_grad():
+            gradients, _, report = step.judge(measurement(found, output.loss.detach(), weight))
+            buffers = {name: b.clone() for name, b in step.forward.model.named_buffers()}
+    finally:
+        step.buffers.restore(saved)
+    return _named(report.numbers, gradients, buffers)
+
+
+def _mapped(stack: Stack, batch: Any, place: int) -> dict[str, Any]:
     saved = stack.save_buffers()
     try:
         stack.randomness = "same"
-        with seeded(0, device), RowMajorDraws():
-            numbers, names = stack.measure_and_judge(batch)
+        numbers, names = stack.measure_and_judge(map_leaves(torch.clone, batch))
         gradients = {name: stack.gradient_views[place][name] for name in names}
         buffers = {name: tensor[place] for name, tensor in stack.save_buffers().items()}
     finally:
         stack.randomness = "different"
         stack.restore_buffers(saved)
-    for found, own in zip(_named(numbers[place], gradients, buffers), wanted, strict=True):
-        if name := disagreement(found, own):
-            raise Mismatch(f"{name} is not that of member {place} alone")
-    return True
+    return _named(numbers[place], gradients, buffers)
 
 
-def _alone(step: Step, batch: Any) -> list[Tensors] | None:
-    saved = step.buffers.save()
-    try:
-        with _NoAutogradReads():
-            output = step.predict_loss(batch)
-        found, loss = step.differentiate(output.loss), output.loss.detach()
-        with torch.no_grad():
-            weight = weight_of(output, batch)
-            gradients, healthy, report = step.judge(measurement(found, loss, weight))
-            buffers = {name: b.clone() for name, b in step.forward.model.named_buffers()}
-    finally:
-        step.buffers.restore(saved)
-    return _named(loss.new_tensor(report.numbers), gradients, buffers) if healthy else None
-
-
-def _named(numbers: Tensor, gradients: Tensors, buffers: Tensors) -> list[Tensors]:
-    return [
-        {"the loss": numbers[1]},
-        {"the weight of the loss": numbers[2]},
-        {f"the gradient of {name}": gradient for name, gradient in gradients.items()},
-        *({f"the buffer {name}": buffers[name]} for name in sorted(buffers)),
-    ]
-
-
-def disagreement(found: Tensors, wanted: Tensors) -> str | None:
-    if names := found.keys() ^ wanted.keys():
-        return min(names)
-    largest = max(
-        (t.double().nan_to_num(0, 0, 0).norm().item() for t in wanted.values()), default=0
-    )
-    for name, own in wanted.items():
-        if found[name].equal(own):
-            continue
-        if not own.is_floating_point():
-            return name
-        eps = torch.finfo(own.dtype).eps
-        if not (found[name] - own).nan_to_num(0).norm() <= 10 * eps**0.5 * own.nan_to_num(
-            0, 0, 0
-        ).norm() + 100 * eps * max(largest, 1e-2):
-            return name
-    return None
+def _named(numbers: Any, gradients: Tensors, buffers: Tensors) -> dict[str, Any]:
+    applied, loss, weight, _ = numbers.tolist()
+    if not applied:  # The member will make this update by itself.
+        return {"loss": math.nan}
+    return {"loss": loss, "loss's weight": weight, "gradient of": gradients, "buffer": buffers}

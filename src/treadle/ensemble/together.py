@@ -16,8 +16,10 @@ from torch import Tensor
 from treadle import internals
 from treadle.engine import payoff
 from treadle.engine.backend import CannotCompile, device_obstacle
+from treadle.engine.graph import Schedule
 from treadle.engine.program import Program, verified
-from treadle.ensemble.checking import Mismatch, check_mapping
+from treadle.engine.verification import Mismatch
+from treadle.ensemble.checking import check_mapping
 from treadle.ensemble.fused import FusedAdam
 from treadle.ensemble.likeness import alike, difference, obstacle
 from treadle.ensemble.member import MemberLoop, Record
@@ -58,7 +60,7 @@ class Together:
         self._usual_size = self._break_even = 0
         self._random = RandomStream(self._parts.seed, self._parts.device)
         self._draws = True
-        self._updates = self._checks = self._next_check = 0
+        self._schedule, self._checked = Schedule(), 0
         self._adams: dict[tuple[str, ...], FusedAdam] = {}
 
     def serve(self, waiting: Waiting) -> list[int]:
@@ -187,9 +189,9 @@ class Together:
                         tuned = {at: (m.tune(ahead), dict(m.tuner.logs)) for at, m in group.items()}
                         if compiled:
                             self._set_dials(stack, group)
-                    if self._updates >= self._next_check:
+                    if self._schedule.calls >= self._schedule.due:
                         self._check(stack, group, batch, first + ahead)
-                    self._updates += 1
+                    self._schedule.calls += 1
                     if self._draws:
                         self._random.reseed(derive_seed(self._parts.seed, passes, first + ahead))
                     numbers = update(stack, group, batch)
@@ -214,17 +216,16 @@ class Together:
         return None
 
     def _check(self, stack: Stack, group: Waiting, batch: Any, number: int) -> None:
-        """Check one member, and another the next time: twice at first, then ever more rarely."""
-        place = sorted(group)[(self._checks - 1) % len(group)]
-        loop = group[place]
+        """Compare one member's mapped step with its own; the next time, another's."""
+        place = sorted(group)[(self._checked - 1) % len(group)]
+        loop, self._checked = group[place], self._checked + 1
         try:
-            if check_mapping(stack, batch, place, loop.own_step, loop.batch(number)):
-                self._checks += 1
-                self._next_check = 1 if self._checks == 1 else 8 * (self._updates + 1)
+            conclusive = check_mapping(stack, batch, place, loop.own_step, loop.batch(number))
         except Mismatch as mismatch:
-            raise _CannotMap(f"when vectorised, {mismatch}") from None
+            raise _CannotMap(f"member {place} was not as it is alone: {mismatch}") from None
         except Exception as error:
             raise _CannotMap(_cannot_map(error)) from error
+        self._schedule.passed(conclusive)
 
     def _set_dials(self, stack: Stack, group: Waiting) -> None:
         own = {at: dial_values(loop.parts.optimizer.param_groups) for at, loop in group.items()}
