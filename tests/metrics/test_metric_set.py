@@ -65,6 +65,8 @@ def test_bad_choices_are_refused_at_once(metrics, message):
 
 def test_bad_results_and_inputs(score):
     ones = torch.ones(4)
+    with pytest.raises(SettingError, match="scores is 'odds'"):
+        score("f1", ones, ones, scores="odds")
     with pytest.raises(SettingError, match=r"'sub' gave values of shape \(4,\)"):
         score(torch.sub, ones, ones)
     with pytest.raises(SettingError, match="'parts' gave a dict"):

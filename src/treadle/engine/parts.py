@@ -173,6 +173,6 @@ class Parts:
         """Give fresh metrics, which read predictions as the task's loss does."""
         return MetricSet(
             metrics,
-            scores=getattr(self.task, "scores", None),
+            scores=lambda: getattr(self.task, "scores", None),
             ignore_index=lambda: getattr(self.task, "ignore_index", None),
         )

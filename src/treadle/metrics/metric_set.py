@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -30,7 +30,7 @@ class MetricSet(Stateful):
         scores: What the predictions are: `"logits"`, `"probabilities"` or `"values"`. With `None`,
             a metric whose value depends on that raises.
         ignore_index: The target that classification metrics leave out; by default torch's -100.
-            A function is asked for it when the targets are read.
+            Either may be a function, which is asked when the batches are read.
 
     Attributes:
         names: The keys of what `compute` gives.
@@ -48,11 +48,9 @@ class MetricSet(Stateful):
         self,
         metrics: Any,
         *,
-        scores: Scores | None = None,
+        scores: Scores | Callable[[], Scores | None] | None = None,
         ignore_index: int | Callable[[], int | None] | None = None,
     ) -> None:
-        if scores is not None and scores not in get_args(Scores):
-            raise SettingError(f"scores is {scores!r}. Choose from {list(get_args(Scores))}.")
         rules = Rules(scores, ignore_index)
         self._metrics = choose(() if metrics is None else metrics, rules)
         self._tallies = list(dict.fromkeys(metric.tally for metric in self._metrics.values()))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torch import Tensor
 
@@ -19,8 +19,16 @@ Scores = Literal["logits", "probabilities", "values"]
 class Rules:
     """What the loss tells about predictions and targets. The default index is torch's."""
 
-    scores: Scores | None = None
+    scored: Scores | Callable[[], Scores | None] | None = None
     ignored: int | Callable[[], int | None] | None = None
+
+    @property
+    def scores(self) -> Scores | None:
+        """What the predictions are, if that is known."""
+        scores = self.scored() if callable(self.scored) else self.scored
+        if scores is not None and scores not in get_args(Scores):
+            raise SettingError(f"scores is {scores!r:.60}. Choose from {list(get_args(Scores))}.")
+        return scores
 
     @property
     def ignore_index(self) -> int:
