@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 # In a process of its own, since an earlier test's fit would hide whatever is done only once.
 SCRIPT = """
@@ -15,7 +16,6 @@ from torch import nn
 torch.compile(lambda x: x @ x)(torch.ones(3, 3))
 torch.vmap(torch.sin)(torch.ones(3))
 torch.optim.SGD([torch.ones(1)]).step()
-from torch._dynamo.backends.debugging import aot_eager
 from torch._inductor import lowering
 from torch._inductor.codegen import common
 
@@ -73,6 +73,7 @@ class Net(nn.Module):
 
 
 import treadle as td
+from tiered import without_building
 from treadle.internals import compiler
 
 data = torch.randn(64, 1, 4, 4), torch.randn(64, 4)
@@ -82,7 +83,7 @@ for model, compile in zip(models, (False, True)):
     trainer = td.Trainer(model, F.mse_loss, compile=compile, seed=0)
     trainer.fit(data, data, batch_size=16, progress=False)
 assert trainer.explain().startswith("whole"), trainer.explain()
-compiler.inductor = lambda graph, inputs, *_: aot_eager(graph, inputs)  # It is quicker.
+compiler.inductor = without_building  # It is quicker.
 ensemble = td.Ensemble(members, F.mse_loss, compile=True, seed=0)
 ensemble.fit((data[1], data[1]), batch_size=16, progress=False)
 after = settings()
@@ -100,5 +101,6 @@ assert not changes, changes
 
 
 def test_eager_and_compiled_fits_change_no_global_state():
-    result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
+    command, folder = [sys.executable, "-c", SCRIPT], Path(__file__).parent
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]

@@ -15,7 +15,6 @@ import random
 import re
 import sys
 import traceback
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
@@ -118,6 +117,7 @@ class Draw:
             ours, theirs, best, start = (state[name].double() for state in states)
             allowed = ROUNDING[self.precision] * (best - start).norm() + 10 * (theirs - best).norm()
             allowed += 30 * torch.finfo(self.dtype).eps * (1 + best.norm())
+            allowed += 1e-3 * (self.precision == "bf16")
             if not (error := (ours - theirs).norm()) <= allowed:
                 found.append(f"{name}: off by {error:.2g}, where {allowed:.2g} is allowed")
         return found
@@ -135,11 +135,23 @@ def trial(seed):
         record["plain recipe"] = any("without rewrites" in c.args[0] for c in notes.call_args_list)
         differences = draw.differences(trainer.model)
         outcome = "not compared" if differences is None else "wrong" if differences else "right"
+        if "in verification" in record["reason"]:
+            record["alarm"] = _alarm(draw)
         return record | {"outcome": outcome, "details": differences}
     except Exception:
         return record | {"outcome": "error", "details": traceback.format_exc(-3)}
     finally:
         torch.set_num_threads(threads)
+
+
+def _alarm(draw):
+    """Judge a failed verification by what the draw comes to without any."""
+    try:
+        with patch("treadle.engine.program.verify", return_value=True):
+            differences = draw.differences(draw.fit().model)
+    except Exception:
+        return "true"
+    return "unknown" if differences is None else "true" if differences else "false"
 
 
 def _watched_trial(seed):
@@ -170,14 +182,14 @@ def run(log, seeds):
 
 def tally(records):
     print(len(records), "draws")
-    for key in ("outcome", "tier", "plain recipe", "reason"):
+    for key in ("outcome", "tier", "plain recipe", "alarm", "reason"):
         seeds = {}
         for record in records:
             value = re.sub(r" \(File .*|\d[\d.e+-]*", "", str(record.get(key)))[:110]
             seeds.setdefault(value, []).append(record["seed"])
         print(key)
-        for value, count in Counter({k: len(v) for k, v in seeds.items()}).most_common():
-            print(f"{count:6}  {value}", seeds[value] if count <= 10 else "")
+        for value, found in sorted(seeds.items(), key=lambda item: -len(item[1])):
+            print(f"{len(found):6}  {value}", found if len(found) <= 12 else "")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 import pytest
 import torch
+from compiling import compiled
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from treadle.engine.kernels.encoders import encoder_layer
-from treadle.engine.program import Program
 
 
 def layer(heads=4, activation="gelu", norm_first=False):
@@ -43,4 +43,4 @@ def test_compiled_it_takes_the_patches_of_an_image():
     def encode(image):
         return model(image.flatten(2).mT).mT.reshape(16, -1)
 
-    torch.testing.assert_close(Program(torch.device("cpu"), False)(encode, image), encode(image))
+    torch.testing.assert_close(compiled(encode, whole=False)(image), encode(image))

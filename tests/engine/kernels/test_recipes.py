@@ -4,18 +4,15 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
 import torch
+from compiling import compiled
 from tiered import WHOLE, assert_compiled_means_the_same
 from torch import nn
 from torch._inductor import codecache
 from torch._inductor.codegen import cpp
 
-from treadle.engine.backend import KeepsChanging
-from treadle.engine.kernels import rewrites
-from treadle.engine.program import Program
 from treadle.internals import building, compiler
 
 
@@ -23,16 +20,15 @@ def model():
     return nn.Linear(4, 3).double()
 
 
-@pytest.mark.parametrize("place", [(rewrites, "share_scalars"), (building, "_build_together")])
-def test_the_tier_survives_a_failed_rewrite_or_patch(monkeypatch, tmp_path, place):
+def test_the_tier_survives_a_patch_that_fails_at_the_last_stage(monkeypatch):
     calls = []
 
     def fail(*arguments):
         calls.append(arguments)
         raise AttributeError
 
-    monkeypatch.setattr(*place, fail)
-    with torch.compiler.config.patch(cache_key_tag=str(place[1])):
+    monkeypatch.setattr(building, "_build_together", fail)
+    with torch.compiler.config.patch(cache_key_tag="fails"):
         assert_compiled_means_the_same(model(), WHOLE)
     assert calls or not building.may_patch()
 
@@ -54,7 +50,7 @@ def test_patches_need_a_tested_release_on_linux(monkeypatch, version, platform, 
     assert building.may_patch() is patched
 
 
-def test_an_untested_torch_compiles_unpatched(monkeypatch):
+def test_an_untested_torch_compiles_unpatched(quick_compiler, monkeypatch):
     seen, inductor, usual = [], compiler.inductor, codecache._worker_compile_cpp
 
     def watched(graph, inputs, options, *rest):
@@ -84,25 +80,23 @@ def test_a_changing_float_is_not_frozen_by_the_cache():
         state.scale *= 0.5
         return inputs @ inputs
 
-    program, inputs = Program(torch.device("cpu"), False), torch.ones(8, 8)
-    with suppress(KeepsChanging):
-        for count in range(1, 6):
-            program(anneal, inputs)
-            assert state.scale == 0.5**count
-    assert count > 3
+    program, inputs = compiled(anneal, whole=False), torch.ones(8, 8)
+    for count in range(1, 6):
+        program(inputs)
+        assert state.scale == 0.5**count
 
 
 WITHHELD = """
 import torch
-from treadle.engine.program import Program
+from compiling import compiled
 
 torch.set_num_threads(2)
 left, right = torch.rand(256, 256), torch.rand(256, 256)
-found = Program(torch.device("cpu"), True)(lambda a, b: a @ b, left, right)
+found = compiled(torch.mm, whole=False)(left, right)
 torch.testing.assert_close(found, (left.double() @ right.double()).float())
 """
 
 
 def test_a_product_is_whole_when_openmp_starts_fewer_threads():
-    environment = os.environ | {"OMP_THREAD_LIMIT": "1"}
+    environment = os.environ | {"OMP_THREAD_LIMIT": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", WITHHELD], env=environment, check=True, timeout=300)

@@ -1,11 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import compiled
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 from treadle.engine.kernels import scatters
-from treadle.engine.program import Program
 
 ROWS, GRID = torch.tensor([2, -1, 2, 0]), torch.tensor([[1], [-2], [1]], dtype=torch.int32)
 
@@ -72,12 +72,12 @@ def gradients(table, bias, image, rows, columns):
 def test_gradients_by_index_repeat_to_the_bit_on_two_threads():
     leaves = [torch.rand(shape, requires_grad=True) for shape in ((7, 16), (7, 1), (4, 4, 24, 24))]
     arguments = (*leaves, torch.randint(7, (20_000,)), torch.randint(-16, 16, (20_000,)))
-    program = Program(torch.device("cpu"), True)
+    program = compiled(gradients)
     torch.set_num_threads(2)
     try:
-        first, code = run_and_get_code(program, gradients, *arguments)
+        first, code = run_and_get_code(program, *arguments)
         for _ in range(5):
-            torch.testing.assert_close(program(gradients, *arguments), first, rtol=0, atol=0)
+            torch.testing.assert_close(program(*arguments), first, rtol=0, atol=0)
     finally:
         torch.set_num_threads(1)
     assert code

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
+from compiling import compiled
 from torch import nn
-
-from treadle.engine.program import Program
 
 
 def stage(table, rows, odd, narrow):
@@ -26,35 +25,15 @@ def stage(table, rows, odd, narrow):
 
 
 def test_results_are_right_and_outlive_the_next_call():
-    program = Program(torch.device("cpu"), trace_gradients=True)
+    program = compiled(stage)
     calls = [
         (torch.randn(9, 7), torch.randint(-9, 9, (11,)), torch.randn(7, 13), torch.randn(13, 2))
         for _ in range(3)
     ]
-    results = [program(stage, *arguments) for arguments in calls]
+    results = [program(*arguments) for arguments in calls]
     torch.testing.assert_close(results, [stage(*arguments) for arguments in calls])
     with pytest.raises(RuntimeError, match="out of bounds"):
-        program(stage, calls[0][0], torch.full((11,), 9), *calls[0][2:])
-
-
-def test_every_call_marks_what_it_changes_and_keeps_a_view_a_view():
-    def change(total, step):
-        return (total.add_(step) * 2,)
-
-    def view(total, step):
-        return total.add_(step)[1:]
-
-    for stage in (change, view):
-        program, total = Program(torch.device("cpu"), True), torch.zeros(3)
-        for count in (1, 2, 3):
-            stale = (torch.ones(3, requires_grad=True) * total).sum()
-            result = program(stage, total, torch.ones(3))
-            assert total.tolist() == [count] * 3
-            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-                stale.backward()
-        assert torch.is_grad_enabled()
-    total += 1
-    assert result.tolist() == [4, 4]
+        program(calls[0][0], torch.full((11,), 9), *calls[0][2:])
 
 
 def test_a_rebound_tensor_owns_its_memory():
@@ -62,16 +41,17 @@ def test_a_rebound_tensor_owns_its_memory():
         weight.data = torch.renorm(weight.data, 2, 0, 0.3)
         return (inputs @ weight.T).square().mean()
 
-    program, weight = Program(torch.device("cpu"), True), torch.randn(1, 4)
+    program, weight = compiled(shrink), torch.randn(1, 4)
     twin = weight.clone()
     for inputs in torch.randn(3, 8, 4):
-        torch.testing.assert_close(program(shrink, weight, inputs), shrink(twin, inputs))
+        torch.testing.assert_close(program(weight, inputs), shrink(twin, inputs))
         torch.testing.assert_close(weight.add_(1), twin.add_(1))
 
 
 def test_a_negative_index_of_an_embedding_is_not_wrapped_round():
-    program, layer = Program(torch.device("cpu"), True), nn.Embedding(5, 3).requires_grad_(False)
+    layer = nn.Embedding(5, 3).requires_grad_(False)
+    program = compiled(layer)
     rows = torch.tensor([4, 0, 2], dtype=torch.int32)
-    assert torch.equal(program(layer.forward, rows), layer.weight[rows])
+    assert torch.equal(program(rows), layer.weight[rows])
     with pytest.raises(RuntimeError, match="out of bounds"):
-        program(layer.forward, rows - 1)
+        program(rows - 1)

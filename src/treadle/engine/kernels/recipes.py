@@ -58,14 +58,14 @@ _CPU_OPTIONS = {
 
 
 def compile_graph(
-    graph: torch.fx.GraphModule, examples: list[Any], on_cpu: bool, whole: bool, tuned: bool = True
+    graph: torch.fx.GraphModule, examples: list[Any], on_cpu: bool, whole: bool
 ) -> Callable[..., Any]:
     """Compile a graph from Dynamo. A `whole` one holds its own backward pass.
 
-    If the tuned recipe fails, or without `tuned`, the plain one is used.
+    If the tuned recipe fails, the plain one is used.
     """
     build = functools.partial(_for_cpu, whole=whole) if on_cpu else _for_gpu
-    if tuned and not (on_cpu and _threads_may_be_withheld()):
+    if not (on_cpu and _threads_may_be_withheld()):
         try:
             return build(graph, examples, tuned=True)
         except Exception as error:
