@@ -14,6 +14,7 @@ from torch._C._functorch import is_batchedtensor
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle as td
+from treadle.internals import compiler
 
 RATES = [0.01, 0.03, 0.002]
 
@@ -470,3 +471,18 @@ def test_many_processes_are_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(td.SettingError, match="torchrun"):
         td.Ensemble(three(), F.cross_entropy)
+
+
+def test_a_fault_of_the_compiler_never_reaches_the_members(quick_compiler, monkeypatch):
+    build = compiler.inductor
+
+    def faulty(module, *arguments, **options):
+        for node in module.graph.nodes:
+            if node.target is torch.tanh:
+                node.target = torch.sin
+        module.recompile()
+        return build(module, *arguments, **options)
+
+    monkeypatch.setattr(compiler, "inductor", faulty)
+    explanation = race(three(), data(), compile=True).explain()
+    assert explanation.startswith("3 members vectorised, eager: cannot compile: in verification")
