@@ -234,3 +234,14 @@ def test_a_weight_that_forward_rebinds_is_followed():
     for trained, compile in ((model, True), (twin, False)):
         fit(trained, data, optimizer="sgd", compile=compile)
     assert_same(model, twin)
+
+
+@quick
+def test_a_loss_that_forward_builds_is_weighted_by_its_targets():
+    def task(model, batch):
+        return nn.CrossEntropyLoss(ignore_index=1)(model(batch[0]), batch[1])
+
+    model, (x, y) = nn.Linear(4, 3).double(), rows(32)
+    y[::4] = 0
+    settings = {"loss": None, "task": task, "accumulate": 2, "optimizer": "sgd"}
+    assert_compiled_means_the_same(model, WHOLE, (x, y), **settings)

@@ -4,15 +4,28 @@ import copy
 import logging
 import operator
 import random
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tiered import EAGER, MODEL, WHOLE, OwnAdamW, assert_same, fit, rows, without_building
+from tiered import (
+    EAGER,
+    MODEL,
+    WHOLE,
+    OwnAdamW,
+    assert_compiled_means_the_same,
+    assert_same,
+    fit,
+    rows,
+    without_building,
+)
 from torch import nn
 
 import treadle as td
+from treadle.engine import cuda_graphs
 from treadle.engine import graph as graphs
 from treadle.engine.kernels import dropout
 from treadle.internals import compiler
@@ -243,3 +256,24 @@ def test_eager_code_can_draw_the_masks_of_a_compiled_step():
     torch.manual_seed(1)
     with dropout.hashed_masks():
         assert torch.equal(F.dropout(torch.ones(16, 8).T, 0.3) > 0, wanted)
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_cuda_graph_is_verified_before_a_replay_is_used(faulty, monkeypatch):
+    """The device is simulated. A faulty replay reads the batch that it was recorded with."""
+    replays = []
+
+    def record(self, inputs):
+        fixed = [each.clone() if at in self._moving else each for at, each in enumerate(inputs)]
+        targets = [fixed[at].clone() if faulty else fixed[at] for at in self._moving]
+        self._copies, self._changed = targets, []
+        self._graph = SimpleNamespace(replay=lambda: replays.append(self._compiled(*fixed)))
+        self._results = [lambda _: replays[-1][0]]
+        self._recorded, self._refused = self._latest, False
+
+    monkeypatch.setattr(cuda_graphs, "is_recordable", lambda *_: True)
+    monkeypatch.setattr(cuda_graphs.Recording, "_record", record)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
+    tier = MODEL if faulty else WHOLE
+    assert_compiled_means_the_same(nn.Linear(4, 3).double(), tier, optimizer="sgd")
+    assert len(replays) > (1 if faulty else 10)

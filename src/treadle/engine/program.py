@@ -14,6 +14,7 @@ from treadle.engine.graph import Graph, Unverified
 from treadle.engine.kernels.dropout import hashed_masks
 from treadle.engine.verification import Mismatch, verify
 from treadle.internals import compiler
+from treadle.internals.cross_entropy import traced_in_full
 from treadle.internals.replacing import Replacing
 from treadle.internals.tracing import is_tracing
 from treadle.internals.twisters import python_state, set_python_state
@@ -104,15 +105,15 @@ class Program:
         try:
             result = compiler.without_compiling(self._function, stage, *arguments)
             if result is _UNCOMPILED:
-                with compiler.dynamo_settings(self._trace_gradients):
+                with compiler.dynamo_settings(self._trace_gradients), traced_in_full():
                     result = self._compiled(stage, *arguments)
         except Exception as error:
             if backend.started or isinstance(error, Unverified):
                 raise
             if backend.misses > MOST_MISSES:
                 raise KeepsChanging(
-                    "the model depends on Python state that changes at every step, such as a list "
-                    "that a hook adds to"
+                    "the model or the loss depends on Python state that changes at every step, "
+                    "such as a number (hold it in a td.Scalar) or a list that a hook adds to"
                 ) from error
             ours = getattr(error, "inner_exception", None)
             cause = ours if isinstance(ours, CannotCompile) else error
