@@ -1,6 +1,8 @@
 """Gradient accumulation: turn the batches of one update, on all ranks, into the large batch."""
 
+import itertools
 import math
+from bisect import bisect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,12 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.data.rows import NotByRows, detached, join
+from treadle.data.rows import NotByRows, detached, join, size_in_bytes
 from treadle.engine.logs import read_logs
 from treadle.engine.rollback import Saved
 from treadle.engine.tally import Tally
 from treadle.engine.undo import RandomState, Undo
 from treadle.engine.weighting import gradient_cache, rules
+from treadle.engine.weighting.counts import Place
 from treadle.engine.weighting.gradient_cache import GradientCache, Piece
 from treadle.engine.weighting.weighted import DECLARED, Outputs, samples_for, uncoupled
 from treadle.errors import ModelError
@@ -28,8 +31,8 @@ if TYPE_CHECKING:
 
 # Up to this size, every update's outputs are joined to check that its loss did split.
 CHECKED_BYTES = 2**24
-# Batches are joined for a trial up to so many samples: one alone shows no coupling.
-FEW = 2
+# Weights and batches up to this size leave room for a trial on more samples than a batch has.
+TINY_BYTES = 2**20
 
 
 class Sums(NamedTuple):
@@ -106,8 +109,13 @@ class Accumulation(Stateful):
         if not ((several and due) or (not before.settled and (several or compiled))):
             return False
         task.reruns = not ranks.sharded
-        batches = self._to_try(window)
+        batches = [(batch, task.samples_in(batch)) for batch in window]
+        if ranks.sharded:  # All ranks then call the model equally often.
+            batches = ranks.group.from_main(lambda: batches)
+            batches = map_leaves(lambda tensor: tensor.to(self._device), batches)
         tried = all(self._try(*pair) for pair in (batches[:1] if before.settled else batches))
+        if tried and not task.rule.pure:
+            self._try_together(batches)
         # The rule must not change within a window, or in one rank alone.
         task.learns = not several
         if not tried and not task.rule.settled:
@@ -115,23 +123,15 @@ class Accumulation(Stateful):
         self._adopt(ranks.group.gather(task.rule))
         return task.rule != before
 
-    def _to_try(self, window: list[Any]) -> list[tuple[Any, int | None]]:
-        """Return batches with their samples. Those too small to show much are joined."""
-        found: list[tuple[Any, int | None]] = []
-        for batch in window:
-            samples = self._task.samples_in(batch)
-            with suppress(NotByRows):
-                if found and samples and (earlier := found[-1][1]) and earlier + samples <= FEW:
-                    batch, samples = (
-                        join([found[-1][0], batch], [earlier, samples]),
-                        earlier + samples,
-                    )
-                    found.pop()
-            found.append((batch, samples))
-        if self.ranks.sharded:  # All ranks then call the model equally often.
-            found = self.ranks.group.from_main(lambda: found)
-            found = map_leaves(lambda tensor: tensor.to(self._device), found)
-        return found
+    def _try_together(self, batches: list[tuple[Any, int | None]]) -> None:
+        """Try small batches as one, since a sample or two show little coupling."""
+        tiny = size_in_bytes([*self._step.parameters.values(), batches]) <= TINY_BYTES
+        most = 8 if tiny or not self._task.rule.settled else 2
+        counts = [samples or most for _, samples in batches]
+        counts = counts[: bisect(list(itertools.accumulate(counts)), most)]
+        if len(counts) > 1:
+            with suppress(Exception):  # They may not fit each other, the user's code or memory.
+                self._try(join([batch for batch, _ in batches[: len(counts)]], counts), sum(counts))
 
     def _try(self, batch: Any, samples: int | None) -> bool:
         """Run the task with no trace, so that it learns its rule. Return whether that can be."""
@@ -154,6 +154,7 @@ class Accumulation(Stateful):
         task.agree(found)
         batches = self._step.accumulate * self.ranks.group.size
         checks = batches > 1 and task.rule.pure and task.rule.splits and self._joins
+        checks = checks and not task.rule.reads_activations
         task.kept_bytes = CHECKED_BYTES // batches if checks else 0
 
     def measure(self, window: list[Any], saved: Saved) -> Sums:
@@ -161,6 +162,10 @@ class Accumulation(Stateful):
         rule, several = self._task.rule, len(window) * self.ranks.group.size > 1
         if several and self._task.staged is None:
             self._check("the task or the model computes it, so its outputs cannot be joined")
+        elif several and rule.reads_activations:
+            self._check(
+                "it reads activations that the model does not return, which cannot be joined"
+            )
         if several and self._calls_once():
             with uncompiled():  # Both passes must make the same draws.
                 sums, doubt = self._joined(window), False
@@ -176,9 +181,8 @@ class Accumulation(Stateful):
     def _calls_once(self) -> bool:
         """Return whether to call the loss on the joined outputs, as one with state or draws is."""
         rule = self._task.rule
-        return self._task.staged is not None and (
-            not rule.splits or (self._joins and not rule.pure)
-        )
+        joinable = self._task.staged is not None and not rule.reads_activations
+        return joinable and (not rule.splits or (self._joins and not rule.pure))
 
     def _weighted(self, window: list[Any], compiled: bool) -> tuple[Sums, list[Piece], Tally]:
         step, ranks, tally, factor = self._step, self.ranks, Tally(), 1.0
@@ -328,10 +332,12 @@ class Accumulation(Stateful):
         return ""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rule": list(self._task.rule), "windows": self._windows, "joins": self._joins}
+        kind, place, *rest = self._task.rule
+        return {"rule": [kind, list(place), *rest], "windows": self._windows, "joins": self._joins}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._windows, self._joins = state["windows"], state["joins"]
         if self._task.rule is not DECLARED:
-            self._adopt([rules.Rule(*state["rule"])])
+            kind, place, *rest = state["rule"]
+            self._adopt([rules.Rule(kind, Place(*place), *rest)])
             self._task.learns = self._step.accumulate * self.ranks.group.size == 1

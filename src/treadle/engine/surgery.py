@@ -1,7 +1,7 @@
 """Keep the optimizer up with layers that are replaced, added or removed."""
 
 from itertools import chain
-from operator import is_
+from operator import is_, methodcaller
 
 import torch
 from torch import nn
@@ -20,12 +20,15 @@ class Structure:
 
     def __init__(self, model: nn.Module) -> None:
         held = ((parameter_slots(module), vars(module)["_modules"]) for module in model.modules())
-        self._views = [slots.values() for slots in chain.from_iterable(held)]
-        self._known = [*chain.from_iterable(self._views)]
+        self._slots = [*chain.from_iterable(held)]
+        self._known = self._members()
+
+    def _members(self) -> list[object]:
+        return [*chain.from_iterable(map(methodcaller("values"), self._slots))]
 
     def changed(self) -> bool:
         """Return whether any has been added, replaced or removed."""
-        now = [*chain.from_iterable(self._views)]
+        now = self._members()
         return len(now) != len(self._known) or not all(map(is_, now, self._known))
 
 

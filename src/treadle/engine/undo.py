@@ -92,6 +92,11 @@ class Undo:
                 seen[id(item)] = item
                 waiting += self._note(item)
         self.complete &= not waiting
+        self._seen = seen
+
+    def reaches(self, item: Any) -> bool:
+        """Return whether the roots lead to an object."""
+        return id(item) in self._seen
 
     def recording(self) -> AbstractContextManager[Any]:
         """Return a context in which writes to large tensors are recorded too."""

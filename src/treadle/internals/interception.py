@@ -1,8 +1,9 @@
 """Intercept writes and random draws in torch's dispatcher, and look into autograd's bookkeeping."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,13 +11,26 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-def uncompiled() -> AbstractContextManager[Any]:
-    """Return a context in which functions that the user compiled run eagerly."""
-    return (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else nullcontext()
-    )
+_STANCE, _STANCE_USERS, _STANCE_LOCK = ExitStack(), list[None](), threading.Lock()
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Have compiled functions run eagerly. That holds for all threads, until the last leaves."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    with _STANCE_LOCK:
+        if not _STANCE_USERS:
+            _STANCE.enter_context(torch.compiler.set_stance("force_eager"))
+        _STANCE_USERS.append(None)
+    try:
+        yield
+    finally:
+        with _STANCE_LOCK:
+            _STANCE_USERS.pop()
+            if not _STANCE_USERS:
+                _STANCE.close()
 
 
 class _Mode(TorchDispatchMode):

@@ -155,7 +155,8 @@ def test_a_loss_that_reads_an_activation_is_weighted_if_it_splits_and_else_refus
     def adding(loss):
         return lambda p, y: loss(p, y) + seen["hidden"].square().mean()
 
-    model(X)
+    with torch.no_grad():
+        model(X)  # What this leaves in `seen` must not pass for a constant.
     refused("reads activations", model, adding(contrastive))
     wanted = by_hand(copy.deepcopy(model), lambda m, _: adding(F.l1_loss)(m(X), Y))
     fit(model, adding(F.l1_loss))

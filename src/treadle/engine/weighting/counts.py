@@ -1,5 +1,7 @@
 """Watch a loss for the numbers that it divides by. Arithmetic, in `rules`, picks among them."""
 
+import sys
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +34,33 @@ _FAMILIES = {
     if hasattr(owner, name)
 }
 
+# The weight of a loss over no target that is not zero, as with a penalty: it still makes an update.
+NEXT_TO_NOTHING = 1e-12
+# What must be watched for a kind of count, where that is more than its own family.
+_WATCHED = {
+    "sum": ("sum", "divisor", "mean", "classes", "samples"),  # A loss may have reduction="sum".
+    "total": ("mean", "divisor"),
+    "divisor": ("divisor", "reciprocal"),
+    "scale": ("divisor",),
+    "axis": ("mean",),
+}
+
+
+class Place(NamedTuple):
+    """Where a count is among those of its kind.
+
+    Eager code goes by the site, since calls come and go around it. A trace has no sites.
+
+    Attributes:
+        behind: How many come after it.
+        site: The instruction that makes it.
+        behind_at_site: How many of those after it are made there too.
+    """
+
+    behind: int = 0
+    site: str = ""
+    behind_at_site: int = 0
+
 
 class Count(NamedTuple):
     """One call that reduces or divides.
@@ -45,6 +74,7 @@ class Count(NamedTuple):
     value: Any
     result: Tensor
     node: Any
+    site: str
 
 
 class Counts(TorchFunctionMode):
@@ -52,19 +82,20 @@ class Counts(TorchFunctionMode):
 
     >>> with Counts("classes") as counts:
     ...     _ = F.cross_entropy(torch.zeros(3, 2), torch.tensor([0, -100, 1]))
-    >>> counts.weight("classes", -1, torch.tensor(0.7))
+    >>> counts.weight("classes", Place(), torch.tensor(0.7))
     tensor(2)
     """
 
     def __init__(self, kind: str | None = None) -> None:
         super().__init__()
-        self._kind = "mean" if kind == "total" else kind
+        self._kind = kind
+        self._families = [*_NAMES] if kind is None else [*_WATCHED.get(kind, [kind]), "product"]
         self.found: list[Count] = []
         self._zeros: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if func in _FAMILIES and isinstance(result, Tensor):
+        if func in _FAMILIES and _FAMILIES[func] in self._families and isinstance(result, Tensor):
             self._note(_FAMILIES[func], result, args, kwargs or {})
         return result
 
@@ -79,7 +110,7 @@ class Counts(TorchFunctionMode):
         if kind in ("divisor", "reciprocal"):
             # Activations are often scaled by a constant, which is no count.
             single = value.numel() == 1 if isinstance(value, Tensor) else result.numel() == 1
-            kind = "divisor" if single else ""
+            kind = ("divisor" if result.numel() == 1 else "scale") if single else ""
         elif "none" in options or (result.numel() != 1 and kind != "mean"):
             kind = ""
         elif "sum" in options or kind == "sum":
@@ -88,7 +119,8 @@ class Counts(TorchFunctionMode):
             kind = "samples"
         elif result.numel() != 1:
             kind = "axis"
-        if not kind or self._kind not in (None, kind):
+        # A checkpointed block, once traced, may add to no list.
+        if not kind or (kind in ("axis", "scale") and self._kind not in (None, kind)):
             return
         if kind == "classes":
             value = _class_count(*args, **kwargs)
@@ -96,7 +128,8 @@ class Counts(TorchFunctionMode):
             value = (~value.isnan()).sum()
         elif kind in ("mean", "axis", "samples"):
             value = value.numel() // max(result.numel(), 1)
-        self.found.append(Count(kind, value, result, None if is_tracing() else result.grad_fn))
+        node, site = (None, "") if is_tracing() else (result.grad_fn, _site())
+        self.found.append(Count(kind, value, result, node, site))
 
     def of(self, kind: str) -> list[Count]:
         """Return the counts of a kind. A `"total"` is the sum behind a mean, as of a mask."""
@@ -104,19 +137,41 @@ class Counts(TorchFunctionMode):
             return [each._replace(value=each.result * each.value) for each in self.of("mean")]
         return [each for each in self.found if each.kind == kind]
 
-    def weight(self, kind: str, index: int, loss: Tensor) -> Any:
+    def places(self, kind: str) -> list[tuple[Place, Count]]:
+        """Return the counts of a kind with their places, the last first."""
+        found, seen = [], Counter[str]()
+        for behind, each in enumerate(reversed(self.of(kind))):
+            found.append((Place(behind, each.site, seen[each.site]), each))
+            seen[each.site] += 1
+        return found
+
+    def weight(self, kind: str, place: Place, loss: Tensor) -> Any:
         """Return what `loss` is a mean over, or `None` if the call took another path."""
-        found = self.of(kind)
         if any(loss is zero for zero in self._zeros):  # As in `output.sum() * 0`.
             return 0
-        if len(found) < -index:
+        found, behind = self.of(kind), place.behind
+        if there := [each for each in found if each.site and each.site == place.site]:
+            found, behind = there, place.behind_at_site
+        if len(found) <= behind:
             return 0 if not is_tracing() and loss == 0 else None
-        count = found[index].value
+        count = found[-1 - behind].value
         if not isinstance(count, Tensor):
             return count
-        # A divisor is often kept above zero, and then a loss over nothing may still teach.
         count = count.detach().reshape(())
-        return torch.where((count == 0) & (loss.abs() > 0), 1, count)
+        if kind not in ("sum", "total"):
+            return count
+        # A divisor is often kept from zero, and then what it divides may still teach.
+        empty = torch.full_like(loss, NEXT_TO_NOTHING, dtype=torch.float32)
+        for each in self.of("divisor"):
+            empty = torch.where((each.result.abs() > 0) & (each.value <= 1), 1, empty)
+        return torch.where(count == 0, empty * (loss.abs() > 0), count).reshape(())
+
+
+def _site() -> str:
+    frame: Any = sys._getframe(3)
+    while frame.f_globals.get("__name__", "").startswith(("torch.", "treadle.tasks.watching")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_qualname}:{frame.f_lasti}"
 
 
 def counted_weight(index: Tensor, ignore_index: int, class_weights: Tensor | None) -> Tensor:

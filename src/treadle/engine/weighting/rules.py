@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.engine.weighting.counts import Count, Counts
+from treadle.engine.weighting.counts import Count, Counts, Place
 from treadle.engine.weighting.trials import Call, Trials
 
 # If several counts fit, as a mask that is all ones does, the one that can vary most is taken.
-_KINDS = ("classes", "nanmean", "sum", "total", "divisor", "mean", "axis")
+_KINDS = ("classes", "nanmean", "sum", "total", "divisor", "mean", "axis", "scale")
 
 
 class Rule(NamedTuple):
@@ -19,21 +19,23 @@ class Rule(NamedTuple):
 
     Attributes:
         kind: `"summed"`, or what the loss is a mean over: `"samples"`, or a kind of `Counts`.
-        place: Which count of that kind, from the end.
+        place: Which count of that kind.
         splits: False if neither a mean nor a sum gives the whole batch's loss and gradient.
         pure: Whether the loss was seen to go by its arguments alone, and to change nothing.
         checked: Whether arithmetic bore it out.
         assumed: Whether nothing did, neither arithmetic nor the way in which it was made.
         settled: False until a batch has had something to score.
+        reads_activations: Whether the loss reads results that the model does not return.
     """
 
     kind: str = "samples"
-    place: int = -1
+    place: Place = Place()
     splits: bool = True
     pure: bool = False
     checked: bool = False
     assumed: bool = False
     settled: bool = True
+    reads_activations: bool = False
 
 
 def agreed(rules: Sequence[Rule]) -> Rule:
@@ -51,9 +53,9 @@ def at_a_glance(counts: Counts, loss: Tensor) -> Rule:
         kind = "mean" if counts.of("mean") else "divisor"
         return _empty(counts, set()) or Rule(kind, settled=False)
     for kind in ("classes", "nanmean", "mean", "samples", "sum"):
-        for index, each in _from_the_end(counts.of(kind)):
+        for place, each in counts.places(kind):
             if each.result is loss and each.node is loss.grad_fn:
-                return Rule("summed" if kind == "sum" else kind, index)
+                return Rule("summed" if kind == "sum" else kind, place)
     return Rule(assumed=True)
 
 
@@ -62,10 +64,10 @@ def _empty(counts: Counts, nodes: set[Any]) -> Rule | None:
     divisors = [each for each in _constant(counts.of("divisor")) if _feeds(each, nodes, False)]
     guarded = any(0 <= float(each.value) <= 1 for each in divisors)
     for kind in _KINDS:
-        for index, each in _from_the_end(counts.of(kind)):
+        for place, each in counts.places(kind):
             used = guarded if kind in ("sum", "total") else _feeds(each, nodes, False)
             if used and _constant([each]) and each.value == 0:
-                return Rule(kind, index, settled=False)
+                return Rule(kind, place, settled=False)
     return None
 
 
@@ -86,7 +88,9 @@ def by_arithmetic(trials: Trials, known: Rule, values: float, gradients: float) 
     for rule in [known] * known.checked + [*_candidates(first)]:
         if all(_values_agree(rule, trial, values, margin) for trial in trials.made):
             splits = all(_gradients_agree(rule, trial, gradients) for trial in trials.made)
-            return Rule(rule.kind, rule.place, splits, trials.pure, checked=True)
+            # If just one part has anything to score, a constant fits as well as a count.
+            settled = not splits or any(all(part.loss.abs() > 0 for part in t) for t in trials.made)
+            return Rule(rule.kind, rule.place, splits, trials.pure, True, False, settled)
     return None if trials.drew_apart else Rule(splits=False, checked=True)
 
 
@@ -94,17 +98,20 @@ def _candidates(call: Call) -> Iterator[Rule]:
     """Yield the rules that this call allows, the likeliest to hold for other batches first."""
     nodes = call.nodes
     # A mean that is only logged is no count. A mask's share has no graph, but may be one.
-    divisors = [each for each in _constant(call.counts.of("divisor")) if _feeds(each, nodes, True)]
+    divisions = call.counts.of("divisor") + call.counts.of("scale")
+    divisors = [each for each in _constant(divisions) if _feeds(each, nodes, True)]
     for kind in _KINDS:
-        found = sorted(_from_the_end(call.counts.of(kind)), key=lambda x: x[1].node not in nodes)
-        for index, each in found:
+        found = sorted(call.counts.places(kind), key=lambda x: x[1].node not in nodes)
+        for place, each in found:
             if kind in ("sum", "total"):
                 near = (abs(float(d.value) / float(each.result) - 1) < 1e-3 for d in divisors)
                 likely = bool(_constant([each]) and each.result != 0 and any(near))
             else:
-                likely = bool(_constant([each])) and _feeds(each, nodes, kind == "divisor")
+                likely = bool(_constant([each])) and _feeds(
+                    each, nodes, kind in ("divisor", "scale")
+                )
             if likely:
-                yield Rule(kind, index)
+                yield Rule(kind, place)
     yield from (Rule("samples"), Rule("summed"))
 
 
@@ -152,7 +159,3 @@ def _feeds(count: Count, nodes: set[Any], without_graph: bool) -> bool:
 def _constant(counts: list[Count]) -> list[Count]:
     """Keep those that the weights do not bear on. Dice is a mean too, but over its predictions."""
     return [each for each in counts if not getattr(each.value, "requires_grad", False)]
-
-
-def _from_the_end(counts: list[Count]) -> list[tuple[int, Count]]:
-    return [(-1 - at, each) for at, each in enumerate(reversed(counts))]

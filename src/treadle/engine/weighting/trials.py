@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from treadle.data.rows import take
 from treadle.engine.undo import Undo
 from treadle.engine.weighting.counts import Counts
-from treadle.internals.interception import AfterDraws, nodes_of
+from treadle.internals.interception import AfterDraws, autograd_clock, nodes_of, reaches_before
 
 
 class Call(NamedTuple):
@@ -37,6 +37,7 @@ class Trials:
         made: For each trial, the call on some samples and those on its two parts. It is empty if
             the function works on nothing but a whole batch.
         pure: Whether no call changed any state or drew a random number.
+        reads_activations: Whether the function also reads results of an earlier forward pass.
         drew_apart: Whether the calls made draws that could not be matched to samples.
     """
 
@@ -45,10 +46,11 @@ class Trials:
         inputs: Sequence[Tensor] = (), forgets: bool = False,
     ) -> None:  # fmt: skip
         self._function, self._batch, self._samples = function, batch, samples
-        self._undo, self._inputs, self._forgets = undo, inputs, forgets
+        self.undo, self._inputs, self._forgets = undo, inputs, forgets
         self._draws: list[Tensor | None] = []
         self.made: list[tuple[Call, Call, Call]] = []
-        self.pure, self.drew_apart = True, False
+        self.pure, self.drew_apart, self.reads_activations = True, False, False
+        self._start = autograd_clock()
 
         rows = list(range(min(samples, most)))
         third = math.ceil(len(rows) / 3)
@@ -71,17 +73,17 @@ class Trials:
             else:
                 self.drew_apart |= not self._repeat(drawn, next(earlier, None), rows)
 
-        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, _forgotten)
-        with self._undo.trial(), torch.inference_mode(False), torch.enable_grad():
+        with self.undo.trial(), torch.inference_mode(False), torch.enable_grad():
             batch = take(self._batch, rows, self._samples)
             with (
-                forgetting if self._forgets else nullcontext(),
+                forgetting() if self._forgets else nullcontext(),
                 AfterDraws(see),
                 Counts() as counts,
             ):
                 loss = self._function(batch)
-            self.drew_apart |= self._undo.drew(torch_too=False)
-            self.pure = self.pure and not (self._undo.drew() or self._undo.changed())
+            self.reads_activations |= reaches_before(loss, self._start)
+            self.drew_apart |= self.undo.drew(torch_too=False)
+            self.pure = self.pure and not (self.undo.drew() or self.undo.changed())
             if self._inputs and loss.requires_grad:
                 gradients = torch.autograd.grad(loss, self._inputs, materialize_grads=True)
             else:
@@ -100,6 +102,11 @@ class Trials:
         if drawn.shape == first.shape:
             drawn.copy_(first)
         return drawn.shape == first.shape
+
+
+def forgetting() -> AbstractContextManager[Any]:
+    """Return a context whose autograd graph keeps no activations, and so takes no room."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, _forgotten)
 
 
 def _forgotten(_: None) -> Tensor:

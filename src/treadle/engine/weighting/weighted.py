@@ -17,7 +17,7 @@ from treadle.engine.undo import Undo
 from treadle.engine.weighting import rules
 from treadle.engine.weighting.counts import Counts
 from treadle.engine.weighting.rules import Rule
-from treadle.engine.weighting.trials import Trials
+from treadle.engine.weighting.trials import Trials, forgetting
 from treadle.errors import DataError, ModelError
 from treadle.internals import is_norm_layer
 from treadle.internals.tracing import is_tracing
@@ -28,6 +28,8 @@ from treadle.protocols import Output
 TOLERANCE, TF32_TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-3, 3e-2
 # Only so many bytes of outputs are tried, and of weights have their gradients compared.
 TRIED_BYTES = 2**26
+# After so many batches in which just one part had anything to score, a rule that fits is taken.
+MOST_VAGUE_TRIALS = 8
 DECLARED = Rule("declared")
 Outputs = tuple[Any, Any]
 
@@ -110,8 +112,12 @@ class WeightedTask:
             self.staged, self._outputs = task, cast(task.outputs)
         self.samples_in: Callable[[Any], int | None] = _rows_of
         self.learns = self.reruns = True
-        self.kept_bytes = 0
+        self.kept_bytes = self._vague = 0
         self.stand_in: Callable[[Outputs], Output | None] | None = None
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self._model.parameters(), torch.empty(0)).device
 
     def agree(self, found: list[Rule]) -> None:
         """Take the one rule for ranks that have each found their own."""
@@ -140,8 +146,8 @@ class WeightedTask:
             self._learn(_glance(counts, result), batch, outputs, self.samples_in(given), False)
         if output.weight is not None or output.reduction == "sum":
             return output
-        kind, index = self.rule[:2]
-        weight = None if kind in ("samples", "summed") else counts.weight(kind, index, loss)
+        kind, place = self.rule[:2]
+        weight = None if kind in ("samples", "summed") else counts.weight(kind, place, loss)
         output = Output(
             output.loss, weight, "sum" if kind == "summed" else "mean", output.prediction,
             output.target, output.logs, output.losses,
@@ -152,12 +158,19 @@ class WeightedTask:
 
     def probe(self, batch: Any, samples: int | None) -> None:
         """Settle the rule on `batch`, or check it again. The caller undoes what the model does."""
-        outputs = None if self.staged is None else self.outputs(batch)
-        with Counts() as counts:
-            result = self._call(batch, outputs)
-        glance, outputs = _glance(counts, result), detached(outputs)
-        del counts, result  # The trials need the room that the graph takes.
-        self._learn(glance, batch, outputs, samples, True)
+
+        def glance() -> tuple[Rule, Outputs | None]:
+            outputs = None if self.staged is None else self.outputs(batch)
+            with Counts() as counts:
+                result = self._call(batch, outputs)
+            return _glance(counts, result), detached(outputs)
+
+        try:
+            with forgetting():
+                rule, outputs = glance()
+        except RuntimeError:  # The model may differentiate as it runs.
+            rule, outputs = glance()
+        self._learn(rule, batch, outputs, samples, True)
 
     def _call(self, batch: Any, outputs: Outputs | None) -> Any:
         if self.staged is None or outputs is None:
@@ -169,8 +182,9 @@ class WeightedTask:
         gradients: bool,
     ) -> None:  # fmt: skip
         known, rule, draws = self.rule, None, False
-        ways = self._trials(batch, outputs, samples, gradients)
-        for trials, *tolerances in ways if glance.settled and glance is not DECLARED else ():
+        tries = glance.settled and glance is not DECLARED
+        own = self._loss_trials(outputs, samples) if tries and outputs else None
+        for trials, *tolerances in self._trials(batch, own, samples, gradients) if tries else ():
             draws |= trials.drew_apart
             if (rule := rules.by_arithmetic(trials, known, *tolerances)) is not None:
                 break
@@ -178,29 +192,52 @@ class WeightedTask:
         rule = rule or (glance._replace(assumed=False) if draws else glance)
         if rule.kind == "summed" and not getattr(self._task, "may_sum", True):
             rule = Rule()
-        if not known.settled or (rule.checked and known.splits):
+        if own is not None and own.reads_activations:
+            rule = rule._replace(reads_activations=True)
+        self._vague += rule.checked and not rule.settled
+        if self._vague >= MOST_VAGUE_TRIALS and rule.checked:
+            rule = rule._replace(settled=True)
+        if not known.settled or (rule.checked and rule.settled and known.splits):
             self.rule = rule
 
     def _trials(
-        self, batch: Any, outputs: Outputs | None, samples: int | None, gradients: bool
+        self, batch: Any, own: Trials | None, samples: int | None, gradients: bool
     ) -> Iterator[tuple[Trials, float, float]]:
         """Yield trials with their tolerances, the cheapest and the most telling first."""
-        device = next(self._model.parameters(), torch.empty(0)).device
-        tolerance = TOLERANCE if device.type == "cpu" else TF32_TOLERANCE
-        if outputs is not None and (undo := Undo([self._task], device)).complete:
-            # Mixup's partners have the same targets, but only in the whole batch.
-            prediction, target = detached(map_leaves(lambda mixed: mixed.own, outputs, Mixed))
-            with torch.inference_mode(False):
-                tried = map_leaves(lambda t: differentiable(t.clone()), prediction), target
-            # Outputs may have a row for each token or node.
-            rows = {len(tensor) for tensor in leaves(tried) if tensor.ndim}
-            if count := rows.pop() if len(rows) == 1 else samples:
-                most = max(2, count * TRIED_BYTES // max(size_in_bytes(tried), 1))
-                inputs = [tensor for tensor in leaves(tried[0]) if tensor.requires_grad]
-                function = lambda some: _loss_of(self._call(None, some))  # noqa: E731
-                yield Trials(function, tried, count, most, undo, inputs), tolerance, 10 * tolerance
-        if not samples or not (self.reruns or gradients):
-            return
+        tolerance = TOLERANCE if self._device.type == "cpu" else TF32_TOLERANCE
+        # Parts of the outputs are no parts of the activations that a loss reads from the model.
+        # Without gradients those leave no mark, so a loss that can reach the model waits too.
+        waits = own is not None and (
+            own.reads_activations or (not gradients and own.undo.reaches(self._model))
+        )
+        if own is not None and not waits:
+            yield own, tolerance, 10 * tolerance
+        if samples and (self.reruns or gradients):
+            yield from self._model_trials(batch, samples, gradients, tolerance)
+        if own is not None and waits:
+            yield own, tolerance, 10 * tolerance
+
+    def _loss_trials(self, outputs: Outputs, samples: int | None) -> Trials | None:
+        # Mixup's partners have the same targets, but only in the whole batch.
+        prediction, target = detached(map_leaves(lambda mixed: mixed.own, outputs, Mixed))
+        with torch.inference_mode(False):
+            tried = map_leaves(lambda t: differentiable(t.clone()), prediction), target
+        # Outputs may have a row for each token or node.
+        rows = {len(tensor) for tensor in leaves(tried) if tensor.ndim}
+        count, undo = rows.pop() if len(rows) == 1 else samples, Undo([self._task], self._device)
+        if not count or not undo.complete:
+            return None
+        most = max(2, count * TRIED_BYTES // max(size_in_bytes(tried), 1))
+        inputs = [tensor for tensor in leaves(tried[0]) if tensor.requires_grad]
+        return Trials(
+            lambda some: _loss_of(self._call(None, some)), tried, count, most, undo, inputs
+        )
+
+    def _model_trials(
+        self, batch: Any, samples: int, gradients: bool, tolerance: float
+    ) -> Iterator[tuple[Trials, float, float]]:
+        def loss_of(some: Any) -> Tensor:
+            return _loss_of(self._call(some, None))
 
         if self._precision != "fp32" or floating_type(self._model).itemsize < 4:
             tolerance = HALF_TOLERANCE
@@ -213,11 +250,10 @@ class WeightedTask:
         for everything in (False, True) if self._model.training else (False,):
             for inputs, forgets in [*ways, ([], True), ([], False)]:
                 with uncoupled(self._model, everything):
-                    undo = Undo([self._model, self._task, self._keywords, batch], device)
+                    undo = Undo([self._model, self._task, self._keywords, batch], self._device)
                     if not undo.complete:
                         return
-                    function = lambda some: _loss_of(self._call(some, None))  # noqa: E731
-                    trials = Trials(function, batch, samples, samples, undo, inputs, forgets)
+                    trials = Trials(loss_of, batch, samples, samples, undo, inputs, forgets)
                 trials.pure = False  # Only a call of the loss by itself can show that.
                 yield trials, tolerance, max(0.05, 10 * tolerance)
                 if trials.made:
