@@ -18,16 +18,18 @@ def pass_messages(nodes, table, senders, receivers, kinds, both):
     return torch.zeros_like(nodes).index_add(0, receivers, messages, alpha=0.5)
 
 
-def test_the_errors_of_torchs_scatter_kernels_are_not_lost():
-    def write(totals, index, mask, values):
-        return totals.scatter_reduce(0, index, values, "amax").index_put((mask,), values)
+def test_bad_writes_and_divisions_raise_on_one_thread():
+    def write(totals, values, index, mask, places, divisor):
+        totals = totals.scatter_reduce(0, index, values, "amax").index_put((mask,), values)
+        return totals.index_copy(0, places, values * index.div(divisor, rounding_mode="trunc"))
 
-    program, totals, values = compiled(write), torch.zeros(4), torch.rand(2)
-    index, mask = torch.tensor([3, 0]), torch.tensor([False, True, True, False])
-    assert torch.equal(program(totals, index, mask, values), write(totals, index, mask, values))
-    for bad in [(index + 1, mask), (index, mask | True)]:
-        with pytest.raises((IndexError, RuntimeError)):
-            program(totals, *bad, values)
+    program, floats, index = compiled(write), (torch.zeros(4), torch.rand(2)), torch.tensor([3, 0])
+    good = [index, torch.tensor([False, True, True, False]), index.flip(0), index - 1]
+    assert torch.equal(program(*floats, *good), write(*floats, *good))
+    for place, bad in enumerate([index + 1, torch.ones(4, dtype=bool), index - 1, index + 0]):
+        for function in (write, program):
+            with pytest.raises((IndexError, RuntimeError)):
+                function(*floats, *good[:place], bad, *good[place + 1 :])
 
 
 def test_an_index_out_of_range_raises_as_it_does_eagerly():

@@ -3,6 +3,7 @@
 Inductor checks indices inside its threads, where a failure aborts the process. It wraps a negative
 index round even where torch refuses one, as for an embedding. Its C++ wrapper ignores the errors of
 torch's scatter kernels. So each index tensor is checked beforehand, on the calling thread.
+So is each integer divisor, since a zero there kills the process too.
 """
 
 import operator
@@ -23,6 +24,7 @@ aten = torch.ops.aten
 _BY_DIMENSION = (aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce)
 # Operations of the form (tensor, indices, ...), which count a negative index from the end.
 _BY_LIST = (aten.index, aten.index_put)
+_DIVISIONS = (aten.div.Tensor_mode, aten.fmod.Tensor, aten.remainder.Tensor)
 _PLAIN_WRITES = (aten.scatter.src, aten.scatter.value, aten.index_put.default)
 
 
@@ -61,10 +63,18 @@ def check_indices(graph: fx.Graph, threaded: bool) -> None:
                 node.update_arg(1, indices)
             elif operation is aten.index_put and not _is_fill(node):
                 compiler.keep_eager(node)  # A call of this kind does report its errors.
+            elif node.target in _DIVISIONS and arguments[1] in varying and _is_integral(node):
+                zero = add_call(graph, aten.eq.Scalar, arguments[1], 0)
+                node.update_arg(1, _unless(graph, arguments[1], zero))
 
 
 def _has_mask(indices: list[fx.Node | None]) -> bool:
     return any(is_mask(index.meta["val"]) for index in indices if index is not None)
+
+
+def _is_integral(division: Any) -> bool:
+    by_tensor = isinstance(division.args[1].meta["val"], Tensor)
+    return by_tensor and not division.meta["val"].is_floating_point()
 
 
 def _is_fill(node: Any) -> bool:
@@ -95,12 +105,17 @@ def _checked(
         past = call(aten.full.default, [], size, dtype=torch.int64, device=example.device)
         return call(aten.where.self, below, past, wide)
     outside = call(aten.logical_or.default, below, call(aten.ge.Scalar, index, size))
-    # torch's own lookup in a table of one zero raises unless no index is outside. Adding its
-    # result makes every use of the index wait for it.
+    return _unless(graph, index, outside)
+
+
+def _unless(graph: fx.Graph, values: fx.Node, bad: fx.Node) -> fx.Node:
+    """Return a copy of `values` that raises an error, before any use of it, if any is `bad`."""
+    call, example = partial(add_call, graph), values.meta["val"]
+    # torch's own lookup in a table of one zero raises unless the count is zero.
     table = call(aten.full.default, [1], 0, dtype=example.dtype, device=example.device)
-    zero = call(aten.index.Tensor, table, [call(aten.sum.default, outside)])
+    zero = call(aten.index.Tensor, table, [call(aten.sum.default, bad)])
     compiler.keep_eager(zero)
-    return call(aten.add.Tensor, index, zero)
+    return call(aten.add.Tensor, values, zero)
 
 
 def index_select(tensor: Tensor, dim: int, index: Tensor) -> Any:
@@ -111,7 +126,16 @@ def index_select(tensor: Tensor, dim: int, index: Tensor) -> Any:
     return aten.index(tensor, [None] * (dim % tensor.ndim) + [index]).contiguous()
 
 
+def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    """Stand in for ATen's `index_copy`, whose usual form counts a negative index from the end."""
+    if not (tensor.ndim and source.ndim):
+        return NotImplemented
+    index = torch.where(index < 0, tensor.shape[dim], index).reshape(-1)
+    return aten.index_put(tensor, [None] * (dim % tensor.ndim) + [index], source).contiguous()
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.index_select.default: index_select,
+    aten.index_copy.default: index_copy,
     aten.index_add.default: index_add,
 }
