@@ -115,9 +115,7 @@ class Program:
                     "the model or the loss depends on Python state that changes at every step, "
                     "such as a number (hold it in a td.Scalar) or a list that a hook adds to"
                 ) from error
-            ours = getattr(error, "inner_exception", None)
-            cause = ours if isinstance(ours, CannotCompile) else error
-            raise CannotCompile(_first_line(cause)) from error
+            raise CannotCompile(_first_line(getattr(error, "inner_exception", error))) from error
         finally:
             backend.arguments = ()
         return stage(*arguments) if result is _UNCOMPILED else result  # torch's compiler is off.
