@@ -3,7 +3,7 @@ import pytest
 import torch
 from data.sources import Noisy, NoisyStream, opened
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from treadle.data import Batches, batch_length, is_batched
 from treadle.errors import DataError, SettingError
@@ -16,6 +16,30 @@ def test_auto_is_64_and_none_the_whole_set(data):
     assert not is_batched(data)
     assert [batch_length(batch) for batch in opened(data).epoch(0)] == [64, 36]
     assert [batch_length(batch) for batch in opened(data, batch_size=None).epoch(0)] == [100]
+
+
+class Centred(TensorDataset):
+    def __getitems__(self, rows):
+        return [(row,) for row in X[rows] - X[rows].mean(0)]
+
+
+@pytest.mark.parametrize(
+    ("data", "stacks"),
+    [
+        ((X, Y), True),
+        (Noisy(), True),
+        (NoisyStream(), True),
+        (DataLoader(Subset(TensorDataset(X), [0, 1]), 2), True),
+        (DataLoader(Subset(Centred(X), [0, 1]), 2), False),
+        (Centred(X), False),
+        (DataLoader(Noisy(), 2, collate_fn=lambda samples: default_collate(samples)), False),
+        (Batches(NoisyStream(), collate=default_collate), False),
+        (DataLoader([(X, Y)], batch_size=None), False),
+        ([(X, Y)], False),
+    ],
+)
+def test_only_batches_that_no_user_code_assembles_are_known_to_stack(data, stacks):
+    assert opened(data).stacks is stacks
 
 
 @pytest.mark.parametrize("size", [0, -1, 2.5, True, "all"])

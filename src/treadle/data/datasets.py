@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 from treadle.data.arrays import from_numpy, is_numbers
 from treadle.data.contents import describe_content
@@ -67,6 +67,7 @@ class DatasetSource(StreamSource):
         self._order = Order(len(data.dataset), settings)
         self._change: Callable[[Order], Order] | None = None
         super().__init__(data, settings)
+        self.stacks = data.collate is None and fetches_singly(data.dataset)
         if data.batch_sampler is None:
             self.samples, self.shuffled = self._order.rows, settings.shuffle
             self.ordered = True
@@ -144,6 +145,10 @@ class SampleStreamSource(StreamSource):
     kind = "IterableDataset"
     _read_once = True  # A run whose state does not say so goes on with all that its workers yield.
 
+    def __init__(self, data: Batches, settings: Settings) -> None:
+        super().__init__(data, settings)
+        self.stacks = data.collate is None
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"read_once": self._read_once}
 
@@ -193,6 +198,13 @@ def is_map_style(data: Any) -> bool:
     """Tell whether samples can be asked of `data` by number."""
     indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
     return indexed and not isinstance(data, (IterableDataset, str, bytes))
+
+
+def fetches_singly(dataset: Any) -> bool:
+    """Return whether no `__getitems__` can make a sample depend on its batch, as padding does."""
+    if type(dataset) is Subset:
+        return fetches_singly(dataset.dataset)
+    return not getattr(dataset, "__getitems__", None)
 
 
 def stack_samples(samples: Sequence[Any]) -> Any:

@@ -23,6 +23,7 @@ from torch.utils.data import (
 from treadle.data.arrays import RowView
 from treadle.data.contents import describe_content
 from treadle.data.counting import CountingCollate, Drawn
+from treadle.data.datasets import fetches_singly
 from treadle.data.memory import are_rows, tensors_of
 from treadle.data.source import Settings, batch_length
 from treadle.data.streams import Opened, StreamSource, parts_of
@@ -47,6 +48,8 @@ class LoaderSource(StreamSource):
         self._over_stream = isinstance(data.dataset, IterableDataset)
         self._collates = data.batch_sampler is not None and yields_collated(data)
         super().__init__(data, settings)
+        plain = self._collates and data.collate_fn is default_collate
+        self.stacks = plain and fetches_singly(data.dataset)
         self._workers_epoch: int | None = None  # The one that started the persistent workers.
         # A worker has a copy of the Dataset, which `set_epoch` does not reach.
         told = any(hasattr(part, "set_epoch") for part in parts_of(data.dataset))

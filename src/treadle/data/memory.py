@@ -29,7 +29,7 @@ LIGHT_WIDTH = 64
 class MemorySource(Source):
     """Arrays with a row for each sample, alone or in tuples and dicts; or `Windows`."""
 
-    in_memory = ordered = True
+    in_memory = ordered = stacks = True
 
     def __init__(self, data: Any, settings: Settings) -> None:
         # Stored runs describe the columns of pandas' DataFrames only.

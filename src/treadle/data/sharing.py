@@ -92,7 +92,7 @@ class Shares(Source):
         self._sampler = _distributed_sampler(data)
         self._padded = self._sampler is not None and type(data.batch_sampler) is not UnpaddedBatches
         self.in_memory, self.shuffled = source.in_memory, source.shuffled
-        self.columns = source.columns
+        self.columns, self.stacks = source.columns, source.stacks
 
         self._prints, lengths = zip(
             *group.gather((source.fingerprint(), source.batches)), strict=True

@@ -42,6 +42,8 @@ class Source(Stateful, ABC):
         samples: Samples in one epoch; `None` if unknown.
         in_memory: Whether batches are made without running any of the user's code.
         ordered: Whether treadle chooses the rows of each batch.
+        stacks: Whether a batch is known to be its samples stacked in order, so that two batches
+            joined are the larger batch. What is not numeric is a list with an item for each.
         shuffled: Whether samples are known to come in a random order.
         free_size: Whether the user left the batch size to treadle.
         columns: The column names of each table in the data, by its place there.
@@ -51,6 +53,7 @@ class Source(Stateful, ABC):
     samples: int | None = None
     in_memory = False
     ordered = False
+    stacks = False
     shuffled = False
     free_size = False
     columns: Columns = MappingProxyType({})

@@ -28,6 +28,7 @@ class Numbered(Source):
         self._listener = listener
         self.batches, self.samples, self.columns = source.batches, source.samples, source.columns
         self.in_memory, self.shuffled = source.in_memory, source.shuffled
+        self.stacks = source.stacks
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         with closing(self.source.epoch(epoch, start)) as batches:
