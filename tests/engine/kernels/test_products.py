@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import treadle as td
 from treadle.engine.kernels import products
-from treadle.internals import compiler
+from treadle.internals import building, compiler
 
 
 class Mixed(nn.Module):
@@ -26,11 +26,12 @@ class Mixed(nn.Module):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.skipif(not building.may_patch(), reason="the template is a patch")
 def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
     targets = []
 
-    def choose(graph, choose_kernels=products.choose_kernels):
-        choose_kernels(graph)
+    def choose(graph, choose_kernels=products.choose_kernels, **options):
+        choose_kernels(graph, **options)
         targets.extend(node.target for node in graph.nodes)
 
     monkeypatch.setattr(products, "blas_is_slow", lambda: True)

@@ -33,7 +33,7 @@ def blas_is_slow() -> bool:
     return wide and libraries and "AMD" in facts.get("cpu_name", "")
 
 
-def choose_kernels(graph: fx.Graph, templates: bool) -> None:
+def choose_kernels(graph: fx.Graph, templates: bool = True) -> None:
     """Give the large float32 products to oneDNN, and the largest of the rest to the template."""
     small = {}
     for node in list(graph.nodes):
