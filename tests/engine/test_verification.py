@@ -5,7 +5,7 @@ import logging
 import operator
 import random
 from contextlib import nullcontext
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -234,6 +234,28 @@ def test_a_bad_batch_at_a_verification_costs_no_tier():
     trainer = td.Trainer(network(), F.cross_entropy, compile=True)
     with pytest.raises(td.DataError, match="holds 7"):
         trainer.fit(batches, progress=False)
+    assert trainer.explain().startswith(WHOLE)
+
+
+def test_state_that_only_the_trace_reaches_is_put_back():
+    class Slotted:
+        __slots__ = ("calls",)
+
+    def loss(scores, target):
+        slotted.calls += 1
+        trainer.calls += 1
+        space.calls += 1
+        return F.cross_entropy(scores, target)
+
+    def counts(compile):
+        nonlocal trainer
+        trainer = td.Trainer(nn.Linear(4, 3), loss, optimizer="sgd", compile=compile)
+        slotted.calls = trainer.calls = space.calls = 0
+        trainer.fit(data(), batch_size=4, progress=False)
+        return slotted.calls, trainer.calls, space.calls
+
+    slotted, space, trainer = Slotted(), ModuleType("settings"), None
+    assert counts(False) == counts(True)
     assert trainer.explain().startswith(WHOLE)
 
 

@@ -75,6 +75,7 @@ class Backend:
         types = {each.dtype for each in values if each.is_floating_point()} or {torch.float32}
         coarsest = max(types, key=lambda dtype: torch.finfo(dtype).eps)
         graph = Graph(self._pure or compiler.traced_code_is_pure(), _is_steady(), coarsest)
+        graph.changes = [] if graph.pure else reads.objects_changed()
 
         recordable = self._whole and examples and cuda_graphs.is_recordable(traced.graph, examples)
         graph.compiled = recipes.compile_graph(traced, examples, self._on_cpu, self._whole)

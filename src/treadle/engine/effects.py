@@ -1,7 +1,9 @@
 """Run a function on trial, and list all that it returned and changed, as named tensors."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,8 @@ class Effect(NamedTuple):
 
 # By the `id` of what holds the value, and by its name. What is not listed has not changed.
 Effects = dict[tuple[int, str], Effect]
+Changes = Sequence[tuple[Any, list[str]]]
+_ABSENT = object()
 
 
 class Trials(Undo):
@@ -30,16 +34,27 @@ class Trials(Undo):
 
     Args:
         inputs: The tensors that compiled code may write to, which no dispatch mode sees it do.
+        changes: Containers, and objects with some of their attributes, that are known to change,
+            whether or not the roots reach them.
     """
 
     def __init__(
-        self, roots: Sequence[Any], inputs: Sequence[Tensor], device: torch.device
+        self,
+        roots: Sequence[Any],
+        inputs: Sequence[Tensor],
+        device: torch.device,
+        changes: Changes = (),
     ) -> None:
         self._holders: list[Any] = []  # One for each slot.
         self._private: set[int] = set()
         self._names: dict[int, str] = {}
         super().__init__([*roots, *inputs], device)
         self._names |= names_of(roots)
+        for item, attributes in changes:
+            if isinstance(item, dict | list | set | deque):
+                self._note(item)
+            self._slot(partial(_attributes, item, attributes), partial(_assign, item, attributes))
+            self._holders.append({})
         # On the host, since they may be most of what a device holds.
         self._inputs = {id(t): (t, _copy(t)) for t in inputs if t.layout == torch.strided}
         for tensor, _ in self._inputs.values():
@@ -101,7 +116,7 @@ class Trials(Undo):
             after["len()"], before["len()"] = len(after), len(before)
             for key, value in after.items():
                 if value is not (was := before.get(key)):
-                    label = self._names.get(id(was), f"{key!r} of a {type(holder).__name__}")
+                    label = self._names.get(id(was), f"the Python value {key!r}")
                     was = start[id(was)][1] if id(was) in start else was
                     for name, each in _flatten(label, value):
                         yield (id(holder), f"the change in {name}"), _effect(each, was)
@@ -136,6 +151,16 @@ def with_gradients(
         )
     labels = [names.get(key, f"input {at}").strip("'") for at, key in enumerate(sources)]
     return {"output": result, "gradient of": dict(zip(labels, found or (), strict=False))}
+
+
+def _attributes(item: Any, names: list[str]) -> list[Any]:
+    return [*names, *(getattr(item, name, _ABSENT) for name in names)]
+
+
+def _assign(item: Any, names: list[str], old: list[Any]) -> None:
+    for name, value in zip(names, old[len(names) :], strict=True):
+        if getattr(item, name, _ABSENT) is not value:
+            delattr(item, name) if value is _ABSENT else setattr(item, name, value)
 
 
 def _by_key(holder: Any, contents: list[Any]) -> dict[Any, Any]:

@@ -44,6 +44,7 @@ class Graph(Schedule):
         pure: Whether the graph is all that the traced code does.
         steady: Whether it read nothing that the training loop changes as it goes.
         coarsest: The least precise floating type in it.
+        changes: The Python objects that it changes, each with the attributes that it assigns.
         on_trial: Whether its results are about to be compared and undone.
     """
 
@@ -52,6 +53,7 @@ class Graph(Schedule):
     def __init__(self, pure: bool, steady: bool, coarsest: torch.dtype) -> None:
         super().__init__()
         self.pure, self.steady, self.coarsest = pure, steady, coarsest
+        self.changes: list[tuple[Any, list[str]]] = []
         self.on_trial = False
 
     def admit(self, inputs: Sequence[Any]) -> None:

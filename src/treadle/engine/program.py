@@ -140,13 +140,20 @@ class Program:
         try:
             candidate = partial(run, partial(self._guarded, stage))
             conclusive = verify(
-                reference, candidate, held, inputs, self._device, batch, graph.coarsest, graph.pure
+                reference,
+                candidate,
+                held,
+                inputs,
+                self._device,
+                batch,
+                graph.coarsest,
+                graph.changes,
             )
         except CannotCompile as failure:
             self._mismatch = str(failure)
             raise
         except Exception as error:
-            with Trials(held, inputs, self._device).trial():
+            with Trials(held, inputs, self._device, graph.changes).trial():
                 stage(*arguments)  # If the fault is the model's or the data's, this raises it.
             self._mismatch = f"in verification, {_first_line(error)}"
             raise Mismatch(self._mismatch) from error

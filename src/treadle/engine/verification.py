@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.engine.backend import CannotCompile
-from treadle.engine.effects import Effect, Effects, Trials, norm
+from treadle.engine.effects import Changes, Effect, Effects, Trials, norm
 
 # A relative difference below this needs no measurement of eager's rounding.
 NEGLIGIBLE = 2**-11
@@ -34,7 +34,7 @@ def verify(
     device: torch.device,
     perturbed: Sequence[Tensor] = (),
     coarsest: torch.dtype = torch.float32,
-    pure: bool = True,
+    changes: Changes = (),
 ) -> bool:
     """Run both functions and undo them. Return whether the comparison was conclusive.
 
@@ -43,13 +43,13 @@ def verify(
         inputs: The tensors that they read. The weights among them are perturbed.
         perturbed: Other inputs to perturb: the batch.
         coarsest: The least precise floating type that they compute in.
-        pure: Whether they are known to change nothing but tensors.
+        changes: The Python state that they are known to change; see `Trials`.
 
     Raises:
         Mismatch: They differ in a result, a tensor or a Python value by more than rounding.
     """
-    trials = Trials(roots, inputs, device)
-    if not (pure or trials.complete):
+    trials = Trials(roots, inputs, device, changes)
+    if changes and not trials.complete:
         raise CannotCompile("it changes Python state that cannot be put back after a verification")
 
     def eager() -> Any:
