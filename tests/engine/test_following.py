@@ -223,17 +223,14 @@ def test_a_batch_that_requires_grad_gets_its_gradient():
 
 
 @quick
-def test_a_weight_that_forward_rebinds_is_followed():
+@pytest.mark.parametrize(("optimizer", "tier"), [("sgd", WHOLE), (torch.optim.Adamax, MODEL)])
+def test_a_weight_that_forward_rebinds_is_followed(optimizer, tier):
     class MaxNorm(nn.Linear):
         def forward(self, x):
             self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
             return super().forward(x)
 
-    model, data = MaxNorm(4, 3).double(), rows(48)
-    twin = copy.deepcopy(model)
-    for trained, compile in ((model, True), (twin, False)):
-        fit(trained, data, optimizer="sgd", compile=compile)
-    assert_same(model, twin)
+    assert_compiled_means_the_same(MaxNorm(4, 3).double(), tier, rows(48), optimizer=optimizer)
 
 
 @quick

@@ -137,20 +137,18 @@ def with_gradients(
         leaf = sources[id(tensor)] = tensor.detach().requires_grad_()
         return leaf.clone() if leaf.is_contiguous() else leaf.view_as(leaf)
 
-    generator = torch.Generator().manual_seed(0)
+    arguments, generator = map_leaves(cut, arguments), torch.Generator().manual_seed(0)
+    # Taken first, since compiled code that assigns to a weight's `data` gives it a new one.
+    edges = list(map(torch.autograd.graph.get_gradient_edge, sources.values()))
     with apart_from_hooks(list(sources.values())):
-        result = function(*map_leaves(cut, arguments))
+        result = function(*arguments)
         ends = [each for each in leaves(getattr(result, "loss", result)) if each.requires_grad]
         # Large enough that a float16 gradient does not underflow.
         seeds = [256 * (torch.rand(e.shape, generator=generator, device="cpu") + 1) for e in ends]
         seeds = [seed.to(end) for seed, end in zip(seeds, ends, strict=True)]
-        found = (
-            ends
-            and sources
-            and torch.autograd.grad(ends, [*sources.values()], seeds, allow_unused=True)
-        )
+        found = torch.autograd.grad(ends, edges, seeds, allow_unused=True) if ends and edges else ()
     labels = [names.get(key, f"input {at}").strip("'") for at, key in enumerate(sources)]
-    return {"output": result, "gradient of": dict(zip(labels, found or (), strict=False))}
+    return {"output": result, "gradient of": dict(zip(labels, found, strict=False))}
 
 
 def _attributes(item: Any, names: list[str]) -> list[Any]:
