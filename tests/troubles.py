@@ -211,7 +211,14 @@ def what_cannot_work_is_refused(parallel, folder):
         make(parallel, nn.Linear(4, 3 + rank))
     assert make(False).processes == 1
     if parallel != "fsdp":
+        tokens = torch.arange(8), torch.zeros(8).long()
+        with pytest.raises(td.ModelError, match="weight differs between the processes"):
+            make(parallel, nn.Embedding(8, 3, max_norm=0.1)).fit(tokens)
         return
+    hooked = nn.Linear(4, 3)
+    hooked.weight.register_hook(torch.tril)
+    with pytest.raises(td.SettingError, match="gradient hook on weight"):
+        make(parallel, hooked)
     model = network()
     with pytest.raises(td.SettingError, match="built beforehand"):
         make(parallel, model, optimizer=torch.optim.SGD(model.parameters()))

@@ -16,9 +16,9 @@ from treadle.engine.rollback import Saved
 from treadle.engine.tally import Tally
 from treadle.engine.undo import RandomState, Undo
 from treadle.engine.weighting import gradient_cache, rules
-from treadle.engine.weighting.counts import Place
 from treadle.engine.weighting.gradient_cache import GradientCache, Piece
-from treadle.engine.weighting.weighted import DECLARED, Outputs, samples_for, uncoupled
+from treadle.engine.weighting.learner import uncoupled
+from treadle.engine.weighting.weighted import DECLARED, Outputs, samples_for
 from treadle.errors import ModelError
 from treadle.internals.interception import uncompiled
 from treadle.nested import map_leaves
@@ -84,6 +84,7 @@ class Accumulation(Stateful):
 
     Attributes:
         batch: The batch that is in the model.
+        stacks: Whether two batches joined are known to be the larger batch.
         like: A loss, for its type and device.
     """
 
@@ -93,7 +94,8 @@ class Accumulation(Stateful):
         self._step, self._task, self._device = step, step.forward.training, device
         self.ranks = Ranks()
         self.batch: Any = None
-        self._windows = 0
+        self.stacks = False
+        self._windows, self._parted = 0, False
         self._joins = True  # Until joining has failed, for a loss that does not need it.
 
     def settle(self, window: list[Any], compiled: bool, new_epoch: bool) -> bool:
@@ -108,20 +110,24 @@ class Accumulation(Stateful):
         due = due and before.checked and before.splits and not self._calls_once()
         if not ((several and due) or (not before.settled and (several or compiled))):
             return False
-        task.reruns = not ranks.sharded
+        self._examine(window, 1 if before.settled else len(window))
+        return task.rule != before
+
+    def _examine(self, window: list[Any], most: int) -> None:
+        """Try the loss on up to so many batches, and agree with the other ranks on its rule."""
+        task, ranks = self._task, self.ranks
         batches = [(batch, task.samples_in(batch)) for batch in window]
         if ranks.sharded:  # All ranks then call the model equally often.
             batches = ranks.group.from_main(lambda: batches)
             batches = map_leaves(lambda tensor: tensor.to(self._device), batches)
-        tried = all(self._try(*pair) for pair in (batches[:1] if before.settled else batches))
+        tried = all(self._try(*pair, roomy=True) for pair in batches[:most])
         if tried and not task.rule.pure:
             self._try_together(batches)
         # The rule must not change within a window, or in one rank alone.
-        task.learns = not several
-        if not tried and not task.rule.settled:
-            task.learns = True
+        task.learns = self._step.accumulate * ranks.group.size == 1 or not (
+            tried or task.rule.settled
+        )
         self._adopt(ranks.group.gather(task.rule))
-        return task.rule != before
 
     def _try_together(self, batches: list[tuple[Any, int | None]]) -> None:
         """Try small batches as one, since a sample or two show little coupling."""
@@ -131,9 +137,10 @@ class Accumulation(Stateful):
         counts = counts[: bisect(list(itertools.accumulate(counts)), most)]
         if len(counts) > 1:
             with suppress(Exception):  # They may not fit each other, the user's code or memory.
-                self._try(join([batch for batch, _ in batches[: len(counts)]], counts), sum(counts))
+                joined = join([batch for batch, _ in batches[: len(counts)]], counts)
+                self._try(joined, sum(counts), roomy=tiny)
 
-    def _try(self, batch: Any, samples: int | None) -> bool:
+    def _try(self, batch: Any, samples: int | None, roomy: bool) -> bool:
         """Run the task with no trace, so that it learns its rule. Return whether that can be."""
         forward = self._step.forward
         if self._task.rule is DECLARED or not self._task.rule.splits:
@@ -146,7 +153,11 @@ class Accumulation(Stateful):
                     seeded(0, self._device),
                     torch.set_grad_enabled(not self.ranks.sharded),
                 ):
-                    self.ranks.run(self._task.probe, forward.transform(batch, True), samples)
+                    batch, gradients = (
+                        forward.transform(batch, True),
+                        roomy and not self.ranks.sharded,
+                    )
+                    self.ranks.run(self._task.probe, batch, samples, gradients)
         return undo.complete
 
     def _adopt(self, found: list[rules.Rule]) -> None:
@@ -154,41 +165,53 @@ class Accumulation(Stateful):
         task.agree(found)
         batches = self._step.accumulate * self.ranks.group.size
         checks = batches > 1 and task.rule.pure and task.rule.splits and self._joins
-        checks = checks and not task.rule.reads_activations
+        checks = checks and not self._obstacle()
         task.kept_bytes = CHECKED_BYTES // batches if checks else 0
+        task.compares_counts = batches > 1 and not checks
 
     def measure(self, window: list[Any], saved: Saved) -> Sums:
         """Return the loss and the gradients that all ranks' windows would have as one batch."""
         rule, several = self._task.rule, len(window) * self.ranks.group.size > 1
-        if several and self._task.staged is None:
-            self._check("the task or the model computes it, so its outputs cannot be joined")
-        elif several and rule.reads_activations:
-            self._check(
-                "it reads activations that the model does not return, which cannot be joined"
-            )
+        if several and (obstacle := self._obstacle()):
+            self._check(obstacle)
         if several and self._calls_once():
             with uncompiled():  # Both passes must make the same draws.
                 sums, doubt = self._joined(window), False
         else:
             sums, pieces, losses = self._weighted(window, compiled=True)
-            doubt = several and bool(self._task.kept_bytes) and not self._split(pieces, losses)
+            joins = several and bool(self._task.kept_bytes)
+            doubt = not self._split(pieces, losses) if joins else several and self._parted
         if (whole := self.ranks.reduce(sums, saved, doubt)) is not None:
             return whole
         self._step.buffers.restore(saved)
-        self._adopt([rule._replace(pure=False)])
+        if self._task.kept_bytes:
+            self._adopt([rule._replace(pure=False)])
+        else:
+            self._examine(window, len(window))
+            self._adopt([self._task.rule._replace(others=())])
         return self.measure(window, saved)
 
     def _calls_once(self) -> bool:
         """Return whether to call the loss on the joined outputs, as one with state or draws is."""
         rule = self._task.rule
-        joinable = self._task.staged is not None and not rule.reads_activations
-        return joinable and (not rule.splits or (self._joins and not rule.pure))
+        return not self._obstacle() and (not rule.splits or (self._joins and not rule.pure))
+
+    def _obstacle(self) -> str | None:
+        """Return why the outputs cannot be joined, if that is known beforehand."""
+        rule = self._task.rule
+        if self._task.staged is None or rule is DECLARED:
+            return "the task or the model computes it, so its outputs cannot be joined"
+        if rule.reads_activations:
+            return "it reads activations that the model does not return, which cannot be joined"
+        if rule.by_position and not self.stacks:
+            return "it goes by places in the batch, which only your collate function can join"
+        return None
 
     def _weighted(self, window: list[Any], compiled: bool) -> tuple[Sums, list[Piece], Tally]:
         step, ranks, tally, factor = self._step, self.ranks, Tally(), 1.0
         totals: dict[str, Tensor] = {}
         outputs: list[Output] = []
-        pieces, losses = [], Tally()
+        pieces, losses, self._parted = [], Tally(), False
         for index, self.batch in enumerate(window, 1):
             batch, counts = self.batch, ranks.counts(self.batch)
             with ranks.taking(batch, index == len(window)):
@@ -215,6 +238,8 @@ class Accumulation(Stateful):
 
     def weight_of(self, weight: Any, batches: int) -> float:
         """Return the weight of the batch in the model, given what its output says."""
+        if self._task.rule.others and weight is not None and weight < 0:
+            weight, self._parted = -weight, True
         samples = self._task.samples_in(self.batch) if weight is None else None
         alone = batches * self.ranks.group.size == 1
         return float(samples_for(weight, samples, alone)) * self.ranks.counts(self.batch)
@@ -332,12 +357,11 @@ class Accumulation(Stateful):
         return ""
 
     def state_dict(self) -> dict[str, Any]:
-        kind, place, *rest = self._task.rule
-        return {"rule": [kind, list(place), *rest], "windows": self._windows, "joins": self._joins}
+        rule = rules.to_state(self._task.rule)
+        return {"rule": rule, "windows": self._windows, "joins": self._joins}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._windows, self._joins = state["windows"], state["joins"]
         if self._task.rule is not DECLARED:
-            kind, place, *rest = state["rule"]
-            self._adopt([rules.Rule(kind, Place(*place), *rest)])
+            self._adopt([rules.from_state(state["rule"])])
             self._task.learns = self._step.accumulate * self.ranks.group.size == 1

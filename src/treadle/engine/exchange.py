@@ -15,6 +15,7 @@ from treadle.engine.rollback import Saved
 from treadle.engine.shared_tiers import ShardedTiers, SharedTiers
 from treadle.engine.step import Gradients, Step
 from treadle.engine.tally import Tally
+from treadle.errors import ModelError
 from treadle.internals import is_norm_layer
 from treadle.internals.interception import nodes_of
 from treadle.nested import map_leaves
@@ -59,6 +60,7 @@ class Exchange(Ranks):
         self._norms = SharedBatchNorm(parts.model, self.group, parts.layout.options.sync_batch_norm)
         self._parameters: object = None
         self._trainable: list[bool] = []
+        self._updates = 0
         self.tiers = SharedTiers(step, parts)
         step.accumulation.ranks = self
         self.sharded = self._layout.sharded
@@ -83,6 +85,9 @@ class Exchange(Ranks):
 
     def reduce(self, sums: Sums, saved: Saved, doubt: bool) -> Sums | None:
         self._survey()
+        self._updates += 1
+        if self._updates.bit_count() == 1 and not self.sharded:
+            self._check_replicas()
         own, gradients, factor, outputs = sums
         statistics, changed = self._compare_buffers(saved) if saved else ({}, False)
         loose = {name: g for name, g in gradients.items() if name not in self._bucket.places}
@@ -121,6 +126,19 @@ class Exchange(Ranks):
             losses = self.group.gather(own.state_dict()["weightless"] or 0.0)
             whole.add(sum(losses), 0, False, {})
         return Sums(whole, found, 1.0, pooled)
+
+    def _check_replicas(self) -> None:
+        """Refuse a model whose forward pass has made the ranks' parameters differ."""
+        named = dict(self._layout.model.named_parameters())
+        own = torch.stack([p.detach().abs().sum().double() for p in named.values()])
+        first, *others = self.group.gather(own)
+        for name, mine, *theirs in zip(named, first, *others, strict=True):
+            if not all(mine.isclose(each, rtol=1e-6, atol=0, equal_nan=True) for each in theirs):
+                raise ModelError(
+                    f"{name} differs between the processes: the model or a callback changes it "
+                    "according to each one's data, as Embedding(max_norm=...) does. Make the "
+                    "change in a td.Transform's after_update, or initialise it before the fit."
+                )
 
     def _weigh(self, output: Output) -> Tensor:
         """Weight the loss itself, where the backward pass mixes the processes' gradients."""

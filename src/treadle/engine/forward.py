@@ -65,7 +65,7 @@ class Forward:
         train = computation(task, "train", self._counter)
         evaluate = computation(task, self._stage, self._counter)
         self.training, self.evaluation = (
-            WeightedTask(self.model, task, each, self.cast, self.model_kwargs, self.precision.name)
+            WeightedTask(self.model, task, each, self.cast, self.model_kwargs)
             for each in (train, evaluate)
         )
         self.step = None

@@ -160,6 +160,7 @@ class Loop(FitState):
                 self._outputs_are_wanted(), parts.device,
             )  # fmt: skip
             self.tiers = self.agreement.tiers_for(self.step)
+            self.step.accumulation.stacks = self.source.stacks
             self.step.after_forward = partial(self._follow_model, in_forward=True)
         self.step.inspect = self._inspect
         self._ready = True

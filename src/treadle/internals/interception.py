@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-
 _STANCE, _STANCE_USERS, _STANCE_LOCK = ExitStack(), list[None](), threading.Lock()
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import SettingError
+from treadle.internals import has_gradient_hooks
 from treadle.parallel.group import Group
 from treadle.parallel.options import FSDP, Options, choose, is_called
 from treadle.parallel.shards import is_sharded
@@ -91,6 +92,11 @@ class ShardedLayout(Layout):
         if scalars := [name for name, p in model.named_parameters() if not p.ndim]:
             raise SettingError(
                 f"FSDP cannot shard the scalar {scalars[0]}. Give it the shape (1,)."
+            )
+        if hooked := [name for name, p in model.named_parameters() if has_gradient_hooks(p)]:
+            raise SettingError(
+                f"FSDP replaces the model's parameters, so the gradient hook on {hooked[0]} would "
+                "be lost. Use a td.Transform's on_gradients, or parallel='ddp'."
             )
         uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
         chosen = options.blocks

@@ -182,3 +182,63 @@ def test_a_task_that_cannot_be_tried_is_asked_for_its_weight():
         return 2 * (model(batch[0].view(4, 3)) - batch[1]).square().sum()
 
     refused("could not be tried", nn.Linear(3, 3).double(), task=task)
+
+
+class WithAuxiliary(nn.Linear):
+    def __init__(self, auxiliary):
+        super().__init__(3, 3, dtype=torch.float64)
+        self.auxiliary = auxiliary
+
+    def forward(self, x):
+        scores = super().forward(x)
+        return scores, self.auxiliary(scores.square())
+
+
+def test_an_auxiliary_loss_that_the_model_returns_is_no_constant():
+    def loss(output, target):
+        return F.mse_loss(output[0], target) + 0.01 * output[1]
+
+    refused("neither a mean nor a sum", WithAuxiliary(torch.sum), loss)
+    model = WithAuxiliary(torch.mean)
+    wanted = by_hand(copy.deepcopy(model), lambda m, _: loss(m(X), Y))
+    torch.testing.assert_close(fit(model, loss).model.state_dict(), wanted)
+
+
+def test_a_loss_that_pairs_samples_by_their_places_is_joined_only_if_batches_are_stacked():
+    def loss(prediction, target):
+        first, second = prediction.chunk(2)
+        return contrastive(first, second)
+
+    model = nn.Linear(3, 3).double()
+    wanted = by_hand(copy.deepcopy(model), lambda m, _: loss(m(X), Y))
+    torch.testing.assert_close(fit(model, loss).model.state_dict(), wanted)
+    views = [(torch.cat([x, x + 0.1]), torch.cat([x, x])) for x in X.split(4)]
+    with pytest.raises(td.ModelError, match=r"places in the batch.*weight="):
+        td.Trainer(model, loss, accumulate=3).fit(views, progress=False)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_terms_whose_counts_part_are_refused_in_the_update_where_they_do(compile, quick_compiler):
+    def task(model, batch):
+        scores = model(batch[0])
+        return F.cross_entropy(scores, batch[1]) + F.cross_entropy(-scores, batch[2])
+
+    labels = torch.arange(12) % 3
+    batches = [(X, labels, labels)] * 5 + [(X, labels.where(labels > 0, -100), labels)]
+    trainer = td.Trainer(nn.Linear(3, 3).double(), task=task, accumulate=2, compile=compile)
+    with pytest.raises(td.ModelError, match="weight="):
+        trainer.fit(batches, progress=False)
+    assert trainer.state.step == 2
+
+
+def test_a_sum_over_a_count_that_comes_with_the_batch_is_a_mean():
+    def task(model, batch):
+        return (model(batch["x"]) - batch["y"]).square().sum() / batch["count"]
+
+    pieces = zip(X.split([2, 10]), Y.split([2, 10]), strict=True)
+    batches = [{"x": x, "y": y, "count": y.numel()} for x, y in pieces]
+    model = nn.Linear(3, 3).double()
+    wanted = by_hand(copy.deepcopy(model), lambda m, _: F.mse_loss(m(X), Y))
+    trainer = td.Trainer(model, task=task, optimizer="sgd", lr=0.1, accumulate=2)
+    trainer.fit(batches, epochs=2, progress=False)
+    torch.testing.assert_close(model.state_dict(), wanted)

@@ -78,18 +78,18 @@ class Count(NamedTuple):
 
 
 class Counts(TorchFunctionMode):
-    """Lists the counts of one kind, or of all, in the code that runs inside. It can be compiled.
+    """Lists the counts of some kinds, or of all, in the code that runs inside. It can be compiled.
 
-    >>> with Counts("classes") as counts:
+    >>> with Counts(["classes"]) as counts:
     ...     _ = F.cross_entropy(torch.zeros(3, 2), torch.tensor([0, -100, 1]))
     >>> counts.weight("classes", Place(), torch.tensor(0.7))
     tensor(2)
     """
 
-    def __init__(self, kind: str | None = None) -> None:
+    def __init__(self, kinds: list[str] | None = None) -> None:
         super().__init__()
-        self._kind = kind
-        self._families = [*_NAMES] if kind is None else [*_WATCHED.get(kind, [kind]), "product"]
+        self._kinds = [*_NAMES, *_WATCHED] if kinds is None else kinds
+        self._families = ["product", *(f for k in self._kinds for f in _WATCHED.get(k, [k]))]
         self.found: list[Count] = []
         self._zeros: list[Tensor] = []
 
@@ -120,7 +120,7 @@ class Counts(TorchFunctionMode):
         elif result.numel() != 1:
             kind = "axis"
         # A checkpointed block, once traced, may add to no list.
-        if not kind or (kind in ("axis", "scale") and self._kind not in (None, kind)):
+        if not kind or (kind in ("axis", "scale") and kind not in self._kinds):
             return
         if kind == "classes":
             value = _class_count(*args, **kwargs)

@@ -47,7 +47,17 @@ def joined(pieces: Sequence[Piece]) -> Outputs:
         raise NotByRows(f"they take more than {JOINED_BYTES / 2**30:g} GiB")
     if any(piece.samples is None for piece in real):
         raise NotByRows("the samples in a batch cannot be counted")
-    return join([piece.outputs for piece in real], [piece.samples or 0 for piece in real])
+    outputs: list[Any] = [piece.outputs for piece in real]
+    prediction, target = join(outputs, [piece.samples or 0 for piece in real])
+    # Among batches of one sample, a learnt temperature of shape (1,) looks like a row.
+    columns = iter(zip(*(leaves(each[0]) for each in outputs), strict=False))
+
+    def shared(whole: Tensor) -> Tensor:
+        first, *others = next(columns)
+        return first if first.numel() == 1 and all(map(first.equal, others)) else whole
+
+    several = 1 < len(leaves(prediction)) == len(leaves(outputs[0][0]))
+    return map_leaves(shared, prediction) if several else prediction, target
 
 
 def fits(outputs: Outputs, batches: int) -> bool:

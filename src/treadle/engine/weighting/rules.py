@@ -26,6 +26,9 @@ class Rule(NamedTuple):
         assumed: Whether nothing did, neither arithmetic nor the way in which it was made.
         settled: False until a batch has had something to score.
         reads_activations: Whether the loss reads results that the model does not return.
+        by_position: Whether the loss depends on where in the batch a sample is.
+        others: The counts that fitted too, each with its ratio to this one. If they part, the loss
+            may have terms that are means over different things.
     """
 
     kind: str = "samples"
@@ -36,6 +39,24 @@ class Rule(NamedTuple):
     assumed: bool = False
     settled: bool = True
     reads_activations: bool = False
+    by_position: bool = False
+    others: tuple[tuple[str, Place, float], ...] = ()
+
+
+def from_state(state: Sequence[Any]) -> Rule:
+    """Return the rule of which `to_state` made plain lists."""
+    kind, place, *flags, others = state
+    return Rule._make([kind, Place(*place), *flags, tuple((k, Place(*p), r) for k, p, r in others)])
+
+
+def to_state(rule: Rule) -> list[Any]:
+    """Return a rule as plain lists."""
+    return [
+        rule.kind,
+        [*rule.place],
+        *rule[2:-1],
+        [[k, [*p], ratio] for k, p, ratio in rule.others],
+    ]
 
 
 def agreed(rules: Sequence[Rule]) -> Rule:
@@ -85,13 +106,32 @@ def by_arithmetic(trials: Trials, known: Rule, values: float, gradients: float) 
         return empty
     sizes = [abs(call.loss.item()) / call.samples for trial in trials.made for call in trial]
     margin = values * max(filter(math.isfinite, sizes), default=0.0)
-    for rule in [known] * known.checked + [*_candidates(first)]:
-        if all(_values_agree(rule, trial, values, margin) for trial in trials.made):
-            splits = all(_gradients_agree(rule, trial, gradients) for trial in trials.made)
-            # If just one part has anything to score, a constant fits as well as a count.
-            settled = not splits or any(all(part.loss.abs() > 0 for part in t) for t in trials.made)
-            return Rule(rule.kind, rule.place, splits, trials.pure, True, False, settled)
+    fitting = [
+        rule
+        for rule in [known] * known.checked + [*_candidates(first)]
+        if all(_values_agree(rule, trial, values, margin) for trial in trials.made)
+    ]
+    for rule in fitting[:1]:
+        if rule.kind == "summed" and (given := _given_count(first, trials.constants())):
+            return given
+        splits = all(_gradients_agree(rule, trial, gradients) for trial in trials.made)
+        # If just one part has anything to score, a constant fits as well as a count.
+        settled = not splits or any(all(part.loss.abs() > 0 for part in t) for t in trials.made)
+        kinds = {"classes", "nanmean", "mean", "sum", "divisor"}
+        kinds -= {"divisor"} if any(each.kind == "sum" for each in fitting) else set()
+        others = {each[:2]: each for each in fitting if each.kind in kinds and each[:2] != rule[:2]}
+        own = _weight(rule, first) if rule.kind in kinds else 0
+        ratios = tuple((*key, _weight(each, first) / own) for key, each in others.items() if own)
+        return Rule(*rule[:2], splits, trials.pure, True, settled=settled, others=ratios)
     return None if trials.drew_apart else Rule(splits=False, checked=True)
+
+
+def _given_count(call: Call, constants: list[float]) -> Rule | None:
+    """Return a rule for a sum over a count that comes with the batch, and so seems a constant."""
+    for place, each in call.counts.places("divisor"):
+        if _feeds(each, call.nodes, False) and float(each.value) in constants:
+            return Rule("divisor", place)
+    return None
 
 
 def _candidates(call: Call) -> Iterator[Rule]:
@@ -131,12 +171,14 @@ def _values_agree(rule: Rule, trial: Sequence[Call], tolerance: float, margin: f
 
 def _gradients_agree(rule: Rule, trial: Sequence[Call], tolerance: float) -> bool:
     shares = _shares(rule, trial)
-    gap = size = 0.0
+    gaps, sizes = [], []
     for at, gradient in enumerate(trial[0].gradients if shares else ()):
         terms = [share * part.gradients[at].to_dense() for share, part in shares]
-        gap += torch.dist(gradient.to_dense(), sum(terms[1:], terms[0])).item() ** 2
-        size += sum(term.norm().item() for term in terms) ** 2
-    return not gap > tolerance**2 * size
+        gaps.append(torch.dist(gradient.to_dense(), sum(terms[1:], terms[0])).item())
+        sizes.append(sum(term.norm().item() for term in terms))
+    # A gradient that is zero but for rounding, as a bias's before a softmax, shows nothing.
+    floor = 0.01 * max(sizes, default=0.0)
+    return not any(gap > tolerance * (size + floor) for gap, size in zip(gaps, sizes, strict=True))
 
 
 def _weight(rule: Rule, call: Call) -> float:

@@ -30,7 +30,7 @@ class SharedEvaluation:
         if task.rule.splits:
             return output
         output = replace(output, weight=None, reduction="mean")
-        if task.staged is None:
+        if task.staged is None or task.rule.reads_activations:
             return output
         outputs, own = output.evidence if isinstance(output, Evidence) else (None, output.loss)
         piece = Piece(outputs, self._source.samples_in(batch) if self._source.counts(batch) else 0)

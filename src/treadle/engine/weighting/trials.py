@@ -12,7 +12,8 @@ from torch import Tensor
 from treadle.data.rows import take
 from treadle.engine.undo import Undo
 from treadle.engine.weighting.counts import Counts
-from treadle.internals.interception import AfterDraws, autograd_clock, nodes_of, reaches_before
+from treadle.internals.interception import AfterDraws, nodes_of
+from treadle.nested import leaves
 
 
 class Call(NamedTuple):
@@ -37,7 +38,6 @@ class Trials:
         made: For each trial, the call on some samples and those on its two parts. It is empty if
             the function works on nothing but a whole batch.
         pure: Whether no call changed any state or drew a random number.
-        reads_activations: Whether the function also reads results of an earlier forward pass.
         drew_apart: Whether the calls made draws that could not be matched to samples.
     """
 
@@ -49,20 +49,36 @@ class Trials:
         self.undo, self._inputs, self._forgets = undo, inputs, forgets
         self._draws: list[Tensor | None] = []
         self.made: list[tuple[Call, Call, Call]] = []
-        self.pure, self.drew_apart, self.reads_activations = True, False, False
-        self._start = autograd_clock()
+        self.pure, self.drew_apart = True, False
 
         rows = list(range(min(samples, most)))
         third = math.ceil(len(rows) / 3)
         # A lone sample is taken twice. Large parts are so alike that RMSE would pass for a mean.
         cuts = [(rows[:third], rows[third:] or [0])] + [([0], [1])] * (len(rows) > 2)
+        self._first: Call | None = None
         self._whole = cuts[0][0] + cuts[0][1]
         with warnings.catch_warnings(action="ignore"), suppress(Exception):
-            whole = self._call(self._whole)
+            whole = self._first = self._call(self._whole)
             for first, second in cuts:
                 with suppress(Exception):  # The user's code need not work on so few samples.
                     both = whole if first + second == self._whole else self._call(first + second)
                     self.made.append((both, self._call(first), self._call(second)))
+
+    def by_position(self) -> bool | None:
+        """Return whether the order of the samples matters, or `None` if they cannot be moved."""
+        if self._first is None:
+            return None
+        rows = self._whole
+        moved = [*rows[1:-1], rows[0], rows[-1]] if len(rows) > 2 else rows[::-1]
+        with warnings.catch_warnings(action="ignore"), suppress(Exception):
+            same = self._call(moved).loss.isclose(self._first.loss, rtol=1e-3)
+            return not (same or self.drew_apart)
+        return True
+
+    def constants(self) -> list[float]:
+        """Return the single numbers in the batch, which its parts have too."""
+        found = leaves(self._batch, (Tensor, int, float))
+        return [float(each) for each in found if not isinstance(each, Tensor) or not each.ndim]
 
     def _call(self, rows: list[int]) -> Call:
         earlier = iter(self._draws)
@@ -81,7 +97,6 @@ class Trials:
                 Counts() as counts,
             ):
                 loss = self._function(batch)
-            self.reads_activations |= reaches_before(loss, self._start)
             self.drew_apart |= self.undo.drew(torch_too=False)
             self.pure = self.pure and not (self.undo.drew() or self.undo.changed())
             if self._inputs and loss.requires_grad:
