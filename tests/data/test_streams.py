@@ -22,6 +22,7 @@ from torch.utils.data import (
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import treadle as td
 from treadle.data import Batches
 from treadle.errors import DataError, TreadleWarning
 
@@ -315,3 +316,41 @@ def test_batches_are_converted_and_copied():
 def test_a_loaders_nested_inputs_are_tuples():
     batch = next(opened(DataLoader([((1, 2), 3)])).epoch(0))
     assert plain([batch]) == [(([1], [2]), [3])]
+
+
+class Restarting:
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        self.left = list(self.items)
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop(0)
+
+
+class RestartingStream(Restarting, torch.utils.data.IterableDataset):
+    pass
+
+
+def test_an_iterator_that_restarts_is_read_whole_in_each_epoch():
+    x = torch.arange(6.0)
+    for source in (
+        opened(Restarting(x.split(2))),
+        opened(RestartingStream(x), batch_size=2),
+        opened(td.Batches(list(x), batch_sampler=Restarting([[0, 1], [2, 3], [4, 5]]))),
+    ):
+        for epoch, start in (0, 0), (1, 0), (2, 1):
+            batches = itertools.islice(source.epoch(epoch, start), 9)
+            assert torch.cat(list(batches)).tolist() == x[2 * start :].tolist()
+
+
+def test_an_iterator_that_restarts_can_validate():
+    batches = [(torch.ones(2, 1), torch.full((2, 1), value)) for value in (1.0, 5.0)]
+    trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+    history = trainer.fit(Restarting(batches), Restarting(batches), epochs=2, progress=False)
+    assert history.rows[-1]["step"] == 4
+    assert history.rows[-1]["valid_loss"] == trainer.evaluate(batches)["loss"]

@@ -74,9 +74,9 @@ def test_outputs_that_make_no_array_are_refused():
 
 @pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: {"rows": rows}])
 def test_a_model_may_fill_the_same_memory_for_every_batch(wrap):
-    memory, x = torch.zeros(4, 4), torch.randn(12, 4)
+    memory, x = torch.zeros(3, 4), torch.randn(12, 4)
     trainer = toys.trainer(toys.Wrapped(lambda _, rows: wrap(memory.copy_(rows))))
-    np.testing.assert_equal(trainer.predict(x, batch_size=4), wrap(x.numpy()))
+    np.testing.assert_equal(trainer.predict(x, batch_size=3), wrap(x.numpy()))
 
 
 @pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: (rows, rows)])

@@ -13,7 +13,7 @@ from treadle.data.arrays import from_numpy, is_numbers
 from treadle.data.contents import describe_content
 from treadle.data.counting import ARRAYS, CountingCollate
 from treadle.data.source import Order, Settings
-from treadle.data.streams import Opened, StreamSource, draw_inside
+from treadle.data.streams import Opened, StreamSource, draw_inside, iterate
 from treadle.data.tables import NUMERIC_KINDS
 from treadle.data.workers import read_in_workers
 from treadle.errors import DataError, SettingError
@@ -84,6 +84,9 @@ class DatasetSource(StreamSource):
     def rows(self, epoch: int, batch: int) -> list[int] | None:
         own = self._data.batch_sampler or self._data.collate  # A collate may sort its samples.
         return None if own else self._order.of_batch(epoch, batch)
+
+    def _repeated(self, count: int) -> Any:
+        return _BatchMaker(self._data, self._random)[0, [0] * count]
 
     def _count_batches(self) -> int | None:
         sampler = self._data.batch_sampler
@@ -167,7 +170,7 @@ class SampleStreamSource(StreamSource):
             parcel, name = size or DEFAULT_BATCH_SIZE, self._settings.name
             samples = read_in_workers(data.dataset, data.workers, parcel, name, self._read_once)
         else:
-            samples = iter(data.dataset)
+            samples = iterate(data.dataset)
 
         # Two samples of look-ahead tell whether exactly one would be left for the last batch.
         ahead = 2 if self._settings.training and size != 1 else 0

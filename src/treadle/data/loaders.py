@@ -153,6 +153,12 @@ class LoaderSource(StreamSource):
         indices = (np.fromiter(rows, np.int64) for rows in sampler)
         return (tuple([column[rows].contiguous() for column in columns]) for rows in indices)
 
+    def _repeated(self, count: int) -> Any:
+        if self._over_stream:
+            return None
+        options = {"batch_sampler": [[0] * count], "generator": None, "persistent_workers": False}
+        return next(iter(fresh_copy(self._loader(), **options)))
+
     def _convert(self, drawn: Drawn) -> Any:
         batch = drawn.batch
         if self._data.collate_fn is default_collate and type(batch) is list:

@@ -1,7 +1,7 @@
 """Tell the forms of data apart, and open the source for each."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from treadle.data.loaders import open_loader
 from treadle.data.marks import unmarked
 from treadle.data.memory import MemorySource, TensorDatasetSource, tensors_of
 from treadle.data.source import Settings, Source
-from treadle.data.streams import OneShotSource
+from treadle.data.streams import OneShotSource, is_one_shot
 from treadle.data.windows import Windows
 from treadle.errors import DataError, SettingError
 from treadle.nested import leaves
@@ -73,7 +73,7 @@ def open_source(
                 f"batch_size={batch_size!r} was given, but `{name}` is already batched (it is a "
                 f"{type(data).__name__}). Leave batch_size out, or pass arrays or a Dataset."
             )
-        if isinstance(data, Iterator):
+        if is_one_shot(data):
             return OneShotSource(data, settings)
         if not isinstance(data, Batches):
             return open_loader(data, settings)

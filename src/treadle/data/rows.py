@@ -40,12 +40,12 @@ def differentiable(tensor: Tensor) -> Tensor:
 
 
 def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) -> Any:
-    """Return copies of some of the `count` samples in `value`. Scalars belong to all of them.
+    """Return copies of some of the `count` samples in `value`. A lone number belongs to all.
 
     >>> take((torch.eye(3), ["a", "b", "c"], torch.tensor(0.5)), [2], 3)
     (tensor([[0., 0., 1.]]), ['c'], tensor(0.5000))
     """
-    if isinstance(value, Tensor) and not value.ndim:
+    if isinstance(value, Tensor) and value.numel() == 1 and count not in value.shape:
         return value.clone()
     if isinstance(value, Tensor) and count in value.shape and value.layout == torch.strided:
         index = torch.tensor(rows, device=value.device)

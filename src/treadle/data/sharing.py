@@ -160,6 +160,9 @@ class Shares(Source):
     def samples_in(self, batch: Any) -> int | None:
         return self._recent.get(batch)
 
+    def resized(self, batch: Any, samples: int, count: int) -> Any:
+        return self._source.resized(batch, samples, count)
+
     def require_order(self, result: str, other_remedy: str) -> None:
         self._source.require_order(result, other_remedy)
 

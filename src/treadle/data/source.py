@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from treadle.data.columns import Columns
 from treadle.data.counting import count_samples
+from treadle.data.rows import take
 from treadle.errors import DataError
 from treadle.nested import leaves
 from treadle.protocols import Stateful
@@ -93,6 +94,10 @@ class Source(Stateful, ABC):
     def samples_in(self, batch: Any) -> int | None:
         """Return the number of samples in a recent batch, or `None` if that is unknown."""
         return batch_length(batch) if self.in_memory else count_samples(batch)
+
+    def resized(self, batch: Any, samples: int, count: int) -> Any:
+        """Return a batch of `count` samples, like `batch` of `samples`. It may raise anything."""
+        return take(batch, [row % samples for row in range(count)], samples)
 
     def require_order(self, result: str, other_remedy: str) -> None:
         """Refuse, now or as they come, samples out of order: each is to get a `result`."""

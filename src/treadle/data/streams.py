@@ -15,9 +15,11 @@ from treadle.data.convert import convert_batch
 from treadle.data.counting import Drawn, Recent, count_samples, regrouped
 from treadle.data.digests import digest
 from treadle.data.ordering import Ascending, has_known_order
+from treadle.data.rows import NotByRows
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
 from treadle.generators import move_to, position
+from treadle.nested import leaves
 from treadle.parallel.group import Group
 from treadle.randomness import RandomStream, derive_seed, seeded
 
@@ -59,7 +61,7 @@ class StreamSource(Source):
         self._digest: str | None = None
         self._first_columns: Columns | None = None
         self._recent = Recent(settings.window)
-        self._resuming = False
+        self._resuming = self._collated = False
         self._is_part = False  # Other processes may have more batches.
 
     def join(self, group: Group, same: bool, own_draws: bool) -> None:
@@ -115,6 +117,7 @@ class StreamSource(Source):
             self._latest, self._digest = upcoming[0].batch, None
             batch = self._convert(upcoming[0])
             self._recent.add(batch, upcoming[0].samples)
+            self._collated = upcoming[0].samples is not None
             self._taken += 1
             # Samplers draw once more as they end. Ending them now makes the next epoch the same
             # whether or not the caller asks for a batch after the last.
@@ -147,7 +150,23 @@ class StreamSource(Source):
     def samples_in(self, batch: Any) -> int | None:
         return count_samples(batch, self._recent.get(batch))
 
+    def resized(self, batch: Any, samples: int, count: int) -> Any:
+        # Ready-made batches are counted on their first axis. A collate function may use another.
+        if self._collated and not self.stacks:
+            with self._random:
+                if (drawn := self._repeated(count)) is not None:
+                    return self._convert(drawn)
+            if any(tensor.shape.count(samples) > 1 for tensor in leaves(batch)):
+                raise NotByRows("several axes of the batch could hold its samples")
+        return super().resized(batch, samples, count)
+
+    def _repeated(self, count: int) -> Drawn | None:
+        """Collate the first sample `count` times over, if it can be read by its index."""
+        return None
+
     def fingerprint(self) -> dict[str, Any]:
+        if isinstance(self._data, Iterator):  # One description, whether or not it restarts.
+            return {"kind": "iterator", "batches": None, "rows": None}
         return {"kind": self.kind, "batches": self.batches, "rows": self.samples}
 
     def state_dict(self) -> dict[str, Any]:
@@ -187,7 +206,7 @@ class StreamSource(Source):
         return len(self._data) if isinstance(self._data, Sized) else None
 
     def _iterate(self) -> Iterator[Any]:
-        return iter(self._data)
+        return iterate(self._data)
 
     def _convert(self, drawn: Drawn) -> Any:
         batch = regrouped(drawn)
@@ -295,7 +314,6 @@ class StreamSource(Source):
 class OneShotSource(StreamSource):
     """A generator or other iterator: each epoch goes on from where the last one left it."""
 
-    kind = "iterator"
     is_repeatable = False
 
     def __init__(self, data: Any, settings: Settings) -> None:
@@ -336,10 +354,23 @@ class OneShotSource(StreamSource):
         )
 
 
+def is_one_shot(data: Any) -> bool:
+    """Return whether `data` is an iterator whose `__iter__` does nothing that could restart it."""
+    if not isinstance(data, Iterator):
+        return False
+    code = getattr(type(data).__iter__, "__code__", None)
+    return code is None or not code.co_names
+
+
+def iterate(items: Iterable[Any]) -> Iterator[Any]:
+    """Return `iter(items)` in a form that a further `iter` cannot restart."""
+    return islice(items, None)
+
+
 def draw_inside(random: RandomStream, items: Iterable[Any]) -> Iterator[Any]:
     """Iterate over `items`, with all of their random draws coming from `random`."""
     with random:
-        iterator = iter(items)
+        iterator = iterate(items)
     while True:
         with random:
             upcoming = list(islice(iterator, 1))

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
+from treadle.data.streams import iterate
 from treadle.errors import TreadleWarning
 from treadle.internals import set_worker_info
 
@@ -48,10 +49,10 @@ class _Guard(IterableDataset[Any]):
         set_worker_info(_WatchedInfo(info, self._stream, self.shares))
         if info.id:
             self._known.wait()
-            yield from self._stream if self.shares.is_set() else ()
+            yield from iterate(self._stream) if self.shares.is_set() else ()
             return
         try:
-            samples = iter(self._stream)
+            samples = iterate(self._stream)
             first = list(islice(samples, 1))
         finally:
             self._known.set()

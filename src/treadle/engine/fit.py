@@ -1,12 +1,13 @@
 """What one fit is asked to do, and how far it has come."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 from treadle.data import Source
+from treadle.data.streams import is_one_shot
 from treadle.engine.parts import Parts
 from treadle.errors import DataError, SettingError
 from treadle.metrics import MetricSet
@@ -52,7 +53,7 @@ class FitSettings:
 
     def check_valid(self, plan: Plan) -> None:
         """Refuse validation data that would be spent before its second use."""
-        if self.validations(plan) > 1 and isinstance(self.valid, Iterator):
+        if self.validations(plan) > 1 and is_one_shot(self.valid):
             raise DataError(
                 "`valid` is a generator, which can be read only once, but is needed after every "
                 "epoch. Pass something re-iterable, such as a list or a DataLoader."
