@@ -171,7 +171,8 @@ def build_optimizer(
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise SettingError(
             "optimizer must be a name, a class, a td.Optimizer, a torch optimizer or a function "
-            f"that returns one, but it gave a {type(optimizer).__name__}."
+            f"that returns one, but it gave a {type(optimizer).__name__}. A wrapper must derive "
+            "from torch.optim.Optimizer, as schedulefree.AdamWScheduleFree does."
         )
     if set(held_by(optimizer)).isdisjoint(model.parameters()):
         raise SettingError(

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from treadle.errors import SettingError
 from treadle.optim import checks
 from treadle.optim.overflow import check_rate
 
@@ -52,10 +53,16 @@ def set_base_rate(optimizer: Optimizer, rate: float) -> None:
 def adopt_rates(optimizer: Optimizer, rate: float | None) -> None:
     """Turn the rates that an optimizer came with into scales of `rate`, or of its own rate."""
     groups = optimizer.param_groups
-    rates = [checks.number("The optimizer's lr", group.get("lr")) for group in groups]
+    if any(group.get("lr") is None for group in groups):
+        raise SettingError(
+            f"The {type(optimizer).__name__} has no learning rate. Give it one; for Adafactor, "
+            "lr=1e-3 with relative_step=False. A schedule can then vary it."
+        )
+    rates = [checks.number("The optimizer's lr", group["lr"]) for group in groups]
     scales = [checks.number("lr_scale", group.get("lr_scale", 1.0)) for group in groups]
     if not any(rates):  # A torch scheduler that warms up from zero may have been built on it.
         rates = [float(group.get("initial_lr", 0.0)) for group in groups]
+        rate = rate or 0.0
 
     unscaled = [own for own, group in zip(rates, groups, strict=True) if "lr_scale" not in group]
     default, base = optimizer.defaults.get("lr"), base_rate(optimizer)

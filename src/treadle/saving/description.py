@@ -15,7 +15,7 @@ from treadle.data import Source
 from treadle.data.digests import tensor_bytes
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
-from treadle.optim import base_rate
+from treadle.optim.rates import base_rate, leading_group
 from treadle.runs.weights import plain_key
 from treadle.tasks.supervised import Supervised
 from treadle.transforms.clipping import ClipNorm, ClipValue
@@ -27,7 +27,7 @@ DEPTH = 4
 
 def describe_fit(loop: Loop) -> dict[str, Any]:
     """Give everything that decides a fit's result, under the names that `Run(allow=...)` takes."""
-    parts, settings = loop.parts, loop.settings
+    parts, settings, groups = loop.parts, loop.settings, loop.parts.optimizer.param_groups
     train, valid = _data(loop.source), _data(loop.valid) if loop.valid else None
     batching = {"batch_size": train.pop("batch size", None), "shuffle": train.pop("shuffle", None)}
     if valid:
@@ -39,7 +39,7 @@ def describe_fit(loop: Loop) -> dict[str, Any]:
         "data": {"train": train, "valid": valid},
         "loss": _task(parts.task),
         "optimizer": describe_optimizer(parts.optimizer),
-        "lr": base_rate(parts.optimizer),
+        "lr": base_rate(parts.optimizer) or groups[leading_group(groups)].get("initial_lr", 0.0),
         "schedule": loop.tuner.describe(),
         "metrics": parts.metric_set(parts.metrics).names,
         "accumulate": parts.accumulate,
