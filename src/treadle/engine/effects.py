@@ -57,8 +57,10 @@ class Trials(Undo):
             self._holders.append({})
         # On the host, since they may be most of what a device holds.
         self._inputs = {id(t): (t, _copy(t)) for t in inputs if t.layout == torch.strided}
-        for tensor, _ in self._inputs.values():
-            if self._large and type(tensor) in (Tensor, nn.Parameter):
+        for tensor, old in self._inputs.values():
+            if type(tensor) not in (Tensor, nn.Parameter):
+                _same(tensor, old)  # If a subclass cannot do this, let it raise before any trial.
+            elif self._large:
                 self._large.pop(tensor.untyped_storage().data_ptr(), None)
 
     def run(
@@ -223,27 +225,33 @@ def _effect(value: Any, old: Any = None) -> Effect:
     inexact = value.is_floating_point() or value.is_complex()
     ulp = torch.finfo(value.dtype).eps if inexact else 0.0
     value = value.to(torch.promote_types(value.dtype, torch.float32) if inexact else torch.float64)
-    rounding = ulp * norm(value.nan_to_num(0, 0, 0))
-    if _is_numeric(old) and (old := _copy(old)).shape == value.shape:
-        value -= old.to(value).nan_to_num(0, 0, 0)
+    rounding = ulp * finite_norm(value)
+    if _is_numeric(old) and (old := _tensor(old).to(value)).shape == value.shape:
+        value -= old if old.sum().isfinite() else old.nan_to_num(0, 0, 0)
     return Effect(value, rounding)
 
 
-def norm(tensor: Tensor) -> float:
-    """Return the 2-norm, in a type that is wide enough for the squares."""
-    return float(torch.linalg.vector_norm(tensor.abs(), dtype=torch.float64))
+def finite_norm(tensor: Tensor) -> float:
+    """Return the 2-norm of the finite elements."""
+    if math.isfinite(quick := float(torch.linalg.vector_norm(tensor))):
+        return quick
+    return float(torch.linalg.vector_norm(tensor.abs().nan_to_num(0, 0), dtype=torch.float64))
 
 
 def _copy(value: Any) -> Tensor:
+    return _tensor(value).to("cpu", copy=True)
+
+
+def _tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return value.detach().to_dense().to("cpu", copy=True)
-    return torch.from_numpy(np.array(float(value) if isinstance(value, int) else value).copy())
+        return value.detach().to_dense()
+    return torch.from_numpy(np.array(float(value) if isinstance(value, int) else value))
 
 
 def _same(live: Any, old: Any) -> bool:
     if not isinstance(live, Tensor):
         return bool(live.tobytes() == old.tobytes())
     live, old = live.detach().cpu(), old.cpu()
-    if live.shape != old.shape or live.equal(old):
-        return bool(live.shape == old.shape)
+    if (equal := bool(live.equal(old))) or live.shape != old.shape or not old.sum().isnan():
+        return equal
     return bool(((live == old) | (live.isnan() & old.isnan())).all())

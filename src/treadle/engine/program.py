@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from treadle.engine.backend import MOST_MISSES, Backend, CannotCompile, KeepsChanging
-from treadle.engine.effects import Trials, names_of, with_gradients
+from treadle.engine.effects import names_of, with_gradients
 from treadle.engine.graph import Graph, Unverified
 from treadle.engine.kernels.dropout import hashed_masks
+from treadle.engine.undo import Undo
 from treadle.engine.verification import Mismatch, verify
 from treadle.internals import compiler
 from treadle.internals.cross_entropy import traced_in_full
@@ -153,7 +154,7 @@ class Program:
             self._mismatch = str(failure)
             raise
         except Exception as error:
-            with Trials(held, inputs, self._device, graph.changes).trial():
+            with Undo(held, self._device).trial():
                 stage(*arguments)  # If the fault is the model's or the data's, this raises it.
             self._mismatch = f"in verification, {_first_line(error)}"
             raise Mismatch(self._mismatch) from error

@@ -1,7 +1,6 @@
 """The tiers of a step that many processes make together."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -78,8 +77,10 @@ class SharedTiers(Tiers):
         if self._repeating():
             known, repeat = self._repeats[name]
             if form == known:
-                with suppress(CannotCompile):  # The program raises it again below.
+                try:
                     return repeat(tensors)
+                except CannotCompile:
+                    pass  # The program raises it again below.
             self._repeats.clear()
         result = super()._run(stage, *arguments)
         if self._repeat is not None and form is not None:

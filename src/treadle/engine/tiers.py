@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -87,8 +86,10 @@ class Tiers(Stateful):
             tensors = leaves(window[0])
             if self._shapes.admits(tensors):
                 step.traceable.read_groups()
-                with suppress(CannotCompile):  # The program raises it again below.
+                try:
                     return self._repeat(tensors)
+                except CannotCompile:
+                    pass  # The program raises it again below.
         self._repeat, self.pure = None, False
         # Kept outputs go to metrics, which may be the user's code.
         self._repeatable = not disturbed and not step.keep_outputs

@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from treadle.engine.backend import CannotCompile
-from treadle.engine.effects import Changes, Effect, Effects, Trials, norm
+from treadle.engine.effects import Changes, Effect, Effects, Trials, finite_norm
 
 # A relative difference below this needs no measurement of eager's rounding.
 NEGLIGIBLE = 2**-11
 # Otherwise it may be this many times the largest that one of so many pairs of eager runs shows.
 MARGIN, PAIRS = 4, 6
+# A result that is all rounding, as the gradient of a bias before BatchNorm is, gets this much more.
+ALL_ROUNDING = 100
 # How far the inputs of those runs move, in ulps of float32 or float64. A 16-bit type moves by one.
 ULPS = 8
+_ZERO = torch.zeros((), device="cpu")
 
 
 class Mismatch(CannotCompile):
@@ -66,7 +69,7 @@ def verify(
     doubts = {}
     for key in wanted | found:
         error = _distance(wanted.get(key), found.get(key), failed)
-        size = _distance(wanted.get(key), None, True)
+        size = finite_norm(wanted[key].change) if key in wanted else 0.0
         allowed = max(NEGLIGIBLE, 2 * ulp) * size + 2 * (wanted.get(key) or found[key]).rounding
         if error > allowed:
             doubts[key] = error, size, allowed
@@ -83,11 +86,10 @@ def verify(
         for key, (error, size, allowed) in list(doubts.items()):
             distance = _distance(wanted.get(key), again.get(key), True)
             noise[key] = max(noise[key], MARGIN * distance if distance < math.inf else 0)
-            # What is all rounding, as the gradient of a bias before BatchNorm is, has no value.
-            if error <= allowed + noise[key] or (error < math.inf and 0 < size < noise[key]):
+            if error <= allowed + noise[key] * (ALL_ROUNDING if size < noise[key] else 1):
                 del doubts[key]
     if doubts:
-        worst = max(doubts, key=lambda key: doubts[key][0] / (doubts[key][2] + noise[key] or 1e-30))
+        worst = max(doubts, key=lambda key: doubts[key][0] / (doubts[key][1] or 1e-30))
         error, size, _ = doubts[worst]
         amount = f"by {error / size:.2%}" if size and error < math.inf else "altogether"
         raise Mismatch(f"in verification, {worst[1]} differed from eager's {amount}")
@@ -95,18 +97,19 @@ def verify(
 
 
 def _distance(one: Effect | None, other: Effect | None, finite_only: bool) -> float:
-    if one is None or other is None:
-        difference = torch.zeros(()) if one is other else (one or other).change  # type: ignore[union-attr]
-    elif one.change.shape != other.change.shape:
+    changes = [effect.change for effect in (one, other) if effect is not None]
+    first, second = changes if len(changes) == 2 else (sum(changes, _ZERO), _ZERO)
+    if second is not _ZERO and first.shape != second.shape:
         return math.inf
-    else:
-        difference = (one.change - other.change).masked_fill_(one.change == other.change, 0)
-    distance = norm(difference.nan_to_num(0, 0, 0) if finite_only else difference)
-    return math.inf if math.isnan(distance) else distance
+    difference = first - second
+    if finite_only or difference.sum().isfinite():
+        return finite_norm(difference)
+    alike = (difference.isfinite() | (first == second)).all()  # As masks of -inf are.
+    return finite_norm(difference) if alike else math.inf
 
 
 def _has_nan(effects: Effects) -> bool:
-    return any(effect.change.isnan().any() for effect in effects.values())
+    return any(e.change.sum().isnan() and e.change.isnan().any() for e in effects.values())
 
 
 def _overflows(effects: Effects) -> int:
