@@ -64,6 +64,7 @@ class Task(Protocol):
     - `start_evaluation(model)`, and `finish_evaluation(model, results)`, which gives more metrics.
     - `metric_directions` and `log_directions`: `"min"` or `"max"` for names that can be monitored.
     - `scores`: `"logits"`, `"probabilities"` or `"values"`, for classification metrics.
+    - `class_axis`: 1 or -1, for scores in which either axis could hold the classes.
     - `predict(model, batch)`, `check(batch)`, and `state_dict` with `load_state_dict`.
     """
 

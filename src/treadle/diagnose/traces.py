@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from treadle.data import Batches, is_batched
+from treadle.data.streams import is_one_shot
 from treadle.engine.events import overriding
 from treadle.engine.parts import Parts
 from treadle.engine.unlisted import without_trace
@@ -81,7 +82,7 @@ def early_parts(parts: Parts) -> list[Any]:
 
 
 def _keep_data(undo: ExitStack, parts: Parts, verb: str, name: str, data: Any) -> None:
-    if isinstance(data, Iterator):
+    if is_one_shot(data):
         raise DataError(
             f"`{name}` is a {type(data).__name__}, which can be read only once, so a fit would "
             f"lack the batches that {verb} took. Pass something re-iterable, such as a DataLoader "

@@ -17,6 +17,7 @@ from treadle.engine.joining import Joiner
 from treadle.engine.logs import read_logs, scalars, send
 from treadle.engine.parts import Parts
 from treadle.engine.passes import run_pass
+from treadle.engine.sample_axis import find_samples
 from treadle.engine.tally import Tally
 from treadle.engine.weighting.shared_evaluation import SharedEvaluation
 from treadle.engine.weighting.weighted import samples_for
@@ -158,11 +159,12 @@ def predict(
         group.together(),
         _in_stage(parts, "predict"),
         outside_training(parts, group.own_seed(seed) if may_draw else None),
-        source.pooled(keep) as pool,
     ):
-        backlog = Backlog(pool, parts.device, group.size > 1)
-        run_pass(parts, forward, source, forward.cast(predictor), collect)
-        backlog.flush()
+        with source.pooled(keep) as pool:
+            backlog = Backlog(pool, parts.device, group.size > 1)
+            run_pass(parts, forward, source, forward.cast(predictor), collect)
+            backlog.flush()
+        find_samples(parts, forward, source, predictor, predictions, targets)
     return predictions.join(), targets.join() if len(targets) == len(predictions) else None
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from treadle.data.marks import Everywhere, unmarked
+from treadle.data.streams import is_one_shot
 from treadle.engine.events import overriding
 from treadle.engine.fit import FitSettings
 from treadle.engine.forward import transformed
@@ -87,7 +88,7 @@ class _Batches:
     def __iter__(self) -> Iterator[Any]:
         parts, settings = self._parts, self._settings
         whole, data = Everywhere(settings.train), unmarked(settings.train)
-        if isinstance(data, Iterator):
+        if is_one_shot(data):
             raise DataError(
                 f"{self._reader}.prepare reads the training data before the fit, but `train` is a "
                 f"{type(data).__name__}, which can be read only once. Pass something re-iterable: "

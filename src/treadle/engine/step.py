@@ -240,7 +240,7 @@ class Step:
             values = _read(values)
         ready = True if self.halted is None else values.pop() == 0
         # A loss of zero over no target makes an update, as in a plain loop: momentum and decay act.
-        counts = (values[1] > 0) | ((values[1] == 0) & (values[0] == 0) & bool(gradients))
+        counts = (values[1] > 0) | ((values[1] == 0) & (values[0] == 0) & (len(gradients) > 0))
         healthy = (sum(values[2:], abs(values[0])) < math.inf) & counts & ready
         if self.halted is not None and tracing:
             self.halted.copy_(~healthy)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from treadle.copies import deep_copy
+from treadle.data.streams import is_one_shot
 from treadle.engine.events import checked_callbacks
 from treadle.ensemble.arguments import (
     check_callbacks,
@@ -179,7 +180,7 @@ class Ensemble:
         count = len(self.trainers)
         if valid is not None and valid_rows is not None:
             raise SettingError("Both valid and valid_rows are given. Pass one.")
-        if isinstance(train, Iterator) or isinstance(valid, Iterator):
+        if is_one_shot(train) or is_one_shot(valid):
             raise DataError(
                 "A generator can be read only once, but every member needs the data. Pass "
                 "something re-iterable, such as arrays, a list or a DataLoader."

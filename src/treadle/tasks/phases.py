@@ -77,6 +77,11 @@ class Phases(Stateful):
         self.metric_directions = self._gathered("metric_directions")
 
     @property
+    def class_axis(self) -> int | None:
+        """The axis of the leader's predictions that holds the classes."""
+        return getattr(self._tasks[self.leader], "class_axis", None)
+
+    @property
     def scores(self) -> str | None:
         """What the leading phase takes its prediction for."""
         return getattr(self._tasks[self.leader], "scores", None)

@@ -60,13 +60,12 @@ def recompute_batch_norm(
         data, name="data", batch_size=batch_size, shuffle=shuffle, training=True, seed=trainer.seed,
         device=trainer.device, dtype=dtype,
     )  # fmt: skip
-    with ExitStack() as rollback, ExitStack() as cleanup:
+    with closing(source.epoch(0)) as batches, ExitStack() as rollback, ExitStack() as cleanup:
         gatherer = _Gatherer(rollback, cleanup)
         for layer in layers:
             cleanup.callback(layer.register_forward_pre_hook(gatherer.prepare).remove)
             cleanup.callback(setattr, layer, "training", layer.training)
             cleanup.callback(setattr, layer, "momentum", layer.momentum)
-        batches = cleanup.enter_context(closing(source.epoch(0)))
         first = next(batches)
         whole = Everywhere(chain([first], batches))  # Each process works out the same statistics.
         if len(leaves(first)) == 1:

@@ -102,7 +102,9 @@ class Standardize(Sided):
         inputs = self._scales("inputs")(inputs)
         if target is not None:
             target = self._scales("target")(target)
-        return self._join(batch, *_narrowed((inputs, target), self._dtype))
+        if self.target or not getattr(self._task, "exact_targets", False):
+            target = _narrowed(target, self._dtype)
+        return self._join(batch, _narrowed(inputs, self._dtype), target)
 
     def on_output(self, output: Output, training: bool) -> Output:
         if not self.target or output.prediction is None or output.target is None:
