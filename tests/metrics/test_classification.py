@@ -116,11 +116,13 @@ def test_other_forms_of_the_same_classes(score):
         (logits, F.one_hot(target) * 0.9 + 0.025),
         (logits.view(8, 5, 4), target.view(8, 5)),
         (logits.view(8, 5, 4), F.one_hot(target).view(8, 5, 4)),
-        (logits.view(10, 4, 4).transpose(1, 2), target.view(10, 4)),
         (images, target.view(5, 2, 4)),
         (images, target.view(5, 1, 2, 4)),
     ]:
         assert score(ALL, *pair) == pytest.approx(expected)
+    square = logits.view(10, 4, 4)
+    for axis, scores in (1, square.mT), (-1, square):
+        assert score(ALL, scores, target.view(10, 4), class_axis=axis) == pytest.approx(expected)
     assert score(ALL, logits.double().softmax(1), target, scores=None) == pytest.approx(expected)
     assert score("f1", logits.argmax(1), target, 1)["f1"] == expected["f1"]
     squeezed = [(row, label[None]) for row, label in zip(logits, target, strict=True)]

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torchmetrics.classification import MulticlassAccuracy
 
 import treadle as td
 
@@ -120,3 +121,60 @@ def test_metrics_take_a_score_for_what_the_loss_takes_it(loss, threshold):
     x, y, model = torch.rand(20, 1), (torch.rand(20) < 0.7).float(), nn.PReLU()
     found = td.Trainer(model, loss, metrics="accuracy").evaluate((x, y), batch_size=8)["accuracy"]
     assert found == pytest.approx(((x[:, 0] > threshold) == y).double().mean().item())
+
+
+def perfect(shape):
+    """A model that scores 4 classes on the last axis without fault, and its data."""
+    tags = torch.randint(4, shape, generator=torch.Generator().manual_seed(0))
+    return nn.Embedding.from_pretrained(9 * torch.eye(4), freeze=False), (tags, tags)
+
+
+LAST_AXIS = [
+    lambda s, y: F.cross_entropy(s.view(-1, 4), y.view(-1)),
+    lambda s, y: F.cross_entropy(s.mT.contiguous() / 2, y),
+    lambda s, y: F.cross_entropy(s[y > 0], y[y > 0]),
+    lambda s, y: F.nll_loss(s.transpose(0, 1).reshape(-1, 4).log_softmax(-1), y.T.flatten()),
+    lambda s, y: -s.log_softmax(dim=2).gather(2, y[..., None]).mean(),
+    lambda s, y: sum(F.cross_entropy(s[:, at], y[:, at]) for at in range(4)),
+]
+
+
+@pytest.mark.parametrize("loss", LAST_AXIS)
+@pytest.mark.parametrize("turned", [False, True])
+def test_the_loss_shows_which_of_two_equal_axes_holds_the_classes(loss, turned):
+    model, data = perfect((8, 4))
+    if turned:
+        model.register_forward_hook(lambda _, inputs, scores: scores.mT.contiguous())
+    metrics = ["accuracy", "top1", "auroc", MulticlassAccuracy(4)]
+    task = td.Supervised(lambda s, y: loss(s.mT.contiguous() if turned else s, y), scores="logits")
+    found = td.Trainer(model, task).evaluate(data, batch_size=4, metrics=metrics)
+    assert list(found.values())[1:] == pytest.approx([1] * 4)
+
+
+@pytest.mark.parametrize("length", [4, 5])
+def test_a_carried_loss_shows_the_class_axis_too(length):
+    embedding, (tags, _) = perfect((8, length))
+
+    class Model(nn.Module):
+        def forward(self, ids, labels):
+            scores = self.embedding(ids.roll(-1, 1))
+            loss = F.cross_entropy(scores[:, :-1].reshape(-1, 4), labels[:, 1:].flatten())
+            return {"loss": loss, "logits": scores}
+
+    model = Model()
+    model.embedding = embedding
+    found = td.Trainer(model, metrics="accuracy").evaluate({"ids": tags, "labels": tags})
+    assert found["accuracy"] == 1
+
+
+def test_a_class_axis_that_nothing_shows_is_asked_for():
+    def loss(scores, tags):
+        return (scores - F.one_hot(tags, 4)).square().mean()
+
+    model, data = perfect((8, 4))
+    with pytest.raises(td.SettingError, match="class_axis=-1"):
+        td.Trainer(model, loss, metrics="accuracy").evaluate(data)
+    told = td.Trainer(model, td.Supervised(loss, class_axis=-1), metrics="accuracy")
+    assert told.evaluate(data)["accuracy"] == 1
+    batches = [data, perfect((8, 3))[1]]
+    assert td.Trainer(model, loss, metrics="accuracy").evaluate(batches)["accuracy"] == 1

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from treadle.data import transfers
-from treadle.data.arrays import Reader, RowView, is_array, open_reader, pandas_types
+from treadle.data.arrays import Reader, RowView, is_array, open_reader, pandas_types, table_types
 from treadle.data.columns import columns_of, titles
-from treadle.data.convert import place
+from treadle.data.convert import exact_parts, place
 from treadle.data.digests import describe_array
+from treadle.data.rounding import check_floats, check_integers
 from treadle.data.source import Order, Settings, Source
 from treadle.data.tables import check_row_labels
 from treadle.data.windows import Windows
@@ -46,6 +47,25 @@ class MemorySource(Source):
         self._resident: dict[int, Tensor] = {}  # Copies on the device, by their reader's id.
         self._versions: dict[int, int | None] = {}
         self._epochs = 0
+        self._exact = exact_parts(self._structure, settings)
+        self._check_rounding(data)
+
+    def _check_rounding(self, data: Any) -> None:
+        arrays: list[Any] = []
+        map_arrays(lambda array, _: arrays.append(array), data, "")
+        for array, reader in zip(arrays, self._readers, strict=True):
+            checked = self._settings.unknown_roles or isinstance(array, table_types())
+            if not checked or id(reader) in self._exact:
+                continue
+            if reader.take(torch.zeros(1, dtype=torch.int64, device="cpu")).dtype == torch.float64:
+                check_integers(array, reader.name, self._settings)
+                if self._settings.unknown_roles:
+                    rows, most = self._order.rows, _rows_within(GATHER_VALUES, [reader]) + 1
+                    spread = torch.arange(0, rows, -(-rows // most), device="cpu")
+                    check_floats(reader.take(spread), self._settings)
+
+    def _read(self, reader: Reader, index: Tensor) -> Tensor:
+        return place(reader.take(index), self._settings, exact=id(reader) in self._exact)
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         order, rows = self._order, self._order.of_epoch(epoch)
@@ -88,7 +108,7 @@ class MemorySource(Source):
             if self._resident:
                 whole = self._resident[id(reader)]
                 return whole.index_select(0, index.to(whole.device))
-            return place(reader.take(index), self._settings)
+            return self._read(reader, index)
 
         return _zip_structure(self._structure, cut)
 
@@ -108,7 +128,7 @@ class MemorySource(Source):
             self._resident.pop(id(reader), None)
             rows = torch.arange(reader.shape[0], device="cpu")
             pieces = rows.split(_rows_within(CHUNK_VALUES, [reader]))
-            moved = [place(reader.take(piece), self._settings) for piece in pieces]
+            moved = [self._read(reader, piece) for piece in pieces]
             self._resident[id(reader)] = torch.cat(moved)
 
     def chunks(self, light: bool = True) -> Iterator[Any]:
@@ -123,9 +143,7 @@ class MemorySource(Source):
 
         def read(index: Tensor) -> Any:
             return map_leaves(
-                lambda reader: (
-                    place(reader.take(index), self._settings) if reader in wanted else None
-                ),
+                lambda reader: self._read(reader, index) if reader in wanted else None,
                 self._structure,
                 Reader,
             )

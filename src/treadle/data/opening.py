@@ -1,7 +1,7 @@
 """Tell the forms of data apart, and open the source for each."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Any, Literal
 
@@ -40,6 +40,8 @@ def open_source(
     dtype: torch.dtype,
     keep_float64: bool = False,
     window: int = 1,
+    exact: Callable[[Any], Any] | None = None,
+    unknown_roles: bool = False,
 ) -> Source:
     """Check `data`, and give the source of its batches.
 
@@ -55,6 +57,9 @@ def open_source(
         dtype: The type that floating values take.
         keep_float64: Whether float64 values stay so, for a transform that narrows them itself.
         window: How many of the latest batches `samples_in` may be asked about.
+        exact: Returns the part of a batch whose float64 values stay so in any case.
+        unknown_roles: Whether nobody knows which parts are the model's inputs. Then float64 values
+            that rounding would ruin are refused.
 
     >>> data = np.zeros((5, 3)), [0, 1, 0, 1, 1]
     >>> cpu = torch.device("cpu")
@@ -63,7 +68,10 @@ def open_source(
     [tensor([0, 1, 0]), tensor([1, 1])]
     """
     data, size = unmarked(data), _check_size(batch_size)
-    settings = Settings(name, size, shuffle, training, seed, device, dtype, keep_float64, window)
+    settings = Settings(
+        name, size, shuffle, training, seed, device, dtype, keep_float64, window, exact,
+        unknown_roles,
+    )  # fmt: skip
     if is_in_memory(data) or isinstance(data, Windows):
         return MemorySource(data, settings)
     _check_form(data, name)

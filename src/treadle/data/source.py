@@ -33,6 +33,8 @@ class Settings:
     dtype: torch.dtype
     keep_float64: bool = False
     window: int = 1
+    exact: Callable[[Any], Any] | None = None
+    unknown_roles: bool = False
 
 
 class Source(Stateful, ABC):

@@ -12,9 +12,10 @@ from torch.utils.data import IterableDataset
 from treadle.data.columns import Columns, check_columns, columns_of
 from treadle.data.contents import private_generators
 from treadle.data.convert import convert_batch
-from treadle.data.counting import Drawn, Recent, count_samples, regrouped
+from treadle.data.counting import ARRAYS, Drawn, Recent, count_samples, regrouped
 from treadle.data.digests import digest
 from treadle.data.ordering import Ascending, has_known_order
+from treadle.data.rounding import check_floats
 from treadle.data.rows import NotByRows
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
@@ -211,6 +212,8 @@ class StreamSource(Source):
     def _convert(self, drawn: Drawn) -> Any:
         batch = regrouped(drawn)
         if self._first_columns is None:
+            for array in leaves(batch, ARRAYS) if self._settings.unknown_roles else ():
+                check_floats(array, self._settings)
             self._first_columns = columns_of(batch)
             if self._first_columns and self.on_columns is not None:
                 self.on_columns(self._first_columns)

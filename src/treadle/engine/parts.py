@@ -15,7 +15,7 @@ from treadle.data.sharing import share
 from treadle.data.streams import StreamSource
 from treadle.engine.attributes import Changes
 from treadle.engine.combined import Combined
-from treadle.engine.events import Events
+from treadle.engine.events import Events, overriding
 from treadle.engine.forward import Forward
 from treadle.engine.modes import Modes
 from treadle.engine.precision import Precision, floating_type
@@ -93,19 +93,28 @@ class Parts:
         batch_size: Any,
         shuffle: bool = False,
         like: Source | None = None,
+        scored: bool = False,
     ) -> Source:
         """Give the batches of `data`, on the device and in the model's floating type.
 
-        Its columns must be those of `like`, or else those last trained on.
+        Its columns must be those of `like`, or else those last trained on. `scored` says that data
+        outside a fit has targets.
         """
         dtype = floating_type(self.model)
         if getattr(self.task, "narrows_inputs", False):  # So targets keep their precision.
             dtype = torch.promote_types(dtype, torch.float32)
+        task: Any = self.task
+        takers = [task, *overriding(self.events.transforms, "on_batch")]
+        wide = [getattr(each, "takes_float64", False) for each in takers]
+        # A task may feed any part of a batch to the model, and a transform may move it there.
+        exact = getattr(task, "exact_targets", None)
+        unknown = exact is None or (exact and not all(wide[1:]))
+        exact = exact and not unknown and (scored or name in ("train", "valid"))
         source = open_source(
             data, name=name, batch_size=batch_size, shuffle=shuffle, training=name == "train",
             seed=derive_seed(self.seed, name), device=self.device, dtype=dtype,
-            keep_float64=any(item.takes_float64 for item in self.events.transforms),
-            window=self.accumulate,
+            keep_float64=any(wide), window=self.accumulate, unknown_roles=unknown,
+            exact=(lambda batch: task.split(batch)[1]) if exact else None,
         )  # fmt: skip
         source.free_size = batch_size == "auto"
         training, known = name == "train", (like or self.status).columns
@@ -133,6 +142,7 @@ class Parts:
         batch_size: Any,
         shuffle: bool = False,
         like: Source | None = None,
+        scored: bool = False,
     ) -> Source:
         """Give this process's share of what `open` gives. All processes must call it."""
         training = name == "train"
@@ -141,7 +151,7 @@ class Parts:
         # BatchNorm cannot train on one sample.
         pairs = training and any(map(is_norm_layer, self.model.modules()))
         return share(
-            data, batch_size, lambda inner, size: self.open(inner, name, size, shuffle, like),
+            data, batch_size, lambda own, size: self.open(own, name, size, shuffle, like, scored),
             self.layout.group, name=name, training=training, least=2 if pairs else 1,
             window=self.accumulate, move=lambda tensor: tensor.to(self.device),
         )  # fmt: skip
@@ -175,4 +185,5 @@ class Parts:
             metrics,
             scores=lambda: getattr(self.task, "scores", None),
             ignore_index=lambda: getattr(self.task, "ignore_index", None),
+            class_axis=lambda: getattr(self.task, "class_axis", None),
         )

@@ -13,6 +13,7 @@ from treadle.metrics.readings import (
     OneOfMany,
     Reading,
     YesOrNo,
+    preferred,
     probabilities,
     read,
     read_whole,
@@ -56,7 +57,7 @@ class _Counts(Tally):
 
     def result(self) -> tuple[Tensor, bool]:
         """Give the preferred reading's counts, NaN if a score was, and whether classes exclude."""
-        chosen = next(iter(self.state.values()))
+        chosen = self.state[preferred(self.state)]
         counts = chosen["counts"].double()
         return counts * math.nan if chosen["has_nan"] else counts, chosen["exclusive"]
 

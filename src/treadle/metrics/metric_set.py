@@ -30,7 +30,8 @@ class MetricSet(Stateful):
         scores: What the predictions are: `"logits"`, `"probabilities"` or `"values"`. With `None`,
             a metric whose value depends on that raises.
         ignore_index: The target that classification metrics leave out; by default torch's -100.
-            Either may be a function, which is asked when the batches are read.
+        class_axis: 1 or -1, for scores in which either axis could hold the classes. This and the
+            two before it may be functions, which are called when the batches are read.
 
     Attributes:
         names: The keys of what `compute` gives.
@@ -50,8 +51,9 @@ class MetricSet(Stateful):
         *,
         scores: Scores | Callable[[], Scores | None] | None = None,
         ignore_index: int | Callable[[], int | None] | None = None,
+        class_axis: int | Callable[[], int | None] | None = None,
     ) -> None:
-        rules = Rules(scores, ignore_index)
+        rules = Rules(scores, ignore_index, class_axis)
         self._metrics = choose(() if metrics is None else metrics, rules)
         self._tallies = list(dict.fromkeys(metric.tally for metric in self._metrics.values()))
         self.names: list[str] = list(self._metrics)

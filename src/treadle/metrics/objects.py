@@ -68,6 +68,8 @@ class ObjectTally(Tally):
             target = target.round().long()
         if not prediction.is_floating_point():
             return prediction, target
+        if kind.startswith("Multiclass") and prediction.ndim > 2 and self.rules.class_axis == -1:
+            prediction = prediction.movedim(-1, 1)
         if yes_or_no and self.rules.scores in (None, "values") and _goes_by_order(part, kind):
             return prediction.sigmoid(), target
         if yes_or_no or kind.endswith(("Curve", "CalibrationError", "HingeLoss")):

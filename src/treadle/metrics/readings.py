@@ -2,7 +2,7 @@
 
 One batch can fit several readings: rows with a single 1 may be multi-label, and `(N, 5, 5)` may
 have its classes on either axis. So each piece gives every reading that it fits, and the set takes
-the first that all of its pieces gave.
+the first that all of its pieces gave. Only the loss, or the user, can choose between two axes.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from treadle.errors import DataError
+from treadle.errors import DataError, SettingError
 from treadle.metrics.pieces import same_but_for_ones, widen
 from treadle.metrics.tally import Piece, Rules, require_tensors
 
 _SUM_TOLERANCE = 0.02  # Wide enough for probabilities that were rounded to bfloat16.
+_AXES = {1: "axis 1", -1: "last axis"}
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,12 @@ def read(prediction: Tensor, target: Tensor, rules: Rules) -> dict[str, Reading]
         return {"classes": _one_of_many(prediction.flatten().long(), target.flatten(), rules)}
 
     readings: dict[str, Reading] = {}
-    for name, axis in [("axis 1", 1), ("last axis", -1)][: max(0, prediction.ndim - 1)]:
-        truth = _classes_along(axis, prediction.shape, target)
-        if truth is not None:
+    axes = list(_AXES)[: max(0, prediction.ndim - 1)]
+    truths = {a: t for a in axes if (t := _classes_along(a, prediction.shape, target)) is not None}
+    for axis, truth in truths.items():
+        if len(truths) == 1 or rules.class_axis in (None, axis):
             scores = prediction.movedim(axis, -1).flatten(0, -2)
-            readings[name] = _one_of_many(scores, truth.flatten(), rules)
+            readings[_AXES[axis]] = _one_of_many(scores, truth.flatten(), rules)
     if element_wise:
         readings |= _yes_or_no(prediction, target, rules)
     if not readings:
@@ -84,13 +86,24 @@ def still_possible(earlier: Iterable[str], latest: Collection[str]) -> list[str]
     )
 
 
+def preferred(names: Collection[str]) -> str:
+    """Return the reading to take, of those that fit the whole set, or ask."""
+    if all(name in names for name in _AXES.values()):
+        raise SettingError(
+            "Both axis 1 and the last axis of the predictions could hold the classes, and the loss "
+            "does not tell which. Pass task=td.Supervised(loss, class_axis=1) or class_axis=-1, or "
+            "give your own task an attribute `class_axis`."
+        )
+    return next(iter(names))
+
+
 def read_whole(pieces: Sequence[Piece], rules: Rules) -> Reading:
     """Give the one reading of a whole set."""
     options = [read(prediction, target, rules) for prediction, target in pieces]
     names = list(options[0])
     for option in options:
         names = still_possible(names, option)
-    parts = [option[names[0]] for option in options]
+    parts = [option[preferred(names)] for option in options]
     if isinstance(parts[0], YesOrNo) and len({part.truth.shape[1] for part in parts}) > 1:
         # Columns that come and go are positions in a sequence, not labels.
         parts = [

@@ -21,6 +21,7 @@ class Rules:
 
     scored: Scores | Callable[[], Scores | None] | None = None
     ignored: int | Callable[[], int | None] | None = None
+    axis: int | Callable[[], int | None] | None = None
 
     @property
     def scores(self) -> Scores | None:
@@ -35,6 +36,14 @@ class Rules:
         """The target that does not count."""
         index = self.ignored() if callable(self.ignored) else self.ignored
         return -100 if index is None else index
+
+    @property
+    def class_axis(self) -> int | None:
+        """The axis of the classes, for scores in which both axis 1 and the last would fit."""
+        axis = self.axis() if callable(self.axis) else self.axis
+        if axis not in (None, 1, -1):
+            raise SettingError(f"class_axis is {axis!r:.60}. Pass 1, or -1 for the last axis.")
+        return axis
 
     def require_scores(self) -> Scores:
         """Return what the predictions are, or ask. No range of values can tell."""

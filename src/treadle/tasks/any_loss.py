@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.data.rounding import refuse_ruin
+from treadle.data.rows import differentiable
 from treadle.engine.undo import Undo
 from treadle.internals.tracing import is_tracing
 from treadle.metrics.tally import Scores
@@ -23,7 +25,7 @@ class Loss:
     Attributes:
         takes_model_type: Whether the tensors of a partial must have the predictions' type.
         learnt: What eager calls showed: the number of classes, whether the function broadcasts,
-            and how a torch loss inside it takes the target.
+            whether it can take float64 targets, and how a torch loss inside it takes the target.
     """
 
     scores: Scores | None = None
@@ -32,6 +34,7 @@ class Loss:
     def __init__(self, function: LossFunction) -> None:
         self.function = function
         self.learnt: dict[str, Any] = {}
+        self._dtype = torch.float64
 
     @property
     def summed(self) -> bool:
@@ -57,7 +60,7 @@ class Loss:
                 return tensor.to(device, dtype)
             return tensor if tensor.requires_grad else tensor.to(device)
 
-        function = self.function
+        function, self._dtype = self.function, dtype
         if isinstance(function, nn.Module):
             function.to(device, dtype)
         elif isinstance(function, partial):
@@ -78,7 +81,7 @@ class Loss:
                 undo = Undo([self.function, prediction, target], prediction.device)
                 try:
                     with Meeting(prediction, target) as meeting:
-                        loss = self._call(prediction, target)
+                        loss, target = self._call(prediction, target)
                     if meeting.met:
                         self.learnt["broadcasts"] = False
                     return loss, None, target
@@ -87,18 +90,48 @@ class Loss:
                     self.learnt["broadcasts"] = True
             if self.learnt.get("broadcasts"):
                 target = target.reshape(prediction.shape)
-        return self._call(prediction, target), None, target
+        loss, target = self._call(prediction, target)
+        return loss, None, target
 
-    def _call(self, prediction: Any, target: Any) -> Tensor:
+    def _call(self, prediction: Any, target: Any) -> tuple[Tensor, Any]:
+        if self._dtype != torch.float64 and any(t.dtype == torch.float64 for t in leaves(target)):
+            if "float64" not in self.learnt and not is_tracing():
+                works = self._works_on(prediction, target)
+                for tensor in () if works else leaves(target):
+                    refuse_ruin(tensor, "The target", "call .float() on it inside the loss")
+                self.learnt["float64"] = works
+            if not self.learnt.get("float64"):
+                target = map_leaves(self._narrowed, target)
         classes = isinstance(target, Tensor) and target.dtype == torch.int64
         if not classes or "wrapped" in self.learnt or is_tracing():
-            return self.function(prediction, target)
+            return self.function(prediction, target), target
         with ClassTargets(target) as seen:
             loss = self.function(prediction, target)
         # A guard may have left a batch of padding unscored.
         if seen.shifted is not None or not (isinstance(loss, Tensor) and (loss == 0).all()):
             self.learnt["wrapped"] = {"ignore_index": seen.ignore_index, "shifted": seen.shifted}
-        return loss
+        return loss, target
+
+    def _narrowed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype) if tensor.dtype == torch.float64 else tensor
+
+    def _works_on(self, prediction: Any, target: Any) -> bool:
+        """Return whether the loss and its gradient can be computed, as in a plain loop."""
+        undo = Undo([self.function, prediction], leaves(target)[0].device)
+        if not undo.complete:
+            return False
+        try:
+            with undo.trial(), torch.inference_mode(False), torch.enable_grad():
+                tried = map_leaves(lambda tensor: differentiable(tensor.clone()), prediction)
+                loss = self.function(*map_leaves(Tensor.clone, (tried, target)))
+                inputs = [tensor for tensor in leaves(tried) if tensor.requires_grad]
+                if inputs and isinstance(loss, Tensor) and loss.requires_grad:
+                    torch.autograd.grad(loss.sum(), inputs, retain_graph=True, allow_unused=True)
+        except Broadcasts:
+            raise
+        except Exception:  # If the type is not the cause, the real call raises it again.
+            return False
+        return True
 
     def of_samples(self, prediction: Any, target: Any, summed: bool) -> Tensor | None:
         """Return the loss that each sample would have as a batch of its own, if that is known."""

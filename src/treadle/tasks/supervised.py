@@ -15,13 +15,15 @@ from treadle.metrics.tally import Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import Loss, LossFunction
-from treadle.tasks.losses import TorchLoss, understand
-from treadle.tasks.watching import ClassTargets, ScoreUses
+from treadle.tasks.losses import ClassLoss, TorchLoss, understand
+from treadle.tasks.watching import ClassAxis, ClassTargets, ScoreUses
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 HALF_TYPES = (torch.float16, torch.bfloat16)
 # Hugging Face's mark for a label that does not count.
 IGNORED = -100
+# A loss, the prediction that it scored, and more.
+Scored = tuple[Any, ...]
 
 
 class Supervised(LossTask, Stateful):
@@ -42,6 +44,8 @@ class Supervised(LossTask, Stateful):
         scores: What classification metrics take the prediction for: `"logits"`,
             `"probabilities"`, or `"values"` that estimate the target. By default, what the
             loss is seen to take it for.
+        class_axis: 1 or -1: where classification metrics find the classes if both axes would fit
+            the target. By default, where the loss is seen to find them.
 
     >>> task = Supervised(torch.nn.functional.l1_loss)
     >>> task(nn.Identity(), (torch.tensor([[1.0], [3.0]]), torch.tensor([0.0, 0.0]))).loss
@@ -61,6 +65,7 @@ class Supervised(LossTask, Stateful):
         weight: Callable[[Any, Any], Tensor | float] | None = None,
         reduction: str | None = None,
         scores: Scores | None = None,
+        class_axis: int | None = None,
     ) -> None:
         if isinstance(loss, type):
             name = loss.__name__
@@ -87,7 +92,12 @@ class Supervised(LossTask, Stateful):
         plain = type(self) is Supervised and output is None and weight is None and not reduction
         self.row_wise = plain and isinstance(self.loss, TorchLoss)
         self.scores = scores or (self.loss.scores if self.loss else None)
-        self._scores_are_open = self.scores is None  # Until a call has been watched for them.
+        self.class_axis = (
+            1 if class_axis is None and isinstance(self.loss, ClassLoss) else class_axis
+        )
+        self._watches = self.scores is None or not isinstance(self.loss, TorchLoss)
+        # A loss of the user's own gets float64 targets as they are, if it can take them.
+        self.exact_targets = type(self) is Supervised and type(self.loss) is Loss
         # Whether the latest batch held its inputs in one tuple or dict, beside the target.
         self.grouped = False
         # Whether a model that carries its loss shifts the labels. Its first eager call shows that.
@@ -110,9 +120,15 @@ class Supervised(LossTask, Stateful):
         return self.loss is not None and type(self).__call__ is Supervised.__call__
 
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
-        if self.loss is None:
-            return self._watched(self._carried_loss, model, batch, model_kwargs)
-        return super().__call__(model, batch, **model_kwargs)
+        if self.loss is not None:
+            return super().__call__(model, batch, **model_kwargs)
+        loss, prediction, target = self._watched(self._carried_loss, model, batch, model_kwargs)
+        if self._shifts:
+            prediction, target = _shifted(prediction, target, self.class_axis)
+        weight = None if self.weight is None else self.weight(prediction, target)
+        return Output(
+            loss, weight, "sum" if self.reduction == "sum" else "mean", prediction, target
+        )
 
     def outputs(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Outputs:
         inputs, target = self.split(batch)
@@ -130,40 +146,46 @@ class Supervised(LossTask, Stateful):
         return scored, target
 
     def score(self, outputs: Outputs) -> Output:
-        return self._watched(self._score, outputs)
-
-    def _watched(self, function: Callable[..., Output], *arguments: Any) -> Output:
-        if not self._scores_are_open or is_tracing():
-            return function(*arguments)
-        with ScoreUses() as uses:
-            output = function(*arguments)
-        self.scores = uses.of(output.prediction)
-        # A guard may have left a batch of padding unscored.
-        self._scores_are_open = self.scores is None and bool(
-            torch.as_tensor(output.loss == 0).all()
-        )
-        return output
-
-    def _score(self, outputs: Outputs) -> Output:
         assert self.loss is not None
-        scored, target = outputs
-        if torch.is_autocast_enabled(device_type := _device_type(scored)):
-            with torch.autocast(device_type, enabled=False):
-                loss, weight, target = _score(self.loss, scored, target)
-        else:
-            loss, weight, target = _score(self.loss, scored, target)
+        scored = outputs[0]
+        loss, _, weight, target = self._watched(self._score, *outputs)
         if self.weight is not None:
             weight = self.weight(scored, target)
         summed = self.reduction == "sum" if self.reduction else self.loss.summed
         return Output(loss, weight, "sum" if summed else "mean", *self.compared((scored, target)))
 
+    def _watched(self, function: Callable[..., Scored], *arguments: Any) -> Scored:
+        if not self._watches or is_tracing():
+            return function(*arguments)
+        with ScoreUses() as uses, ClassAxis() as axes:
+            result = function(*arguments)
+        loss, prediction, *_, target = result
+        prediction = prediction if self.loss is None else self._chosen(prediction, target)
+        self.scores = self.scores or uses.of(prediction)
+        self.class_axis = self.class_axis or axes.of(prediction)
+        # A guard may have left a batch of padding unscored.
+        unseen = self.scores is None or self.class_axis is None
+        self._watches = unseen and bool(torch.as_tensor(loss == 0).all())
+        return result
+
+    def _score(self, scored: Any, target: Any) -> Scored:
+        assert self.loss is not None
+        if torch.is_autocast_enabled(device_type := _device_type(scored)):
+            with torch.autocast(device_type, enabled=False):
+                loss, weight, target = _score(self.loss, scored, target)
+        else:
+            loss, weight, target = _score(self.loss, scored, target)
+        return loss, scored, weight, target
+
     def compared(self, outputs: Outputs) -> Outputs:
         prediction, target = outputs
         target = target.own if isinstance(target, Mixed) else target
-        if self._takes_all and isinstance(target, Tensor):
-            prediction = self._select(prediction)
+        prediction = self._chosen(prediction, target)
         shifts = self.loss is not None and self.loss.shifts
-        return _shifted(prediction, target) if shifts else (prediction, target)
+        return _shifted(prediction, target, self.class_axis) if shifts else (prediction, target)
+
+    def _chosen(self, scored: Any, target: Any) -> Any:
+        return self._select(scored) if self._takes_all and isinstance(target, Tensor) else scored
 
     @property
     def _takes_all(self) -> bool:
@@ -221,7 +243,7 @@ class Supervised(LossTask, Stateful):
             return result.get("logits", result)
         return result[0] if isinstance(result, (tuple, list)) else getattr(result, "logits", result)
 
-    def _carried_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Output:
+    def _carried_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Scored:
         target = self.split(batch)[1] if isinstance(batch, Mapping) else None
         seen = None
         if self._shifts is None and _is_sequences(target) and not is_tracing():
@@ -244,12 +266,7 @@ class Supervised(LossTask, Stateful):
             self._shifts = seen.shifted
             if seen.shifted is None:  # The loss is out of sight, as in a fused kernel.
                 self._shifts = _is_next_token_loss(loss, prediction, target)
-        if self._shifts:
-            prediction, target = _shifted(prediction, target)
-        weight = None if self.weight is None else self.weight(prediction, target)
-        return Output(
-            loss, weight, "sum" if self.reduction == "sum" else "mean", prediction, target
-        )
+        return loss, prediction, target
 
     def sample_losses(self, output: Output) -> Tensor | None:
         """Give the loss of each sample behind `output`, if the loss is one of torch's."""
@@ -263,7 +280,8 @@ class Supervised(LossTask, Stateful):
             self.loss.check(self.split(batch)[1])
 
     def state_dict(self) -> dict[str, Any]:
-        seen = {} if self.scores is None else {"scores": self.scores}
+        shown = {"scores": self.scores, "class_axis": self.class_axis}
+        seen = {name: value for name, value in shown.items() if value is not None}
         if self.loss is None:
             return seen if self._shifts is None else seen | {"shifts": self._shifts}
         function = self.loss.function
@@ -272,8 +290,8 @@ class Supervised(LossTask, Stateful):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shifts = state.get("shifts", self._shifts)
-        if self.scores is None and "scores" in state:
-            self.scores, self._scores_are_open = state["scores"], False
+        self.scores = self.scores or state.get("scores")
+        self.class_axis = self.class_axis or state.get("class_axis")
         if self.loss is not None and "learnt" in state:
             self.loss.learnt = dict(state["learnt"])
             self.grouped = state["grouped"]
@@ -294,14 +312,12 @@ def _is_sequences(target: Any) -> bool:
     return isinstance(target, Tensor) and target.ndim == 2 and not target.is_floating_point()
 
 
-def _shifted(prediction: Any, target: Any) -> Outputs:
+def _shifted(prediction: Any, target: Any, class_axis: int | None) -> Outputs:
     """Pair the scores at each place with the next token, as the loss does."""
     if not (_is_sequences(target) and isinstance(prediction, Tensor) and prediction.ndim == 3):
         return prediction, target
-    if prediction.shape[:2] == target.shape:
-        scores = prediction[:, :-1]
-        # Where either axis could hold the classes, metrics take axis 1.
-        return scores.mT if scores.shape[1] == scores.shape[2] else scores, target[:, 1:]
+    if prediction.shape[:2] == target.shape and class_axis != 1:
+        return prediction[:, :-1], target[:, 1:]
     if prediction.shape[::2] == target.shape:
         return prediction[..., :-1], target[:, 1:]
     one_short = target.shape[1] - 1 in prediction.shape[1:]  # The model left out the last token.

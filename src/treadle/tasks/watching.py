@@ -1,13 +1,15 @@
 """See, in a real call, how a loss or a model that treadle does not know uses its arguments."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from treadle.metrics.tally import Scores
 from treadle.nested import leaves
@@ -25,6 +27,15 @@ _SCORES: dict[str, Scores] = {
     **dict.fromkeys(("binary_cross_entropy", "log"), "probabilities"),
     **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), "values"),
 }
+_CLASS_LOSSES = frozenset({"cross_entropy", "nll_loss", "multi_margin_loss"})
+_ALONG_CLASSES = frozenset({"softmax", "log_softmax", "logsumexp", "gather"})
+# An axis keeps its stride in the first kind, and its place in row-major order in the second.
+_PERMUTING = frozenset({
+    "transpose", "permute", "t", "T", "mT", "movedim", "moveaxis", "swapaxes", "swapdims",
+})  # fmt: skip
+_RESHAPING = frozenset({
+    "view", "reshape", "flatten", "squeeze", "unsqueeze", "__getitem__", "narrow", "index_select",
+})  # fmt: skip
 
 
 class ScoreUses(TorchFunctionMode):
@@ -56,6 +67,70 @@ class ScoreUses(TorchFunctionMode):
 def _memory(value: Any) -> StorageWeakRef | None:
     plain = type(value) is Tensor and value.layout == torch.strided
     return StorageWeakRef(value.untyped_storage()) if plain else None
+
+
+class ClassAxis(TorchFunctionMode):
+    """Follows axes from tensor to tensor, to see which of a prediction's holds the classes.
+
+    >>> scores = torch.zeros(3, 3, 3)
+    >>> with ClassAxis() as axes:
+    ...     _ = F.cross_entropy(scores.flatten(0, 1) / 2, torch.zeros(9, dtype=torch.int64))
+    >>> axes.of(scores)
+    -1
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._marks = WeakIdKeyDictionary()  # For each tensor, an object for each axis.
+        self._in_loss: set[object] = set()
+        self._normalised: set[object] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name(func), kwargs or {}
+        result = func(*args, **kwargs)
+        source = args[0] if args else kwargs.get("input")
+        if not _has_axes(source):
+            return result
+        if name in _CLASS_LOSSES:
+            self._in_loss.add(self._axes(source)[1])
+        axis = args[1] if len(args) > 1 else kwargs.get("dim")
+        if name in _ALONG_CLASSES and type(axis) is int:
+            self._normalised.add(self._axes(source)[axis])
+        if _has_axes(result) and result not in self._marks:
+            sliced = name == "__getitem__" and not leaves(args[1], (Tensor, list))
+            by_stride = sliced or name in _PERMUTING
+            if by_stride or name in _RESHAPING or result.shape == source.shape:
+                known = dict(zip(_places(source, by_stride), self._axes(source), strict=True))
+                self._marks[result] = [
+                    known.get(at) or object() for at in _places(result, by_stride)
+                ]
+        return result
+
+    def _axes(self, tensor: Tensor) -> list[object]:
+        if len(self._marks.get(tensor, ())) != tensor.ndim:
+            self._marks[tensor] = [object() for _ in tensor.shape]
+        return cast(list[object], self._marks[tensor])
+
+    def of(self, prediction: Any) -> int | None:
+        """Return 1 or -1, if just one of those two axes was seen to hold the classes."""
+        if not _has_axes(prediction) or prediction.ndim < 3:
+            return None
+        for used in (self._in_loss, self._normalised):
+            if found := [axis for axis in (1, -1) if self._axes(prediction)[axis] in used]:
+                return found[0] if len(found) == 1 else None
+        return None
+
+
+def _has_axes(value: Any) -> TypeGuard[Tensor]:
+    dense = type(value) is Tensor and value.layout == torch.strided and not value.is_nested
+    return dense and value.ndim > 1
+
+
+def _places(tensor: Tensor, by_stride: bool) -> list[tuple[int, int]]:
+    """Return the size of each axis, with its stride in memory or in row-major order."""
+    shape = tensor.shape
+    row_major = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return list(zip(shape, tensor.stride() if by_stride else row_major, strict=True))
 
 
 class ClassTargets(TorchFunctionMode):

@@ -169,7 +169,7 @@ class Fitting(Core):
         parts = self._parts
         chosen = parts.metric_set(parts.metrics if metrics is None else metrics)
         with parts.layout.group.together():
-            source = parts.share(data, "data", batch_size)
+            source = parts.share(data, "data", batch_size, scored=True)
         if per_sample:
             source.require_order("loss", "")
         forward = parts.forward(model_kwargs, stage)
@@ -198,7 +198,7 @@ class Fitting(Core):
         """
         parts = self._parts
         with parts.layout.group.together():
-            source = parts.share(data, "data", batch_size)
+            source = parts.share(data, "data", batch_size, scored=with_targets)
         if not with_targets:
             source.require_order("prediction", ", or ask for with_targets=True")
         forward = parts.forward(model_kwargs)
