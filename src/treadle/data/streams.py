@@ -17,6 +17,7 @@ from treadle.data.digests import digest
 from treadle.data.ordering import Ascending, has_known_order
 from treadle.data.rounding import check_floats
 from treadle.data.rows import NotByRows
+from treadle.data.samplers import Samplers
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
 from treadle.generators import move_to, position
@@ -48,6 +49,7 @@ class StreamSource(Source):
         if settings.training and self.is_repeatable:
             found = private_generators([*self._parts, getattr(data, "collate", None)])
             self._generators += [each for each in found if each not in self._generators]
+        self._samplers = Samplers(self._parts if settings.training else [])
         self._recount()
         self._told = [each for each in self._parts if callable(getattr(each, "set_epoch", None))]
         self._refusal: str | None = None  # For samples out of order, where that matters.
@@ -178,6 +180,7 @@ class StreamSource(Source):
             "finished": self._finished,
             "generators": self._generator_states(),
             "generators_at_start": self._generators_at_start,
+            "samplers": self._samplers.state_dict(),
             "digest": self._latest_digest(),
         }
 
@@ -186,6 +189,7 @@ class StreamSource(Source):
             return
         self._epoch, self._taken = state["epoch"], state["taken"]
         self._finished, self._skipped = state["finished"], list(state.get("skipped", ()))
+        self._samplers.load_state_dict(None if state.get("borrowed") else state.get("samplers"))
         if self._epoch is not None and self._told:  # Validation may come before the next batch.
             with self._random:
                 self._tell(self._epoch)
@@ -240,6 +244,7 @@ class StreamSource(Source):
         if epoch == self._epoch:
             self._set_generators(self._generators_at_start)
         self._generators_at_start = self._generator_states()
+        self._samplers.begin(epoch)
         self._random.reseed(derive_seed(self._settings.seed, "data", epoch))
         self._tell(epoch)
 
