@@ -52,6 +52,13 @@ def test_a_loss_that_needs_one_type_gets_it(inner, compile, quick_compiler):
     assert_trains_as_a_plain_loop(loss, FORMS["arrays"](X, y), y.float(), compile=compile)
 
 
+def test_scaling_the_inputs_leaves_the_target_unrounded():
+    trainer = td.Trainer(nn.Linear(3, 1), elapsed, callbacks=td.Standardize())
+    trainer.fit((X, TIMES), progress=False)
+    expected = elapsed(torch.from_numpy(trainer.predict(X)), TIMES).item()
+    assert trainer.evaluate((X, TIMES))["loss"] == pytest.approx(expected)
+
+
 def test_a_target_that_must_be_rounded_is_not_ruined_in_silence():
     trainer = td.Trainer(nn.Linear(3, 1), lambda p, y: p[:, 0] @ (y - START))
     with pytest.raises(td.DataError, match="inside the loss"):
