@@ -23,9 +23,10 @@ from tiered import (
     without_building,
 )
 from torch import nn
+from toys import Wrapped
 
 import treadle as td
-from treadle.engine import cuda_graphs
+from treadle.engine import cuda_graphs, undo
 from treadle.engine import graph as graphs
 from treadle.engine.kernels import dropout
 from treadle.internals import compiler
@@ -175,6 +176,14 @@ def test_a_faulty_prediction_falls_back_with_one_line(plant, caplog):
     assert line.startswith("treadle: predict runs eagerly: in verification")
 
 
+def test_a_batch_that_the_model_changes_is_put_back_in_inference_mode():
+    model, (x, _) = Wrapped(lambda net, x: net(x.mul_(2))), data(64)
+    with torch.inference_mode():
+        batches = [(batch.clone(),) for batch in x.split(4)]
+        found = td.Trainer(model, compile=True).predict(batches)
+        np.testing.assert_allclose(found, model(x.clone()), atol=1e-6)
+
+
 @pytest.mark.parametrize("faulty", [False, True])
 def test_an_ensemble_is_verified(faulty, plant):
     if faulty:
@@ -210,6 +219,7 @@ def test_verifying_changes_no_bits_and_leaves_no_trace(settings, monkeypatch):
         assert (model.calls, len(hooked)) == (5, 5 * bool(settings))
         return model, explanation
 
+    monkeypatch.setattr(undo, "COPIED_VALUES", 20)  # Some tensors then count as large.
     verified, explanation = run()
     assert "was verified against eager on" in explanation
     monkeypatch.setattr(graphs.Graph, "admit", lambda *_: None)

@@ -5,7 +5,7 @@ Dynamo writes that one straight into its graph, unseen by the function mode that
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -19,7 +19,7 @@ def traced_in_full() -> AbstractContextManager[Any]:
     from torch._dynamo.variables import UserDefinedClassVariable, UserFunctionVariable
 
     def construct(_: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        return UserFunctionVariable(_loss).call_function(tx, args, kwargs)
+        return UserFunctionVariable(cast(Any, _loss)).call_function(tx, args, kwargs)
 
     if not building.may_patch():
         return nullcontext()
