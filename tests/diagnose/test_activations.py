@@ -134,7 +134,7 @@ def test_a_frozen_backbone_is_seen_while_its_features_are_reused():
     seen = td.Activations(every=2)
     trainer = toys.trainer(callbacks=[seen])
     trainer.freeze(except_="2")
-    fit(trainer, classes(), epochs=4)
+    fit(trainer, classes(), epochs=4, reuse_features=True)
     assert "computed once and reused" in trainer.explain()
     assert seen.record.columns("0")["step"].tolist() == [1, 2, 4]
 

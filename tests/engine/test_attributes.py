@@ -514,3 +514,111 @@ def test_the_search_for_scalars_runs_none_of_the_users_code():
     model.table = Lazy(a=scalar)
     assert find_scalars({"model": model}) == {"model.table.a": scalar}
     assert not calls
+
+
+def augmented():
+    noise = np.random.default_rng(0)
+    return {"callbacks": [td.Augment(lambda x: x * noise.uniform(0.5, 1.5))]}
+
+
+def own_transform():
+    class Jitter(td.Transform):
+        calls, generator = 0, torch.Generator().manual_seed(0)
+
+        def attach(self, model, task):
+            self.model = model
+
+        def on_batch(self, batch, training):
+            self.calls += 1
+            return batch[0] + torch.rand((), generator=self.generator) / self.calls, batch[1]
+
+    return {"callbacks": [Jitter()]}
+
+
+def nested_settings():
+    options = {"shift": 0.0}
+
+    def loss(prediction, target, everything, seen=[0]):  # noqa: B006
+        seen[0] += 1
+        return F.mse_loss(prediction, target + everything[0]["shift"] + seen[0] / 20)
+
+    rise = toys.callback(after_epoch=lambda _: options.update(shift=options["shift"] + 1))
+    return {"loss": partial(loss, everything=(options,)), "callbacks": [rise]}
+
+
+def counting_function():
+    class Scaled(torch.autograd.Function):
+        calls = 0
+
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            Scaled.calls += 1
+            return gradient / Scaled.calls
+
+    return {"loss": lambda prediction, target: F.mse_loss(Scaled.apply(prediction), target)}
+
+
+class Fading:
+    calls = 0
+
+    def __call__(self, *arguments):
+        self.calls += 1
+        return arguments[-1] / self.calls
+
+
+def hooked():
+    model = Net()
+    model.register_forward_hook(Fading())
+    model.weight.register_hook(Fading())
+    return {"model": model}
+
+
+def counting_optimizer():
+    class Slowing(torch.optim.SGD):
+        calls = 0
+
+        def step(self):
+            self.calls += 1
+            self.param_groups[0]["params"][0].grad.div_(self.calls)
+            super().step()
+
+    return {"optimizer": Slowing}
+
+
+@pytest.mark.parametrize(
+    "place",
+    [augmented, own_transform, nested_settings, counting_function, hooked, counting_optimizer],
+)
+def test_state_around_the_model_comes_back_and_is_left_by_no_diagnosis(tmp_path, place):
+    def make(path=None):
+        run = path and td.Run(path, resume=True, save_every=6)
+        arguments = {"model": Net(), "loss": F.mse_loss, "optimizer": "sgd"} | place()
+        return td.Trainer(**arguments, lr=0.02, seed=0, compile=False, run=run)
+
+    wanted = runs.outcome(fit(make()))
+    crash(make(tmp_path))
+    assert runs.outcome(fit(make(tmp_path))) == wanted
+    tried = make()
+    tried.find_lr(DATA, steps=12, batch_size=4, divergence=None, end=1e-3)
+    tried.summary(DATA)
+    with tried.trial():
+        fit(tried)
+    assert runs.outcome(fit(tried)) == wanted
+
+
+def test_a_hook_that_a_resume_lacks_is_named(tmp_path):
+    def make():
+        def add(trainer):
+            if trainer.state.epoch == 1:
+                trainer.model.register_forward_hook(lambda module, inputs, output: 2 * output)
+
+        callbacks = [toys.callback(after_epoch=add)]
+        return trainer(tmp_path, model=Net(), loss=F.mse_loss, callbacks=callbacks)
+
+    crash(make())
+    with pytest.warns(td.TreadleWarning, match=r"model\.<hook .*cannot be restored"):
+        fit(make())

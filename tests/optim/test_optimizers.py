@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import treadle as td
 from treadle.errors import SettingError
 from treadle.optim import Optimizer, base_rate, build_optimizer, needs_closure, set_base_rate
 from treadle.optim.groups import norms_and_biases
@@ -198,3 +199,14 @@ def test_a_layer_with_a_matrix_is_no_norm_whatever_its_name():
 
     model = nn.Sequential(NormedLinear(2, 3, bias=False), nn.LayerNorm((2, 3), bias=False))
     assert set(norms_and_biases(model)) == {model[1].weight}
+
+
+def test_a_scheduler_of_the_users_that_starts_at_zero_is_obeyed():
+    model, rates = nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 2)
+    optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
+    trainer = td.Trainer(model, nn.MSELoss(), optimizer=optimizer, compile=False)
+    for _ in trainer.steps((torch.ones(2, 1), torch.ones(2, 1)), steps=3, progress=False):
+        scheduler.step()
+    assert rates == [0, 0.25, 0.5]

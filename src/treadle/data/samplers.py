@@ -59,7 +59,7 @@ class Samplers:
         return id(value)
 
     def _plain(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for name, value in attributes.items():
             others: list[Any] = []
             self._read(value, others)

@@ -8,9 +8,11 @@ from typing import Any, Protocol
 from torch import nn
 
 from treadle.data import Batches, is_batched
-from treadle.data.streams import is_one_shot
+from treadle.data.samplers import samplers_in
+from treadle.data.streams import is_one_shot, parts_of
 from treadle.engine.events import overriding
 from treadle.engine.parts import Parts
+from treadle.engine.undo import Undo
 from treadle.engine.unlisted import without_trace
 from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.generators import generators_of, move_to, position
@@ -63,8 +65,7 @@ def passing_through(parts: Parts) -> Iterator[None]:
     """Put back the modules' buffers, attributes and gradients, and every random generator."""
     with ExitStack() as undo:
         modules = nn.ModuleList([parts.model, *parts.modes.task.roots.values()])
-        undo.enter_context(without_trace(modules, parts.device))
-        _keep_generators(undo, [*modules.modules(), *early_parts(parts)])
+        undo.enter_context(without_trace([modules, *early_parts(parts)], parts.device))
         for parameter in {*modules.parameters(), *held_by(parts.optimizer)}:
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
@@ -95,13 +96,10 @@ def _keep_data(undo: ExitStack, parts: Parts, verb: str, name: str, data: Any) -
             TreadleWarning,
             stacklevel=6,
         )
-    _keep_generators(undo, [data, getattr(data, "dataset", None), getattr(data, "sampler", None)])
-    if isinstance(data, Batches) or (isinstance(data, Iterable) and is_batched(data)):
-        source = parts.open(data, name, "auto")
-        undo.callback(source.load_state_dict, source.state_dict())
-
-
-def _keep_generators(undo: ExitStack, holders: Iterable[Any]) -> None:
-    for holder in holders:
+    for holder in (data, getattr(data, "dataset", None), getattr(data, "sampler", None)):
         for generator in generators_of(holder).values():
             undo.callback(move_to, generator, position(generator))
+    if isinstance(data, Batches) or (isinstance(data, Iterable) and is_batched(data)):
+        undo.callback(Undo(samplers_in(parts_of(data))).restore)
+        source = parts.open(data, name, "auto")
+        undo.callback(source.load_state_dict, source.state_dict())

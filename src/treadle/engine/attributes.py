@@ -1,8 +1,9 @@
-"""The Scalars and the plain attributes of the model, loss and task that fits have changed."""
+"""The Scalars, and the attributes of the user's objects, that fits have changed."""
 
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,19 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from treadle.copies import ATOMS, host_copy
+from treadle.engine import structure
 from treadle.engine.holders import (
     ABSENT,
+    HOOK,
     UNSTORABLE,
+    WRAPPERS,
     Holder,
     Reading,
     Survey,
     place_of,
     put,
 )
-from treadle.engine.plain_values import NotPlainError, digest, unpack
-from treadle.engine.scalar_search import find_scalars
-from treadle.errors import TreadleWarning
+from treadle.engine.plain_values import NotPlainError, digest, pack, unpack
+from treadle.engine.scalar_search import find_scalars, holder_of_scalar
+from treadle.engine.structure import GROUPS, LAYERS, STRUCTURE, TENSORS
+from treadle.errors import RunError, SettingError, TreadleWarning
 from treadle.internals import buffer_slots, unsaved_buffer_names
+from treadle.internals.module_attributes import layer_slots
 from treadle.nested import leaves
 from treadle.optim.scalar import Scalar
 from treadle.protocols import Stateful
@@ -42,11 +48,15 @@ class Trained(Protocol):
     optimizer: torch.optim.Optimizer
     device: torch.device
     events: Any
+    modes: Any
+    layout: Any
     changes: "Changes"
+
+    def follow_model(self) -> None: ...
 
 
 class Origin(NamedTuple):
-    """An attribute before any fit changed it, and the model or task that it was then under."""
+    """An attribute before any fit changed it, and the task, say, that it was then under."""
 
     reading: Reading
     root: Any
@@ -58,6 +68,8 @@ class Changes:
     Attributes:
         origins: The attributes that are state.
         start: All attributes as they were when the fit in progress began.
+        begun: The digests of those that are state, once that fit's `before_fit` had run.
+        layers: The sets of layers that a load has taken out of a module, for a later one.
         scalars: The Scalars that were found, by path.
         scheduled: The ids of the Scalars that the present fit's schedule drives, and saves.
         reported: The attributes that a warning has named.
@@ -66,6 +78,8 @@ class Changes:
     def __init__(self) -> None:
         self.origins: dict[Key, Origin] = {}
         self.start: dict[str, Holder] | None = None
+        self.begun: dict[Key, str] = {}
+        self.layers: dict[tuple[str, str], Any] = {}
         self.scalars: dict[str, Scalar] = {}
         self.scheduled: set[int] = set()
         self.reported: set[str] = set()
@@ -87,12 +101,14 @@ class Attributes(Stateful):
             yield
         finally:
             self._observe()
-            changes.start, changes.scheduled = None, set()
+            changes.start, changes.scheduled, changes.begun = None, set(), {}
 
     def look(self, inputs: Mapping[str, Any]) -> None:
         """Take in new Scalars and layers, and note what has changed so far."""
         self._find_scalars(inputs)
-        self._observe()
+        holders, changes = self._observe(), self._changes
+        keys = (key for key in changes.origins if key[0] in holders)
+        changes.begun = {key: _reading(holders[key[0]], key[1]).digest for key in keys}
 
     def state_dict(self) -> dict[str, Any]:
         entries, lost, start = [], [], self._changes.start or {}
@@ -104,19 +120,62 @@ class Attributes(Stateful):
             entry = {"path": path, "name": name, "place": place_of(path, owner, name)}
             if now.packed is UNSTORABLE:
                 if now.digest != origin.reading.digest or path not in start:
-                    lost.append(entry | {"declared": holders[path].declares})
+                    # What `before_fit` has made, it makes again. An optimizer may save a tensor.
+                    again = now.digest == self._changes.begun.get((path, name))
+                    again |= isinstance(now.value, Tensor) and now.value is origin.reading.value
+                    entry |= {"layers": now.digest} if name == LAYERS else {}
+                    lost.append(entry | {"declared": holders[path].declares or again})
                 continue
+            places = {id(each): at for at, each in enumerate(origin.reading.inner)}
             first = _reading(start[path], name) if path in start else origin.reading
             entry |= {
                 "class": type(owner).__name__,
                 "value": now.packed,
                 "in_place": now.value is origin.reading.value,
+                "inner": [places.get(id(each), -1) for each in now.inner] if places else [],
                 "buffer": isinstance(owner, nn.Module) and name in unsaved_buffer_names(owner),
                 "origin": _setting(origin.reading),
                 "start": _setting(first),
             }
             entries.append(entry)
-        return {"changed": entries, "lost": lost}
+        hooks = [{"path": path} for path in holders if re.search(rf"{HOOK}[^.]*>\+*$", path)]
+        return {"changed": entries, "lost": lost, "hooks": hooks}
+
+    def reshape(self, state: dict[str, Any]) -> None:
+        """Give the modules the layers and tensors that `state` had, and the optimizer its groups.
+
+        One that began otherwise than that of `state` is left as it is.
+        """
+        changes, parts = self._changes, self._parts
+        wanted = {_key(e): e for e in (*state["changed"], *state["lost"]) if e["name"] in STRUCTURE}
+        keys = [key for key in wanted | changes.origins if key[1] in STRUCTURE]
+        for name in sorted({key[1] for key in keys}, key=STRUCTURE.index):
+            holders = self._observe()
+            for key in (key for key in keys if key[1] == name and key[0] in holders):
+                owner, now = holders[key[0]].owner, _reading(holders[key[0]], name)
+                entry, origin = wanted.get(key, {}), changes.origins.get(key)
+                if name == LAYERS:
+                    changes.layers[key[0], now.digest] = now.value
+                    value: Any = changes.layers.get((key[0], entry.get("layers", "")))
+                    if origin and (value is not None or not entry):
+                        layer_slots(owner).clear()
+                        layer_slots(owner).update(value if entry else origin.reading.value)
+                    continue
+                if origin is None and now.digest == entry.get("origin"):
+                    origin = changes.origins[key] = Origin(now, self._root(key[0]))
+                if origin is None or "value" not in (entry or {"value"}):
+                    continue
+                packed = entry.get("value", origin.reading.packed)
+                if digest(packed) != now.digest:
+                    value = unpack(packed, parts.device, iter(()))
+                    with suppress(NotPlainError):  # The load that follows says what differs.
+                        if name == TENSORS:
+                            structure.set_tensors(owner, value, parts.device)
+                        else:
+                            structure.set_groups(owner, value, self._names())
+        if keys and ("optimizer", GROUPS) not in keys and not parts.layout.sharded:
+            with suppress(SettingError):  # The next fit says so.
+                parts.follow_model()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         changes, failed, replaced = self._changes, [], []
@@ -124,21 +183,28 @@ class Attributes(Stateful):
             return
         if changes.start is None:
             self._find_scalars({})
+        self.reshape(state)
         holders = self._observe()
         for key in changes.origins.keys() - {_key(e) for e in (*state["changed"], *state["lost"])}:
-            if key[0] in holders and not self._revert(holders[key[0]], key):
+            if (
+                key[0] in holders
+                and key[1] not in STRUCTURE
+                and not self._revert(holders[key[0]], key)
+            ):
                 failed.append(place_of(key[0], holders[key[0]].owner, key[1]))
         for entry in state["changed"]:
-            if (holder := _holder_of(entry, holders)) is None:
+            if (holder := _holder_of(entry, holders)) is None or entry["name"] in STRUCTURE:
                 continue
             key, now = _key(entry), _reading(holder, entry["name"])
             if key not in changes.origins:
                 changes.origins[key] = Origin(_copied(now), self._root(key[0]))
                 if changes.start is None and _was_edited(now, entry, "origin"):
                     replaced.append(entry["place"])
-            like = changes.origins[key].reading.value
+            like = changes.origins[key].reading
+            inner = dict(enumerate(like.inner))
+            targets = [like.value if entry["in_place"] else None, *map(inner.get, entry["inner"])]
             try:
-                self._put(holder, key[1], entry["value"], like, entry["in_place"], entry["buffer"])
+                self._put(holder, key[1], entry["value"], targets, like.value, entry["buffer"])
             except NotPlainError:
                 failed.append(entry["place"])
         warn_of(replaced, "The loaded state replaces the values that were set for {}.")
@@ -152,6 +218,11 @@ class Attributes(Stateful):
         """
         start, kept, edited, missing = self._changes.start or {}, [], [], []
         holders = self._observe()
+        missing += [
+            entry["path"] for entry in state.get("hooks", ()) if entry["path"] not in holders
+        ]
+        layers = {path: _reading(holder, LAYERS).digest for path, holder in holders.items()}
+        lost = [e for e in state["lost"] if e.get("layers", "") != layers.get(e["path"])]
         for entry in state["changed"]:
             if _holder_of(entry, holders) is None:
                 missing.append(entry["place"])
@@ -169,12 +240,13 @@ class Attributes(Stateful):
                 "them since, and goes on with its own. Run(allow='attributes') keeps the script's.",
             )
         warn_of(
-            missing + self._unreported(state["lost"]),
+            missing + self._unreported(lost),
             "The run had changed {}, which cannot be restored. It goes on with the script's "
             "values, and so may differ from an unbroken run.",
         )
         # What this process's `before_fit` has set, and the run knows nothing of, stays.
-        return {"changed": kept, "lost": [{"path": p, "name": n} for p, n in self._changes.origins]}
+        keys = self._changes.origins.keys() - set(map(_key, kept))
+        return {"changed": kept, "lost": [{"path": path, "name": name} for path, name in keys]}
 
     def warn_of_lost(self, state: dict[str, Any]) -> None:
         """Name, once each, the attributes that `state` had to leave out."""
@@ -182,7 +254,8 @@ class Attributes(Stateful):
             self._unreported(state["lost"]),
             "{} changed during the fit and cannot be stored, so a resume would start from the "
             "script's values. Hold state as numbers, strings and tensors, or lists and dicts of "
-            "them; or save it yourself, in a module's get_extra_state or a task's state_dict.",
+            "them; or save it yourself, in a module's get_extra_state or a task's state_dict. "
+            "Make layers before the fit.",
         )
 
     def _unreported(self, lost: list[dict[str, Any]]) -> list[str]:
@@ -193,20 +266,46 @@ class Attributes(Stateful):
 
     def _find_scalars(self, inputs: Mapping[str, Any]) -> None:
         parts, known = self._parts, self._changes.scalars
-        roots = {"model": parts.model, "task": parts.task}
-        for callback in parts.events.callbacks:
-            name = type(callback).__name__
-            while name in roots:
-                name += "+"
-            roots[name] = callback
+        roots = self._roots(parts.events.callbacks)
         have = set(map(id, known.values()))
         for path, scalar in find_scalars(roots | dict(inputs)).items():
             if id(scalar) not in have:
                 known[key := f"Scalar({path})"] = scalar
                 self._changes.origins.pop((key, "value"), None)
 
+    def _roots(self, callbacks: Iterable[Any]) -> dict[str, Any]:
+        parts = self._parts
+        roots = {"model": parts.model, "task": parts.task, "optimizer": parts.optimizer}
+        for callback in callbacks:
+            name = type(callback).__name__
+            while name in roots:
+                name += "+"
+            roots[name] = callback
+        return roots
+
+    def _trained(self) -> dict[str, Any]:
+        """Return what runs in an update, less the transforms that treadle adds for a while."""
+        homes = ((each, type(each).__module__) for each in self._parts.events.transforms)
+        return self._roots(t for t, m in homes if m.startswith(WRAPPERS) or m[:8] != "treadle.")
+
     def _root(self, path: str) -> Any:
-        return self._parts.task if path.startswith("task") else None
+        return self._trained().get(path.partition(".")[0])
+
+    def _names(self) -> dict[Tensor, str]:
+        """Return the parameters' names, as they are before any pruning."""
+        named = self._parts.modes.task.parameters() | dict(self._parts.model.named_parameters())
+        return {parameter: name.removesuffix("_orig") for name, parameter in named.items()}
+
+    def _read_structure(self, holders: dict[str, Holder]) -> None:
+        for path, (owner, readings, _) in holders.items():
+            plain: dict[str, Any] = {}
+            if isinstance(owner, nn.Module):
+                plain[TENSORS] = structure.tensors_of(owner)
+                children = dict(layer_slots(owner))
+                readings[LAYERS] = Reading(children, UNSTORABLE, structure.layers_of(owner))
+            elif path == "optimizer":
+                plain[GROUPS] = structure.groups_of(owner, self._names())
+            readings |= {n: Reading(v, packed := pack(v), digest(packed)) for n, v in plain.items()}
 
     def _observe(self) -> dict[str, Holder]:
         """Read all attributes. During a fit, those that differ from its start become state."""
@@ -218,13 +317,15 @@ class Attributes(Stateful):
             saved.update(id(t) for n, t in buffer_slots(module).items() if n not in unsaved)
         saved.update(id(scalar.tensor) for scalar in changes.scalars.values())
         saved.discard(id(None))
-        holders = Survey({"model": parts.model, "task": parts.task}, saved).holders
+        saved.add(id(parts.optimizer.state))
+        holders = Survey(self._trained(), saved).holders
+        if not parts.layout.sharded:
+            self._read_structure(holders)
         for path, scalar in changes.scalars.items():
             if id(scalar) not in changes.scheduled:
-                value = scalar.present_value()
-                holders[path] = Holder(scalar, {"value": Reading(value, value, repr(value))}, False)
+                holders[path] = holder_of_scalar(scalar)
         for key, origin in list(changes.origins.items()):
-            if origin.root is not self._root(key[0]):  # `configure` has replaced the task.
+            if origin.root is not self._root(key[0]):  # `configure` has replaced it.
                 del changes.origins[key]
         if changes.start is None:
             return holders
@@ -253,20 +354,41 @@ class Attributes(Stateful):
                 return not isinstance(origin.value, Tensor | np.ndarray) or (
                     origin.value is not _reading(holder, key[1]).value
                 )
-            self._put(holder, key[1], origin.packed, origin.value, True, False)
+            self._put(holder, key[1], origin.packed, [origin.value, *origin.inner], origin.value)
         except NotPlainError:
             return False
         return True
 
     def _put(
-        self, holder: Holder, name: Any, packed: Any, like: Any, in_place: bool, buffer: bool
+        self, holder: Holder, name: Any, packed: Any, into: Any, like: Any, buffer: bool = False
     ) -> None:
         now = _reading(holder, name)
-        if digest(packed) == now.digest and (now.value is like or not in_place):
+        if digest(packed) == now.digest and (now.value is like or into[0] is None):
             return
-        value = ABSENT if _is_absent(packed) else unpack(packed, self._parts.device, like, in_place)
+        device = self._parts.device
+        value = ABSENT if _is_absent(packed) else unpack(packed, device, iter(into), like)
         if value is not now.value:
             put(holder.owner, name, value, buffer=buffer)
+
+
+def without(state: dict[str, Any], root: str) -> dict[str, Any]:
+    """Return `state` less the attributes of the task or the optimizer. Their structure stays."""
+    return {
+        kind: [e for e in each if e["path"].split(".")[0] != root or e.get("name") in STRUCTURE]
+        for kind, each in state.items()
+    }
+
+
+def unbuilt(state: dict[str, Any], problem: RunError) -> RunError:
+    """Return the error for a run whose weights do not fit, since it has made layers."""
+    places = [entry["path"] for entry in state["lost"] if entry["name"] == LAYERS]
+    cause = f"made or replaced layers in {', '.join(places)}" if places else "changed its model"
+    return RunError(
+        f"The run {cause} during the fit, and only your code can do that again. Have the script "
+        "do it before the trainer is made, as by calling the model on one batch, and not again in "
+        "the fit. Then resume with Run(path, resume=True, allow=['model', 'optimizer']), which "
+        f"keeps the weights and the optimizer's state. {str(problem).partition(' Pass strict')[0]}"
+    )
 
 
 def common(states: list[dict[str, Any]]) -> dict[str, Any]:
@@ -275,7 +397,7 @@ def common(states: list[dict[str, Any]]) -> dict[str, Any]:
     shared = set(first).intersection(*others)
     own = [entry | {"declared": False} for key, entry in first.items() if key not in shared]
     changed = [entry for key, entry in first.items() if key in shared]
-    return {"changed": changed, "lost": states[0]["lost"] + own}
+    return states[0] | {"changed": changed, "lost": states[0]["lost"] + own}
 
 
 def warn_of(places: Collection[str], message: str) -> None:
@@ -316,7 +438,7 @@ def _setting(reading: Reading) -> str | None:
 
 
 def _was_edited(reading: Reading, entry: dict[str, Any], moment: str) -> bool:
-    found = _setting(reading)
+    found = None if entry["name"] in STRUCTURE else _setting(reading)
     return None not in (found, entry[moment]) and found not in (
         entry[moment],
         digest(entry["value"]),

@@ -1,6 +1,7 @@
 """Call the callbacks that listen to an event, and no others."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -78,6 +79,7 @@ class Events:
     Attributes:
         count: Calls made so far. While it stands still, no callback has changed anything.
         timing: Where the time goes, that of the callbacks included.
+        around: Makes a context for each call of a callback of the user's.
     """
 
     def __init__(self, trainer: TrainerView, group: Group | None = None) -> None:
@@ -85,6 +87,7 @@ class Events:
         self._group = group or Group()
         self.count = 0
         self.timing = Timing()
+        self.around: Callable[[], AbstractContextManager[Any]] | None = None
         self.use(())
 
     def use(self, callbacks: Iterable[Callback]) -> None:
@@ -103,10 +106,14 @@ class Events:
 
     def tell(self, callback: Callback, event: str, *details: Any) -> None:
         """Call one callback."""
-        if not callback.main_process_only:
+        users = self.around and not type(callback).__module__.startswith("treadle.")
+        if not (users or callback.main_process_only):
             getattr(callback, event)(self._trainer, *details)
             return
-        with self._group.alone():
+        with (
+            self._group.alone() if callback.main_process_only else nullcontext(),
+            self.around() if users and self.around else nullcontext(),
+        ):
             getattr(callback, event)(self._trainer, *details)
 
     def emit(self, event: str, *details: Any) -> None:

@@ -1,11 +1,11 @@
-"""Find the objects that hold a model's, a loss's or a task's state, each under a stable path."""
+"""Find the objects that hold the state of the user's code, each under a stable path."""
 
 import dis
 import inspect
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -26,10 +26,11 @@ from torch.utils.data import DataLoader, Dataset
 from treadle.copies import ATOMS
 from treadle.engine.plain_values import LONGEST, NotPlainError, digest, pack
 from treadle.engine.task_modules import RESTING
+from treadle.generators import is_private
 from treadle.internals import buffer_slots, unsaved_buffer_names
-from treadle.internals.module_attributes import plain_attributes
+from treadle.internals.module_attributes import hooks_of, optimizer_attributes, plain_attributes
 from treadle.optim.scalar import Scalar
-from treadle.protocols import Callback
+from treadle.protocols import Callback, Transform
 
 ABSENT: Any = ("absent",)
 UNSTORABLE: Any = ("unstorable",)
@@ -37,15 +38,20 @@ SEQUENCES = list, tuple, deque
 # The state of these is saved in its own way.
 SAVED_APART = Callback, Scalar, Dataset, DataLoader, torch.optim.Optimizer
 # treadle's objects that wrap the user's code.
-WRAPPERS = "treadle.tasks", "treadle.sklearn"
+WRAPPERS = "treadle.tasks", "treadle.sklearn", "treadle.transforms"
+# They hold code, and cannot be given another.
+BINDINGS = MethodType, partial, staticmethod, classmethod, property
+DEFAULTS = "__defaults__", "__kwdefaults__"
+HOOK = ".<hook "
 
 
 class Reading(NamedTuple):
-    """An attribute at one moment: the object, its packed form, and a digest of it."""
+    """An attribute at one moment: the object, its packed form, a digest, the objects inside."""
 
     value: Any
     packed: Any
     digest: str
+    inner: Sequence[Any] = ()
 
 
 class Holder(NamedTuple):
@@ -61,7 +67,7 @@ class Survey:
 
     Args:
         roots: The objects, by name.
-        saved: The ids of tensors that a checkpoint holds anyway.
+        saved: The ids of tensors that a checkpoint holds anyway, and of objects to leave out.
 
     Attributes:
         holders: What was found, by path.
@@ -78,21 +84,25 @@ class Survey:
                 self._visit(*self._waiting.popleft())
 
     def _visit(self, path: str, owner: Any, declares: bool) -> None:
-        if id(owner) in self._seen:
+        if id(owner) in self._seen or id(owner) in self._saved:
             return
         self._seen.add(id(owner))
         if isinstance(owner, nn.Module):
             declares = type(owner).get_extra_state is not nn.Module.get_extra_state
             self._waiting += [(f"{path}.{n}", m, False) for n, m in owner.named_children()]
+        if isinstance(owner, nn.Module | torch.optim.Optimizer):
+            self._waiting += [(path + name, hook, False) for name, hook in _hooks(owner).items()]
         self._waiting += [
             (f"{path}.<{base.__name__}>", base, declares)
-            for base in type(owner).__mro__
-            if id(base) not in self._seen and _is_users(base.__module__)
+            for base in (owner if isinstance(owner, type) else type(owner)).__mro__
+            if id(base) not in self._seen and is_users(base.__module__)
         ]
         readings = {}
         for name, value in attributes_of(owner, self._saved).items():
             if _is_bookkeeping(owner, name, value):
                 leads_on = _is_open(value, owner) or _is_container(value)
+                if _is_declared_transform(owner):
+                    leads_on = _is_open(value, owner) and not isinstance(value, nn.Module)
             else:
                 reading = self._read(value, owner)
                 leads_on = reading.packed is UNSTORABLE and reading.digest.startswith("<")
@@ -114,11 +124,27 @@ class Survey:
         if id(value) not in self._saved:
             # Also a list that holds itself, a tensor that has escaped from vmap, a dead proxy.
             with suppress(Exception):
-                return Reading(value, packed := pack(value), digest(packed))
+                inner: list[Any] = []
+                return Reading(value, packed := pack(value, inner), digest(packed), inner)
+        if isinstance(value, torch.optim.Optimizer) and id(value.state) not in self._saved:
+            return Reading(value, UNSTORABLE, f"{id(value)} {len(value.state)}")
         try:
             return Reading(value, UNSTORABLE, _mark(value, owner))
         except Exception:
             return Reading(value, UNSTORABLE, str(id(value)))
+
+
+def _hooks(owner: Any) -> dict[str, Any]:
+    """Return the user's hooks by name, since torch's keys count those of the whole process."""
+    found: dict[str, Any] = {}
+    for hook in hooks_of(owner):
+        code = getattr(hook, "func", hook)
+        if is_users(getattr(code, "__module__", "builtins")):
+            name = f"{HOOK}{getattr(code, '__name__', type(code).__name__)}>"
+            while name in found:
+                name += "+"
+            found[name] = hook
+    return found
 
 
 def place_of(path: str, owner: Any, name: Any) -> str:
@@ -140,14 +166,20 @@ def put(owner: Any, name: Any, value: Any, *, buffer: bool = False) -> None:
         if value is not ABSENT:
             getattr(owner, name).data = value
     elif isinstance(owner, nn.Module) and name in buffer_slots(owner):
-        delattr(owner, name) if value is ABSENT else buffer_slots(owner).update({name: value})
+        if value is not ABSENT:
+            buffer_slots(owner)[name] = value
+        elif name in unsaved_buffer_names(owner):
+            delattr(owner, name)
     elif isinstance(owner, nn.Module) and buffer:
         table.pop(name, None)
         owner.register_buffer(name, value, persistent=False)
-    elif isinstance(owner, tuple | partial | MethodType) or (
-        isinstance(owner, SEQUENCES) and (value is ABSENT or name >= len(owner))
+    elif (
+        isinstance(owner, (tuple, *BINDINGS))
+        or name in DEFAULTS
+        or (isinstance(owner, SEQUENCES) and (value is ABSENT or name >= len(owner)))
     ):
-        if attributes_of(owner).get(name, ABSENT) is not value:
+        now = attributes_of(owner).get(name, ABSENT)
+        if now is not value and digest(pack(now)) != digest(pack(value)):
             raise NotPlainError
     elif isinstance(owner, (*SEQUENCES, dict)) or name not in slots_of(type(owner)):
         table = owner if isinstance(owner, (*SEQUENCES, dict)) else table
@@ -172,7 +204,11 @@ def attributes_of(owner: Any, saved: Collection[int] = ()) -> dict[Any, Any]:
     if isinstance(owner, SEQUENCES):
         return dict(enumerate(owner))
     if isinstance(owner, MethodType):
-        return {"self": owner.__self__}
+        return {"self": owner.__self__, "function": owner.__func__}
+    if isinstance(owner, staticmethod | classmethod | property):
+        return {"function": owner.fget if isinstance(owner, property) else owner.__func__}
+    if isinstance(owner, torch.optim.Optimizer):
+        return optimizer_attributes(owner)
     if isinstance(owner, partial):
         return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
     if isinstance(owner, type):
@@ -183,15 +219,17 @@ def attributes_of(owner: Any, saved: Collection[int] = ()) -> dict[Any, Any]:
     for name in slots_of(type(owner)):
         with suppress(AttributeError):
             found[name] = object.__getattribute__(owner, name)
-    for name, cell in _cells(owner).items() if isinstance(owner, FunctionType) else ():
-        with suppress(ValueError):  # It has no value yet.
-            found[name] = cell.cell_contents
+    if isinstance(owner, FunctionType):
+        found |= {name: held for name in DEFAULTS if (held := getattr(owner, name))}
+        for name, cell in _cells(owner).items():
+            with suppress(ValueError):  # It has no value yet.
+                found[name] = cell.cell_contents
     return found
 
 
 def _globals(owner: Any) -> tuple[str, ...]:
     """Return the names of the globals that `owner` uses, if it is a function of the user's."""
-    own = isinstance(owner, FunctionType) and _is_users(owner.__globals__.get("__name__"))
+    own = isinstance(owner, FunctionType) and is_users(owner.__globals__.get("__name__"))
     return _global_names(owner.__code__) if own else ()
 
 
@@ -203,7 +241,8 @@ def _global_names(code: CodeType) -> tuple[str, ...]:
 
 
 @lru_cache(1024)
-def _is_users(module: Any) -> bool:
+def is_users(module: Any) -> bool:
+    """Return whether a module's name is one of the user's, and not of a library with caches."""
     package = str(module).partition(".")[0]
     library = package in ("torch", "treadle") or package in sys.stdlib_module_names
     return not library and not is_installed(package)
@@ -211,6 +250,12 @@ def _is_users(module: Any) -> bool:
 
 def _cells(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def names_in(code: CodeType) -> list[str]:
+    """Return the names of the globals and attributes that code uses, inner functions included."""
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *(name for each in inner for name in names_in(each))]
 
 
 def slots_of(kind: type) -> list[str]:
@@ -227,10 +272,10 @@ def _is_container(value: Any) -> bool:
 
 def _is_open(value: Any, owner: Any) -> bool:
     """Return whether the attributes of `value` are state: those of a library's client are not."""
-    if isinstance(value, nn.Module | SimpleNamespace | Namespace | MethodType | partial):
+    if isinstance(value, (nn.Module, SimpleNamespace, Namespace, *BINDINGS)):
         return True
     if isinstance(value, (*SAVED_APART, Tensor, type, ModuleType)):
-        return False
+        return isinstance(value, type) and is_users(value.__module__)
     module = home_of(value)
     if module.startswith("treadle."):
         return module.startswith(WRAPPERS)
@@ -260,7 +305,8 @@ def _mark(value: Any, owner: Any) -> str:
         return "<dict>" if isinstance(value, dict) else f"<{len(value)} items>"
     if _is_open(value, owner):
         function = value.__func__ if isinstance(value, MethodType) else value
-        return f"<{id(function.__code__ if isinstance(function, FunctionType) else type(value))}>"
+        kind = value if isinstance(value, type) else type(value)
+        return f"<{id(function.__code__ if isinstance(function, FunctionType) else kind)}>"
     marks = [str(id(value))]
     if isinstance(value, (*SEQUENCES, dict, set)):
         marks.append(str(len(value)))
@@ -282,6 +328,10 @@ def _saves_itself(value: Any) -> bool:
     return not str(getattr(save, "__module__", "torch.")).startswith(("torch.", "treadle."))
 
 
+def _is_declared_transform(owner: Any) -> bool:
+    return isinstance(owner, Transform) and type(owner).state_dict is not Transform.state_dict
+
+
 def _is_bookkeeping(owner: Any, name: Any, value: Any) -> bool:
     """Return whether treadle set the attribute, other than to a number that it was given."""
     if isinstance(owner, FunctionType):
@@ -289,6 +339,8 @@ def _is_bookkeeping(owner: Any, name: Any, value: Any) -> bool:
     assigned, arguments = _own_names(owner.__class__)
     if name in arguments and type(value) in (int, float):
         return False
+    if _is_declared_transform(owner):
+        return not is_private(value)
     return name in assigned or _is_treadles(type(owner))
 
 

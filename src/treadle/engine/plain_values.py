@@ -7,6 +7,7 @@ with its kind.
 import random
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
@@ -32,8 +33,10 @@ class NotPlainError(Exception):
     """The value is not plain data, or cannot be built again."""
 
 
-def pack(value: Any, nested: bool = False) -> Any:
+def pack(value: Any, inner: list[Any] | None = None, nested: bool = False) -> Any:
     """Return `value` in the types that checkpoints hold. Tensors and arrays are not copied.
+
+    `inner` gets the objects inside it that are packed as tuples, in order.
 
     >>> pack(deque([1, 2.0], maxlen=3))
     ('deque', [1, 2.0], 3)
@@ -41,12 +44,15 @@ def pack(value: Any, nested: bool = False) -> Any:
     kind = type(value)
     if kind in ATOMS:
         return value
+    if nested and inner is not None:
+        inner.append(value)
     if kind in CONTAINERS and len(value) <= LONGEST:
         if isinstance(value, dict):
             factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-            return kind.__name__, _pack_all([x for pair in value.items() for x in pair]), factory
+            flat = [x for pair in value.items() for x in pair]
+            return kind.__name__, _pack_all(flat, inner), factory
         items = sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)
-        return kind.__name__, _pack_all(items), getattr(value, "maxlen", None)
+        return kind.__name__, _pack_all(items, inner), getattr(value, "maxlen", None)
     if isinstance(value, Tensor) and holds_values(value) and value.layout is torch.strided:
         trained = value.requires_grad and value.is_leaf
         if not (nested and (trained or isinstance(value, torch.nn.Parameter))):
@@ -64,21 +70,23 @@ def pack(value: Any, nested: bool = False) -> Any:
     raise NotPlainError
 
 
-def _pack_all(items: list[Any]) -> list[Any]:
-    return items if set(map(type, items)) <= ATOMS else [pack(item, True) for item in items]
+def _pack_all(items: list[Any], inner: list[Any] | None) -> list[Any]:
+    return items if set(map(type, items)) <= ATOMS else [pack(item, inner, True) for item in items]
 
 
-def unpack(packed: Any, device: torch.device, like: Any = None, in_place: bool = False) -> Any:
+def unpack(packed: Any, device: torch.device, targets: Iterator[Any], like: Any = None) -> Any:
     """Undo `pack`. The result shares no memory with `packed`.
 
     Args:
         packed: What `pack` returned.
         device: Where tensors go that were not on the CPU.
+        targets: For the value and then each of its `inner`, an object to write into, or `None`.
         like: An earlier value of the same attribute, which supplies any class that is needed.
-        in_place: Whether to write into `like`, if it can hold the value.
     """
     if type(packed) is not tuple:
         return packed
+    in_place = (target := next(targets, None)) is not None
+    like = target if in_place else like
     same = type(like).__name__ == packed[0]
     match packed:
         case ("tensor", values, on_cpu, trained):
@@ -93,7 +101,7 @@ def unpack(packed: Any, device: torch.device, like: Any = None, in_place: bool =
                 return like
             return values.copy()
         case (kind, packed_items, option) if kind in COLLECTIONS or kind in MAPPINGS:
-            items = [unpack(item, device) for item in packed_items]
+            items = [unpack(item, device, targets) for item in packed_items]
             built = _container(kind, items, option, like if same else None)
             if not (in_place and same and hasattr(like, "clear")):
                 return built

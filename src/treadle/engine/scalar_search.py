@@ -4,13 +4,22 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from treadle.copies import ATOMS
-from treadle.engine.holders import SEQUENCES, WRAPPERS, attributes_of, home_of, is_installed
+from treadle.engine.holders import (
+    SEQUENCES,
+    WRAPPERS,
+    Holder,
+    Reading,
+    attributes_of,
+    home_of,
+    is_users,
+    names_in,
+)
 from treadle.optim.scalar import Scalar
 from treadle.protocols import Callback
 
@@ -25,7 +34,7 @@ def find_scalars(roots: Mapping[str, Any]) -> dict[str, Scalar]:
 
     >>> beta = Scalar()
     >>> find_scalars({"loss": lambda x, weights=[beta]: x * weights[0].tensor})
-    {'loss.defaults.0.0': Scalar(1.0, name='scalar')}
+    {'loss.__defaults__.0.0': Scalar(1.0, name='scalar')}
     """
     found: dict[str, Scalar] = {}
     seen: dict[int, Any] = {}
@@ -47,6 +56,12 @@ def find_scalars(roots: Mapping[str, Any]) -> dict[str, Scalar]:
     return found
 
 
+def holder_of_scalar(scalar: Scalar) -> Holder:
+    """Return a Scalar as the holder of one attribute, its value."""
+    value = scalar.present_value()
+    return Holder(scalar, {"value": Reading(value, value, repr(value))}, False)
+
+
 class _Links:
     """What each object refers to. Of code, only the user's is followed to its globals."""
 
@@ -62,15 +77,10 @@ class _Links:
             for base in value.__mro__:
                 if self._is_users(base.__module__):
                     yield from ((f"{base.__name__}.{n}", item) for n, item in vars(base).items())
-        elif isinstance(value, property | staticmethod | classmethod):
-            yield "function", value.fget if isinstance(value, property) else value.__func__
         elif isinstance(value, FunctionType):
             yield from attributes_of(value).items()
-            yield from (("defaults", value.__defaults__), ("keywords", value.__kwdefaults__))
             if self._is_users(home_of(value)):
-                yield from self._named(value.__globals__, _names(value.__code__), set())
-        elif isinstance(value, MethodType):
-            yield from (("self", value.__self__), ("function", value.__func__))
+                yield from self._named(value.__globals__, names_in(value.__code__), set())
         elif isinstance(value, nn.Module):
             yield from (*value.named_children(), *vars(value).items(), ("class", type(value)))
         elif not isinstance(value, Tensor | ModuleType) and not _is_machinery(value):
@@ -90,8 +100,7 @@ class _Links:
         package = str(module).partition(".")[0]
         if package not in self._users:
             library = package in ("torch", "treadle") or package in sys.stdlib_module_names
-            own = not library and (not is_installed(package) or _imports_treadle(package))
-            self._users[package] = own
+            self._users[package] = is_users(package) or (not library and _imports_treadle(package))
         return self._users[package]
 
 
@@ -106,8 +115,3 @@ def _is_machinery(value: Any) -> bool:
     home = home_of(value)
     holds_users = home.startswith((*WRAPPERS, "treadle.data")) or isinstance(value, Callback)
     return home.startswith(("treadle.", "logging")) and not holds_users
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names(each))]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.attributes import Attributes
+from treadle.engine.attributes import Attributes, without
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.engine.unlisted import Unlisted
@@ -40,6 +40,8 @@ def restore(parts: Parts, loop: Loop | None, state: dict[str, Any]) -> None:
         state = state | {
             "model": {k: sharded_like(v, own.get(k)) for k, v in state["model"].items()}
         }
+    if "optimizer" not in state and {"attributes", "status"} <= state.keys():
+        state = state | {"attributes": without(state["attributes"], "optimizer")}
     holders = _holders(parts, loop)
     # A change of mode may move weights, and a loss may hold the model: so the model's come after.
     for name in dict.fromkeys(["attributes", "modes", "task", *holders]):

@@ -3,14 +3,12 @@
 import logging
 import operator
 import random
-import sys
-import sysconfig
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from treadle.engine.holders import slots_of
+from treadle.engine.holders import is_users, names_in, slots_of
 from treadle.generators import can_be_moved, move_to, position
 from treadle.internals import version
 from treadle.internals.interception import BeforeWrites, set_version
@@ -30,7 +28,6 @@ MOST_OBJECTS = 500_000
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _LEFT_ALONE = (ModuleType, logging.Logger, Dataset, DataLoader)
 _ONE_WAY = (Iterator, threading.Thread)
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # A closure may reach the loop through `trainer`, and a hook FSDP or the compiler.
 _MACHINERY = ("treadle.", "torch.distributed.", "torch._")
 _OWN_PARTS = ("treadle.tasks.", "treadle.transforms.", "treadle.optim.scalar", "treadle.sklearn.")
@@ -92,11 +89,6 @@ class Undo:
                 seen[id(item)] = item
                 waiting += self._note(item)
         self.complete &= not waiting
-        self._seen = seen
-
-    def reaches(self, item: Any) -> bool:
-        """Return whether the roots lead to an object."""
-        return id(item) in self._seen
 
     def recording(self) -> AbstractContextManager[Any]:
         """Return a context in which writes to large tensors are recorded too."""
@@ -199,12 +191,14 @@ class Undo:
         held: list[Any] = [function.__defaults__, function.__kwdefaults__, vars(function)]
         for cell in function.__closure__ or ():
             held += self._slot(partial(_contents, cell), partial(_fill, cell))
-        if _is_users(function.__module__):
-            held += self._note_names(function.__globals__, _names(function.__code__), None)
+        if is_users(function.__module__):
+            held += self._note_names(
+                function.__globals__, dict.fromkeys(names_in(function.__code__)), None
+            )
         return held
 
     def _note_class(self, kind: type) -> list[Any]:
-        if not _is_users(kind.__module__):
+        if not is_users(kind.__module__):
             return []
         return [*self._note_names(vars(kind), list(vars(kind)), kind), *kind.__bases__]
 
@@ -231,19 +225,6 @@ def _is_left_alone(item: Any) -> bool:
     home = str(type(item).__module__)
     machinery = home.startswith(_MACHINERY) and not home.startswith(_OWN_PARTS)
     return (machinery and not isinstance(item, nn.Module)) or isinstance(item, _LEFT_ALONE)
-
-
-@cache
-def _is_users(module: str | None) -> bool:
-    """Return whether a module is the user's, and no installed library with caches of its own."""
-    if (module or "").partition(".")[0] in ("treadle", "torch", *sys.builtin_module_names):
-        return False
-    return not (getattr(sys.modules.get(module or ""), "__file__", "") or "").startswith(_LIBRARIES)
-
-
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
 
 
 def _attribute(item: Any, name: str) -> list[Any]:

@@ -54,7 +54,7 @@ class Unlisted(Stateful):
 
 
 @contextmanager
-def without_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Run a block with seeded draws, and then put back all that it changed in the model."""
-    with Undo([model], device).trial(), seeded(0, device):
+def without_trace(code: Any, device: torch.device) -> Iterator[None]:
+    """Run a block with seeded draws, and then put back all that it changed in `code`."""
+    with Undo([code], device).trial(), seeded(0, device):
         yield

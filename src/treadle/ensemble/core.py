@@ -12,6 +12,7 @@ from torch import nn
 from treadle.copies import deep_copy
 from treadle.data.streams import is_one_shot
 from treadle.engine.events import checked_callbacks
+from treadle.ensemble.apart import Shared, pairs_in
 from treadle.ensemble.arguments import (
     check_callbacks,
     check_models,
@@ -28,6 +29,7 @@ from treadle.errors import DataError, NonFiniteError, SettingError, TreadleWarni
 from treadle.history import History
 from treadle.nested import leaves, map_leaves
 from treadle.optim import OneCycle, Optimizer, Scalar
+from treadle.protocols import Transform
 from treadle.randomness import derive_seed
 from treadle.runs.files import PathLike
 from treadle.runs.run import Run
@@ -93,13 +95,15 @@ class Ensemble:
         self.vectorize = vectorize
         self.failures: dict[int, NonFiniteError] = {}
         self.trainers: list[Member] = []
-        # For each member, each Scalar with the member's copy of it.
-        self._scalars: list[list[tuple[Scalar, Scalar]]] = [[] for _ in members]
+        # For each member, the memo of its copies of the loss, the transforms and the Scalars.
+        self._memos: list[dict[int, Any]] = [{} for _ in members]
         self._explanation = "no fit has run yet"
         callbacks = list(callbacks) if isinstance(callbacks, Iterator) else callbacks
         if isinstance(arguments.get("metrics"), Iterator):
             arguments["metrics"] = list(arguments["metrics"])
-        copies = self._for_each(arguments | {"loss": loss, "callbacks": callbacks})
+        arguments |= {"loss": loss, "callbacks": callbacks}
+        copies = self._for_each(arguments)
+        self._given = {"loss": loss, "task": arguments.get("task")} | _transforms_in(arguments)
         for at, (own, rate) in enumerate(zip(copies, each("lr", lr, count), strict=True)):
             decay = decays[at]
             if decay is not None and isinstance(own.get("optimizer"), Optimizer):
@@ -110,7 +114,7 @@ class Ensemble:
             self.trainers.append(trainer)
 
     def _for_each(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
-        copies = [self._copied(at, arguments) for at in range(len(self._scalars))]
+        copies = [self._copied(at, arguments) for at in range(len(self._memos))]
         check_callbacks([own.get("callbacks", []) for own in copies])
         return copies
 
@@ -120,20 +124,24 @@ class Ensemble:
         made = {}
         if callable(maker := arguments.get("callbacks")) and not hasattr(maker, "before_fit"):
             made, names = {"callbacks": checked_callbacks(maker(at))}, names - {"callbacks"}
+        kept, schedule = self._memos[at], arguments.get("schedule")
         # A Scalar that a task reads must stay the one that the schedule drives.
-        memo: dict[int, Any] = {id(original): own for original, own in self._scalars[at]}
-        schedule = arguments.get("schedule")
-        for key in schedule if isinstance(schedule, Mapping) else ():
-            memo.setdefault(id(key), key)
+        driven = {id(key): key for key in schedule} if isinstance(schedule, Mapping) else {}
         try:
+            for name in ("loss", "task", "clip"):
+                deep_copy(arguments.get(name), kept)
+            deep_copy(_transforms_in(arguments), kept)
+            memo = driven | kept
             copies = {name: deep_copy(arguments[name], memo) for name in sorted(names)}
         except (TypeError, RuntimeError) as error:
             raise SettingError(
                 f"Each member needs its own {', '.join(sorted(names))}, but copying failed: "
                 f"{error}. Callbacks can be made for each: callbacks=lambda member: [...]."
             ) from error
-        originals = [item for item in memo.get(id(memo), ()) if isinstance(item, Scalar)]
-        self._scalars[at] += [(item, memo[id(item)]) for item in originals]
+        for item in memo.get(id(memo), ()):
+            if isinstance(item, Scalar):
+                kept[id(item)] = memo[id(item)]
+                kept.setdefault(id(kept), []).append(item)
         return arguments | copies | made
 
     @property
@@ -196,7 +204,10 @@ class Ensemble:
             copies[at] | {"train": trains[at], "valid": valids[at], "lr": rate, "progress": False}
             for at, rate in enumerate(each("lr", lr, count))
         ]
-        fits = Fits(self.trainers, calls, progress)
+        for trainer, memo in zip(self.trainers, self._memos, strict=True):
+            trainer.mirror(pairs := pairs_in(memo))
+        given = self._given | _transforms_in(arguments)
+        fits = Fits(self.trainers, calls, progress, Shared(given, self.models, pairs))
         try:
             if reason := self._reason_for_turns(arguments):
                 fits.in_turn(reason)
@@ -279,6 +290,10 @@ class Ensemble:
         for trainer, own in zip(self.trainers, states, strict=True):
             trainer.load_state_dict(own)
         self.failures = {int(at): NonFiniteError(text) for at, text in state["failures"].items()}
+
+
+def _transforms_in(arguments: dict[str, Any]) -> dict[str, Transform]:
+    return {str(id(each)): each for each in leaves(arguments.get("callbacks"), Transform)}
 
 
 def join_arrays(results: Sequence[Any], join: Callable[[Any], Any]) -> Any:

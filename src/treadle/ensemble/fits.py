@@ -8,6 +8,7 @@ from typing import Any
 
 from treadle.engine.events import Events
 from treadle.engine.signals import Signals
+from treadle.ensemble.apart import Shared
 from treadle.ensemble.member import Member, MemberLoop
 from treadle.ensemble.together import Together
 from treadle.errors import NonFiniteError
@@ -34,10 +35,12 @@ class Fits:
         explanation: How the members are trained, and why.
     """
 
-    def __init__(self, members: Sequence[Member], calls: list[dict[str, Any]], bar: bool) -> None:
+    def __init__(
+        self, members: Sequence[Member], calls: list[dict[str, Any]], bar: bool, shared: Shared
+    ) -> None:
         self.failures: dict[int, NonFiniteError] = {}
         self.explanation = "no update has been made yet"
-        self._members, self._calls = members, calls
+        self._members, self._calls, self._shared = members, calls, shared
         self._shows_bar = bar and sys.stdout is not None
         self._loops: list[MemberLoop] = []
         self._signals = _Relay(members[0], self._loops)
@@ -65,7 +68,11 @@ class Fits:
             updates = Together(loops)
             bar = exits.enter_context(self._bar(sum(x.plan.steps or 0 for x in loops), "update"))
             while self._paused and self._signals.received is None:
-                going = updates.serve({at: loops[at] for at in self._paused})
+                waiting = {at: loops[at] for at in self._paused}
+                if self._shared.changed:
+                    going = updates.disband(waiting, "the fit changes a closure or a global")
+                else:
+                    going = updates.serve(waiting)
                 self.explanation = updates.explanation
                 for at in going:
                     self._resume(at)
@@ -86,13 +93,15 @@ class Fits:
         with closing(fit), suppress(SystemExit, KeyboardInterrupt, type(error or SystemExit())):
             if signals.received is not None and obeyed and not signals.forced:
                 loop.interrupt(signals.received)
-                next(fit, None)
+                with self._shared.turn_of(at):
+                    next(fit, None)
             elif error is not None:  # It may have come in mid-update, so nothing is saved.
                 loop.updates.throw(error)
 
     def _attempt(self, at: int, work: Callable[[], Any]) -> Any:
         try:
-            return work()
+            with self._shared.turn_of(at):
+                return work()
         except NonFiniteError as error:
             self.failures[at] = error.with_traceback(None)
             return None

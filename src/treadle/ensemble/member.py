@@ -1,6 +1,7 @@
 """A member of an ensemble: a trainer whose loop can let its updates be made elsewhere."""
 
 from collections.abc import Generator, Iterator
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,6 +10,7 @@ from treadle.data.memory import CHUNK_VALUES, MemorySource
 from treadle.engine.loop import Loop
 from treadle.engine.step import Step
 from treadle.engine.tiers import Tiers
+from treadle.ensemble.apart import Pairs, mirrored
 from treadle.nested import leaves, map_leaves
 from treadle.optim.overflow import overflow_risk
 from treadle.runs.run import Interval
@@ -159,3 +161,7 @@ class Member(Trainer):
 
     _loop_type = MemberLoop
     enlisted: list[MemberLoop] | None = None
+
+    def mirror(self, pairs: Pairs) -> None:
+        """Have the user's callbacks reach this member's copies through the originals."""
+        self._parts.events.around = partial(mirrored, pairs)

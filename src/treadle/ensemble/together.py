@@ -66,7 +66,7 @@ class Together:
     def serve(self, waiting: Waiting) -> list[int]:
         """Advance the members that are furthest behind, and give the places of those to go on."""
         if self._stack is None and (reason := self._begin(waiting)):
-            return self._disband(waiting, reason)
+            return self.disband(waiting, reason)
         assert self._stack is not None
         _, batch, size = place = min(loop.place for loop in waiting.values())
         group = {at: loop for at, loop in waiting.items() if loop.place == place}
@@ -86,10 +86,11 @@ class Together:
         ahead = [loop.place[1] - batch for loop in waiting.values() if loop.place[0] == place[0]]
         count = min([loop.room() for loop in group.values()] + [gap for gap in ahead if gap])
         if reason := self._stretch(self._stack, group, count):
-            return self._disband(waiting, reason)
+            return self.disband(waiting, reason)
         return list(group)
 
-    def _disband(self, waiting: Waiting, reason: str) -> list[int]:
+    def disband(self, waiting: Waiting, reason: str) -> list[int]:
+        """Have every member make its own updates from now on."""
         self.explanation = f"member by member: {reason}"
         for loop in self._loops:
             loop.pausing = False

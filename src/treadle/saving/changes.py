@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.engine import snapshot
+from treadle.engine.attributes import Attributes, unbuilt, without
 from treadle.engine.loop import Loop
 from treadle.errors import RunError
 from treadle.nested import map_leaves
@@ -83,12 +84,27 @@ def adapt(
 ) -> None:
     """Take out of a checkpoint's `state` whatever would undo the changes to `names`."""
     parts, fit = loop.parts, state["fit"]
+    attributes = state.get("attributes", {"changed": [], "lost": []})
+    Attributes(parts).reshape(attributes)
     fresh = snapshot.collect(parts, loop, ("model", "optimizer", "fit"))
-    reshaped = "model" in names and stored["model"]["tensors"] != found["model"]["tensors"]
-    state["model"] = (
-        fresh["model"] | match_weights(parts.model, state["model"], strict=not reshaped)[0]
-    )
-    if reshaped or ("optimizer" in names and _form(stored) != _form(found)):
+    before, now = stored["model"]["tensors"], found["model"]["tensors"]
+    # The script may now make, from the start, the layers and groups that the run had gained.
+    grown = before.keys() != now.keys() and state["model"].keys() == fresh["model"].keys()
+    reshaped = "model" in names and before != now and not grown
+    try:
+        weights, _ = match_weights(parts.model, state["model"], strict=not reshaped)
+    except RunError as error:
+        raise (error if reshaped else unbuilt(attributes, error)) from None
+    state["model"] = fresh["model"] | weights
+    sizes = [_sizes(each["optimizer"]) for each in (state, fresh)]
+    regrouped = sizes[0] == sizes[1] and _sizes(stored["optimizer"]) != _sizes(found["optimizer"])
+    if "optimizer" not in names and len(sizes[0]) > len(sizes[1]):
+        raise RunError(
+            "The run added a parameter group of tensors that are neither the model's nor the "
+            "loss's. Add the group before the trainer is made, and not again in the fit. Then "
+            "resume with Run(path, resume=True, allow='optimizer'), which keeps its state."
+        )
+    if reshaped or ("optimizer" in names and _form(stored) != _form(found) and not regrouped):
         del state["optimizer"]
     elif names & {"optimizer", "lr", "schedule"}:
         state["optimizer"] = snapshot.with_task_parameters(parts, state["optimizer"])
@@ -99,10 +115,7 @@ def adapt(
         state["transforms"] = {key: saved[key] for key in saved if key.split("#")[0] not in gone}
 
     if "loss" in names and "attributes" in state:
-        state["attributes"] = {
-            kind: [entry for entry in entries if not entry["path"].startswith("task")]
-            for kind, entries in state["attributes"].items()
-        }
+        state["attributes"] = without(state["attributes"], "task")
 
     for part, is_stale in {
         "task": "loss" in names,
@@ -125,6 +138,12 @@ def adapt(
     if names & {"data", "batch_size"} and fit["epoch_length"] != loop.source.batches:
         # A place in the old epoch means nothing in the new one.
         fit["position"]["ending"] = fit["position"]["in_epoch"]
+
+
+def _sizes(optimizer: dict[str, Any]) -> list[Any]:
+    """Return the class and the sizes of the groups, from a state or a description."""
+    groups = optimizer.get("groups") or optimizer["param_groups"]
+    return [optimizer.get("class"), *(g.get("tensors") or len(g.get("params", ())) for g in groups)]
 
 
 def _form(settings: Settings) -> Any:

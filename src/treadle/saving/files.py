@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treadle.copies import host_copy
 from treadle.engine import snapshot
+from treadle.engine.attributes import Attributes
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.engine.status import Status
@@ -103,34 +104,22 @@ def load(
     ranks.take_own(parts, state)
     check_essential(parts, state, str(saved.origin))
     own = snapshot.collect(parts, None, None)
-    # Without the transform that made an average, the model itself must hold it.
-    stateful = {name for name, held in state.get("transforms", {}).items() if held}
-    has_all = stateful <= snapshot.members(parts, "transforms").keys()
-    if not optimizer:
-        state.pop("optimizer", None)
-    # So must it hold what an optimizer in train mode would have worked out for evaluation.
-    has_all &= "optimizer" in state or not state.get("modes", {}).get("optimizer_trains")
-    whole = "model" in state and has_all
-    source = state["model"] if whole else saved.weights
-    weights, report = match_weights(parts.model, source, strict=strict, origin=str(saved.origin))
-    if report.missing or report.unexpected or report.mismatched:
-        state, whole = {}, False  # It is the state of another model.
-    state.pop("model", None)
-    # An average of the weights that are being replaced would hide the new ones.
-    state["transforms"] = host_copy(unused["transforms"]) | state.get("transforms", {})
-    if "unlisted" in state:  # The model's author chose not to have its other buffers loaded.
-        state["unlisted"] = {"generators": state["unlisted"]["generators"]}
-    if "status" in state:
-        state["status"] = own["status"] | state["status"]
-    if "optimizer" in state:
-        padded = snapshot.with_task_parameters(parts, state["optimizer"])
-        state["optimizer"] = _fitted(parts.optimizer, padded, saved.origin)
-
     if is_lazy(parts.model):
         del own["model"]
     before = copied(own)
     try:
-        snapshot.restore(parts, None, state)
+        if "attributes" in state:
+            Attributes(parts).reshape(state["attributes"])
+        whole = "model" in state and _serves_whole(parts, state, optimizer)
+        source, origin = state["model"] if whole else saved.weights, str(saved.origin)
+        weights, report = match_weights(parts.model, source, strict=strict, origin=origin)
+        if report.missing or report.unexpected or report.mismatched:  # It is another model's.
+            snapshot.restore(parts, None, before)
+            weights, report = match_weights(parts.model, source, strict=False, origin=origin)
+            state, whole = {}, False
+        if not optimizer:
+            state.pop("optimizer", None)
+        _restore(parts, state, unused, saved.origin)
         # The saved modes say what form a whole state's weights are in. Others are of train mode.
         with nullcontext() if whole else replacing_weights(parts.model):
             load_state(parts.model, parts.model.state_dict() | weights)
@@ -141,7 +130,7 @@ def load(
             adopt_rates(parts.optimizer, None)
     except BaseException as error:
         snapshot.restore(parts, None, before)
-        if not isinstance(error, Exception):
+        if isinstance(error, RunError) or not isinstance(error, Exception):
             raise
         raise RunError(
             f"The state in {saved.origin} does not fit this trainer, which is unchanged: "
@@ -150,6 +139,29 @@ def load(
     if "modes" in state:
         parts.modes.eval()
     return report
+
+
+def _serves_whole(parts: Parts, state: StateDict, optimizer: bool) -> bool:
+    """Return whether the trainer can work out the served weights from the training ones."""
+    stateful = {name for name, held in state.get("transforms", {}).items() if held}
+    needs_optimizer = state.get("modes", {}).get("optimizer_trains")
+    has_transforms = stateful <= snapshot.members(parts, "transforms").keys()
+    return has_transforms and ((optimizer and "optimizer" in state) or not needs_optimizer)
+
+
+def _restore(parts: Parts, state: StateDict, unused: StateDict, origin: Path) -> None:
+    """Load all of `state` but the model's weights."""
+    state.pop("model", None)
+    # An average of the weights that are being replaced would hide the new ones.
+    state["transforms"] = host_copy(unused["transforms"]) | state.get("transforms", {})
+    if "unlisted" in state:  # The model's author chose not to have its other buffers loaded.
+        state["unlisted"] = {"generators": state["unlisted"]["generators"]}
+    if "status" in state:
+        state["status"] = parts.status.state_dict() | state["status"]
+    if "optimizer" in state:
+        padded = snapshot.with_task_parameters(parts, state["optimizer"])
+        state["optimizer"] = _fitted(parts.optimizer, padded, origin)
+    snapshot.restore(parts, None, state)
 
 
 def check_essential(parts: Parts, state: StateDict, origin: str) -> None:
