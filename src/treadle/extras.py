@@ -6,7 +6,7 @@ from treadle.errors import SettingError
 
 # For each extra of pyproject.toml: the modules that it brings, and their requirements.
 EXTRAS = {
-    "sklearn": {"sklearn": "scikit-learn>=1.6"},
+    "sklearn": {"sklearn": "scikit-learn>=1.6.1"},
     "onnx": {"onnx": "onnx", "onnxscript": "onnxscript"},
     "tensorboard": {"tensorboard": "tensorboard>=2.16"},
     "wandb": {"wandb": "wandb>=0.20"},
