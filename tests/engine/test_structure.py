@@ -123,6 +123,26 @@ def test_a_resume_a_reset_and_a_load_follow_the_change(tmp_path, change):
     assert_same(fit(loaded, epochs=1), wanted)
 
 
+def test_a_buffer_that_a_loss_fills_comes_back_and_goes_back(tmp_path):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("spread", None)
+
+        def forward(self, prediction, target):
+            return F.mse_loss(prediction, target) / filled_buffer(self, target)
+
+    def script(path=None):
+        run = path and td.Run(path, resume=True, save_every=6)
+        return td.Trainer(Net(), losses.append(Scaled())[-1], seed=0, compile=False, run=run)
+
+    losses = nn.ModuleList()
+    crash(script(tmp_path))
+    assert_same(fit(script(tmp_path)), unbroken := fit(script()))
+    unbroken.reset()
+    assert losses[-1].spread is None
+
+
 def test_a_load_that_fails_takes_back_the_new_tensors(tmp_path):
     fit(made(pruning)).save(tmp_path / "saved")
     other = Net()

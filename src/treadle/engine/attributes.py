@@ -1,6 +1,6 @@
 """The Scalars, and the attributes of the user's objects, that fits have changed."""
 
-import re
+import json
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,7 +23,7 @@ from treadle.engine.holders import (
     place_of,
     put,
 )
-from treadle.engine.plain_values import NotPlainError, digest, pack, unpack
+from treadle.engine.plain_values import NotPlainError, digest, unpack
 from treadle.engine.scalar_search import find_scalars, holder_of_scalar
 from treadle.engine.structure import GROUPS, LAYERS, STRUCTURE, TENSORS
 from treadle.errors import RunError, SettingError, TreadleWarning
@@ -138,7 +138,7 @@ class Attributes(Stateful):
                 "start": _setting(first),
             }
             entries.append(entry)
-        hooks = [{"path": path} for path in holders if re.search(rf"{HOOK}[^.]*>\+*$", path)]
+        hooks = [{"path": path} for path in holders if path.rpartition(".")[2].startswith(HOOK)]
         return {"changed": entries, "lost": lost, "hooks": hooks}
 
     def reshape(self, state: dict[str, Any]) -> None:
@@ -163,11 +163,11 @@ class Attributes(Stateful):
                     continue
                 if origin is None and now.digest == entry.get("origin"):
                     origin = changes.origins[key] = Origin(now, self._root(key[0]))
-                if origin is None or "value" not in (entry or {"value"}):
+                if origin is None or (entry and "value" not in entry):
                     continue
                 packed = entry.get("value", origin.reading.packed)
                 if digest(packed) != now.digest:
-                    value = unpack(packed, parts.device, iter(()))
+                    value = json.loads(packed)
                     with suppress(NotPlainError):  # The load that follows says what differs.
                         if name == TENSORS:
                             structure.set_tensors(owner, value, parts.device)
@@ -305,7 +305,8 @@ class Attributes(Stateful):
                 readings[LAYERS] = Reading(children, UNSTORABLE, structure.layers_of(owner))
             elif path == "optimizer":
                 plain[GROUPS] = structure.groups_of(owner, self._names())
-            readings |= {n: Reading(v, packed := pack(v), digest(packed)) for n, v in plain.items()}
+            for name, value in plain.items():
+                readings[name] = Reading(value, text := json.dumps(value), digest(text))
 
     def _observe(self) -> dict[str, Holder]:
         """Read all attributes. During a fit, those that differ from its start become state."""

@@ -42,7 +42,7 @@ WRAPPERS = "treadle.tasks", "treadle.sklearn", "treadle.transforms"
 # They hold code, and cannot be given another.
 BINDINGS = MethodType, partial, staticmethod, classmethod, property
 DEFAULTS = "__defaults__", "__kwdefaults__"
-HOOK = ".<hook "
+HOOK = "<hook "
 
 
 class Reading(NamedTuple):
@@ -140,7 +140,7 @@ def _hooks(owner: Any) -> dict[str, Any]:
     for hook in hooks_of(owner):
         code = getattr(hook, "func", hook)
         if is_users(getattr(code, "__module__", "builtins")):
-            name = f"{HOOK}{getattr(code, '__name__', type(code).__name__)}>"
+            name = f".{HOOK}{getattr(code, '__name__', type(code).__name__)}>"
             while name in found:
                 name += "+"
             found[name] = hook
