@@ -107,7 +107,7 @@ class Average(Shadows):
     def after_update(self, model: nn.Module) -> None:
         count = self._advance(model)  # It runs up to 0 before `start`.
         if is_tracing():
-            share = self.share(count.clamp(min=1).double())
+            share = self.share(count.clamp(min=1).double()) * (count > 0)
             for shadow, live in zip(self._shadows.values(), self._live, strict=True):
                 shadow.lerp_(live.to(shadow.dtype), share.to(shadow.dtype))
         elif count > 0 and self._live:
