@@ -32,7 +32,8 @@ def settings():
             if type(value).__name__ in ("function", "staticmethod", "partial")
         },
         "config": {
-            (m.__name__, name): repr(value) for m in modules if "ConfigModule" in type(m).__name__
+            (m.__name__, name): sorted(map(repr, value)) if type(value) is set else repr(value)
+            for m in modules if "ConfigModule" in type(m).__name__
             for name, value in m.get_config_copy().items()
         },
         "dispatcher": {name: torch._C._dispatch_dump(name) for name in names if "aten::" in name},
@@ -78,6 +79,7 @@ from treadle.internals import compiler
 
 data = torch.randn(64, 1, 4, 4), torch.randn(64, 4)
 models, members = [Net(), Net()], [nn.Linear(4, 4), nn.Linear(4, 4)]
+sys.setrecursionlimit(1000)
 before = settings()
 for model, compile in zip(models, (False, True)):
     trainer = td.Trainer(model, F.mse_loss, compile=compile, seed=0)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -67,7 +68,11 @@ def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
     # torch 2.11 cannot write that setting into its own metrics, and would log a traceback.
     quiet = _without_notice("torch._dynamo.metrics_context", "logging compilation metrics")
     with one_compile_at_a_time(), config.patch(settings), quiet, building.seldom_collecting():
-        yield
+        depth = sys.getrecursionlimit()  # Inductor raises it, and leaves it so.
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(depth)
 
 
 def without_compiling(function: Callable[..., Any], *arguments: Any) -> Any:
