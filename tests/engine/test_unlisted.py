@@ -42,11 +42,14 @@ def test_a_resume_has_the_models_own_generators_and_unsaved_buffers(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["saved", "saved.pt"])
-def test_loading_by_hand_leaves_unsaved_buffers_alone(tmp_path, name):
-    path = fit().save(tmp_path / name)
+def test_a_load_brings_the_unsaved_buffers_that_the_fit_changed(tmp_path, name):
+    trained = fit()
+    path = trained.save(tmp_path / name)
     other = td.Trainer(Secretive(), nn.MSELoss())
-    other.load(path)
+    td.load_weights(other.model, path)
     assert other.model.mean.tolist() == [0, 0]
+    other.load(path)
+    assert other.model.mean.equal(trained.model.mean)
 
 
 def test_a_resume_does_not_try_the_validation_data_again(tmp_path):

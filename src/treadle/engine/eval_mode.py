@@ -112,7 +112,7 @@ def _guarding_buffers(model: nn.Module) -> Iterator[None]:
             undo.callback(buffers.restore, buffers.save())
         yield
     for module, name, old in before:
-        if not _is_unchanged(buffer_slots(module).get(name), old):
+        if not _is_unchanged(dict(buffer_slots(module).items()).get(name), old):
             warnings.warn(
                 f"Evaluation changed the buffer {type(module).__name__}.{name}, so held-out data "
                 "can affect training. Unless that is meant, update it only `if self.training`.",

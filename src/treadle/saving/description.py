@@ -158,7 +158,8 @@ def _data(source: Source) -> dict[str, Any]:
 def _task(task: Any) -> Any:
     described = describe(task)
     if isinstance(task, Supervised):
-        described.pop("scores", None)  # It bears only on metrics.
+        for name in ("scores", "class_axis"):  # They bear only on metrics.
+            described.pop(name, None)
         if task.loss is not None:
             described["loss"] = describe(task.loss.function)
     return described

@@ -17,6 +17,7 @@ from treadle.errors import RunError, SettingError
 from treadle.history import History
 from treadle.internals.switching import load_state, replacing_weights
 from treadle.optim.rates import adopt_rates
+from treadle.parallel.shards import sharded_like
 from treadle.runs import files
 from treadle.runs.catalogue import CHECKPOINTS
 from treadle.runs.checkpoint import Checkpoint, write_checkpoint
@@ -122,7 +123,8 @@ def load(
         _restore(parts, state, unused, saved.origin)
         # The saved modes say what form a whole state's weights are in. Others are of train mode.
         with nullcontext() if whole else replacing_weights(parts.model):
-            load_state(parts.model, parts.model.state_dict() | weights)
+            now = parts.model.state_dict()
+            load_state(parts.model, now | {k: sharded_like(v, now[k]) for k, v in weights.items()})
         parts.status.initialised |= "task" not in state  # Bare weights are trained ones.
         if "optimizer" not in state:
             parts.clear_optimizer()
