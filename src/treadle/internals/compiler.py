@@ -38,6 +38,16 @@ def has_cpp_compiler() -> bool:
     return True
 
 
+def mixes_openmp_runtimes() -> bool:
+    """Return whether kernels would start threads with LLVM's OpenMP, while torch has GNU's.
+
+    Each thread would then ask GNU's for its number and get 0, so that parts of a sum are lost.
+    """
+    from torch._inductor import cpp_builder
+
+    return sys.platform == "linux" and cpp_builder.is_clang()
+
+
 def own_code(function: Callable[..., Any]) -> Callable[..., Any]:
     """Copy a function with a code object, and a name, that nothing else has.
 

@@ -10,7 +10,7 @@ import torch
 from compiling import compiled
 from tiered import WHOLE, assert_compiled_means_the_same
 from torch import nn
-from torch._inductor import codecache
+from torch._inductor import codecache, cpp_builder
 from torch._inductor.codegen import cpp
 
 from treadle.internals import building, compiler
@@ -61,6 +61,17 @@ def test_an_untested_torch_compiles_unpatched(quick_compiler, monkeypatch):
     monkeypatch.setattr(building, "TESTED_TORCH", ())
     assert_compiled_means_the_same(model(), WHOLE)
     assert seen == [(usual, None)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is one OpenMP runtime")
+@pytest.mark.parametrize(("clang", "threads"), [(False, 2), (True, 1)])
+def test_clangs_kernels_start_no_threads(monkeypatch, clang, threads):
+    seen = []
+    monkeypatch.setattr(cpp_builder, "is_clang", lambda: clang)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(compiler, "inductor", lambda graph, *rest: seen.append(rest[1]) or graph)
+    compiled(torch.sum, whole=False)(torch.ones(4))
+    assert seen[0]["cpp.threads"] == threads
 
 
 def test_a_patch_serves_one_thread_and_ends_with_its_block(monkeypatch):

@@ -105,7 +105,7 @@ def _for_cpu(
 ) -> Callable[..., Any]:
     patch = tuned and building.may_patch()
     is_small = tuned and whole and small.is_small(graph.graph)
-    threads = 1 if is_small else torch.get_num_threads()
+    threads = 1 if is_small or compiler.mixes_openmp_runtimes() else torch.get_num_threads()
     options: dict[str, Any] = {**_CPU_OPTIONS, "cpp.threads": threads}
     decompositions = _PLAIN_DECOMPOSITIONS | (scatters.DECOMPOSITIONS if threads > 1 else {})
     if tuned:
