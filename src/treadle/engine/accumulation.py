@@ -95,15 +95,21 @@ class Accumulation(Stateful):
         self.ranks = Ranks()
         self.batch: Any = None
         self.stacks = False
-        self._windows, self._parted = 0, False
+        self._windows, self._parted, self._agreed = 0, False, self._task.rule
         self._joins = True  # Until joining has failed, for a loss that does not need it.
+
+    @property
+    def _batches(self) -> int:
+        """The batches in a whole update, on all ranks."""
+        return self._step.accumulate * self.ranks.group.size
 
     def settle(self, window: list[Any], compiled: bool, new_epoch: bool) -> bool:
         """Before an update, try the loss if that is due. Return whether its rule has changed."""
-        task, ranks, before = self._task, self.ranks, self._task.rule
+        task, several = self._task, self._batches > 1
+        # A rank may have learnt more by itself, but all must take the same path.
+        before = self._agreed if several else task.rule
         if before is DECLARED:
             return False
-        several = self._step.accumulate * ranks.group.size > 1
         self._windows += 1
         # What was checked on one batch may stop being so, as when a term is switched on.
         due = self._windows.bit_count() == 1 or (new_epoch and not task.kept_bytes)
@@ -124,9 +130,7 @@ class Accumulation(Stateful):
         if tried and not task.rule.pure:
             self._try_together(batches)
         # The rule must not change within a window, or in one rank alone.
-        task.learns = self._step.accumulate * ranks.group.size == 1 or not (
-            tried or task.rule.settled
-        )
+        task.learns = self._batches == 1 or not (tried or task.rule.settled)
         self._adopt(ranks.group.gather(task.rule))
 
     def _try_together(self, batches: list[tuple[Any, int | None]]) -> None:
@@ -145,25 +149,19 @@ class Accumulation(Stateful):
         forward = self._step.forward
         if self._task.rule is DECLARED or not self._task.rule.splits:
             return True
-        with uncoupled(forward.model):
+        sharded = self.ranks.sharded
+        with uncoupled(forward.model), seeded(0, self._device), torch.set_grad_enabled(not sharded):
             undo = Undo([*forward.user_code(), batch], self._device)
             if undo.complete:
-                with (
-                    undo.trial(),
-                    seeded(0, self._device),
-                    torch.set_grad_enabled(not self.ranks.sharded),
-                ):
-                    batch, gradients = (
-                        forward.transform(batch, True),
-                        roomy and not self.ranks.sharded,
-                    )
-                    self.ranks.run(self._task.probe, batch, samples, gradients)
+                with undo.trial():
+                    batch = forward.transform(batch, True)
+                    self.ranks.run(self._task.probe, batch, samples, roomy and not sharded)
         return undo.complete
 
     def _adopt(self, found: list[rules.Rule]) -> None:
         task = self._task
         task.agree(found)
-        batches = self._step.accumulate * self.ranks.group.size
+        self._agreed, batches = task.rule, self._batches
         checks = batches > 1 and task.rule.pure and task.rule.splits and self._joins
         checks = checks and not self._obstacle()
         task.kept_bytes = CHECKED_BYTES // batches if checks else 0
@@ -225,7 +223,7 @@ class Accumulation(Stateful):
                 kept, loss = part.evidence or (None, part.loss)
                 pieces.append(Piece(kept, self._task.samples_in(batch) if counts else 0))
                 losses.add(loss.item(), weight, part.summed, {"size": abs(loss.item())})
-            share = 1.0 if ranks.mixes or (part.summed and counts) else weight
+            share = 1.0 if ranks.mixes or (part.summed and weight) else weight
             if ranks.sharded:  # FSDP adds the batches up itself.
                 totals = part.gradients
             elif len(window) == 1 and share:
@@ -348,7 +346,7 @@ class Accumulation(Stateful):
     def explain(self) -> str:
         """Return a line, with its line break, on a loss that was not simply weighted."""
         rule = self._task.rule
-        if rule is DECLARED or self._step.accumulate * self.ranks.group.size == 1:
+        if rule is DECLARED or self._batches == 1:
             return ""
         if self._calls_once():
             return "\nthe loss is called once on the joined outputs, and the model runs eagerly"
@@ -364,4 +362,4 @@ class Accumulation(Stateful):
         self._windows, self._joins = state["windows"], state["joins"]
         if self._task.rule is not DECLARED:
             self._adopt([rules.from_state(state["rule"])])
-            self._task.learns = self._step.accumulate * self.ranks.group.size == 1
+            self._task.learns = self._batches == 1

@@ -130,10 +130,11 @@ def adapt(
     for part, causes in {
         "tuner": {"optimizer", "lr", "schedule"},
         "tiers": {"model", "optimizer", "compile", "frozen", "loss", "data", "batch_size"},
+        "accumulation": {"model", "loss", "data", "batch_size", "accumulate"},
         "source": {"data", "batch_size", "shuffle", "seed"},
         "train_metrics": {"metrics", "train_metrics", "loss"},
     }.items():
-        if names & causes or (reshaped and part == "tuner"):
+        if part in fresh["fit"] and (names & causes or (reshaped and part == "tuner")):
             fit[part] = fresh["fit"][part]
     if names & {"data", "batch_size"} and fit["epoch_length"] != loop.source.batches:
         # A place in the old epoch means nothing in the new one.

@@ -144,7 +144,7 @@ def load(
 
 
 def _serves_whole(parts: Parts, state: StateDict, optimizer: bool) -> bool:
-    """Return whether the trainer can work out the served weights from the training ones."""
+    """Return whether the trainer can work out the evaluation weights from the training ones."""
     stateful = {name for name, held in state.get("transforms", {}).items() if held}
     needs_optimizer = state.get("modes", {}).get("optimizer_trains")
     has_transforms = stateful <= snapshot.members(parts, "transforms").keys()

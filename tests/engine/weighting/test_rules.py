@@ -231,3 +231,19 @@ def test_a_sum_that_is_declared_a_mean_goes_by_the_samples():
     task = td.Supervised(lambda s, y: each(s, y).sum() / 3, reduction="mean")
     found = td.Trainer(model, task).evaluate((tokens, tags), batch_size=3)["loss"]
     assert found == pytest.approx(each(model(tokens), tags).sum(1).mean().item())
+
+
+def test_a_resume_with_another_loss_finds_its_rule_anew(tmp_path):
+    def train(loss, epochs, **options):
+        run = td.Run(tmp_path, resume=True, save_every=1, **options)
+        trainer = td.Trainer(tagger(), loss, optimizer="sgd", lr=1e-12, run=run)
+        return trainer.fit(DATA, epochs=epochs, batch_size=4, progress=False).rows[-1]["train_loss"]
+
+    def mean(scores, tags):
+        return each(scores, tags).mean()
+
+    def total(scores, tags):
+        return each(scores, tags).sum()
+
+    train(mean, 1)
+    assert train(total, 2, allow="loss") == pytest.approx(total(tagger()(TOKENS), TAGS).item())
