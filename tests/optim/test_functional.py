@@ -2,8 +2,10 @@ import copy
 
 import pytest
 import torch
+from tiered import WHOLE, assert_compiled_means_the_same
 from torch import nn, optim
 
+import treadle as td
 from treadle.optim.functional import RULES, TraceableOptimizer
 
 SETTINGS = [
@@ -64,3 +66,16 @@ def test_a_rule_matches_its_optimizer_while_the_settings_move(kind, options, dty
     # NAdam keeps a running product in float32, whatever the model's type.
     tolerance = 1e-8 if kind is optim.NAdam else 1e-12
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=tolerance)
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(0.5, dtype=torch.float64))
+
+    def forward(self, x):
+        return x * self.scale
+
+
+def test_a_float64_scalar_keeps_its_momentum_in_a_whole_step(quick_compiler):
+    assert_compiled_means_the_same(Scaled(), WHOLE, optimizer=td.Optimizer("sgd", momentum=0.9))

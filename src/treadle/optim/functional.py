@@ -54,7 +54,8 @@ def _count(state: State, dials: Dials) -> Tensor:
 def _sgd(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
     velocity = state.get("momentum_buffer")
     if velocity is not None:
-        velocity.mul_(dials.momentum).add_(grad, alpha=1 - group["dampening"])
+        # Dynamo drops an in-place operation on a float64 scalar if its result is unused.
+        velocity = velocity.mul_(dials.momentum).add_(grad, alpha=1 - group["dampening"])
         grad = grad + dials.momentum * velocity if group["nesterov"] else velocity
     return dials.lr * grad
 
