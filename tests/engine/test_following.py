@@ -2,6 +2,8 @@
 
 import copy
 import random
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -29,7 +31,7 @@ class Scaled(nn.Module):
         super().__init__()
         self.linear = nn.Linear(4, 3).double()
         self.factor = factor
-        self.calls = 0
+        self.calls, self.rng = 0, random.Random(0)
         self.temperature = 1.0
 
     def forward(self, x):
@@ -47,10 +49,11 @@ def counter(model, x):
     [
         (lambda model, x: random.uniform(0, 1), WHOLE),
         (lambda model, x: np.random.rand(), EAGER),
+        (lambda model, x: 1 + (model.rng.random() > 0.9), EAGER),
         (counter, WHOLE),
         (lambda model, x: 2 if x.sum() > 0 else 1, EAGER),
     ],
-    ids=["random", "numpy", "counter", "branch"],
+    ids=["random", "numpy", "own generator", "counter", "branch"],
 )
 def test_python_in_forward_is_followed(factor, tier):
     model = Scaled(factor)
@@ -223,14 +226,14 @@ def test_a_batch_that_requires_grad_gets_its_gradient():
 
 
 @quick
-@pytest.mark.parametrize(("optimizer", "tier"), [("sgd", WHOLE), (torch.optim.Adamax, MODEL)])
-def test_a_weight_that_forward_rebinds_is_followed(optimizer, tier):
+@pytest.mark.parametrize("optimizer", ["sgd", torch.optim.Adamax])
+def test_a_weight_that_forward_rebinds_is_followed(optimizer):
     class MaxNorm(nn.Linear):
         def forward(self, x):
             self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
             return super().forward(x)
 
-    assert_compiled_means_the_same(MaxNorm(4, 3).double(), tier, rows(48), optimizer=optimizer)
+    assert_compiled_means_the_same(MaxNorm(4, 3).double(), EAGER, rows(48), optimizer=optimizer)
 
 
 @quick
@@ -242,3 +245,39 @@ def test_a_loss_that_forward_builds_is_weighted_by_its_targets():
     y[::4] = 0
     settings = {"loss": None, "task": task, "accumulate": 2, "optimizer": "sgd"}
     assert_compiled_means_the_same(model, WHOLE, (x, y), **settings)
+
+
+def share_memory(trainer, undo):
+    trainer.model.slow.data = trainer.model.bias.data
+
+
+def hook_all_modules(trainer, undo):
+    undo.enter_context(nn.modules.module.register_module_forward_hook(lambda m, x, y: 2 * y))
+
+
+def patch_the_class(trainer, undo):
+    kind = type(trainer.model)
+    undo.enter_context(patch.object(kind, "forward", lambda self, x: x[:, 1:] * self.bias))
+
+
+@quick
+@pytest.mark.parametrize("change", [share_memory, hook_all_modules, patch_the_class])
+def test_a_change_that_no_guard_sees_is_followed(change):
+    class Trailing(nn.Linear):
+        def forward(self, x):
+            self.slow.mul_(0.9)
+            return super().forward(x) + self.slow
+
+    def run(compile):
+        torch.manual_seed(0)
+        model = Trailing(4, 3).double()
+        model.register_buffer("slow", torch.ones(3).double())
+        trainer = td.Trainer(model, F.cross_entropy, lr=0.1, compile=compile)
+        with ExitStack() as undo:
+            for state in trainer.steps(rows(48), steps=12, batch_size=4, progress=False):
+                if state.step == 6:
+                    assert trainer.explain().startswith(WHOLE) == compile
+                    change(trainer, undo)
+        return model.state_dict()
+
+    torch.testing.assert_close(run(True), run(False))

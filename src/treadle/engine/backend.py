@@ -28,7 +28,7 @@ class CannotCompile(Exception):
 
 
 class KeepsChanging(CannotCompile):
-    """Each call would need a compile of its own, in any tier."""
+    """No tier can compile it, as when each call would need a compile of its own."""
 
 
 def device_obstacle(device: torch.device) -> str | None:
@@ -71,6 +71,13 @@ class Backend:
         nodes = [node for part in parts for node in part.graph.nodes]
         if any("c10d" in str(node.target) for node in nodes):
             raise CannotCompile("it communicates with other processes, so cannot be verified")
+        # The compiler may drop a `clone` before it, and leave two tensors with one memory.
+        if any(node.target in (torch.Tensor.set_, "set_") for node in nodes):
+            raise KeepsChanging(
+                "it assigns to a tensor's `.data`; write `.data.copy_(...)` instead"
+            )
+        if compiler.traced_code_draws_privately():
+            raise KeepsChanging("it draws from a `random.Random` of its own")
         values = leaves([node.meta.get("example_value") for node in nodes])
         types = {each.dtype for each in values if each.is_floating_point()} or {torch.float32}
         coarsest = max(types, key=lambda dtype: torch.finfo(dtype).eps)
@@ -83,7 +90,13 @@ class Backend:
             moving = [place for place, each in enumerate(examples) if id(each) in given]
             graph.compiled = cuda_graphs.Recording(graph.compiled, moving, graph.may_change)
 
+        held = [at for at, each in enumerate(examples) if isinstance(each, torch.Tensor)]
+        held = [at for at in held if id(examples[at]) not in given and _has_memory(examples[at])]
+        distinct = len({examples[at].data_ptr() for at in held})
+
         def run(*inputs: Any) -> Any:
+            if len({inputs[at].data_ptr() for at in held}) < distinct:  # No guard sees this.
+                raise KeepsChanging("two of its tensors have come to share their memory")
             graph.admit(inputs)
             self.started = True
             outputs = graph.compiled(*inputs)
@@ -91,6 +104,12 @@ class Backend:
             return outputs
 
         return run
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's address tells it from others."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return plain and tensor.numel() > 0
 
 
 def _is_steady() -> bool:

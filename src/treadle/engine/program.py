@@ -1,12 +1,13 @@
 """One stage of the step, compiled."""
 
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.engine.backend import MOST_MISSES, Backend, CannotCompile, KeepsChanging
 from treadle.engine.effects import names_of, with_gradients
@@ -14,7 +15,7 @@ from treadle.engine.graph import Graph, Unverified
 from treadle.engine.kernels.dropout import hashed_masks
 from treadle.engine.undo import Undo
 from treadle.engine.verification import Mismatch, verify
-from treadle.internals import compiler
+from treadle.internals import compiler, has_global_module_hooks
 from treadle.internals.cross_entropy import traced_in_full
 from treadle.internals.replacing import Replacing
 from treadle.internals.tracing import is_tracing
@@ -24,6 +25,7 @@ from treadle.nested import leaves, map_leaves
 Stage = Callable[..., Any]
 Roots = Callable[[], list[Any]]
 _UNCOMPILED = object()
+_INNER = re.compile(r"/torch/|/weighting/counts\.py")  # Frames that only pass a call on.
 
 
 def _trace(stage: Stage, *arguments: Any) -> Any:
@@ -56,6 +58,7 @@ class Program:
         self._backend = Backend(device.type == "cpu", trace_gradients, pure, may_collect)
         self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
         self._mismatch: str | None = None
+        self._forwards: list[tuple[type, Any]] | None = None
         self.repeat: Callable[[list[Tensor]], Any] | None = None
         self.pure = False
         self.checks = 0
@@ -76,6 +79,7 @@ class Program:
         """
         if self._mismatch is not None:
             raise Mismatch(self._mismatch)
+        self._check_unguarded(roots)
         backend = self._backend
         self.repeat, self.pure, misses = None, False, backend.misses
         drawn = python_state()  # Dynamo makes Python's random draws before it calls a graph.
@@ -99,6 +103,18 @@ class Program:
                 )
         return result
 
+    def _check_unguarded(self, roots: Roots) -> None:
+        """Refuse to run after a change that Dynamo has no guard for."""
+        if has_global_module_hooks():
+            raise KeepsChanging("a hook is registered for all modules")
+        if self._forwards is None:
+            models = [each for each in roots() if isinstance(each, nn.Module)]
+            kinds = {k for model in models for m in model.modules() for k in type(m).__mro__}
+            self._forwards = [(kind, vars(kind).get("forward")) for kind in kinds]
+        for kind, forward in self._forwards:
+            if vars(kind).get("forward") is not forward:
+                raise KeepsChanging(f"{kind.__name__}.forward has been replaced")
+
     def _guarded(self, stage: Stage, *arguments: Any) -> Any:
         """Run the graph whose guards hold, compiling one if there is none."""
         backend = self._backend
@@ -116,7 +132,9 @@ class Program:
                     "the model or the loss depends on Python state that changes at every step, "
                     "such as a number (hold it in a td.Scalar) or a list that a hook adds to"
                 ) from error
-            raise CannotCompile(_first_line(getattr(error, "inner_exception", error))) from error
+            cause = getattr(error, "inner_exception", error)
+            kind = type(cause) if isinstance(cause, CannotCompile) else CannotCompile
+            raise kind(_first_line(cause)) from error
         finally:
             backend.arguments = ()
         return stage(*arguments) if result is _UNCOMPILED else result  # torch's compiler is off.
@@ -212,7 +230,7 @@ def _rebuilder(result: Any, places: dict[int, int]) -> Callable[[list[Any]], Any
 
 def _first_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    places = [line for line in lines if line.startswith('File "') and "/torch/" not in line]
+    places = [line for line in lines if line.startswith('File "') and not _INNER.search(line)]
     reason = lines[0] if lines else type(error).__name__
     if reason.endswith(":") and len(lines) > 1:
         reason += " " + lines[1]

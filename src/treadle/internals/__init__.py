@@ -100,6 +100,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, *everywhere))
 
 
+def has_global_module_hooks() -> bool:
+    """Return whether a hook is registered for all modules."""
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 def version(tensor: Tensor) -> int:
     """Give a number that grows whenever the tensor is changed in place."""
     return 0 if tensor.is_inference() else tensor._version

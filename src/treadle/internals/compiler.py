@@ -113,6 +113,14 @@ def traced_code_collects() -> bool:
     return _changes(ValueMutationExisting)
 
 
+def traced_code_draws_privately() -> bool:
+    """Return, from inside a backend, whether the trace drew from a `random.Random` of its own.
+
+    Dynamo then repeats the same draw in every call.
+    """
+    return any(call[0].__name__ == "call_random_meth" for call in trace_output().random_calls)
+
+
 def _changes(kind: type) -> bool:
     return any(
         isinstance(variable.mutation_type, kind)

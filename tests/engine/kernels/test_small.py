@@ -36,18 +36,6 @@ def test_results_are_right_and_outlive_the_next_call():
         program(calls[0][0], torch.full((11,), 9), *calls[0][2:])
 
 
-def test_a_rebound_tensor_owns_its_memory():
-    def shrink(weight, inputs):
-        weight.data = torch.renorm(weight.data, 2, 0, 0.3)
-        return (inputs @ weight.T).square().mean()
-
-    program, weight = compiled(shrink), torch.randn(1, 4)
-    twin = weight.clone()
-    for inputs in torch.randn(3, 8, 4):
-        torch.testing.assert_close(program(weight, inputs), shrink(twin, inputs))
-        torch.testing.assert_close(weight.add_(1), twin.add_(1))
-
-
 def test_a_negative_index_of_an_embedding_is_not_wrapped_round():
     layer = nn.Embedding(5, 3).requires_grad_(False)
     program = compiled(layer)
