@@ -40,7 +40,7 @@ def test_the_demo_names_a_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn", None)
     result = treadle("demo")
     assert result.exit_code == 1
-    assert 'pip install "scikit-learn>=1.6"' in result.stderr
+    assert 'pip install "scikit-learn>=1.6.1"' in result.stderr
 
 
 def test_runs_are_sorted_with_missing_values_last():

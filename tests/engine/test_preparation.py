@@ -102,7 +102,8 @@ def test_a_resume_prepares_nothing(tmp_path, prepared):
         task, reader = Initialising(), Reader()
         trainer = make(task=task, callbacks=[reader], run=td.Run(tmp_path, resume=True))
         trainer.fit(DATA, epochs=epochs, progress=False)
-        assert prepared() == len(reader.sums) == calls
+        assert prepared() == calls
+        assert len(reader.sums) == 1  # The resume brings back the first, and adds none.
 
 
 def test_a_task_prepares_once_and_again_after_a_reset(prepared):

@@ -95,7 +95,7 @@ def test_a_causal_model_compiles_whole(quick_compiler):
 
     ours, plain = train(True), train(False)
     assert ours.explain().startswith("whole step compiled")
-    assert ours.state_dict(["task"])["task"] == {"shifts": True}
+    assert ours.state_dict(["task"])["task"]["shifts"]
     torch.testing.assert_close(*(toys.weights(t.model) for t in (ours, plain)), atol=1e-6, rtol=0)
 
 

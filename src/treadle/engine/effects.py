@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treadle.engine.holders import home_of
 from treadle.engine.step import Measurement, Report
 from treadle.engine.undo import Undo
 from treadle.internals.hooks import apart_from_hooks
@@ -89,7 +90,7 @@ class Trials(Undo):
         torch.clear_autocast_cache()  # It may hold casts of moved weights.
 
     def _note(self, item: Any) -> Iterable[Any]:
-        if isinstance(item, torch.optim.Optimizer) or type(item).__module__.startswith("treadle."):
+        if isinstance(item, torch.optim.Optimizer) or home_of(type(item)).startswith("treadle."):
             self._private.add(id(getattr(item, "__dict__", None)))  # Eager code keeps notes there.
         if isinstance(item, dict):
             self._names |= {

@@ -320,7 +320,7 @@ def _mark(value: Any, owner: Any) -> str:
 
 
 def _is_treadles(kind: type) -> bool:
-    return kind.__module__.startswith(WRAPPERS)
+    return home_of(kind).startswith(WRAPPERS)
 
 
 def _saves_itself(value: Any) -> bool:
