@@ -283,22 +283,24 @@ class Accumulation(Stateful):
 
             return self._with(stand_in, window)
 
-        undo = Undo([forward.model, *forward.batch_transforms, window], self._device)
-        pieces = []
-        with undo.trial(), torch.set_grad_enabled(not self.ranks.sharded):
-            for batch in window:
-                with self.ranks.taking(batch, False):
-                    outputs = self.ranks.run(forward.outputs, batch)
-                pieces.append(self._piece(outputs, batch, len(window)))
-                del outputs
-            after_model = RandomState(self._device)
-        after_model.restore()
-        cache = self._cache(pieces)
-        after_loss = RandomState(self._device)
-        undo.random.restore()
+        held = [forward.model, *forward.batch_transforms, window]
+        pieces, undo = [], Undo(held, self._device)
+        try:
+            with undo.recording(), torch.set_grad_enabled(not self.ranks.sharded):
+                for batch in window:
+                    with self.ranks.taking(batch, False):
+                        outputs = self.ranks.run(forward.outputs, batch)
+                    pieces.append(self._piece(outputs, batch, len(window)))
+                    del outputs
+            before_loss = Undo(held, self._device)
+            cache = self._cache(pieces)
+            # The second pass repeats what the model did, but not what the loss did to the model.
+            after = Undo(held, self._device) if before_loss.changed() else RandomState(self._device)
+        finally:
+            undo.restore()
         sums = self._with(cache, window)
         if cache is not None:
-            after_loss.restore()
+            after.restore()
         return sums
 
     def _with(self, stand_in: Any, window: list[Any]) -> Sums:

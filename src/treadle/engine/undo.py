@@ -111,6 +111,16 @@ class Undo:
             or any(not _equal(live, old) for live, old in self._values)
         )
 
+    def gained(self) -> bool:
+        """Return whether anything now holds a new object, other than a count or a flag."""
+        for read, _, old in self._slots:
+            known = set(map(id, old))
+            if any(
+                id(new) not in known and not isinstance(new, int | str | None) for new in read()
+            ):
+                return True
+        return False
+
     def drew(self, torch_too: bool = True) -> bool:
         """Return whether any generator, global or private, has moved."""
         own = [(g, old) for g, old in self._generators if torch_too or type(old) is not Tensor]

@@ -242,3 +242,23 @@ def test_a_sum_over_a_count_that_comes_with_the_batch_is_a_mean():
     trainer = td.Trainer(model, task=task, optimizer="sgd", lr=0.1, accumulate=2)
     trainer.fit(batches, epochs=2, progress=False)
     torch.testing.assert_close(model.state_dict(), wanted)
+
+
+def test_a_loss_sees_the_model_as_its_forward_left_it_and_may_change_it():
+    class Constrained(nn.Linear):
+        def forward(self, x):
+            self.weight.data.clamp_(-0.2, 0.2)
+            return super().forward(x)
+
+    def loss_for(model):
+        def loss(prediction, target):
+            model.centre.lerp_(prediction.detach().mean(0), 0.5)
+            return contrastive(prediction - model.centre, target) + model.weight.square().sum()
+
+        return loss
+
+    model = Constrained(3, 3).double()
+    model.register_buffer("centre", torch.zeros(3).double())
+    wanted = by_hand(copy.deepcopy(model), lambda m, _: loss_for(m)(m(X), Y))
+    fit(model, loss_for(model))
+    torch.testing.assert_close(model.state_dict(), wanted)

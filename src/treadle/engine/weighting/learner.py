@@ -31,7 +31,7 @@ class Sight(NamedTuple):
     Attributes:
         rule: What that call shows by itself.
         outputs: What the loss took, if it can be called by itself.
-        reads_activations: Whether the model's forward pass changed something that the loss holds.
+        reads_activations: Whether the model's forward pass left something that the loss holds.
     """
 
     rule: Rule

@@ -179,11 +179,11 @@ class WeightedTask:
         return Undo([getattr(each, "function", each) for each in held], self._learner.device)
 
     def _watched_outputs(self, batch: Any) -> tuple[Outputs | None, bool]:
-        """Return the outputs, and whether making them changed anything that the loss holds."""
+        """Return the outputs, and whether the model left anything else that the loss holds."""
         if self.staged is None:
             return None, False
         before = self._loss_state()
-        return self.outputs(batch), before.changed()
+        return self.outputs(batch), before.gained()
 
     def _call(self, batch: Any, outputs: Outputs | None) -> Any:
         if self.staged is None or outputs is None:
