@@ -29,6 +29,7 @@ import treadle as td
 from treadle.engine import cuda_graphs, undo
 from treadle.engine import graph as graphs
 from treadle.engine.kernels import dropout
+from treadle.engine.verification import Mismatch, verify
 from treadle.internals import compiler
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -309,3 +310,14 @@ def test_a_cuda_graph_is_verified_before_a_replay_is_used(faulty, monkeypatch):
     tier = MODEL if faulty else WHOLE
     assert_compiled_means_the_same(nn.Linear(4, 3).double(), tier, optimizer="sgd")
     assert len(replays) > (1 if faulty else 10)
+
+
+def test_a_steady_rounding_error_may_vanish_but_a_small_true_result_may_not():
+    weight = nn.Parameter(torch.rand(50))
+
+    def check(result):
+        return verify(result, lambda: torch.zeros(50), [], [weight], weight.device)
+
+    assert check(lambda: 1e-5 * (1 + 0.01 * (1e7 * weight.detach()).sin()))
+    with pytest.raises(Mismatch, match=r"100\.00%"):
+        check(lambda: 1e-5 * weight.detach())

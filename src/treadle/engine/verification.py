@@ -20,6 +20,8 @@ NEGLIGIBLE = 2**-11
 MARGIN, PAIRS = 4, 6
 # A result that is all rounding, as the gradient of a bias before BatchNorm is, gets this much more.
 ALL_ROUNDING = 100
+# Such rounding may be a steady bias. In float32, most runs then still move it by this share.
+UNSTEADY = 1e-3
 # How far the inputs of those runs move, in ulps of float32 or float64. A 16-bit type moves by one.
 ULPS = 8
 _ZERO = torch.zeros((), device="cpu")
@@ -75,7 +77,7 @@ def verify(
             doubts[key] = error, size, allowed
     del found
 
-    noise = dict.fromkeys(doubts, 0.0)
+    noise, unsteady = dict.fromkeys(doubts, 0.0), dict.fromkeys(doubts, 0)
     for run in range(2 * PAIRS):
         if not doubts:
             break
@@ -86,7 +88,9 @@ def verify(
         for key, (error, size, allowed) in list(doubts.items()):
             distance = _distance(wanted.get(key), again.get(key), True)
             noise[key] = max(noise[key], MARGIN * distance if distance < math.inf else 0)
-            if error <= allowed + noise[key] * (ALL_ROUNDING if size < noise[key] else 1):
+            unsteady[key] += ulp < 1e-4 and distance > UNSTEADY * size
+            all_rounding = size < noise[key] or unsteady[key] > PAIRS
+            if error <= allowed + noise[key] * (ALL_ROUNDING if all_rounding else 1):
                 del doubts[key]
     if doubts:
         worst = max(doubts, key=lambda key: doubts[key][0] / (doubts[key][1] or 1e-30))
