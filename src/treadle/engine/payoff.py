@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from treadle.internals import output_sizes
+from treadle.internals.interception import nodes_of
 
 
 class Costs(NamedTuple):
@@ -39,21 +40,15 @@ _SPARES_NO_MEMORY = (
 
 def break_even(loss: Tensor, batches_per_update: int) -> int:
     """Give the number of updates from which compiling pays, going by the graph behind `loss`."""
-    seen = set()
-    waiting = [loss.grad_fn]
+    nodes = nodes_of(loss)
     parameters = elements = weights = 0
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [source for source, _ in node.next_functions]
+    for node in nodes:
         if hasattr(node, "variable"):
             parameters += 1
             weights += sum(output_sizes(node))
         elif not node.name().startswith(_SPARES_NO_MEMORY):
             elements += sum(output_sizes(node))
-    counts = (1, max(len(seen), 1), parameters, elements, weights)
+    counts = (1, max(len(nodes), 1), parameters, elements, weights)
     device = "cpu" if loss.device.type == "cpu" else "accelerator"
     compiling, saved = (
         sum(cost * count for cost, count in zip(costs[device], counts, strict=True))
