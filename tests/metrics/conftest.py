@@ -5,7 +5,7 @@ from treadle.metrics import MetricSet, metric_set
 
 @pytest.fixture(scope="session")
 def score():
-    """Give a function that scores a set in batches of `size`, each as a piece of its own.
+    """Return a function that scores a set in batches of `size`, each as a piece of its own.
 
     The predictions are logits unless `scores` says otherwise.
     """

@@ -142,7 +142,7 @@ class Attributes(Stateful):
         return {"changed": entries, "lost": lost, "hooks": hooks}
 
     def reshape(self, state: dict[str, Any]) -> None:
-        """Give the modules the layers and tensors that `state` had, and the optimizer its groups.
+        """Restore the modules' layers and tensors, and the optimizer's groups, from `state`.
 
         One that began otherwise than that of `state` is left as it is.
         """

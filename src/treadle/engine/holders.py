@@ -130,7 +130,7 @@ class Survey:
             return Reading(value, UNSTORABLE, f"{id(value)} {len(value.state)}")
         try:
             return Reading(value, UNSTORABLE, _mark(value, owner))
-        except Exception:
+        except Exception:  # Its own `len` or attributes may raise; only its identity is known then.
             return Reading(value, UNSTORABLE, str(id(value)))
 
 

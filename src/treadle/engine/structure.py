@@ -40,7 +40,7 @@ def _form(tensor: Tensor | None) -> str | None:
 
 
 def set_tensors(module: nn.Module, described: list[Any], device: torch.device) -> None:
-    """Give a module the tensors that `tensors_of` described. The values are yet to be loaded."""
+    """Restore the tensors that `tensors_of` described. The values are yet to be loaded."""
     parameters, buffers, pruned = described
     for name in set(pruned_names(module)) - set(pruned):
         prune.remove(module, name)
@@ -79,7 +79,7 @@ def groups_of(optimizer: torch.optim.Optimizer, names: dict[Tensor, str]) -> lis
 
 
 def set_groups(optimizer: Any, described: list[list[str]], names: dict[Tensor, str]) -> None:
-    """Give an optimizer the groups that `groups_of` described. Its state is yet to be loaded."""
+    """Restore the groups that `groups_of` described. The optimizer's state is yet to be loaded."""
     found = {name: parameter for parameter, name in _with_numbers(optimizer, names).items()}
     if not all(name in found for group in described for name in group):
         raise NotPlainError

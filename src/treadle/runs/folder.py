@@ -95,7 +95,7 @@ class RunFolder:
         self.description = decode(encoded)
 
     def newest(self) -> Checkpoint | None:
-        """Give the newest checkpoint that is whole; `None` if none was saved.
+        """Return the newest checkpoint that is whole; `None` if none was saved.
 
         Each damaged one that it passes over brings a warning. If all are damaged, that is an error.
         The next `record` or `save` goes on from it, and nothing on disk changes until then.

@@ -62,7 +62,7 @@ class WriterLock:
             )
 
     def release(self) -> None:
-        """Give up the lock, if it is held."""
+        """Release the lock, if it is held."""
         claim, self._claim = self._claim, None
         self._released.set()
         try:
