@@ -24,7 +24,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, IterableDataset
 
 import treadle as td
-from treadle.engine import queued
+from treadle.compile import queued
 
 CLASS_WEIGHTS = torch.tensor([0.5, 1.0, 3.0])
 LEAST_ROWS = 3  # In a batch: BatchNorm on fewer amplifies rounding.

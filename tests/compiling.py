@@ -4,8 +4,8 @@ from unittest.mock import patch
 
 import torch
 
-from treadle.engine.kernels import recipes
-from treadle.internals import compiler
+from treadle.compile.backends import recipes
+from treadle.compile.internals import compiler
 
 
 def compiled(function, whole=True):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from tiered import without_building
 
-from treadle.internals import compiler
+from treadle.compile.internals import compiler
 
 hypothesis.settings.register_profile(
     "treadle", derandomize=True, deadline=None, max_examples=30, database=None

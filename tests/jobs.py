@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 import treadle as td
-from treadle.internals import compiler
+from treadle.compile.internals import compiler
 
 
 def run_all(jobs, kinds, folder):

@@ -75,7 +75,7 @@ class Net(nn.Module):
 
 import treadle as td
 from tiered import without_building
-from treadle.internals import compiler
+from treadle.compile.internals import compiler
 
 data = torch.randn(64, 1, 4, 4), torch.randn(64, 4)
 models, members = [Net(), Net()], [nn.Linear(4, 4), nn.Linear(4, 4)]

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.internals import twisters
+from treadle.internals import rng_state
 from treadle.randomness import RandomStream, seeded
 
 DRAWS = [
@@ -35,7 +35,7 @@ def private(seed, bits=np.random.MT19937):
 def test_the_caller_and_a_stream_draw_as_if_alone(bits, as_memory, turns):
     with seeded(1), pytest.MonkeyPatch.context() as patch:
         np.random.mtrand.set_bit_generator(bits(1))
-        patch.setattr(twisters, "_AS_KNOWN", as_memory)
+        patch.setattr(rng_state, "_AS_KNOWN", as_memory)
         stream, callers, streams = RandomStream(2), private(1, bits), private(2)
         for who, draw in turns:
             if who == "c":
@@ -49,7 +49,7 @@ def test_the_caller_and_a_stream_draw_as_if_alone(bits, as_memory, turns):
 
 
 def test_this_python_is_one_whose_generator_is_copied_as_memory():
-    assert twisters._AS_KNOWN
+    assert rng_state._AS_KNOWN
 
 
 def test_a_block_that_replaces_numpys_generator_is_undone_too():

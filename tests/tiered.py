@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
-from treadle.engine.kernels import dropout
+from treadle.compile.kernels import dropout
 
 WHOLE, MODEL, EAGER = "whole step compiled", "model and loss compiled", "eager"
 quick = pytest.mark.usefixtures("quick_compiler")

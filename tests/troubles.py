@@ -21,7 +21,7 @@ from torch.utils.data import (
 )
 
 import treadle as td
-from treadle.internals import compiler
+from treadle.compile.internals import compiler
 
 JOBS = {}
 
@@ -147,7 +147,7 @@ def one_process_prints_and_writes(parallel, folder):
     import contextlib
     import io
 
-    from treadle.runs import files
+    from treadle.checkpoint.storage import files
 
     written, write = [], files.write_document
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as out:
@@ -336,7 +336,7 @@ def each_holds_its_part(parallel, folder):
 
 @job
 def an_update_takes_one_exchange(parallel, folder):
-    from treadle.parallel.group import Processes
+    from treadle.distributed.process_group import Processes
 
     calls, add_up = [], Processes.add_up
     with pytest.MonkeyPatch.context() as patch:

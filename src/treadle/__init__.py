@@ -6,13 +6,17 @@ from treadle.callbacks.non_finite import SkipNonFinite
 from treadle.callbacks.progress import Progress
 from treadle.callbacks.pruning import OptunaPruning
 from treadle.callbacks.snapshots import Snapshots
+from treadle.checkpoint.export import export
+from treadle.checkpoint.run import Run
+from treadle.checkpoint.weights import load_weights
 from treadle.data import Batches, Windows, split
-from treadle.data.marks import Sharded
+from treadle.data.shard_marks import Sharded
 from treadle.diagnose.activations import Activations
 from treadle.diagnose.hooks import forward_hooks
-from treadle.diagnose.rates import RateSweep
+from treadle.diagnose.lr_finder import RateSweep
 from treadle.diagnose.record import ActivationRecord
-from treadle.engine.histograms import Histogram, PooledHistogram
+from treadle.distributed.launch import launch
+from treadle.distributed.options import DDP, FSDP
 from treadle.ensemble import CrossValidation, Ensemble, Sweep, cross_validate, sweep
 from treadle.errors import (
     DataError,
@@ -31,6 +35,8 @@ from treadle.loggers.logger import Logger
 from treadle.loggers.tensorboard_files import TensorBoardLogger
 from treadle.loggers.weights_and_biases import WandbLogger
 from treadle.metrics import from_sklearn
+from treadle.metrics.histograms import Histogram, PooledHistogram
+from treadle.multi_optimizer.phases import Phase, Phases
 from treadle.optim import (
     Cosine,
     Exponential,
@@ -45,17 +51,11 @@ from treadle.optim import (
     TorchSchedule,
     WarmupStableDecay,
 )
-from treadle.parallel.launch import launch
-from treadle.parallel.options import DDP, FSDP
 from treadle.protocols import Callback, Output, Plan, State, Task, TrainerView, Transform
 from treadle.report.findings import Finding, findings
 from treadle.report.page import report
-from treadle.runs.export import export
-from treadle.runs.run import Run
-from treadle.runs.weights import load_weights
 from treadle.tasks.likelihood import Likelihood
 from treadle.tasks.masked import MaskedReconstruction
-from treadle.tasks.phases import Phase, Phases
 from treadle.tasks.supervised import Supervised
 from treadle.trainer import Trainer
 from treadle.transfer.weights import TransferReport, transfer_weights

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from treadle.internals.twisters import numpy_state, python_state, set_numpy_state, set_python_state
+from treadle.internals.rng_state import numpy_state, python_state, set_numpy_state, set_python_state
 
 CPU = torch.device("cpu")
 

@@ -8,7 +8,7 @@ from torch import nn
 from toys import classes, fit, mlp, weights
 
 import treadle as td
-from treadle.internals import compiler
+from treadle.compile.internals import compiler
 
 
 @pytest.mark.parametrize("verb", ["debug_run", "profile"])

@@ -5,8 +5,8 @@ from toys import mlp
 
 import treadle as td
 from treadle.diagnose.hooks import choose
+from treadle.distributed import options
 from treadle.internals import has_forward_hooks
-from treadle.parallel import options
 
 
 def test_choices():

@@ -23,7 +23,7 @@ from tiered import (
 from torch import nn
 
 import treadle as td
-from treadle.internals import compiler
+from treadle.compile.internals import compiler
 
 
 class Scaled(nn.Module):

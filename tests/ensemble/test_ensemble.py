@@ -14,7 +14,7 @@ from torch._C._functorch import is_batchedtensor
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle as td
-from treadle.internals import compiler
+from treadle.compile.internals import compiler
 
 RATES = [0.01, 0.03, 0.002]
 

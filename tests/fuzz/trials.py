@@ -147,7 +147,7 @@ def trial(seed):
 def _alarm(draw):
     """Judge a failed verification by what the draw comes to without any."""
     try:
-        with patch("treadle.engine.program.verify", return_value=True):
+        with patch("treadle.compile.program.verify", return_value=True):
             differences = draw.differences(draw.fit().model)
     except Exception:
         return "true"

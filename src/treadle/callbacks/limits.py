@@ -5,10 +5,10 @@ import time
 from datetime import timedelta
 from typing import Any
 
+from treadle.checkpoint.run import parse_interval
 from treadle.errors import SettingError
 from treadle.optim import Improvement, checks
 from treadle.protocols import Callback, Direction, TrainerView
-from treadle.runs.run import parse_interval
 
 
 class TimeLimit(Callback):

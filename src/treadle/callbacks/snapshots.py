@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol, cast
 
+from treadle.checkpoint.run import Interval, parse_interval
 from treadle.errors import SettingError
 from treadle.optim import checks
 from treadle.protocols import Callback, State, TrainerView
-from treadle.runs.run import Interval, parse_interval
 
 
 class _TakesSnapshots(Protocol):

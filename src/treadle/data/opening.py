@@ -19,8 +19,8 @@ from treadle.data.datasets import (
     is_map_style,
 )
 from treadle.data.loaders import open_loader
-from treadle.data.marks import unmarked
 from treadle.data.memory import MemorySource, TensorDatasetSource, tensors_of
+from treadle.data.shard_marks import unmarked
 from treadle.data.source import Settings, Source
 from treadle.data.streams import OneShotSource, is_one_shot
 from treadle.data.windows import Windows

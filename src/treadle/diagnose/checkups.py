@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from treadle.checkpoint.storage.files import PathLike, as_path
 from treadle.data import Source, is_batched
 from treadle.diagnose.traces import Subject, is_logger, scratch
 from treadle.engine.events import checked_callbacks
@@ -17,7 +18,6 @@ from treadle.engine.parts import Parts
 from treadle.engine.timing import ACTIVITIES
 from treadle.optim import checks
 from treadle.protocols import Callback, TrainerView
-from treadle.runs.files import PathLike, as_path
 
 
 @dataclass(frozen=True, repr=False)

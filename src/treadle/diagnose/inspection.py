@@ -14,14 +14,14 @@ from treadle.data import Source
 from treadle.diagnose.hooks import Choices, choose, forward_hooks, named_modules
 from treadle.diagnose.traces import Subject, scratch
 from treadle.engine import evaluation
+from treadle.engine.error_hints import explain_error
 from treadle.engine.eval_mode import outside_training
-from treadle.engine.failures import explain_error
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
 from treadle.errors import ModelError
 from treadle.nested import leaves, map_leaves
+from treadle.predict.predictor import Predictor
 from treadle.randomness import derive_seed
-from treadle.tasks.prediction import Predictor
 from treadle.tasks.supervised import Supervised
 
 if TYPE_CHECKING:

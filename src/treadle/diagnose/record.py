@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.checkpoint.storage.files import PathLike
 from treadle.errors import SettingError
-from treadle.runs.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -93,7 +93,7 @@ class ActivationRecord:
 
     def plot_histograms(self, path: PathLike | None = None, *, layers: Names = None) -> "Figure":
         """Draw each layer's histogram over time as an image; of many layers, 12 evenly spread."""
-        from treadle.diagnose.pictures import plot_histograms
+        from treadle.diagnose.figures import plot_histograms
 
         names = self._named(layers)
         images = {name: (self.columns(name)["step"], self.histogram(name)) for name in names}
@@ -104,7 +104,7 @@ class ActivationRecord:
         return f"ActivationRecord(layers={len(self._rows)}, samples={samples})"
 
     def _lines(self, keys: tuple[str, ...], path: PathLike | None, layers: Names) -> "Figure":
-        from treadle.diagnose.pictures import plot_layers
+        from treadle.diagnose.figures import plot_layers
 
         return plot_layers({name: self.columns(name) for name in self._named(layers)}, keys, path)
 

@@ -7,18 +7,18 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from treadle.checkpoint.state.copying import is_lazy
+from treadle.checkpoint.state.extra_state import without_trace
 from treadle.data import Batches, is_batched
 from treadle.data.samplers import samplers_in
 from treadle.data.streams import is_one_shot, parts_of
 from treadle.engine.events import overriding
 from treadle.engine.parts import Parts
-from treadle.engine.undo import Undo
-from treadle.engine.unlisted import without_trace
 from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.generators import generators_of, move_to, position
 from treadle.optim.groups import held_by
 from treadle.protocols import Callback, Transform
-from treadle.saving.states import is_lazy
+from treadle.undo import Undo
 
 
 class Subject(Protocol):

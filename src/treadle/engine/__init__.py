@@ -1,1 +1,1 @@
-"""The step, the loop around it, evaluation and compilation."""
+"""The training loop, the step and evaluation, for one process in eager mode."""

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from treadle.data.rows import NotByRows, detached, join, size_in_bytes
+from treadle.distributed.process_group import Group
 from treadle.engine.logs import read_logs
 from treadle.engine.rollback import Saved
-from treadle.engine.tally import Tally
-from treadle.engine.undo import RandomState, Undo
-from treadle.engine.weighting import gradient_cache, rules
-from treadle.engine.weighting.gradient_cache import GradientCache, Piece
-from treadle.engine.weighting.learner import uncoupled
-from treadle.engine.weighting.weighted import DECLARED, Outputs, samples_for
 from treadle.errors import ModelError
 from treadle.internals.interception import uncompiled
+from treadle.metrics.loss_meter import Tally
 from treadle.nested import map_leaves
-from treadle.parallel.group import Group
 from treadle.protocols import Output, Stateful
 from treadle.randomness import seeded
+from treadle.undo import RandomState, Undo
+from treadle.weighting import gradient_cache, rules
+from treadle.weighting.gradient_cache import GradientCache, Piece
+from treadle.weighting.learner import uncoupled
+from treadle.weighting.weighted import DECLARED, Outputs, samples_for
 
 if TYPE_CHECKING:
     from treadle.engine.step import Step

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from treadle.copies import host_copy
+from treadle.distributed.dtensor import is_sharded
 from treadle.engine.parts import Parts
 from treadle.engine.rollback import Buffers
-from treadle.engine.weights import tensors_of
 from treadle.errors import TreadleWarning
 from treadle.internals import all_modules, buffer_slots, is_norm_layer, unsaved_buffer_names
 from treadle.internals.switching import in_train_mode, modes_of, switched
+from treadle.model.weights import tensors_of
 from treadle.nested import map_leaves
-from treadle.parallel.shards import is_sharded
 from treadle.randomness import seeded
 
 

@@ -8,25 +8,25 @@ from typing import Any
 
 from torch import Tensor
 
+from treadle.compile.evaluation import run_pass
 from treadle.data import Source
-from treadle.engine.backlog import MOST_VALUES, Backlog
+from treadle.data.async_to_host import MOST_VALUES, Backlog
+from treadle.distributed.evaluation import SharedEvaluation
+from treadle.engine.error_hints import holds_non_finite
+from treadle.engine.eval_batch_size import is_row_wise
 from treadle.engine.eval_mode import outside_training
-from treadle.engine.failures import holds_non_finite
 from treadle.engine.forward import Forward
-from treadle.engine.joining import Joiner
 from treadle.engine.logs import read_logs, scalars, send
 from treadle.engine.parts import Parts
-from treadle.engine.passes import run_pass
-from treadle.engine.sample_axis import find_samples
-from treadle.engine.tally import Tally
-from treadle.engine.weighting.shared_evaluation import SharedEvaluation
-from treadle.engine.weighting.weighted import samples_for
-from treadle.engine.widening import is_row_wise
 from treadle.errors import ModelError, TreadleWarning
 from treadle.metrics import MetricSet
+from treadle.metrics.loss_meter import Tally
 from treadle.nested import map_leaves
+from treadle.predict.concat_outputs import Joiner
+from treadle.predict.sample_axis import find_samples
 from treadle.protocols import Output, Stage, Task
 from treadle.randomness import derive_seed
+from treadle.weighting.weighted import samples_for
 
 
 def evaluate(

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from treadle.distributed.process_group import Group
 from treadle.engine.timing import Timing
 from treadle.errors import SettingError
 from treadle.optim import Schedule, checks
-from treadle.parallel.group import Group
 from treadle.protocols import Callback, TrainerView, Transform
 
 EVENTS = (

@@ -5,17 +5,17 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
+from treadle.compile import cost_model
+from treadle.compile.tiers import Tiers
 from treadle.data import is_batched
-from treadle.engine import payoff
 from treadle.engine.fit import FitSettings, Position, make_plan
 from treadle.engine.forward import Forward
 from treadle.engine.logs import Ledger
 from treadle.engine.parts import Parts
-from treadle.engine.rehearsal import rehearse
-from treadle.engine.rounds import Rounds
+from treadle.engine.sanity_check import rehearse
 from treadle.engine.step import Step
-from treadle.engine.tally import Tally
-from treadle.engine.tiers import Tiers
+from treadle.metrics.loss_meter import Tally
+from treadle.multi_optimizer.runner import Rounds
 from treadle.optim import Tuner
 from treadle.protocols import Output, Stateful
 
@@ -87,7 +87,7 @@ class FitState(Stateful):
         if self.valid is not None and not self.parts.layout.sharded and not resumed:
             rehearse(self.parts, self.forward, self.valid, self.valid_metrics, output)
         if self.parts.compile is not False:
-            self.tiers.break_even = payoff.break_even(output.loss, self.parts.accumulate)
+            self.tiers.break_even = cost_model.break_even(output.loss, self.parts.accumulate)
 
     def _seconds(self) -> float:
         return self.position.seconds + time.perf_counter() - self._row_started

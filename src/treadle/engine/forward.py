@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from treadle.engine.events import overriding
 from treadle.engine.precision import Precision
-from treadle.engine.weighting.weighted import Evidence, Outputs, WeightedTask, with_evidence
 from treadle.errors import ModelError, SettingError
 from treadle.protocols import Output, Stage, Task, Transform
+from treadle.weighting.weighted import Evidence, Outputs, WeightedTask, with_evidence
 
 # What a stage runs in place of the task: the last of these that the task has.
 _METHODS = {"train": (), "test": ("validate", "test")}

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from treadle.engine.events import Events
-from treadle.engine.histograms import Histogram, PooledHistogram
-from treadle.engine.tally import Logs, Tally
 from treadle.errors import ModelError
+from treadle.metrics.histograms import Histogram, PooledHistogram
+from treadle.metrics.loss_meter import Logs, Tally
 from treadle.protocols import Stateful
 
 

@@ -8,25 +8,25 @@ from functools import partial
 from itertools import islice
 from typing import Any, NoReturn, cast
 
+from treadle.checkpoint.state.tracking import Keeper
 from treadle.data import Source
-from treadle.engine.agreement import Agreement, Consensus
+from treadle.diagnose.non_finite import Failure, non_finite_error
+from treadle.distributed.control_sync import Agreement, Consensus
+from treadle.distributed.sync_batch_norm import recomputing, replaced
+from treadle.engine.error_hints import explain_error
 from treadle.engine.evaluation import evaluate, feed
-from treadle.engine.failures import explain_error
 from treadle.engine.fit import FitSettings
 from treadle.engine.fit_state import FitState
-from treadle.engine.keeping import Keeper
 from treadle.engine.logs import read_logs, send
-from treadle.engine.origin import Failure, non_finite_error
 from treadle.engine.parts import Parts
 from treadle.engine.preparation import prepare
-from treadle.engine.rounds import Rounds, has_phases
 from treadle.engine.signals import Abandoned
 from treadle.engine.step import SAMPLES, Report, Step
-from treadle.engine.surgery import Structure
-from treadle.engine.tally import Tally
 from treadle.errors import DataError, ModelError, NonFiniteError
+from treadle.metrics.loss_meter import Tally
+from treadle.model.sync_param_groups import Structure
+from treadle.multi_optimizer.runner import Rounds, has_phases
 from treadle.optim import Tuner, base_rate, set_base_rate
-from treadle.parallel.layers import recomputing, replaced
 from treadle.protocols import Callback, TrainerView
 
 TICK_SECONDS = 0.1

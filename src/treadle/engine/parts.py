@@ -8,27 +8,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.checkpoint.state.attributes import Changes
+from treadle.compile.tiers import CompileSetting, Programs, Tiers
 from treadle.data import Source, open_source
 from treadle.data.columns import Columns, check_columns, check_lone_rows
-from treadle.data.marks import Everywhere, unmarked
-from treadle.data.sharing import share
+from treadle.data.shard_marks import Everywhere, unmarked
 from treadle.data.streams import StreamSource
-from treadle.engine.attributes import Changes
-from treadle.engine.combined import Combined
+from treadle.distributed.sharding import share
+from treadle.distributed.strategies import Layout
 from treadle.engine.events import Events, overriding
 from treadle.engine.forward import Forward
-from treadle.engine.modes import Modes
 from treadle.engine.precision import Precision, floating_type
 from treadle.engine.status import Status
 from treadle.engine.step import Step
-from treadle.engine.surgery import Named, follow_model
-from treadle.engine.tiers import CompileSetting, Programs, Tiers
 from treadle.engine.timing import Timing
 from treadle.history import History
 from treadle.internals import is_norm_layer
 from treadle.metrics import MetricSet
+from treadle.model.modes import Modes
+from treadle.model.sync_param_groups import Named, follow_model
+from treadle.multi_optimizer.optimizer import Combined
 from treadle.nested import map_leaves
-from treadle.parallel.layout import Layout
 from treadle.protocols import Stage, Task
 from treadle.randomness import RandomStream, derive_seed
 

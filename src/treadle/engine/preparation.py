@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from treadle.data.marks import Everywhere, unmarked
+from treadle.data.shard_marks import Everywhere, unmarked
 from treadle.data.streams import is_one_shot
 from treadle.engine.events import overriding
 from treadle.engine.fit import FitSettings
 from treadle.engine.forward import transformed
 from treadle.engine.parts import Parts
 from treadle.errors import DataError, TreadleWarning
+from treadle.model.provenance import loaded_keys
 from treadle.protocols import Transform
 from treadle.randomness import derive_seed, seeded
-from treadle.runs.provenance import loaded_keys
 
 
 def prepare(parts: Parts, settings: FitSettings) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.task_modules import TaskModules
+from treadle.distributed.dtensor import is_sharded, sharded_norm
 from treadle.internals import buffer_slots, norms
 from treadle.internals.tracing import is_tracing
-from treadle.parallel.shards import is_sharded, sharded_norm
+from treadle.model.task_modules import TaskModules
 
 Saved = list[tuple[Tensor, Tensor]]
 

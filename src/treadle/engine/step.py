@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.compile.kernels.scatters import EagerOrder
 from treadle.engine.accumulation import Accumulation
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
-from treadle.engine.kernels.scatters import EagerOrder
 from treadle.engine.rollback import Buffers, Saved, global_norm, only_if, with_task
-from treadle.engine.weighting.weighted import Evidence
 from treadle.errors import ModelError
 from treadle.internals import step_without_profiling
 from treadle.internals.tracing import is_tracing
@@ -24,6 +23,7 @@ from treadle.optim.functional import RULES, TraceableOptimizer
 from treadle.optim.fused import step_fused
 from treadle.optim.overflow import overflow_risk
 from treadle.protocols import Output, Transform
+from treadle.weighting.weighted import Evidence
 
 Gradients = dict[str, Tensor]
 SAMPLES = math.inf

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from treadle.checkpoint.run import Run
+from treadle.checkpoint.storage.files import PathLike
 from treadle.data.datasets import is_map_style
 from treadle.data.memory import count_rows
 from treadle.data.opening import is_batched, is_in_memory
@@ -16,8 +18,6 @@ from treadle.data.splitting import select
 from treadle.engine.events import checked_callbacks, overriding
 from treadle.errors import DataError, SettingError
 from treadle.optim import Optimizer, checks
-from treadle.runs.files import PathLike
-from treadle.runs.run import Run
 
 Rows = NDArray[np.int64]
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from treadle.checkpoint.run import Run
+from treadle.checkpoint.storage.files import PathLike
 from treadle.copies import deep_copy
 from treadle.data.streams import is_one_shot
 from treadle.engine.events import checked_callbacks
-from treadle.ensemble.apart import Shared, pairs_in
 from treadle.ensemble.arguments import (
     check_callbacks,
     check_models,
@@ -23,16 +24,15 @@ from treadle.ensemble.arguments import (
     with_decay,
 )
 from treadle.ensemble.fits import Fits
-from treadle.ensemble.likeness import alike
 from treadle.ensemble.member import Member
+from treadle.ensemble.member_losses import Shared, pairs_in
+from treadle.ensemble.vmap_compatibility import alike
 from treadle.errors import DataError, NonFiniteError, SettingError, TreadleWarning
 from treadle.history import History
 from treadle.nested import leaves, map_leaves
 from treadle.optim import OneCycle, Optimizer, Scalar
 from treadle.protocols import Transform
 from treadle.randomness import derive_seed
-from treadle.runs.files import PathLike
-from treadle.runs.run import Run
 from treadle.tasks.any_loss import LossFunction
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import Any
 
 from treadle.engine.events import Events
 from treadle.engine.signals import Signals
-from treadle.ensemble.apart import Shared
 from treadle.ensemble.member import Member, MemberLoop
-from treadle.ensemble.together import Together
+from treadle.ensemble.member_losses import Shared
+from treadle.ensemble.vmap_updates import Together
 from treadle.errors import NonFiniteError
 
 

@@ -6,14 +6,14 @@ from typing import Any, cast
 
 import torch
 
+from treadle.checkpoint.run import Interval
+from treadle.compile.tiers import Tiers
 from treadle.data.memory import CHUNK_VALUES, MemorySource
 from treadle.engine.loop import Loop
 from treadle.engine.step import Step
-from treadle.engine.tiers import Tiers
-from treadle.ensemble.apart import Pairs, mirrored
+from treadle.ensemble.member_losses import Pairs, mirrored
 from treadle.nested import leaves, map_leaves
 from treadle.optim.overflow import overflow_risk
-from treadle.runs.run import Interval
 from treadle.trainer import Trainer
 from treadle.transforms.scaling import Standardize
 

@@ -17,10 +17,10 @@ from treadle.ensemble.core import Ensemble, join_arrays
 from treadle.ensemble.folds import Fold, make_folds, set_aside
 from treadle.errors import NonFiniteError, SettingError
 from treadle.metrics import MetricSet
+from treadle.model.provenance import loaded_keys, note_loaded
 from treadle.optim import Improvement
 from treadle.protocols import Direction
 from treadle.randomness import derive_seed, seeded
-from treadle.runs.provenance import loaded_keys, note_loaded
 from treadle.tasks.any_loss import LossFunction
 from treadle.trainer import Trainer
 from treadle.transforms.scaling import Standardize

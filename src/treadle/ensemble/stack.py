@@ -13,10 +13,10 @@ from treadle.engine.forward import Forward
 from treadle.engine.precision import floating_type
 from treadle.engine.rollback import Buffers
 from treadle.engine.step import Gradients, Measurement, Step
-from treadle.engine.weights import tensors_of
-from treadle.ensemble.likeness import inner_transforms
-from treadle.ensemble.mending import Mending
+from treadle.ensemble.vmap_compatibility import inner_transforms
+from treadle.ensemble.vmap_fixes import Mending
 from treadle.internals.tracing import as_if_tracing
+from treadle.model.weights import tensors_of
 from treadle.nested import leaves
 from treadle.optim.functional import Dials, TraceableOptimizer
 from treadle.protocols import Output

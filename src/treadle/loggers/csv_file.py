@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from treadle.engine.histograms import PooledHistogram
 from treadle.errors import SettingError
 from treadle.loggers.entries import Entry, Picture
 from treadle.loggers.files import FileLogger, Record
+from treadle.metrics.histograms import PooledHistogram
 
 HEADER = b"step,name,value,text\n"
 _START = re.compile(rb'(\d+),"((?:[^"]|"")*)",')  # The `csv` module refuses to read a long text.

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from treadle.checkpoint.storage.files import PathLike, as_path, replacing
 from treadle.errors import SettingError
 from treadle.loggers.logger import Logged, Logger
-from treadle.runs.files import PathLike, as_path, replacing
 
 
 class Record(NamedTuple):

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from treadle.checkpoint.state.copying import is_lazy
 from treadle.diagnose.hooks import Choices, choose
-from treadle.diagnose.probing import sample
-from treadle.engine.histograms import PooledHistogram
+from treadle.diagnose.probe_step import sample
+from treadle.metrics.histograms import PooledHistogram
 from treadle.optim import checks
 from treadle.protocols import Callback, TrainerView
-from treadle.saving.states import is_lazy
 
 
 class LayerHistograms(Callback):

@@ -10,12 +10,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from treadle.engine.histograms import PooledHistogram
+from treadle.checkpoint.storage.files import PathLike
 from treadle.extras import require
 from treadle.loggers.entries import Entry, Picture
 from treadle.loggers.files import FileLogger, Record
 from treadle.loggers.logger import Logged
-from treadle.runs.files import PathLike
+from treadle.metrics.histograms import PooledHistogram
 
 # Around each event are its length with a checksum, and its own checksum.
 HEAD, TAIL = 12, 4

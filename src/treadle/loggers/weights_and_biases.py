@@ -9,13 +9,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
-from treadle.engine.histograms import PooledHistogram
+from treadle.checkpoint.storage.files import replacing
 from treadle.errors import SettingError
 from treadle.extras import require
 from treadle.loggers.entries import Entry, Picture
 from treadle.loggers.logger import Logged, Logger
+from treadle.metrics.histograms import PooledHistogram
 from treadle.protocols import TrainerView
-from treadle.runs.files import replacing
 
 MARK_FILE = "wandb.json"
 # wandb's own step only rises, and so would refuse a test's scores after a resume.

@@ -1,11 +1,12 @@
 """Optimizers, their rates, and schedules. Nothing here knows of the training loop."""
 
 from treadle.optim.improvement import Improvement
+from treadle.optim.learning_rates import base_rate, set_base_rate
 from treadle.optim.optimizers import Optimizer, OptimizerSpec, build_optimizer, needs_closure
 from treadle.optim.plateau import ReduceOnPlateau
-from treadle.optim.rates import base_rate, set_base_rate
 from treadle.optim.scalar import Scalar
 from treadle.optim.schedule import Schedule
+from treadle.optim.schedulers import ScheduleSpec, Tuner
 from treadle.optim.shapes import (
     Cosine,
     Exponential,
@@ -16,7 +17,6 @@ from treadle.optim.shapes import (
     WarmupStableDecay,
 )
 from treadle.optim.torch_schedule import TorchSchedule
-from treadle.optim.tuner import ScheduleSpec, Tuner
 
 __all__ = [
     "Cosine",

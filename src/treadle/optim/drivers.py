@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from treadle.errors import SettingError
 from treadle.optim import checks
 from treadle.optim.groups import held_by
-from treadle.optim.rates import Group, set_base_rate
+from treadle.optim.learning_rates import Group, set_base_rate
 from treadle.optim.scalar import Scalar
 from treadle.optim.schedule import Curve
 from treadle.protocols import Stateful

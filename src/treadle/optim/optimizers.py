@@ -17,7 +17,7 @@ from treadle.optim.groups import (
     select,
     sparse_weights,
 )
-from treadle.optim.rates import Group, adopt_rates
+from treadle.optim.learning_rates import Group, adopt_rates
 
 _BY_NAME: dict[str, type[torch.optim.Optimizer]] = {
     name.lower(): kind

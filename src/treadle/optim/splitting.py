@@ -7,7 +7,7 @@ from itertools import groupby
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.optim.rates import Group, base_rate, set_base_rate
+from treadle.optim.learning_rates import Group, base_rate, set_base_rate
 
 # In a piece: the index and the `lr_scale` of the group that it was cut from.
 ORIGIN = "cut_from"

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLR
 from treadle.errors import SettingError
 from treadle.optim.drivers import RateDriver, read_option, write_option
 from treadle.optim.improvement import Improvement
-from treadle.optim.rates import leading_group
+from treadle.optim.learning_rates import leading_group
 from treadle.optim.schedule import Curve, Schedule
 from treadle.protocols import Plan
 

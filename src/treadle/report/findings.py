@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.checkpoint.storage.files import PathLike
 from treadle.diagnose.record import ActivationRecord
 from treadle.history import History
 from treadle.report.record import RunRecord
 from treadle.report.text import duration, shown
-from treadle.runs.files import PathLike
 
 RECENT_UPDATES = 10
 STRETCHES = 40

@@ -5,14 +5,14 @@ from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint.storage import files
+from treadle.checkpoint.storage.files import PathLike
 from treadle.errors import RunError
 from treadle.history import epoch_columns
 from treadle.report import settings
 from treadle.report.findings import examine
 from treadle.report.record import Row, RunRecord, read_runs
 from treadle.report.text import duration, shown
-from treadle.runs import files
-from treadle.runs.files import PathLike
 
 OPENING = b"<!doctype html>\n<!-- treadle report -->\n"
 MOST_ROWS = 100

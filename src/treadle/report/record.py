@@ -10,17 +10,17 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint.format.checkpoint import STATE, Checkpoint
+from treadle.checkpoint.format.codec import decode
+from treadle.checkpoint.format.history_log import LOG
+from treadle.checkpoint.storage import files, retention
+from treadle.checkpoint.storage.files import DamagedError, PathLike
+from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun, folder_of
 from treadle.diagnose.record import ActivationRecord
 from treadle.engine.timing import ACTIVITIES
 from treadle.errors import RunError, SettingError
 from treadle.history import History
 from treadle.report.settings import flatten
-from treadle.runs import catalogue, files
-from treadle.runs.checkpoint import STATE, Checkpoint
-from treadle.runs.codec import decode
-from treadle.runs.files import DamagedError, PathLike
-from treadle.runs.history_log import LOG
-from treadle.runs.stored import RUN_FILE, StoredRun, folder_of
 
 Row = dict[str, float]
 
@@ -96,7 +96,7 @@ class RunRecord:
         rows = [row for row in self.history.rows if row["step"] > self.comparable_after]
         if marked := [row for row in rows if row["step"] == self.history.best_step]:
             return marked[0]
-        ranked = catalogue.rankings(self.checkpoints)
+        ranked = retention.rankings(self.checkpoints)
         info = ranked[0][0].info if ranked else {"monitor": "valid_loss", "mode": "min"}
         scored = [row for row in rows if math.isfinite(row.get(info["monitor"], math.nan))]
         sign = 1 if info["mode"] == "min" else -1

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from treadle.copies import deep_copy
-from treadle.engine.task_modules import TaskModules
 from treadle.errors import ModelError, SettingError
+from treadle.model.task_modules import TaskModules
 from treadle.protocols import Output
 from treadle.tasks.losses import understand
 

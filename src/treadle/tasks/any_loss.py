@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from treadle.data.rounding import refuse_ruin
 from treadle.data.rows import differentiable
-from treadle.engine.undo import Undo
 from treadle.internals.tracing import is_tracing
 from treadle.metrics.tally import Scores
 from treadle.nested import leaves, map_leaves
 from treadle.tasks.watching import Broadcasts, ClassTargets, Meeting, differ_by_a_column
+from treadle.undo import Undo
 
 LossFunction = Callable[..., Tensor]
 NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.engine.weighting.counts import counted_weight
 from treadle.errors import DataError
 from treadle.internals.tracing import is_tracing
 from treadle.metrics.tally import Scores
 from treadle.nested import leaves
 from treadle.tasks.any_loss import Loss, LossFunction
+from treadle.weighting.counts import counted_weight
 
 
 class TorchLoss(Loss):

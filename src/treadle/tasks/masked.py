@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.engine.weighting.weighted import LossTask, Outputs
 from treadle.errors import DataError, ModelError, SettingError
 from treadle.optim import checks
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import LossFunction
 from treadle.tasks.losses import TorchLoss, understand
+from treadle.weighting.weighted import LossTask, Outputs
 
 
 class MaskedReconstruction(LossTask, Stateful):

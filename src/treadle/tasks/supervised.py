@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.data.mixed import Mixed
-from treadle.engine.weighting.weighted import LossTask, Outputs
 from treadle.errors import DataError, ModelError, SettingError
 from treadle.internals.tracing import is_tracing
 from treadle.metrics.tally import Scores
@@ -17,6 +16,7 @@ from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import Loss, LossFunction
 from treadle.tasks.losses import ClassLoss, TorchLoss, understand
 from treadle.tasks.watching import ClassAxis, ClassTargets, ScoreUses
+from treadle.weighting.weighted import LossTask, Outputs
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 HALF_TYPES = (torch.float16, torch.bfloat16)

@@ -9,36 +9,36 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from treadle.arguments import (
+from treadle.checkpoint.resume.checkpointer import RunKeeper
+from treadle.checkpoint.run import Run
+from treadle.checkpoint.state import trainer_state
+from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.store import Store
+from treadle.compile.tiers import CompileSetting
+from treadle.distributed.options import ParallelSetting, options_for
+from treadle.distributed.process_group import Group, join
+from treadle.distributed.strategies import lay_out
+from treadle.engine.events import Events, checked_callbacks
+from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
+from treadle.engine.precision import Precision, choose_device
+from treadle.errors import SettingError
+from treadle.history import History
+from treadle.model.modes import TURN, Modes
+from treadle.model.sync_param_groups import follow_model
+from treadle.model.task_modules import TaskModules
+from treadle.multi_optimizer.optimizer import optimizer_for, task_parameters
+from treadle.optim import OptimizerSpec, set_base_rate
+from treadle.protocols import Callback, Plan, State, Task, Transform
+from treadle.randomness import RandomStream, derive_seed
+from treadle.tasks.any_loss import LossFunction
+from treadle.trainer.arguments import (
     build_task,
     check_arguments,
     check_optimizer,
     clipping,
     warn_of_unregistered,
 )
-from treadle.engine import snapshot
-from treadle.engine.combined import optimizer_for, task_parameters
-from treadle.engine.events import Events, checked_callbacks
-from treadle.engine.loop import Loop
-from treadle.engine.modes import TURN, Modes
-from treadle.engine.parts import Parts
-from treadle.engine.precision import Precision, choose_device
-from treadle.engine.surgery import follow_model
-from treadle.engine.task_modules import TaskModules
-from treadle.engine.tiers import CompileSetting
-from treadle.errors import SettingError
-from treadle.history import History
-from treadle.optim import OptimizerSpec, set_base_rate
-from treadle.parallel.group import Group, join
-from treadle.parallel.layout import lay_out
-from treadle.parallel.options import ParallelSetting, options_for
-from treadle.protocols import Callback, Plan, State, Task, Transform
-from treadle.randomness import RandomStream, derive_seed
-from treadle.runs.files import PathLike
-from treadle.runs.run import Run
-from treadle.saving.keeper import RunKeeper
-from treadle.saving.store import Store
-from treadle.tasks.any_loss import LossFunction
 from treadle.transfer.reuse import FeatureReuse
 
 Callbacks = Callback | Iterable[Callback]
@@ -285,13 +285,13 @@ class Core:
         `transforms`, `precision`, `modes`, `status`, `random`, `history`, `timing`, `callbacks`
         and, during a fit, `fit`.
         """
-        return snapshot.collect(self._parts, self._loop, parts)
+        return trainer_state.collect(self._parts, self._loop, parts)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load whichever parts `state` has."""
         if self._loop is None:
             self._store.shelf.keep_initial()
-        snapshot.restore(self._parts, self._loop, state)
+        trainer_state.restore(self._parts, self._loop, state)
 
     def _use_callbacks(self) -> None:
         self._parts.events.use([*self._callbacks, *self._visitors, *self._clip])

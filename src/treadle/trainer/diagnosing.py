@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.diagnose import checkups, inspection, probing, rates
+from treadle.checkpoint.storage.files import PathLike
+from treadle.diagnose import checkups, inspection, lr_finder, probe_step
 from treadle.diagnose.hooks import Choices
-from treadle.runs.files import PathLike
 from treadle.trainer.core import exclusive
 from treadle.trainer.fitting import BatchSize, Fitting
 from treadle.trainer.storing import Storing
@@ -23,13 +23,13 @@ class Diagnosing(Fitting, Storing):
         start: float = 1e-7,
         end: float = 10.0,
         steps: int = 100,
-        scale: rates.Scale = "exponential",
-        smoothing: float = rates.SMOOTHING,
+        scale: lr_finder.Scale = "exponential",
+        smoothing: float = lr_finder.SMOOTHING,
         divergence: float | None = 4.0,
         batch_size: BatchSize = "auto",
         shuffle: bool = True,
         model_kwargs: Mapping[str, Any] | None = None,
-    ) -> rates.RateSweep:
+    ) -> lr_finder.RateSweep:
         """Train at rising rates, undo it, and give the losses with a `suggestion` and a `plot()`.
 
         Args:
@@ -42,7 +42,7 @@ class Diagnosing(Fitting, Storing):
             divergence: The sweep ends once that average passes this multiple of its best.
         """
         self._settle("find_lr")
-        return rates.find_rate(
+        return lr_finder.find_rate(
             self, self._parts, train, start, end, steps, scale, smoothing, divergence,
             batch_size=batch_size, shuffle=shuffle, model_kwargs=model_kwargs,
         )  # fmt: skip
@@ -104,4 +104,4 @@ class Diagnosing(Fitting, Storing):
         Hooks on the model fire, whatever the tier. Training is not changed by it.
         """
         self._parts.layout.refuse("probe_step, which statistics of layers use,")
-        return probing.probe(self._running("probe_step"))
+        return probe_step.probe(self._running("probe_step"))

@@ -7,20 +7,20 @@ from typing import Any, Literal
 
 import torch
 
-from treadle.arguments import checked_visitors
 from treadle.callbacks.progress import Progress
-from treadle.data.marks import unmarked
+from treadle.checkpoint.store import Place
+from treadle.compile.queued import open_loop
+from treadle.data.shard_marks import unmarked
 from treadle.engine import evaluation
 from treadle.engine.fit import FitSettings
 from treadle.engine.loop import Loop
-from treadle.engine.queued import open_loop
 from treadle.errors import DataError, SettingError
 from treadle.history import History
 from treadle.optim import OneCycle, ScheduleSpec
+from treadle.predict.predictor import Predictor
 from treadle.protocols import State
 from treadle.randomness import derive_seed
-from treadle.saving.store import Place
-from treadle.tasks.prediction import Predictor
+from treadle.trainer.arguments import checked_visitors
 from treadle.trainer.core import Callbacks, Core, exclusive
 from treadle.transfer.reuse import FEATURE_MEMORY, ReuseSetting, reuse_for
 

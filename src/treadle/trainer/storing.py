@@ -7,16 +7,16 @@ from typing import Any, Self
 
 from torch import nn
 
+from treadle.checkpoint import save_load
+from treadle.checkpoint.resume.description import describe_fit
+from treadle.checkpoint.resume.from_run import stored_arguments
+from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.storage.reader import StoredRun
+from treadle.checkpoint.store import Place
+from treadle.checkpoint.weights import LoadReport
 from treadle.errors import SettingError
 from treadle.loggers.logger import Logger
 from treadle.protocols import Transform
-from treadle.runs.files import PathLike
-from treadle.runs.stored import StoredRun
-from treadle.runs.weights import LoadReport
-from treadle.saving import files
-from treadle.saving.description import describe_fit
-from treadle.saving.rebuilding import stored_arguments
-from treadle.saving.store import Place
 from treadle.tasks.any_loss import LossFunction
 from treadle.trainer.core import Core, exclusive
 
@@ -135,7 +135,7 @@ class Storing(Core):
         A path that ends in `.safetensors` gets the weights alone.
         """
         self._follow_model()
-        return files.save(self._parts, self._loop, path, optimizer)
+        return save_load.save(self._parts, self._loop, path, optimizer)
 
     @exclusive
     def load(self, path: Place, *, optimizer: bool = True, strict: bool = True) -> LoadReport:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treadle.distributed.sync_batch_norm import replaced
 from treadle.errors import ModelError
 from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
-from treadle.parallel.layers import replaced
 
 TAG = "treadle_features"
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from treadle.engine.modes import Modes, is_frozen
 from treadle.errors import SettingError, TreadleWarning
+from treadle.model.modes import Modes, is_frozen
 from treadle.optim.groups import matches
 from treadle.transfer.names import HEAD, Patterns, resolve
 

@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.engine.combined import Combined
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
+from treadle.multi_optimizer.optimizer import Combined
 from treadle.optim import base_rate, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers, held_by, matches
 from treadle.optim.splitting import scaled_rates

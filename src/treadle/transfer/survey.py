@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from treadle.engine.forward import Forward
-from treadle.engine.modes import is_frozen
-from treadle.engine.undo import Undo
 from treadle.internals import version
 from treadle.internals.switching import in_eval_mode
+from treadle.model.modes import is_frozen
 from treadle.nested import leaves, map_leaves
 from treadle.randomness import seeded
 from treadle.tasks.supervised import Supervised
 from treadle.transfer.chain import Chain, Dropped, Slot, is_plain
+from treadle.undo import Undo
 
 
 class NoReuse(Exception):

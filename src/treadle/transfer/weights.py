@@ -5,12 +5,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from treadle.errors import RunError
-from treadle.optim.groups import matches
-from treadle.runs.provenance import note_loaded
-from treadle.runs.run import Run
-from treadle.runs.stored import StoredRun
-from treadle.runs.weights import (
+from treadle.checkpoint.run import Run
+from treadle.checkpoint.storage.reader import StoredRun
+from treadle.checkpoint.weights import (
     WRAPPERS,
     LoadReport,
     Source,
@@ -19,6 +16,9 @@ from treadle.runs.weights import (
     match_weights,
     read_weights,
 )
+from treadle.errors import RunError
+from treadle.model.provenance import note_loaded
+from treadle.optim.groups import matches
 from treadle.transfer.names import Patterns, resolve
 
 

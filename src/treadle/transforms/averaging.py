@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from treadle.engine.eval_mode import substituted
-from treadle.engine.weights import tensors_of
 from treadle.errors import SettingError
 from treadle.internals import is_norm_layer
 from treadle.internals.switching import replacing_weights
 from treadle.internals.tracing import is_tracing
+from treadle.model.weights import tensors_of
 from treadle.optim import checks
 from treadle.optim.lengths import Length, Ruler, check_length
 from treadle.protocols import TrainerView

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data import open_source
-from treadle.data.marks import Everywhere
+from treadle.data.shard_marks import Everywhere
+from treadle.distributed.sync_batch_norm import BATCH_NORMS
 from treadle.engine.precision import floating_type
 from treadle.errors import DataError
 from treadle.nested import leaves
-from treadle.parallel.layers import BATCH_NORMS
 from treadle.protocols import TrainerView
 from treadle.transforms.averaging import Average
 

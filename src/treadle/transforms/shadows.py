@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from treadle.engine.surgery import Structure
-from treadle.engine.weights import same_samples, samples_of, tensors_of
+from treadle.distributed.dtensor import is_sharded, local, sharded_like
 from treadle.errors import SettingError
 from treadle.internals.switching import in_eval_mode, in_train_mode
 from treadle.internals.tracing import is_tracing
+from treadle.model.sync_param_groups import Structure
+from treadle.model.weights import same_samples, samples_of, tensors_of
 from treadle.optim.optimizers import with_modes
-from treadle.parallel.shards import is_sharded, local, sharded_like
 from treadle.protocols import TrainerView, Transform
 
 

@@ -1,0 +1,1 @@
+"""The bytes of a checkpoint and of a run's history. Nothing is pickled."""

@@ -1,0 +1,1 @@
+"""When a fit is checkpointed, and how a later process resumes it."""

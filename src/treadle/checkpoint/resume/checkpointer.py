@@ -1,0 +1,346 @@
+"""Tie a trainer to its run folder: find each fit's place in the stored run, and go on from it."""
+
+import logging
+import os
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from treadle.checkpoint.format.checkpoint import Checkpoint
+from treadle.checkpoint.resume import changes
+from treadle.checkpoint.resume.description import (
+    describe_fit,
+    describe_machine,
+    describe_optimizer,
+    differences,
+)
+from treadle.checkpoint.resume.saver import Saver, capture, watched_metric
+from treadle.checkpoint.run import Interval, Run
+from treadle.checkpoint.state import ranks, trainer_state
+from treadle.checkpoint.state.attributes import Attributes
+from treadle.checkpoint.state.copying import at_rest
+from treadle.checkpoint.state.tracking import Ending, Keeper
+from treadle.checkpoint.storage import retention
+from treadle.checkpoint.storage.files import DamagedError, PathLike
+from treadle.checkpoint.storage.folder import already_holds_a_run, check_name
+from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun, history_at
+from treadle.checkpoint.storage.shared_folder import Folder, open_folder
+from treadle.checkpoint.weights import match_weights
+from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
+from treadle.errors import RunError, TreadleWarning
+from treadle.version import __version__
+
+log = logging.getLogger("treadle")
+
+
+class RunKeeper(Keeper):
+    """A trainer's run. It holds the folder's lock only during a fit or a save.
+
+    Fits are numbered in the order of the calls. A stored one is passed over by loading its last
+    checkpoint and making no update.
+
+    Attributes:
+        run: The settings.
+        seed: That of the stored run, if there is one.
+        behind: Whether the folder has checkpoints while the trainer has loaded nothing yet.
+    """
+
+    def __init__(self, run: Run | PathLike) -> None:
+        super().__init__()
+        self.run = run = run if isinstance(run, Run) else Run(run)
+        self.seed: int | None = None
+        if (run.path / RUN_FILE).exists():
+            if not run.resume:
+                raise already_holds_a_run(run.path)
+            self.seed = StoredRun(run.path).description.get("seed")
+        self.behind = self.seed is not None and bool(retention.checkpoint_paths(run.path))
+        every = run.save_every
+        self.every_step = callable(every) or (isinstance(every, Interval) and every.unit == "steps")
+        self._folder: Folder | None = None
+        self._stored: dict[int, Checkpoint] = {}  # The last checkpoint of each earlier fit.
+        self._found: changes.Settings = {}  # Those of the latest fit.
+        self._number = 0  # Of the next fit.
+        self._machine: dict[str, Any] = {}
+        self._saver: Saver | None = None
+        self._outcome: dict[str, Any] = {}  # How the latest fit ended, and why.
+        self._cut_short = False  # The fit before did not finish.
+        self._approximate = False  # The fit before was passed over without its own state.
+
+    @contextmanager
+    def attend(self, loop: Loop) -> Iterator[None]:
+        watched_metric(self.run, loop)  # Refuses an unknown name before anything is written.
+        self._found = loop.parts.layout.group.from_main(lambda: describe_fit(loop))
+        self.names.clear()
+        threads = torch.get_num_threads()
+        with self._writing(loop.parts) as folder:
+            try:
+                self._find_place(loop)
+                self._match_machine(loop)
+                yield
+                reloaded = loop.reloaded and not loop.agreement.left
+                if reloaded and (self._saver or self._checkpoint in folder.checkpoints()[-1:]):
+                    # The newest checkpoint serves what the fit ended on: the best weights.
+                    folder.record(loop.parts.history)
+                    weights, state, info = capture(loop.parts, loop, {})
+                    folder.save(weights, at_rest(state), info)
+            except Exception as error:
+                self._outcome = {"ending": "crashed", "reason": f"{type(error).__name__}: {error}"}
+                raise
+            finally:
+                saver, self._saver = self._saver, None
+                if torch.get_num_threads() != threads:
+                    torch.set_num_threads(threads)
+                if saver is not None and saver.trained:
+                    saver.flush()
+                if saver is not None and (saver.trained or saver.saved):
+                    folder.describe({"outcome": self._outcome})
+                if saver is not None and saver.saved:
+                    self._number = self._place + 1
+                folder.discard_if_empty()
+
+    def start(self, loop: Loop) -> bool:
+        super().start(loop)
+        folder, checkpoint = cast(Folder, self._folder), self._checkpoint
+        if checkpoint is not None:
+            self._load(loop, checkpoint)
+        elif self._passing:
+            self._load_later_fit(loop.parts)
+        if checkpoint is not None or self._passing:
+            self._number = self._place + 1
+        self.behind = False
+        if self._passing:
+            if loop.parts.layout.group.rank == 0:
+                said = "treadle: fit %d has already ended in %s, so it is passed over"
+                log.warning(said, self._place + 1, self.run.path)
+            return False
+
+        description = _description(loop.parts) | {"settings": self._found, "outcome": None}
+        self._outcome = {"ending": "interrupted", "reason": None}
+        stored = folder.description
+        if loop.parts.layout.group.from_main(lambda: stored | description != stored):
+            folder.describe(description)
+        facts = {
+            "fit": self._place,
+            "first": [loop.plan.first_step, loop.plan.first_epoch],
+            "settings": self._found,
+            "named_metrics": _named(loop.parts.metrics),
+            "machine": describe_machine(loop.parts),
+        }
+        self._saver = Saver(self.run, folder, loop, facts)
+        if self._cut_short and loop.parts.status.step:  # So that a resume does not go on with it.
+            self._saver.visit(force=True)
+        self._cut_short = True
+        return True
+
+    def visit(self) -> None:
+        if self._saver is not None:
+            self._saver.visit()
+
+    def end(self, loop: Loop, ending: Ending) -> None:
+        loop.reloaded = False
+        self._outcome = {"ending": ending, "reason": loop.parts.status.stop_reason}
+        if self._saver is not None:
+            self._saver.end(ending)
+        self._cut_short = self._cut_short and ending != "finished"
+
+    @property
+    def attending(self) -> bool:
+        """Whether a fit is in progress."""
+        return self._folder is not None and self._folder.is_open
+
+    def flush(self) -> None:
+        """Put on the disk whatever is on its way there, so that it can be read."""
+        if self._saver is not None and self._folder is not None:
+            self._saver.flush()
+            self._folder.wait()
+
+    def save(self, parts: Parts, name: str) -> None:
+        """Write a named checkpoint: now, or during a fit as soon as the update is over."""
+        check_name(name)
+        if self._saver is not None and not self._saver.ended:
+            self.names.append(name)
+            return
+        with self._writing(parts) as folder:
+            # While stored fits lie ahead, this checkpoint was written the first time round.
+            if self._number > max(self._stored, default=-1):
+                folder.record(parts.history)
+                folder.save(*capture(parts, None, {}), name)
+
+    def record_test(self, parts: Parts, at: object, results: dict[str, Any]) -> None:
+        """Add a test's scores to the run's description, unless it has them from before a resume."""
+        entry = {
+            "step": parts.status.step,
+            "at": None if at is None else str(getattr(at, "path", at)),
+            "results": {name: value for name, value in results.items() if name != "losses"},
+        }
+        with self._writing(parts) as folder:
+            tests = folder.description.get("tests", [])
+            if repr(entry) not in map(repr, tests):  # NaN equals nothing.
+                folder.describe({"tests": [*tests, entry]})
+
+    @contextmanager
+    def _writing(self, parts: Parts) -> Iterator[Folder]:
+        """Hold the folder's lock, unless the fit in progress does."""
+        if self._folder is not None and self._folder.is_open:
+            yield self._folder
+            return
+        if self._folder is None:
+            description = _description(parts) | {"settings": self._found}
+            folder = open_folder(self.run, description, parts.layout.group)
+        else:
+            folder = self._folder
+            folder.open()
+        with folder:
+            if self._folder is None:
+                self._stored = _stored_fits(folder)
+                self._folder = folder
+            yield folder
+
+    def _find_place(self, loop: Loop) -> None:
+        """Settle which stored fit this call is, and refuse it if it differs."""
+        last, found = max(self._stored, default=-1), self._found
+        self._place = self._last_attempt(last)
+        self._checkpoint = checkpoint = self._stored.get(self._place)
+        self._passing = self._place < last
+        if checkpoint is None:
+            return
+
+        info = checkpoint.info
+        stored = info["settings"]
+        if info["machine"]["torch"] != torch.__version__:
+            stored = changes.across_versions(stored, found)
+        if "optimizer" not in self.run.allow:
+            stored = changes.with_default_eps(stored, found)
+        own = set(loop.parts.modes.task.parameters().values())
+        if own and stored["optimizer"] == describe_optimizer(loop.parts.optimizer, own):
+            stored = stored | {"optimizer": found["optimizer"]}  # The loss's parameters now train.
+        self._changed = changes.changed(stored, found)
+        if self._approximate:  # These follow from a state that was not there to load.
+            self._changed -= {"lr", "frozen"}
+        longer = changes.is_longer(info["settings"], found)
+        why = ""
+        if self._passing:
+            why = "Later fits have built on this one, so its length is fixed. "
+        elif loop.tuner.needs_length:
+            why = "Its schedule depends on the length, so the earlier updates would not match. "
+        elif any(getattr(each, "needs_length", False) for each in loop.parts.events.transforms):
+            why = "An average starts at a fraction of the length, which would be another step. "
+        refused = (
+            self._changed - self.run.allow - (changes.LENGTHS if longer and not why else set())
+        )
+        if refused:
+            raise changes.refusal(self.run.path, stored, found, refused, why)
+        reopened = self._changed & changes.LENGTHS or "stop" in self.run.allow
+        self._passing |= info["ending"] == "finished" and not reopened
+        self._machine = self._machine or info["machine"]
+        loop.plan = replace(loop.plan, first_step=info["first"][0], first_epoch=info["first"][1])
+
+    def _last_attempt(self, last: int) -> int:
+        """Give this call's number. A notebook's cell that was interrupted and run again is one."""
+        numbers = [self._number]
+        while (
+            numbers[-1] < last
+            and {numbers[-1], numbers[-1] + 1} <= self._stored.keys()
+            and self._stored[numbers[-1]].info["ending"] in (None, "interrupted")
+        ):
+            numbers.append(numbers[-1] + 1)
+        for number in reversed(numbers[1:]):
+            if not changes.changed(self._stored[number].info["settings"], self._found):
+                return number
+        return self._number
+
+    def _match_machine(self, loop: Loop) -> None:
+        if self._passing or not self._machine:
+            return
+        threads = self._machine["threads"]
+        same = self._machine.get("processes") == describe_machine(loop.parts).get("processes")
+        reusable = same and threads <= (os.cpu_count() or 1) and "machine" not in self.run.allow
+        if reusable and threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        other = list(differences(self._machine, describe_machine(loop.parts), "machine"))
+        if other and "machine" not in self.run.allow:
+            _warn(
+                f"The run goes on, but not bit for bit as an unbroken one would: "
+                f"{'; '.join(other)}. Run(allow='machine') accepts this."
+            )
+
+    def _load(self, loop: Loop, checkpoint: Checkpoint) -> None:
+        try:
+            state = checkpoint.state()
+        except DamagedError as error:
+            if self._place == max(self._stored):  # It was whole a moment ago.
+                raise
+            _warn(f"Skipped the checkpoint {checkpoint.path.name}: {error}")
+            self._load_later_fit(loop.parts)
+            return
+        state["history"] = history_at(self.run.path, checkpoint).state_dict()
+        if "stop" in self.run.allow and not self._passing:
+            state["status"]["stop_reason"] = None
+        ranks.take_own(loop.parts, state)
+        changes.adapt(state, checkpoint.info["settings"], self._found, self._changed, loop)
+        if "attributes" in state:
+            keep_edits = "attributes" in self.run.allow or "model" in self._changed
+            state["attributes"] = Attributes(loop.parts).to_resume(
+                state["attributes"], None if self._approximate else keep_edits
+            )
+        trainer_state.restore(loop.parts, loop, state)
+        self._approximate = False
+
+    def _load_later_fit(self, parts: Parts) -> None:
+        """Stand in for a fit whose last checkpoint is gone, with the nearest one that is kept."""
+        if self._approximate:
+            return
+        self._approximate = True
+        number = min(number for number in self._stored if number > self._place)
+        checkpoint = self._stored[number]
+        _warn(
+            f"The run has no checkpoint from the end of fit {self._place + 1}. Until fit "
+            f"{number + 1}, code between fits sees that fit's weights, counters and history."
+        )
+        try:
+            weights, _ = match_weights(parts.model, checkpoint, strict=False)
+            trainer_state.restore(parts, None, {"model": parts.model.state_dict() | weights})
+            parts.status.load_state_dict(checkpoint.state()["status"])
+            parts.history.load_state_dict(history_at(self.run.path, checkpoint).state_dict())
+        except RunError as error:  # The fit that goes on has all that it needs without this.
+            _warn(str(error))
+
+
+def _stored_fits(folder: Folder) -> dict[int, Checkpoint]:
+    """Give the last checkpoint of each stored fit. That of the latest is whole."""
+    newest = folder.newest()
+    fits = [checkpoint for checkpoint in folder.checkpoints() if "fit" in checkpoint.info]
+    if fits and newest is not None and fits[-1].path != newest.path:
+        whole = retention.first_whole([each.path for each in reversed(fits)], Checkpoint.verify)
+        while fits[-1].path != whole.path:
+            fits.pop()
+    return retention.last_of_fits(fits)
+
+
+def _description(parts: Parts) -> dict[str, Any]:
+    sizes = [p.numel() for p in parts.model.parameters() if not torch.nn.parameter.is_lazy(p)]
+    model = {"class": type(parts.model).__name__, "parameters": sum(sizes)}
+    versions = {
+        "treadle": __version__,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+    }
+    return {"seed": parts.seed, "versions": versions, "model": model}
+
+
+def _named(metrics: Any) -> list[str]:
+    """List the metrics that were given by name, which a rebuilt trainer can have again."""
+    listed = metrics if isinstance(metrics, list | tuple) else [metrics]
+    return [metric for metric in listed if isinstance(metric, str)]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TreadleWarning, stacklevel=2)

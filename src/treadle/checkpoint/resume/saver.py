@@ -1,0 +1,258 @@
+"""Decide when one fit is written to its run folder, and write it."""
+
+import logging
+import math
+import time
+from bisect import insort
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch.nn.parameter import is_lazy
+
+from treadle.checkpoint.format.codec import encode
+from treadle.checkpoint.run import Interval, Run
+from treadle.checkpoint.state import ranks, trainer_state
+from treadle.checkpoint.state.attributes import Attributes
+from treadle.checkpoint.state.copying import StateDict, copied, served_weights, size
+from treadle.checkpoint.state.tracking import Ending
+from treadle.checkpoint.storage import retention
+from treadle.checkpoint.storage.shared_folder import Folder
+from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
+from treadle.errors import NonFiniteError
+from treadle.optim import Improvement
+
+HISTORY_SECONDS = 1.0
+# By default, the least time between saves: at the end of a row, and within one.
+ROW_SECONDS = 2.0
+STEP_SECONDS = 30.0
+# Saves that go by the clock are this many times further apart than one of them takes.
+SPACING = 100
+# A best checkpoint up to this size waits in memory, as a better one may soon replace it.
+HELD_BYTES = 2**26
+STORED_PARTS = tuple(name for name in trainer_state.PARTS if name != "history")
+log = logging.getLogger("treadle")
+
+
+class Moment(NamedTuple):
+    """The contents of one checkpoint."""
+
+    weights: StateDict
+    state: StateDict
+    info: dict[str, Any]
+
+
+def capture(parts: Parts, loop: Loop | None, facts: dict[str, Any]) -> Moment:
+    """Give the present moment, with live tensors."""
+    status, history = parts.status, parts.history
+    info = {
+        "step": status.step,
+        "epoch": status.epoch,
+        "metrics": dict(status.metrics),
+        "extent": [history.step_count, len(history.rows), history.best_step],
+    }
+    state = _stored_state(parts, loop)
+    return Moment(*ranks.of_all(parts, served_weights(parts), state), info | facts)
+
+
+def _stored_state(parts: Parts, loop: Loop | None) -> StateDict:
+    state = trainer_state.collect(parts, loop, STORED_PARTS)
+    Attributes(parts).warn_of_lost(state["attributes"])
+    return state
+
+
+class Saver:
+    """Writes the history and the checkpoints of one fit.
+
+    Args:
+        facts: What each checkpoint's `info` says of this fit.
+
+    Attributes:
+        saved: Whether a checkpoint was written.
+        ended: Whether the fit's last checkpoint is behind it.
+    """
+
+    def __init__(self, run: Run, folder: Folder, loop: Loop, facts: dict[str, Any]) -> None:
+        self._group, self._names = loop.parts.layout.group, loop.keeper.names
+        self.saved = self.ended = False
+        self._run, self._folder, self._loop, self._facts = run, folder, loop, facts
+        self._processes = self._group.size
+        self._parts = parts = loop.parts
+        self._monitor = watched_metric(run, loop)
+        self._best = self._stored_scores()
+        self._held: list[Moment] = []
+        self._first_step = parts.status.step
+        self._seen = parts.status.step, parts.status.epoch, len(parts.history.rows)
+        self._saved_at = self._recorded_at = loop.agreement.now()
+        self._stall = 0.0
+        self._size = 0
+        self._checked = False
+        self._undefined = _holding_nan(parts)  # Such as an unused one that was never initialised.
+
+    @property
+    def trained(self) -> bool:
+        """Whether any update was made since this began."""
+        return self._parts.status.step != self._first_step
+
+    def visit(self, ending: Ending | None = None, *, force: bool = False) -> None:
+        """Write whatever is due. The loop must be between two updates."""
+        parts, now = self._parts, self._loop.agreement.now()
+        before = self._seen
+        self._seen = parts.status.step, parts.status.epoch, len(parts.history.rows)
+        new_row = self._seen[2] > before[2]
+        # Only now does all state exist.
+        if not self._checked and self.trained and not parts.layout.sharded:
+            self._checked = True
+            encode(_stored_state(parts, self._loop), lambda tensor: None)
+
+        score = self._score() if new_row else {}
+        if force or ending or self._names or self._is_due(before, now, new_row):
+            self._refuse_nan()
+            moment = capture(parts, self._loop, self._facts | score | {"ending": ending})
+            names, self._names[:] = self._names[:], []
+            self._write(moment, names)
+        elif score:
+            self._hold(capture(parts, self._loop, self._facts | score | {"ending": None}))
+        if self._held and self._has_waited(now, ROW_SECONDS):
+            self._write()
+        elif now - self._recorded_at >= HISTORY_SECONDS:
+            self._record()
+
+    def end(self, ending: Ending) -> None:
+        """Write the fit's last checkpoint."""
+        if self.trained or ending == "finished":
+            self.visit(ending)
+        self.ended = True
+        if self._group.size > 1:  # Whichever process ends first may have the others killed.
+            self._folder.wait()
+        if self.trained and ending == "interrupted":
+            log.warning("treadle: saved step %d in %s", self._parts.status.step, self._folder.path)
+
+    def flush(self) -> None:
+        """Write the history and any best checkpoint that is waiting. It is safe at any point."""
+        if self._group.size < self._processes:
+            # A callback of the main process asks. The others' savers must stay like this one.
+            self._folder.record(self._parts.history)
+            for moment in self._held:
+                self._save_once(moment)
+            return
+        self._record()
+        while self._held:
+            self._save_once(self._held.pop(0))
+            self.saved = True
+
+    def _refuse_nan(self) -> None:
+        """An update's own check comes before the optimizer, and no resume could get past a NaN."""
+        if names := sorted(_holding_nan(self._parts) - self._undefined):
+            step = self._parts.status.step
+            error = NonFiniteError(
+                f"The parameter {names[0]!r} holds NaN after step {step}, so no checkpoint is "
+                "written, and the earlier ones stay. The gradients were finite: look at the "
+                "optimizer, and at any transform or callback that changes the weights."
+            )
+            error.step, error.name = step, names[0]
+            raise error
+
+    def _save_once(self, moment: Moment) -> None:
+        if self._group.from_main(lambda: bool(moment.state)):
+            self._folder.save(*moment)
+            moment.state.clear()
+
+    def _is_due(self, before: tuple[int, int, int], now: float, new_row: bool) -> bool:
+        every = self._run.save_every
+        if before == self._seen:
+            return False
+        if every is None:
+            return self._has_waited(now, ROW_SECONDS if new_row else STEP_SECONDS)
+        if not isinstance(every, Interval):
+            self._loop.disturb()
+            return self._group.from_main(lambda: bool(every(self._parts.status.view())))
+        if every.unit == "seconds":
+            return now - self._saved_at >= every.amount
+        counter = 0 if every.unit == "steps" else 1
+        return self._seen[counter] // every.amount > before[counter] // every.amount
+
+    def _has_waited(self, now: float, least: float) -> bool:
+        waited = now - self._saved_at >= max(least, SPACING * self._stall)
+        return waited and not self._folder.saving
+
+    def _stored_scores(self) -> list[float]:
+        """List the best scores in the folder, signed so that the lowest is the best."""
+        if self._monitor is None:
+            return []
+        wanted = self._monitor.name, self._monitor.direction
+        scores = [
+            _signed(checkpoint.info)
+            for ranking in retention.rankings(self._folder.checkpoints())
+            for checkpoint in ranking
+            if (checkpoint.info.get("monitor"), checkpoint.info["mode"]) == wanted
+        ]
+        return scores[: self._run.best]
+
+    def _score(self) -> dict[str, Any]:
+        """Give the new row's score, if it is among the best."""
+        if (monitor := self._monitor) is None:
+            return {}
+        value = float(self._parts.history.rows[-1].get(monitor.name, math.nan))
+        score = {"score": value, "mode": monitor.direction, "monitor": monitor.name}
+        full = len(self._best) == self._run.best
+        if math.isnan(value) or (full and _signed(score) >= self._best[-1]):
+            return {}
+        insort(self._best, _signed(score))
+        if full:
+            beaten = self._best.pop()
+            # Of equal scores, the newest goes.
+            for index in reversed(range(len(self._held))):
+                if _signed(self._held[index].info) == beaten:
+                    del self._held[index]
+                    break
+        return score
+
+    def _hold(self, moment: Moment) -> None:
+        if not self._size:
+            held = [moment.state["model"], moment.state["optimizer"]]
+            self._size = self._group.from_main(lambda: size(held))
+        if self._size > HELD_BYTES:
+            self._write(moment)
+            return
+        state = copied(moment.state | {"served": moment.weights})
+        self._held.append(Moment(state.pop("served"), state, moment.info))
+
+    def _write(self, moment: Moment | None = None, names: Sequence[str | None] = ()) -> None:
+        started = self._group.from_main(time.monotonic)
+        self.flush()
+        if moment is not None:
+            for name in names or [None]:
+                self._folder.save(*moment, name)
+                moment.info.pop("score", None)  # One moment takes one place among the best.
+        self.saved = True
+        self._saved_at = self._group.from_main(time.monotonic)
+        self._stall = self._saved_at - started
+        if any(self._group.gather(bool(self._parts.events.listeners["after_checkpoint"]))):
+            self._folder.wait()  # They may want to read it.
+            self._parts.events.emit("after_checkpoint")
+            self._loop.agreement.due = True
+
+    def _record(self) -> None:
+        self._folder.record(self._parts.history)
+        self._recorded_at = self._loop.agreement.now()
+
+
+def watched_metric(run: Run, loop: Loop) -> Improvement | None:
+    """Give the metric that ranks checkpoints: the run's, or else the validation loss, if any."""
+    if not run.best or (run.monitor is None and loop.valid is None):
+        return None
+    monitor = Improvement(run.monitor or "valid_loss", run.mode)
+    monitor.check(loop.plan.monitors)
+    return monitor
+
+
+def _holding_nan(parts: Parts) -> set[str]:
+    if parts.layout.sharded:  # Each process would see another slice, and they must agree.
+        return set()
+    trained = ((n, p) for n, p in parts.model.named_parameters() if p.requires_grad)
+    return {name for name, p in trained if not is_lazy(p) and p.isnan().any()}
+
+
+def _signed(info: dict[str, Any]) -> float:
+    return info["score"] if info["mode"] == "min" else -info["score"]

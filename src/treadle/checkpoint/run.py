@@ -1,0 +1,139 @@
+"""Where a run is kept, how often it is saved, and which checkpoints stay."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Integral
+from typing import Literal
+
+from treadle.checkpoint.storage.files import PathLike, as_path
+from treadle.checkpoint.storage.reader import StoredRun
+from treadle.errors import SettingError
+from treadle.protocols import Direction, State
+
+Unit = Literal["steps", "epochs", "seconds"]
+
+UNITS: dict[str, tuple[Unit, int]] = {
+    "steps?|updates?": ("steps", 1),
+    "epochs?": ("epochs", 1),
+    "s|secs?|seconds?": ("seconds", 1),
+    "m|mins?|minutes?": ("seconds", 60),
+    "h|hrs?|hours?": ("seconds", 3600),
+}
+SAVE_EVERY = (
+    "a positive number of updates, a timedelta, a function of the state, or text such as "
+    '"500 steps", "2 epochs", "30s", "10 min" or "1h"'
+)
+ALLOWABLE = (
+    "model", "frozen", "data", "batch_size", "shuffle", "loss", "optimizer", "lr", "schedule",
+    "metrics", "train_metrics", "accumulate", "clip", "transforms", "precision", "compile", "seed",
+    "epochs", "steps", "valid_every", "model_kwargs", "attributes", "machine", "stop",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A positive `amount` of `unit`. An amount of steps or epochs is an `int`."""
+
+    amount: float
+    unit: Unit
+
+
+def parse_interval(value: object, argument: str, wanted: str) -> Interval:
+    """Read a number of updates, a `timedelta` or text. The error says that `wanted` is taken.
+
+    >>> parse_interval("1.5 min", "limit", "a time")
+    Interval(amount=90.0, unit='seconds')
+    """
+    if isinstance(value, Interval):
+        return value
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0:
+        return Interval(int(value), "steps")
+    if isinstance(value, timedelta) and value.total_seconds() > 0:
+        return Interval(value.total_seconds(), "seconds")
+    for spelling, (unit, scale) in UNITS.items() if isinstance(value, str) else ():
+        if found := re.fullmatch(rf"\s*(\d*\.?\d+)?\s*(?:{spelling})\s*", str(value), re.I):
+            amount = float(found[1] or 1) * scale
+            if amount > 0 and (unit == "seconds" or amount.is_integer()):
+                return Interval(amount if unit == "seconds" else int(amount), unit)
+    raise SettingError(f"{argument} must be {wanted}, not {value!r}.")
+
+
+class Run:
+    """Keep a run in a folder: its settings, history and checkpoints.
+
+    Args:
+        path: The folder. Other files in it are left alone.
+        resume: Go on with the run that the folder holds, if any. Without it, that run is refused.
+        save_every: A number of updates; `"500 steps"`, `"2 epochs"`, `"30s"`, `"10 min"` or `"1h"`;
+            a `timedelta`; or a function of the trainer's state. `None` leaves it to treadle. The
+            attribute is an `Interval`, the function or `None`.
+        keep: How many of the newest checkpoints stay. Two always do, so that a damaged one has a
+            stand-in.
+        best: How many of the best checkpoints stay as well.
+        monitor: The metric that decides which are best.
+        mode: `"min"` or `"max"`, where the metric's name does not tell.
+        allow: What may differ from the stored run on a resume, by the names that its refusal
+            gives. `"stop"` goes on with a fit that stopped early.
+
+    >>> Run("runs/digits", resume=True, save_every="2 epochs").save_every
+    Interval(amount=2, unit='epochs')
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        resume: bool = False,
+        *,
+        save_every: int | str | timedelta | Interval | Callable[[State], bool] | None = None,
+        keep: int = 2,
+        best: int = 1,
+        monitor: str | None = None,
+        mode: Direction | None = None,
+        allow: str | Iterable[str] = (),
+    ) -> None:
+        _require(path != "", "path", "a folder", path)
+        _require(resume in (True, False), "resume", "True or False", resume)
+        _require(_is_count(keep) and keep > 0, "keep", "a whole number from 1 up", keep)
+        _require(_is_count(best), "best", "a whole number from 0 up", best)
+        _require(isinstance(monitor, str | None), "monitor", "a metric's name", monitor)
+        _require(mode in (None, "min", "max"), "mode", '"min" or "max"', mode)
+        _require(isinstance(allow, Iterable), "allow", "a list of names", allow)
+        names = (allow,) if isinstance(allow, str) else tuple(allow)
+        _require(all(isinstance(name, str) for name in names), "allow", "a list of names", allow)
+        _require(set(names) <= set(ALLOWABLE), "allow", f"among {list(ALLOWABLE)}", allow)
+
+        # The script may change directory later.
+        self.path = as_path(path, "Run's path", "a folder").absolute()
+        self.resume = bool(resume)
+        self.save_every: Interval | Callable[[State], bool] | None = (
+            save_every
+            if save_every is None or callable(save_every)
+            else parse_interval(save_every, "save_every", SAVE_EVERY)
+        )
+        self.keep = max(int(keep), 2)
+        self.best = int(best)
+        self.monitor = monitor
+        self.mode = mode
+        self.allow = frozenset(names)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, resume={self.resume})"
+
+    @staticmethod
+    def open(path: PathLike) -> StoredRun:
+        """Read a finished, crashed or running run, without the model's code and without a lock."""
+        return StoredRun(path)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _require(holds: bool, argument: str, wanted: str, value: object) -> None:
+    if not holds:
+        raise SettingError(f"Run's {argument} must be {wanted}, not {value!r}.")

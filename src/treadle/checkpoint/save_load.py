@@ -1,0 +1,232 @@
+"""Save a trainer by hand, and load one from treadle's files or from other people's."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.checkpoint.format.checkpoint import Checkpoint, write_checkpoint
+from treadle.checkpoint.format.codec import decode, encode
+from treadle.checkpoint.format.tensor_files import fits_safetensors, write_tensors
+from treadle.checkpoint.resume.description import IMPLEMENTATION
+from treadle.checkpoint.state import ranks, trainer_state
+from treadle.checkpoint.state.attributes import Attributes
+from treadle.checkpoint.state.copying import StateDict, at_rest, copied, is_lazy, served_weights
+from treadle.checkpoint.storage import files
+from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.storage.reader import RUN_FILE, history_at
+from treadle.checkpoint.storage.retention import CHECKPOINTS
+from treadle.checkpoint.weights import (
+    TORCH_SUFFIXES,
+    LoadReport,
+    match_weights,
+    open_checkpoint,
+    read_foreign,
+)
+from treadle.copies import host_copy
+from treadle.distributed.dtensor import sharded_like
+from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
+from treadle.engine.status import Status
+from treadle.errors import RunError, SettingError
+from treadle.history import History
+from treadle.internals.switching import load_state, replacing_weights
+from treadle.optim.learning_rates import adopt_rates
+
+
+class Saved(NamedTuple):
+    """What a file holds. `state` has whichever parts were there."""
+
+    weights: StateDict
+    state: StateDict
+    origin: Path
+
+
+def save(parts: Parts, loop: Loop | None, path: PathLike, optimizer: bool) -> Path:
+    """Write a checkpoint folder or, if the name ends as one does, a single file."""
+    path = files.as_path(path)
+    if path.suffix.lower() in (".onnx", ".pt2"):
+        raise SettingError(
+            f"save writes no {path.suffix} file. Call td.export(model, example, path) for that."
+        )
+    state = at_rest(trainer_state.collect(parts, loop, None))
+    if not optimizer:
+        del state["optimizer"]
+    bare = path.suffix.lower() == ".safetensors"
+    weights, state = ranks.of_all(parts, served_weights(parts), {} if bare else state)
+    return parts.layout.group.from_main(lambda: _write(path, weights, state, parts.status))
+
+
+def _write(path: Path, weights: StateDict, state: StateDict, status: Status) -> Path:
+    if path.suffix.lower() == ".safetensors":
+        if odd := [key for key, value in weights.items() if not fits_safetensors(value)]:
+            raise RunError(f"safetensors cannot hold {odd[0]}. Save under a name with no suffix.")
+        with files.replacing(path) as partial:
+            write_tensors(partial, weights)
+    elif path.suffix.lower() in TORCH_SUFFIXES:
+        tensors: list[Tensor] = []
+
+        def store(tensor: Tensor) -> int:
+            tensors.append(tensor)
+            return len(tensors) - 1
+
+        own = {"version": files.FORMAT_VERSION, "state": encode(state, store), "tensors": tensors}
+        with files.replacing(path) as partial, partial.open("wb") as file:
+            torch.save({"model": weights, "epoch": status.epoch, "treadle": own}, file)
+    else:
+        info = {"step": status.step, "epoch": status.epoch, "metrics": dict(status.metrics)}
+        write_checkpoint(path, weights, state, info)
+    return path
+
+
+def read(source: PathLike | Checkpoint) -> Saved:
+    """Read a file, a checkpoint, or the newest checkpoint of a run."""
+    if not isinstance(source, Checkpoint):
+        path = files.as_path(source, "What is loaded", "a path or a checkpoint")
+        if path.is_file():
+            return _read_file(path)
+    checkpoint = open_checkpoint(source)
+    state, folder = at_rest(checkpoint.state()), checkpoint.path.parent
+    if "history" in checkpoint.info:  # That is in its run, from which it may have been copied.
+        in_run = folder.name == CHECKPOINTS and (folder.parent / RUN_FILE).exists()
+        history = history_at(folder.parent, checkpoint) if in_run else History()
+        state["history"] = history.state_dict()
+    return Saved(checkpoint.weights(), state, checkpoint.path)
+
+
+def load(
+    parts: Parts, saved: Saved, unused: StateDict, optimizer: bool, strict: bool
+) -> LoadReport:
+    """Load all of `saved`, or nothing. `unused` has each transform's state before it ran."""
+    state = dict(saved.state)
+    ranks.take_own(parts, state)
+    check_essential(parts, state, str(saved.origin))
+    own = trainer_state.collect(parts, None, None)
+    if is_lazy(parts.model):
+        del own["model"]
+    before = copied(own)
+    try:
+        if "attributes" in state:
+            Attributes(parts).reshape(state["attributes"])
+        whole = "model" in state and _serves_whole(parts, state, optimizer)
+        source, origin = state["model"] if whole else saved.weights, str(saved.origin)
+        weights, report = match_weights(parts.model, source, strict=strict, origin=origin)
+        if report.missing or report.unexpected or report.mismatched:  # It is another model's.
+            trainer_state.restore(parts, None, before)
+            weights, report = match_weights(parts.model, source, strict=False, origin=origin)
+            state, whole = {}, False
+        if not optimizer:
+            state.pop("optimizer", None)
+        _restore(parts, state, unused, saved.origin)
+        # The saved modes say what form a whole state's weights are in. Others are of train mode.
+        with nullcontext() if whole else replacing_weights(parts.model):
+            now = parts.model.state_dict()
+            load_state(parts.model, now | {k: sharded_like(v, now[k]) for k, v in weights.items()})
+        parts.status.initialised |= "task" not in state  # Bare weights are trained ones.
+        if "optimizer" not in state:
+            parts.clear_optimizer()
+        elif "outside" not in saved.state["optimizer"]:  # It is not treadle's.
+            adopt_rates(parts.optimizer, None)
+    except BaseException as error:
+        trainer_state.restore(parts, None, before)
+        if isinstance(error, RunError) or not isinstance(error, Exception):
+            raise
+        raise RunError(
+            f"The state in {saved.origin} does not fit this trainer, which is unchanged: "
+            f"{error!r}. td.load_weights loads the weights alone."
+        ) from error
+    if "modes" in state:
+        parts.modes.eval()
+    return report
+
+
+def _serves_whole(parts: Parts, state: StateDict, optimizer: bool) -> bool:
+    """Return whether the trainer can work out the evaluation weights from the training ones."""
+    stateful = {name for name, held in state.get("transforms", {}).items() if held}
+    needs_optimizer = state.get("modes", {}).get("optimizer_trains")
+    has_transforms = stateful <= trainer_state.members(parts, "transforms").keys()
+    return has_transforms and ((optimizer and "optimizer" in state) or not needs_optimizer)
+
+
+def _restore(parts: Parts, state: StateDict, unused: StateDict, origin: Path) -> None:
+    """Load all of `state` but the model's weights."""
+    state.pop("model", None)
+    # An average of the weights that are being replaced would hide the new ones.
+    state["transforms"] = host_copy(unused["transforms"]) | state.get("transforms", {})
+    if "unlisted" in state:  # The model's author chose not to have its other buffers loaded.
+        state["unlisted"] = {"generators": state["unlisted"]["generators"]}
+    if "status" in state:
+        state["status"] = parts.status.state_dict() | state["status"]
+    if "optimizer" in state:
+        padded = trainer_state.with_task_parameters(parts, state["optimizer"])
+        state["optimizer"] = _fitted(parts.optimizer, padded, origin)
+    trainer_state.restore(parts, None, state)
+
+
+def check_essential(parts: Parts, state: StateDict, origin: str) -> None:
+    """Refuse weights that are wrong without a transform that this trainer lacks."""
+    present = trainer_state.members(parts, "transforms")
+    for name, held in state.get("transforms", {}).items():
+        if held.get("essential") and name not in present:
+            raise RunError(
+                f"The model in {origin} was trained behind {name}, and gives wrong results "
+                f"without it. Pass callbacks=[td.{name.split('#')[0]}(...)], or take the bare "
+                "weights with td.load_weights."
+            )
+
+
+def _read_file(path: Path) -> Saved:
+    file = read_foreign(path)
+    if (own := file.treadle) is not None:
+        try:
+            if own["version"] > files.FORMAT_VERSION:
+                raise RunError(f"{path} is in format {own['version']}. Upgrade treadle.")
+            return Saved(file.weights, decode(own["state"], own["tensors"].__getitem__), path)
+        except (ValueError, LookupError, TypeError) as error:
+            raise RunError(f"{path} is not a state that treadle wrote: {error!r}.") from error
+    state: StateDict = {}
+    if file.optimizer is not None:
+        state["optimizer"] = file.optimizer
+    if file.epoch is not None:
+        state["status"] = {"epoch": file.epoch, "passes": file.epoch}
+    return Saved(file.weights, state, path)
+
+
+def _fitted(optimizer: torch.optim.Optimizer, saved: StateDict, origin: Path) -> StateDict:
+    """Check that an optimizer's state is for this one, which torch leaves to the next update."""
+    groups, own_groups = saved["param_groups"], optimizer.param_groups
+    sizes, own_sizes = ([len(group["params"]) for group in each] for each in (groups, own_groups))
+    name = type(optimizer).__name__
+
+    def refuse(problem: str) -> RunError:
+        return RunError(
+            f"The optimizer state in {origin} is not for this {name}: {problem}. The trainer is "
+            "unchanged. Build it with the same optimizer, or pass optimizer=False."
+        )
+
+    if saved.get("class", name) != name:
+        raise refuse(f"it is of {saved['class']}")
+    if sizes != own_sizes:
+        raise refuse(f"its groups have {sizes} tensors, not {own_sizes}")
+    merged = []
+    for group, own in zip(groups, own_groups, strict=True):
+        numbers = {key for key in optimizer.defaults if type(own[key]) in (int, float, tuple)}
+        if lacking := sorted(numbers - group.keys()):
+            raise refuse(f"it lacks {', '.join(lacking)}")
+        for index, parameter in zip(group["params"], own["params"], strict=True):
+            for key, value in saved["state"].get(index, {}).items():
+                if _cannot_belong(value, parameter):
+                    raise refuse(f"{key} is {list(value.shape)}, not {list(parameter.shape)}")
+        flags = {key: own[key] for key in IMPLEMENTATION[2:] if key in own}
+        merged.append({key: own[key] for key in optimizer.defaults} | group | flags)
+    return saved | {"param_groups": merged}
+
+
+def _cannot_belong(value: Any, parameter: Tensor) -> bool:
+    """Whether a moment is of another parameter. Factored ones have sizes of one."""
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(parameter):
+        return False
+    pairs = zip(value.shape, parameter.shape, strict=False)
+    return value.ndim == parameter.ndim and any(size not in (1, own) for size, own in pairs)

@@ -1,0 +1,121 @@
+"""Copies of a trainer's state in memory."""
+
+import weakref
+from typing import Any, NamedTuple
+
+from treadle.checkpoint.state import trainer_state
+from treadle.checkpoint.state.copying import (
+    StateDict,
+    at_rest,
+    copied,
+    is_lazy,
+    served_weights,
+    size,
+)
+from treadle.checkpoint.weights import load_weights
+from treadle.copies import host_copy
+from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
+from treadle.errors import SettingError
+from treadle.multi_optimizer.optimizer import task_parameters
+
+INITIAL = "initial"
+INITIAL_BYTES = 2**28
+GROUPS = ("transforms", "callbacks")
+
+
+class Snapshot(NamedTuple):
+    """A state, the weights that it served, and the optimizer and task that it is of."""
+
+    state: StateDict
+    weights: StateDict
+    optimizer: "weakref.ref[Any]"
+    task: Any
+
+
+def take(parts: Parts, loop: Loop | None) -> Snapshot:
+    """Copy the present state to the host."""
+    state = trainer_state.collect(parts, loop, None) | {"served": served_weights(parts)}
+    state = copied(at_rest(state))
+    return Snapshot(state, state.pop("served"), weakref.ref(parts.optimizer), parts.task)
+
+
+def go_back(parts: Parts, taken: Snapshot) -> None:
+    """Load a snapshot. An optimizer or a task that has replaced its own stays."""
+    # A callback may keep the very lists that it is given.
+    state = taken.state | host_copy({name: taken.state[name] for name in (*GROUPS, "task")})
+    same = taken.optimizer() is parts.optimizer
+    if taken.task is not parts.task:
+        del state["task"]
+        same &= not any(task_parameters(task, parts.model) for task in (taken.task, parts.task))
+    if not same:
+        del state["optimizer"]
+        parts.clear_optimizer()
+    trainer_state.restore(parts, None, state)
+    if not same and state["modes"]["optimizer_trains"]:  # Only that one could work them out.
+        load_weights(parts.model, taken.weights)
+
+
+class Shelf:
+    """A trainer's snapshots by name, oldest first, and its initial state.
+
+    Attributes:
+        unused: The state of each transform and callback before it first served.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self.named: dict[str, Snapshot] = {}
+        self.unused: dict[str, StateDict] = {name: {} for name in GROUPS}
+        self._met: dict[str, set[str]] = {name: set() for name in GROUPS}
+        self._parts = parts
+        self._initial: Snapshot | str | None = None  # Text says why there is none.
+
+    def keep_initial(self) -> None:
+        """Call this before anything changes the trainer."""
+        parts = self._parts
+        try:
+            for group, states in trainer_state.collect(parts, None, GROUPS).items():
+                new = states.keys() - self._met[group]
+                self._met[group] |= trainer_state.members(parts, group).keys()
+                self.unused[group] |= host_copy({name: states[name] for name in new})
+            self._initial = self._initial or self._copy_initial()
+        except Exception as error:  # A fit must not fail for a copy that it may never need.
+            self._initial = f"its state could not be copied ({error!r})"
+
+    def _copy_initial(self) -> Snapshot | str:
+        if is_lazy(self._parts.model):
+            return "its lazy layers had no weights yet"
+        if (
+            held := size(trainer_state.collect(self._parts, None, ("model", "task")))
+        ) > INITIAL_BYTES:
+            return f"it has {held >> 20} MB, and {INITIAL_BYTES >> 20} MB is the limit"
+        return take(self._parts, None)
+
+    def add(self, name: str, loop: Loop | None) -> None:
+        """Take a snapshot, in place of any other of that name."""
+        if not isinstance(name, str) or name in (INITIAL, "best", "newest", ""):
+            raise SettingError(
+                f"A snapshot's name must be text other than 'initial', 'best' or 'newest', not "
+                f"{name!r}."
+            )
+        if is_lazy(self._parts.model):
+            raise SettingError("The model has lazy layers. Call it on one batch before a snapshot.")
+        self.named.pop(name, None)
+        self.named[name] = take(self._parts, loop)
+
+    def get(self, name: str) -> Snapshot:
+        """Give a snapshot, or for `"initial"` the state before the first fit."""
+        if name in self.named:
+            return self.named[name]
+        if name != INITIAL:
+            raise SettingError(
+                f"There is no snapshot {name!r}. There are {[INITIAL, *self.named]}."
+            )
+        if self._initial is None:
+            self.keep_initial()
+        if not isinstance(self._initial, Snapshot):
+            raise SettingError(
+                f"No copy of the initial model was kept: {self._initial}. Call "
+                "trainer.snapshot('start') before training, and then trainer.reset('start')."
+            )
+        return self._initial._replace(state=self._initial.state | self.unused)

@@ -1,0 +1,54 @@
+"""One state for many processes: joined to be written, and taken apart again when it is read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.checkpoint.state.attributes import common
+from treadle.checkpoint.state.copying import StateDict
+from treadle.compile.dynamic_shapes import ShapePolicy
+from treadle.distributed.dtensor import joined
+from treadle.engine.parts import Parts
+from treadle.randomness import RandomStream, derive_seed
+
+# The places in a state that differ from process to process. All else is the main one's.
+OWN = (
+    ("random",), ("attributes",), ("unlisted", "generators"), ("fit", "source"), ("fit", "tiers"),
+)  # fmt: skip
+
+
+def of_all(parts: Parts, weights: StateDict, state: StateDict) -> tuple[StateDict, StateDict]:
+    """Give what the main process is to write. Every process must call it."""
+    layout, group = parts.layout, parts.layout.group
+    layout.check_company()
+    if group.size == 1:
+        return weights, state
+    own = {"/".join(path): _holder(state, path)[path[-1]] for path in OWN if path[0] in state}
+    state = state | {"ranks": group.gather(own)}
+    return joined((weights, state), keep=not group.rank) if layout.sharded else (weights, state)
+
+
+def take_own(parts: Parts, state: StateDict) -> None:
+    """Turn a state that was read into this process's, whatever number of them wrote it."""
+    group, ranks = parts.layout.group, state.pop("ranks", [{}])
+    if len(ranks) == group.size:
+        for place, value in ranks[group.rank].items():
+            if (path := tuple(place.split("/")))[0] in state:
+                _holder(state, path)[path[-1]] = value
+        return
+    if "attributes" in state:
+        state["attributes"] = common(
+            [each.get("attributes", state["attributes"]) for each in ranks]
+        )
+    if group.rank and "random" in state:
+        seed = derive_seed(parts.seed, "training", state["status"]["step"])
+        state["random"] = RandomStream(group.own_seed(seed), parts.device).state_dict()
+    if "fit" in state:  # The shares of a batch are now of another size.
+        tiers = state["fit"]["tiers"]
+        for each in tiers.get("phases", {"": tiers}).values():
+            each["shapes"] = ShapePolicy().state_dict()
+        if state["fit"]["source"]:
+            state["fit"]["source"] |= {"digest": None, "borrowed": group.rank > 0}
+
+
+def _holder(state: Mapping[str, Any], path: tuple[str, ...]) -> Any:
+    return state[path[0]] if path[1:] else state

@@ -1,0 +1,85 @@
+"""Read a run folder, also while it is being written."""
+
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpoint.format.checkpoint import Checkpoint
+from treadle.checkpoint.format.codec import decode
+from treadle.checkpoint.format.history_log import read_history
+from treadle.checkpoint.storage import files, retention
+from treadle.checkpoint.storage.files import PathLike
+from treadle.errors import RunError
+from treadle.history import History
+
+RUN_FILE = "run.json"
+
+
+def folder_of(run: PathLike) -> Path:
+    """Give a run's folder as an absolute path."""
+    wanted = "the folder that was given to Trainer(..., run='runs/name')"
+    return files.as_path(run, "A run", wanted).resolve()
+
+
+def read_description(run: Path) -> dict[str, Any]:
+    """Give what the run's writer said of it: settings, versions, seed and model summary."""
+    return decode(files.read_document(run / RUN_FILE, "run")["description"])
+
+
+def history_at(run: Path, checkpoint: Checkpoint) -> History:
+    """Give the history as it was at the moment that one of a run's checkpoints holds."""
+    return read_history(run, checkpoint.info["history"], info=checkpoint.info)
+
+
+class StoredRun:
+    """A read-only view of a run folder, from `Run.open`.
+
+    `history` and `checkpoints` are read afresh each time, so they follow a run in progress.
+
+    Attributes:
+        path: The folder.
+        description: The settings, versions, seed and model summary.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = folder_of(path)
+        with files.reporting("read", self.path):
+            if not (self.path / RUN_FILE).is_file():
+                reason = f"it has no {RUN_FILE}" if self.path.exists() else "it does not exist"
+                if inside := sorted(file.parent.name for file in self.path.glob(f"*/{RUN_FILE}")):
+                    reason += f". Name a run inside it, such as {inside[0]!r}"
+                raise RunError(f"{self.path} is not a run folder: {reason}.")
+        self.description = read_description(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run.open({str(self.path)!r})"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that the run was trained with."""
+        return self.description.get("settings", {})
+
+    @property
+    def history(self) -> History:
+        """The history as far as it was written, which may be beyond the newest checkpoint."""
+        checkpoints = retention.read_all(self.path, warn=False)
+        marker = checkpoints[-1].info["history"] if checkpoints else None
+        return read_history(self.path, marker, to_end=True)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoints, oldest first."""
+        return retention.read_all(self.path)
+
+    def checkpoint(self, which: str | int = "newest") -> Checkpoint:
+        """Give the `"newest"` or `"best"` checkpoint, or the one with this name or step.
+
+        A damaged one gives way to the next newest or best, with a warning.
+        """
+        return retention.find(self.path, which)
+
+    def history_at(self, checkpoint: Checkpoint) -> History:
+        """Give the history as it was when one of this run's checkpoints was saved."""
+        return history_at(self.path, checkpoint)

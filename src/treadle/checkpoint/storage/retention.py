@@ -1,0 +1,136 @@
+"""The checkpoints of a run: their names and order, which is best, and which must stay."""
+
+import math
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from treadle.checkpoint.format.checkpoint import OWN_FILES, Checkpoint, read_checkpoint
+from treadle.checkpoint.storage import files
+from treadle.checkpoint.storage.files import DamagedError
+from treadle.errors import RunError, TreadleWarning
+
+CHECKPOINTS = "checkpoints"
+KEPT_FITS = 5
+FOLDER_NAME = re.compile(r"([0-9]{6,})-step-[0-9]+(\.damaged)?")
+
+
+def next_path(run: Path, step: int) -> Path:
+    """Name the next checkpoint. A sequence number leads, as steps repeat and can go back."""
+    number = max((number for number, _ in _numbered(run)), default=0) + 1
+    return run / CHECKPOINTS / f"{number:06d}-step-{step}"
+
+
+def checkpoint_paths(run: Path) -> list[Path]:
+    """List the checkpoints' folders, whole or not, oldest first."""
+    return [path for _, path in _numbered(run) if not path.suffix and not _is_vacated(path)]
+
+
+def read_all(run: Path, *, warn: bool = True, known: Sequence[Checkpoint] = ()) -> list[Checkpoint]:
+    """Open every checkpoint whose manifest can be read, oldest first, reusing those `known`."""
+    found, opened = [], {checkpoint.path: checkpoint for checkpoint in known}
+    for path in checkpoint_paths(run):
+        try:
+            found.append(opened.get(path) or read_checkpoint(path))
+        except DamagedError as error:
+            if warn and path.exists():  # Otherwise the writer has just cleaned it up.
+                _warn_skipped(path, error)
+    return found
+
+
+def first_whole(paths: Sequence[Path], verify: Callable[[Checkpoint], None]) -> Checkpoint:
+    """Give the first of these checkpoints that `verify` passes, with a warning for each before."""
+    failures: dict[Path, DamagedError] = {}
+    for path in paths:
+        try:
+            checkpoint = read_checkpoint(path)
+            verify(checkpoint)
+        except DamagedError as error:
+            failures[path] = error
+            continue
+        for skipped, failure in failures.items():
+            _warn_skipped(skipped, failure)
+        return checkpoint
+    raise DamagedError(
+        f"No checkpoint in {paths[0].parent} can be used. {' '.join(map(str, failures.values()))} "
+        "Restore them from a backup, or start again in another folder."
+    )
+
+
+def rankings(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
+    """Rank the scored checkpoints, best first, with ties going to the older.
+
+    Scores of different metrics do not compare, so each has a ranking; the latest one's is first.
+    """
+    groups: dict[tuple[str | None, str], list[Checkpoint]] = defaultdict(list)
+    for checkpoint in reversed(checkpoints):
+        info = checkpoint.info
+        if info.get("score") is not None and not math.isnan(info["score"]):
+            groups[info.get("monitor"), info["mode"]].insert(0, checkpoint)
+    return [
+        sorted(group, key=lambda each: each.info["score"], reverse=mode == "max")
+        for (_, mode), group in groups.items()
+    ]
+
+
+def by_name(checkpoints: Sequence[Checkpoint]) -> dict[str, Checkpoint]:
+    """Give the named checkpoints. A name that was used again belongs to the newer."""
+    return {each.info["name"]: each for each in checkpoints if each.info.get("name") is not None}
+
+
+def last_of_fits(checkpoints: Sequence[Checkpoint]) -> dict[int, Checkpoint]:
+    """Give the last checkpoint of each of the latest `KEPT_FITS` fits, by the fit's number."""
+    last = {each.info["fit"]: each for each in checkpoints if "fit" in each.info}
+    return {number: last[number] for number in last if number > max(last) - KEPT_FITS}
+
+
+def expendable(checkpoints: Sequence[Checkpoint], keep: int, best: int) -> list[Checkpoint]:
+    """List all but the newest `keep`, the best `best`, the named, and the ends of recent fits."""
+    kept = [*checkpoints[-keep:], *by_name(checkpoints).values()]
+    kept += last_of_fits(checkpoints).values()
+    kept += [checkpoint for ranking in rankings(checkpoints) for checkpoint in ranking[:best]]
+    paths = {checkpoint.path for checkpoint in kept}
+    return [checkpoint for checkpoint in checkpoints if checkpoint.path not in paths]
+
+
+def find(run: Path, which: str | int) -> Checkpoint:
+    """Give a run's `"newest"` or `"best"` checkpoint, or the one with this name or step."""
+    if which == "newest":
+        checkpoints, paths = [], checkpoint_paths(run)[::-1]
+    else:
+        checkpoints = read_all(run)
+        if which == "best":
+            matches = next(iter(rankings(checkpoints)), [])
+        elif isinstance(which, str):
+            matches = [each for name, each in by_name(checkpoints).items() if name == which]
+        else:
+            matches = [each for each in reversed(checkpoints) if each.info["step"] == which]
+        paths = [checkpoint.path for checkpoint in matches]
+    if paths:
+        return first_whole(paths, Checkpoint.verify)
+    if not checkpoints:
+        raise RunError(f"The run in {run} has no checkpoint yet.")
+    raise RunError(
+        f"The run in {run} has no checkpoint {which!r}"
+        f"{', as none was saved with a score' if which == 'best' else ''}. It has the steps "
+        f"{[each.info['step'] for each in checkpoints]} and the names {list(by_name(checkpoints))}."
+    )
+
+
+def _numbered(run: Path) -> list[tuple[int, Path]]:
+    folder = run / CHECKPOINTS
+    with files.reporting("read", folder):
+        paths = list(folder.iterdir()) if folder.is_dir() else []
+    named = [(FOLDER_NAME.fullmatch(path.name), path) for path in paths]
+    return sorted((int(match[1]), path) for match, path in named if match)
+
+
+def _is_vacated(path: Path) -> bool:
+    """Whether clean-up has taken the checkpoint and left the folder for someone else's files."""
+    return not any((path / name).exists() for name in OWN_FILES) and any(path.glob("*"))
+
+
+def _warn_skipped(path: Path, error: DamagedError) -> None:
+    warnings.warn(f"Skipped the checkpoint {path.name}: {error}", TreadleWarning, stacklevel=4)

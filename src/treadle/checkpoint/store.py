@@ -1,0 +1,131 @@
+"""Everywhere that one trainer's state is kept."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from numbers import Integral
+from pathlib import Path
+
+from treadle.checkpoint import save_load, snapshots
+from treadle.checkpoint.format.checkpoint import Checkpoint
+from treadle.checkpoint.resume.checkpointer import RunKeeper
+from treadle.checkpoint.snapshots import INITIAL, Shelf
+from treadle.checkpoint.state import trainer_state
+from treadle.checkpoint.state.tracking import Keeper
+from treadle.checkpoint.storage import retention
+from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.weights import LoadReport
+from treadle.checkpoint.weights_override import StandIn
+from treadle.copies import host_copy
+from treadle.engine.eval_mode import standing_in
+from treadle.engine.parts import Parts
+from treadle.errors import SettingError, TreadleWarning
+from treadle.protocols import Transform
+
+Place = PathLike | Checkpoint | int
+
+
+class Store:
+    """A trainer's snapshots and its run, and the way from a name to one of them.
+
+    Attributes:
+        keeper: Writes the run, if there is one.
+        folder: The run whose checkpoints are found by name.
+    """
+
+    def __init__(self, parts: Parts, keeper: RunKeeper | None) -> None:
+        self.keeper = keeper
+        self.folder = keeper.run.path if keeper else None
+        self.shelf = Shelf(parts)
+        self._parts = parts
+
+    def attendant(self) -> Keeper:
+        """Give the keeper for a fit that is about to begin."""
+        self.shelf.keep_initial()
+        return self.keeper or Keeper()
+
+    def load(self, place: Place, optimizer: bool, strict: bool) -> LoadReport:
+        """Load a checkpoint or a file."""
+        saved = save_load.read(self._locate(place))
+        self._parts.layout.group.gather(None)  # All have read it, before any can remove it.
+        self.shelf.keep_initial()
+        report = save_load.load(self._parts, saved, self.shelf.unused, optimizer, strict)
+        if self.keeper:
+            self.keeper.behind = False
+        return report
+
+    def reset(self, name: str, keep_snapshots: bool) -> None:
+        """Go back to a snapshot."""
+        snapshots.go_back(self._parts, self.shelf.get(name))
+        if name != INITIAL and self._parts.status.step:
+            self._parts.modes.eval()  # As a fit leaves it.
+        if not keep_snapshots:
+            self.shelf.named = {key: item for key, item in self.shelf.named.items() if key == name}
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Write nothing for a while, and then put the state back."""
+        self.shelf.keep_initial()
+        before = self.keeper, dict(self.shelf.named)
+        taken = snapshots.take(self._parts, None)
+        self.keeper = None
+        try:
+            yield
+        finally:
+            self.keeper, self.shelf.named = before
+            snapshots.go_back(self._parts, taken)
+
+    @contextmanager
+    def standing_at(self, place: Place | None) -> Iterator[None]:
+        """Have evaluation use the weights of a snapshot, a checkpoint or a file."""
+        if place is None and self.keeper and self.keeper.behind and not self.keeper.attending:
+            warnings.warn(
+                f"No fit has resumed the run in {self.folder} yet, so its newest checkpoint "
+                "stands in for the untrained model. Choose with at='newest', 'best' or 'initial'.",
+                TreadleWarning,
+                stacklevel=4,
+            )
+            place = "newest"
+        if place is None:
+            yield
+            return
+        if isinstance(place, str) and (place == INITIAL or place in self.shelf.named):
+            state, weights, *_ = self.shelf.get(place)
+        else:
+            weights, state, _ = save_load.read(self._locate(place))
+        save_load.check_essential(self._parts, state, str(getattr(place, "path", place)))
+        events, stand_in = self._parts.events, StandIn(self._parts.model, weights)
+        trained = self._parts.modes.task.trained_in(state.get("task"))
+        with ExitStack() as undo:
+            undo.enter_context(standing_in({t: saved.to(t, copy=True) for t, saved in trained}))
+            for name, member in trainer_state.members(self._parts, "transforms").items():
+                held = state.get("transforms", {}).get(name)
+                if held and isinstance(member, Transform) and member.essential:
+                    undo.callback(member.load_state_dict, host_copy(member.state_dict()))
+                    member.load_state_dict(held)
+            events.use([*events.callbacks, stand_in])
+            undo.callback(lambda: events.use(c for c in events.callbacks if c is not stand_in))
+            yield
+
+    def _locate(self, place: Place) -> PathLike | Checkpoint:
+        """Give the run's checkpoint of this name or step, or else the path that `place` is."""
+        if isinstance(place, Integral):  # As from a column of the history.
+            place = int(place)
+        if not isinstance(place, str | int):
+            return place
+        names: list[str] = []
+        if self.folder is not None:
+            if self.keeper:
+                self.keeper.flush()
+            names = ["newest", "best", *retention.by_name(retention.read_all(self.folder))]
+            if isinstance(place, int) or place in names:
+                return retention.find(self.folder, place)
+        if isinstance(place, str):
+            path = Path(place).expanduser()
+            if path.exists() or path.suffix or len(path.parts) > 1:
+                return path
+        raise SettingError(
+            f"{place!r} is no file, snapshot or checkpoint. The snapshots are "
+            f"{[INITIAL, *self.shelf.named]}, and "
+            + (f"the run's checkpoints {names}." if names else "this trainer has no run.")
+        )

@@ -1,0 +1,338 @@
+"""Load weights into a model from treadle's files and from other people's."""
+
+import pickle
+import zipfile
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle.checkpoint.format.checkpoint import Checkpoint, read_checkpoint
+from treadle.checkpoint.format.tensor_files import read_tensors
+from treadle.checkpoint.storage.files import PathLike, as_path
+from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun
+from treadle.checkpoint.storage.retention import checkpoint_paths
+from treadle.copies import deep_copy
+from treadle.errors import RunError, SettingError
+from treadle.internals.switching import load_state, replacing_weights
+from treadle.model.provenance import note_loaded
+
+WRAPPERS = ("module", "_orig_mod")  # Of DataParallel and DDP, and of torch.compile.
+# Profilers add the first two. Files from early torch lack the third, and torch loads them strictly.
+COUNTERS = ("total_ops", "total_params", "num_batches_tracked")
+WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict")
+OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_states", "optim", "opt")
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
+
+Source = PathLike | Checkpoint | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What `load_weights` did, key by key.
+
+    Attributes:
+        loaded: The model's keys that now hold the source's values.
+        missing: The model's keys that the source lacks.
+        unexpected: The source's keys that the model lacks.
+        mismatched: Keys that were left out for their shape: (the source's, the model's).
+    """
+
+    loaded: list[str]
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: dict[str, tuple[tuple[int, ...] | None, tuple[int, ...]]]
+
+    def _problems(self) -> dict[str, list[str]]:
+        shapes = [
+            f"{key} is {found} but the model's is {wanted}"
+            for key, (found, wanted) in self.mismatched.items()
+        ]
+        return {"missing": self.missing, "unexpected": self.unexpected, "mismatched": shapes}
+
+    def __str__(self) -> str:
+        problems = [
+            f"{len(keys)} {label} ({', '.join(keys[:5])}{', ...' if keys[5:] else ''})"
+            for label, keys in self._problems().items()
+            if keys
+        ]
+        return "; ".join([f"{len(self.loaded)} loaded", *problems])
+
+
+@dataclass(frozen=True)
+class ForeignFile:
+    """What a file from another training loop holds.
+
+    Attributes:
+        weights: The model's state, under the keys that the file has.
+        optimizer: An optimizer's `state_dict`, if there is exactly one.
+        epoch: The number stored as `epoch`, if any.
+        treadle: The encoded state, if `Trainer.save` wrote the file.
+    """
+
+    weights: dict[str, Any]
+    optimizer: dict[str, Any] | None = None
+    epoch: int | None = None
+    treadle: dict[str, Any] | None = None
+
+
+def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> LoadReport:
+    """Copy weights into `model`, which is left untouched unless they pass every check.
+
+    Prefixes from `DataParallel`, DDP and `torch.compile` are ignored on both sides, as are
+    profilers' counters. Tied weights stay tied, and one of their names is enough. A file's weights
+    are loaded in train mode, since some layers merge weights in eval mode.
+
+    Args:
+        model: The model to change in place.
+        source: A `.safetensors` file; a `.pt`, `.pth`, `.ckpt` or `.bin` file, which is read
+            without running code from it; a checkpoint; a run folder, for its newest checkpoint;
+            or a mapping.
+        strict: Whether a missing, unexpected or mismatched key is an error. Matching nothing is
+            an error either way.
+
+    >>> saved = {"module.weight": torch.ones(1, 2), "module.total_ops": torch.zeros(1)}
+    >>> print(load_weights(nn.Linear(2, 1), saved, strict=False))
+    1 loaded; 1 missing (bias)
+    """
+    check_model(model)
+    values, report = match_weights(model, source, strict=strict)
+    with nullcontext() if isinstance(source, Mapping) else replacing_weights(model):
+        load_state(model, values, strict=False)
+    note_loaded(model, values)
+    return report
+
+
+def check_model(model: object) -> None:
+    """Refuse a trainer, or a path, in the place of a function's first argument."""
+    if not isinstance(model, nn.Module):
+        raise SettingError(
+            f"The first argument must be an nn.Module, such as trainer.model, but is {model!r:.80}."
+        )
+
+
+def plain_key(key: str) -> str:
+    """Give a key or a module's name as it would be without `torch.compile`'s wrappers."""
+    return f".{key}.".replace("._orig_mod.", ".")[1:-1]
+
+
+def match_weights(
+    model: nn.Module, source: Source, *, strict: bool = True, origin: str | None = None
+) -> tuple[dict[str, Any], LoadReport]:
+    """Give what `load_weights` would load, under the model's keys. `origin` names the source."""
+    weights, read_from = read_weights(source)
+    origin = origin or read_from
+    own = model.state_dict(keep_vars=True)
+    matched, unexpected = _match_keys(weights, own)
+    mismatched = {
+        key: (_shape(value), wanted)
+        for key, value in matched.items()
+        if (wanted := _shape(own[key])) is not None and _shape(value) != wanted
+    }
+    for key in _resized(model, matched, mismatched) if mismatched else ():
+        del mismatched[key]
+    values = {key: value for key, value in matched.items() if key not in mismatched}
+    _fill_tied(values, own, origin)
+    mismatched = {key: shapes for key, shapes in mismatched.items() if key not in values}
+    missing = [key for key in own if key not in values and key not in mismatched]
+    report = LoadReport(
+        loaded=[key for key in own if key in values],
+        missing=[key for key in missing if not is_counter(key)],
+        unexpected=[key for key in unexpected if not is_counter(key)],
+        mismatched=mismatched,
+    )
+    if not values:
+        raise RunError(f"Nothing in {origin} matches the model: {report}.")
+    if strict and (report.missing or report.unexpected or report.mismatched):
+        raise RunError(
+            f"The weights in {origin} do not fit the model, which is unchanged: "
+            f"{str(report).replace('loaded', 'match', 1)}. Pass strict=False to load what matches."
+        )
+    for key, value in values.items():
+        if isinstance(value, Tensor) and (value.is_meta or getattr(own[key], "is_meta", False)):
+            raise RunError(
+                f"{key} is on the meta device, in the model or in {origin}, so no values can be "
+                "copied. Give a model memory first, with model.to_empty(device=...)."
+            )
+    return values, report
+
+
+def _resized(model: nn.Module, values: dict[str, Any], keys: Collection[str]) -> list[str]:
+    """List the `keys` whose tensors take their value's shape on loading, as an observer's do.
+
+    It is tried on a copy of the model, in which all other tensors take no memory.
+    """
+    own = model.state_dict(keep_vars=True)
+    shaped = {key for key in own if key not in keys and _shape(own[key]) is not None}
+    try:
+        hollow = {id(own[key]): own[key].detach().to("meta") for key in shaped}
+        hollow |= {
+            id(p): nn.Parameter(hollow[id(p)], False) for p in model.parameters() if id(p) in hollow
+        }
+        twin = deep_copy(model, hollow)
+        with suppress(RuntimeError):  # It is raised last, for the keys that do not fit.
+            load_state(
+                twin, {k: v.to("meta") if k in shaped else v for k, v in values.items()}, False
+            )
+        loaded = twin.state_dict()
+        return [key for key in keys if _shape(loaded[key]) == _shape(values[key])]
+    except Exception:  # A copy or a loading hook can fail in any way; the keys then do not fit.
+        return []
+
+
+def open_checkpoint(source: PathLike | Checkpoint) -> Checkpoint:
+    """Open a checkpoint's folder, or the newest checkpoint in a run's."""
+    if isinstance(source, Checkpoint):
+        return source
+    path = as_path(source)
+    is_run = (path / RUN_FILE).exists() or checkpoint_paths(path)
+    return StoredRun(path).checkpoint() if is_run else read_checkpoint(path)
+
+
+def read_foreign(path: PathLike) -> ForeignFile:
+    """Read a safetensors file or one from `torch.save`, without running code from it."""
+    path = as_path(path)
+    if not path.is_file():
+        raise RunError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
+    if path.suffix.lower() == ".safetensors":
+        return ForeignFile(read_tensors(path))
+    if path.suffix.lower() not in TORCH_SUFFIXES:
+        raise RunError(
+            f"{path} is not a weights file: its name should end in .safetensors, "
+            f"{', '.join(TORCH_SUFFIXES)}."
+        )
+    _check_archive(path)
+    try:
+        with torch.serialization.safe_globals(_numpy_numbers()):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise RunError(
+            f"{path} is damaged, or holds Python objects that could run code when loaded. "
+            "If you trust it, load it yourself and pass its state dict."
+        ) from error
+    except Exception as error:  # A damaged pickle can fail in any way.
+        raise RunError(f"{path} is damaged, or is not from torch.save: {error!r}.") from error
+    return _unpack(content, str(path))
+
+
+def _check_archive(path: Path) -> None:
+    """Compare a `torch.save` file with its checksums, which torch writes but never reads."""
+    damaged = None
+    # Whatever else is wrong is for torch to say: it also reads files that `zipfile` cannot.
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if any(entry.CRC for entry in archive.infolist()):  # They can be turned off.
+            damaged = archive.testzip()
+    if damaged is not None:
+        raise RunError(f"{path} is damaged: the checksum of {damaged!r} in it does not match.")
+
+
+def _numpy_numbers() -> list[Any]:
+    """List what rebuilds NumPy numbers: loops often store a score such as `np.mean(losses)`."""
+    rebuild: Any = np.float64().__reduce__()[0]
+    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
+    return [rebuild, (rebuild, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]
+
+
+def read_weights(source: Source) -> tuple[dict[str, Any], str]:
+    """Give the weights in `source`, and its name for messages."""
+    if isinstance(source, Mapping):
+        return _unpack(source, "the mapping").weights, "the mapping"
+    if not isinstance(source, Checkpoint):
+        path = as_path(source, "source", "a path, a checkpoint or a state dict")
+        if path.is_file():
+            return read_foreign(path).weights, str(path)
+        source = open_checkpoint(path)
+    return source.weights(), str(source.path)
+
+
+def _unpack(content: Any, origin: str) -> ForeignFile:
+    if not isinstance(content, Mapping):
+        raise RunError(f"{origin} holds a {type(content).__name__}, not a state dict.")
+    nested = [content[key] for key in WEIGHTS_KEYS if _has_tensors(content.get(key))]
+    if not nested and not _has_tensors(content):
+        raise RunError(
+            f"Found no weights in {origin}, at the top or under {', '.join(WEIGHTS_KEYS)}. "
+            f"Its keys are {list(content)[:10]}."
+        )
+    weights = {str(key): value for key, value in (nested[0] if nested else content).items()}
+    if not nested:
+        return ForeignFile(weights)
+    optimizer = None
+    for key in OPTIMIZER_KEYS:
+        match content.get(key):
+            case ({"param_groups": _} as found) | [{"param_groups": _} as found]:
+                optimizer = found
+    epoch = content.get("epoch")
+    epoch = int(epoch) if isinstance(epoch, int | np.integer) else None
+    return ForeignFile(weights, optimizer, epoch, content.get("treadle"))
+
+
+def _has_tensors(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(isinstance(item, Tensor) for item in value.values())
+
+
+def _match_keys(
+    weights: Mapping[str, Any], own: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """Give the source's values under the model's keys, and the keys that found no place.
+
+    Keys are compared without their wrappers. A real submodule called `module` drops out of both
+    sides alike. Where that makes keys equal, they pair off by how many such parts they have.
+    """
+    theirs, ours = _by_plain_key(weights), _by_plain_key(own)
+    pairs: dict[str, str] = {}
+    for plain, keys in theirs.items():
+        places = ours.get(plain, [])
+        if len(keys) == len(places):
+            pairs.update(zip(keys, places, strict=True))
+        else:
+            pairs.update((key, key) for key in keys if key in own)
+    unexpected = [key for key in weights if key not in pairs]
+    return {place: weights[key] for key, place in pairs.items()}, unexpected
+
+
+def _by_plain_key(state: Mapping[str, Any]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for key in state:
+        *parents, leaf = key.split(".")
+        groups[".".join([*(part for part in parents if part not in WRAPPERS), leaf])].append(key)
+    return {
+        plain: sorted(keys, key=lambda key: (key.count("module."), key.replace("_orig_mod.", "")))
+        for plain, keys in groups.items()
+    }
+
+
+def _fill_tied(values: dict[str, Any], own: Mapping[str, Any], origin: str) -> None:
+    """Give every name of a tied weight the value that the source has for any of them."""
+    ties = defaultdict(list)
+    for key, tensor in own.items():
+        if _shape(tensor) is not None:
+            ties[id(tensor)].append(key)
+    for keys in ties.values():
+        given = [key for key in keys if key in values]
+        for key in given[1:]:
+            first, other = values[given[0]], values[key]
+            if not torch.allclose(first, other.to(first), rtol=0, atol=0, equal_nan=True):
+                raise RunError(
+                    f"{given[0]} and {key} are tied in the model but differ in {origin}. "
+                    "Untie them, or leave one out of the source."
+                )
+        if given:
+            values.update(dict.fromkeys(keys, values[given[0]]))
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    """Give `None` for what has no shape: extra state, or a lazy parameter that takes any."""
+    shaped = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return tuple(value.shape) if shaped else None
+
+
+def is_counter(key: str) -> bool:
+    """Tell whether a key is that of a count, which says nothing of what a model has learnt."""
+    return key.rpartition(".")[2] in COUNTERS

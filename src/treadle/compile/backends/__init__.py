@@ -1,0 +1,1 @@
+"""Turn a traced graph into code for one device."""

@@ -1,0 +1,1 @@
+"""The private names of Dynamo and Inductor. Check this package against each new torch."""

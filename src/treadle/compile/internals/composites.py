@@ -1,0 +1,54 @@
+"""Trace other code in the place of an operation that torch builds from simpler ones.
+
+Such an operation is taken apart before its gradient is, and so no decomposition ever meets it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.compile.internals.compile_time import in_this_thread
+from treadle.compile.internals.compiler import usual_size
+
+
+@contextmanager
+def replaced(operation: Any, ours: Callable[..., Any]) -> Iterator[None]:
+    """Have the compiler trace `ours`, unless that answers `NotImplemented`."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    before = dict(operation.py_kernels)
+    usual = before.get(key, partial(operation._op_dk, key))
+    operation.py_kernels[key] = in_this_thread(partial(_either, ours, usual), usual)
+    operation._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        operation.py_kernels.clear()
+        operation.py_kernels.update(before)
+        operation._dispatch_cache.clear()
+
+
+def _either(ours: Any, usual: Any, *arguments: Any, **options: Any) -> Tensor:
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    mapped = torch._C._are_functorch_transforms_active()
+    result = NotImplemented if mapped else ours(*arguments, **options)
+    if result is NotImplemented:
+        return usual(*arguments, **options)
+    with disable_proxy_modes_tracing(), torch.no_grad():
+        example = usual(*arguments, **options)
+    return laid_out_as(example, result)
+
+
+def laid_out_as(example: Tensor, result: Tensor) -> Tensor:
+    """Give a result the layout that later views were traced for. That alone moves no data."""
+    order = sorted(range(result.ndim), key=lambda dim: -usual_size(example.stride(dim)))
+    return result.permute(order).contiguous().movedim(list(range(result.ndim)), order)
+
+
+def encoder_layer() -> Any:
+    """Give the operation that is all of an `nn.TransformerEncoderLayer` in evaluation."""
+    return torch.ops.aten._transformer_encoder_layer_fwd.default

@@ -1,0 +1,238 @@
+"""One stage of the step, compiled."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.compile.backends.inductor import MOST_MISSES, Backend, CannotCompile, KeepsChanging
+from treadle.compile.effects import names_of, with_gradients
+from treadle.compile.graph import Graph, Unverified
+from treadle.compile.internals import compiler
+from treadle.compile.internals.cross_entropy import traced_in_full
+from treadle.compile.kernels.dropout import hashed_masks
+from treadle.compile.verification import Mismatch, verify
+from treadle.internals import has_global_module_hooks
+from treadle.internals.replacing import Replacing
+from treadle.internals.rng_state import python_state, set_python_state
+from treadle.internals.tracing import is_tracing
+from treadle.nested import leaves, map_leaves
+from treadle.undo import Undo
+
+Stage = Callable[..., Any]
+Roots = Callable[[], list[Any]]
+_UNCOMPILED = object()
+_INNER = re.compile(r"/torch/|/weighting/counts\.py")  # Frames that only pass a call on.
+
+
+def _trace(stage: Stage, *arguments: Any) -> Any:
+    return stage(*arguments) if is_tracing() else _UNCOMPILED
+
+
+class Program:
+    """Compiles a stage as one graph, or not at all, and verifies each graph against eager code.
+
+    Dynamo traces the stage, and on each call checks that all it assumed still holds. For a small
+    model those guards take half as long as the update, so `repeat` calls the graph without them.
+    With `pure`, the caller vouches that the stage puts back any Python state that it changes.
+    Without `may_collect`, a stage that changes a list or a dict is refused before it runs.
+
+    Attributes:
+        pure: Whether the latest call did nothing but run a trusted graph, whose results do not
+            depend on the loop's counters.
+        checks: How many calls have been verified.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        trace_gradients: bool,
+        pure: bool = False,
+        may_collect: bool = True,
+    ) -> None:
+        self._device, self._trace_gradients = device, trace_gradients
+        self._function = compiler.own_code(_trace)
+        self._backend = Backend(device.type == "cpu", trace_gradients, pure, may_collect)
+        self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
+        self._mismatch: str | None = None
+        self._forwards: list[tuple[type, Any]] | None = None
+        self.repeat: Callable[[list[Tensor]], Any] | None = None
+        self.pure = False
+        self.checks = 0
+
+    def __call__(
+        self, stage: Stage, *arguments: Any, roots: Roots, repeatable: bool = False
+    ) -> Any:
+        """Run `stage`. If `repeatable`, also set `repeat`, where that is sure to be the same.
+
+        `repeat` takes the tensors of new arguments of the same shapes. It holds only until code
+        that could change the model's Python state next runs.
+
+        Args:
+            roots: Returns the model, the task and all else that holds state for the stage.
+
+        Raises:
+            CannotCompile: Also from `repeat`. The stage has then had no effect.
+        """
+        if self._mismatch is not None:
+            raise Mismatch(self._mismatch)
+        self._check_unguarded(roots)
+        backend = self._backend
+        self.repeat, self.pure, misses = None, False, backend.misses
+        drawn = python_state()  # Dynamo makes Python's random draws before it calls a graph.
+        while True:
+            try:
+                result = self._guarded(stage, *arguments)
+                break
+            except Unverified as refusal:
+                graph, inputs = refusal.graph, refusal.inputs
+            set_python_state(drawn)
+            self._verify(graph, inputs, stage, arguments, roots)
+        if backend.misses == misses:
+            backend.misses = 0
+        latest, backend.latest = backend.latest, None
+        if latest is not None:
+            self.pure = latest[0].pure and latest[0].steady and latest[0].is_trusted
+            # A Python number that goes in or comes out is the guarded call's to work out.
+            if self.pure and repeatable and not leaves([latest[1], result], float):
+                self.repeat = _repeater(
+                    *latest, arguments, result, partial(self, stage, roots=roots)
+                )
+        return result
+
+    def _check_unguarded(self, roots: Roots) -> None:
+        """Refuse to run after a change that Dynamo has no guard for."""
+        if has_global_module_hooks():
+            raise KeepsChanging("a hook is registered for all modules")
+        if self._forwards is None:
+            models = [each for each in roots() if isinstance(each, nn.Module)]
+            kinds = {k for model in models for m in model.modules() for k in type(m).__mro__}
+            self._forwards = [(kind, vars(kind).get("forward")) for kind in kinds]
+        for kind, forward in self._forwards:
+            if vars(kind).get("forward") is not forward:
+                raise KeepsChanging(f"{kind.__name__}.forward has been replaced")
+
+    def _guarded(self, stage: Stage, *arguments: Any) -> Any:
+        """Run the graph whose guards hold, compiling one if there is none."""
+        backend = self._backend
+        backend.started, backend.arguments, backend.latest = False, arguments, None
+        try:
+            result = compiler.without_compiling(self._function, stage, *arguments)
+            if result is _UNCOMPILED:
+                with compiler.dynamo_settings(self._trace_gradients), traced_in_full():
+                    result = self._compiled(stage, *arguments)
+        except Exception as error:
+            if backend.started or isinstance(error, Unverified):
+                raise
+            if backend.misses > MOST_MISSES:
+                raise KeepsChanging(
+                    "the model or the loss depends on Python state that changes at every step, "
+                    "such as a number (hold it in a td.Scalar) or a list that a hook adds to"
+                ) from error
+            cause = getattr(error, "inner_exception", error)
+            kind = type(cause) if isinstance(cause, CannotCompile) else CannotCompile
+            raise kind(_first_line(cause)) from error
+        finally:
+            backend.arguments = ()
+        return stage(*arguments) if result is _UNCOMPILED else result  # torch's compiler is off.
+
+    def _verify(
+        self, graph: Graph, inputs: list[Tensor], stage: Stage, arguments: Any, roots: Roots
+    ) -> None:
+        """Run the stage eagerly and compiled, compare all their effects, and undo them."""
+        held, batch = [*roots(), arguments], leaves(arguments)
+        names = {} if self._trace_gradients else names_of(held)
+
+        def run(function: Stage) -> Any:
+            if self._trace_gradients:
+                return function(*arguments)
+            return with_gradients(function, arguments, inputs, names)
+
+        def reference() -> Any:
+            with hashed_masks() if self._device.type == "cpu" else Replacing({}):
+                return run(stage)
+
+        graph.on_trial = True
+        try:
+            candidate = partial(run, partial(self._guarded, stage))
+            conclusive = verify(
+                reference,
+                candidate,
+                held,
+                inputs,
+                self._device,
+                batch,
+                graph.coarsest,
+                graph.changes,
+            )
+        except CannotCompile as failure:
+            self._mismatch = str(failure)
+            raise
+        except Exception as error:
+            with Undo(held, self._device).trial():
+                stage(*arguments)  # If the fault is the model's or the data's, this raises it.
+            self._mismatch = f"in verification, {_first_line(error)}"
+            raise Mismatch(self._mismatch) from error
+        finally:
+            graph.on_trial, self._backend.latest = False, None
+        graph.passed(conclusive)
+        self.checks += 1
+
+
+def verified(programs: Iterable[Program]) -> str:
+    """Say, as the end of an explanation, how often these programs have been verified."""
+    checks = min((program.checks for program in programs), default=0)
+    batches = f"{checks} batch{'es' * (checks > 1)}"
+    return f"; this tier was verified against eager on {batches}" if checks else ""
+
+
+def _repeater(
+    graph: Graph, inputs: Any, outputs: Any, arguments: Any, result: Any, guarded: Stage
+) -> Callable[[list[Tensor]], Any] | None:
+    """Learn from one call where its arguments went, and where its result came from."""
+    if not all(isinstance(each, Tensor) for each in inputs):
+        return None
+    given, compiled = leaves(arguments), graph.compiled
+    places = {id(tensor): index for index, tensor in enumerate(given)}
+    moves = [(slot, places[id(value)]) for slot, value in enumerate(inputs) if id(value) in places]
+    places |= {id(tensor): index for index, tensor in enumerate(outputs, len(given))}
+    inputs, rebuild = list(inputs), _rebuilder(result, places)
+
+    def repeat(tensors: list[Tensor]) -> Any:
+        if graph.calls >= graph.due:
+            fresh = iter(tensors)
+            return guarded(*map_leaves(lambda _: next(fresh), arguments))
+        graph.calls += 1
+        for slot, index in moves:
+            inputs[slot] = tensors[index]
+        return rebuild([*tensors, *compiled(*inputs)])
+
+    return repeat
+
+
+def _rebuilder(result: Any, places: dict[int, int]) -> Callable[[list[Any]], Any]:
+    """Return the way from a call's tensors to a result like this one, skipping what is fixed."""
+    if id(result) in places:
+        return itemgetter(places[id(result)])
+    if not leaves(result):
+        return lambda fresh: result
+    if hasattr(result, "_make"):
+        fields = [_rebuilder(field, places) for field in result]
+        return lambda fresh: result._make([field(fresh) for field in fields])
+    # Holding `result` keeps the ids of its tensors from being reused.
+    return lambda fresh: map_leaves(
+        lambda old: fresh[places[id(old)]] if id(old) in places else old, result
+    )
+
+
+def _first_line(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    places = [line for line in lines if line.startswith('File "') and not _INNER.search(line)]
+    reason = lines[0] if lines else type(error).__name__
+    if reason.endswith(":") and len(lines) > 1:
+        reason += " " + lines[1]
+    return f"{reason[:200]} ({places[-1]})" if places else reason[:200]

@@ -1,0 +1,94 @@
+"""Send the coming update's batch through the model beforehand, and leave no trace."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from treadle.checkpoint.state.copying import is_lazy
+from treadle.copies import host_copy
+from treadle.diagnose.hooks import Choices, forward_hooks
+from treadle.diagnose.traces import early_parts, passing_through
+from treadle.engine.error_hints import explain_error
+from treadle.engine.forward import Forward
+from treadle.engine.loop import Loop
+from treadle.engine.parts import Parts
+from treadle.errors import SettingError
+from treadle.multi_optimizer.optimizer import Combined
+from treadle.nested import leaves, map_leaves
+from treadle.optim.groups import held_by
+from treadle.protocols import TrainerView
+
+
+class _Probed(Protocol):
+    def probe_step(self) -> dict[str, Tensor]: ...
+
+
+def sample(
+    trainer: TrainerView, modules: Choices, note: Callable[[str, Tensor], None]
+) -> dict[str, Tensor]:
+    """Probe the step, showing `note` the first floating output of each chosen module's calls."""
+
+    def hook(name: str, module: object, inputs: object, output: object) -> None:
+        floating = (t for t in leaves(output) if t.is_floating_point() and t.numel())
+        if (values := next(floating, None)) is not None:
+            note(name, values)
+
+    with forward_hooks(trainer.model, hook, modules):
+        return cast(_Probed, trainer).probe_step()
+
+
+def probe(loop: Loop) -> dict[str, Tensor]:
+    """Give the gradients of the latest training batch, by parameter name, working eagerly.
+
+    The random draws are those that the next eager update will make.
+    """
+    parts = loop.parts
+    if parts.status.stage != "train" or parts.status.batch is None or is_lazy(parts.model):
+        raise SettingError(
+            "probe_step needs a training batch and a model without lazy layers. Call it in "
+            "before_step or after_step."
+        )
+    draws = parts.random.state_dict()
+    gradients: dict[str, Tensor] = {}
+    with ExitStack() as undo:
+        undo.enter_context(passing_through(parts))
+        for part in early_parts(parts):
+            if hasattr(part, "state_dict"):
+                undo.callback(part.load_state_dict, host_copy(part.state_dict()))
+        # A forward pass may write to its weights, as a data-dependent initialisation does.
+        for parameter in parts.model.parameters():
+            undo.callback(parameter.data.copy_, parameter.detach().clone())
+        parts.random.load_state_dict(draws)
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for forward, optimizer in _phases(loop):
+            gradients |= _gradients(parts, forward, optimizer)
+    return gradients
+
+
+def _phases(loop: Loop) -> list[tuple[Forward, torch.optim.Optimizer]]:
+    optimizer = loop.parts.optimizer
+    if not isinstance(optimizer, Combined):
+        return [(loop.forward, optimizer)]
+    phases = loop.parts.task.phases  # type: ignore[attr-defined]
+    return [(loop.forward.of(phases[name].task), own) for name, own in optimizer.members.items()]
+
+
+def _gradients(
+    parts: Parts, forward: Forward, optimizer: torch.optim.Optimizer
+) -> dict[str, Tensor]:
+    batch = map_leaves(torch.clone, parts.status.batch)  # The model may work on it in place.
+    scale = 1.0 if parts.precision.scale is None else parts.precision.scale
+    parts.model.zero_grad()
+    try:
+        loss = forward(batch, True).loss
+        if loss.requires_grad:
+            (loss * scale).backward()  # Unlike `autograd.grad`, it serves re-entrant checkpoints.
+    except Exception as error:
+        explain_error(error, forward, [batch], parts.status.step == 0)
+    trained = set(held_by(optimizer))
+    named = parts.model.named_parameters()
+    return {name: p.grad.div_(scale) for name, p in named if p.grad is not None and p in trained}

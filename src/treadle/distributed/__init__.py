@@ -1,0 +1,1 @@
+"""Training on many processes: DDP, FSDP, and all else that knows of ranks."""

@@ -1,0 +1,42 @@
+"""Evaluate on many ranks, each with a share of every batch, as one process would."""
+
+from dataclasses import replace
+from typing import Any
+
+from treadle.data import Source
+from treadle.data.rows import NotByRows
+from treadle.distributed.process_group import Group
+from treadle.protocols import Output
+from treadle.weighting import gradient_cache
+from treadle.weighting.gradient_cache import JOINED_BYTES, Piece
+from treadle.weighting.weighted import DECLARED, Evidence, WeightedTask
+
+
+class SharedEvaluation:
+    """Has the ranks agree on the loss's rule, and scores whole batches if it does not split."""
+
+    def __init__(self, task: WeightedTask, source: Source, group: Group) -> None:
+        self._task, self._source, self._group = task, source, group
+        self._agreed = task.rule is DECLARED
+        task.kept_bytes = 0 if self._agreed else JOINED_BYTES // group.size
+
+    def of_whole_batch(self, output: Output, batch: Any) -> Output:
+        """Return a share's output, to be weighted with the others. All ranks call it together."""
+        task = self._task
+        if not self._agreed:
+            task.agree(self._group.gather(task.rule))
+            self._agreed = task.rule.settled
+            task.kept_bytes *= not (self._agreed and task.rule.splits)
+        if task.rule.splits:
+            return output
+        output = replace(output, weight=None, reduction="mean")
+        if task.staged is None or task.rule.reads_activations:
+            return output
+        outputs, own = output.evidence if isinstance(output, Evidence) else (None, output.loss)
+        piece = Piece(outputs, self._source.samples_in(batch) if self._source.counts(batch) else 0)
+        try:
+            whole = gradient_cache.joined(gradient_cache.gather([piece], self._group, own.device))
+        except NotByRows:
+            return output
+        # Whatever an output transform added to the loss stays.
+        return replace(output, loss=output.loss - own + task.staged.score(whole).loss)

@@ -1,0 +1,116 @@
+"""Tell shards from the parts of an unseeded split, which put validation rows into training.
+
+Shards hold other samples in each process. What each process has drawn for itself from one set has
+many samples in common with the others' parts.
+"""
+
+import math
+import zlib
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Subset, SubsetRandomSampler
+
+from treadle.data.contents import HASHED_SAMPLES, HASHED_TYPES, private_generators, twin_of
+from treadle.data.digests import digest, spread, tensor_bytes
+from treadle.data.source import batch_length
+from treadle.distributed.batch_shards import can_cut
+from treadle.distributed.process_group import Group
+from treadle.generators import move_to, position, restart
+from treadle.nested import leaves
+from treadle.randomness import seeded
+
+LEAST_SAMPLES = 256
+WATCHED_ROWS = 2**17
+
+
+def samples_differ(dataset: Any, group: Group) -> bool:
+    """Tell whether a few samples of a map-style Dataset are known to differ between processes."""
+    rows = spread(len(dataset), HASHED_SAMPLES).tolist()
+    first, second = _read(dataset, rows), _read(dataset, rows)
+    found = group.gather(first if first == second else [])
+    return all(found) and any(each != found[0] for each in found)
+
+
+def indices_overlap(dataset: Any, sampler: Any, group: Group) -> bool:
+    """Tell whether the row numbers that a `Subset` or a sampler lists are partly the same."""
+    chooser = sampler if type(sampler) is SubsetRandomSampler else dataset
+    listed = isinstance(chooser, SubsetRandomSampler | Subset)
+    parts = _distinct(group.gather(list(map(int, chooser.indices)) if listed else []))
+    return sum(len(set(part)) for part in parts) > len(set().union(*parts))
+
+
+def samples_overlap(dataset: Any, group: Group) -> bool:
+    """Tell whether the processes' map-style Datasets hold partly the same samples.
+
+    Two draws of `8 * sqrt(n)` from the same `n` samples have about 64 in common.
+    """
+    total = max(len(dataset), 1)
+    count = min(max(8 * math.isqrt(total), LEAST_SAMPLES), len(dataset))
+    rows = np.random.default_rng(0).choice(total, count, replace=False)
+    found = group.gather((_read(dataset, sorted(rows.tolist())), count / total))
+    return _overlap(_distinct([sums for sums, _ in found]), max(share for _, share in found))
+
+
+class RowWatch:
+    """Compares the rows of batches that differ between the processes, as they come."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._sums: list[int] = []
+        self._batches = 0
+
+    def add(self, batch: Any) -> bool:
+        """Take in a batch or `None`. Tells of an overlap, looking each time the count doubles."""
+        if leaves(batch) and len(self._sums) < WATCHED_ROWS:
+            self._sums += _row_checksums(batch)
+        self._batches += 1
+        return self._batches.bit_count() == 1 and self.overlaps()
+
+    def overlaps(self) -> bool:
+        """Tell whether the rows so far overlap. A few are equal by chance."""
+        return bool(self._batches) and _overlap(self._group.gather(self._sums), chance=10)
+
+
+def _distinct(parts: list[list[int]]) -> list[list[int]]:
+    """Processes with the very same data may share it out further, by a `DistributedSampler`."""
+    return [list(part) for part in {tuple(part) for part in parts}]
+
+
+def _overlap(parts: list[list[int]], share_read: float = 1.0, chance: int = 0) -> bool:
+    total, distinct = sum(map(len, parts)), sum(len(set(part)) for part in parts)
+    shared = distinct - len(set().union(*parts))
+    # True shards share equal rows about as often as each repeats them.
+    return shared > total * share_read / 20 + len(parts) * (2 * (total - distinct) + chance)
+
+
+def _read(dataset: Any, rows: list[int]) -> list[int]:
+    """Give a checksum of each of these samples, all under the same random draws."""
+    sums = []
+    with ExitStack() as undo:
+        generators = private_generators([dataset])
+        for generator in generators:
+            undo.callback(move_to, generator, position(generator))
+        try:
+            twin = twin_of(dataset)
+            for row in rows:
+                for generator in generators:
+                    restart(generator)
+                with seeded(0):
+                    sums.append(int(digest(twin[row], HASHED_TYPES), 16))
+        except Exception:  # It may take other keys than numbers, or work in workers only.
+            return []
+    return sums
+
+
+def _row_checksums(batch: Any) -> list[int]:
+    tensors = [tensor for tensor in leaves(batch, Tensor) if tensor.ndim and tensor.numel()]
+    if not tensors or not can_cut(batch, rows := batch_length(batch)):
+        return []
+    sums = [0] * rows
+    for tensor in tensors:
+        table = np.frombuffer(tensor_bytes(tensor), np.uint8).reshape(rows, -1)
+        sums = [zlib.crc32(row.data, old) for row, old in zip(table, sums, strict=True)]
+    return sums

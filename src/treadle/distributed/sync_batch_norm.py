@@ -1,0 +1,122 @@
+"""Give layers another forward pass for a while. Their classes and keys stay as they are."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from treadle.distributed.process_group import Group
+from treadle.errors import SettingError
+from treadle.internals.tracing import is_tracing
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+Forwards = Mapping[nn.Module, Callable[..., Any]]
+
+
+@contextmanager
+def replaced(forwards: Forwards) -> Iterator[None]:
+    """Have each module run the function given for it, in place of its own `forward`."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, own in before.items():
+            del vars(module)["forward"]
+            if own is not None:
+                vars(module)["forward"] = own
+
+
+def recomputing(modules: list[nn.Module]) -> Forwards:
+    """Give forward passes that keep no activations, and run again in the backward pass."""
+    return {module: partial(_recompute, module, module.forward) for module in modules}
+
+
+def _recompute(module: nn.Module, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **named)
+    options: dict[str, Any] = {"use_reentrant": False}
+    if not is_tracing():  # A graph makes each change to a buffer once.
+        options["context_fn"] = lambda: (nullcontext(), _buffers_kept(module))
+    return checkpoint(forward, *inputs, **options, **named)
+
+
+@contextmanager
+def _buffers_kept(module: nn.Module) -> Iterator[None]:
+    """BatchNorm would otherwise count each batch twice."""
+    saved = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, old in saved:
+            if not torch.equal(buffer, old):
+                buffer.data.copy_(old)
+
+
+class SharedBatchNorm:
+    """BatchNorm over the shares of all processes, on any device.
+
+    Attributes:
+        forwards: The forward pass for each BatchNorm layer of the model.
+        counts: Whether this process's present batch is a real share, and no stand-in.
+    """
+
+    def __init__(self, model: nn.Module, group: Group, wanted: bool) -> None:
+        kinds = BATCH_NORMS if wanted else nn.SyncBatchNorm
+        layers = [module for module in model.modules() if isinstance(module, kinds)]
+        plain = {kind.forward for kind in BATCH_NORMS}
+        if odd := [type(layer).__name__ for layer in layers if type(layer).forward not in plain]:
+            raise SettingError(
+                f"{odd[0]} has a forward of its own, which BatchNorm across processes would "
+                "replace. Build it around a plain BatchNorm layer, or leave out sync_batch_norm."
+            )
+        self.forwards: Forwards = {layer: partial(self._normalise, layer) for layer in layers}
+        self.counts = True
+        self._group = group
+
+    def _normalise(self, layer: Any, inputs: Tensor) -> Tensor:
+        if not layer.training and layer.running_mean is not None:
+            return type(layer).forward(layer, inputs)
+        values = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
+        variance, mean = torch.var_mean(values, [0, *range(2, values.ndim)], correction=0)
+        variance, mean = variance.double(), mean.double()
+        own = torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
+        own = own * (values.numel() // values.shape[1] * self.counts)
+        count, total, squares = _Sum.apply(own, self._group)
+        mean = total / count
+        variance = (squares / count - mean.square()).clamp(min=0)
+        if layer.training and layer.running_mean is not None:
+            _track(layer, mean, variance * count / (count - 1).clamp(min=1))
+        shape = (-1, *[1] * (values.ndim - 2))
+        scale = (variance + layer.eps).rsqrt().to(values.dtype)
+        scale = scale if layer.weight is None else scale * layer.weight
+        values = (values - mean.to(values.dtype).view(shape)) * scale.view(shape)
+        return (values if layer.bias is None else values + layer.bias.view(shape)).to(inputs.dtype)
+
+
+@torch.no_grad()
+def _track(layer: Any, mean: Tensor, variance: Tensor) -> None:
+    layer.num_batches_tracked += 1
+    share = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
+    layer.running_mean.lerp_(mean.to(layer.running_mean), share)
+    layer.running_var.lerp_(variance.to(layer.running_var), share)
+
+
+class _Sum(torch.autograd.Function):
+    """A sum over the processes, through which each one's loss reaches the others' inputs."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, group: Group) -> Tensor:
+        context.group = group
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        group.add_up(total)
+        return total
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _Sum.apply(gradients[0], context.group), None

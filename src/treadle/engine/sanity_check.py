@@ -1,0 +1,59 @@
+"""Find out that validation cannot work before an epoch has been spent."""
+
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from treadle.data import Source
+from treadle.engine.error_hints import explain_error
+from treadle.engine.eval_mode import outside_training
+from treadle.engine.evaluation import feed
+from treadle.engine.forward import Forward
+from treadle.engine.parts import Parts
+from treadle.errors import TreadleError
+from treadle.metrics import MetricSet
+from treadle.nested import leaves
+from treadle.protocols import Output
+from treadle.randomness import derive_seed
+
+
+def rehearse(
+    parts: Parts, forward: Forward, valid: Source, metrics: MetricSet, trained: Output
+) -> None:
+    """Raise what the first batch of `valid` would raise.
+
+    `trained` is the output for the training batch, `parts.status.batch`. A model may count its
+    calls, so it is only called if that batch and that output leave some doubt.
+    """
+    batch = valid.peek()
+    differs = hasattr(forward.task, "validate") or hasattr(forward.task, "phases")
+    if batch is None:
+        if not differs:
+            _try_metrics(metrics, trained)
+        return
+    if not differs and _layout(batch) == _layout(parts.status.batch):
+        with suppress(TreadleError):  # A task may give predictions in eval mode only.
+            _try_metrics(metrics, trained)
+            return
+    with outside_training(parts, derive_seed(parts.seed, "evaluate")):
+        if hasattr(forward.task, "start_evaluation"):
+            forward.task.start_evaluation(parts.model)
+        try:
+            output = forward.of(forward.task)(batch, False)
+        except Exception as error:
+            explain_error(error, forward, [batch], first=True, stage="valid")
+    _try_metrics(metrics, output)
+
+
+def _try_metrics(metrics: MetricSet, output: Output) -> None:
+    try:
+        feed(metrics, output)
+        metrics.flush()
+    finally:
+        metrics.reset()
+
+
+def _layout(batch: Any) -> object:
+    keys = list(batch) if isinstance(batch, dict) else None
+    return keys, [(tensor.shape[1:], tensor.dtype) for tensor in leaves(batch, Tensor)]

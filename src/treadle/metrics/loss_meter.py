@@ -1,0 +1,80 @@
+"""Turn the losses and logs of many batches into those of all of them at once."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.metrics.histograms import PooledHistogram
+from treadle.protocols import Stateful
+
+Logs = dict[str, float | PooledHistogram]
+
+
+class Tally(Stateful):
+    """Weighted means in float64. A loss that is a sum is only added up, and histograms are pooled.
+
+    >>> tally = Tally()
+    >>> tally.add(1.0, weight=8, summed=False, logs={"kl": 2.0})
+    >>> tally.add(0.0, weight=2, summed=False, logs={})
+    >>> tally.loss, tally.logs
+    (0.8, {'kl': 2.0})
+    """
+
+    def __init__(self) -> None:
+        self.weight = 0.0
+        self.summed = False
+        self._total = 0.0
+        self._weightless: float | None = None
+        self._logs: dict[str, tuple[float, float]] = {}
+        self.histograms: dict[str, PooledHistogram] = {}
+
+    def add(self, loss: float, weight: float, summed: bool, logs: Mapping[str, Any]) -> None:
+        """Count one batch. The loss of one of no weight shows only if all have none."""
+        if weight == 0:
+            self._weightless = loss + (self._weightless or 0.0)
+            return
+        self.weight += weight
+        self.summed |= summed  # A loss of zero does not show that it is a sum.
+        self._total += loss if summed else loss * weight
+        for name, value in logs.items():
+            if isinstance(value, PooledHistogram):
+                self.histograms.setdefault(name, PooledHistogram()).merge(value)
+            elif name in self.histograms:  # A value for each sample, from a batch of one.
+                self.histograms[name].merge(PooledHistogram.of(value))
+            else:
+                total, count = self._logs.get(name, (0.0, 0.0))
+                self._logs[name] = (total + value * weight, count + weight)
+
+    @property
+    def loss(self) -> float:
+        """The loss of everything counted; NaN if that is nothing."""
+        if self.weight == 0:
+            return math.nan if self._weightless is None else self._weightless
+        return self._total if self.summed else self._total / self.weight
+
+    @property
+    def logs(self) -> dict[str, float]:
+        """The mean of each log, over the batches that had it."""
+        return {name: total / count for name, (total, count) in self._logs.items()}
+
+    @property
+    def everything(self) -> Logs:
+        """The means and the histograms."""
+        return {**self.logs, **self.histograms}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weight": self.weight,
+            "summed": self.summed,
+            "total": self._total,
+            "weightless": self._weightless,
+            "logs": self._logs,
+            "histograms": {name: each.state_dict() for name, each in self.histograms.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weight, self.summed = state["weight"], state["summed"]
+        self._total, self._logs = state["total"], dict(state["logs"])
+        self._weightless = state.get("weightless")
+        pooled = state["histograms"]
+        self.histograms = {name: PooledHistogram.from_state(pooled[name]) for name in pooled}

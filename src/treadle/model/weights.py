@@ -1,0 +1,28 @@
+"""Reach a model's tensors, and tell cheaply whether they have been replaced."""
+
+import torch
+from torch import Tensor, nn
+
+from treadle.distributed.dtensor import is_sharded
+
+SAMPLE_SIZE = 64
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Give the parameters and buffers by name."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def samples_of(model: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
+    """Copy a few elements of each parameter: enough to tell that it was replaced."""
+    return {
+        name: parameter.detach().flatten()[:: 1 + parameter.numel() // SAMPLE_SIZE].clone()
+        for name, parameter in model.named_parameters(recurse=recurse)
+        if not (nn.parameter.is_lazy(parameter) or is_sharded(parameter))
+        if parameter.layout == torch.strided
+    }
+
+
+def same_samples(before: dict[str, Tensor], now: dict[str, Tensor]) -> bool:
+    """Tell whether each of the earlier samples is still there."""
+    return all(name in now and now[name].equal(old.to(now[name])) for name, old in before.items())

@@ -1,0 +1,1 @@
+"""Several optimizers in one fit."""

@@ -1,0 +1,145 @@
+"""Several optimizers in turn, as a GAN needs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from treadle.engine.forward import computation
+from treadle.errors import SettingError
+from treadle.optim import OptimizerSpec, checks
+from treadle.protocols import Output, Stateful, Task
+from treadle.weighting.weighted import as_output
+
+
+@dataclass
+class Phase:
+    """One optimizer's turn in a step.
+
+    Attributes:
+        task: `task(model, batch)` gives this phase's loss. It gets the whole model.
+        parameters: A pattern or several for the parameters that it trains, such as a child's name.
+        optimizer: Its optimizer, in any form that a trainer takes. By default the trainer's kind.
+        lr: Its rate. By default the trainer's, or else its optimizer's own.
+        every: It runs in the first step, and in every Nth after that.
+    """
+
+    task: Task
+    parameters: str | Sequence[str]
+    _: KW_ONLY
+    optimizer: OptimizerSpec | None = None
+    lr: float | None = None
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        if isinstance(self.task, type | Phases) or not callable(self.task):
+            raise SettingError(
+                f"A phase's task must be a function or object, task(model, batch), with no phases "
+                f"of its own, but is {self.task!r:.60}."
+            )
+        self.every = checks.count("every", self.every, low=1)
+
+
+class Phases(Stateful):
+    """A task whose step is several updates on one batch, in the order in which they are given.
+
+    Attributes:
+        leader: The first phase that runs in every step. The history's loss is its loss.
+
+    >>> import torch, treadle as td
+    >>> model = nn.ModuleDict({"generator": nn.Linear(2, 2), "critic": nn.Linear(2, 1)})
+    >>> def forge(model, real):
+    ...     return -model.critic(model.generator(torch.randn_like(real))).mean()
+    >>> def criticise(model, real):
+    ...     return -forge(model, real) - model.critic(real).mean()
+    >>> task = Phases(critic=Phase(criticise, "critic"), forger=Phase(forge, "generator", every=2))
+    >>> history = td.Trainer(model, task=task).fit(torch.randn(8, 2), steps=4, progress=False)
+    >>> history.steps["forger/loss"].notna().tolist()
+    [True, False, True, False]
+    """
+
+    def __init__(self, **phases: Phase) -> None:
+        for name, phase in phases.items():
+            if not isinstance(phase, Phase):
+                raise SettingError(f"{name}={phase!r:.60} must be a td.Phase(task, parameters).")
+        constant = [name for name, phase in phases.items() if phase.every == 1]
+        if not constant:
+            raise SettingError(
+                "No phase has every=1, so some steps would update nothing. Let the most frequent "
+                "phase run in every step."
+            )
+        self.phases = phases
+        self.leader = constant[0]
+        self._tasks: dict[str, Any] = {name: phase.task for name, phase in phases.items()}
+        self.log_directions = {f"{name}/loss": "min" for name in phases}
+        self.log_directions |= self._gathered("log_directions")
+        self.metric_directions = self._gathered("metric_directions")
+
+    @property
+    def class_axis(self) -> int | None:
+        """The axis of the leader's predictions that holds the classes."""
+        return getattr(self._tasks[self.leader], "class_axis", None)
+
+    @property
+    def scores(self) -> str | None:
+        """What the leading phase takes its prediction for."""
+        return getattr(self._tasks[self.leader], "scores", None)
+
+    @property
+    def ignore_index(self) -> int | None:
+        """The target that the leading phase leaves out, and so the metrics too."""
+        return getattr(self._tasks[self.leader], "ignore_index", None)
+
+    def __call__(self, model: Any, batch: Any, /, *, step: Any = None, **keywords: Any) -> Output:
+        """Score every phase, for a validation."""
+        return self._score("valid", model, batch, step, keywords)
+
+    def test(self, model: Any, batch: Any, /, *, step: Any = None, **keywords: Any) -> Output:
+        """Score every phase, for a test."""
+        return self._score("test", model, batch, step, keywords)
+
+    def _score(self, stage: Any, model: Any, batch: Any, step: Any, keywords: Any) -> Output:
+        outputs = {
+            name: as_output(computation(task, stage, step)(model, batch, **keywords))
+            for name, task in self._tasks.items()
+        }
+        logs = {name: output.logs | {"loss": output.loss} for name, output in outputs.items()}
+        return replace(outputs[self.leader], logs=logs)
+
+    def prepare(self, model: nn.Module, batches: Iterable[Any]) -> None:
+        """Give each phase's task its start-up pass."""
+        for task in self._having("prepare").values():
+            task.prepare(model, batches)
+
+    def start_evaluation(self, model: nn.Module) -> None:
+        """Tell each phase's task."""
+        for task in self._having("start_evaluation").values():
+            task.start_evaluation(model)
+
+    def finish_evaluation(self, model: nn.Module, results: dict[str, float]) -> dict[str, Any]:
+        """Give each phase's metrics, under its name."""
+        finished = {}
+        for name, task in self._having("finish_evaluation").items():
+            prefix = f"{name}/"
+            own = {k.removeprefix(prefix): v for k, v in results.items() if k.startswith(prefix)}
+            finished[name] = task.finish_evaluation(model, own)
+        return finished
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: task.state_dict() for name, task in self._having("state_dict").items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, task in self._having("state_dict").items():
+            if name in state:
+                task.load_state_dict(state[name])
+
+    def _having(self, attribute: str) -> dict[str, Any]:
+        return {name: t for name, t in self._tasks.items() if getattr(t, attribute, None)}
+
+    def _gathered(self, attribute: str) -> dict[str, Any]:
+        return {
+            f"{name}/{key}": direction
+            for name, task in self._having(attribute).items()
+            for key, direction in getattr(task, attribute).items()
+        }

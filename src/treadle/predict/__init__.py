@@ -1,0 +1,1 @@
+"""Run the model on a whole set, and concatenate its outputs."""

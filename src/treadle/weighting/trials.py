@@ -1,0 +1,128 @@
+"""Call a loss on a real batch and on its parts, for `rules` to compare."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.data.rows import take
+from treadle.internals.interception import AfterDraws, nodes_of
+from treadle.nested import leaves
+from treadle.undo import Undo
+from treadle.weighting.counts import Counts
+
+
+class Call(NamedTuple):
+    """The loss of some of a batch's samples, with what it counted and its autograd nodes."""
+
+    samples: int
+    loss: Tensor
+    counts: Counts
+    gradients: Sequence[Tensor]
+    nodes: set[Any]
+
+
+class Trials:
+    """Calls of a function that leave no trace. Each sample gets the same random draws in all.
+
+    Args:
+        undo: Puts back what each call changes.
+        inputs: The tensors whose gradients are to be compared.
+        forgets: Whether to drop the activations, for which there may be no room.
+
+    Attributes:
+        made: For each trial, the call on some samples and those on its two parts. It is empty if
+            the function works on nothing but a whole batch.
+        pure: Whether no call changed any state or drew a random number.
+        drew_apart: Whether the calls made draws that could not be matched to samples.
+    """
+
+    def __init__(
+        self, function: Callable[[Any], Tensor], batch: Any, samples: int, most: int, undo: Undo,
+        inputs: Sequence[Tensor] = (), forgets: bool = False,
+    ) -> None:  # fmt: skip
+        self._function, self._batch, self._samples = function, batch, samples
+        self.undo, self._inputs, self._forgets = undo, inputs, forgets
+        self._draws: list[Tensor | None] = []
+        self.made: list[tuple[Call, Call, Call]] = []
+        self.pure, self.drew_apart = True, False
+
+        rows = list(range(min(samples, most)))
+        third = math.ceil(len(rows) / 3)
+        # A lone sample is taken twice. Large parts are so alike that RMSE would pass for a mean.
+        cuts = [(rows[:third], rows[third:] or [0])] + [([0], [1])] * (len(rows) > 2)
+        self._first: Call | None = None
+        self._whole = cuts[0][0] + cuts[0][1]
+        with warnings.catch_warnings(action="ignore"), suppress(Exception):
+            whole = self._first = self._call(self._whole)
+            for first, second in cuts:
+                with suppress(Exception):  # The user's code need not work on so few samples.
+                    both = whole if first + second == self._whole else self._call(first + second)
+                    self.made.append((both, self._call(first), self._call(second)))
+
+    def by_position(self) -> bool | None:
+        """Return whether the order of the samples matters, or `None` if they cannot be moved."""
+        if self._first is None:
+            return None
+        rows = self._whole
+        moved = [*rows[1:-1], rows[0], rows[-1]] if len(rows) > 2 else rows[::-1]
+        with warnings.catch_warnings(action="ignore"), suppress(Exception):
+            same = self._call(moved).loss.isclose(self._first.loss, rtol=1e-3)
+            return not (same or self.drew_apart)
+        return True
+
+    def constants(self) -> list[float]:
+        """Return the single numbers in the batch, which its parts have too."""
+        found = leaves(self._batch, (Tensor, int, float))
+        return [float(each) for each in found if not isinstance(each, Tensor) or not each.ndim]
+
+    def _call(self, rows: list[int]) -> Call:
+        earlier = iter(self._draws)
+
+        def see(drawn: Any) -> None:
+            if rows is self._whole:
+                self._draws.append(drawn.clone() if isinstance(drawn, Tensor) else None)
+            else:
+                self.drew_apart |= not self._repeat(drawn, next(earlier, None), rows)
+
+        with self.undo.trial(), torch.inference_mode(False), torch.enable_grad():
+            batch = take(self._batch, rows, self._samples)
+            with (
+                forgetting() if self._forgets else nullcontext(),
+                AfterDraws(see),
+                Counts() as counts,
+            ):
+                loss = self._function(batch)
+            self.drew_apart |= self.undo.drew(torch_too=False)
+            self.pure = self.pure and not (self.undo.drew() or self.undo.changed())
+            if self._inputs and loss.requires_grad:
+                gradients = torch.autograd.grad(loss, self._inputs, materialize_grads=True)
+            else:
+                gradients = tuple(map(torch.zeros_like, self._inputs))
+        return Call(len(rows), loss, counts, gradients, nodes_of(loss))
+
+    def _repeat(self, drawn: Any, first: Tensor | None, rows: list[int]) -> bool:
+        """Overwrite a draw with those samples' share of the first call's, if it has one."""
+        if first is None or not isinstance(drawn, Tensor):
+            return False
+        count = len(self._whole)
+        if first.dtype == torch.int64 and first.ndim and first.max() < count:
+            return False  # They may stand for samples, as in a shuffle.
+        if drawn.shape != first.shape and first.ndim and len(first) % count == 0:
+            first = first.unflatten(0, (count, -1))[rows].flatten(0, 1)
+        if drawn.shape == first.shape:
+            drawn.copy_(first)
+        return drawn.shape == first.shape
+
+
+def forgetting() -> AbstractContextManager[Any]:
+    """Return a context whose autograd graph keeps no activations, and so takes no room."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, _forgotten)
+
+
+def _forgotten(_: None) -> Tensor:
+    raise RuntimeError("This trial keeps no activations.")

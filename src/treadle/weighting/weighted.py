@@ -1,0 +1,261 @@
+"""Run a task, and give its output the weight that it did not declare."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.data import batch_length
+from treadle.data.rows import detached, size_in_bytes
+from treadle.errors import DataError, ModelError
+from treadle.internals.tracing import is_tracing
+from treadle.protocols import Output
+from treadle.undo import Undo
+from treadle.weighting import rules
+from treadle.weighting.counts import Counts
+from treadle.weighting.learner import Learner, Sight
+from treadle.weighting.rules import Rule
+from treadle.weighting.trials import forgetting
+
+DECLARED = Rule("declared")
+Outputs = tuple[Any, Any]
+
+
+class LossTask(ABC):
+    """A task that runs the model and then a loss, which can therefore be called by itself.
+
+    Attributes:
+        declares: Whether its outputs say what they are a mean over.
+        may_sum: False if the user has said that the loss is a mean.
+    """
+
+    declares = False
+    may_sum = True
+
+    def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
+        return self.score(self.outputs(model, batch, **model_kwargs))
+
+    @property
+    def in_stages(self) -> bool:
+        """Whether a call is `outputs` and then `score`. A subclass may do more."""
+        return type(self).__call__ is LossTask.__call__
+
+    @abstractmethod
+    def outputs(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Outputs:
+        """Return what the loss takes: the prediction and the target."""
+
+    @abstractmethod
+    def score(self, outputs: Outputs) -> Output:
+        """Call the loss."""
+
+    def compared(self, outputs: Outputs) -> Outputs:
+        """Return the prediction and the target as metrics take them."""
+        return outputs
+
+
+@dataclass
+class Evidence(Output):
+    """An output with what its loss took and gave, before any transform and without a graph."""
+
+    evidence: Any = None
+
+
+def with_evidence(output: Output, evidence: tuple[Outputs, Tensor]) -> Evidence:
+    """Return `output`, with its evidence."""
+    return Evidence(
+        output.loss, output.weight, output.reduction, output.prediction, output.target,
+        output.logs, output.losses, evidence,
+    )  # fmt: skip
+
+
+class WeightedTask:
+    """A task in training or in evaluation, with the rule by which its batches add up.
+
+    Args:
+        function: What the task runs in this stage.
+        cast: Puts a function under autocast.
+
+    Attributes:
+        staged: The task, if its loss can be called by itself.
+        samples_in: Counts the samples in a batch that the data has just yielded.
+        learns: Whether an eager call tries the loss, if the rule is not settled.
+        reruns: Whether this rank may call the model by itself.
+        compares_counts: Whether to negate the weight if the rule's other counts have parted.
+        kept_bytes: Outputs up to this size come back as `Evidence`.
+        stand_in: Returns the loss of a batch's outputs in place of the task, or `None`.
+    """
+
+    def __init__(
+        self, model: nn.Module, task: Any, function: Callable[..., Any],
+        cast: Callable[[Any], Any], keywords: dict[str, Any],
+    ) -> None:  # fmt: skip
+        self._model, self._task, self._keywords = model, task, keywords
+        self._compute = cast(function)
+        known = function is task and isinstance(task, LossTask)
+        self.rule = DECLARED if known and task.in_stages and task.declares else Rule(settled=False)
+        self.staged: LossTask | None = None
+        if known and task.in_stages and not task.declares:
+            self.staged, self._outputs = task, cast(task.outputs)
+        self.samples_in: Callable[[Any], int | None] = _rows_of
+        self.learns = self.reruns = True
+        self.kept_bytes, self.compares_counts = 0, False
+        self.stand_in: Callable[[Outputs], Output | None] | None = None
+        forms = [function] if self._compute is function else [function, self._compute]
+        self._learner = Learner(
+            model, [task, keywords], lambda outputs: _loss_of(self._call(None, outputs)),
+            [partial(_loss_of_batch, form, model, keywords) for form in forms],
+        )  # fmt: skip
+
+    def agree(self, found: list[Rule]) -> None:
+        """Take the one rule for ranks that have each found their own."""
+        self.rule = DECLARED if DECLARED in found else rules.agreed(found)
+
+    def outputs(self, batch: Any) -> Outputs:
+        """Return what the loss of a `staged` task takes."""
+        return self._outputs(self._model, batch, **self._keywords)
+
+    def __call__(self, batch: Any, given: Any) -> Output:
+        """Return the output for `batch`, which the transforms made of `given`."""
+        if self.rule is DECLARED:
+            return as_output(self._compute(self._model, batch, **self._keywords))
+        learning = self.learns and not self.rule.settled and not is_tracing()
+        if learning:
+            outputs, reads = self._watched_outputs(batch)
+        else:
+            outputs = None if self.staged is None else self.outputs(batch)
+        if outputs and self.stand_in and (output := self.stand_in(outputs)) is not None:
+            return output
+        others = self.rule.others if self.compares_counts else ()
+        counts = Counts(None if learning else [self.rule.kind, *(each[0] for each in others)])
+        if learning or self.rule.kind not in ("samples", "summed"):
+            with counts:
+                result = self._call(batch, outputs)
+        else:
+            result = self._call(batch, outputs)
+        output, loss = as_output(result), _loss_of(result)
+        if learning:
+            sight = Sight(_glance(counts, result), batch, self.samples_in(given), outputs, reads)
+            self._learn(sight, self.reruns, gradients=False)
+        if output.weight is not None or output.reduction == "sum":
+            return output
+        kind, place = self.rule[:2]
+        weight: Any = None if kind in ("samples", "summed") else counts.weight(kind, place, loss)
+        for other in others if weight is not None else ():
+            if (count := counts.weight(other[0], other[1], loss)) is not None:
+                parted = abs(count - other[2] * abs(weight)) > 1e-3 * count + 1e-6
+                weight = weight - parted * (weight + abs(weight))
+        output = Output(
+            output.loss, weight, "sum" if kind == "summed" else "mean", output.prediction,
+            output.target, output.logs, output.losses,
+        )  # fmt: skip
+        if self.kept_bytes and outputs and size_in_bytes(outputs) <= self.kept_bytes:
+            return with_evidence(output, (detached(outputs), output.loss.detach()))
+        return output
+
+    def probe(self, batch: Any, samples: int | None, gradients: bool) -> None:
+        """Settle the rule on `batch`, or check it again. The caller undoes what the model does."""
+
+        def look() -> Sight:
+            outputs, reads = self._watched_outputs(batch)
+            # The loss may use up what the model has left for it.
+            with self._loss_state().trial(), Counts() as counts:
+                result = self._call(batch, outputs)
+            return Sight(_glance(counts, result), batch, samples, detached(outputs), reads)
+
+        try:
+            with forgetting():
+                sight = look()
+        except RuntimeError:  # The model may differentiate as it runs.
+            sight = look()
+        self._learn(sight, True, gradients)
+
+    def _loss_state(self) -> Undo:
+        """Record what the user's loss holds, without what the task learns of it."""
+        held = vars(self.staged).values() if self.staged else ()
+        return Undo([getattr(each, "function", each) for each in held], self._learner.device)
+
+    def _watched_outputs(self, batch: Any) -> tuple[Outputs | None, bool]:
+        """Return the outputs, and whether the model left anything else that the loss holds."""
+        if self.staged is None:
+            return None, False
+        before = self._loss_state()
+        return self.outputs(batch), before.gained()
+
+    def _call(self, batch: Any, outputs: Outputs | None) -> Any:
+        if self.staged is None or outputs is None:
+            return self._compute(self._model, batch, **self._keywords)
+        return self.staged.score(outputs)
+
+    def _learn(self, sight: Sight, reruns: bool, gradients: bool) -> None:
+        if sight.rule is DECLARED:
+            self.rule = self.rule if self.rule.settled else DECLARED
+            return
+        rule = self._learner.learn(self.rule, sight, reruns, gradients)
+        may_sum = getattr(self._task, "may_sum", True)
+        self.rule = DECLARED if rule.kind == "summed" and not may_sum else rule
+
+
+def _loss_of_batch(function: Any, model: nn.Module, keywords: Any, batch: Any) -> Tensor:
+    return _loss_of(function(model, batch, **keywords))
+
+
+def _loss_of(result: Any) -> Tensor:
+    return result.loss if isinstance(result, Output) else result
+
+
+def _glance(counts: Counts, result: Any) -> Rule:
+    output = as_output(result)
+    declares = output.weight is not None or output.reduction == "sum"
+    return DECLARED if declares else rules.at_a_glance(counts, _loss_of(result))
+
+
+def samples_for(weight: Any, samples: int | None, alone: bool) -> Any:
+    """Return `weight`, or for `None` the samples. For a batch `alone`, any number will do."""
+    if weight is not None or samples is not None:
+        return samples if weight is None else weight
+    if alone:
+        return 1
+    raise DataError(
+        "Batches are weighted by their samples, but this one's cannot be counted: its parts differ "
+        "in length, or have none. Give the count with td.Output(loss, weight=...) or "
+        "td.Supervised(loss, weight=...), or let a DataLoader make the batches."
+    )
+
+
+def as_output(result: Any) -> Output:
+    """Return what a task returned as an `Output`, with a scalar loss of at least float32."""
+    output = result if isinstance(result, Output) else Output(result)
+    loss = output.loss
+    if not isinstance(loss, Tensor):
+        raise ModelError(
+            f"The loss is a {type(loss).__name__}, not a tensor. Return the loss tensor itself "
+            "(without .item()), or td.Output(loss, ...)."
+        )
+    if loss.ndim and loss.numel() != 1:
+        raise ModelError(
+            f"The loss has shape {tuple(loss.shape)}, but must be one number. Take its mean, or "
+            "leave out reduction='none'."
+        )
+    if output.reduction not in ("mean", "sum"):
+        raise ModelError(f"Output's reduction is {output.reduction!r}. Use 'mean' or 'sum'.")
+    if loss.ndim:
+        loss = loss.reshape(())
+    if loss.dtype not in (torch.float32, torch.float64):
+        loss = loss.float()
+    if loss is output.loss:
+        return output
+    return Output(
+        loss, output.weight, output.reduction, output.prediction, output.target, output.logs,
+        output.losses,
+    )  # fmt: skip
+
+
+def _rows_of(batch: Any) -> int | None:
+    try:
+        return batch_length(batch)
+    except DataError:
+        return None

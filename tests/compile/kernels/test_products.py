@@ -1,0 +1,121 @@
+import copy
+import itertools
+
+import pytest
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import treadle as td
+from treadle.compile.internals import compile_time, compiler
+from treadle.compile.kernels import products
+
+
+class Mixed(nn.Module):
+    """Has large products, small ones, batched ones, and some that fit no other kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.large, self.small, self.odd = nn.Linear(300, 208), nn.Linear(208, 32), nn.Linear(16, 3)
+
+    def forward(self, x):
+        tiles = self.small(self.large(x).tanh()).view(-1, 17, 16)
+        return self.odd((tiles.mT @ tiles).mean(1))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.skipif(not compile_time.may_patch(), reason="the template is a patch")
+def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
+    targets = []
+
+    def choose(graph, choose_kernels=products.choose_kernels, **options):
+        choose_kernels(graph, **options)
+        targets.extend(node.target for node in graph.nodes)
+
+    monkeypatch.setattr(products, "blas_is_slow", lambda: True)
+    monkeypatch.setattr(products, "choose_kernels", choose)
+    model, batch = Mixed(), (torch.randn(34, 300), torch.randn(4, 3))
+    twin = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.mse_loss(twin(batch[0]), batch[1]).backward()
+        optimizer.step()
+
+    def task(model, batch):
+        return F.mse_loss(model(batch[0]), batch[1])
+
+    trainer = td.Trainer(model, task=task, optimizer="sgd", lr=0.1, compile=True, device="cpu")
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        trainer.fit([batch], epochs=3, progress=False)
+
+    assert trainer.explain().startswith("whole step")
+    assert {compiler.onednn_linear(), compiler.templated_product()} <= set(targets)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)
+
+
+class Picture(nn.Module):
+    """Convolves embedded tokens twice, with a skip, and then views the result."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(5, 16, padding_idx=0)
+        self.first, self.second = nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 2, 3, stride=2)
+
+    def forward(self, tokens):
+        image = self.embed(tokens).permute(0, 3, 1, 2).contiguous()
+        return self.second(self.first(image).relu() + image).view(len(tokens), -1)[:, :3]
+
+
+@pytest.mark.parametrize("widths", [(32,) * 4, (30, 21, 27, 24)], ids=["fixed", "varying"])
+def test_convolutions_and_embeddings_match_eager_and_repeat_on_two_threads(widths):
+    batches = [(torch.randint(5, (16, 32, width)), torch.randn(16, 3)) for width in widths]
+
+    def weights(compile):
+        torch.manual_seed(0)
+        trainer = td.Trainer(Picture(), F.mse_loss, optimizer="sgd", lr=0.01, compile=compile)
+        trainer.fit(batches, epochs=3, progress=False)
+        assert trainer.explain().startswith("whole step" if compile else "eager")
+        return trainer.model.state_dict()
+
+    torch.set_num_threads(2)
+    try:
+        compiled = weights(True)
+        torch.testing.assert_close(compiled, weights(True), rtol=0, atol=0)
+        torch.testing.assert_close(compiled, weights(False), rtol=1e-4, atol=1e-6)
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("sizes", [(16, 512, 300), (300, 512, 16), (128, 128, 128)])
+@pytest.mark.parametrize("turned", list(itertools.product([False, True], repeat=2)))
+def test_onednn_gives_the_product_in_any_layout(sizes, turned):
+    left, right = (
+        torch.randn(shape[::-1]).T if turn else torch.randn(shape)
+        for shape, turn in zip((sizes[:2], sizes[1:]), turned, strict=True)
+    )
+    bias = torch.randn(sizes[2])
+    module = make_fx(lambda *given: torch.addmm(*given), tracing_mode="fake")(bias, left, right)
+    products.choose_kernels(module.graph)
+    module.recompile()
+    assert compiler.onednn_linear() in [node.target for node in module.graph.nodes]
+    expected = left @ right + bias
+    torch.testing.assert_close(
+        module(bias, left, right), expected, rtol=1e-5, atol=2e-4, check_stride=True
+    )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_takes_windows_that_overlap():
+    def correlate(left, signal):
+        return left @ signal.unfold(0, 128, 1)
+
+    given = torch.randn(128, 128), torch.randn(255)
+    module = make_fx(correlate, tracing_mode="fake")(*given)
+    products.choose_kernels(module.graph)
+    module.recompile()
+    assert compiler.onednn_linear() in [node.target for node in module.graph.nodes]
+    torch.testing.assert_close(module(*given), correlate(*given), rtol=1e-5, atol=2e-4)

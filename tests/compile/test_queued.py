@@ -1,0 +1,156 @@
+"""What a GPU does by default, made to happen on a CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
+from torch.utils.data import DataLoader, TensorDataset
+
+import treadle as td
+from treadle.compile import queued
+from treadle.data import transfers
+from treadle.engine import loop
+
+
+def rows(spoilt=()):
+    generator = torch.Generator().manual_seed(1)
+    x, y = torch.randn(162, 3, generator=generator), torch.randn(162, 1, generator=generator)
+    x[list(spoilt)] = torch.nan
+    return x, y
+
+
+class Witness(td.Callback):
+    every = 7
+
+    def __init__(self):
+        self.seen = []
+
+    def after_step(self, trainer):
+        self.seen.append((trainer.state.step, trainer.state.loss, trainer.model[0].bias[0].item()))
+
+
+def build(*callbacks, compile=True):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1))
+    return td.Trainer(model, F.mse_loss, lr=0.01, compile=compile, seed=0, callbacks=callbacks)
+
+
+@pytest.fixture
+def queueing(monkeypatch, quick_compiler):
+    """Call it to queue from then on. It gives the sizes of the groups that are read."""
+    groups, read = [], queued.QueuedLoop._read
+
+    def counting(self):
+        groups.append(self.queued)
+        return read(self)
+
+    def begin():
+        monkeypatch.setattr(loop, "TICK_SECONDS", 1000)
+        monkeypatch.setattr(queued, "QUEUED_DEVICES", ("cpu",))
+        monkeypatch.setattr(queued.QueuedLoop, "_read", counting)
+        return groups
+
+    return begin
+
+
+def assert_same(one, other):
+    torch.testing.assert_close(one.model.state_dict(), other.model.state_dict(), rtol=0, atol=0)
+    assert one.history.steps.equals(other.history.steps)
+    epochs = [each.history.epochs.drop(columns="seconds") for each in (one, other)]
+    assert epochs[0].equals(epochs[1])
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_outcome_is_that_of_reading_each_result_at_once(queueing, batched):
+    def fit():
+        data, arguments = rows(spoilt=(30, 37, 101, 159)), {"batch_size": 4}
+        if batched:
+            data, arguments = DataLoader(TensorDataset(*data), 4), {}
+        trainer = build(witness := Witness(), td.SkipNonFinite(), td.EMA(0.9))
+        trainer.fit(
+            data, rows(), steps=90, valid_every=25, schedule=td.OneCycle(), progress=False,
+            **arguments,
+        )  # fmt: skip
+        return trainer, witness.seen
+
+    plain, seen = fit()
+    groups = queueing()
+    ahead, seen_ahead = fit()
+    assert_same(ahead, plain)
+    assert seen_ahead == seen
+    assert max(groups) == 7
+
+
+@pytest.mark.parametrize("every", ["step", "epoch"])
+def test_a_torch_scheduler_does_not_run_ahead_of_a_failure(queueing, every):
+    def fit():
+        trainer = build(td.SkipNonFinite())
+        schedule = td.TorchSchedule(lambda optimizer: ExponentialLR(optimizer, 0.9), every)
+        trainer.fit(rows([30]), epochs=2, batch_size=9, schedule=schedule, progress=False)
+        return trainer
+
+    plain = fit()
+    groups = queueing()
+    assert_same(fit(), plain)
+    assert (max(groups) > 1) == (every == "epoch")
+
+
+def test_a_failure_is_named_and_nothing_follows_it(queueing):
+    def fit():
+        trainer = build()
+        with pytest.raises(td.NonFiniteError) as caught:
+            trainer.fit(rows(spoilt=[50]), batch_size=4, shuffle=False, progress=False)
+        return trainer, (caught.value.step, caught.value.rows)
+
+    plain, _ = fit()
+    groups = queueing()
+    ahead, found = fit()
+    assert found == (13, [50])
+    assert_same(ahead, plain)
+    assert max(groups) == queued.MOST_UPDATES
+
+
+def test_a_batch_that_the_model_changes_is_changed_once(queueing):
+    class Halve(nn.Module):
+        def forward(self, x):
+            return x.div_(2)
+
+    def fit():
+        torch.manual_seed(0)
+        model = nn.Sequential(Halve(), nn.Linear(3, 1))
+        trainer = td.Trainer(model, F.mse_loss, compile=True, seed=0)
+        skip = [td.SkipNonFinite()]
+        trainer.fit(rows([30]), batch_size=6, shuffle=False, callbacks=skip, progress=False)
+        return trainer
+
+    plain = fit()
+    queueing()
+    assert_same(fit(), plain)
+
+
+def test_steps_yields_every_update(queueing):
+    queueing()
+    states = build(td.SkipNonFinite()).steps(rows([20]), steps=50, batch_size=4, progress=False)
+    assert [state.step for state in states] == list(range(1, 51))
+
+
+def test_updates_before_a_loaders_error_are_on_record(queueing):
+    def batches():
+        yield from zip(*(column[:40].split(4) for column in rows()), strict=True)
+        raise OSError("the disk is gone")
+
+    queueing()
+    trainer = build()
+    with pytest.raises(OSError, match="disk"):
+        trainer.fit(batches(), progress=False)
+    assert trainer.history.steps.step.tolist() == list(range(1, 11))
+
+
+def test_data_kept_on_the_device_gives_the_same_batches(monkeypatch):
+    x, y = rows()
+    trainers = build(compile=False), build(compile=False)
+    for trainer in trainers:
+        trainer.fit((x.double().numpy(), y), (x, y), epochs=3, batch_size=8, progress=False)
+        monkeypatch.setattr(transfers, "fits_on", lambda device, size: True)
+    assert_same(*trainers)
