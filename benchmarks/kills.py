@@ -46,7 +46,7 @@ class Noisy(Dataset):
         return self.x[index] + 0.1 * noise, self.x[index, :3].argmax()
 
 
-class Report(td.Callback):
+class StepResult(td.Callback):
     """Tell the parent of each update."""
 
     def __init__(self, updates) -> None:
@@ -64,7 +64,7 @@ def train(folder: Path, epochs: int, compile: bool, updates) -> None:
     layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3)
     trainer = td.Trainer(
         nn.Sequential(*layers), F.cross_entropy, lr=0.01, metrics=["accuracy"], accumulate=2,
-        callbacks=[td.EMA(0.9), Report(updates)], compile=compile, device="cpu",
+        callbacks=[td.EMA(0.9), StepResult(updates)], compile=compile, device="cpu",
         run=td.Run(folder, resume=True, save_every=1),
     )  # fmt: skip
     data = Noisy()

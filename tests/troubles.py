@@ -186,7 +186,7 @@ def draws_differ_while_weights_and_seeds_start_alike(parallel, folder):
 @job
 def a_frozen_batch_norm_keeps_its_bits(parallel, folder):
     trainer = make(parallel, network(nn.BatchNorm1d(7)))
-    fitted(trainer, rows(), batch_size=5)  # Shares of the last batch would have one row.
+    fitted(trainer, rows(), batch_size=5)  # ShardedSource of the last batch would have one row.
     before = weights(trainer)
     trainer.linear_probe(rows(), head="3", epochs=2, batch_size=5, progress=False)
     assert_same(
@@ -338,9 +338,9 @@ def each_holds_its_part(parallel, folder):
 def an_update_takes_one_exchange(parallel, folder):
     from treadle.distributed.process_group import Processes
 
-    calls, add_up = [], Processes.add_up
+    calls, all_reduce = [], Processes.all_reduce
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Processes, "add_up", lambda *a: (calls.append(a), add_up(*a)))
+        patch.setattr(Processes, "add_up", lambda *a: (calls.append(a), all_reduce(*a)))
         found = fitted(make(parallel, accumulate=3), rows(), batch_size=4)
     assert len(calls) == found["step"] == 4
 

@@ -15,7 +15,7 @@ import treadle as td
 from treadle.data import open_source
 from treadle.distributed.batch_shards import Portion, PortionOrder, UnpaddedBatches, can_cut, cut
 from treadle.distributed.process_group import Group
-from treadle.distributed.sync_batch_norm import SharedBatchNorm, replaced
+from treadle.distributed.sync_batch_norm import SyncedBatchNorm, replaced
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(2, 5), st.integers(1, 2))
@@ -64,7 +64,7 @@ def test_shared_batch_norm_equals_torchs(options):
     layer = nn.BatchNorm2d(3, **options).double()
     reference = copy.deepcopy(layer)
     x = (torch.randn(4, 3, 2, 2, dtype=torch.float64) + 5).requires_grad_()
-    with replaced(SharedBatchNorm(layer, Group(), True).forwards):
+    with replaced(SyncedBatchNorm(layer, Group(), True).forwards):
         found = layer(x)
     outputs = found, reference(x)
     torch.testing.assert_close(*outputs)

@@ -7,7 +7,7 @@ from torch import nn
 
 import treadle as td
 from treadle.errors import SettingError
-from treadle.optim import Optimizer, base_rate, build_optimizer, needs_closure, set_base_rate
+from treadle.optim import Optimizer, base_lr, build_optimizer, needs_closure, set_base_lr
 from treadle.optim.groups import norms_and_biases
 
 NAMES = "Adafactor Adadelta Adagrad Adam Adamax AdamW ASGD LBFGS Muon NAdam RAdam RMSprop Rprop SGD"
@@ -98,7 +98,7 @@ def test_the_groups_of_a_built_optimizer_keep_their_ratios(first, second, base, 
     groups = [{"params": model[0].parameters(), **first}, {"params": model[2].weight, **second}]
     optimizer = torch.optim.SGD(groups, lr=0.5)
     for _ in range(2):  # A second trainer may be given the same optimizer.
-        assert base_rate(build_optimizer(optimizer, model, None)) == base
+        assert base_lr(build_optimizer(optimizer, model, None)) == base
     build_optimizer(optimizer, model, 2.0)
     assert [group["lr"] for group in optimizer.param_groups] == rates
 
@@ -106,7 +106,7 @@ def test_the_groups_of_a_built_optimizer_keep_their_ratios(first, second, base, 
 def test_a_group_added_later_keeps_its_ratio():
     optimizer = build_optimizer(partial(torch.optim.SGD, lr=0.5), mlp(), None)
     optimizer.add_param_group({"params": [torch.zeros(1)], "lr": 2.0})
-    set_base_rate(optimizer, 1.0)
+    set_base_lr(optimizer, 1.0)
     assert [group["lr"] for group in optimizer.param_groups] == [1.0, 4.0]
 
 

@@ -15,10 +15,10 @@ from treadle.optim import (
     Optimizer,
     ReduceOnPlateau,
     Scalar,
+    Schedulers,
     StepDecay,
     TorchSchedule,
-    Tuner,
-    base_rate,
+    base_lr,
     build_optimizer,
 )
 from treadle.protocols import Plan
@@ -57,13 +57,13 @@ def numbers(optimizer):
     ]
 
 
-def drive(tuner, optimizer, steps):
+def drive(schedulers, optimizer, steps):
     seen = []
     for step in steps:
-        assert tuner.apply(step, step // 2) == tuner.apply(step, step // 2)
+        assert schedulers.apply(step, step // 2) == schedulers.apply(step, step // 2)
         seen += numbers(optimizer)
         if step % 2:
-            tuner.observe({"valid_loss": LOSSES[step // 2 % 12]})
+            schedulers.observe({"valid_loss": LOSSES[step // 2 % 12]})
     return seen
 
 
@@ -90,14 +90,16 @@ def test_one_cycle_equals_torch(steps, pct_start, strategy, options):
     settings = {"pct_start": pct_start, "anneal_strategy": strategy}
     reference = lr_scheduler.OneCycleLR(make(**options), [0.25, 0.5], steps, **settings)
     optimizer = make(**options)
-    tuner = Tuner(optimizer, OneCycle(**settings), 0.5, plan(steps))
+    schedulers = Schedulers(optimizer, OneCycle(**settings), 0.5, plan(steps))
     expected = pytest.approx(drive_torch(reference, steps), rel=1e-9)
-    assert drive(tuner, optimizer, range(steps)) == expected
+    assert drive(schedulers, optimizer, range(steps)) == expected
 
 
 def test_one_cycle_adds_no_momentum():
     optimizer = make("sgd")
-    assert set(drive(Tuner(optimizer, OneCycle(), 0.5, plan()), optimizer, range(9))[1::2]) == {0}
+    assert set(
+        drive(Schedulers(optimizer, OneCycle(), 0.5, plan()), optimizer, range(9))[1::2]
+    ) == {0}
 
 
 @pytest.mark.parametrize("built", [False, True])
@@ -106,7 +108,7 @@ def test_one_cycle_adds_no_momentum():
 def test_a_torch_scheduler_gives_what_it_gives_in_a_plain_loop(name, every, built):
     optimizer = make()
     schedule = TorchSchedule(TORCH[name](optimizer) if built else TORCH[name], every)
-    seen = drive(Tuner(optimizer, schedule, base_rate(optimizer), plan()), optimizer, range(24))
+    seen = drive(Schedulers(optimizer, schedule, base_lr(optimizer), plan()), optimizer, range(24))
     assert seen == pytest.approx(drive_torch(TORCH[name](make()), 24, 1 if every == "step" else 2))
 
 
@@ -118,9 +120,9 @@ def test_a_built_scheduler_goes_on_in_the_next_fit(name):
     schedule = TorchSchedule(TORCH[name](optimizer), "step")
     build_optimizer(optimizer, model, None)
     for _ in range(2):
-        tuner = Tuner(optimizer, schedule, base_rate(optimizer), plan(12))
-        seen += drive(tuner, optimizer, range(12))
-        tuner.close()
+        schedulers = Schedulers(optimizer, schedule, base_lr(optimizer), plan(12))
+        seen += drive(schedulers, optimizer, range(12))
+        schedulers.close()
     assert seen == pytest.approx(drive_torch(TORCH[name](make()), 24))
 
 
@@ -137,8 +139,8 @@ def test_plateau_equals_torch_with_one_less_patience(cooldown):
         scheduler,
     ):
         optimizer = make()
-        tuner = Tuner(optimizer, schedule(optimizer), 0.5, plan())
-        assert drive(tuner, optimizer, range(24)) == expected
+        schedulers = Schedulers(optimizer, schedule(optimizer), 0.5, plan())
+        assert drive(schedulers, optimizer, range(24)) == expected
 
 
 SCHEDULES = {
@@ -158,11 +160,11 @@ def test_resume_is_exact(name, cut):
     def start():
         optimizer, beta = make(), Scalar(2.0, "beta")
         schedule = {"lr": SCHEDULES[name], "weight_decay": Linear(), beta: Linear(0, 1)}
-        return Tuner(optimizer, schedule, 0.5, plan()), optimizer
+        return Schedulers(optimizer, schedule, 0.5, plan()), optimizer
 
     first, first_optimizer = start()
     drive(first, first_optimizer, range(min(cut, 7)))
-    first.set_rate(0.3)
+    first.set_lr(0.3)
     drive(first, first_optimizer, range(7, cut))
     file = io.BytesIO()
     torch.save([first_optimizer.state_dict(), first.state_dict()], file)
@@ -185,38 +187,38 @@ def test_close_puts_everything_back(name):
     optimizer, beta = make(), Scalar(2.0)
     before, attributes = optimizer.state_dict(), set(vars(optimizer))
     schedule = {"lr": SCHEDULES[name], "weight_decay": Cosine(), beta: Linear()}
-    tuner = Tuner(optimizer, schedule, 0.5, plan())
-    drive(tuner, optimizer, range(11))
-    tuner.close()
+    schedulers = Schedulers(optimizer, schedule, 0.5, plan())
+    drive(schedulers, optimizer, range(11))
+    schedulers.close()
     assert (optimizer.state_dict(), set(vars(optimizer)), beta.value) == (before, attributes, 2.0)
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_rate_set_by_hand_is_used_and_scales_the_rest(name):
-    plain, tuner = (Tuner(make(), SCHEDULES[name], 0.5, plan()) for _ in range(2))
-    tuner.apply(2, 1)
+    plain, schedulers = (Schedulers(make(), SCHEDULES[name], 0.5, plan()) for _ in range(2))
+    schedulers.apply(2, 1)
     plain.apply(2, 1)
-    tuner.set_rate(0.123)
-    assert tuner.apply(3, 1) == tuner.apply(3, 1) == 0.123
+    schedulers.set_lr(0.123)
+    assert schedulers.apply(3, 1) == schedulers.apply(3, 1) == 0.123
     ratio = 0.123 / plain.apply(3, 1)
-    assert tuner.apply(9, 4) == pytest.approx(ratio * plain.apply(9, 4))
+    assert schedulers.apply(9, 4) == pytest.approx(ratio * plain.apply(9, 4))
 
 
 def test_a_rate_set_where_the_curve_is_zero_lasts_one_update():
-    tuner = Tuner(make(), Cosine(2), 0.5, plan())
-    tuner.set_rate(0.1)
-    assert [tuner.apply(step, 0) for step in range(3)] == [0.1, 0.25, 0.5]
+    schedulers = Schedulers(make(), Cosine(2), 0.5, plan())
+    schedulers.set_lr(0.1)
+    assert [schedulers.apply(step, 0) for step in range(3)] == [0.1, 0.25, 0.5]
 
 
 def test_without_a_schedule_an_edit_of_the_groups_is_kept_and_reported():
     optimizer = make()
-    tuner = Tuner(optimizer, None, 0.25, plan())
-    assert tuner.apply(0, 0) == 0.25
+    schedulers = Schedulers(optimizer, None, 0.25, plan())
+    assert schedulers.apply(0, 0) == 0.25
     for group in optimizer.param_groups:
         group["lr"] /= 2
-    assert tuner.apply(1, 0) == 0.125
-    tuner.close()
-    assert base_rate(optimizer) == 0.125
+    assert schedulers.apply(1, 0) == 0.125
+    schedulers.close()
+    assert base_lr(optimizer) == 0.125
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -224,9 +226,9 @@ def test_other_values(dtype):
     optimizer, beta = make(dtype=dtype, weight_decay=0.5), Scalar(0.4, "beta")
     tensor = beta.tensor
     schedule = {"momentum": Linear(), "lr": OneCycle(), "weight_decay": Linear(), beta: Linear()}
-    tuner = Tuner(optimizer, schedule, 0.5, plan(4))
-    tuner.apply(2, 1)
-    assert tuner.logs == {"weight_decay": 0.25, "beta": 0.2}
+    schedulers = Schedulers(optimizer, schedule, 0.5, plan(4))
+    schedulers.apply(2, 1)
+    assert schedulers.logs == {"weight_decay": 0.25, "beta": 0.2}
     assert [group["weight_decay"] for group in optimizer.param_groups] == [0.25, 0.0]
     assert optimizer.param_groups[0]["betas"] == (0.45, 0.999)
     product = tensor * torch.ones((), dtype=dtype)
@@ -255,12 +257,12 @@ def test_a_scalar_never_recompiles():
     ],
 )
 def test_what_needs_a_length_asks_for_steps(schedule, needs):
-    assert Tuner(make(), schedule, 0.5, plan()).needs_length == needs
+    assert Schedulers(make(), schedule, 0.5, plan()).needs_length == needs
     if needs:
         with pytest.raises(SettingError, match="Give steps="):
-            Tuner(make(), schedule, 0.5, plan(None))
+            Schedulers(make(), schedule, 0.5, plan(None))
     else:
-        Tuner(make(), schedule, 0.5, plan(None)).apply(1000, 500)
+        Schedulers(make(), schedule, 0.5, plan(None)).apply(1000, 500)
 
 
 @pytest.mark.parametrize(
@@ -286,11 +288,11 @@ def test_a_refused_schedule_changes_nothing(schedule, message):
     optimizer = make(weight_decay=0.0)
     before = optimizer.state_dict()
     with pytest.raises(SettingError, match=message):
-        Tuner(optimizer, schedule(optimizer), 0.1, plan(30))
+        Schedulers(optimizer, schedule(optimizer), 0.1, plan(30))
     assert optimizer.state_dict() == before
 
 
 def test_a_built_scheduler_refuses_another_rate():
     optimizer = make()
     with pytest.raises(SettingError, match=r"lr=0\.1 cannot be used"):
-        Tuner(optimizer, TorchSchedule(TORCH["steps"](optimizer), "step"), 0.1, plan())
+        Schedulers(optimizer, TorchSchedule(TORCH["steps"](optimizer), "step"), 0.1, plan())

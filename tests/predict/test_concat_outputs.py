@@ -13,7 +13,7 @@ from torch import nn
 from toys import Wrapped, classes
 
 import treadle as td
-from treadle.predict.concat_outputs import Joiner
+from treadle.predict.concat_outputs import Concatenator
 
 X, Y = classes(9)
 Pair = namedtuple("Pair", "first second")
@@ -99,11 +99,14 @@ def test_a_prediction_does_not_keep_what_it_is_a_view_of(wrap):
     st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.bool]),
 )
 def test_rows_come_back_as_they_went_in(shapes, dtype):
-    parts, joiner = [torch.randint(2, shape[::-1]).to(dtype).T for shape in shapes], Joiner()
+    parts, concatenator = (
+        [torch.randint(2, shape[::-1]).to(dtype).T for shape in shapes],
+        Concatenator(),
+    )
     for part in parts:
-        joiner.add(part, len(part))
+        concatenator.add(part, len(part))
     assume(any(rows != width for rows, width in shapes))  # Else it may be a table of pairs.
-    joined = joiner.join()
+    joined = concatenator.join()
     assert [row.tolist() for row in joined] == [row for part in parts for row in part.tolist()]
     assert joined[0].flags.writeable
 

@@ -255,8 +255,8 @@ def test_resumes_from_every_step(tmp_path, reuse):
 
     expected = script(None)
     # Under a callback of the user's own, "auto" would not reuse.
-    keeper = toys.callback(after_checkpoint=keep, __module__="treadle.trusted")
-    script(tmp_path / "run", [keeper])
+    checkpointer = toys.callback(after_checkpoint=keep, __module__="treadle.trusted")
+    script(tmp_path / "run", [checkpointer])
     assert len(folders) >= 8
     assert all(script(folder) == expected for folder in folders)
 

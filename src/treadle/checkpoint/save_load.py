@@ -13,7 +13,7 @@ from treadle.checkpoint.format.tensor_files import fits_safetensors, write_tenso
 from treadle.checkpoint.resume.description import IMPLEMENTATION
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
-from treadle.checkpoint.state.copying import StateDict, at_rest, copied, is_lazy, served_weights
+from treadle.checkpoint.state.copying import StateDict, at_rest, copied, evaluation_state, is_lazy
 from treadle.checkpoint.storage import files
 from treadle.checkpoint.storage.files import PathLike
 from treadle.checkpoint.storage.reader import RUN_FILE, history_at
@@ -33,7 +33,7 @@ from treadle.engine.status import Status
 from treadle.errors import RunError, SettingError
 from treadle.history import History
 from treadle.internals.switching import load_state, replacing_weights
-from treadle.optim.learning_rates import adopt_rates
+from treadle.optim.learning_rates import adopt_lrs
 
 
 class Saved(NamedTuple):
@@ -55,8 +55,8 @@ def save(parts: Parts, loop: Loop | None, path: PathLike, optimizer: bool) -> Pa
     if not optimizer:
         del state["optimizer"]
     bare = path.suffix.lower() == ".safetensors"
-    weights, state = ranks.of_all(parts, served_weights(parts), {} if bare else state)
-    return parts.layout.group.from_main(lambda: _write(path, weights, state, parts.status))
+    weights, state = ranks.of_all(parts, evaluation_state(parts), {} if bare else state)
+    return parts.layout.group.broadcast(lambda: _write(path, weights, state, parts.status))
 
 
 def _write(path: Path, weights: StateDict, state: StateDict, status: Status) -> Path:
@@ -128,7 +128,7 @@ def load(
         if "optimizer" not in state:
             parts.clear_optimizer()
         elif "outside" not in saved.state["optimizer"]:  # It is not treadle's.
-            adopt_rates(parts.optimizer, None)
+            adopt_lrs(parts.optimizer, None)
     except BaseException as error:
         trainer_state.restore(parts, None, before)
         if isinstance(error, RunError) or not isinstance(error, Exception):

@@ -8,8 +8,8 @@ from treadle.checkpoint.state.copying import (
     StateDict,
     at_rest,
     copied,
+    evaluation_state,
     is_lazy,
-    served_weights,
     size,
 )
 from treadle.checkpoint.weights import load_weights
@@ -35,7 +35,7 @@ class Snapshot(NamedTuple):
 
 def take(parts: Parts, loop: Loop | None) -> Snapshot:
     """Copy the present state to the host."""
-    state = trainer_state.collect(parts, loop, None) | {"served": served_weights(parts)}
+    state = trainer_state.collect(parts, loop, None) | {"served": evaluation_state(parts)}
     state = copied(at_rest(state))
     return Snapshot(state, state.pop("served"), weakref.ref(parts.optimizer), parts.task)
 
@@ -56,7 +56,7 @@ def go_back(parts: Parts, taken: Snapshot) -> None:
         load_weights(parts.model, taken.weights)
 
 
-class Shelf:
+class SnapshotStore:
     """A trainer's snapshots by name, oldest first, and its initial state.
 
     Attributes:

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from treadle.checkpoint import save_load, snapshots
 from treadle.checkpoint.format.checkpoint import Checkpoint
-from treadle.checkpoint.resume.checkpointer import RunKeeper
-from treadle.checkpoint.snapshots import INITIAL, Shelf
+from treadle.checkpoint.resume.checkpointer import RunCheckpointer
+from treadle.checkpoint.snapshots import INITIAL, SnapshotStore
 from treadle.checkpoint.state import trainer_state
-from treadle.checkpoint.state.tracking import Keeper
+from treadle.checkpoint.state.tracking import Checkpointer
 from treadle.checkpoint.storage import retention
 from treadle.checkpoint.storage.files import PathLike
 from treadle.checkpoint.weights import LoadReport
-from treadle.checkpoint.weights_override import StandIn
+from treadle.checkpoint.weights_override import WeightsOverride
 from treadle.copies import host_copy
-from treadle.engine.eval_mode import standing_in
+from treadle.engine.eval_mode import swapped_data
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
 from treadle.protocols import Transform
@@ -29,29 +29,29 @@ class Store:
     """A trainer's snapshots and its run, and the way from a name to one of them.
 
     Attributes:
-        keeper: Writes the run, if there is one.
+        checkpointer: Writes the run, if there is one.
         folder: The run whose checkpoints are found by name.
     """
 
-    def __init__(self, parts: Parts, keeper: RunKeeper | None) -> None:
-        self.keeper = keeper
-        self.folder = keeper.run.path if keeper else None
-        self.shelf = Shelf(parts)
+    def __init__(self, parts: Parts, checkpointer: RunCheckpointer | None) -> None:
+        self.checkpointer = checkpointer
+        self.folder = checkpointer.run.path if checkpointer else None
+        self.shelf = SnapshotStore(parts)
         self._parts = parts
 
-    def attendant(self) -> Keeper:
-        """Give the keeper for a fit that is about to begin."""
+    def attendant(self) -> Checkpointer:
+        """Give the checkpointer for a fit that is about to begin."""
         self.shelf.keep_initial()
-        return self.keeper or Keeper()
+        return self.checkpointer or Checkpointer()
 
     def load(self, place: Place, optimizer: bool, strict: bool) -> LoadReport:
         """Load a checkpoint or a file."""
         saved = save_load.read(self._locate(place))
-        self._parts.layout.group.gather(None)  # All have read it, before any can remove it.
+        self._parts.layout.group.all_gather(None)  # All have read it, before any can remove it.
         self.shelf.keep_initial()
         report = save_load.load(self._parts, saved, self.shelf.unused, optimizer, strict)
-        if self.keeper:
-            self.keeper.behind = False
+        if self.checkpointer:
+            self.checkpointer.behind = False
         return report
 
     def reset(self, name: str, keep_snapshots: bool) -> None:
@@ -66,19 +66,24 @@ class Store:
     def trial(self) -> Iterator[None]:
         """Write nothing for a while, and then put the state back."""
         self.shelf.keep_initial()
-        before = self.keeper, dict(self.shelf.named)
+        before = self.checkpointer, dict(self.shelf.named)
         taken = snapshots.take(self._parts, None)
-        self.keeper = None
+        self.checkpointer = None
         try:
             yield
         finally:
-            self.keeper, self.shelf.named = before
+            self.checkpointer, self.shelf.named = before
             snapshots.go_back(self._parts, taken)
 
     @contextmanager
-    def standing_at(self, place: Place | None) -> Iterator[None]:
+    def weights_from(self, place: Place | None) -> Iterator[None]:
         """Have evaluation use the weights of a snapshot, a checkpoint or a file."""
-        if place is None and self.keeper and self.keeper.behind and not self.keeper.attending:
+        if (
+            place is None
+            and self.checkpointer
+            and self.checkpointer.behind
+            and not self.checkpointer.attending
+        ):
             warnings.warn(
                 f"No fit has resumed the run in {self.folder} yet, so its newest checkpoint "
                 "stands in for the untrained model. Choose with at='newest', 'best' or 'initial'.",
@@ -94,10 +99,10 @@ class Store:
         else:
             weights, state, _ = save_load.read(self._locate(place))
         save_load.check_essential(self._parts, state, str(getattr(place, "path", place)))
-        events, stand_in = self._parts.events, StandIn(self._parts.model, weights)
+        events, stand_in = self._parts.events, WeightsOverride(self._parts.model, weights)
         trained = self._parts.modes.task.trained_in(state.get("task"))
         with ExitStack() as undo:
-            undo.enter_context(standing_in({t: saved.to(t, copy=True) for t, saved in trained}))
+            undo.enter_context(swapped_data({t: saved.to(t, copy=True) for t, saved in trained}))
             for name, member in trainer_state.members(self._parts, "transforms").items():
                 held = state.get("transforms", {}).get(name)
                 if held and isinstance(member, Transform) and member.essential:
@@ -115,8 +120,8 @@ class Store:
             return place
         names: list[str] = []
         if self.folder is not None:
-            if self.keeper:
-                self.keeper.flush()
+            if self.checkpointer:
+                self.checkpointer.flush()
             names = ["newest", "best", *retention.by_name(retention.read_all(self.folder))]
             if isinstance(place, int) or place in names:
                 return retention.find(self.folder, place)

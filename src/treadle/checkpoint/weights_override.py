@@ -9,7 +9,7 @@ from treadle.distributed.dtensor import sharded_like
 from treadle.protocols import Transform
 
 
-class StandIn(Transform):
+class WeightsOverride(Transform):
     """Offers `source` as the evaluation weights. It comes last, and so overrides any average."""
 
     order = sys.maxsize

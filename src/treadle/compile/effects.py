@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint.state.holders import home_of
-from treadle.engine.step import Measurement, Report
+from treadle.engine.step import BatchGradients, StepResult
 from treadle.internals.hooks import apart_from_hooks
 from treadle.nested import leaves, map_leaves, named_items
 from treadle.undo import Undo
@@ -187,11 +187,11 @@ def names_of(roots: Sequence[Any]) -> dict[int, str]:
 
 def _described(result: Any) -> Any:
     """Name the parts of a stage's result. One that nobody will use is only a NaN."""
-    if isinstance(result, Report):
+    if isinstance(result, StepResult):
         applied, loss, weight, norm, *_ = result.numbers.tolist()
         found = {"loss": loss, "loss's weight": weight, "gradient norm": norm}
         return found | {"log": result.logs, "output": result.outputs} if applied else _UNUSED
-    if isinstance(result, Measurement):
+    if isinstance(result, BatchGradients):
         found = result._asdict()
         return {"gradient of": found.pop("gradients")} | found if result.weight != 0 else _UNUSED
     return result

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from treadle.compile.tiers import Tiers
+from treadle.compile.tiers import CompiledRunner
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
-from treadle.engine.step import Report, Step
+from treadle.engine.step import Step, StepResult
 from treadle.internals import version
 from treadle.nested import leaves
 from treadle.randomness import set_torch_state, torch_state
@@ -23,14 +23,14 @@ MOST_BYTES = 2**28
 
 def open_loop(parts: Parts, *arguments: Any) -> Loop:
     """Give the loop for a fit. Processes that work together wait for each other in any case."""
-    queues = parts.device.type in QUEUED_DEVICES and parts.layout.group.size == 1
+    queues = parts.device.type in QUEUED_DEVICES and parts.layout.group.world_size == 1
     return (QueuedLoop if queues else Loop)(parts, *arguments)
 
 
 class _Queued(NamedTuple):
     """An update, and where it left the epoch, the schedules and the device's generator."""
 
-    report: Report
+    report: StepResult
     window: list[Any]
     taken: int
     lr: float
@@ -60,9 +60,9 @@ class QueuedLoop(Loop):
         super().disturb()
         self._watched = True  # As in `steps()`, whose caller awaits the next result.
 
-    def _record(self, report: Report, window: list[Any]) -> bool:
+    def _record(self, report: StepResult, window: list[Any]) -> bool:
         parts = self.parts
-        where = self.position.batches, parts.status.lr, dict(self.tuner.logs)
+        where = self.position.batches, parts.status.lr, dict(self.schedulers.logs)
         self._queue.append(_Queued(report, window, *where, torch_state(parts.device)))
         self.queued = len(self._queue)
         return False if self._may_run_ahead(window) else self._land()
@@ -74,15 +74,15 @@ class QueuedLoop(Loop):
         tensors = leaves(window)
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         return (
-            isinstance(self.tiers, Tiers)
+            isinstance(self.tiers, CompiledRunner)
             and self.tiers.pure
             and not any(map(version, tensors))  # A batch changed in place cannot be used again.
             and queued < min(MOST_UPDATES, max(2, MOST_BYTES // max(size, 1)))
             and queued < parts.precision.steady_updates
             and not (self._watched or self._redoing or self._visit_is_due or self.position.ending)
-            and not (self.keeper.every_step or self.step.keep_outputs)
+            and not (self.checkpointer.every_step or self.step.keep_outputs)
             and self.forward.step is None
-            and self.tuner.can_go_back
+            and self.schedulers.can_go_back
             and (plan.epochs is not None or step < plan.first_step + (plan.steps or 0))
             and self.position.updates + queued != self.settings.valid_every
             and all((step + 1) % callback.every for callback in listeners["before_step"])
@@ -105,7 +105,7 @@ class QueuedLoop(Loop):
 
     def _credit(self, update: _Queued) -> bool:
         self.position.batches, self.parts.status.lr = update.taken, update.lr
-        self.parts.status.batch, self.tuner.logs = update.window[-1], update.scheduled
+        self.parts.status.batch, self.schedulers.logs = update.window[-1], update.scheduled
         return super()._record(update.report, update.window)
 
     def _land(self) -> bool:

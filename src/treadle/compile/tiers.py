@@ -11,7 +11,7 @@ from treadle.compile.backends.inductor import CannotCompile, KeepsChanging, devi
 from treadle.compile.dynamic_shapes import ShapePolicy
 from treadle.compile.program import Program, verified
 from treadle.engine.allocator import warm_allocator
-from treadle.engine.step import Report, Step
+from treadle.engine.step import Step, StepResult
 from treadle.errors import TreadleError
 from treadle.nested import leaves
 from treadle.optim.functional import place_counts
@@ -31,7 +31,7 @@ TITLES = {
 log = logging.getLogger("treadle")
 
 
-class Tiers(Stateful):
+class CompiledRunner(Stateful):
     """Runs a fit's updates in the fastest tier that is right for them.
 
     The first update is always eager. It makes the optimizer's state and any lazy parameters,
@@ -58,7 +58,7 @@ class Tiers(Stateful):
         self._chosen = setting is False
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
         self._stages: tuple[str, ...] = ()
-        self._repeat: Callable[[list[torch.Tensor]], Report] | None = None
+        self._repeat: Callable[[list[torch.Tensor]], StepResult] | None = None
         self._repeatable = False
         self._fell = self.pure = False
         self._in_use: set[Program] = set()
@@ -69,7 +69,7 @@ class Tiers(Stateful):
         """Say which tier runs, why, and whether it has been verified."""
         return f"{TITLES[self.tier]}: {self._reason}{verified(self._in_use)}"
 
-    def update(self, window: list[Any], disturbed: bool) -> Report:
+    def update(self, window: list[Any], disturbed: bool) -> StepResult:
         """Make one update. `disturbed`: the user's code has run since the last one."""
         try:
             return self._update(window, disturbed)
@@ -80,7 +80,7 @@ class Tiers(Stateful):
         self._step.replay(window)  # A kernel's error says little, and the eager one says where.
         raise failure
 
-    def _update(self, window: list[Any], disturbed: bool) -> Report:
+    def _update(self, window: list[Any], disturbed: bool) -> StepResult:
         step = self._step
         if self._repeat is not None and not disturbed and step.traceable is not None:
             tensors = leaves(window[0])
@@ -94,9 +94,9 @@ class Tiers(Stateful):
         # Kept outputs go to metrics, which may be the user's code.
         self._repeatable = not disturbed and not step.keep_outputs
         if sum(len(group["params"]) for group in step.optimizer.param_groups) != len(step.names):
-            step.survey()
+            step.refresh_parameters()
         unready = self._prepare()
-        report: Report = self._run(step.update, window)
+        report: StepResult = self._run(step.update, window)
         if self._fell:  # One line, even for a fall through two tiers.
             self._fell = False
             log.warning("treadle: %s", self.explain())

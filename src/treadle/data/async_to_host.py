@@ -14,7 +14,7 @@ MOST_BATCHES = 32
 MOST_VALUES = 2**22
 
 
-class Backlog:
+class AsyncToHost:
     """Passes on what it is given, in order, with all but the first argument on the host.
 
     Args:

@@ -71,9 +71,9 @@ class StreamSource(Source):
         """Serve one of many processes, whose loaders may have to keep the `same` order."""
         self._is_part = True
         if same:
-            self._set_generators(group.from_main(self._generator_states)[: self._ordering])
+            self._set_generators(group.broadcast(self._generator_states)[: self._ordering])
         if own_draws:
-            self._settings = replace(self._settings, seed=group.own_seed(self._settings.seed))
+            self._settings = replace(self._settings, seed=group.rank_seed(self._settings.seed))
 
     def told_of_epochs(self) -> set[int]:
         """Return the ids of the loader, samplers and datasets whose `set_epoch` is called."""

@@ -15,7 +15,7 @@ from treadle.diagnose.hooks import Choices, choose, forward_hooks, named_modules
 from treadle.diagnose.traces import Subject, scratch
 from treadle.engine import evaluation
 from treadle.engine.error_hints import explain_error
-from treadle.engine.eval_mode import outside_training
+from treadle.engine.eval_mode import evaluating
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
 from treadle.errors import ModelError
@@ -113,7 +113,7 @@ def _output_shapes(
         forward = parts.forward(model_kwargs)
         with (
             closing(parts.open(data, "data", batch_size).once()) as batches,
-            outside_training(parts, parts.seed),
+            evaluating(parts, parts.seed),
             forward_hooks(parts.model, note, nn.Module),
             torch.compiler.set_stance("force_eager"),
         ):

@@ -155,7 +155,7 @@ def _smoother(smoothing: float) -> Callable[[float], float]:
     return add
 
 
-def find_rate(
+def find_lr(
     trainer: Subject,
     parts: Parts,
     train: Any,

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from treadle.compile.tiers import Tiers
+from treadle.compile.tiers import CompiledRunner
 from treadle.data import Source
 from treadle.diagnose.replay import Fault, Outcome, Replay, is_finite
 from treadle.engine.error_hints import holds_non_finite
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
 from treadle.errors import NonFiniteError
-from treadle.multi_optimizer.runner import Rounds
+from treadle.multi_optimizer.runner import PhasesRunner
 from treadle.nested import leaves, map_leaves
 from treadle.optim.overflow import overflow_risk
 
@@ -39,7 +39,7 @@ class Failure(NamedTuple):
 
     parts: Parts
     forward: Forward
-    tiers: Tiers | Rounds
+    tiers: CompiledRunner | PhasesRunner
     source: Source
     taken: int
     window: list[Any]

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint.state.extra_state import without_trace
-from treadle.compile.tiers import Programs, Tiers
+from treadle.checkpoint.state.extra_state import undone
+from treadle.compile.tiers import CompiledRunner, Programs
 from treadle.diagnose import rewinding
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
@@ -22,7 +22,7 @@ from treadle.engine.rollback import global_norm
 from treadle.engine.step import Gradients, Step
 from treadle.errors import Origin
 from treadle.generators import generators_of, move_to, position
-from treadle.multi_optimizer.runner import Rounds
+from treadle.multi_optimizer.runner import PhasesRunner
 from treadle.nested import leaves, map_leaves
 from treadle.optim import needs_closure
 from treadle.optim.groups import held_by
@@ -126,7 +126,9 @@ class Replay:
         now: The states in which that update left the generators.
     """
 
-    def __init__(self, parts: Parts, forward: Forward, tiers: Tiers | Rounds, clean: bool) -> None:
+    def __init__(
+        self, parts: Parts, forward: Forward, tiers: CompiledRunner | PhasesRunner, clean: bool
+    ) -> None:
         self._parts, self._forward, self._tiers = parts, forward, tiers
         self._programs: Programs = {}
         self._watcher = _Watcher(parts.model, parts.device)
@@ -135,7 +137,7 @@ class Replay:
         self._transforms = [self._watcher, *own]
         if clean and forward.batch_transforms:  # Then only they can have spoilt the batch.
             self._transforms.append(_BatchWatcher(self._watcher))
-        self._phases = getattr(parts.task, "phases", {}) if isinstance(tiers, Rounds) else {}
+        self._phases = getattr(parts.task, "phases", {}) if isinstance(tiers, PhasesRunner) else {}
         tasks = [parts.task, *(phase.task for phase in self._phases.values())]
         self._holders: list[Any] = [*tasks, *own]
         holders = [*parts.model.modules(), *self._holders]
@@ -190,7 +192,7 @@ class Replay:
         due = [name for name, phase in self._phases.items() if step % phase.every == 0]
         return fault._replace(phase=due[min(int(watcher.phases), len(due)) - 1] if due else None)
 
-    def _twin(self, compiled: bool) -> Tiers | Rounds:
+    def _twin(self, compiled: bool) -> CompiledRunner | PhasesRunner:
         """Build the update anew, so that the fit's own programs and choices stay as they are."""
         parts = copy.copy(self._parts)
         parts.events = copy.copy(parts.events)
@@ -199,12 +201,12 @@ class Replay:
         forward = copy.copy(self._forward)
         forward.batch_transforms = overriding(transforms, "on_batch")
         forward.output_transforms = overriding(transforms, "on_output")
-        twin: Tiers | Rounds
-        if isinstance(self._tiers, Rounds):
-            twin = Rounds(parts, forward, False)
+        twin: CompiledRunner | PhasesRunner
+        if isinstance(self._tiers, PhasesRunner):
+            twin = PhasesRunner(parts, forward, False)
         else:
             step = Step(forward, parts.optimizer, transforms, parts.accumulate, False, parts.device)
-            twin = Tiers(step, compiled, parts.device, parts.programs)
+            twin = CompiledRunner(step, compiled, parts.device, parts.programs)
         twin.load_state_dict(self._tiers.state_dict())
         return twin
 
@@ -215,7 +217,7 @@ class Replay:
         optimizer = parts.optimizer
         state = map_leaves(lambda tensor: tensor, dict(optimizer.state))
         with ExitStack() as undo:
-            undo.enter_context(without_trace(parts.model, parts.device))
+            undo.enter_context(undone(parts.model, parts.device))
             for generator in self._generators:
                 undo.callback(move_to, generator, position(generator))
             for holder in self._holders:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from treadle.checkpoint.state.copying import is_lazy
-from treadle.checkpoint.state.extra_state import without_trace
+from treadle.checkpoint.state.extra_state import undone
 from treadle.data import Batches, is_batched
 from treadle.data.samplers import samplers_in
 from treadle.data.streams import is_one_shot, parts_of
@@ -65,7 +65,7 @@ def passing_through(parts: Parts) -> Iterator[None]:
     """Put back the modules' buffers, attributes and gradients, and every random generator."""
     with ExitStack() as undo:
         modules = nn.ModuleList([parts.model, *parts.modes.task.roots.values()])
-        undo.enter_context(without_trace([modules, *early_parts(parts)], parts.device))
+        undo.enter_context(undone([modules, *early_parts(parts)], parts.device))
         for parameter in {*modules.parameters(), *held_by(parts.optimizer)}:
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None

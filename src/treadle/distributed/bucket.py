@@ -14,7 +14,7 @@ class Bucket:
     """One flat buffer, with a place laid out like each of `models` and `extra` for numbers.
 
     >>> bucket = Bucket({"a": torch.ones(2), "b": torch.ones(1)}, 1, torch.device("cpu"))
-    >>> bucket.add_up(Group(), {"a": torch.tensor([1.0, 2.0])}, 3.0, [7.0])
+    >>> bucket.all_reduce(Group(), {"a": torch.tensor([1.0, 2.0])}, 3.0, [7.0])
     [7.0]
     >>> bucket.results(divisor=2.0)
     {'a': tensor([1.5000, 3.0000])}
@@ -36,7 +36,7 @@ class Bucket:
         self._written = self._host.numpy()  # NumPy takes a list in far faster than torch.
         self._present: list[float] = []
 
-    def add_up(
+    def all_reduce(
         self, group: Group, tensors: Mapping[str, Tensor], factor: float, numbers: Sequence[float]
     ) -> list[float]:
         """Add up `factor` times the tensors (any may be missing), and give the numbers' sums."""
@@ -50,13 +50,13 @@ class Bucket:
         self._written[:] = own
         if self._host is not self._tail:
             self._tail.copy_(self._host)
-        group.add_up(self._flat)
+        group.all_reduce(self._flat)
         sums = self._tail.tolist()  # Waits for the device.
         self._present = sums[: len(self.places)]
         return sums[len(self.places) :]
 
     def results(self, divisor: float) -> dict[str, Tensor]:
-        """Give the sums that any process added to. They last until the next `add_up`."""
+        """Give the sums that any process added to. They last until the next `all_reduce`."""
         if divisor != 1:
             self._body.div_(divisor)
         return {

@@ -6,9 +6,9 @@ import signal
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from treadle.compile.tiers import Tiers
+from treadle.compile.tiers import CompiledRunner
 from treadle.distributed.gradient_sync import Exchange
-from treadle.distributed.sharding import Shares
+from treadle.distributed.sharding import ShardedSource
 from treadle.engine.signals import DEFAULTS, Signals
 from treadle.engine.step import Step
 from treadle.errors import NonFiniteError
@@ -31,7 +31,7 @@ class Agreement:
         self._loop = loop
         self.signals = Signals(loop.parts.events)
 
-    def tiers_for(self, step: Step) -> Tiers:
+    def tiers_for(self, step: Step) -> CompiledRunner:
         """Give what runs a step's updates."""
         return self._loop.parts.tiers_for(step)
 
@@ -97,20 +97,20 @@ class Consensus(Agreement):
     def __init__(self, loop: "Loop") -> None:
         self._loop, self._group = loop, loop.parts.layout.group
         self.signals: _HeldSignals = _HeldSignals(loop.parts.events)
-        self.due, self._size = True, self._group.size
+        self.due, self._size = True, self._group.world_size
         self._stop: str | None = None
         self._end_epoch = self._tick = False
         self._before = self._after = 0
-        self._now = self._group.from_main(time.monotonic)
+        self._now = self._group.broadcast(time.monotonic)
 
-    def tiers_for(self, step: Step) -> Tiers:
+    def tiers_for(self, step: Step) -> CompiledRunner:
         loop = self._loop
         metrics = bool(loop.train_metrics)
         return Exchange(step, loop.parts, loop.source, metrics, self._flags, self._hear).tiers
 
     def explain(self) -> str:
         method = "FSDP" if self._loop.parts.layout.sharded else "DDP"
-        return f"\n{self._size} processes ({method}): {cast(Shares, self._loop.source).explain()}"
+        return f"\n{self._size} processes ({method}): {cast(ShardedSource, self._loop.source).explain()}"
 
     def stop(self, reason: str) -> None:
         self._stop = reason
@@ -124,19 +124,23 @@ class Consensus(Agreement):
         after += [c.log_every or 0 for c in listeners["on_log"]]
         stop, self._stop, end_epoch, self._end_epoch = self._stop, None, self._end_epoch, False
         own = Wishes(
-            stop, end_epoch, loop.skipping, leaving, self.signals.pending, loop.keeper.names,
+            stop, end_epoch, loop.skipping, leaving, self.signals.pending, loop.checkpointer.names,
             self._flags()[0], time.monotonic(),
             math.gcd(*(c.every for c in listeners["before_step"])), math.gcd(*after),
         )  # fmt: skip
-        every = dict(zip(Wishes._fields, zip(*self._group.gather(own), strict=True), strict=True))
+        every = dict(
+            zip(Wishes._fields, zip(*self._group.all_gather(own), strict=True), strict=True)
+        )
         status = loop.parts.status
         status.stop_reason = next((s for s in every["stop"] if s is not None), status.stop_reason)
         loop.position.ending |= any(every["end_epoch"])
         loop.skipping, self._tick = any(every["skip"]), any(every["tick"])
         self.left |= any(every["leave"])
         self.signals.received = next(filter(None, every["signal"]), None)
-        loop.keeper.names[:] = dict.fromkeys(n for names in every["checkpoints"] for n in names)
-        if loop.keeper.names:
+        loop.checkpointer.names[:] = dict.fromkeys(
+            n for names in every["checkpoints"] for n in names
+        )
+        if loop.checkpointer.names:
             loop.request_visit()
         self._before, self._after = math.gcd(*every["before"]), math.gcd(*every["after"])
         self._now, self.due = every["now"][0], False
@@ -155,7 +159,7 @@ class Consensus(Agreement):
         return self._now
 
     def best_of(self, error: NonFiniteError) -> NonFiniteError:
-        found = self._group.gather(error)
+        found = self._group.all_gather(error)
         return next((each for each in found if each.origin != "unknown"), found[0])
 
     def _flags(self) -> list[bool]:

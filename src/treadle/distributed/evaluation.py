@@ -12,19 +12,19 @@ from treadle.weighting.gradient_cache import JOINED_BYTES, Piece
 from treadle.weighting.weighted import DECLARED, Evidence, WeightedTask
 
 
-class SharedEvaluation:
+class DistributedEvaluation:
     """Has the ranks agree on the loss's rule, and scores whole batches if it does not split."""
 
     def __init__(self, task: WeightedTask, source: Source, group: Group) -> None:
         self._task, self._source, self._group = task, source, group
         self._agreed = task.rule is DECLARED
-        task.kept_bytes = 0 if self._agreed else JOINED_BYTES // group.size
+        task.kept_bytes = 0 if self._agreed else JOINED_BYTES // group.world_size
 
     def of_whole_batch(self, output: Output, batch: Any) -> Output:
         """Return a share's output, to be weighted with the others. All ranks call it together."""
         task = self._task
         if not self._agreed:
-            task.agree(self._group.gather(task.rule))
+            task.agree(self._group.all_gather(task.rule))
             self._agreed = task.rule.settled
             task.kept_bytes *= not (self._agreed and task.rule.splits)
         if task.rule.splits:

@@ -11,9 +11,9 @@ from torch import Tensor
 from treadle.data import Source
 from treadle.distributed.bucket import Bucket
 from treadle.distributed.dtensor import is_sharded
-from treadle.distributed.runners import ShardedTiers, SharedTiers
+from treadle.distributed.runners import DDPRunner, FSDPRunner
 from treadle.distributed.strategies import ShardedLayout
-from treadle.distributed.sync_batch_norm import SharedBatchNorm, replaced
+from treadle.distributed.sync_batch_norm import SyncedBatchNorm, replaced
 from treadle.engine.accumulation import Ranks, Sums
 from treadle.engine.parts import Parts
 from treadle.engine.rollback import Saved
@@ -21,7 +21,7 @@ from treadle.engine.step import Gradients, Step
 from treadle.errors import ModelError
 from treadle.internals import is_norm_layer
 from treadle.internals.interception import nodes_of
-from treadle.metrics.loss_meter import Tally
+from treadle.metrics.loss_meter import LossMeter
 from treadle.nested import map_leaves
 from treadle.optim.groups import sparse_weights
 from treadle.protocols import Output
@@ -57,15 +57,15 @@ class Exchange(Ranks):
         self._step, self._source, self._pool_outputs = step, source, pool_outputs
         self._flags, self._hear = flags, hear
         self._layout, self.group, self._device = parts.layout, parts.layout.group, parts.device
-        self._norms = SharedBatchNorm(parts.model, self.group, parts.layout.options.sync_batch_norm)
+        self._norms = SyncedBatchNorm(parts.model, self.group, parts.layout.options.sync_batch_norm)
         self._parameters: object = None
         self._trainable: list[bool] = []
         self._updates = 0
-        self.tiers = SharedTiers(step, parts)
+        self.tiers = DDPRunner(step, parts)
         step.accumulation.ranks = self
         self.sharded = self._layout.sharded
         if isinstance(self._layout, ShardedLayout):
-            self.tiers = ShardedTiers(step, parts, self._layout)
+            self.tiers = FSDPRunner(step, parts, self._layout)
         if self._layout.sharded or self._norms.forwards:
             step.weigh, self.mixes = self._weigh, True
         if self._norms.forwards:
@@ -102,7 +102,7 @@ class Exchange(Ranks):
             dense[name] = (buffer - old) * (own.weight / factor)
         total = 0.0 if not own.weight else own.loss if own.summed else own.loss * own.weight
         numbers = [total, own.weight, own.summed, any(note), doubt, *self._flags()]
-        total, weight, summed, noted, doubts, *flags = self._bucket.add_up(
+        total, weight, summed, noted, doubts, *flags = self._bucket.all_reduce(
             self.group, dense, factor, numbers
         )
         if doubts:
@@ -114,16 +114,16 @@ class Exchange(Ranks):
         for name, (buffer, old) in statistics.items():
             buffer.data.copy_(old + found[name] * (divisor / weight) if name in found else old)
         # FSDP has averaged over the processes what they had weighted.
-        scale = self.group.size / divisor
+        scale = self.group.world_size / divisor
         found |= {name: g.mul_(scale) for name, g in loose.items() if weight and is_sharded(g)}
         logs, pooled = self._read_notes(note, own.weight, found, divisor) if noted else ({}, [])
         if not self._pool_outputs:
             pooled = outputs
-        whole = Tally()
+        whole = LossMeter()
         if weight:
             whole.add(total / divisor, weight, bool(summed), logs)
         else:  # A rank with only a stand-in has no loss. That of the others is zero, or NaN.
-            losses = self.group.gather(own.state_dict()["weightless"] or 0.0)
+            losses = self.group.all_gather(own.state_dict()["weightless"] or 0.0)
             whole.add(sum(losses), 0, False, {})
         return Sums(whole, found, 1.0, pooled)
 
@@ -131,7 +131,7 @@ class Exchange(Ranks):
         """Refuse a model whose forward pass has made the ranks' parameters differ."""
         named = dict(self._layout.model.named_parameters())
         own = torch.stack([p.detach().abs().sum().double() for p in named.values()])
-        first, *others = self.group.gather(own)
+        first, *others = self.group.all_gather(own)
         for name, mine, *theirs in zip(named, first, *others, strict=True):
             if not all(mine.isclose(each, rtol=1e-6, atol=0, equal_nan=True) for each in theirs):
                 raise ModelError(
@@ -180,8 +180,8 @@ class Exchange(Ranks):
     ) -> tuple[dict[str, Any], list[Output]]:
         """Take in every process's note, adding to `gradients`. Gives the logs and the outputs."""
         move = partial(Tensor.to, device=self._device)
-        weights, notes = zip(*map_leaves(move, self.group.gather((weight, own))), strict=True)
-        tally = Tally()
+        weights, notes = zip(*map_leaves(move, self.group.all_gather((weight, own))), strict=True)
+        tally = LossMeter()
         for each, note in zip(weights, notes, strict=True):
             tally.add(0.0, each, False, note.logs or {})
             for name, gradient in note.gradients.items():
@@ -189,7 +189,7 @@ class Exchange(Ranks):
                 gradients[name] = gradients[name] + part if name in gradients else part
         if any(note.buffers_changed for note in notes):  # As in torch's DDP, the main one's hold.
             others = [b for b in self._step.buffers.present() if id(b) not in self._settled]
-            for buffer, main in zip(others, self.group.from_main(lambda: others), strict=False):
+            for buffer, main in zip(others, self.group.broadcast(lambda: others), strict=False):
                 if buffer.shape == main.shape:
                     buffer.data.copy_(main)
         self.tiers.hear([note.tier for note in notes])

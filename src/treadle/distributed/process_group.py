@@ -26,33 +26,33 @@ INLINE_BYTES = 504
 
 
 class Group:
-    """One process alone. `Processes` does the same things for many, all of which must take part.
+    """One process alone. `DistributedGroup` does the same things for many, all of which must take part.
 
     Attributes:
         rank: This process's number. Number 0 is the main one, which prints and writes.
-        size: The number of processes.
+        world_size: The number of processes.
         broken: Whether an error has parted the processes.
     """
 
     rank = 0
-    size = 1
+    world_size = 1
     broken = False
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Give every process's `value`, by rank. Tensors arrive on the CPU."""
         return [value]
 
-    def from_main(self, function: Callable[[], T]) -> T:
+    def broadcast(self, function: Callable[[], T]) -> T:
         """Call `function` in the main process alone, and give its result or its error to all."""
         return function()
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """Replace `tensor` with its sum over the processes."""
 
-    def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite each tensor with the main process's."""
 
-    def own_seed(self, seed: int) -> int:
+    def rank_seed(self, seed: int) -> int:
         """Give a seed that differs from process to process. The main one keeps `seed`."""
         return derive_seed(seed, "rank", self.rank) if self.rank else seed
 
@@ -64,11 +64,11 @@ class Group:
         """Give a context in which this process acts as a group of one."""
         return nullcontext()
 
-    def abandon(self) -> None:
+    def abort(self) -> None:
         """Hang up, so that no other process waits for this one."""
 
 
-class Processes(Group):
+class DistributedGroup(Group):
     """The default group of `torch.distributed`, reached over connections of treadle's own.
 
     A process that fails closes them, which makes the others fail where they wait. The next call
@@ -76,22 +76,22 @@ class Processes(Group):
     """
 
     def __init__(self, timeout: timedelta) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._timeout = timeout
         self._depth = 0
         self._link: Any = None
         # gloo's threads may still be letting go of a tensor, and abort if Python is gone by then.
-        atexit.register(self.abandon)
+        atexit.register(self.abort)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, ()  # A copy of a trainer works alone.
 
-    def gather(self, value: T) -> list[T]:
-        if self.size == 1:
+    def all_gather(self, value: T) -> list[T]:
+        if self.world_size == 1:
             return [value]
         message = _pack(value)
         own = bytearray(len(message).to_bytes(8) + message[:INLINE_BYTES].ljust(INLINE_BYTES))
-        heads = torch.empty(self.size, len(own), dtype=torch.uint8, device="cpu")
+        heads = torch.empty(self.world_size, len(own), dtype=torch.uint8, device="cpu")
         self._talk(dist.all_gather, list(heads), torch.frombuffer(own, dtype=torch.uint8))
         values = []
         for rank, head in enumerate(heads.numpy()):
@@ -102,22 +102,22 @@ class Processes(Group):
             values.append(pickle.loads(body))
         return values
 
-    def from_main(self, function: Callable[[], T]) -> T:
+    def broadcast(self, function: Callable[[], T]) -> T:
         result: Any = None
         try:
             result = None if self.rank else function()
         except TreadleError as error:
-            self.gather((None, error))
+            self.all_gather((None, error))
             raise
-        shared, failure = self.gather((result, None))[0]
+        shared, failure = self.all_gather((result, None))[0]
         if failure is not None:
             raise failure
         return shared if self.rank else result
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         self._talk(dist.all_reduce, tensor)
 
-    def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             if tensor.layout is not torch.strided or not tensor.numel():
                 continue
@@ -128,7 +128,7 @@ class Processes(Group):
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        if not self._depth and self._link is None and self.size > 1:
+        if not self._depth and self._link is None and self.world_size > 1:
             backend = "gloo" if dist.get_backend() == "gloo" else _backend()
             self._link = dist.new_group(timeout=self._timeout, backend=backend)
             self.broken = False
@@ -139,20 +139,20 @@ class Processes(Group):
             raise
         except BaseException:
             if self._depth == 1:  # Further in, a callback may yet catch it.
-                self.abandon()
+                self.abort()
             raise
         finally:
             self._depth -= 1
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        size, self.size = self.size, 1
+        size, self.world_size = self.world_size, 1
         try:
             yield
         finally:
-            self.size = size
+            self.world_size = size
 
-    def abandon(self) -> None:
+    def abort(self) -> None:
         link, self._link, self.broken = self._link, None, True
         if link is not None and dist.is_initialized():
             dist.destroy_process_group(link)
@@ -169,7 +169,7 @@ class Processes(Group):
             except RuntimeError as error:
                 reason = str(error).splitlines()[0]
                 traceback.clear_frames(error.__traceback__)  # They would keep the link open.
-            self.abandon()
+            self.abort()
         raise ParallelError(
             f"Process {self.rank} lost touch with another, which has failed, died or not answered "
             f"in time. Look for that one's error, and make the same calls in every process. "
@@ -205,8 +205,8 @@ def start(store: Any, rank: int, size: int, timeout: timedelta | None = None) ->
 
 
 @cache
-def _processes(world: int, timeout: timedelta) -> Processes:
-    return Processes(timeout)
+def _processes(world: int, timeout: timedelta) -> DistributedGroup:
+    return DistributedGroup(timeout)
 
 
 def _backend() -> str:

@@ -9,15 +9,15 @@ import torch
 from treadle.compile.backends.inductor import CannotCompile
 from treadle.compile.dynamic_shapes import VARIES
 from treadle.compile.program import Program
-from treadle.compile.tiers import TITLES, Tiers
+from treadle.compile.tiers import TITLES, CompiledRunner
 from treadle.distributed.strategies import ShardedLayout
 from treadle.distributed.sync_batch_norm import replaced
 from treadle.engine.parts import Parts
-from treadle.engine.step import Report, Step
+from treadle.engine.step import Step, StepResult
 from treadle.nested import leaves
 
 
-class SharedTiers(Tiers):
+class DDPRunner(CompiledRunner):
     """Compiles what comes before the exchange and what follows it, apart.
 
     The tiers round differently, so all processes keep to one, or their weights would part.
@@ -54,7 +54,7 @@ class SharedTiers(Tiers):
         if self.obstacle is not None and self.tier != "eager":
             self._fall("eager", self.obstacle)
 
-    def _update(self, window: list[Any], disturbed: bool) -> Report:
+    def _update(self, window: list[Any], disturbed: bool) -> StepResult:
         step = self._step
         if disturbed or step.traceable is None or not self._repeating():
             self._repeats.clear()
@@ -91,7 +91,7 @@ class SharedTiers(Tiers):
         return result
 
 
-class ShardedTiers(SharedTiers):
+class FSDPRunner(DDPRunner):
     """Compiles each of FSDP's blocks. The transfers between them, and the optimizer, are eager."""
 
     def __init__(self, step: Step, parts: Parts, layout: ShardedLayout) -> None:
@@ -101,7 +101,7 @@ class ShardedTiers(SharedTiers):
         if not layout.blocks:
             self.obstacle = "FSDP compiles block by block, and the model has none"
 
-    def update(self, window: list[Any], disturbed: bool) -> Report:
+    def update(self, window: list[Any], disturbed: bool) -> StepResult:
         if not isinstance(self._step.optimizer, torch.optim.Adam):  # No other fuses on slices.
             for group in self._step.optimizer.param_groups:
                 group.update({"fused": False} if group.get("fused") else {})

@@ -30,7 +30,7 @@ def samples_differ(dataset: Any, group: Group) -> bool:
     """Tell whether a few samples of a map-style Dataset are known to differ between processes."""
     rows = spread(len(dataset), HASHED_SAMPLES).tolist()
     first, second = _read(dataset, rows), _read(dataset, rows)
-    found = group.gather(first if first == second else [])
+    found = group.all_gather(first if first == second else [])
     return all(found) and any(each != found[0] for each in found)
 
 
@@ -38,7 +38,7 @@ def indices_overlap(dataset: Any, sampler: Any, group: Group) -> bool:
     """Tell whether the row numbers that a `Subset` or a sampler lists are partly the same."""
     chooser = sampler if type(sampler) is SubsetRandomSampler else dataset
     listed = isinstance(chooser, SubsetRandomSampler | Subset)
-    parts = _distinct(group.gather(list(map(int, chooser.indices)) if listed else []))
+    parts = _distinct(group.all_gather(list(map(int, chooser.indices)) if listed else []))
     return sum(len(set(part)) for part in parts) > len(set().union(*parts))
 
 
@@ -50,7 +50,7 @@ def samples_overlap(dataset: Any, group: Group) -> bool:
     total = max(len(dataset), 1)
     count = min(max(8 * math.isqrt(total), LEAST_SAMPLES), len(dataset))
     rows = np.random.default_rng(0).choice(total, count, replace=False)
-    found = group.gather((_read(dataset, sorted(rows.tolist())), count / total))
+    found = group.all_gather((_read(dataset, sorted(rows.tolist())), count / total))
     return _overlap(_distinct([sums for sums, _ in found]), max(share for _, share in found))
 
 
@@ -71,7 +71,7 @@ class RowWatch:
 
     def overlaps(self) -> bool:
         """Tell whether the rows so far overlap. A few are equal by chance."""
-        return bool(self._batches) and _overlap(self._group.gather(self._sums), chance=10)
+        return bool(self._batches) and _overlap(self._group.all_gather(self._sums), chance=10)
 
 
 def _distinct(parts: list[list[int]]) -> list[list[int]]:

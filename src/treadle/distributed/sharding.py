@@ -51,8 +51,8 @@ Opener = Callable[[Any, Any], Source]
 
 
 def share(data: Any, batch_size: Any, opener: Opener, group: Group, **options: Any) -> Source:
-    """Give this process's view of `data`. `options` are those of `Shares`."""
-    if group.size == 1:
+    """Give this process's view of `data`. `options` are those of `ShardedSource`."""
+    if group.world_size == 1:
         return opener(data, batch_size)
     whole = isinstance(data, Everywhere)
     while isinstance(data, Everywhere):
@@ -64,22 +64,22 @@ def share(data: Any, batch_size: Any, opener: Opener, group: Group, **options: A
         collate = None if data.collate_fn is default_collate else data.collate_fn
         opener(data, batch_size)  # It refuses a batch size, and warns of dropped samples.
         data, batch_size = Batches(data.dataset, collate, data.num_workers), data.batch_size
-        own, sampler, batch_size = False, None, batch_size * group.size
+        own, sampler, batch_size = False, None, batch_size * group.world_size
     elif sampler is not None and data.collate_fn is not default_collate and yields_collated(data):
         # Its batches may be impossible to cut, so the repeats go before they are collated.
         data = fresh_copy(data, batch_sampler=UnpaddedBatches(data.batch_sampler, options["least"]))
     elif own and not is_batched(data) and (batch_size == "auto" or type(batch_size) is int):
         total = DEFAULT_BATCH_SIZE if batch_size == "auto" else batch_size
-        if total < group.size:
+        if total < group.world_size:
             raise SettingError(
-                f"batch_size={total} leaves none for some of {group.size} processes."
+                f"batch_size={total} leaves none for some of {group.world_size} processes."
             )
-        batch_size = len(range(group.rank, total, group.size))
+        batch_size = len(range(group.rank, total, group.world_size))
     source = opener(data, batch_size)
-    return Shares(source, data, group, own, whole, **options)
+    return ShardedSource(source, data, group, own, whole, **options)
 
 
-class Shares(Source):
+class ShardedSource(Source):
     """One process's share of each batch. All processes yield the same number of batches.
 
     Where a process has no share, it gets a stand-in that does not count, since the model may
@@ -98,7 +98,7 @@ class Shares(Source):
     ) -> None:  # fmt: skip
         self._source, self._group, self._whole = source, group, whole
         self._name, self._move = name, move
-        self._portion = Portion(group.rank, group.size, least)
+        self._portion = Portion(group.rank, group.world_size, least)
         self._stand_ins: deque[Any] = deque(maxlen=window)
         self._recent = Recent(window)
         self._sampler = _distributed_sampler(data)
@@ -107,7 +107,7 @@ class Shares(Source):
         self.columns, self.stacks = source.columns, source.stacks
 
         self._prints, lengths = zip(
-            *group.gather((source.fingerprint(), source.batches)), strict=True
+            *group.all_gather((source.fingerprint(), source.batches)), strict=True
         )
         self._own = self._differed = own or self._compare(data) or self._sampler is not None
         self.batches = None if None in lengths else max(lengths)
@@ -117,7 +117,7 @@ class Shares(Source):
         self._order: PortionOrder | None = None
         # A sampler that goes through all of a Dataset splits nothing.
         complete = isinstance(data, DataLoader) and is_map_style(data.dataset) and not self._own
-        complete = complete and all(group.gather((source.samples or 0) >= len(data.dataset)))
+        complete = complete and all(group.all_gather((source.samples or 0) >= len(data.dataset)))
         self._watch = None if own or complete or self._sampler is not None else RowWatch(group)
         if self._known and source.ordered and not whole:
             source.narrow(self._narrow)
@@ -187,7 +187,7 @@ class Shares(Source):
     def fingerprint(self) -> dict[str, Any]:
         first = self._prints[0]
         if self._sampler is not None:  # As the one loader that they make up together.
-            size, rows = first["batch size"] * self._group.size, len(self._sampler.dataset)
+            size, rows = first["batch size"] * self._group.world_size, len(self._sampler.dataset)
             return first | {"batch size": size, "rows": rows, "shuffle": self._sampler.shuffle}
         return {"shards": list(self._prints)} if self._own else first
 
@@ -208,7 +208,7 @@ class Shares(Source):
 
         def flush() -> None:
             nonlocal limit
-            results = self._group.gather(waiting)
+            results = self._group.all_gather(waiting)
             values = sum(tensor.numel() for tensor in leaves(results))
             limit = min(POOLED_VALUES * len(waiting) // max(values, 1), POOLED_BATCHES)
             waiting.clear()
@@ -250,7 +250,7 @@ class Shares(Source):
     def _count_batches(self) -> None:
         """Take up the length of the epoch that has begun. All processes must call it."""
         own = self._source.batches
-        lengths = [own] if self._known else self._group.gather(own)
+        lengths = [own] if self._known else self._group.all_gather(own)
         self.batches = None if None in lengths else max(each or 0 for each in lengths)
 
     def _next(self, batches: Iterator[Any], number: int) -> list[tuple[Drawn, bool]]:
@@ -261,7 +261,7 @@ class Shares(Source):
             return [] if drawn is None else [self._cut(drawn, number)]
         drawn = drawn and self._without_padding(drawn, number)
         mark = None if drawn is None else "" if self._own else _digest(drawn.batch)
-        marks = self._group.gather(mark)
+        marks = self._group.all_gather(mark)
         if len(set(marks)) == 1 and mark != "":
             return [] if drawn is None else [self._cut(drawn, number)]
         self._differed = True
@@ -270,7 +270,7 @@ class Shares(Source):
         if drawn is not None and not self._whole and None not in marks:
             return [(drawn, True)]
         lender = next(rank for rank, each in enumerate(marks) if each is not None)
-        lent = self._group.gather(drawn if self._whole or self._group.rank == lender else None)
+        lent = self._group.all_gather(drawn if self._whole or self._group.rank == lender else None)
         if self._whole:
             return [(map_leaves(self._move, each), True) for each in lent if each is not None]
         return [(map_leaves(self._move, lent[lender]), False) if drawn is None else (drawn, True)]
@@ -289,7 +289,7 @@ class Shares(Source):
             TreadleWarning,
             stacklevel=2,
         )
-        return drawn, number % self._group.size == self._group.rank
+        return drawn, number % self._group.world_size == self._group.rank
 
     def _without_padding(self, drawn: Drawn, number: int) -> Drawn | None:
         """Drop the repeat with which a `DistributedSampler` evens out the processes."""

@@ -37,7 +37,7 @@ class Layout:
 
     def equalise(self, *others: Tensor) -> None:
         """Give every process the main one's weights and buffers, and its `others`."""
-        if self.group.size == 1:
+        if self.group.world_size == 1:
             return
         own = [*self.model.parameters(), *self.model.buffers(), *others]
         if any(map(nn.parameter.is_lazy, own)):
@@ -45,17 +45,17 @@ class Layout:
                 "The model has lazy layers, which each process would initialise differently. "
                 "Call it on one batch before making the trainer."
             )
-        forms = self.group.gather([(tensor.shape, tensor.dtype) for tensor in own])
+        forms = self.group.all_gather([(tensor.shape, tensor.dtype) for tensor in own])
         count = len(list(self.model.parameters()))
         if any(len(form) != len(own) or form[:count] != forms[0][:count] for form in forms):
             raise SettingError("The processes have different models. Build the same one in each.")
         # A buffer of another size is a cache that has grown with that process's batches.
         alike = [t for t, *each in zip(own, *forms, strict=True) if len(set(each)) == 1]
-        self.group.copy_from_main(tensor for tensor in alike if not is_sharded(tensor))
+        self.group.broadcast_tensors(tensor for tensor in alike if not is_sharded(tensor))
 
     def check_company(self) -> None:
         """Refuse to use a sharded model from code that only one process runs."""
-        if self.group.size == 1:
+        if self.group.world_size == 1:
             self.refuse("Running or saving the model from a main_process_only callback")
 
     def check(self, task: Any, optimizer: Any) -> None:
@@ -102,7 +102,7 @@ class ShardedLayout(Layout):
         chosen = options.blocks
         candidates = _members(model) if chosen is None else choose(model, chosen, "blocks")
         self.blocks = [block for block in candidates if _owns_its_weights(block, uses)]
-        mesh = init_device_mesh(device.type, (self.group.size,))
+        mesh = init_device_mesh(device.type, (self.group.world_size,))
         self._root: Any = _Root(model)
         for block in self.blocks:
             fully_shard(block, mesh=mesh, reshard_after_forward=options.reshard)
@@ -165,7 +165,7 @@ def lay_out(
             "The model is sharded already. Go on with the trainer that sharded it (see "
             "trainer.configure), or build the model anew and load its weights."
         )
-    if not isinstance(options, FSDP) or group.size == 1:
+    if not isinstance(options, FSDP) or group.world_size == 1:
         layout = Layout(model.to(device), options, group)
         layout.equalise()
         return layout

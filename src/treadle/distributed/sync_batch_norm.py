@@ -58,7 +58,7 @@ def _buffers_kept(module: nn.Module) -> Iterator[None]:
                 buffer.data.copy_(old)
 
 
-class SharedBatchNorm:
+class SyncedBatchNorm:
     """BatchNorm over the shares of all processes, on any device.
 
     Attributes:
@@ -114,7 +114,7 @@ class _Sum(torch.autograd.Function):
     def forward(context: Any, tensor: Tensor, group: Group) -> Tensor:
         context.group = group
         total = tensor.clone(memory_format=torch.contiguous_format)
-        group.add_up(total)
+        group.all_reduce(total)
         return total
 
     @staticmethod

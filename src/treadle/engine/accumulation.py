@@ -16,7 +16,7 @@ from treadle.engine.logs import read_logs
 from treadle.engine.rollback import Saved
 from treadle.errors import ModelError
 from treadle.internals.interception import uncompiled
-from treadle.metrics.loss_meter import Tally
+from treadle.metrics.loss_meter import LossMeter
 from treadle.nested import map_leaves
 from treadle.protocols import Output, Stateful
 from treadle.randomness import seeded
@@ -38,7 +38,7 @@ TINY_BYTES = 2**20
 class Sums(NamedTuple):
     """Some batches added up. Times `factor`, their gradients are weighted as their losses are."""
 
-    tally: Tally
+    tally: LossMeter
     gradients: dict[str, Tensor]
     factor: float
     outputs: list[Output]
@@ -101,7 +101,7 @@ class Accumulation(Stateful):
     @property
     def _batches(self) -> int:
         """The batches in a whole update, on all ranks."""
-        return self._step.accumulate * self.ranks.group.size
+        return self._step.accumulate * self.ranks.group.world_size
 
     def settle(self, window: list[Any], compiled: bool, new_epoch: bool) -> bool:
         """Before an update, try the loss if that is due. Return whether its rule has changed."""
@@ -124,14 +124,14 @@ class Accumulation(Stateful):
         task, ranks = self._task, self.ranks
         batches = [(batch, task.samples_in(batch)) for batch in window]
         if ranks.sharded:  # All ranks then call the model equally often.
-            batches = ranks.group.from_main(lambda: batches)
+            batches = ranks.group.broadcast(lambda: batches)
             batches = map_leaves(lambda tensor: tensor.to(self._device), batches)
         tried = all(self._try(*pair, roomy=True) for pair in batches[:most])
         if tried and not task.rule.pure:
             self._try_together(batches)
         # The rule must not change within a window, or in one rank alone.
         task.learns = self._batches == 1 or not (tried or task.rule.settled)
-        self._adopt(ranks.group.gather(task.rule))
+        self._adopt(ranks.group.all_gather(task.rule))
 
     def _try_together(self, batches: list[tuple[Any, int | None]]) -> None:
         """Try small batches as one, since a sample or two show little coupling."""
@@ -169,7 +169,7 @@ class Accumulation(Stateful):
 
     def measure(self, window: list[Any], saved: Saved) -> Sums:
         """Return the loss and the gradients that all ranks' windows would have as one batch."""
-        rule, several = self._task.rule, len(window) * self.ranks.group.size > 1
+        rule, several = self._task.rule, len(window) * self.ranks.group.world_size > 1
         if several and (obstacle := self._obstacle()):
             self._check(obstacle)
         if several and self._calls_once():
@@ -205,11 +205,11 @@ class Accumulation(Stateful):
             return "it goes by places in the batch, which only your collate function can join"
         return None
 
-    def _weighted(self, window: list[Any], compiled: bool) -> tuple[Sums, list[Piece], Tally]:
-        step, ranks, tally, factor = self._step, self.ranks, Tally(), 1.0
+    def _weighted(self, window: list[Any], compiled: bool) -> tuple[Sums, list[Piece], LossMeter]:
+        step, ranks, tally, factor = self._step, self.ranks, LossMeter(), 1.0
         totals: dict[str, Tensor] = {}
         outputs: list[Output] = []
-        pieces, losses, self._parted = [], Tally(), False
+        pieces, losses, self._parted = [], LossMeter(), False
         for index, self.batch in enumerate(window, 1):
             batch, counts = self.batch, ranks.counts(self.batch)
             with ranks.taking(batch, index == len(window)):
@@ -239,7 +239,7 @@ class Accumulation(Stateful):
         if self._task.rule.others and weight is not None and weight < 0:
             weight, self._parted = -weight, True
         samples = self._task.samples_in(self.batch) if weight is None else None
-        alone = batches * self.ranks.group.size == 1
+        alone = batches * self.ranks.group.world_size == 1
         return float(samples_for(weight, samples, alone)) * self.ranks.counts(self.batch)
 
     def _add(self, totals: dict[str, Tensor], gradients: dict[str, Tensor], share: float) -> None:
@@ -254,11 +254,11 @@ class Accumulation(Stateful):
                 totals[name] = torch.mul(gradient, share, out=total) if share else total.zero_()
 
     @torch.no_grad()
-    def _split(self, own: list[Piece], losses: Tally) -> bool:
+    def _split(self, own: list[Piece], losses: LossMeter) -> bool:
         """Return whether the batches' losses added up to the loss of their joined outputs."""
         assert self._task.staged is not None
-        ranks = self.ranks.group.gather((own, losses.state_dict()))
-        whole = Tally()
+        ranks = self.ranks.group.all_gather((own, losses.state_dict()))
+        whole = LossMeter()
         for _, state in ranks:
             losses.load_state_dict(state)
             whole.add(losses.loss, losses.weight, losses.summed, losses.logs)
@@ -312,7 +312,7 @@ class Accumulation(Stateful):
 
     def _piece(self, outputs: Outputs, batch: Any, batches: int) -> Piece:
         samples = self._task.samples_in(batch) if self.ranks.counts(batch) else 0
-        if not gradient_cache.fits(outputs, batches * self.ranks.group.size):
+        if not gradient_cache.fits(outputs, batches * self.ranks.group.world_size):
             return Piece(None, samples)
         return Piece(map_leaves(torch.clone, detached(outputs)), samples)
 

@@ -22,7 +22,7 @@ from treadle.randomness import seeded
 
 
 @contextmanager
-def standing_in(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+def swapped_data(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Let each tensor show the memory of its value for a while."""
     # FSDP holds on to the memory of its slices, so theirs are copied after all.
     originals = {own: own.data.clone() if is_sharded(own) else own.data for own in values}
@@ -46,7 +46,7 @@ def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
     """Let `weights` stand in for the model's tensors of those names, without copying any."""
     own, modes = tensors_of(model), modes_of(model)
     values = {own[name]: value for name, value in weights.items()}
-    with in_train_mode(model), standing_in(values), switched(modes):
+    with in_train_mode(model), swapped_data(values), switched(modes):
         yield
 
 
@@ -63,7 +63,7 @@ def exported_state(parts: Parts, model: nn.Module) -> dict[str, Any]:
     with (
         parts.modes.optimizer_in_eval_mode() as averaged,
         in_train_mode(model) as unmerged,
-        standing_in(values),
+        swapped_data(values),
     ):
         state = model.state_dict()
         # Values that are in the model's own memory are there only for now.
@@ -73,7 +73,7 @@ def exported_state(parts: Parts, model: nn.Module) -> dict[str, Any]:
 
 
 @contextmanager
-def outside_training(parts: Parts, seed: int | None) -> Iterator[None]:
+def evaluating(parts: Parts, seed: int | None) -> Iterator[None]:
     """Set eval mode, the evaluation weights and seeded draws, and put everything back after."""
     weights = evaluation_weights(parts)
     with (

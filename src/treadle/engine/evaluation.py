@@ -10,19 +10,19 @@ from torch import Tensor
 
 from treadle.compile.evaluation import run_pass
 from treadle.data import Source
-from treadle.data.async_to_host import MOST_VALUES, Backlog
-from treadle.distributed.evaluation import SharedEvaluation
+from treadle.data.async_to_host import MOST_VALUES, AsyncToHost
+from treadle.distributed.evaluation import DistributedEvaluation
 from treadle.engine.error_hints import holds_non_finite
 from treadle.engine.eval_batch_size import is_row_wise
-from treadle.engine.eval_mode import outside_training
+from treadle.engine.eval_mode import evaluating
 from treadle.engine.forward import Forward
 from treadle.engine.logs import read_logs, scalars, send
 from treadle.engine.parts import Parts
 from treadle.errors import ModelError, TreadleWarning
 from treadle.metrics import MetricSet
-from treadle.metrics.loss_meter import Tally
+from treadle.metrics.loss_meter import LossMeter
 from treadle.nested import map_leaves
-from treadle.predict.concat_outputs import Joiner
+from treadle.predict.concat_outputs import Concatenator
 from treadle.predict.sample_axis import find_samples
 from treadle.protocols import Output, Stage, Task
 from treadle.randomness import derive_seed
@@ -43,13 +43,13 @@ def evaluate(
     often the set is planned to be scored.
     """
     status, task, layout = parts.status, forward.task, parts.layout
-    tally, losses, scoring = Tally(), Joiner(), bool(metrics)
+    tally, losses, scoring = LossMeter(), Concatenator(), bool(metrics)
     metrics.reset()
-    weighted, alone = forward.evaluation, source.batches == 1 and layout.group.size == 1
+    weighted, alone = forward.evaluation, source.batches == 1 and layout.group.world_size == 1
     weighted.samples_in, weighted.reruns = source.samples_in, not layout.sharded
     weighted.learns = not alone
-    apart = layout.group.size > 1 and not hasattr(task, "finish_evaluation")
-    shares = SharedEvaluation(weighted, source, layout.group) if apart else None
+    apart = layout.group.world_size > 1 and not hasattr(task, "finish_evaluation")
+    shares = DistributedEvaluation(weighted, source, layout.group) if apart else None
 
     def score(batch: Any, output: Output) -> Output:
         if shares is not None:
@@ -77,11 +77,11 @@ def evaluate(
         if each is not None:
             losses.add(each, len(each))
 
-    backlog = Backlog(read, parts.device, layout.group.size > 1)
+    backlog = AsyncToHost(read, parts.device, layout.group.world_size > 1)
     with layout.group.together(), _in_stage(parts, stage):
         parts.events.emit("before_evaluate")
         # The same draws every time, so that scores differ only because the weights do.
-        with outside_training(parts, layout.group.own_seed(derive_seed(parts.seed, "evaluate"))):
+        with evaluating(parts, layout.group.rank_seed(derive_seed(parts.seed, "evaluate"))):
             if hasattr(task, "start_evaluation"):
                 layout.run(task.start_evaluation, parts.model)
             with source.pooled(count) as pool:
@@ -92,7 +92,7 @@ def evaluate(
             if hasattr(task, "finish_evaluation"):
                 more = layout.run(task.finish_evaluation, parts.model, scalars(found))
                 found |= read_logs(more or {})
-        found = layout.group.from_main(lambda: found)  # So that all decide alike, to the last bit.
+        found = layout.group.broadcast(lambda: found)  # So that all decide alike, to the last bit.
         results: dict[str, Any] = scalars(found)
         prefix = "" if stage == "evaluate" else f"{stage}_"
         status.metrics = status.metrics | {prefix + name: v for name, v in results.items()}
@@ -142,7 +142,7 @@ def predict(
     seed: int,
 ) -> tuple[Any, Any]:
     """Give the predictions and the targets that `predictor` finds in each batch, in NumPy."""
-    predictions, targets, group = Joiner(), Joiner(), parts.layout.group
+    predictions, targets, group = Concatenator(), Concatenator(), parts.layout.group
 
     def collect(batch: Any, found: tuple[Any, Any]) -> Any:
         backlog.add(source.samples_in(batch) or 0, *found)  # Unknown: join along the first axis.
@@ -158,10 +158,10 @@ def predict(
     with (
         group.together(),
         _in_stage(parts, "predict"),
-        outside_training(parts, group.own_seed(seed) if may_draw else None),
+        evaluating(parts, group.rank_seed(seed) if may_draw else None),
     ):
         with source.pooled(keep) as pool:
-            backlog = Backlog(pool, parts.device, group.size > 1)
+            backlog = AsyncToHost(pool, parts.device, group.world_size > 1)
             run_pass(parts, forward, source, forward.cast(predictor), collect)
             backlog.flush()
         find_samples(parts, forward, source, predictor, predictions, targets)

@@ -6,30 +6,30 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.compile import cost_model
-from treadle.compile.tiers import Tiers
+from treadle.compile.tiers import CompiledRunner
 from treadle.data import is_batched
 from treadle.engine.fit import FitSettings, Position, make_plan
 from treadle.engine.forward import Forward
-from treadle.engine.logs import Ledger
+from treadle.engine.logs import LogBuffer
 from treadle.engine.parts import Parts
-from treadle.engine.sanity_check import rehearse
+from treadle.engine.sanity_check import sanity_check
 from treadle.engine.step import Step
-from treadle.metrics.loss_meter import Tally
-from treadle.multi_optimizer.runner import Rounds
-from treadle.optim import Tuner
+from treadle.metrics.loss_meter import LossMeter
+from treadle.multi_optimizer.runner import PhasesRunner
+from treadle.optim import Schedulers
 from treadle.protocols import Output, Stateful
 
 
 class FitState(Stateful):
     """A fit's data, plan, position and running sums. Making it checks the settings.
 
-    The tuner, the forward pass, the step and the tiers exist once the fit has begun.
+    The schedulers, the forward pass, the step and the tiers exist once the fit has begun.
     """
 
-    tuner: Tuner
+    schedulers: Schedulers
     forward: Forward
-    step: Step | Rounds
-    tiers: Tiers | Rounds
+    step: Step | PhasesRunner
+    tiers: CompiledRunner | PhasesRunner
 
     def __init__(self, parts: Parts, settings: FitSettings) -> None:
         self.parts = parts
@@ -44,8 +44,8 @@ class FitState(Stateful):
         self.plan = make_plan(settings, parts, self.source, self.train_metrics, self.valid_metrics)
         settings.check_valid(self.plan)
         self.position = Position(unprepared=True)
-        self.tally = Tally()
-        self.ledger = Ledger(parts.events)
+        self.tally = LossMeter()
+        self.ledger = LogBuffer(parts.events)
         self._batches: Generator[Any, None, None] | None = None
         self._events_seen = -1
         self._row_started = time.perf_counter()
@@ -85,7 +85,7 @@ class FitState(Stateful):
         # A model may change as it is called, and a resumed one has had its rehearsal.
         resumed = self.parts.status.step > self.plan.first_step
         if self.valid is not None and not self.parts.layout.sharded and not resumed:
-            rehearse(self.parts, self.forward, self.valid, self.valid_metrics, output)
+            sanity_check(self.parts, self.forward, self.valid, self.valid_metrics, output)
         if self.parts.compile is not False:
             self.tiers.break_even = cost_model.break_even(output.loss, self.parts.accumulate)
 
@@ -95,7 +95,7 @@ class FitState(Stateful):
     def _stateful(self) -> dict[str, Stateful]:
         return {
             "source": self.source,
-            "tuner": self.tuner,
+            "tuner": self.schedulers,
             "tiers": self.tiers,
             "tally": self.tally,
             "ledger": self.ledger,
@@ -125,5 +125,5 @@ class FitState(Stateful):
         if self.tiers.break_even is not None:
             self.step.inspect = None
         self._row_started = time.perf_counter()
-        self.step.survey()
+        self.step.refresh_parameters()
         self.disturb()

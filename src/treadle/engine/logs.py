@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.engine.events import Events
 from treadle.errors import ModelError
 from treadle.metrics.histograms import Histogram, PooledHistogram
-from treadle.metrics.loss_meter import Logs, Tally
+from treadle.metrics.loss_meter import Logs, LossMeter
 from treadle.protocols import Stateful
 
 
@@ -54,12 +54,12 @@ def send(events: Events, prefix: str, values: Mapping[str, Any]) -> None:
             events.emit("on_log", prefix + name, value)
 
 
-class Ledger(Stateful):
+class LogBuffer(Stateful):
     """The training logs since loggers were last written to: scalars averaged, histograms pooled."""
 
     def __init__(self, events: Events) -> None:
         self._events = events
-        self._tally = Tally()
+        self._tally = LossMeter()
 
     def add(self, logs: Logs, weight: float) -> dict[str, float]:
         """Count one update's logs, and give the scalars among them."""
@@ -74,7 +74,7 @@ class Ledger(Stateful):
 
     def write(self) -> None:
         """Send what has gathered, and start afresh."""
-        tally, self._tally = self._tally, Tally()
+        tally, self._tally = self._tally, LossMeter()
         # The loss is a row's own, whatever a task logs under that name.
         send(self._events, "train_", {k: v for k, v in tally.everything.items() if k != "loss"})
 

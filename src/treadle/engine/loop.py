@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NoReturn, cast
 
-from treadle.checkpoint.state.tracking import Keeper
+from treadle.checkpoint.state.tracking import Checkpointer
 from treadle.data import Source
 from treadle.diagnose.non_finite import Failure, non_finite_error
 from treadle.distributed.control_sync import Agreement, Consensus
@@ -21,12 +21,12 @@ from treadle.engine.logs import read_logs, send
 from treadle.engine.parts import Parts
 from treadle.engine.preparation import prepare
 from treadle.engine.signals import Abandoned
-from treadle.engine.step import SAMPLES, Report, Step
+from treadle.engine.step import SAMPLES, Step, StepResult
 from treadle.errors import DataError, ModelError, NonFiniteError
-from treadle.metrics.loss_meter import Tally
+from treadle.metrics.loss_meter import LossMeter
 from treadle.model.sync_param_groups import Structure
-from treadle.multi_optimizer.runner import Rounds, has_phases
-from treadle.optim import Tuner, base_rate, set_base_rate
+from treadle.multi_optimizer.runner import PhasesRunner, has_phases
+from treadle.optim import Schedulers, base_lr, set_base_lr
 from treadle.protocols import Callback, TrainerView
 
 TICK_SECONDS = 0.1
@@ -42,10 +42,10 @@ class Loop(FitState):
     """Runs one fit. Making it checks the settings; `run` does the training."""
 
     def __init__(
-        self, parts: Parts, settings: FitSettings, trainer: TrainerView, keeper: Keeper
+        self, parts: Parts, settings: FitSettings, trainer: TrainerView, checkpointer: Checkpointer
     ) -> None:
         super().__init__(parts, settings)
-        self.keeper = keeper
+        self.checkpointer = checkpointer
         self.trainer = trainer
         self._phased = has_phases(parts)
         self.skipping = False
@@ -56,7 +56,7 @@ class Loop(FitState):
         self._started: list[Callback] = []
         self._ready = self._stale = False
         self._visit_is_due = False
-        self.agreement = (Agreement if parts.layout.group.size == 1 else Consensus)(self)
+        self.agreement = (Agreement if parts.layout.group.world_size == 1 else Consensus)(self)
         self._signals = self.agreement.signals
 
     def run(self) -> Generator[None, None, None]:
@@ -65,11 +65,11 @@ class Loop(FitState):
         with signals, self._exits, self.parts.random:
             try:
                 self._begin()
-                going = self.keeper.start(self)
+                going = self.checkpointer.start(self)
                 if going and self.position.unprepared:
                     prepare(self.parts, self.settings)
                     self.position.unprepared = False
-                    self.step.survey()
+                    self.step.refresh_parameters()
                 while going and self.agreement.goes_on():
                     position = self.position
                     spent = position.ending or position.batches == self.source.batches
@@ -84,7 +84,7 @@ class Loop(FitState):
                         self._add_row()
                     elif self._visit_is_due and not closing:
                         self._visit_is_due = False
-                        self.keeper.visit()
+                        self.checkpointer.visit()
                     elif not (window := self._next_window()):
                         self._close_epoch()
                     elif self._update(window):
@@ -92,50 +92,50 @@ class Loop(FitState):
                         timing.switch(None)
                         yield
                         signals.waiting = False
-                self.keeper.end(self, "left" if self.agreement.left else "finished")
+                self.checkpointer.end(self, "left" if self.agreement.left else "finished")
             except GeneratorExit:
                 signals.waiting = False
                 self.agreement.settle(leaving=True)
-                self.keeper.end(self, "left")
+                self.checkpointer.end(self, "left")
                 raise
             except BaseException as error:
                 status.error = error
-                self.parts.layout.group.abandon()  # The others may be anywhere.
+                self.parts.layout.group.abort()  # The others may be anywhere.
                 raise
             finally:
                 timing.switch(None)
                 self._end()
 
     def request_visit(self) -> None:
-        """Have the keeper look in before the next update."""
+        """Have the checkpointer look in before the next update."""
         self._visit_is_due = True
 
     def _obey_signal(self, save: bool) -> NoReturn:
         self._signals.waiting = False
         if save and not self._signals.forced:
-            self.keeper.end(self, "interrupted")
+            self.checkpointer.end(self, "interrupted")
         raise self._signals.exit() from None
 
     def _begin(self) -> None:
         parts, settings, exits = self.parts, self.settings, self._exits
-        rate = base_rate(parts.optimizer)
+        rate = base_lr(parts.optimizer)
         # What a state from within this fit needs, to serve between fits.
         self._resting_options = [
             {key: value for key, value in group.items() if type(value) in (int, float, tuple)}
             for group in parts.optimizer.param_groups
             if settings.schedule is not None or settings.lr is not None
         ]
-        self.tuner = Tuner(
+        self.schedulers = Schedulers(
             parts.optimizer,
             settings.schedule,
             rate if settings.lr is None else settings.lr,
             self.plan,
         )
         if settings.lr is not None:
-            exits.callback(lambda: set_base_rate(parts.optimizer, rate))
-        exits.callback(self.tuner.close)
+            exits.callback(lambda: set_base_lr(parts.optimizer, rate))
+        exits.callback(self.schedulers.close)
         exits.enter_context(parts.timing.of_fit())
-        exits.enter_context(self.keeper.attend(self))
+        exits.enter_context(self.checkpointer.attend(self))
         exits.enter_context(replaced(recomputing(parts.layout.recomputed)))
         parts.status.stage, parts.status.stop_reason, parts.status.error = "train", None, None
         parts.status.columns = self.source.columns or parts.status.columns
@@ -143,7 +143,7 @@ class Loop(FitState):
         exits.callback(parts.model.zero_grad)
         parts.optimizer.zero_grad()
         parts.modes.train()
-        exits.enter_context(self.keeper.watch(self))
+        exits.enter_context(self.checkpointer.watch(self))
         self._row_started = time.perf_counter()
         for callback in parts.events.callbacks:
             self.admit(callback)
@@ -153,7 +153,9 @@ class Loop(FitState):
         self._structure = Structure(parts.model)
         if self._phased:
             wanted = self._outputs_are_wanted()
-            self.step = self.tiers = Rounds(parts, self.forward, wanted, self.agreement.tiers_for)
+            self.step = self.tiers = PhasesRunner(
+                parts, self.forward, wanted, self.agreement.tiers_for
+            )
         else:
             self.step = Step(
                 self.forward, parts.optimizer, parts.events.transforms, parts.accumulate,
@@ -174,11 +176,11 @@ class Loop(FitState):
         parts.align()
         self._structure = Structure(parts.model)
         if not in_forward:
-            self.step.survey()
+            self.step.refresh_parameters()
             return
         self._stale = True  # In mid-update the buffers are those that were saved.
         cast(Step, self.step).find_parameters()
-        if parts.layout.group.size > 1:
+        if parts.layout.group.world_size > 1:
             raise _NewLayer
 
     def admit(self, callback: Callback) -> None:
@@ -204,7 +206,7 @@ class Loop(FitState):
                     ends.callback(self.parts.events.tell, callback, "after_fit")
                 self._drop_batches()
         except BaseException:
-            self.parts.layout.group.abandon()
+            self.parts.layout.group.abort()
             raise
         finally:
             status.stage = status.batch = status.output = status.error = None
@@ -232,7 +234,7 @@ class Loop(FitState):
         self._signals.waiting = False
         if not position.batches:  # Only now is this epoch's length known.
             done = status.step - self.plan.first_step
-            self.tuner.begin_epoch(done, self.source.batches, self.parts.accumulate)
+            self.schedulers.begin_epoch(done, self.source.batches, self.parts.accumulate)
         position.batches += len(window)
         return window
 
@@ -265,15 +267,15 @@ class Loop(FitState):
         status.batch = window[-1]
         step = status.step + self.queued
         done, epochs_done = step - plan.first_step, status.epoch - plan.first_epoch
-        status.lr = self.tuner.apply(done, epochs_done)
+        status.lr = self.schedulers.apply(done, epochs_done)
         applied = self.skipping = False
         if events.listeners["before_step"]:
             events.emit_step("before_step", step + 1)
-            status.lr = self.tuner.apply(done, epochs_done)  # A callback may have set it.
+            status.lr = self.schedulers.apply(done, epochs_done)  # A callback may have set it.
         self.agreement.before_step()
 
         if not self.skipping and status.stop_reason is None:
-            calm = self.source.in_memory and not self.tuner.calls_user_code
+            calm = self.source.in_memory and not self.schedulers.calls_user_code
             disturbed = events.count != self._events_seen or not calm
             self._events_seen = events.count
             first = self.step.inspect is not None
@@ -286,12 +288,12 @@ class Loop(FitState):
                 try:
                     report = self.tiers.update(window, disturbed)
                 except _NewLayer:
-                    self.step.survey()
+                    self.step.refresh_parameters()
                     report = self.tiers.update(window, True)
             except Exception as error:
                 explain_error(error, self.forward, window, first)
             if first or self._stale:
-                self.step.survey()  # Lazy and new modules now have their buffers.
+                self.step.refresh_parameters()  # Lazy and new modules now have their buffers.
                 self._stale = False
             applied = self._record(report, window)
             if self.queued:
@@ -303,11 +305,11 @@ class Loop(FitState):
             self.next_tick = now + TICK_SECONDS
             events.emit("on_tick")
             self._visit_is_due = True
-        elif self.keeper.every_step:
+        elif self.checkpointer.every_step:
             self._visit_is_due = True
         return applied
 
-    def _record(self, report: Report, window: list[Any]) -> bool:
+    def _record(self, report: StepResult, window: list[Any]) -> bool:
         parts, position, status = self.parts, self.position, self.parts.status
         applied, loss, weight, norm = report.numbers.tolist()  # Waits for the device.
         if weight == SAMPLES:  # With one batch in each update, a count bears only on reports.
@@ -323,7 +325,7 @@ class Loop(FitState):
         position.updates += 1
         position.idle_epochs = 0
         self.tally.add(loss, weight, report.summed, logs)
-        parts.history.add_step(status.step, loss, status.lr, norm, logs | self.tuner.logs)
+        parts.history.add_step(status.step, loss, status.lr, norm, logs | self.schedulers.logs)
         if report.logs:
             self.ledger.write_if_due(status.step)
         for status.output in report.outputs:
@@ -377,14 +379,14 @@ class Loop(FitState):
             row["skipped"] = position.skipped
         row["seconds"] = self._seconds()
         parts.history.add_epoch(row)
-        self.tuner.observe(results)
+        self.schedulers.observe(results)
 
-        self.tally = Tally()
+        self.tally = LossMeter()
         self.train_metrics.reset()
         position.logged = False
         position.unreported, position.updates, position.skipped, position.seconds = False, 0, 0, 0.0
         self._row_started = time.perf_counter()
-        self.step.survey()
+        self.step.refresh_parameters()
         self.disturb()
         parts.events.emit("after_epoch")
         self.agreement.settle()

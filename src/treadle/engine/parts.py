@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from treadle.checkpoint.state.attributes import Changes
-from treadle.compile.tiers import CompileSetting, Programs, Tiers
+from treadle.compile.tiers import CompiledRunner, CompileSetting, Programs
 from treadle.data import Source, open_source
 from treadle.data.columns import Columns, check_columns, check_lone_rows
 from treadle.data.shard_marks import Everywhere, unmarked
@@ -80,7 +80,7 @@ class Parts:
 
     def align(self) -> None:
         """Before a fit, see to it that all processes can make it, and from the same weights."""
-        if self.layout.group.size > 1:
+        if self.layout.group.world_size > 1:
             self.layout.check(self.task, self.optimizer)
             inside = set(self.model.parameters())
             held = (p for group in self.optimizer.param_groups for p in group["params"])
@@ -156,9 +156,9 @@ class Parts:
             window=self.accumulate, move=lambda tensor: tensor.to(self.device),
         )  # fmt: skip
 
-    def tiers_for(self, step: Step) -> Tiers:
+    def tiers_for(self, step: Step) -> CompiledRunner:
         """Give what runs the updates of a step that this process makes alone."""
-        return Tiers(step, self.compile, self.device, self.programs)
+        return CompiledRunner(step, self.compile, self.device, self.programs)
 
     def clear_optimizer(self) -> None:
         """Drop the optimizer's state, such as its momenta."""

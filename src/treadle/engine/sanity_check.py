@@ -7,7 +7,7 @@ from torch import Tensor
 
 from treadle.data import Source
 from treadle.engine.error_hints import explain_error
-from treadle.engine.eval_mode import outside_training
+from treadle.engine.eval_mode import evaluating
 from treadle.engine.evaluation import feed
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
@@ -18,7 +18,7 @@ from treadle.protocols import Output
 from treadle.randomness import derive_seed
 
 
-def rehearse(
+def sanity_check(
     parts: Parts, forward: Forward, valid: Source, metrics: MetricSet, trained: Output
 ) -> None:
     """Raise what the first batch of `valid` would raise.
@@ -36,7 +36,7 @@ def rehearse(
         with suppress(TreadleError):  # A task may give predictions in eval mode only.
             _try_metrics(metrics, trained)
             return
-    with outside_training(parts, derive_seed(parts.seed, "evaluate")):
+    with evaluating(parts, derive_seed(parts.seed, "evaluate")):
         if hasattr(forward.task, "start_evaluation"):
             forward.task.start_evaluation(parts.model)
         try:

@@ -29,7 +29,7 @@ Gradients = dict[str, Tensor]
 SAMPLES = math.inf
 
 
-class Report(NamedTuple):
+class StepResult(NamedTuple):
     """What an update tells the host.
 
     Attributes:
@@ -44,7 +44,7 @@ class Report(NamedTuple):
     outputs: list[Output]
 
 
-class Measurement(NamedTuple):
+class BatchGradients(NamedTuple):
     """The gradients of one batch or of several, with the loss that they are of."""
 
     gradients: Gradients
@@ -64,7 +64,7 @@ def call(stage: Callable[..., Any], *arguments: Any) -> Any:
 class Step:
     """The update of one fit.
 
-    Its stages (`update`, `measure`, `predict_loss` and `apply`) are reached through `run`, which
+    Its stages (`update`, `measure`, `compute_loss` and `apply`) are reached through `run`, which
     is where a compiled program takes the place of one.
 
     Attributes:
@@ -106,9 +106,9 @@ class Step:
         self.update_transforms = overriding(transforms, "after_update")
         self.runner: Callable[..., Any] = call
         self.inspect: Callable[[Output], None] | None = None
-        self.survey()
+        self.refresh_parameters()
 
-    def survey(self) -> None:
+    def refresh_parameters(self) -> None:
         """Find the parameters, the buffers and the transforms' state."""
         self.find_parameters()
         model = self.forward.model
@@ -133,7 +133,7 @@ class Step:
             return stage(*arguments)
         return self.runner(stage, *arguments)
 
-    def update(self, window: list[Any]) -> Report:
+    def update(self, window: list[Any]) -> StepResult:
         """Make one update from a window of batches, or none if it would not be finite."""
         saved = self.buffers.save()
         try:
@@ -156,16 +156,16 @@ class Step:
         finally:
             self.buffers.restore(saved)
 
-    def predict_loss(self, batch: Any) -> Output:
+    def compute_loss(self, batch: Any) -> Output:
         """Run the transforms and the task."""
         return self.forward(batch, True)
 
-    def measure(self, batch: Any) -> Measurement:
+    def measure(self, batch: Any) -> BatchGradients:
         """Give the gradients of one batch, still scaled if the loss is."""
         if eager := not is_tracing():
             self.set_gradients({})  # As `zero_grad` does: other code may have left some.
         run = self.run if self.forward.training.stand_in is None else self.accumulation.ranks.run
-        output = run(self.predict_loss, batch)
+        output = run(self.compute_loss, batch)
         if eager:
             self.after_forward()
             if self.inspect is not None:
@@ -187,7 +187,7 @@ class Step:
             kept.append(Output(loss, known, output.reduction, prediction, target, logs))
         summed = output.reduction == "sum"
         evidence = output.evidence if isinstance(output, Evidence) else None
-        return Measurement(gradients, loss, weight, summed, logs, kept, evidence)
+        return BatchGradients(gradients, loss, weight, summed, logs, kept, evidence)
 
     def differentiate(self, loss: Tensor) -> Gradients:
         """Give the gradient of each parameter that `loss` depends on."""
@@ -206,16 +206,18 @@ class Step:
                 parameter.grad = None
         return {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
 
-    def measure_window(self, window: list[Any], saved: Saved) -> Measurement:
+    def measure_window(self, window: list[Any], saved: Saved) -> BatchGradients:
         """Give the gradients that the window's batches would have as one batch."""
-        if self.accumulate == 1 and self.accumulation.ranks.group.size == 1:
+        if self.accumulate == 1 and self.accumulation.ranks.group.world_size == 1:
             return self.run(self.measure, window[0])
         tally, gradients, _, outputs = self.accumulation.measure(window, saved)
         loss, weight = self.accumulation.like.new_tensor([tally.loss, tally.weight]).unbind()
         ordered = {name: gradients[name] for name in self.parameters if name in gradients}
-        return Measurement(ordered, loss, weight, tally.summed, tally.everything, outputs)
+        return BatchGradients(ordered, loss, weight, tally.summed, tally.everything, outputs)
 
-    def judge(self, measured: Measurement) -> tuple[Gradients, Tensor | bool, Report]:
+    def unscale_and_check(
+        self, measured: BatchGradients
+    ) -> tuple[Gradients, Tensor | bool, StepResult]:
         """Unscale and transform the gradients, and tell whether they may be applied."""
         gradients, loss, weight = measured.gradients, measured.loss, measured.weight
         if not gradients and not self.idle and weight != 0:
@@ -248,12 +250,16 @@ class Step:
             self.halted.fill_(True)
         found = [healthy, *values[:3]]
         numbers = torch.stack(found) if tracing else array("d", found)
-        return gradients, healthy, Report(numbers, measured.summed, measured.logs, measured.outputs)
+        return (
+            gradients,
+            healthy,
+            StepResult(numbers, measured.summed, measured.logs, measured.outputs),
+        )
 
     @torch.no_grad()
-    def apply(self, measured: Measurement, saved: Saved) -> Report:
+    def apply(self, measured: BatchGradients, saved: Saved) -> StepResult:
         """Change the weights if all is finite; otherwise put the buffers back."""
-        gradients, healthy, report = self.judge(measured)
+        gradients, healthy, report = self.unscale_and_check(measured)
 
         def change() -> None:
             if is_tracing() and self.traceable is not None:
@@ -301,7 +307,7 @@ class Step:
         for transform in self.update_transforms:
             transform.after_update(self.forward.model)
 
-    def search(self, window: list[Any], saved: Saved) -> Report:
+    def search(self, window: list[Any], saved: Saved) -> StepResult:
         """Update from a copy, with an optimizer whose result must be checked afterwards.
 
         That is one that measures the window many times, as LBFGS does, or one that may overflow.
@@ -310,7 +316,7 @@ class Step:
         held = [p for p in self.parameters.values() if not torch.nn.parameter.is_lazy(p)]
         weights = [parameter.detach().clone() for parameter in held]
         state = map_leaves(torch.clone, dict(self.optimizer.state))
-        reports: list[Report] = []
+        reports: list[StepResult] = []
 
         def go_back() -> None:
             for parameter, weight in zip(held, weights, strict=True):
@@ -322,7 +328,7 @@ class Step:
         def closure() -> Tensor:
             measured = self.measure_window(window, saved)
             with torch.no_grad():
-                gradients, healthy, report = self.judge(measured)
+                gradients, healthy, report = self.unscale_and_check(measured)
             reports.append(report)
             if not healthy:
                 raise _SearchFailed

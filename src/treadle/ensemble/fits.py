@@ -10,7 +10,7 @@ from treadle.engine.events import Events
 from treadle.engine.signals import Signals
 from treadle.ensemble.member import Member, MemberLoop
 from treadle.ensemble.member_losses import Shared
-from treadle.ensemble.vmap_updates import Together
+from treadle.ensemble.vmap_updates import VmapUpdates
 from treadle.errors import NonFiniteError
 
 
@@ -65,7 +65,7 @@ class Fits:
                 self._calls[at]["reuse_features"] = False
                 self._paused[at] = member.steps(**self._calls[at])
                 self._resume(at)
-            updates = Together(loops)
+            updates = VmapUpdates(loops)
             bar = exits.enter_context(self._bar(sum(x.plan.steps or 0 for x in loops), "update"))
             while self._paused and self._signals.received is None:
                 waiting = {at: loops[at] for at in self._paused}

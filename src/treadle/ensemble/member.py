@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 
 from treadle.checkpoint.run import Interval
-from treadle.compile.tiers import Tiers
+from treadle.compile.tiers import CompiledRunner
 from treadle.data.memory import CHUNK_VALUES, MemorySource
 from treadle.engine.loop import Loop
 from treadle.engine.step import Step
@@ -88,7 +88,7 @@ class MemberLoop(Loop):
     def keep_eager(self) -> None:
         """Never compile the member's own updates, of which there will be few."""
         measured = self.tiers.break_even
-        self.tiers = Tiers(self.own_step, False, self.parts.device, {})
+        self.tiers = CompiledRunner(self.own_step, False, self.parts.device, {})
         self.tiers.break_even = measured
 
     def room(self) -> int:
@@ -102,8 +102,8 @@ class MemberLoop(Loop):
             limits.append(plan.first_step + (plan.steps or 0) - status.step)
         if self.settings.valid_every is not None:
             limits.append(self.settings.valid_every - position.updates)
-        if self.keeper.every_step:
-            every = getattr(self.keeper, "run").save_every  # noqa: B009
+        if self.checkpointer.every_step:
+            every = getattr(self.checkpointer, "run").save_every  # noqa: B009
             period = int(every.amount) if isinstance(every, Interval) else 1
             limits.append(period - status.step % period)
         return min(limits)
@@ -131,7 +131,7 @@ class MemberLoop(Loop):
         """Set the optimizer for the update that lies `ahead` of the next, and give its rate."""
         status, plan = self.parts.status, self.plan
         done = status.step - plan.first_step + ahead
-        return self.tuner.apply(done, status.epoch - plan.first_epoch)
+        return self.schedulers.apply(done, status.epoch - plan.first_epoch)
 
     def credit(self, records: list[Record], summed: bool) -> None:
         """Take note of updates that were made on the member's behalf."""

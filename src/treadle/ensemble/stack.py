@@ -12,13 +12,13 @@ from treadle.copies import deep_copy
 from treadle.engine.forward import Forward
 from treadle.engine.precision import floating_type
 from treadle.engine.rollback import Buffers
-from treadle.engine.step import Gradients, Measurement, Step
+from treadle.engine.step import BatchGradients, Gradients, Step
 from treadle.ensemble.vmap_compatibility import inner_transforms
-from treadle.ensemble.vmap_fixes import Mending
+from treadle.ensemble.vmap_fixes import VmapFixes
 from treadle.internals.tracing import as_if_tracing
 from treadle.model.weights import tensors_of
 from treadle.nested import leaves
-from treadle.optim.functional import Dials, TraceableOptimizer
+from treadle.optim.functional import Hyperparameters, TraceableOptimizer
 from treadle.protocols import Output
 
 Tensors = dict[str, Tensor]
@@ -26,12 +26,12 @@ States = dict[str, Tensors]
 
 
 class _Rebindable(TraceableOptimizer):
-    def bind(self, tensors: Tensors, states: States, dials: Tensor) -> None:
-        """Work on these parameters, states and dials from now on."""
+    def bind(self, tensors: Tensors, states: States, hyperparameters: Tensor) -> None:
+        """Work on these parameters, states and hyperparameters from now on."""
         self._members = [
             {name: (tensors[name], states[name]) for name in group} for group in self._members
         ]
-        self._dials = dials
+        self._hyperparameters = hyperparameters
 
 
 class Stack:
@@ -44,11 +44,11 @@ class Stack:
         step: The copy. Under `vmap`, the stacked tensors stand in for its model's own.
         tensors: The parameters and buffers, by name.
         summed: Whether the loss is a sum.
-        mended: Whether the model has layers that need `Mending`.
+        mended: Whether the model has layers that need `VmapFixes`.
         randomness: That of `vmap`: whether the members' random draws are the same.
         gradients: Where `measure_and_judge` leaves them, each laid out as its parameter is.
         states: The optimizer's state, if it is one whose update can be traced.
-        dials: Each member's rates, decays and momenta, for `update`.
+        hyperparameters: Each member's rates, decays and momenta, for `update`.
     """
 
     def __init__(self, like: Step, width: int, device: torch.device) -> None:
@@ -97,11 +97,11 @@ class Stack:
         optimizer = self.step.optimizer
         self.step.traceable = self._traceable = _Rebindable(optimizer, device)
         self._traceable.refresh(optimizer, self.step.names)
-        # Unlike a scalar, a stack of float64 dials would widen all the arithmetic.
+        # Unlike a scalar, a stack of float64 hyperparameters would widen all the arithmetic.
         dtype = torch.promote_types(floating_type(self.step.forward.model), torch.float32)
-        shape = self.width, len(optimizer.param_groups), len(Dials._fields)
-        self.dials = torch.zeros(shape, dtype=dtype, device=device)
-        self._traceable.bind(self.tensors, self.states, self.dials)
+        shape = self.width, len(optimizer.param_groups), len(Hyperparameters._fields)
+        self.hyperparameters = torch.zeros(shape, dtype=dtype, device=device)
+        self._traceable.bind(self.tensors, self.states, self.hyperparameters)
 
     def _room_for(self, name: str, tensor: Tensor) -> Tensor:
         if name in self._turned and tensor.ndim == 2:
@@ -156,12 +156,12 @@ class Stack:
             for holder, key, name in slots:
                 holder[key] = self._own[name]
 
-    def predict_loss(self, batch: Any) -> tuple[Tensor, Tensor]:
+    def compute_loss(self, batch: Any) -> tuple[Tensor, Tensor]:
         """Give each member's loss on its batch, and the weight of that loss."""
 
         def stage(_: Tensors, batch: Any) -> tuple[Tensor, Tensor]:
-            with Mending() if self.mended else nullcontext():
-                output = self.step.predict_loss(batch)
+            with VmapFixes() if self.mended else nullcontext():
+                output = self.step.compute_loss(batch)
             if output.logs:
                 raise NotImplementedError("the task gives logs")
             self.summed = output.reduction == "sum"
@@ -170,7 +170,7 @@ class Stack:
         return self._map(stage, self.tensors, batch)
 
     def _measure(self, batch: Any) -> tuple[Gradients, Tensor, Tensor]:
-        loss, weight = self.predict_loss(batch)
+        loss, weight = self.compute_loss(batch)
         # Members share nothing, so the gradient of the sum holds each one's own.
         parameters = [self.tensors[name] for name in self._trainable]
         found = torch.autograd.grad(loss.sum(), parameters, allow_unused=True)
@@ -187,11 +187,11 @@ class Stack:
             self.tensors[name][place] = old[place]
 
     def measure_and_judge(self, batch: Any) -> tuple[Tensor, list[str]]:
-        """Give the numbers of each member's `Report`, and the names of the `gradients` found."""
+        """Give the numbers of each member's `StepResult`, and the names of the `gradients` found."""
         changes = bool(self.step.gradient_transforms)
 
         def stage(_: Tensors, *measured: Any) -> tuple[Gradients, Any]:
-            gradients, _healthy, report = self.step.judge(measurement(*measured))
+            gradients, _healthy, report = self.step.unscale_and_check(measurement(*measured))
             return gradients if changes else {}, report.numbers
 
         # Each tensor that enters or leaves `vmap` takes time.
@@ -208,15 +208,19 @@ class Stack:
     def update(self, batch: Any) -> Tensor:
         """Make each member's update if it is finite, and give its numbers. For the compiler."""
 
-        def stage(tensors: Tensors, states: States, dials: Tensor, saved: Any, *rest: Any) -> Any:
-            self._traceable.bind(tensors, states, dials)
+        def stage(
+            tensors: Tensors, states: States, hyperparameters: Tensor, saved: Any, *rest: Any
+        ) -> Any:
+            self._traceable.bind(tensors, states, hyperparameters)
             return self.step.apply(measurement(*rest), saved).numbers
 
         saved = self._map(lambda _: self.step.buffers.save(), self.tensors)
         measured = self._measure(batch)
         with torch.no_grad():
-            numbers = self._map(stage, self.tensors, self.states, self.dials, saved, *measured)
-        self._traceable.bind(self.tensors, self.states, self.dials)
+            numbers = self._map(
+                stage, self.tensors, self.states, self.hyperparameters, saved, *measured
+            )
+        self._traceable.bind(self.tensors, self.states, self.hyperparameters)
         return numbers
 
 
@@ -228,9 +232,9 @@ def weight_of(output: Output, batch: Any) -> Tensor:
     return torch.full_like(output.loss, weight)
 
 
-def measurement(gradients: Gradients, loss: Tensor, weight: Tensor) -> Measurement:
-    """Return what `Step.judge` takes, for one batch without logs."""
-    return Measurement(gradients, loss, weight, False, {}, [])
+def measurement(gradients: Gradients, loss: Tensor, weight: Tensor) -> BatchGradients:
+    """Return what `Step.unscale_and_check` takes, for one batch without logs."""
+    return BatchGradients(gradients, loss, weight, False, {}, [])
 
 
 def _states(step: Step) -> States:

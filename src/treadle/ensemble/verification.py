@@ -59,10 +59,12 @@ def _alone(step: Step, batch: Any) -> dict[str, Any]:
     saved = step.buffers.save()
     try:
         with _NoAutogradReads():
-            output = step.predict_loss(map_leaves(torch.clone, batch))
+            output = step.compute_loss(map_leaves(torch.clone, batch))
         found, weight = step.differentiate(output.loss), weight_of(output, batch)
         with torch.no_grad():
-            gradients, _, report = step.judge(measurement(found, output.loss.detach(), weight))
+            gradients, _, report = step.unscale_and_check(
+                measurement(found, output.loss.detach(), weight)
+            )
             buffers = {name: b.clone() for name, b in step.forward.model.named_buffers()}
     finally:
         step.buffers.restore(saved)

@@ -64,7 +64,7 @@ def obstacle(loop: MemberLoop) -> str | None:
 
 
 def difference(one: Step, other: Step) -> str | None:
-    """Name something that two steps differ in, other than weights, buffers and dials."""
+    """Name something that two steps differ in, other than weights, buffers and hyperparameters."""
     first, second = (list(step.forward.model.named_modules()) for step in (one, other))
     if [name for name, _ in first] != [name for name, _ in second]:
         return "their layers"

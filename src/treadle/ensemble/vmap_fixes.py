@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 
-class Mending(TorchFunctionMode):
+class VmapFixes(TorchFunctionMode):
     """A context in which those layers work for each member.
 
     Attributes:

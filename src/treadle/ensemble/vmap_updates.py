@@ -24,10 +24,10 @@ from treadle.ensemble.member import MemberLoop, Record
 from treadle.ensemble.stack import Stack
 from treadle.ensemble.verification import check_mapping
 from treadle.ensemble.vmap_compatibility import alike, difference, obstacle
-from treadle.ensemble.vmap_fixes import Mending
+from treadle.ensemble.vmap_fixes import VmapFixes
 from treadle.internals.tracing import as_if_tracing, is_tracing
 from treadle.nested import leaves, map_leaves
-from treadle.optim.functional import dial_values
+from treadle.optim.functional import hyperparameter_values
 from treadle.optim.fused import is_fused_adam
 from treadle.randomness import RandomStream, derive_seed
 
@@ -39,7 +39,7 @@ log = logging.getLogger("treadle")
 Waiting = dict[int, MemberLoop]
 
 
-class Together:
+class VmapUpdates:
     """Serves one fit's paused loops. Which updates are mapped never depends on who else waits,
     and neither does any result, so members may resume from checkpoints of different ages.
 
@@ -112,8 +112,8 @@ class Together:
             with self._mapping(stack, {first: leader}), torch.enable_grad():
                 saved, before = stack.save_buffers(), self._random.state_dict()
                 try:
-                    with as_if_tracing(), Mending() as mending:
-                        self._break_even = cost_model.break_even(stack.predict_loss(batch)[0], 1)
+                    with as_if_tracing(), VmapFixes() as mending:
+                        self._break_even = cost_model.break_even(stack.compute_loss(batch)[0], 1)
                 finally:
                     stack.restore_buffers(saved)
                 after, stack.mended = self._random.state_dict(), mending.needed
@@ -187,9 +187,11 @@ class Together:
             with self._mapping(stack, group), torch.enable_grad():
                 for ahead, batch in enumerate(self._batches(group, first, count)):
                     if scheduled or not ahead:
-                        tuned = {at: (m.tune(ahead), dict(m.tuner.logs)) for at, m in group.items()}
+                        tuned = {
+                            at: (m.tune(ahead), dict(m.schedulers.logs)) for at, m in group.items()
+                        }
                         if compiled:
-                            self._set_dials(stack, group)
+                            self._set_hyperparameters(stack, group)
                     if self._schedule.calls >= self._schedule.due:
                         self._check(stack, group, batch, first + ahead)
                     self._schedule.calls += 1
@@ -228,11 +230,14 @@ class Together:
             raise _CannotMap(_cannot_map(error)) from error
         self._schedule.passed(conclusive)
 
-    def _set_dials(self, stack: Stack, group: Waiting) -> None:
-        own = {at: dial_values(loop.parts.optimizer.param_groups) for at, loop in group.items()}
+    def _set_hyperparameters(self, stack: Stack, group: Waiting) -> None:
+        own = {
+            at: hyperparameter_values(loop.parts.optimizer.param_groups)
+            for at, loop in group.items()
+        }
         spare = next(iter(own.values()))
         values = np.array([own.get(at, spare) for at in range(stack.width)], np.float64)
-        stack.dials.copy_(torch.from_numpy(values))
+        stack.hyperparameters.copy_(torch.from_numpy(values))
 
     def _eager_update(
         self, stack: Stack, group: Waiting, batch: Any, fused: bool

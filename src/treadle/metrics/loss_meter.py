@@ -10,10 +10,10 @@ from treadle.protocols import Stateful
 Logs = dict[str, float | PooledHistogram]
 
 
-class Tally(Stateful):
+class LossMeter(Stateful):
     """Weighted means in float64. A loss that is a sum is only added up, and histograms are pooled.
 
-    >>> tally = Tally()
+    >>> tally = LossMeter()
     >>> tally.add(1.0, weight=8, summed=False, logs={"kl": 2.0})
     >>> tally.add(0.0, weight=2, summed=False, logs={})
     >>> tally.loss, tally.logs

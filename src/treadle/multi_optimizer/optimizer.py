@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from treadle.distributed.dtensor import is_sharded
 from treadle.errors import SettingError
 from treadle.model.task_modules import TaskModules
-from treadle.optim import OptimizerSpec, base_rate, build_optimizer, needs_closure, set_base_rate
+from treadle.optim import OptimizerSpec, base_lr, build_optimizer, needs_closure, set_base_lr
 from treadle.optim.groups import held_by, select
 from treadle.optim.splitting import ORIGIN
 from treadle.protocols import Task
@@ -25,7 +25,7 @@ class Combined(torch.optim.Optimizer):
     def __init__(self, members: Mapping[str, torch.optim.Optimizer], lr: float | None) -> None:
         self.members = dict(members)
         self._owners = [member for member in members.values() for _ in member.param_groups]
-        rates = [base_rate(member) for member in members.values()]
+        rates = [base_lr(member) for member in members.values()]
         rate = next(filter(None, rates), 0.0) if lr is None else lr
         for member, own in zip(members.values(), rates, strict=True):
             for group in member.param_groups:
@@ -34,7 +34,7 @@ class Combined(torch.optim.Optimizer):
         for member in members.values():
             self.state.update(member.state)
         self.share()
-        set_base_rate(self, rate)
+        set_base_lr(self, rate)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

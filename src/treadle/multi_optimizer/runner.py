@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from treadle.compile import cost_model
-from treadle.compile.tiers import Tier, Tiers
+from treadle.compile.tiers import CompiledRunner, Tier
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
-from treadle.engine.step import Gradients, Report, Step
+from treadle.engine.step import Gradients, Step, StepResult
 from treadle.errors import SettingError
 from treadle.internals.tracing import is_tracing
 from treadle.multi_optimizer.optimizer import Combined, phase_parameters, task_parameters
@@ -41,9 +41,9 @@ def has_phases(parts: Parts) -> bool:
 class PhaseStep(Step):
     """The update of one phase. What follows an update waits until all phases are through."""
 
-    def survey(self) -> None:
+    def refresh_parameters(self) -> None:
         self.update_transforms = []
-        super().survey()
+        super().refresh_parameters()
 
     def differentiate(self, loss: Tensor) -> Gradients:
         # Unlike `backward`, this leaves nothing in the other phases' parameters.
@@ -80,8 +80,8 @@ class PhaseStep(Step):
         return undo
 
 
-class Rounds(Stateful):
-    """Takes the place of a loop's `Step` and of its `Tiers`, for a task with phases.
+class PhasesRunner(Stateful):
+    """Takes the place of a loop's `Step` and of its `CompiledRunner`, for a task with phases.
 
     The report is that of the task's leading phase, with the loss and the logs of each as logs.
     """
@@ -91,7 +91,7 @@ class Rounds(Stateful):
         parts: Parts,
         forward: Forward,
         keep_outputs: bool,
-        tiers_for: Callable[[Step], Tiers] | None = None,
+        tiers_for: Callable[[Step], CompiledRunner] | None = None,
     ) -> None:
         task: Any = parts.task
         optimizer: Any = parts.optimizer
@@ -99,7 +99,7 @@ class Rounds(Stateful):
         self._parts, self._phases, self._leader = parts, task.phases, task.leader
         self._update_transforms = overriding(transforms, "after_update")
         self._steps: dict[str, PhaseStep] = {}
-        self._tiers: dict[str, Tiers] = {}
+        self._tiers: dict[str, CompiledRunner] = {}
         for name, phase in self._phases.items():
             step = self._steps[name] = PhaseStep(
                 forward.of(phase.task), optimizer.members[name], transforms, parts.accumulate,
@@ -118,7 +118,7 @@ class Rounds(Stateful):
         tiers = {each.tier for each in self._tiers.values()}
         return "eager" if "eager" in tiers else "model" if "model" in tiers else "step"
 
-    def update(self, window: list[Any], disturbed: bool) -> Report:
+    def update(self, window: list[Any], disturbed: bool) -> StepResult:
         """Run each phase that is due on the window. If one is not applied, none is."""
         done = self._parts.status.step
         due = [name for name, phase in self._phases.items() if done % phase.every == 0]
@@ -164,10 +164,10 @@ class Rounds(Stateful):
 
         return inspect
 
-    def survey(self) -> None:
+    def refresh_parameters(self) -> None:
         """Find each phase's parameters, and the buffers."""
         for step in self._steps.values():
-            step.survey()
+            step.refresh_parameters()
 
     def consider(self, planned: int) -> None:
         """Choose each phase's tier, by its share of the `planned` updates."""

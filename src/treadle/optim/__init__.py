@@ -1,12 +1,12 @@
 """Optimizers, their rates, and schedules. Nothing here knows of the training loop."""
 
 from treadle.optim.improvement import Improvement
-from treadle.optim.learning_rates import base_rate, set_base_rate
+from treadle.optim.learning_rates import base_lr, set_base_lr
 from treadle.optim.optimizers import Optimizer, OptimizerSpec, build_optimizer, needs_closure
 from treadle.optim.plateau import ReduceOnPlateau
 from treadle.optim.scalar import Scalar
 from treadle.optim.schedule import Schedule
-from treadle.optim.schedulers import ScheduleSpec, Tuner
+from treadle.optim.schedulers import Schedulers, ScheduleSpec
 from treadle.optim.shapes import (
     Cosine,
     Exponential,
@@ -31,12 +31,12 @@ __all__ = [
     "Scalar",
     "Schedule",
     "ScheduleSpec",
+    "Schedulers",
     "StepDecay",
     "TorchSchedule",
-    "Tuner",
     "WarmupStableDecay",
-    "base_rate",
+    "base_lr",
     "build_optimizer",
     "needs_closure",
-    "set_base_rate",
+    "set_base_lr",
 ]

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from treadle.errors import SettingError
 from treadle.optim import checks
 from treadle.optim.groups import held_by
-from treadle.optim.learning_rates import Group, set_base_rate
+from treadle.optim.learning_rates import Group, set_base_lr
 from treadle.optim.scalar import Scalar
 from treadle.optim.schedule import Curve
 from treadle.protocols import Stateful
@@ -35,7 +35,7 @@ class Driver(Stateful, ABC):
         """Put back what was there before the fit."""
 
 
-class RateDriver(Driver):
+class LRDriver(Driver):
     """Drives the rates, and the momentum if the curve cycles it."""
 
     def __init__(self, optimizer: Optimizer, curve: Curve, rate: float) -> None:
@@ -53,12 +53,12 @@ class RateDriver(Driver):
         self._write(rate)
         return rate
 
-    def set_rate(self, rate: float) -> None:
+    def set_lr(self, rate: float) -> None:
         """Use `rate` for the next update, and scale the rest of the curve to match."""
         self._by_hand, self._by_hand_step = rate, None
 
     def close(self) -> None:
-        set_base_rate(self.optimizer, self._rate)
+        set_base_lr(self.optimizer, self._rate)
         if self._cycled:
             for group, own in zip(self.optimizer.param_groups, self._momenta, strict=False):
                 if own is not None:

@@ -17,7 +17,7 @@ State = dict[str, Tensor]
 ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
 
 
-class Dials(NamedTuple):
+class Hyperparameters(NamedTuple):
     """The settings of a group that may change at every update, as tensors: none recompiles."""
 
     lr: Any
@@ -26,8 +26,8 @@ class Dials(NamedTuple):
     beta2: Any
 
 
-def dial_values(groups: list[Group]) -> list[tuple[float, ...]]:
-    """Give each group's present settings, in the order of `Dials`."""
+def hyperparameter_values(groups: list[Group]) -> list[tuple[float, ...]]:
+    """Give each group's present settings, in the order of `Hyperparameters`."""
     return [
         (group["lr"], group["weight_decay"], *group.get("betas", (group.get("momentum", 0), 0)))
         for group in groups
@@ -43,68 +43,70 @@ def _blend_square(average: Tensor, value: Tensor, keep: Any) -> Tensor:
     return average.mul_(keep).add_((1 - keep) * value * value)
 
 
-def _count(state: State, dials: Dials) -> Tensor:
-    """Count an update, and return the count in the dials' type, which is wider."""
-    return state["step"].add_(1).to(dials.lr.dtype)
+def _count(state: State, hyperparameters: Hyperparameters) -> Tensor:
+    """Count an update, and return the count in the hyperparameters' type, which is wider."""
+    return state["step"].add_(1).to(hyperparameters.lr.dtype)
 
 
 # Each rule updates one parameter's state, and returns what to subtract from the parameter.
 
 
-def _sgd(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
+def _sgd(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
     velocity = state.get("momentum_buffer")
     if velocity is not None:
         # Dynamo drops an in-place operation on a float64 scalar if its result is unused.
-        velocity = velocity.mul_(dials.momentum).add_(grad, alpha=1 - group["dampening"])
-        grad = grad + dials.momentum * velocity if group["nesterov"] else velocity
-    return dials.lr * grad
+        velocity = velocity.mul_(hyperparameters.momentum).add_(grad, alpha=1 - group["dampening"])
+        grad = grad + hyperparameters.momentum * velocity if group["nesterov"] else velocity
+    return hyperparameters.lr * grad
 
 
-def _adam(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
-    step = _count(state, dials)
-    mean = _blend(state["exp_avg"], grad, dials.momentum)
-    square = _blend_square(state["exp_avg_sq"], grad, dials.beta2)
+def _adam(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
+    step = _count(state, hyperparameters)
+    mean = _blend(state["exp_avg"], grad, hyperparameters.momentum)
+    square = _blend_square(state["exp_avg_sq"], grad, hyperparameters.beta2)
     if group["amsgrad"]:
         square = state["max_exp_avg_sq"].copy_(state["max_exp_avg_sq"].maximum(square))
-    spread = square.sqrt() / (1 - dials.beta2**step).sqrt() + group["eps"]
-    return dials.lr / (1 - dials.momentum**step) * (mean / spread)
+    spread = square.sqrt() / (1 - hyperparameters.beta2**step).sqrt() + group["eps"]
+    return hyperparameters.lr / (1 - hyperparameters.momentum**step) * (mean / spread)
 
 
-def _nadam(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
-    step = _count(state, dials)
+def _nadam(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
+    step = _count(state, hyperparameters)
     now, then = (
-        dials.momentum * (1 - 0.5 * 0.96 ** (at * group["momentum_decay"]))
+        hyperparameters.momentum * (1 - 0.5 * 0.96 ** (at * group["momentum_decay"]))
         for at in (step, step + 1)
     )
     product = state["mu_product"].mul_(now).to(step.dtype)
-    mean = _blend(state["exp_avg"], grad, dials.momentum)
-    square = _blend_square(state["exp_avg_sq"], grad, dials.beta2)
-    spread = (square / (1 - dials.beta2**step)).sqrt() + group["eps"]
+    mean = _blend(state["exp_avg"], grad, hyperparameters.momentum)
+    square = _blend_square(state["exp_avg_sq"], grad, hyperparameters.beta2)
+    spread = (square / (1 - hyperparameters.beta2**step)).sqrt() + group["eps"]
     of_grad, of_mean = (1 - now) / (1 - product), then / (1 - product * then)
-    return dials.lr * ((of_grad * grad + of_mean * mean) / spread)
+    return hyperparameters.lr * ((of_grad * grad + of_mean * mean) / spread)
 
 
-def _rmsprop(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
-    _count(state, dials)
+def _rmsprop(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
+    _count(state, hyperparameters)
     square = _blend_square(state["square_avg"], grad, group["alpha"])
     if group["centered"]:
         square = square - _blend(state["grad_avg"], grad, group["alpha"]).square()
     change = grad / (square.sqrt() + group["eps"])
     velocity = state.get("momentum_buffer")
-    return dials.lr * (change if velocity is None else velocity.mul_(dials.momentum).add_(change))
+    return hyperparameters.lr * (
+        change if velocity is None else velocity.mul_(hyperparameters.momentum).add_(change)
+    )
 
 
-def _adagrad(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
-    lr = dials.lr / (1 + (_count(state, dials) - 1) * group["lr_decay"])
+def _adagrad(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
+    lr = hyperparameters.lr / (1 + (_count(state, hyperparameters) - 1) * group["lr_decay"])
     return lr * (grad / (state["sum"].add_(grad * grad).sqrt() + group["eps"]))
 
 
-def _adadelta(grad: Tensor, state: State, group: Group, dials: Dials) -> Any:
-    _count(state, dials)
+def _adadelta(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
+    _count(state, hyperparameters)
     spread = (_blend_square(state["square_avg"], grad, group["rho"]) + group["eps"]).sqrt()
     change = (state["acc_delta"] + group["eps"]).sqrt() / spread * grad
     _blend_square(state["acc_delta"], change, group["rho"])
-    return dials.lr * change
+    return hyperparameters.lr * change
 
 
 def _real(tensor: Any) -> Any:
@@ -114,7 +116,7 @@ def _real(tensor: Any) -> Any:
 
 
 # By exact type: a subclass may update in a way of its own.
-RULES: dict[type, Callable[[Tensor, State, Group, Dials], Tensor]] = {
+RULES: dict[type, Callable[[Tensor, State, Group, Hyperparameters], Tensor]] = {
     optim.SGD: _sgd,
     optim.Adam: _adam,
     optim.AdamW: _adam,
@@ -138,11 +140,11 @@ class TraceableOptimizer:
 
     def __init__(self, optimizer: optim.Optimizer, device: torch.device) -> None:
         self._rule = RULES[type(optimizer)]
-        # MPS has no float64. Nothing is compiled for it, so nothing there reads the dials.
+        # MPS has no float64. Nothing is compiled for it, so nothing there reads the hyperparameters.
         self._device = torch.device("cpu") if device.type == "mps" else device
         self._groups: list[Group] = []
         self._members: list[dict[str, tuple[Tensor, dict[str, Tensor]]]] = []
-        self._dials = torch.empty(0)
+        self._hyperparameters = torch.empty(0)
         self._values: list[tuple[float, ...]] = []
 
     def refresh(self, optimizer: optim.Optimizer, names: Mapping[int, str]) -> set[str]:
@@ -163,21 +165,25 @@ class TraceableOptimizer:
                     for name, (parameter, state) in members.items()
                     if parameter.requires_grad and state.get(key) is None
                 }
-        if len(self._dials) != len(self._groups):
-            self._staged = torch.zeros(len(self._groups), len(Dials._fields), dtype=torch.float64)
+        if len(self._hyperparameters) != len(self._groups):
+            self._staged = torch.zeros(
+                len(self._groups), len(Hyperparameters._fields), dtype=torch.float64
+            )
             self._staged_array = self._staged.numpy()
-            self._dials = self._staged.to(self._device)
+            self._hyperparameters = self._staged.to(self._device)
             self._values = []
         return unready
 
     def read_groups(self) -> None:
         """Bring the groups' present rates, decays and momenta into the tensor that is traced."""
-        values = dial_values(self._groups)
+        values = hyperparameter_values(self._groups)
         # A tensor among the values may have been changed in place.
         if values != self._values or isinstance(values[0][0], Tensor):
             self._staged_array[:] = self._values = values
-            if self._dials is not self._staged:
-                self._dials.copy_(self._staged, non_blocking=self._dials.is_cuda)
+            if self._hyperparameters is not self._staged:
+                self._hyperparameters.copy_(
+                    self._staged, non_blocking=self._hyperparameters.is_cuda
+                )
 
     def tensors(self, gradients: Mapping[str, Tensor]) -> list[Tensor]:
         """List all that `step` changes when given these gradients."""
@@ -193,13 +199,13 @@ class TraceableOptimizer:
     def step(self, gradients: Mapping[str, Tensor]) -> None:
         """Update the parameters that have a gradient, and their state."""
         for index, (group, members) in enumerate(zip(self._groups, self._members, strict=True)):
-            dials = Dials(*self._dials[index].unbind())
+            hyperparameters = Hyperparameters(*self._hyperparameters[index].unbind())
             for name in [name for name in members if name in gradients]:
                 param, grad = _real(members[name][0]), _real(gradients[name])
                 state = {key: _real(value) for key, value in members[name][1].items()}
                 grad = -grad if group["maximize"] else grad
                 if group.get("decoupled_weight_decay", False):
-                    param.mul_(1 - dials.lr * dials.weight_decay)
+                    param.mul_(1 - hyperparameters.lr * hyperparameters.weight_decay)
                 else:
-                    grad = grad + dials.weight_decay * param
-                param.sub_(self._rule(grad, state, group, dials))
+                    grad = grad + hyperparameters.weight_decay * param
+                param.sub_(self._rule(grad, state, group, hyperparameters))

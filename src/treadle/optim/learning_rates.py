@@ -8,17 +8,17 @@ from torch.optim import Optimizer
 
 from treadle.errors import SettingError
 from treadle.optim import checks
-from treadle.optim.overflow import check_rate
+from treadle.optim.overflow import check_lr
 
 Group = dict[str, Any]
 
 
-def base_rate(optimizer: Optimizer) -> float:
+def base_lr(optimizer: Optimizer) -> float:
     """Give the rate that a group with an `lr_scale` of 1 has, or would have.
 
     >>> import torch
     >>> group = {"params": [torch.zeros(1)], "lr": 0.05, "lr_scale": 0.5}
-    >>> base_rate(torch.optim.SGD([group]))
+    >>> base_lr(torch.optim.SGD([group]))
     0.1
     """
     groups = optimizer.param_groups
@@ -31,26 +31,26 @@ def base_rate(optimizer: Optimizer) -> float:
     return typed if typed * scale == rate else rate / scale
 
 
-def set_base_rate(optimizer: Optimizer, rate: float) -> None:
+def set_base_lr(optimizer: Optimizer, rate: float) -> None:
     """Give every group `rate` times its `lr_scale`.
 
     >>> import torch
     >>> optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "lr_scale": 0.5}])
-    >>> set_base_rate(optimizer, 0.2)
+    >>> set_base_lr(optimizer, 0.2)
     >>> optimizer.param_groups[0]["lr"]
     0.1
     """
     rate = checks.number("lr", rate)
     if not all("lr_scale" in group for group in optimizer.param_groups):
-        _add_scales(optimizer.param_groups, base_rate(optimizer))
+        _add_scales(optimizer.param_groups, base_lr(optimizer))
     for group in optimizer.param_groups:
-        check_rate(group, rate * group["lr_scale"])
+        check_lr(group, rate * group["lr_scale"])
     optimizer.defaults["lr"] = rate  # For groups that are added later.
     for group in optimizer.param_groups:
         group["lr"] = rate * group["lr_scale"]
 
 
-def adopt_rates(optimizer: Optimizer, rate: float | None) -> None:
+def adopt_lrs(optimizer: Optimizer, rate: float | None) -> None:
     """Turn the rates that an optimizer came with into scales of `rate`, or of its own rate."""
     groups = optimizer.param_groups
     if any(group.get("lr") is None for group in groups):
@@ -65,7 +65,7 @@ def adopt_rates(optimizer: Optimizer, rate: float | None) -> None:
         rate = rate or 0.0
 
     unscaled = [own for own, group in zip(rates, groups, strict=True) if "lr_scale" not in group]
-    default, base = optimizer.defaults.get("lr"), base_rate(optimizer)
+    default, base = optimizer.defaults.get("lr"), base_lr(optimizer)
     if default and default in rates:
         reference = float(default)
     elif not unscaled and all(map(math.isclose, rates, [base * scale for scale in scales])):
@@ -78,7 +78,7 @@ def adopt_rates(optimizer: Optimizer, rate: float | None) -> None:
         if "lr_scale" in group:
             group["lr_scale"] = scale
     _add_scales(groups, reference)
-    set_base_rate(optimizer, reference if rate is None else rate)
+    set_base_lr(optimizer, reference if rate is None else rate)
 
 
 def leading_group(groups: Sequence[Group]) -> int:

@@ -17,7 +17,7 @@ from treadle.optim.groups import (
     select,
     sparse_weights,
 )
-from treadle.optim.learning_rates import Group, adopt_rates
+from treadle.optim.learning_rates import Group, adopt_lrs
 
 _BY_NAME: dict[str, type[torch.optim.Optimizer]] = {
     name.lower(): kind
@@ -180,7 +180,7 @@ def build_optimizer(
             "Build it from model.parameters(), after any copying of the model."
         )
     _check_sparse(optimizer, model)
-    adopt_rates(optimizer, lr)
+    adopt_lrs(optimizer, lr)
     return optimizer
 
 

@@ -33,7 +33,7 @@ def overflow_risk(optimizer: torch.optim.Optimizer) -> str | None:
     return None
 
 
-def check_rate(group: Mapping[str, Any], rate: float) -> None:
+def check_lr(group: Mapping[str, Any], rate: float) -> None:
     """Refuse a rate that the type of a group's weights cannot hold."""
     if rate > SAFE_RATE and rate > (limits := _narrowest(group)).max:
         raise SettingError(

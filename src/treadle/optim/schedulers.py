@@ -9,8 +9,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.errors import SettingError
 from treadle.optim import checks
-from treadle.optim.drivers import Driver, OptionDriver, RateDriver, ScalarDriver
-from treadle.optim.learning_rates import base_rate, leading_group, set_base_rate
+from treadle.optim.drivers import Driver, LRDriver, OptionDriver, ScalarDriver
+from treadle.optim.learning_rates import base_lr, leading_group, set_base_lr
 from treadle.optim.scalar import Scalar
 from treadle.optim.schedule import Schedule
 from treadle.optim.shapes import FunctionSchedule
@@ -23,7 +23,7 @@ ScheduleSpec = OneSchedule | Mapping[Any, OneSchedule | None] | None
 _COLUMNS = ("lr", "loss", "step", "epoch", "seconds", "momentum")
 
 
-class Tuner(Stateful):
+class Schedulers(Stateful):
     """Applies a fit's schedules. Make one at the start of each fit, and close it at the end.
 
     To resume, make it, load the optimizer's state, and then load its own.
@@ -44,15 +44,15 @@ class Tuner(Stateful):
     >>> import torch
     >>> from treadle.optim import Linear, build_optimizer
     >>> optimizer = build_optimizer("sgd", torch.nn.Linear(2, 1))
-    >>> tuner = Tuner(optimizer, Linear(), 0.5, Plan(0, 0, 4, None, None, {}))
-    >>> [tuner.apply(step, 0) for step in range(4)]
+    >>> schedulers = Schedulers(optimizer, Linear(), 0.5, Plan(0, 0, 4, None, None, {}))
+    >>> [schedulers.apply(step, 0) for step in range(4)]
     [0.5, 0.375, 0.25, 0.125]
     """
 
     def __init__(self, optimizer: Optimizer, schedule: ScheduleSpec, rate: float, plan: Plan):
         self._optimizer = optimizer
         self._rate = checks.number("lr", rate)
-        self._rate_driver: RateDriver | None = None
+        self._rate_driver: LRDriver | None = None
         self._others: dict[str, OptionDriver | ScalarDriver] = {}
         self._descriptions: dict[str, str] = {}
         self.calls_user_code = False
@@ -74,7 +74,7 @@ class Tuner(Stateful):
         for driver in self._others.values():
             if isinstance(driver, ScalarDriver):
                 driver.match_model()
-        set_base_rate(optimizer, self._rate)
+        set_base_lr(optimizer, self._rate)
         self._leader = leading_group(optimizer.param_groups)
         self._leader_rate = optimizer.param_groups[self._leader]["lr"]
 
@@ -88,7 +88,7 @@ class Tuner(Stateful):
         else:
             found = self._optimizer.param_groups[self._leader]["lr"]
             if found != self._leader_rate:  # Someone has written to the groups.
-                self._leader_rate, self._rate = found, base_rate(self._optimizer)
+                self._leader_rate, self._rate = found, base_lr(self._optimizer)
             rate = self._rate
         if self._others:  # After the rate, so that a momentum schedule overrides one cycle's.
             for name, driver in self._others.items():
@@ -102,13 +102,13 @@ class Tuner(Stateful):
         for driver in self._drivers.values():
             driver.curve.begin_epoch(step, batches and math.ceil(batches / accumulate))
 
-    def set_rate(self, rate: float) -> None:
+    def set_lr(self, rate: float) -> None:
         """Use exactly `rate` for the next update, and scale the rest of any schedule to match."""
-        set_base_rate(self._optimizer, rate)
+        set_base_lr(self._optimizer, rate)
         self._rate = float(rate)
         self._leader_rate = self._optimizer.param_groups[self._leader]["lr"]
         if self._rate_driver is not None:
-            self._rate_driver.set_rate(self._rate)
+            self._rate_driver.set_lr(self._rate)
 
     def observe(self, metrics: Mapping[str, float]) -> None:
         """Show a new row of the history to the schedules that follow a metric."""
@@ -163,7 +163,7 @@ class Tuner(Stateful):
             self._rate_driver = TorchDriver(self._optimizer, schedule, self._rate, plan)
             self._descriptions[name] = repr(self._rate_driver.curve)
         else:
-            self._rate_driver = RateDriver(self._optimizer, schedule.curve(plan), self._rate)
+            self._rate_driver = LRDriver(self._optimizer, schedule.curve(plan), self._rate)
 
 
 def _as_schedule(spec: object) -> Schedule:

@@ -7,7 +7,7 @@ from itertools import groupby
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.optim.learning_rates import Group, base_rate, set_base_rate
+from treadle.optim.learning_rates import Group, base_lr, set_base_lr
 
 # In a piece: the index and the `lr_scale` of the group that it was cut from.
 ORIGIN = "cut_from"
@@ -15,7 +15,7 @@ LISTS = ("params", "param_names")
 
 
 @contextmanager
-def scaled_rates(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> Iterator[None]:
+def scaled_lrs(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> Iterator[None]:
     """Multiply each parameter's `lr_scale` by its entry in `scales`, inside the block.
 
     The parameters keep their order, so the optimizer's state fits with the pieces or without.
@@ -23,12 +23,12 @@ def scaled_rates(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> Iterat
     >>> import torch
     >>> first, second = torch.zeros(1), torch.zeros(1)
     >>> optimizer = torch.optim.SGD([first, second], lr=1.0)
-    >>> with scaled_rates(optimizer, {first: 0.5}):
+    >>> with scaled_lrs(optimizer, {first: 0.5}):
     ...     [group["lr"] for group in optimizer.param_groups]
     [0.5, 1.0]
     """
-    rate, pieces = base_rate(optimizer), []
-    set_base_rate(optimizer, rate)  # Now each group has an `lr_scale`.
+    rate, pieces = base_lr(optimizer), []
+    set_base_lr(optimizer, rate)  # Now each group has an `lr_scale`.
     for index, group in enumerate(optimizer.param_groups):
         start, own = 0, group["lr_scale"]
         for scale, run in groupby([scales.get(p, 1.0) for p in group["params"]] or [1.0]):
@@ -47,7 +47,7 @@ def _use(optimizer: Optimizer, groups: list[Group], rate: float) -> None:
     optimizer.param_groups = groups
     if hasattr(optimizer, "share"):  # It stands for the optimizers of several phases.
         optimizer.share()
-    set_base_rate(optimizer, rate)
+    set_base_lr(optimizer, rate)
 
 
 def rejoined(groups: list[Group]) -> list[Group]:

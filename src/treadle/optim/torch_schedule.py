@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from treadle.errors import SettingError
-from treadle.optim.drivers import RateDriver, read_option, write_option
+from treadle.optim.drivers import LRDriver, read_option, write_option
 from treadle.optim.improvement import Improvement
 from treadle.optim.learning_rates import leading_group
 from treadle.optim.schedule import Curve, Schedule
@@ -232,7 +232,7 @@ class TorchCurve(Curve):
         return every or "step"
 
 
-class TorchDriver(RateDriver):
+class TorchDriver(LRDriver):
     """Copies a torch scheduler's rates, and any momentum that it cycles, to the real groups."""
 
     curve: TorchCurve

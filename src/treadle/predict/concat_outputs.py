@@ -18,7 +18,7 @@ class PerSample(list[Any]):
     """A list that is known to have an item for each sample."""
 
 
-class Joiner:
+class Concatenator:
     """Keeps a copy of each batch's value, whose tensors are on the CPU, and joins them in the end.
 
     A value may be a view of something far larger, or memory that the model fills again. While

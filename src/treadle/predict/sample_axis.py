@@ -9,15 +9,19 @@ from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
 from treadle.errors import ModelError
 from treadle.nested import map_leaves
-from treadle.predict.concat_outputs import Joiner
+from treadle.predict.concat_outputs import Concatenator
 from treadle.undo import Undo
 
 
 def find_samples(
-    parts: Parts, forward: Forward, source: Source, predictor: Callable[..., Any], *joiners: Joiner
+    parts: Parts,
+    forward: Forward,
+    source: Source,
+    predictor: Callable[..., Any],
+    *concatenators: Concatenator,
 ) -> None:
-    """After a pass, show the joiners that are in doubt a batch with one sample more."""
-    sizes = [joiner.doubtful_size() for joiner in joiners]
+    """After a pass, show the concatenators that are in doubt a batch with one sample more."""
+    sizes = [concatenator.doubtful_size() for concatenator in concatenators]
     rows, batch = max(sizes), parts.status.batch
     if not rows or (source.stacks and is_row_wise(parts, forward)):
         return
@@ -39,6 +43,6 @@ def find_samples(
             f"batch of {rows + 1} would show which, but failed ({error!s:.200}). Choose a batch "
             "size that leaves a smaller last batch, or call predict for one batch at a time."
         ) from error
-    for joiner, size, value in zip(joiners, sizes, found, strict=True):
+    for concatenator, size, value in zip(concatenators, sizes, found, strict=True):
         if size:
-            joiner.compare(value, rows + 1)
+            concatenator.compare(value, rows + 1)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from treadle.checkpoint.resume.checkpointer import RunKeeper
+from treadle.checkpoint.resume.checkpointer import RunCheckpointer
 from treadle.checkpoint.run import Run
 from treadle.checkpoint.state import trainer_state
 from treadle.checkpoint.storage.files import PathLike
@@ -28,7 +28,7 @@ from treadle.model.modes import TURN, Modes
 from treadle.model.sync_param_groups import follow_model
 from treadle.model.task_modules import TaskModules
 from treadle.multi_optimizer.optimizer import optimizer_for, task_parameters
-from treadle.optim import OptimizerSpec, set_base_rate
+from treadle.optim import OptimizerSpec, set_base_lr
 from treadle.protocols import Callback, Plan, State, Task, Transform
 from treadle.randomness import RandomStream, derive_seed
 from treadle.tasks.any_loss import LossFunction
@@ -85,18 +85,18 @@ class Core:
         run: Run | PathLike | None = None,
     ) -> None:
         check_arguments(model, accumulate, compile, seed)
-        keeper = None if run is None else RunKeeper(run)
+        checkpointer = None if run is None else RunCheckpointer(run)
         options = options_for(parallel)
         group = Group() if parallel is False else join(options.timeout)
-        self._processes = group.size
+        self._processes = group.world_size
         place = choose_device(device, model)
-        if group.size > 1 and place.index == 0 and device == "auto":
+        if group.world_size > 1 and place.index == 0 and device == "auto":
             place = choose_device(place.type, model)  # Each process has an accelerator of its own.
         if seed is None:
             # A resume draws too, so that the script's later draws are as they first were.
             drawn = int(torch.randint(2**31, (), device="cpu"))
-            seed = drawn if keeper is None or keeper.seed is None else keeper.seed
-        seed = group.gather(int(seed))[0]
+            seed = drawn if checkpointer is None or checkpointer.seed is None else checkpointer.seed
+        seed = group.all_gather(int(seed))[0]
         self._callbacks = checked_callbacks(callbacks)
         self._visitors: list[Callback] = []  # They serve one call.
         self._clip = clipping(clip)
@@ -115,7 +115,7 @@ class Core:
             seed=seed,
             events=Events(self, group),
             modes=Modes(model),
-            random=RandomStream(group.own_seed(derive_seed(seed, "training")), place),
+            random=RandomStream(group.rank_seed(derive_seed(seed, "training")), place),
             layout=layout,
         )
         self._given_optimizer = isinstance(optimizer, torch.optim.Optimizer)
@@ -124,7 +124,7 @@ class Core:
         check_optimizer(self.optimizer, self._parts.precision)
         warn_of_unregistered(model, self.optimizer)
         self._parts.metric_set(self._parts.metrics)  # Refuses unknown names now.
-        self._store = Store(self._parts, keeper)
+        self._store = Store(self._parts, checkpointer)
         self._loop: Loop | None = None
         self._reuse: FeatureReuse | None = None
         self._paused: weakref.ref[Generator[State, None, None]] | None = None
@@ -207,9 +207,9 @@ class Core:
     def set_lr(self, lr: float) -> None:
         """Set the rate of the next update. The rest of a schedule is scaled to match."""
         if self._loop is None:
-            set_base_rate(self.optimizer, lr)
+            set_base_lr(self.optimizer, lr)
         else:
-            self._loop.tuner.set_rate(lr)
+            self._loop.schedulers.set_lr(lr)
 
     def configure(
         self,

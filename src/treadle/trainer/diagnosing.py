@@ -42,7 +42,7 @@ class Diagnosing(Fitting, Storing):
             divergence: The sweep ends once that average passes this multiple of its best.
         """
         self._settle("find_lr")
-        return lr_finder.find_rate(
+        return lr_finder.find_lr(
             self, self._parts, train, start, end, steps, scale, smoothing, divergence,
             batch_size=batch_size, shuffle=shuffle, model_kwargs=model_kwargs,
         )  # fmt: skip
@@ -95,7 +95,7 @@ class Diagnosing(Fitting, Storing):
         source = parts.open(data, "data", batch_size)
         source.require_order("output", "")
         forward = parts.forward(model_kwargs)
-        with self._store.standing_at(None):
+        with self._store.weights_from(None):
             return inspection.layer_outputs(parts, forward, source, layers, isinstance(data, tuple))
 
     def probe_step(self) -> dict[str, Tensor]:

@@ -174,10 +174,10 @@ class Fitting(Core):
             source.require_order("loss", "")
         forward = parts.forward(model_kwargs, stage)
         forward.per_sample = per_sample
-        with self._store.standing_at(at):
+        with self._store.weights_from(at):
             results = evaluation.evaluate(parts, forward, source, chosen, stage)
-        if stage == "test" and self._store.keeper is not None:
-            self._store.keeper.record_test(parts, at, results)
+        if stage == "test" and self._store.checkpointer is not None:
+            self._store.checkpointer.record_test(parts, at, results)
         return results
 
     @exclusive
@@ -206,7 +206,7 @@ class Fitting(Core):
         predictor = Predictor(forward, all_inputs, with_targets)
         self._predictions += 1  # A model that samples gives new draws in each call.
         seed = derive_seed(parts.seed, "predict", self._predictions)
-        with self._store.standing_at(at):
+        with self._store.weights_from(at):
             predictions, targets = evaluation.predict(parts, forward, source, predictor, seed)
         if with_targets and targets is None:
             raise DataError("with_targets=True, but `data` has no target. Pass (inputs, target).")

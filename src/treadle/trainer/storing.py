@@ -49,12 +49,12 @@ class Storing(Core):
     @property
     def run_folder(self) -> Path | None:
         """The folder that the run is written to, if there is one."""
-        return self._store.keeper.run.path if self._store.keeper else None
+        return self._store.checkpointer.run.path if self._store.checkpointer else None
 
     @property
     def resumed(self) -> bool:
         """Whether the run folder held a run when this trainer was made."""
-        return self._store.keeper is not None and self._store.keeper.seed is not None
+        return self._store.checkpointer is not None and self._store.checkpointer.seed is not None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -122,9 +122,9 @@ class Storing(Core):
     @exclusive
     def checkpoint(self, name: str) -> None:
         """Add a checkpoint to the run, which stays until its name is given to another."""
-        if self._store.keeper is None:
+        if self._store.checkpointer is None:
             raise SettingError("checkpoint needs a run folder. Pass run=..., or call save(path).")
-        self._store.keeper.save(self._parts, name)
+        self._store.checkpointer.save(self._parts, name)
         if self._loop is not None:
             self._loop.request_visit()
 

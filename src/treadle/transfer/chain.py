@@ -81,7 +81,7 @@ class Chain:
             tensor = tensors[slot.place]
             setattr(tensor, TAG, Tag(self.modules[0], slot.place, features, tensor.clone()))
 
-    def standing_in(self) -> AbstractContextManager[None]:
+    def swapped_data(self) -> AbstractContextManager[None]:
         """Have the modules answer tagged batches with their features, inside the block."""
         return replaced({module: _StandIn(self, module).forward for module in self.modules})
 

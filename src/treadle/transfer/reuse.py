@@ -110,7 +110,7 @@ class FeatureReuse(Callback):
             raise NoReuse("reuse_features=False")
         if not self._frozen:
             raise NoReuse("nothing is frozen")
-        if loop.parts.layout.group.size > 1:
+        if loop.parts.layout.group.world_size > 1:
             raise NoReuse("each of many processes would need the features of every row")
         if type(loop.source) is not MemorySource:
             raise NoReuse("`train` is not arrays in memory, so its rows may vary")
@@ -130,7 +130,7 @@ class FeatureReuse(Callback):
                 raise NoReuse(f"the callback {type(callback).__name__} may change the model")
         schedule = self._loop.settings.schedule
         driven = schedule if isinstance(schedule, Mapping) else ()
-        if self._loop.tuner.calls_user_code or any(isinstance(key, Scalar) for key in driven):
+        if self._loop.schedulers.calls_user_code or any(isinstance(key, Scalar) for key in driven):
             raise NoReuse("the schedule may change what the model reads")
         if type(parts.task) is not Supervised:
             raise NoReuse("a task of your own may vary what the model sees")
@@ -170,7 +170,7 @@ class FeatureReuse(Callback):
                 self._check_independence(each, features)
         self._train, self._valid = stored[0], stored[1] if stored[1:] else None
         self._watch = Watch(chain.modules, needs_closure(self._parts.optimizer))
-        self._exits.enter_context(chain.standing_in())
+        self._exits.enter_context(chain.swapped_data())
         size = sum(features.size for features in stored)
         self._note = f"features of {chain} computed once and reused ({size / 2**20:.1f} MiB)"
 

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
 from treadle.multi_optimizer.optimizer import Combined
-from treadle.optim import base_rate, checks, needs_closure
+from treadle.optim import base_lr, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers, held_by, matches
-from treadle.optim.splitting import scaled_rates
+from treadle.optim.splitting import scaled_lrs
 from treadle.transfer.freezing import adapted_base, freeze, thaw, unfreeze
 from treadle.transfer.names import HEAD, Patterns, resolve, usual_head
 
@@ -44,7 +44,7 @@ def fine_tune(
     if len(length) > 1:
         raise SettingError(f"Both epochs and steps are given: {length}. Pass one.")
     rate = arguments.pop("lr", None)
-    rate = base_rate(parts.optimizer) if rate is None else checks.number("lr", rate)
+    rate = base_lr(parts.optimizer) if rate is None else checks.number("lr", rate)
     base = adapted_base(model)
     if base and head == HEAD and not _in(model, usual_head(model)) - base:
         probing = 0  # There is no new head to train first.
@@ -85,7 +85,7 @@ def fine_tune(
         except SettingError as error:  # `steps` is for the last stage, so it would not help.
             error.args = (str(error).replace("Give steps=.", "Give freeze_steps= and steps=."),)
             raise
-    with scaled_rates(parts.optimizer, scales) if scales else nullcontext():
+    with scaled_lrs(parts.optimizer, scales) if scales else nullcontext():
         for layer in stack[1:-1] if gradual else ():
             if own := [parameter for parameter in layer if parameter not in base]:
                 thaw(own)

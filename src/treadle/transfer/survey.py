@@ -212,7 +212,7 @@ class Survey:
             batch = self._rows()
             chain.tag(batch, features)
             try:
-                found = self._run(batch, training, chain.standing_in())
+                found = self._run(batch, training, chain.swapped_data())
             except Exception:  # It has used something that was not computed, or not kept.
                 return False
             if not is_close(found, wanted, 1e30 if self._forced else self.rounding):

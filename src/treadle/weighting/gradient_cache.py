@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
 def gather(own: list[Piece], group: Group, device: torch.device) -> list[Piece]:
     """Return all ranks' pieces, in the order of the large batch."""
-    return in_order(group.gather(own), device)
+    return in_order(group.all_gather(own), device)
 
 
 def in_order(ranks: list[list[Piece]], device: torch.device) -> list[Piece]:
@@ -79,7 +79,7 @@ class GradientCache:
         self._task, self._summed, self._parameters = task, summed, parameters
         pieces = [_with_leaves(piece) for piece in pieces]
         self._total = sum(piece.samples or 0 for piece in pieces)
-        own = pieces[group.rank :: group.size]
+        own = pieces[group.rank :: group.world_size]
         start, outputs = autograd_clock(), joined(pieces)
         try:
             loss = task.score(outputs).loss

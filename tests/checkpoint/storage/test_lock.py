@@ -65,7 +65,7 @@ def test_a_silent_writer_is_replaced_and_writes_no_more(tmp_path, on_host, monke
     beat, later = lock._beat, {}
 
     def requeue():
-        suspended._store.keeper.flush()
+        suspended._store.checkpointer.flush()
         monkeypatch.setattr(lock, "_beat", beat)
         on_host("second")
         # filelock takes a second lock from one thread for a deadlock.

@@ -25,7 +25,7 @@ from treadle.checkpoint.run import Interval, Run
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
 from treadle.checkpoint.state.copying import at_rest
-from treadle.checkpoint.state.tracking import Ending, Keeper
+from treadle.checkpoint.state.tracking import Checkpointer, Ending
 from treadle.checkpoint.storage import retention
 from treadle.checkpoint.storage.files import DamagedError, PathLike
 from treadle.checkpoint.storage.folder import already_holds_a_run, check_name
@@ -40,7 +40,7 @@ from treadle.version import __version__
 log = logging.getLogger("treadle")
 
 
-class RunKeeper(Keeper):
+class RunCheckpointer(Checkpointer):
     """A trainer's run. It holds the folder's lock only during a fit or a save.
 
     Fits are numbered in the order of the calls. A stored one is passed over by loading its last
@@ -76,7 +76,7 @@ class RunKeeper(Keeper):
     @contextmanager
     def attend(self, loop: Loop) -> Iterator[None]:
         watched_metric(self.run, loop)  # Refuses an unknown name before anything is written.
-        self._found = loop.parts.layout.group.from_main(lambda: describe_fit(loop))
+        self._found = loop.parts.layout.group.broadcast(lambda: describe_fit(loop))
         self.names.clear()
         threads = torch.get_num_threads()
         with self._writing(loop.parts) as folder:
@@ -124,7 +124,7 @@ class RunKeeper(Keeper):
         description = _description(loop.parts) | {"settings": self._found, "outcome": None}
         self._outcome = {"ending": "interrupted", "reason": None}
         stored = folder.description
-        if loop.parts.layout.group.from_main(lambda: stored | description != stored):
+        if loop.parts.layout.group.broadcast(lambda: stored | description != stored):
             folder.describe(description)
         facts = {
             "fit": self._place,
@@ -228,7 +228,7 @@ class RunKeeper(Keeper):
         why = ""
         if self._passing:
             why = "Later fits have built on this one, so its length is fixed. "
-        elif loop.tuner.needs_length:
+        elif loop.schedulers.needs_length:
             why = "Its schedule depends on the length, so the earlier updates would not match. "
         elif any(getattr(each, "needs_length", False) for each in loop.parts.events.transforms):
             why = "An average starts at a fraction of the length, which would be another step. "

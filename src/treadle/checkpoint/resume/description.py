@@ -16,7 +16,7 @@ from treadle.data import Source
 from treadle.data.digests import tensor_bytes
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
-from treadle.optim.learning_rates import base_rate, leading_group
+from treadle.optim.learning_rates import base_lr, leading_group
 from treadle.tasks.supervised import Supervised
 from treadle.transforms.clipping import ClipNorm, ClipValue
 
@@ -39,8 +39,8 @@ def describe_fit(loop: Loop) -> dict[str, Any]:
         "data": {"train": train, "valid": valid},
         "loss": _task(parts.task),
         "optimizer": describe_optimizer(parts.optimizer),
-        "lr": base_rate(parts.optimizer) or groups[leading_group(groups)].get("initial_lr", 0.0),
-        "schedule": loop.tuner.describe(),
+        "lr": base_lr(parts.optimizer) or groups[leading_group(groups)].get("initial_lr", 0.0),
+        "schedule": loop.schedulers.describe(),
         "metrics": parts.metric_set(parts.metrics).names,
         "accumulate": parts.accumulate,
         "clip": describe(clips),
@@ -65,7 +65,11 @@ def describe_machine(parts: Parts) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "device": f"{device.type} ({hardware})",
         "threads": torch.get_num_threads(),
-    } | ({"processes": f"{layout.group.size} ({method})"} if layout.group.size > 1 else {})
+    } | (
+        {"processes": f"{layout.group.world_size} ({method})"}
+        if layout.group.world_size > 1
+        else {}
+    )
 
 
 def describe(value: Any, depth: int = DEPTH) -> Any:

@@ -13,7 +13,7 @@ from treadle.checkpoint.format.codec import encode
 from treadle.checkpoint.run import Interval, Run
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
-from treadle.checkpoint.state.copying import StateDict, copied, served_weights, size
+from treadle.checkpoint.state.copying import StateDict, copied, evaluation_state, size
 from treadle.checkpoint.state.tracking import Ending
 from treadle.checkpoint.storage import retention
 from treadle.checkpoint.storage.shared_folder import Folder
@@ -52,7 +52,7 @@ def capture(parts: Parts, loop: Loop | None, facts: dict[str, Any]) -> Moment:
         "extent": [history.step_count, len(history.rows), history.best_step],
     }
     state = _stored_state(parts, loop)
-    return Moment(*ranks.of_all(parts, served_weights(parts), state), info | facts)
+    return Moment(*ranks.of_all(parts, evaluation_state(parts), state), info | facts)
 
 
 def _stored_state(parts: Parts, loop: Loop | None) -> StateDict:
@@ -73,10 +73,10 @@ class Saver:
     """
 
     def __init__(self, run: Run, folder: Folder, loop: Loop, facts: dict[str, Any]) -> None:
-        self._group, self._names = loop.parts.layout.group, loop.keeper.names
+        self._group, self._names = loop.parts.layout.group, loop.checkpointer.names
         self.saved = self.ended = False
         self._run, self._folder, self._loop, self._facts = run, folder, loop, facts
-        self._processes = self._group.size
+        self._processes = self._group.world_size
         self._parts = parts = loop.parts
         self._monitor = watched_metric(run, loop)
         self._best = self._stored_scores()
@@ -123,14 +123,14 @@ class Saver:
         if self.trained or ending == "finished":
             self.visit(ending)
         self.ended = True
-        if self._group.size > 1:  # Whichever process ends first may have the others killed.
+        if self._group.world_size > 1:  # Whichever process ends first may have the others killed.
             self._folder.wait()
         if self.trained and ending == "interrupted":
             log.warning("treadle: saved step %d in %s", self._parts.status.step, self._folder.path)
 
     def flush(self) -> None:
         """Write the history and any best checkpoint that is waiting. It is safe at any point."""
-        if self._group.size < self._processes:
+        if self._group.world_size < self._processes:
             # A callback of the main process asks. The others' savers must stay like this one.
             self._folder.record(self._parts.history)
             for moment in self._held:
@@ -154,7 +154,7 @@ class Saver:
             raise error
 
     def _save_once(self, moment: Moment) -> None:
-        if self._group.from_main(lambda: bool(moment.state)):
+        if self._group.broadcast(lambda: bool(moment.state)):
             self._folder.save(*moment)
             moment.state.clear()
 
@@ -166,7 +166,7 @@ class Saver:
             return self._has_waited(now, ROW_SECONDS if new_row else STEP_SECONDS)
         if not isinstance(every, Interval):
             self._loop.disturb()
-            return self._group.from_main(lambda: bool(every(self._parts.status.view())))
+            return self._group.broadcast(lambda: bool(every(self._parts.status.view())))
         if every.unit == "seconds":
             return now - self._saved_at >= every.amount
         counter = 0 if every.unit == "steps" else 1
@@ -211,7 +211,7 @@ class Saver:
     def _hold(self, moment: Moment) -> None:
         if not self._size:
             held = [moment.state["model"], moment.state["optimizer"]]
-            self._size = self._group.from_main(lambda: size(held))
+            self._size = self._group.broadcast(lambda: size(held))
         if self._size > HELD_BYTES:
             self._write(moment)
             return
@@ -219,16 +219,16 @@ class Saver:
         self._held.append(Moment(state.pop("served"), state, moment.info))
 
     def _write(self, moment: Moment | None = None, names: Sequence[str | None] = ()) -> None:
-        started = self._group.from_main(time.monotonic)
+        started = self._group.broadcast(time.monotonic)
         self.flush()
         if moment is not None:
             for name in names or [None]:
                 self._folder.save(*moment, name)
                 moment.info.pop("score", None)  # One moment takes one place among the best.
         self.saved = True
-        self._saved_at = self._group.from_main(time.monotonic)
+        self._saved_at = self._group.broadcast(time.monotonic)
         self._stall = self._saved_at - started
-        if any(self._group.gather(bool(self._parts.events.listeners["after_checkpoint"]))):
+        if any(self._group.all_gather(bool(self._parts.events.listeners["after_checkpoint"]))):
             self._folder.wait()  # They may want to read it.
             self._parts.events.emit("after_checkpoint")
             self._loop.agreement.due = True

@@ -31,7 +31,7 @@ def is_lazy(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
-def served_weights(parts: Parts) -> StateDict:
+def evaluation_state(parts: Parts) -> StateDict:
     """Give the weights that evaluation uses, averages included, under the plain model's keys."""
     model = parts.model
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):

@@ -14,7 +14,7 @@ from treadle.randomness import seeded
 from treadle.undo import Undo
 
 
-class Unlisted(Stateful):
+class ExtraState(Stateful):
     """A model's non-persistent buffers and its own random generators, which a resume needs."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -54,7 +54,7 @@ class Unlisted(Stateful):
 
 
 @contextmanager
-def without_trace(code: Any, device: torch.device) -> Iterator[None]:
+def undone(code: Any, device: torch.device) -> Iterator[None]:
     """Run a block with seeded draws, and then put back all that it changed in `code`."""
     with Undo([code], device).trial(), seeded(0, device):
         yield

@@ -20,17 +20,17 @@ def of_all(parts: Parts, weights: StateDict, state: StateDict) -> tuple[StateDic
     """Give what the main process is to write. Every process must call it."""
     layout, group = parts.layout, parts.layout.group
     layout.check_company()
-    if group.size == 1:
+    if group.world_size == 1:
         return weights, state
     own = {"/".join(path): _holder(state, path)[path[-1]] for path in OWN if path[0] in state}
-    state = state | {"ranks": group.gather(own)}
+    state = state | {"ranks": group.all_gather(own)}
     return joined((weights, state), keep=not group.rank) if layout.sharded else (weights, state)
 
 
 def take_own(parts: Parts, state: StateDict) -> None:
     """Turn a state that was read into this process's, whatever number of them wrote it."""
     group, ranks = parts.layout.group, state.pop("ranks", [{}])
-    if len(ranks) == group.size:
+    if len(ranks) == group.world_size:
         for place, value in ranks[group.rank].items():
             if (path := tuple(place.split("/")))[0] in state:
                 _holder(state, path)[path[-1]] = value
@@ -41,7 +41,7 @@ def take_own(parts: Parts, state: StateDict) -> None:
         )
     if group.rank and "random" in state:
         seed = derive_seed(parts.seed, "training", state["status"]["step"])
-        state["random"] = RandomStream(group.own_seed(seed), parts.device).state_dict()
+        state["random"] = RandomStream(group.rank_seed(seed), parts.device).state_dict()
     if "fit" in state:  # The shares of a batch are now of another size.
         tiers = state["fit"]["tiers"]
         for each in tiers.get("phases", {"": tiers}).values():

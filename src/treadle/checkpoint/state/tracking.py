@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 Ending = Literal["finished", "left", "interrupted"]
 
 
-class Keeper:
+class Checkpointer:
     """Saves a fit and resumes it. This one, for a trainer without a run, does neither.
 
     Attributes:

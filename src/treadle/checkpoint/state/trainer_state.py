@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint.state.attributes import Attributes, without
-from treadle.checkpoint.state.extra_state import Unlisted
+from treadle.checkpoint.state.extra_state import ExtraState
 from treadle.distributed.dtensor import sharded_like
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
@@ -67,7 +67,7 @@ def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
     callbacks = parts.events.callbacks
     holders = {
         "model": parts.model,
-        "unlisted": Unlisted(parts.model),
+        "unlisted": ExtraState(parts.model),
         "attributes": Attributes(parts),
         "task": parts.modes.task,
         "optimizer": _OptimizerState(parts),

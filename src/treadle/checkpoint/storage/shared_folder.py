@@ -27,12 +27,12 @@ class SharedFolder:
         def create() -> None:
             self._folder = RunFolder(run, description)
 
-        group.from_main(create)
+        group.broadcast(create)
         self.is_open = True
 
     def _ask(self, question: Callable[[RunFolder], T]) -> Any:
         if not self._group.broken:
-            return self._group.from_main(lambda: question(self._folder))
+            return self._group.broadcast(lambda: question(self._folder))
         return None if self._group.rank else question(self._folder)
 
     def __enter__(self) -> Self:
@@ -87,4 +87,8 @@ Folder = RunFolder | SharedFolder
 
 def open_folder(run: Run, description: Mapping[str, Any], group: Group) -> Folder:
     """Create or reopen a run folder for all the processes of `group`."""
-    return RunFolder(run, description) if group.size == 1 else SharedFolder(run, description, group)
+    return (
+        RunFolder(run, description)
+        if group.world_size == 1
+        else SharedFolder(run, description, group)
+    )
