@@ -147,7 +147,7 @@ def one_process_prints_and_writes(parallel, folder):
     import contextlib
     import io
 
-    from treadle.checkpoint.storage import files
+    from treadle.checkpoint import files
 
     written, write = [], files.write_document
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as out:

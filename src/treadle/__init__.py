@@ -7,7 +7,7 @@ from treadle.callbacks.progress import Progress
 from treadle.callbacks.pruning import OptunaPruning
 from treadle.callbacks.snapshots import Snapshots
 from treadle.checkpoint.export import export
-from treadle.checkpoint.run import Run
+from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.weights import load_weights
 from treadle.data import Batches, Windows, split
 from treadle.data.shard_marks import Sharded

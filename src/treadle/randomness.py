@@ -94,6 +94,10 @@ class RandomStream:
         set_python_state(python)
         self._inside = not self._inside
 
+    def mark(self) -> Any:
+        """Inside the stream, return its RNG state in a form that is cheap enough for each step."""
+        return [torch_state(device) for device in self._devices], python_state()
+
     def reseed(self, seed: int) -> None:
         """Start afresh from `seed`. Call it inside the stream; it is cheaper than a new one."""
         _seed_generators(seed, self._devices)

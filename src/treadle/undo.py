@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from treadle.checkpoint.state.holders import is_users, names_in, slots_of
 from treadle.generators import can_be_moved, move_to, position
 from treadle.internals import version
 from treadle.internals.interception import BeforeWrites, set_version
+from treadle.introspection import is_users, names_in, slots_of
 from treadle.randomness import CPU, set_torch_state, torch_state
 
 # Larger tensors are copied only when they are about to be written to; larger arrays never.

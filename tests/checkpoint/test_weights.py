@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from treadle.checkpoint.format.checkpoint import write_checkpoint
-from treadle.checkpoint.run import Run
 from treadle.checkpoint.storage.folder import RunFolder
+from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.weights import load_weights, read_foreign
 from treadle.errors import RunError
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import treadle as td
 from treadle.compile import queued
 from treadle.data import transfers
-from treadle.engine import loop
+from treadle.engine import control
 
 
 def rows(spoilt=()):
@@ -39,16 +39,16 @@ def build(*callbacks, compile=True):
 @pytest.fixture
 def queueing(monkeypatch, quick_compiler):
     """Call it to queue from then on. It gives the sizes of the groups that are read."""
-    groups, read = [], queued.QueuedLoop._read
+    groups, read = [], queued.QueuedRunner._read
 
     def counting(self):
-        groups.append(self.queued)
+        groups.append(len(self._queue))
         return read(self)
 
     def begin():
-        monkeypatch.setattr(loop, "TICK_SECONDS", 1000)
+        monkeypatch.setattr(control, "TICK_SECONDS", 1000)
         monkeypatch.setattr(queued, "QUEUED_DEVICES", ("cpu",))
-        monkeypatch.setattr(queued.QueuedLoop, "_read", counting)
+        monkeypatch.setattr(queued.QueuedRunner, "_read", counting)
         return groups
 
     return begin
@@ -79,7 +79,7 @@ def test_the_outcome_is_that_of_reading_each_result_at_once(queueing, batched):
     ahead, seen_ahead = fit()
     assert_same(ahead, plain)
     assert seen_ahead == seen
-    assert max(groups) == 7
+    assert max(groups) == Witness.every - 1
 
 
 @pytest.mark.parametrize("every", ["step", "epoch"])
@@ -93,7 +93,7 @@ def test_a_torch_scheduler_does_not_run_ahead_of_a_failure(queueing, every):
     plain = fit()
     groups = queueing()
     assert_same(fit(), plain)
-    assert (max(groups) > 1) == (every == "epoch")
+    assert bool(groups) == (every == "epoch")
 
 
 def test_a_failure_is_named_and_nothing_follows_it(queueing):

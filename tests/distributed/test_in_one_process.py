@@ -14,8 +14,9 @@ from torch.utils.data import BatchSampler, DistributedSampler
 import treadle as td
 from treadle.data import open_source
 from treadle.distributed.batch_shards import Portion, PortionOrder, UnpaddedBatches, can_cut, cut
-from treadle.distributed.process_group import Group
-from treadle.distributed.sync_batch_norm import SyncedBatchNorm, replaced
+from treadle.distributed.sync_batch_norm import SyncedBatchNorm
+from treadle.model.overrides import replaced
+from treadle.process_group import Group
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(2, 5), st.integers(1, 2))

@@ -138,8 +138,8 @@ def test_validating_and_saving_leave_no_rounding_error(kind, tmp_path):
 
 @each_kind
 @pytest.mark.parametrize("keeper", [td.EarlyStopping, td.KeepBest])
-def test_a_fit_ends_on_the_best_weights(kind, checkpointer):
-    trainer = build(kind, callbacks=[checkpointer()])
+def test_a_fit_ends_on_the_best_weights(kind, keeper):
+    trainer = build(kind, callbacks=[keeper()])
     fit(trainer, DATA, VALID, epochs=3, **ORDER)
     assert trainer.predict(X) == by_hand(kind, 1)
 

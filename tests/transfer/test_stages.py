@@ -132,7 +132,7 @@ def test_keep_best_goes_back_to_an_earlier_stage_also_after_a_resume(own, tmp_pa
     for trainer in (tuned, *map(script, [*folders, tmp_path / "run"])):
         assert same(trainer.model.state_dict(), probed.model.state_dict())
         assert trainer.history.epochs["best"].tolist() == [True, False, False]
-    assert not tuned._parts.later_stage
+    assert not tuned._parts.status.later_stage
 
 
 def test_each_stage_compiles_whole(quick_compiler):

@@ -24,13 +24,13 @@ def test_a_layer_that_appears_in_a_fit_is_averaged_from_then_on(outputs):
 
 
 @pytest.mark.parametrize("keeper", [td.KeepBest, td.EarlyStopping])
-def test_best_weights_of_other_layers_are_not_restored(checkpointer):
+def test_best_weights_of_other_layers_are_not_restored(keeper):
     def grow(trainer):
         if trainer.state.epoch == 1:
             trainer.model.append(nn.Linear(3, 3))
             nn.init.constant_(trainer.model[-1].bias[:1], 99)
 
-    trainer = toys.trainer(callbacks=[checkpointer(), td.Lookahead(2), callback(before_epoch=grow)])
+    trainer = toys.trainer(callbacks=[keeper(), td.Lookahead(2), callback(before_epoch=grow)])
     with pytest.warns(td.TreadleWarning, match="layers have changed since its best step, 1"):
         history = fit(trainer, classes(), classes(), epochs=3)
     assert trainer.evaluate(classes())["loss"] == history.rows[-1]["valid_loss"]

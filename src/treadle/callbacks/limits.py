@@ -5,8 +5,8 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from treadle.checkpoint.run import parse_interval
 from treadle.errors import SettingError
+from treadle.intervals import parse_interval
 from treadle.optim import Improvement, checks
 from treadle.protocols import Callback, Direction, TrainerView
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol, cast
 
-from treadle.checkpoint.run import Interval, parse_interval
 from treadle.errors import SettingError
+from treadle.intervals import Interval, parse_interval
 from treadle.optim import checks
 from treadle.protocols import Callback, State, TrainerView
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint.storage import files
-from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint import files
+from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.weights import check_model
 from treadle.errors import ModelError, SettingError
 from treadle.extras import require

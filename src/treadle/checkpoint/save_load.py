@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.checkpoint import files
+from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.format.checkpoint import Checkpoint, write_checkpoint
 from treadle.checkpoint.format.codec import decode, encode
 from treadle.checkpoint.format.tensor_files import fits_safetensors, write_tensors
@@ -14,8 +16,6 @@ from treadle.checkpoint.resume.description import IMPLEMENTATION
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
 from treadle.checkpoint.state.copying import StateDict, at_rest, copied, evaluation_state, is_lazy
-from treadle.checkpoint.storage import files
-from treadle.checkpoint.storage.files import PathLike
 from treadle.checkpoint.storage.reader import RUN_FILE, history_at
 from treadle.checkpoint.storage.retention import CHECKPOINTS
 from treadle.checkpoint.weights import (
@@ -27,13 +27,14 @@ from treadle.checkpoint.weights import (
 )
 from treadle.copies import host_copy
 from treadle.distributed.dtensor import sharded_like
-from treadle.engine.loop import Loop
+from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.engine.status import Status
 from treadle.errors import RunError, SettingError
 from treadle.history import History
 from treadle.internals.switching import load_state, replacing_weights
 from treadle.optim.learning_rates import adopt_lrs
+from treadle.optim.optimizers import clear_state
 
 
 class Saved(NamedTuple):
@@ -44,19 +45,19 @@ class Saved(NamedTuple):
     origin: Path
 
 
-def save(parts: Parts, loop: Loop | None, path: PathLike, optimizer: bool) -> Path:
+def save(parts: Parts, fit: FitState | None, path: PathLike, optimizer: bool) -> Path:
     """Write a checkpoint folder or, if the name ends as one does, a single file."""
     path = files.as_path(path)
     if path.suffix.lower() in (".onnx", ".pt2"):
         raise SettingError(
             f"save writes no {path.suffix} file. Call td.export(model, example, path) for that."
         )
-    state = at_rest(trainer_state.collect(parts, loop, None))
+    state = at_rest(trainer_state.collect(parts, fit, None))
     if not optimizer:
         del state["optimizer"]
     bare = path.suffix.lower() == ".safetensors"
     weights, state = ranks.of_all(parts, evaluation_state(parts), {} if bare else state)
-    return parts.layout.group.broadcast(lambda: _write(path, weights, state, parts.status))
+    return parts.group.broadcast(lambda: _write(path, weights, state, parts.status))
 
 
 def _write(path: Path, weights: StateDict, state: StateDict, status: Status) -> Path:
@@ -126,7 +127,7 @@ def load(
             load_state(parts.model, now | {k: sharded_like(v, now[k]) for k, v in weights.items()})
         parts.status.initialised |= "task" not in state  # Bare weights are trained ones.
         if "optimizer" not in state:
-            parts.clear_optimizer()
+            clear_state(parts.optimizer)
         elif "outside" not in saved.state["optimizer"]:  # It is not treadle's.
             adopt_lrs(parts.optimizer, None)
     except BaseException as error:

@@ -14,10 +14,10 @@ from treadle.checkpoint.state.copying import (
 )
 from treadle.checkpoint.weights import load_weights
 from treadle.copies import host_copy
-from treadle.engine.loop import Loop
+from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError
-from treadle.multi_optimizer.optimizer import task_parameters
+from treadle.optim.optimizers import clear_state
 
 INITIAL = "initial"
 INITIAL_BYTES = 2**28
@@ -33,9 +33,9 @@ class Snapshot(NamedTuple):
     task: Any
 
 
-def take(parts: Parts, loop: Loop | None) -> Snapshot:
+def take(parts: Parts, fit: FitState | None) -> Snapshot:
     """Copy the present state to the host."""
-    state = trainer_state.collect(parts, loop, None) | {"served": evaluation_state(parts)}
+    state = trainer_state.collect(parts, fit, None) | {"served": evaluation_state(parts)}
     state = copied(at_rest(state))
     return Snapshot(state, state.pop("served"), weakref.ref(parts.optimizer), parts.task)
 
@@ -47,10 +47,10 @@ def go_back(parts: Parts, taken: Snapshot) -> None:
     same = taken.optimizer() is parts.optimizer
     if taken.task is not parts.task:
         del state["task"]
-        same &= not any(task_parameters(task, parts.model) for task in (taken.task, parts.task))
+        same &= not any(map(parts.strategy.task_parameters, (taken.task, parts.task)))
     if not same:
         del state["optimizer"]
-        parts.clear_optimizer()
+        clear_state(parts.optimizer)
     trainer_state.restore(parts, None, state)
     if not same and state["modes"]["optimizer_trains"]:  # Only that one could work them out.
         load_weights(parts.model, taken.weights)
@@ -91,7 +91,7 @@ class SnapshotStore:
             return f"it has {held >> 20} MB, and {INITIAL_BYTES >> 20} MB is the limit"
         return take(self._parts, None)
 
-    def add(self, name: str, loop: Loop | None) -> None:
+    def add(self, name: str, fit: FitState | None) -> None:
         """Take a snapshot, in place of any other of that name."""
         if not isinstance(name, str) or name in (INITIAL, "best", "newest", ""):
             raise SettingError(
@@ -101,7 +101,7 @@ class SnapshotStore:
         if is_lazy(self._parts.model):
             raise SettingError("The model has lazy layers. Call it on one batch before a snapshot.")
         self.named.pop(name, None)
-        self.named[name] = take(self._parts, loop)
+        self.named[name] = take(self._parts, fit)
 
     def get(self, name: str) -> Snapshot:
         """Give a snapshot, or for `"initial"` the state before the first fit."""

@@ -7,16 +7,17 @@ from numbers import Integral
 from pathlib import Path
 
 from treadle.checkpoint import save_load, snapshots
+from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.resume.checkpointer import RunCheckpointer
 from treadle.checkpoint.snapshots import INITIAL, SnapshotStore
 from treadle.checkpoint.state import trainer_state
-from treadle.checkpoint.state.tracking import Checkpointer
+from treadle.checkpoint.state.tracking import StateTracker
 from treadle.checkpoint.storage import retention
-from treadle.checkpoint.storage.files import PathLike
 from treadle.checkpoint.weights import LoadReport
 from treadle.checkpoint.weights_override import WeightsOverride
 from treadle.copies import host_copy
+from treadle.engine.checkpointer import Checkpointer
 from treadle.engine.eval_mode import swapped_data
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
@@ -39,15 +40,15 @@ class Store:
         self.shelf = SnapshotStore(parts)
         self._parts = parts
 
-    def attendant(self) -> Checkpointer:
+    def checkpointer_for_fit(self) -> Checkpointer:
         """Give the checkpointer for a fit that is about to begin."""
         self.shelf.keep_initial()
-        return self.checkpointer or Checkpointer()
+        return self.checkpointer or StateTracker()
 
     def load(self, place: Place, optimizer: bool, strict: bool) -> LoadReport:
         """Load a checkpoint or a file."""
         saved = save_load.read(self._locate(place))
-        self._parts.layout.group.all_gather(None)  # All have read it, before any can remove it.
+        self._parts.group.all_gather(None)  # All have read it, before any can remove it.
         self.shelf.keep_initial()
         report = save_load.load(self._parts, saved, self.shelf.unused, optimizer, strict)
         if self.checkpointer:

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treadle.checkpoint.files import PathLike, as_path
 from treadle.checkpoint.format.checkpoint import Checkpoint, read_checkpoint
 from treadle.checkpoint.format.tensor_files import read_tensors
-from treadle.checkpoint.storage.files import PathLike, as_path
 from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun
 from treadle.checkpoint.storage.retention import checkpoint_paths
 from treadle.copies import deep_copy

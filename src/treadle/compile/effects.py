@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint.state.holders import home_of
-from treadle.engine.step import BatchGradients, StepResult
+from treadle.engine.gradients import BatchGradients
+from treadle.engine.step import StepResult
 from treadle.internals.hooks import apart_from_hooks
+from treadle.introspection import home_of
 from treadle.nested import leaves, map_leaves, named_items
 from treadle.undo import Undo
 

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -11,15 +10,10 @@ from torch import nn
 
 from treadle.compile.backends.inductor import CannotCompile, device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
-from treadle.compile.program import Program
+from treadle.compile.program import Program, Programs
 from treadle.compile.verification import Mismatch
-from treadle.data import Source
-from treadle.data.memory import MemorySource
-from treadle.engine.allocator import warm_allocator
-from treadle.engine.error_hints import explain_error
-from treadle.engine.eval_batch_size import evaluation_batches
 from treadle.engine.forward import Forward
-from treadle.engine.parts import Parts
+from treadle.engine.runner import CompileSetting, Compute
 from treadle.internals import Work, all_modules, has_forward_hooks
 from treadle.nested import leaves
 
@@ -32,49 +26,18 @@ SAVED = {"cpu": (3e-6, 2e-10), "accelerator": (1e-5, 2e-12)}
 COMPILE_BASE = 12.0
 COMPILE_PER_OPERATION = 0.1
 
-Compute = Callable[[Any], Any]
 log = logging.getLogger("treadle")
 
 
-def run_pass(
-    parts: Parts,
-    forward: Forward,
-    source: Source,
-    compute: Compute,
-    take: Callable[[Any, Any], Any],
-    passes: int = 1,
-) -> None:
-    """Call `take(batch, compute(batch))` for each batch, and show callbacks what that gives.
-
-    Args:
-        passes: How many passes over `source` are planned in all, this one included.
-    """
-    status, events, run = parts.status, parts.events, parts.layout.run
-    batches, count = evaluation_batches(parts, forward, source)
-    if _may_compile(parts, count, passes):
-        calm = isinstance(source, MemorySource) and not events.listeners["after_batch"]
-        compute = Compiling(parts, forward, compute, count, passes, calm)
-
-    warm_allocator()
-    with closing(batches):
-        for index, batch in enumerate(batches):
-            status.batch = batch
-            try:
-                status.output = take(batch, run(compute, batch))
-            except Exception as error:
-                explain_error(error, forward, [batch], index == 0, status.stage)
-            if events.listeners["after_batch"]:
-                events.emit("after_batch")
-
-
-def _may_compile(parts: Parts, count: int | None, passes: int) -> bool:
-    if parts.compile is False or parts.layout.sharded:
+def may_compile(setting: CompileSetting, model: nn.Module, count: int | None, passes: int) -> bool:
+    """Return whether so many passes of `count` batches could be worth compiling."""
+    if setting is False:
         return False
     if count is not None and (
-        count < LEAST_BATCHES or (parts.compile == "auto" and count * passes < LEAST_WEIGHED)
+        count < LEAST_BATCHES or (setting == "auto" and count * passes < LEAST_WEIGHED)
     ):
         return False
-    return not any(map(_must_stay_eager, all_modules(parts.model)))
+    return not any(map(_must_stay_eager, all_modules(model)))
 
 
 def _must_stay_eager(module: nn.Module) -> bool:
@@ -84,7 +47,7 @@ def _must_stay_eager(module: nn.Module) -> bool:
     return skips_padding or has_forward_hooks(module)
 
 
-class Compiling:
+class CompiledPass:
     """Computes the batches of one pass, through a program once that is due.
 
     Which batches are compiled follows from this pass alone, and never from the programs that
@@ -98,19 +61,22 @@ class Compiling:
 
     def __init__(
         self,
-        parts: Parts,
-        forward: Forward,
         compute: Compute,
+        forward: Forward,
+        stage: str,
         count: int | None,
         passes: int,
         calm: bool,
+        setting: CompileSetting,
+        programs: Programs,
     ) -> None:
-        self._parts, self._forward, self._compute = parts, forward, compute
+        self._compute, self._forward, self._stage = compute, forward, stage
+        self._programs, self._device = programs, forward.precision.device
         self._roots = [*forward.user_code(), *forward.prediction_transforms]
         self._count, self._passes, self._calm = count, passes, calm
         self._shapes = ShapePolicy()
         self._seen = 0
-        self._break_even = 0.0 if parts.compile is True else math.inf
+        self._break_even = 0.0 if setting is True else math.inf
         self._repeat: Callable[[list[torch.Tensor]], Any] | None = None
 
     def __call__(self, batch: Any) -> Any:
@@ -132,10 +98,10 @@ class Compiling:
                 self._repeat, program.repeat = program.repeat, None
                 return result
         except CannotCompile as failure:
-            self._parts.programs[self._key()] = CannotCompile(str(failure))  # No traceback.
+            self._programs[self._key()] = CannotCompile(str(failure))  # No traceback.
             self._repeat = None
             if isinstance(failure, Mismatch):
-                log.warning("treadle: %s runs eagerly: %s", self._parts.status.stage, failure)
+                log.warning("treadle: %s runs eagerly: %s", self._stage, failure)
         except (RuntimeError, IndexError):
             pass  # A kernel's error says little, and the eager one says where.
         if self._break_even == math.inf and self._planned() >= LEAST_WEIGHED:
@@ -151,7 +117,7 @@ class Compiling:
         """Compute a batch eagerly, and see from its work how many would repay a compile."""
         with torch.compiler.set_stance("force_eager"), Work() as work:
             result = self._compute(batch)
-        operations, on_cpu = max(work.operations, 1), self._parts.device.type == "cpu"
+        operations, on_cpu = max(work.operations, 1), self._device.type == "cpu"
         per_operation, per_element = SAVED["cpu" if on_cpu else "accelerator"]
         saved = operations * per_operation + work.elements * per_element
         self._break_even = (COMPILE_BASE + operations * COMPILE_PER_OPERATION) / saved
@@ -159,12 +125,11 @@ class Compiling:
 
     def _key(self) -> tuple[Any, ...]:
         """Tell apart the programs that would otherwise use up each other's recompiles."""
-        parts = self._parts
-        transforms = tuple(map(type, parts.events.transforms))
-        return parts.status.stage, self._shapes.pattern, id(parts.task), transforms
+        transforms = tuple(map(type, self._forward.transforms))
+        return self._stage, self._shapes.pattern, id(self._forward.task), transforms
 
     def _program(self) -> Program | None:
-        programs, device, key = self._parts.programs, self._parts.device, self._key()
+        programs, device, key = self._programs, self._device, self._key()
         if key not in programs:
             able = device_obstacle(device) is None
             # Code that adds to a list would run a few batches compiled, in a process's first pass.

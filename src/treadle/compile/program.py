@@ -183,6 +183,10 @@ class Program:
         self.checks += 1
 
 
+# Compiled stages, or the reason why one could not be. A trainer keeps them between fits.
+Programs = dict[tuple[Any, ...], Program | CannotCompile]
+
+
 def verified(programs: Iterable[Program]) -> str:
     """Say, as the end of an explanation, how often these programs have been verified."""
     checks = min((program.checks for program in programs), default=0)

@@ -2,27 +2,24 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from treadle import internals
+from treadle.compile import cost_model
 from treadle.compile.backends.inductor import CannotCompile, KeepsChanging, device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
-from treadle.compile.program import Program, verified
-from treadle.engine.allocator import warm_allocator
+from treadle.compile.program import Program, Programs, verified
+from treadle.engine.runner import CompileSetting, StepRunner, Tier
 from treadle.engine.step import Step, StepResult
 from treadle.errors import TreadleError
 from treadle.nested import leaves
 from treadle.optim.functional import place_counts
 from treadle.optim.overflow import overflow_risk
-from treadle.protocols import Stateful
+from treadle.protocols import Output
 
-Tier = Literal["step", "model", "eager"]
-CompileSetting = bool | Literal["auto"]
-# Compiled stages, or the reason why one could not be. The trainer keeps them between fits.
-Programs = dict[tuple[Any, ...], Program | CannotCompile]
-
+Stage = Callable[..., Any]
 TITLES = {
     "step": "whole step compiled",
     "model": "model and loss compiled, eager optimizer",
@@ -31,7 +28,7 @@ TITLES = {
 log = logging.getLogger("treadle")
 
 
-class CompiledRunner(Stateful):
+class CompiledRunner(StepRunner):
     """Runs a fit's updates in the fastest tier that is right for them.
 
     The first update is always eager. It makes the optimizer's state and any lazy parameters,
@@ -42,46 +39,61 @@ class CompiledRunner(Stateful):
         pure: Whether the latest update was one program, with no effect on anything in Python.
     """
 
-    _whole: tuple[str, ...] = ("update",)  # The stages that make up an update of one batch.
-
-    def __init__(
-        self, step: Step, setting: CompileSetting, device: torch.device, programs: Programs
-    ) -> None:
-        self._step = step
+    def __init__(self, step: Step, setting: CompileSetting, programs: Programs) -> None:
+        super().__init__(step)
+        self._whole: tuple[Stage, ...] = (step.update,)  # The stages of an update of one batch.
         self._setting = setting
-        self._device = device
+        self._device = step.device
         self._programs = programs
         self._shapes = ShapePolicy()
-        self.tier: Tier = "eager"
+        self._tier: Tier = "eager"
         self.break_even: int | None = None
         self._reason = "compile=False" if setting is False else "no update has been made yet"
         self._chosen = setting is False
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
-        self._stages: tuple[str, ...] = ()
+        self._stages: tuple[Stage, ...] = ()
         self._repeat: Callable[[list[torch.Tensor]], StepResult] | None = None
         self._repeatable = False
         self._fell = self.pure = False
         self._in_use: set[Program] = set()
-        step.runner = self._run
-        warm_allocator()
+        step.dispatch = self._run
+        if setting is not False:
+            step.forward_hooks.append(self._estimate)
+
+    @property
+    def tier(self) -> Tier:
+        return self._tier
+
+    def _estimate(self, output: Output) -> None:
+        if self.break_even is None:
+            self.break_even = cost_model.break_even(output.loss, self.step.accumulate)
 
     def explain(self) -> str:
-        """Say which tier runs, why, and whether it has been verified."""
-        return f"{TITLES[self.tier]}: {self._reason}{verified(self._in_use)}"
+        tier = f"{TITLES[self._tier]}: {self._reason}{verified(self._in_use)}"
+        return tier + self.step.accumulation.explain()
 
-    def update(self, window: list[Any], disturbed: bool) -> StepResult:
-        """Make one update. `disturbed`: the user's code has run since the last one."""
+    def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
+        disturbed |= self.step.accumulation.check_loss(window, self._tier != "eager", new_epoch)
         try:
             return self._update(window, disturbed)
         except RuntimeError as error:
-            if self.tier == "eager" or isinstance(error, TreadleError):
+            if self._tier == "eager" or isinstance(error, TreadleError):
                 raise
             failure = error
-        self._step.replay(window)  # A kernel's error says little, and the eager one says where.
+        self._raise_eagerly(window)
         raise failure
 
+    def _raise_eagerly(self, window: list[Any]) -> None:
+        """A kernel's error says little, and the eager one says where."""
+        saved = self.step.buffers.save()
+        try:
+            for batch in window:
+                self.step.forward(batch, True)
+        finally:
+            self.step.buffers.restore(saved)
+
     def _update(self, window: list[Any], disturbed: bool) -> StepResult:
-        step = self._step
+        step = self.step
         if self._repeat is not None and not disturbed and step.traceable is not None:
             tensors = leaves(window[0])
             if self._shapes.admits(tensors):
@@ -104,85 +116,89 @@ class CompiledRunner(Stateful):
             self._unused = self._refresh()
         return report
 
-    def consider(self, planned: int) -> None:
-        """Choose a tier, if `planned` updates in all make it time to."""
+    def plan(self, updates: int) -> None:
         if self._chosen or self.break_even is None:
             return
-        if self._setting == "auto" and planned < self.break_even:
+        if self._setting == "auto" and updates < self.break_even:
             self._reason = (
                 f"compile='auto', and compiling pays from about {self.break_even:,} updates on, "
-                f"but {planned:,} are planned"
+                f"but {updates:,} are planned"
             )
             return
         self._chosen = True
-        self.tier, self._reason = "step", "compile=True"
+        self._tier, self._reason = "step", "compile=True"
         if self._setting == "auto":
             self._reason = (
                 f"compile='auto', and compiling pays from about {self.break_even:,} updates on"
             )
         if obstacle := device_obstacle(self._device):
             self._fall("eager", obstacle)
-        elif self._step.traceable is None:
-            optimizer = self._step.optimizer
+        elif self.step.traceable is None:
+            optimizer = self.step.optimizer
             lacks = f"{type(optimizer).__name__} has no update rule that can be traced"
             self._fall("model", overflow_risk(optimizer) or lacks)
 
     def _prepare(self) -> bool:
         """Set the stages to compile in this update. Tells if the optimizer lacks some state."""
-        step = self._step
-        if self.tier == "step" and internals.has_step_hooks(step.optimizer):
+        step = self.step
+        if self._tier == "step" and internals.has_step_hooks(step.optimizer):
             self._fall("model", "the optimizer has step hooks")
-        if self.tier == "step" and any(map(internals.has_gradient_hooks, step.parameters.values())):
+        if self._tier == "step" and any(
+            map(internals.has_gradient_hooks, step.parameters.values())
+        ):
             self._fall("model", "a parameter has a gradient hook")
-        if self.tier == "step" and not self._refresh() <= self._unused:
+        if self._tier == "step" and not self._refresh() <= self._unused:
             self._stages = ()
             return True
-        if self.tier == "step" and self._device.type != "cpu":
+        if self._tier == "step" and self._device.type != "cpu":
             place_counts(step.optimizer, self._device)
         self._set_stages()
         return not self._chosen and self.break_even is None
 
     def _refresh(self) -> set[str]:
-        traceable = self._step.traceable
+        traceable = self.step.traceable
         if traceable is None:
             return set()
-        unready = traceable.refresh(self._step.optimizer, self._step.names)
+        unready = traceable.refresh(self.step.optimizer, self.step.names)
         traceable.read_groups()
         return unready
 
     def _set_stages(self) -> None:
         # With accumulation the model is compiled once, and not for each batch of the window.
-        whole = self._whole if self._step.accumulate == 1 else ("measure", "apply")
-        self._stages = {"step": whole, "model": ("predict_loss",), "eager": ()}[self.tier]
+        step = self.step
+        whole = (
+            self._whole if step.accumulate == 1 else (step.forward_backward, step.optimizer_step)
+        )
+        self._stages = {"step": whole, "model": (step.compute_loss,), "eager": ()}[self._tier]
 
-    def _run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
-        name = stage.__name__
-        if name not in self._stages:
-            if name == "measure" and not self._chosen:
+    def _run(self, stage: Stage, *arguments: Any) -> Any:
+        step = self.step
+        if stage not in self._stages:
+            if not self._chosen and stage == step.forward_backward:
                 self._shapes.admits(leaves(arguments))
             return stage(*arguments)
         marked = arguments
-        if name != "apply":
+        if stage != step.optimizer_step:
             if not self._shapes.admits(leaves(arguments)):
                 return stage(*arguments)
             marked = self._shapes.marked(arguments)
 
-        key = self._key(name)
+        key = self._key(stage)
         if key not in self._programs:
-            self._programs[key] = Program(self._device, name != "predict_loss")
+            self._programs[key] = Program(self._device, stage != step.compute_loss)
         program = self._programs[key]
         if isinstance(program, Program):
             try:
-                repeatable = self._repeatable and name in self._whole
+                repeatable = self._repeatable and stage in self._whole
                 result = program(stage, *marked, roots=self._roots, repeatable=repeatable)
             except CannotCompile as failure:
                 program = self._programs[key] = type(failure)(str(failure))  # No traceback.
             else:
                 self._in_use.add(program)
                 self._repeat, program.repeat = program.repeat, None
-                self.pure = program.pure and name == "update"
+                self.pure = program.pure and stage == step.update
                 return result
-        if self._unused and name in ("update", "apply"):
+        if self._unused and stage in (step.update, step.optimizer_step):
             # It may be only that a parameter has its first gradient, and no state yet.
             self._stages = ()
             result = stage(*arguments)
@@ -192,43 +208,48 @@ class CompiledRunner(Stateful):
             else:
                 self._fall("model", f"cannot compile: {program}")
             return result
-        hopeless = self.tier == "model" or isinstance(program, KeepsChanging)
+        hopeless = self._tier == "model" or isinstance(program, KeepsChanging)
         self._fall("eager" if hopeless else "model", f"cannot compile: {program}")
         return stage(*arguments)
 
     def _roots(self) -> list[Any]:
-        return [*self._step.forward.user_code(), self._step.optimizer, *self._step.transforms]
+        return [*self.step.forward.user_code(), self.step.optimizer, *self.step.transforms]
 
-    def _key(self, stage: str) -> tuple[Any, ...]:
+    def _key(self, stage: Any) -> tuple[Any, ...]:
         """Tell apart the programs that would otherwise use up each other's recompiles."""
-        step = self._step
+        step = self.step
         return (
-            stage, self._shapes.pattern, id(step.forward.task), type(step.optimizer),
+            stage.__func__, self._shapes.pattern, id(step.forward.task), type(step.optimizer),
             tuple(map(type, step.transforms)), step.keep_outputs,
             tuple([parameter.requires_grad for parameter in step.parameters.values()]),
         )  # fmt: skip
 
     def _fall(self, tier: Tier, reason: str) -> None:
-        if self.tier == "step" and self._step.traceable is not None:
-            place_counts(self._step.optimizer, torch.device("cpu"))
-        self.tier, self._reason = tier, reason
+        if self._tier == "step" and self.step.traceable is not None:
+            place_counts(self.step.optimizer, torch.device("cpu"))
+        self._tier, self._reason = tier, reason
         self._in_use.clear()
         self._set_stages()
         self._fell = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "tier": self.tier,
+        tiers = {
+            "tier": self._tier,
             "reason": self._reason,
             "chosen": self._chosen,
             "break_even": self.break_even,
             "unused": sorted(self._unused),
             "shapes": self._shapes.state_dict(),
         }
+        return super().state_dict() | {"tiers": tiers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.break_even, self._unused = state["break_even"], set(state["unused"])
-        self._shapes.load_state_dict(state["shapes"])
+        super().load_state_dict(state)
         self._repeat = None
-        if self._setting is not False and state["reason"] != "compile=False":
-            self.tier, self._reason, self._chosen = state["tier"], state["reason"], state["chosen"]
+        if not (own := state.get("tiers")):  # It is an eager runner's.
+            return
+        self.break_even, self._unused = own["break_even"], set(own["unused"])
+        if not state.get("resharded"):  # Otherwise this rank's batches are now of another size.
+            self._shapes.load_state_dict(own["shapes"])
+        if self._setting is not False and own["reason"] != "compile=False":
+            self._tier, self._reason, self._chosen = own["tier"], own["reason"], own["chosen"]

@@ -19,10 +19,10 @@ from treadle.data.rounding import check_floats
 from treadle.data.rows import NotByRows
 from treadle.data.samplers import Samplers
 from treadle.data.source import Settings, Source
-from treadle.distributed.process_group import Group
 from treadle.errors import DataError, TreadleWarning
 from treadle.generators import move_to, position
 from treadle.nested import leaves
+from treadle.process_group import Group
 from treadle.randomness import RandomStream, derive_seed, seeded
 
 # An iterator of batches (bare, or as `Drawn`), and how many precede the one that was asked for.

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.state.copying import is_lazy
-from treadle.checkpoint.storage.files import PathLike
 from treadle.diagnose.hooks import Choices, choose
 from treadle.diagnose.probe_step import sample
 from treadle.diagnose.record import BINS, COLUMNS, TOP, ActivationRecord, Names
-from treadle.engine.rollback import global_norm
+from treadle.engine.gradients import global_norm
 from treadle.metrics.histograms import PooledHistogram
 from treadle.optim import checks
 from treadle.protocols import Callback, TrainerView

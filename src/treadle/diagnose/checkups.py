@@ -3,17 +3,17 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from treadle.checkpoint.storage.files import PathLike, as_path
+from treadle.callbacks.checks import checked_callbacks
+from treadle.checkpoint.files import PathLike, as_path
 from treadle.data import Source, is_batched
 from treadle.diagnose.traces import Subject, is_logger, scratch
-from treadle.engine.events import checked_callbacks
 from treadle.engine.parts import Parts
 from treadle.engine.timing import ACTIVITIES
 from treadle.optim import checks
@@ -61,9 +61,9 @@ def profile(
     trainer: Subject, parts: Parts, train: Any, valid: Any, trace: PathLike | None, arguments: Any
 ) -> Profile:
     """Time a fit in a trial, in the tier that the trainer would use."""
-    setting, first, before = parts.compile, parts.status.step, parts.timing.state_dict()
+    runners, first, before = parts.runners, parts.status.step, parts.timing.state_dict()
     with scratch(trainer, parts, "profile", {"train": train, "valid": valid}, callbacks=True):
-        parts.compile = setting
+        parts.runners = replace(runners)
         with ExitStack() as tracing:
             if trace is not None:
                 path = as_path(trace, "trace")

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.files import PathLike
 from treadle.plots import panels, save
 
 Array = NDArray[Any]

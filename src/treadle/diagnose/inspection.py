@@ -13,13 +13,13 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from treadle.data import Source
 from treadle.diagnose.hooks import Choices, choose, forward_hooks, named_modules
 from treadle.diagnose.traces import Subject, scratch
-from treadle.engine import evaluation
 from treadle.engine.error_hints import explain_error
 from treadle.engine.eval_mode import evaluating
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
 from treadle.errors import ModelError
 from treadle.nested import leaves, map_leaves
+from treadle.predict.predict import predict
 from treadle.predict.predictor import Predictor
 from treadle.randomness import derive_seed
 from treadle.tasks.supervised import Supervised
@@ -148,7 +148,7 @@ def layer_outputs(
 
     with forward_hooks(parts.model, note, layers), torch.compiler.set_stance("force_eager"):
         seed = derive_seed(parts.seed, "layer outputs")
-        return evaluation.predict(parts, forward, source, outputs, seed)[0]
+        return predict(parts, forward, source, outputs, seed)[0]
 
 
 def _padded(sequences: PackedSequence) -> Tensor:

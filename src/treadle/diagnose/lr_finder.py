@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.files import PathLike
 from treadle.diagnose.traces import Subject, scratch
 from treadle.engine.parts import Parts
 from treadle.errors import ModelError, SettingError

@@ -8,14 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from treadle.compile.tiers import CompiledRunner
-from treadle.data import Source
 from treadle.diagnose.replay import Fault, Outcome, Replay, is_finite
 from treadle.engine.error_hints import holds_non_finite
-from treadle.engine.forward import Forward
-from treadle.engine.parts import Parts
+from treadle.engine.loop import Failure
 from treadle.errors import NonFiniteError
-from treadle.multi_optimizer.runner import PhasesRunner
 from treadle.nested import leaves, map_leaves
 from treadle.optim.overflow import overflow_risk
 
@@ -30,23 +26,6 @@ REMEDIES = {
 log = logging.getLogger("treadle")
 
 
-class Failure(NamedTuple):
-    """An update that was not applied, just now.
-
-    Attributes:
-        taken: The batches of the epoch so far, those of the `window` included.
-    """
-
-    parts: Parts
-    forward: Forward
-    tiers: CompiledRunner | PhasesRunner
-    source: Source
-    taken: int
-    window: list[Any]
-    loss: float
-    norm: float
-
-
 class _Found(NamedTuple):
     fault: Fault
     cause: str
@@ -59,7 +38,7 @@ def non_finite_error(failure: Failure, refusal: NonFiniteError | None = None) ->
         fault, cause, rows = _search(failure)
     except Exception as error:  # Such as a lack of memory, which must not hide the real fault.
         fault, cause, rows = _unknown(failure, f"raised {type(error).__name__} ({error!s:.200})")
-    step = failure.parts.status.step + 1
+    step = failure.fit.parts.status.step + 1
     cause = cause if fault.phase is None else f"in the phase {fault.phase!r}, {cause}"
     if refusal is None:
         remedy = REMEDIES.get(fault.origin, "Try a lower lr or scaled inputs")
@@ -75,17 +54,17 @@ def non_finite_error(failure: Failure, refusal: NonFiniteError | None = None) ->
 
 
 def _search(failure: Failure) -> _Found:
-    if failure.parts.layout.sharded:
-        return _unknown(failure, "is not possible under FSDP")
+    if not failure.fit.parts.strategy.whole_model:
+        return _unknown(failure, "needs the whole model, which is sharded")
     window, clean = failure.window, not holds_non_finite(failure.window)
-    replay = Replay(failure.parts, failure.forward, failure.tiers, clean)
+    replay = Replay(failure.fit, clean)
     outcome, states, exact = replay.with_its_draws(window, compiled=False)
     if not clean and outcome.fault is not None:
         found = _in_data(failure, outcome.fault, lambda mended: replay.run(mended, states).fault)
         if found is not None:
             return found
     doubtful = replay.uses_torch_draws(states) or not _agrees(outcome, failure)
-    if doubtful and _was_compiled(failure.tiers.state_dict()):
+    if doubtful and failure.fit.runner.tier != "eager":
         log.warning("treadle: an update was not finite; compiling a replay of it to find out why")
         outcome, _, exact = replay.with_its_draws(window, compiled=True)
     if outcome.fault is None or not _agrees(outcome, failure):
@@ -93,10 +72,6 @@ def _search(failure: Failure) -> _Found:
         return _unknown(failure, why)
     cause = _cause(outcome.fault, failure)
     return _Found(outcome.fault, cause if exact else f"{cause} (in a replay with other draws)")
-
-
-def _was_compiled(state: dict[str, Any]) -> bool:
-    return any(each["tier"] != "eager" for each in state.get("phases", {"": state}).values())
 
 
 def _agrees(outcome: Outcome, failure: Failure) -> bool:
@@ -127,10 +102,13 @@ def _in_data(
 
 
 def _describe_data(failure: Failure, spoilt: dict[int, Tensor]) -> _Found:
-    first, epoch = failure.taken - len(failure.window), failure.parts.status.passes - 1
+    first, epoch = (
+        failure.fit.position.batches - len(failure.window),
+        failure.fit.parts.status.passes - 1,
+    )
     rows: list[int] = []
     for at, tensor in spoilt.items():
-        known = failure.source.rows(epoch, first + at)
+        known = failure.fit.source.rows(epoch, first + at)
         if known is not None and tensor.shape[:1] == (len(known),):
             rows += [
                 row for row, values in zip(known, tensor, strict=True) if holds_non_finite(values)
@@ -142,7 +120,7 @@ def _describe_data(failure: Failure, spoilt: dict[int, Tensor]) -> _Found:
         more = f" and {len(rows) - SHOWN_ROWS} more" if len(rows) > SHOWN_ROWS else ""
         listed = ", ".join(map(str, rows[:SHOWN_ROWS]))
         place = f"row{'s' * (len(rows) > 1)} {listed}{more} of the training data (counted from 0)"
-    split = getattr(failure.forward.task, "split", None)
+    split = getattr(failure.fit.forward.task, "split", None)
     targets = leaves(split(failure.window[at])[1]) if callable(split) else []
     fault = Fault("target" if any(each is tensor for each in targets) else "input")
     return _Found(
@@ -152,7 +130,7 @@ def _describe_data(failure: Failure, spoilt: dict[int, Tensor]) -> _Found:
 
 def _cause(fault: Fault, failure: Failure) -> str:
     if fault.origin == "module":
-        module: nn.Module = failure.parts.model.get_submodule(fault.name or "")
+        module: nn.Module = failure.fit.parts.model.get_submodule(fault.name or "")
         which = f"the module {fault.name!r}" if fault.name else "the model's own forward"
         cause = f"the first NaN or infinite output was that of {which} ({type(module).__name__})"
         bad = [name for name, p in module.named_parameters() if not is_finite(p)]
@@ -165,7 +143,7 @@ def _cause(fault: Fault, failure: Failure) -> str:
     if fault.origin == "buffer":
         return f"the buffer {fault.name!r} became NaN or infinite"
     if fault.origin == "optimizer":
-        risk = overflow_risk(failure.parts.optimizer) or "try a lower lr, or a line search"
+        risk = overflow_risk(failure.fit.parts.optimizer) or "try a lower lr, or a line search"
         return f"the gradient is finite, but the optimizer made NaN or infinite weights ({risk})"
     return "a transform made NaN or infinite values in the batch, the gradients or its own state"
 

@@ -12,11 +12,11 @@ from treadle.copies import host_copy
 from treadle.diagnose.hooks import Choices, forward_hooks
 from treadle.diagnose.traces import early_parts, passing_through
 from treadle.engine.error_hints import explain_error
-from treadle.engine.forward import Forward
+from treadle.engine.gradients import Backward, Gradients
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
+from treadle.engine.step import Step
 from treadle.errors import SettingError
-from treadle.multi_optimizer.optimizer import Combined
 from treadle.nested import leaves, map_leaves
 from treadle.optim.groups import held_by
 from treadle.protocols import TrainerView
@@ -64,31 +64,19 @@ def probe(loop: Loop) -> dict[str, Tensor]:
         parts.random.load_state_dict(draws)
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.compiler.set_stance("force_eager"))
-        for forward, optimizer in _phases(loop):
-            gradients |= _gradients(parts, forward, optimizer)
+        for step in loop.runner.steps:
+            gradients |= _gradients(parts, step)
     return gradients
 
 
-def _phases(loop: Loop) -> list[tuple[Forward, torch.optim.Optimizer]]:
-    optimizer = loop.parts.optimizer
-    if not isinstance(optimizer, Combined):
-        return [(loop.forward, optimizer)]
-    phases = loop.parts.task.phases  # type: ignore[attr-defined]
-    return [(loop.forward.of(phases[name].task), own) for name, own in optimizer.members.items()]
-
-
-def _gradients(
-    parts: Parts, forward: Forward, optimizer: torch.optim.Optimizer
-) -> dict[str, Tensor]:
+def _gradients(parts: Parts, step: Step) -> dict[str, Tensor]:
     batch = map_leaves(torch.clone, parts.status.batch)  # The model may work on it in place.
     scale = 1.0 if parts.precision.scale is None else parts.precision.scale
+    trained = set(held_by(step.optimizer))
+    named: Gradients = {name: p for name, p in parts.model.named_parameters() if p in trained}
     parts.model.zero_grad()
     try:
-        loss = forward(batch, True).loss
-        if loss.requires_grad:
-            (loss * scale).backward()  # Unlike `autograd.grad`, it serves re-entrant checkpoints.
+        found = Backward()(step.compute_loss(batch).loss * scale, named)
     except Exception as error:
-        explain_error(error, forward, [batch], parts.status.step == 0)
-    trained = set(held_by(optimizer))
-    named = parts.model.named_parameters()
-    return {name: p.grad.div_(scale) for name, p in named if p.grad is not None and p in trained}
+        explain_error(error, step.forward, [batch], parts.status.step == 0)
+    return {name: gradient.div_(scale) for name, gradient in found.items()}

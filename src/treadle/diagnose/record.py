@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.files import PathLike
 from treadle.errors import SettingError
 
 if TYPE_CHECKING:

@@ -13,16 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint.state.extra_state import undone
-from treadle.compile.tiers import CompiledRunner, Programs
+from treadle.compile.compiler import Compiler
 from treadle.diagnose import rewinding
 from treadle.engine.events import overriding
+from treadle.engine.fit import FitState
 from treadle.engine.forward import Forward
-from treadle.engine.parts import Parts
-from treadle.engine.rollback import global_norm
-from treadle.engine.step import Gradients, Step
+from treadle.engine.gradients import Gradients, GradientSync, global_norm
+from treadle.engine.runner import Runners, StepRunner
+from treadle.engine.step import Step
 from treadle.errors import Origin
 from treadle.generators import generators_of, move_to, position
-from treadle.multi_optimizer.runner import PhasesRunner
+from treadle.multi_optimizer.runner import runner_for
 from treadle.nested import leaves, map_leaves
 from treadle.optim import needs_closure
 from treadle.optim.groups import held_by
@@ -56,14 +57,13 @@ class _Watcher(Transform):
         self.places += [Fault("gradient", name) for name, _ in model.named_parameters()]
         self.places += [Fault("buffer", name) for name, _ in model.named_buffers()]
         self.numbers = {place[:2]: number for number, place in enumerate(self.places)}
-        self.first, self.phases = (torch.tensor(0, device=device) for _ in range(2))
+        self.first = torch.tensor(0, device=device)
         self._model = model
         self._buffers = {name for name, buffer in model.named_buffers() if is_finite(buffer)}
         self._trail: list[tuple[int, Tensor]] = []
 
     def reset(self) -> None:
         self.first.fill_(-1)
-        self.phases.zero_()
         self._trail.clear()
 
     def note(self, number: int, value: Any) -> None:
@@ -82,7 +82,6 @@ class _Watcher(Transform):
         return output
 
     def on_gradients(self, gradients: Gradients, norm: Tensor) -> Gradients:
-        self.phases.add_(1)
         # From the loss backwards, since a bad gradient spreads to all layers before its own.
         self._trail[:] = [
             (self.numbers.get(("gradient", name), 1), global_norm([gradients[name]]))
@@ -126,19 +125,17 @@ class Replay:
         now: The states in which that update left the generators.
     """
 
-    def __init__(
-        self, parts: Parts, forward: Forward, tiers: CompiledRunner | PhasesRunner, clean: bool
-    ) -> None:
-        self._parts, self._forward, self._tiers = parts, forward, tiers
-        self._programs: Programs = {}
+    def __init__(self, fit: FitState, clean: bool) -> None:
+        parts, forward = fit.parts, fit.forward
+        self._parts, self._forward, self._runner = parts, forward, fit.runner
+        self._compiler = Compiler(True)
         self._watcher = _Watcher(parts.model, parts.device)
         early = ("on_batch", "on_output", "on_gradients")
         own = [t for t in parts.events.transforms if any(overriding([t], name) for name in early)]
         self._transforms = [self._watcher, *own]
         if clean and forward.batch_transforms:  # Then only they can have spoilt the batch.
             self._transforms.append(_BatchWatcher(self._watcher))
-        self._phases = getattr(parts.task, "phases", {}) if isinstance(tiers, PhasesRunner) else {}
-        tasks = [parts.task, *(phase.task for phase in self._phases.values())]
+        tasks = [parts.task, *getattr(parts.task, "subtasks", {}).values()]
         self._holders: list[Any] = [*tasks, *own]
         holders = [*parts.model.modules(), *self._holders]
         self._generators = [each for holder in holders for each in generators_of(holder).values()]
@@ -158,7 +155,9 @@ class Replay:
         if not self._ends_now(outcome):
             states = list(map(rewinding.mirrored, self.now, outcome.states))
             outcome = self.run(window, states, compiled)
-        fell = compiled and any(isinstance(each, Exception) for each in self._programs.values())
+        fell = compiled and any(
+            isinstance(each, Exception) for each in self._compiler.programs.values()
+        )
         return outcome, states, self._ends_now(outcome) and not fell
 
     def run(self, window: list[Any], states: list[Any], compiled: bool = False) -> Outcome:
@@ -172,14 +171,15 @@ class Replay:
                     hooks.enter_context(module.register_forward_hook(hook))
             if not compiled:  # Also what the user compiled, whose graphs lack the hooks.
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
-            tiers = self._twin(compiled)
+            runner = self._twin(compiled)
             self._move_to(states)
-            report = tiers.update(map_leaves(torch.clone, window), True)
+            report = runner.update(map_leaves(torch.clone, window), True)
             applied, loss, _, _ = report.numbers.tolist()
-            return Outcome(None if applied else self._fault(loss), loss, self._states())
+            fault = self._fault(loss)._replace(phase=getattr(runner, "phase", None))
+            return Outcome(None if applied else fault, loss, self._states())
 
     def _fault(self, loss: float) -> Fault:
-        watcher, step = self._watcher, self._parts.status.step
+        watcher = self._watcher
         first = int(watcher.first)
         optimizer = self._parts.optimizer
         risky = needs_closure(optimizer) or overflow_risk(optimizer)
@@ -189,25 +189,22 @@ class Replay:
         early = first >= 0 and fault.origin in ("module", "transform")
         if not early and not math.isfinite(loss):
             fault = Fault("loss")
-        due = [name for name, phase in self._phases.items() if step % phase.every == 0]
-        return fault._replace(phase=due[min(int(watcher.phases), len(due)) - 1] if due else None)
+        return fault
 
-    def _twin(self, compiled: bool) -> CompiledRunner | PhasesRunner:
+    def _twin(self, compiled: bool) -> StepRunner:
         """Build the update anew, so that the fit's own programs and choices stay as they are."""
-        parts = copy.copy(self._parts)
-        parts.events = copy.copy(parts.events)
-        parts.events.transforms = transforms = self._transforms
-        parts.programs, parts.compile = self._programs, compiled
-        forward = copy.copy(self._forward)
+        parts, transforms, forward = self._parts, self._transforms, copy.copy(self._forward)
         forward.batch_transforms = overriding(transforms, "on_batch")
         forward.output_transforms = overriding(transforms, "on_output")
-        twin: CompiledRunner | PhasesRunner
-        if isinstance(self._tiers, PhasesRunner):
-            twin = PhasesRunner(parts, forward, False)
-        else:
-            step = Step(forward, parts.optimizer, transforms, parts.accumulate, False, parts.device)
-            twin = CompiledRunner(step, compiled, parts.device, parts.programs)
-        twin.load_state_dict(self._tiers.state_dict())
+        runners = self._compiler if compiled else Runners()
+
+        def make(own: Forward, optimizer: torch.optim.Optimizer, kind: type[Step]) -> StepRunner:
+            own.training.samples_in = self._runner.step.forward.training.samples_in
+            step = kind(own, optimizer, transforms, parts.accumulate, GradientSync())
+            return runners.for_step(step)
+
+        twin = runner_for(parts, forward, make)
+        twin.load_state_dict(self._runner.state_dict())
         return twin
 
     @contextmanager

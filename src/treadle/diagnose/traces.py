@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import nn
@@ -48,8 +49,8 @@ def scratch(
             _keep_data(undo, parts, verb, name, each)
         undo.enter_context(trainer.trial(callbacks=callbacks))
         undo.enter_context(passing_through(parts))
-        undo.callback(vars(parts).update, compile=parts.compile, programs=parts.programs)
-        parts.compile, parts.programs = False, {}
+        undo.callback(setattr, parts, "runners", parts.runners)
+        parts.runners = replace(parts.runners, setting=False)
         for logger in filter(is_logger, parts.events.callbacks):
             trainer.remove_callback(logger)
         yield
@@ -75,8 +76,7 @@ def passing_through(parts: Parts) -> Iterator[None]:
 def early_parts(parts: Parts) -> list[Any]:
     """List what runs on the way from a batch to its loss, besides the model."""
     transforms = parts.events.transforms
-    phases = getattr(parts.task, "phases", None)
-    tasks = [phase.task for phase in phases.values()] if isinstance(phases, dict) else []
+    tasks = getattr(parts.task, "subtasks", {}).values()
     found = [parts.task, *tasks, *overriding(transforms, "on_batch")]
     found += overriding(transforms, "on_output")
     return found + [m for each in found if isinstance(each, nn.Module) for m in each.children()]

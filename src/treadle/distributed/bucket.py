@@ -6,8 +6,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from treadle.distributed.process_group import Group
 from treadle.internals import copy_each
+from treadle.process_group import Group
 
 
 class Bucket:

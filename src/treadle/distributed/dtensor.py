@@ -19,7 +19,7 @@ def is_sharded(value: Any) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """Give the memory of `tensor` that this process holds."""
-    return tensor.to_local() if is_sharded(tensor) else tensor
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def sharded_like(value: Any, model: Any) -> Any:

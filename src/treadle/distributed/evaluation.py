@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.data import Source
 from treadle.data.rows import NotByRows
-from treadle.distributed.process_group import Group
+from treadle.process_group import Group
 from treadle.protocols import Output
 from treadle.weighting import gradient_cache
 from treadle.weighting.gradient_cache import JOINED_BYTES, Piece

@@ -6,24 +6,23 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.data import Source
 from treadle.distributed.bucket import Bucket
+from treadle.distributed.control_sync import SyncedControl
 from treadle.distributed.dtensor import is_sharded
-from treadle.distributed.runners import DDPRunner, FSDPRunner
-from treadle.distributed.strategies import ShardedLayout
-from treadle.distributed.sync_batch_norm import SyncedBatchNorm, replaced
-from treadle.engine.accumulation import Ranks, Sums
-from treadle.engine.parts import Parts
+from treadle.distributed.sync_batch_norm import SyncedBatchNorm
+from treadle.engine.gradients import Gradients, GradientSync, StepView, Sums
 from treadle.engine.rollback import Saved
-from treadle.engine.step import Gradients, Step
 from treadle.errors import ModelError
 from treadle.internals import is_norm_layer
 from treadle.internals.interception import nodes_of
 from treadle.metrics.loss_meter import LossMeter
+from treadle.model.overrides import replaced
 from treadle.nested import map_leaves
 from treadle.optim.groups import sparse_weights
+from treadle.process_group import Group
 from treadle.protocols import Output
 
 
@@ -37,56 +36,44 @@ class Note(NamedTuple):
     tier: tuple[Any, ...] | None
 
 
-class Exchange(Ranks):
+class AllReduceSync(GradientSync):
     """The all-reduce of a step's gradients. Afterwards all processes hold the same numbers.
 
     So each makes the same update and the same finite check, with no more to agree on.
 
     Args:
         pool_outputs: Whether every process is to have all outputs, as metrics need.
-        flags: Gives flags to send along. `hear` gets their sums.
 
     Attributes:
-        tiers: The step's tiers.
+        own_tier: Returns news of this rank's compile tier, and `all_tiers` gets every rank's.
     """
 
     def __init__(
-        self, step: Step, parts: Parts, source: Source, pool_outputs: bool,
-        flags: Callable[[], list[bool]], hear: Callable[[list[float]], None],
+        self, model: nn.Module, group: Group, device: torch.device, source: Source,
+        control: SyncedControl, pool_outputs: bool, sync_batch_norm: bool,
     ) -> None:  # fmt: skip
-        self._step, self._source, self._pool_outputs = step, source, pool_outputs
-        self._flags, self._hear = flags, hear
-        self._layout, self.group, self._device = parts.layout, parts.layout.group, parts.device
-        self._norms = SyncedBatchNorm(parts.model, self.group, parts.layout.options.sync_batch_norm)
+        self._model, self.group, self._device = model, group, device
+        self._source, self._control, self._pool_outputs = source, control, pool_outputs
+        self.batch_norm = SyncedBatchNorm(model, group, sync_batch_norm)
+        self.reduces_in_backward = bool(self.batch_norm.forwards) or not self.whole_model
+        self.own_tier: Callable[[], tuple[Any, ...] | None] = lambda: None
+        self.all_tiers: Callable[[list[Any]], None] = lambda news: None
         self._parameters: object = None
         self._trainable: list[bool] = []
         self._updates = 0
-        self.tiers = DDPRunner(step, parts)
-        step.accumulation.ranks = self
-        self.sharded = self._layout.sharded
-        if isinstance(self._layout, ShardedLayout):
-            self.tiers = FSDPRunner(step, parts, self._layout)
-        if self._layout.sharded or self._norms.forwards:
-            step.weigh, self.mixes = self._weigh, True
-        if self._norms.forwards:
-            self.tiers.obstacle = "synchronised BatchNorm talks to the other processes as it runs"
 
     def counts(self, batch: Any) -> bool:
         return self._source.counts(batch)
 
-    def taking(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
-        self._norms.counts = self.counts(batch)
-        if isinstance(self._layout, ShardedLayout):
-            self._layout.reduce_gradients(last)
-        return replaced(self._norms.forwards)
+    def micro_batch(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
+        self.batch_norm.counts = self.counts(batch)
+        return replaced(self.batch_norm.forwards)
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self._layout.run(function, *arguments)
-
-    def reduce(self, sums: Sums, saved: Saved, doubt: bool) -> Sums | None:
-        self._survey()
+    def reduce(self, step: StepView, sums: Sums, saved: Saved, doubt: bool) -> Sums | None:
+        self._step = step
+        self._refresh_bucket()
         self._updates += 1
-        if self._updates.bit_count() == 1 and not self.sharded:
+        if self._updates.bit_count() == 1 and self.whole_model:
             self._check_replicas()
         own, gradients, factor, outputs = sums
         statistics, changed = self._compare_buffers(saved) if saved else ({}, False)
@@ -95,19 +82,19 @@ class Exchange(Ranks):
         note = Note(
             own.everything or None, outputs if self._pool_outputs else [],
             {name: g * factor for name, g in loose.items() if not is_sharded(g)}, changed,
-            self.tiers.news(),
+            self.own_tier(),
         )  # fmt: skip
         # A mean of their moves, unlike one of their values, leaves a frozen layer's bits alone.
         for name, (buffer, old) in statistics.items() if own.weight else ():
             dense[name] = (buffer - old) * (own.weight / factor)
         total = 0.0 if not own.weight else own.loss if own.summed else own.loss * own.weight
-        numbers = [total, own.weight, own.summed, any(note), doubt, *self._flags()]
+        numbers = [total, own.weight, own.summed, any(note), doubt, *self._control.flags()]
         total, weight, summed, noted, doubts, *flags = self._bucket.all_reduce(
             self.group, dense, factor, numbers
         )
         if doubts:
             return None
-        self._hear(flags)
+        self._control.receive(flags)
 
         divisor = 1.0 if summed or not weight else weight
         found = self._bucket.results(divisor)
@@ -129,7 +116,7 @@ class Exchange(Ranks):
 
     def _check_replicas(self) -> None:
         """Refuse a model whose forward pass has made the ranks' parameters differ."""
-        named = dict(self._layout.model.named_parameters())
+        named = dict(self._model.named_parameters())
         own = torch.stack([p.detach().abs().sum().double() for p in named.values()])
         first, *others = self.group.all_gather(own)
         for name, mine, *theirs in zip(named, first, *others, strict=True):
@@ -140,33 +127,31 @@ class Exchange(Ranks):
                     "change in a td.Transform's after_update, or initialise it before the fit."
                 )
 
-    def _weigh(self, output: Output) -> Tensor:
-        """Weight the loss itself, where the backward pass mixes the processes' gradients."""
-        weight = self._step.accumulation.weight_of(output.weight, 1)
+    def weigh(self, output: Output, weight: float) -> Tensor:
         if not weight:
             _silence(output.loss)
         return output.loss if weight and output.reduction == "sum" else output.loss * weight
 
-    def _survey(self) -> None:
+    def _refresh_bucket(self) -> None:
         """Make the bucket anew if other parameters train. All processes do so together."""
         parameters = self._step.parameters
         trainable = [parameter.requires_grad for parameter in parameters.values()]
         if parameters is self._parameters and trainable == self._trainable:
             return
         self._parameters, self._trainable = parameters, trainable
-        sparse = sparse_weights(self._layout.model)
+        sparse = sparse_weights(self._model)
         models = {
             name: p
             for name, p in parameters.items()
             if p.requires_grad and not (p in sparse or p.is_complex() or is_sharded(p))
         }
-        norms = filter(is_norm_layer, self._layout.model.modules())
+        norms = filter(is_norm_layer, self._model.modules())
         buffers = [buffer for module in norms for buffer in module.buffers(recurse=False)]
         # Their counters need no exchange, since stand-ins keep the calls equal.
         self._settled = {id(buffer) for buffer in buffers}
         statistics = {f"#{at}": b for at, b in enumerate(buffers) if b.is_floating_point()}
         self._statistics = {id(buffer): name for name, buffer in statistics.items()}
-        self._bucket = Bucket(models | statistics, 5 + len(self._flags()), self._device)
+        self._bucket = Bucket(models | statistics, 5 + len(self._control.flags()), self._device)
 
     def _compare_buffers(self, saved: Saved) -> tuple[dict[str, tuple[Tensor, Tensor]], bool]:
         """Give each running statistic with its old value, and tell if another buffer changed."""
@@ -192,7 +177,7 @@ class Exchange(Ranks):
             for buffer, main in zip(others, self.group.broadcast(lambda: others), strict=False):
                 if buffer.shape == main.shape:
                     buffer.data.copy_(main)
-        self.tiers.hear([note.tier for note in notes])
+        self.all_tiers([note.tier for note in notes])
         return tally.everything, [output for note in notes for output in note.outputs]
 
 

@@ -8,7 +8,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -18,54 +18,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treadle.errors import ParallelError, TreadleError
-from treadle.randomness import derive_seed
+from treadle.process_group import Group
 
 T = TypeVar("T")
 # A message up to this long travels with its length, in one exchange.
 INLINE_BYTES = 504
-
-
-class Group:
-    """One process alone. `DistributedGroup` does the same things for many, all of which must take part.
-
-    Attributes:
-        rank: This process's number. Number 0 is the main one, which prints and writes.
-        world_size: The number of processes.
-        broken: Whether an error has parted the processes.
-    """
-
-    rank = 0
-    world_size = 1
-    broken = False
-
-    def all_gather(self, value: T) -> list[T]:
-        """Give every process's `value`, by rank. Tensors arrive on the CPU."""
-        return [value]
-
-    def broadcast(self, function: Callable[[], T]) -> T:
-        """Call `function` in the main process alone, and give its result or its error to all."""
-        return function()
-
-    def all_reduce(self, tensor: Tensor) -> None:
-        """Replace `tensor` with its sum over the processes."""
-
-    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite each tensor with the main process's."""
-
-    def rank_seed(self, seed: int) -> int:
-        """Give a seed that differs from process to process. The main one keeps `seed`."""
-        return derive_seed(seed, "rank", self.rank) if self.rank else seed
-
-    def together(self) -> AbstractContextManager[None]:
-        """Give a context from which an error in one process releases all the others."""
-        return nullcontext()
-
-    def alone(self) -> AbstractContextManager[None]:
-        """Give a context in which this process acts as a group of one."""
-        return nullcontext()
-
-    def abort(self) -> None:
-        """Hang up, so that no other process waits for this one."""
 
 
 class DistributedGroup(Group):

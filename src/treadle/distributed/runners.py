@@ -1,20 +1,25 @@
 """The tiers of a step that many processes make together."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from treadle.compile.backends.inductor import CannotCompile
-from treadle.compile.dynamic_shapes import VARIES
-from treadle.compile.program import Program
+from treadle.compile.compiler import Compiler
+from treadle.compile.program import Programs
 from treadle.compile.tiers import TITLES, CompiledRunner
-from treadle.distributed.strategies import ShardedLayout
-from treadle.distributed.sync_batch_norm import replaced
-from treadle.engine.parts import Parts
+from treadle.distributed.gradient_sync import AllReduceSync
+from treadle.engine.runner import CompileSetting, StepRunner
 from treadle.engine.step import Step, StepResult
 from treadle.nested import leaves
+
+
+class DDPCompiler(Compiler):
+    """The runners of one of many ranks."""
+
+    def for_step(self, step: Step) -> StepRunner:
+        return DDPRunner(step, self.setting, self.programs)
 
 
 class DDPRunner(CompiledRunner):
@@ -26,13 +31,16 @@ class DDPRunner(CompiledRunner):
         obstacle: Why nothing can be compiled, if so.
     """
 
-    obstacle: str | None = None
-    _whole = ("measure", "apply")
-
-    def __init__(self, step: Step, parts: Parts) -> None:
-        super().__init__(step, parts.compile, parts.device, parts.programs)
+    def __init__(self, step: Step, setting: CompileSetting, programs: Programs) -> None:
+        super().__init__(step, setting, programs)
+        self._whole = step.forward_backward, step.optimizer_step
+        sync = cast(AllReduceSync, step.sync)
+        sync.own_tier, sync.all_tiers = self.news, self.hear
+        self.obstacle: str | None = None
+        if sync.batch_norm.forwards:
+            self.obstacle = "synchronised BatchNorm talks to the other processes as it runs"
         self._agreed: tuple[Any, ...] = ()
-        self._repeats: dict[str, tuple[Any, Callable[[list[torch.Tensor]], Any]]] = {}
+        self._repeats: dict[Any, tuple[Any, Callable[[list[torch.Tensor]], Any]]] = {}
 
     def news(self) -> tuple[Any, ...] | None:
         """Give this process's choice, if it has changed since all last heard each other's."""
@@ -49,13 +57,13 @@ class DDPRunner(CompiledRunner):
             self.break_even = news[0][2]
         self._agreed = self.tier, self.break_even
 
-    def consider(self, planned: int) -> None:
-        super().consider(planned)
+    def plan(self, updates: int) -> None:
+        super().plan(updates)
         if self.obstacle is not None and self.tier != "eager":
             self._fall("eager", self.obstacle)
 
     def _update(self, window: list[Any], disturbed: bool) -> StepResult:
-        step = self._step
+        step = self.step
         if disturbed or step.traceable is None or not self._repeating():
             self._repeats.clear()
             return super()._update(window, disturbed)
@@ -67,15 +75,14 @@ class DDPRunner(CompiledRunner):
         return self.tier == "step" and len(self._repeats) == len(self._whole)
 
     def _run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
-        name = stage.__name__
-        if name not in self._whole or self.tier != "step":
+        if stage not in self._whole or self.tier != "step":
             return super()._run(stage, *arguments)
         tensors, first = leaves(arguments), arguments[0]
         form: Any = [tensor.shape for tensor in tensors]
-        if name == "apply":  # Logs and outputs hold more than tensors.
+        if stage == self.step.optimizer_step:  # Logs and outputs hold more than tensors.
             form = None if first.logs or first.outputs else (form, [*first.gradients], first.summed)
         if self._repeating():
-            known, repeat = self._repeats[name]
+            known, repeat = self._repeats[stage]
             if form == known:
                 try:
                     return repeat(tensors)
@@ -84,62 +91,8 @@ class DDPRunner(CompiledRunner):
             self._repeats.clear()
         result = super()._run(stage, *arguments)
         if self._repeat is not None and form is not None:
-            self._repeats[name] = form, self._repeat
+            self._repeats[stage] = form, self._repeat
         else:
             self._repeats.clear()
         self._repeat = None
         return result
-
-
-class FSDPRunner(DDPRunner):
-    """Compiles each of FSDP's blocks. The transfers between them, and the optimizer, are eager."""
-
-    def __init__(self, step: Step, parts: Parts, layout: ShardedLayout) -> None:
-        step.traceable = None
-        super().__init__(step, parts)
-        self._layout = layout
-        if not layout.blocks:
-            self.obstacle = "FSDP compiles block by block, and the model has none"
-
-    def update(self, window: list[Any], disturbed: bool) -> StepResult:
-        if not isinstance(self._step.optimizer, torch.optim.Adam):  # No other fuses on slices.
-            for group in self._step.optimizer.param_groups:
-                group.update({"fused": False} if group.get("fused") else {})
-        try:
-            return self._update(window, disturbed)  # No replay: the others would take no part.
-        finally:
-            self._layout.reshard()
-
-    def consider(self, planned: int) -> None:
-        super().consider(planned)
-        if self.tier == "model":
-            self._reason = "FSDP transfers weights between its blocks, so each is compiled alone"
-
-    def _run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
-        if stage.__name__ == "predict_loss":
-            return self._layout.run(stage, *arguments)
-        if stage.__name__ != "measure" or not self._shapes.admits(leaves(arguments)):
-            return stage(*arguments)
-        # Inside a block Dynamo would choose which sizes vary, by what this process has seen.
-        if self.tier == "eager" or any(VARIES in shape for shape in self._shapes.pattern):
-            return stage(*arguments)
-        blocks = self._layout.blocks
-        with replaced({block: partial(self._run_block, block, block.forward) for block in blocks}):
-            return stage(*arguments)
-
-    def _run_block(self, block: Any, forward: Any, *inputs: Any, **named: Any) -> Any:
-        key = ("block", id(block), self._shapes.pattern)
-        if key not in self._programs:
-            self._programs[key] = Program(self._device, trace_gradients=False)
-        program = self._programs[key]
-        if isinstance(program, Program) and self.tier != "eager":
-            try:
-                self._in_use.add(program)
-                return program(_call, forward, inputs, named, roots=lambda: [block])
-            except CannotCompile as failure:
-                self._fall("eager", f"cannot compile: {failure}")
-        return forward(*inputs, **named)
-
-
-def _call(forward: Callable[..., Any], inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    return forward(*inputs, **named)

@@ -17,9 +17,9 @@ from treadle.data.contents import HASHED_SAMPLES, HASHED_TYPES, private_generato
 from treadle.data.digests import digest, spread, tensor_bytes
 from treadle.data.source import batch_length
 from treadle.distributed.batch_shards import can_cut
-from treadle.distributed.process_group import Group
 from treadle.generators import move_to, position, restart
 from treadle.nested import leaves
+from treadle.process_group import Group
 from treadle.randomness import seeded
 
 LEAST_SAMPLES = 256

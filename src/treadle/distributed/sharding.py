@@ -32,7 +32,6 @@ from treadle.distributed.batch_shards import (
     cut,
     real_samples,
 )
-from treadle.distributed.process_group import Group
 from treadle.distributed.shard_overlap import (
     RowWatch,
     indices_overlap,
@@ -42,6 +41,7 @@ from treadle.distributed.shard_overlap import (
 from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.internals.loading import fresh_copy, yields_collated
 from treadle.nested import leaves, map_leaves
+from treadle.process_group import Group
 
 # The results of an evaluation's batches are pooled in groups of up to so many, or so large.
 POOLED_BATCHES = 64
@@ -96,7 +96,7 @@ class ShardedSource(Source):
         self, source: Source, data: Any, group: Group, own: bool, whole: bool,
         *, name: str, training: bool, least: int, window: int, move: Callable[[Tensor], Tensor],
     ) -> None:  # fmt: skip
-        self._source, self._group, self._whole = source, group, whole
+        self._source, self._group, self.whole = source, group, whole
         self._name, self._move = name, move
         self._portion = Portion(group.rank, group.world_size, least)
         self._stand_ins: deque[Any] = deque(maxlen=window)
@@ -221,7 +221,7 @@ class ShardedSource(Source):
             if len(waiting) >= limit:
                 flush()
 
-        yield take if self._whole else offer
+        yield take if self.whole else offer
         flush()
 
     def _shares(
@@ -267,16 +267,16 @@ class ShardedSource(Source):
         self._differed = True
         if self._watch is not None and self._watch.add(drawn and drawn.batch):
             self._refuse()
-        if drawn is not None and not self._whole and None not in marks:
+        if drawn is not None and not self.whole and None not in marks:
             return [(drawn, True)]
         lender = next(rank for rank, each in enumerate(marks) if each is not None)
-        lent = self._group.all_gather(drawn if self._whole or self._group.rank == lender else None)
-        if self._whole:
+        lent = self._group.all_gather(drawn if self.whole or self._group.rank == lender else None)
+        if self.whole:
             return [(map_leaves(self._move, each), True) for each in lent if each is not None]
         return [(map_leaves(self._move, lent[lender]), False) if drawn is None else (drawn, True)]
 
     def _cut(self, drawn: Drawn, number: int) -> tuple[Drawn, bool]:
-        if self._whole or self._order is not None:
+        if self.whole or self._order is not None:
             return drawn, self._order is None or self._order.counts(number)
         batch, rows = drawn.batch, drawn.samples
         if rows is not None and can_cut(batch, rows):

@@ -3,19 +3,18 @@
 import itertools
 import math
 from bisect import bisect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.data.rows import NotByRows, detached, join, size_in_bytes
-from treadle.distributed.process_group import Group
-from treadle.engine.logs import read_logs
+from treadle.engine.gradients import BatchGradients, GradientSync, StepView, Sums
 from treadle.engine.rollback import Saved
 from treadle.errors import ModelError
 from treadle.internals.interception import uncompiled
+from treadle.metrics.logs import read_logs
 from treadle.metrics.loss_meter import LossMeter
 from treadle.nested import map_leaves
 from treadle.protocols import Output, Stateful
@@ -26,57 +25,10 @@ from treadle.weighting.gradient_cache import GradientCache, Piece
 from treadle.weighting.learner import uncoupled
 from treadle.weighting.weighted import DECLARED, Outputs, samples_for
 
-if TYPE_CHECKING:
-    from treadle.engine.step import Step
-
 # Up to this size, every update's outputs are joined to check that its loss did split.
 CHECKED_BYTES = 2**24
 # Weights and batches up to this size leave room for a trial on more samples than a batch has.
 TINY_BYTES = 2**20
-
-
-class Sums(NamedTuple):
-    """Some batches added up. Times `factor`, their gradients are weighted as their losses are."""
-
-    tally: LossMeter
-    gradients: dict[str, Tensor]
-    factor: float
-    outputs: list[Output]
-
-
-class Ranks:
-    """What accumulation needs from the other ranks. This one serves a single process.
-
-    Attributes:
-        mixes: Whether the backward pass mixes the ranks' gradients, so that each must weight its
-            loss beforehand.
-        sharded: Whether every call of the model is made by all ranks together.
-    """
-
-    group = Group()
-    mixes = sharded = False
-
-    def counts(self, batch: Any) -> bool:
-        """Return whether a batch is real, and no stand-in for a rank that has none."""
-        return True
-
-    def taking(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
-        """Return the context in which a batch of the window goes through the model."""
-        return nullcontext()
-
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a function that uses the model."""
-        return function(*arguments)
-
-    def reduce(self, sums: Sums, saved: Saved, doubt: bool) -> Sums | None:
-        """Return the large batch's loss and gradients, unless any rank has a `doubt`."""
-        if doubt:
-            return None
-        tally = sums.tally
-        divisor = (tally.weight if tally.weight and not tally.summed else 1.0) / sums.factor
-        for gradient in sums.gradients.values() if divisor != 1 else ():
-            gradient.div_(divisor)
-        return sums._replace(factor=1.0)
 
 
 class Accumulation(Stateful):
@@ -85,14 +37,13 @@ class Accumulation(Stateful):
     Attributes:
         batch: The batch that is in the model.
         stacks: Whether two batches joined are known to be the larger batch.
-        like: A loss, for its type and device.
     """
 
-    like: Tensor
+    _like: Tensor  # A loss, for its type and device.
 
-    def __init__(self, step: "Step", device: torch.device) -> None:
+    def __init__(self, step: StepView, sync: GradientSync, device: torch.device) -> None:
         self._step, self._task, self._device = step, step.forward.training, device
-        self.ranks = Ranks()
+        self._sync = sync
         self.batch: Any = None
         self.stacks = False
         self._windows, self._parted, self._agreed = 0, False, self._task.rule
@@ -101,9 +52,9 @@ class Accumulation(Stateful):
     @property
     def _batches(self) -> int:
         """The batches in a whole update, on all ranks."""
-        return self._step.accumulate * self.ranks.group.world_size
+        return self._step.accumulate * self._sync.group.world_size
 
-    def settle(self, window: list[Any], compiled: bool, new_epoch: bool) -> bool:
+    def check_loss(self, window: list[Any], compiled: bool, new_epoch: bool) -> bool:
         """Before an update, try the loss if that is due. Return whether its rule has changed."""
         task, several = self._task, self._batches > 1
         # A rank may have learnt more by itself, but all must take the same path.
@@ -121,17 +72,17 @@ class Accumulation(Stateful):
 
     def _examine(self, window: list[Any], most: int) -> None:
         """Try the loss on up to so many batches, and agree with the other ranks on its rule."""
-        task, ranks = self._task, self.ranks
+        task, sync = self._task, self._sync
         batches = [(batch, task.samples_in(batch)) for batch in window]
-        if ranks.sharded:  # All ranks then call the model equally often.
-            batches = ranks.group.broadcast(lambda: batches)
+        if not sync.whole_model:  # All ranks then call the model equally often.
+            batches = sync.group.broadcast(lambda: batches)
             batches = map_leaves(lambda tensor: tensor.to(self._device), batches)
         tried = all(self._try(*pair, roomy=True) for pair in batches[:most])
         if tried and not task.rule.pure:
             self._try_together(batches)
         # The rule must not change within a window, or in one rank alone.
         task.learns = self._batches == 1 or not (tried or task.rule.settled)
-        self._adopt(ranks.group.all_gather(task.rule))
+        self._adopt(sync.group.all_gather(task.rule))
 
     def _try_together(self, batches: list[tuple[Any, int | None]]) -> None:
         """Try small batches as one, since a sample or two show little coupling."""
@@ -149,13 +100,13 @@ class Accumulation(Stateful):
         forward = self._step.forward
         if self._task.rule is DECLARED or not self._task.rule.splits:
             return True
-        sharded = self.ranks.sharded
-        with uncoupled(forward.model), seeded(0, self._device), torch.set_grad_enabled(not sharded):
+        alone = self._sync.whole_model
+        with uncoupled(forward.model), seeded(0, self._device), torch.set_grad_enabled(alone):
             undo = Undo([*forward.user_code(), batch], self._device)
             if undo.complete:
                 with undo.trial():
                     batch = forward.transform(batch, True)
-                    self.ranks.run(self._task.probe, batch, samples, roomy and not sharded)
+                    self._sync.call_model(self._task.probe, batch, samples, roomy and alone)
         return undo.complete
 
     def _adopt(self, found: list[rules.Rule]) -> None:
@@ -167,9 +118,15 @@ class Accumulation(Stateful):
         task.kept_bytes = CHECKED_BYTES // batches if checks else 0
         task.compares_counts = batches > 1 and not checks
 
-    def measure(self, window: list[Any], saved: Saved) -> Sums:
+    def gradients(self, window: list[Any], saved: Saved) -> BatchGradients:
         """Return the loss and the gradients that all ranks' windows would have as one batch."""
-        rule, several = self._task.rule, len(window) * self.ranks.group.world_size > 1
+        meter, found, _, outputs = self._reduced(window, saved)
+        loss, weight = self._like.new_tensor([meter.loss, meter.weight]).unbind()
+        ordered = {name: found[name] for name in self._step.parameters if name in found}
+        return BatchGradients(ordered, loss, weight, meter.summed, meter.everything, outputs)
+
+    def _reduced(self, window: list[Any], saved: Saved) -> Sums:
+        rule, several = self._task.rule, len(window) * self._sync.group.world_size > 1
         if several and (obstacle := self._obstacle()):
             self._check(obstacle)
         if several and self._calls_once():
@@ -179,7 +136,7 @@ class Accumulation(Stateful):
             sums, pieces, losses = self._weighted(window, compiled=True)
             joins = several and bool(self._task.kept_bytes)
             doubt = not self._split(pieces, losses) if joins else several and self._parted
-        if (whole := self.ranks.reduce(sums, saved, doubt)) is not None:
+        if (whole := self._sync.reduce(self._step, sums, saved, doubt)) is not None:
             return whole
         self._step.buffers.restore(saved)
         if self._task.kept_bytes:
@@ -187,7 +144,7 @@ class Accumulation(Stateful):
         else:
             self._examine(window, len(window))
             self._adopt([self._task.rule._replace(others=())])
-        return self.measure(window, saved)
+        return self._reduced(window, saved)
 
     def _calls_once(self) -> bool:
         """Return whether to call the loss on the joined outputs, as one with state or draws is."""
@@ -206,25 +163,29 @@ class Accumulation(Stateful):
         return None
 
     def _weighted(self, window: list[Any], compiled: bool) -> tuple[Sums, list[Piece], LossMeter]:
-        step, ranks, tally, factor = self._step, self.ranks, LossMeter(), 1.0
+        step, sync, meter, factor = self._step, self._sync, LossMeter(), 1.0
         totals: dict[str, Tensor] = {}
         outputs: list[Output] = []
         pieces, losses, self._parted = [], LossMeter(), False
         for index, self.batch in enumerate(window, 1):
-            batch, counts = self.batch, ranks.counts(self.batch)
-            with ranks.taking(batch, index == len(window)):
-                part = step.run(step.measure, batch) if compiled else step.measure(batch)
-            self.like, weight = part.loss, part.weight.item()  # Waits for the device.
+            batch, counts = self.batch, sync.counts(self.batch)
+            with sync.micro_batch(batch, index == len(window)):
+                part = (
+                    step.run(step.forward_backward, batch)
+                    if compiled
+                    else step.forward_backward(batch)
+                )
+            self._like, weight = part.loss, part.weight.item()  # Waits for the device.
             weight = self.weight_of(None if weight == math.inf else weight, len(window))
             if counts:
-                tally.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
+                meter.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
                 outputs += part.outputs
             if self._task.kept_bytes:
                 kept, loss = part.evidence or (None, part.loss)
                 pieces.append(Piece(kept, self._task.samples_in(batch) if counts else 0))
                 losses.add(loss.item(), weight, part.summed, {"size": abs(loss.item())})
-            share = 1.0 if ranks.mixes or (part.summed and weight) else weight
-            if ranks.sharded:  # FSDP adds the batches up itself.
+            share = 1.0 if sync.reduces_in_backward or (part.summed and weight) else weight
+            if not sync.whole_model:  # Sharded gradients are added up where they lie.
                 totals = part.gradients
             elif len(window) == 1 and share:
                 totals, factor = part.gradients, share
@@ -232,15 +193,15 @@ class Accumulation(Stateful):
                 self._add(totals, part.gradients, share)
                 part.gradients.clear()
         self.batch = None
-        return Sums(tally, totals, factor, outputs), pieces, losses
+        return Sums(meter, totals, factor, outputs), pieces, losses
 
     def weight_of(self, weight: Any, batches: int) -> float:
         """Return the weight of the batch in the model, given what its output says."""
         if self._task.rule.others and weight is not None and weight < 0:
             weight, self._parted = -weight, True
         samples = self._task.samples_in(self.batch) if weight is None else None
-        alone = batches * self.ranks.group.world_size == 1
-        return float(samples_for(weight, samples, alone)) * self.ranks.counts(self.batch)
+        alone = batches * self._sync.group.world_size == 1
+        return float(samples_for(weight, samples, alone)) * self._sync.counts(self.batch)
 
     def _add(self, totals: dict[str, Tensor], gradients: dict[str, Tensor], share: float) -> None:
         for name, gradient in gradients.items():
@@ -257,7 +218,7 @@ class Accumulation(Stateful):
     def _split(self, own: list[Piece], losses: LossMeter) -> bool:
         """Return whether the batches' losses added up to the loss of their joined outputs."""
         assert self._task.staged is not None
-        ranks = self.ranks.group.all_gather((own, losses.state_dict()))
+        ranks = self._sync.group.all_gather((own, losses.state_dict()))
         whole = LossMeter()
         for _, state in ranks:
             losses.load_state_dict(state)
@@ -286,10 +247,10 @@ class Accumulation(Stateful):
         held = [forward.model, *forward.batch_transforms, window]
         pieces, undo = [], Undo(held, self._device)
         try:
-            with undo.recording(), torch.set_grad_enabled(not self.ranks.sharded):
+            with undo.recording(), torch.set_grad_enabled(self._sync.whole_model):
                 for batch in window:
-                    with self.ranks.taking(batch, False):
-                        outputs = self.ranks.run(forward.outputs, batch)
+                    with self._sync.micro_batch(batch, False):
+                        outputs = self._sync.call_model(forward.outputs, batch)
                     pieces.append(self._piece(outputs, batch, len(window)))
                     del outputs
             before_loss = Undo(held, self._device)
@@ -311,13 +272,13 @@ class Accumulation(Stateful):
             self._task.stand_in = None
 
     def _piece(self, outputs: Outputs, batch: Any, batches: int) -> Piece:
-        samples = self._task.samples_in(batch) if self.ranks.counts(batch) else 0
-        if not gradient_cache.fits(outputs, batches * self.ranks.group.world_size):
+        samples = self._task.samples_in(batch) if self._sync.counts(batch) else 0
+        if not gradient_cache.fits(outputs, batches * self._sync.group.world_size):
             return Piece(None, samples)
         return Piece(map_leaves(torch.clone, detached(outputs)), samples)
 
     def _cache(self, own: list[Piece]) -> GradientCache | None:
-        task, group = self._task, self.ranks.group
+        task, group = self._task, self._sync.group
         assert task.staged is not None
         trainable = [p for p in self._step.parameters.values() if p.requires_grad]
         pieces = gradient_cache.gather(own, group, self._device)

@@ -10,26 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from treadle.copies import host_copy
-from treadle.distributed.dtensor import is_sharded
 from treadle.engine.parts import Parts
 from treadle.engine.rollback import Buffers
 from treadle.errors import TreadleWarning
 from treadle.internals import all_modules, buffer_slots, is_norm_layer, unsaved_buffer_names
 from treadle.internals.switching import in_train_mode, modes_of, switched
 from treadle.model.weights import tensors_of
-from treadle.nested import map_leaves
 from treadle.randomness import seeded
 
 
 @contextmanager
 def swapped_data(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Let each tensor show the memory of its value for a while."""
-    # FSDP holds on to the memory of its slices, so theirs are copied after all.
-    originals = {own: own.data.clone() if is_sharded(own) else own.data for own in values}
+    originals = {own: own.data.clone() if _is_subclass(own) else own.data for own in values}
 
     def put(values: Mapping[Tensor, Tensor]) -> None:
         for own, value in values.items():
-            if is_sharded(own):
+            if _is_subclass(own):
                 own.detach().copy_(value)
             else:
                 own.data = value.to(own.device)  # A loaded one is on the CPU.
@@ -39,6 +36,11 @@ def swapped_data(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
         yield
     finally:
         put(originals)
+
+
+def _is_subclass(tensor: Tensor) -> bool:
+    """A tensor subclass keeps its memory elsewhere, so its values must be copied after all."""
+    return type(tensor.data) is not Tensor
 
 
 @contextmanager
@@ -67,9 +69,7 @@ def exported_state(parts: Parts, model: nn.Module) -> dict[str, Any]:
     ):
         state = model.state_dict()
         # Values that are in the model's own memory are there only for now.
-        if parts.layout.sharded:
-            return map_leaves(torch.clone, state) if values or averaged or unmerged else state
-        return host_copy(state) if averaged or unmerged else state
+        return host_copy(state) if averaged or unmerged or any(map(_is_subclass, values)) else state
 
 
 @contextmanager

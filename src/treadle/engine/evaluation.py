@@ -1,29 +1,28 @@
-"""Score and predict whole sets, leaving the model as it was."""
+"""Score a whole set, leaving the model as it was."""
 
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from treadle.compile.evaluation import run_pass
 from treadle.data import Source
 from treadle.data.async_to_host import MOST_VALUES, AsyncToHost
-from treadle.distributed.evaluation import DistributedEvaluation
-from treadle.engine.error_hints import holds_non_finite
-from treadle.engine.eval_batch_size import is_row_wise
+from treadle.data.memory import MemorySource
+from treadle.engine.error_hints import explain_error, holds_non_finite
+from treadle.engine.eval_batch_size import evaluation_batches
 from treadle.engine.eval_mode import evaluating
 from treadle.engine.forward import Forward
-from treadle.engine.logs import read_logs, scalars, send
 from treadle.engine.parts import Parts
+from treadle.engine.runner import Compute, warm_allocator
 from treadle.errors import ModelError, TreadleWarning
 from treadle.metrics import MetricSet
+from treadle.metrics.logs import read_logs, scalars
 from treadle.metrics.loss_meter import LossMeter
 from treadle.nested import map_leaves
-from treadle.predict.concat_outputs import Concatenator
-from treadle.predict.sample_axis import find_samples
 from treadle.protocols import Output, Stage, Task
 from treadle.randomness import derive_seed
 from treadle.weighting.weighted import samples_for
@@ -42,66 +41,68 @@ def evaluate(
     With `forward.per_sample`, `"losses"` is an array with the loss of each sample. `passes` is how
     often the set is planned to be scored.
     """
-    status, task, layout = parts.status, forward.task, parts.layout
-    tally, losses, scoring = LossMeter(), Concatenator(), bool(metrics)
+    status, task, strategy, group = parts.status, forward.task, parts.strategy, parts.group
+    meter, scoring = LossMeter(), bool(metrics)
+    losses: list[Tensor] = []
     metrics.reset()
-    weighted, alone = forward.evaluation, source.batches == 1 and layout.group.world_size == 1
-    weighted.samples_in, weighted.reruns = source.samples_in, not layout.sharded
+    weighted, alone = forward.evaluation, source.batches == 1 and group.world_size == 1
+    weighted.samples_in, weighted.reruns = source.samples_in, strategy.whole_model
     weighted.learns = not alone
-    apart = layout.group.world_size > 1 and not hasattr(task, "finish_evaluation")
-    shares = DistributedEvaluation(weighted, source, layout.group) if apart else None
+    whole_batch_loss = strategy.whole_batch_loss(weighted, source)
 
     def score(batch: Any, output: Output) -> Output:
-        if shares is not None:
-            output = shares.of_whole_batch(output, batch)
+        if whole_batch_loss is not None:
+            output = whole_batch_loss(output, batch)
         samples = source.samples_in(batch) if output.weight is None or forward.per_sample else None
         weight = samples_for(output.weight, samples, alone)
         each = _sample_losses(output, samples) if forward.per_sample else None
         compared = (map_leaves(_kept, output.prediction), output.target) if scoring else None
         kept = batch, output.reduction == "sum", compared
-        backlog.add(kept, output.loss, weight, output.logs, each)
+        to_host.add(kept, output.loss, weight, output.logs, each)
         return output
 
     def read(kept: tuple[Any, ...], loss: Any, weight: Any, logs: Any, each: Any) -> None:
         (batch, summed, compared), loss, weight = kept, loss.item(), float(weight)
         if not math.isfinite(loss):
             forward.check(batch)
-            if weight and (math.isfinite(tally.loss) or not tally.weight):
+            if weight and (math.isfinite(meter.loss) or not meter.weight):
                 _warn_of_missing_values(batch, stage)
         pool((loss, weight, summed, logs and read_logs(logs)), compared, each)
 
     def count(summary: tuple[Any, ...], compared: Any, each: Tensor | None) -> None:
-        tally.add(*summary)
+        meter.add(*summary)
         if compared is not None:
             _compare(metrics, *compared)
         if each is not None:
-            losses.add(each, len(each))
+            losses.append(each.to(torch.promote_types(each.dtype, torch.float32), copy=True))
 
-    backlog = AsyncToHost(read, parts.device, layout.group.world_size > 1)
-    with layout.group.together(), _in_stage(parts, stage):
+    to_host = AsyncToHost(read, parts.device, group.world_size > 1)
+    with group.together(), in_stage(parts, stage):
         parts.events.emit("before_evaluate")
         # The same draws every time, so that scores differ only because the weights do.
-        with evaluating(parts, layout.group.rank_seed(derive_seed(parts.seed, "evaluate"))):
+        with evaluating(parts, group.rank_seed(derive_seed(parts.seed, "evaluate"))):
             if hasattr(task, "start_evaluation"):
-                layout.run(task.start_evaluation, parts.model)
+                strategy.call_model(task.start_evaluation, parts.model)
             with source.pooled(count) as pool:
                 run_pass(parts, forward, source, forward, score, passes)
-                backlog.flush()
-            found = {**tally.everything, **metrics.compute()}
-            found = {"loss": tally.loss} | {k: v for k, v in found.items() if k != "loss"}
+                to_host.flush()
+            found = {**meter.everything, **metrics.compute()}
+            found = {"loss": meter.loss} | {k: v for k, v in found.items() if k != "loss"}
             if hasattr(task, "finish_evaluation"):
-                more = layout.run(task.finish_evaluation, parts.model, scalars(found))
+                more = strategy.call_model(task.finish_evaluation, parts.model, scalars(found))
                 found |= read_logs(more or {})
-        found = layout.group.broadcast(lambda: found)  # So that all decide alike, to the last bit.
+        found = group.broadcast(lambda: found)  # So that all decide alike, to the last bit.
         results: dict[str, Any] = scalars(found)
         prefix = "" if stage == "evaluate" else f"{stage}_"
         status.metrics = status.metrics | {prefix + name: v for name, v in results.items()}
         if stage == "valid":
-            _check_declared(task, results, tally.weight)
+            _check_declared(task, results, meter.weight)
         if prefix:
-            send(parts.events, prefix, found)
+            parts.events.log_all(prefix, found)
         parts.events.emit("after_evaluate")
-    return results | {"losses": losses.join()} if forward.per_sample else results
+    return (
+        results | {"losses": torch.cat(losses).numpy(force=True)} if forward.per_sample else results
+    )
 
 
 def _kept(prediction: Tensor) -> Tensor:
@@ -134,38 +135,34 @@ def _check_declared(task: Task, results: dict[str, float], weight: float) -> Non
         )
 
 
-def predict(
+def run_pass(
     parts: Parts,
     forward: Forward,
     source: Source,
-    predictor: Callable[[Any], tuple[Any, Any]],
-    seed: int,
-) -> tuple[Any, Any]:
-    """Give the predictions and the targets that `predictor` finds in each batch, in NumPy."""
-    predictions, targets, group = Concatenator(), Concatenator(), parts.layout.group
+    compute: Compute,
+    take: Callable[[Any, Any], Any],
+    passes: int = 1,
+) -> None:
+    """Call `take(batch, compute(batch))` for each batch, and show callbacks what that returns.
 
-    def collect(batch: Any, found: tuple[Any, Any]) -> Any:
-        backlog.add(source.samples_in(batch) or 0, *found)  # Unknown: join along the first axis.
-        return found[0]
-
-    def keep(rows: int, prediction: Any, target: Any) -> None:
-        predictions.add(prediction, rows)
-        if target is not None:
-            targets.add(target, rows)
-
-    # Seeding takes as long as a small model does for one row.
-    may_draw = not (source.in_memory and is_row_wise(parts, forward))
-    with (
-        group.together(),
-        _in_stage(parts, "predict"),
-        evaluating(parts, group.rank_seed(seed) if may_draw else None),
-    ):
-        with source.pooled(keep) as pool:
-            backlog = AsyncToHost(pool, parts.device, group.world_size > 1)
-            run_pass(parts, forward, source, forward.cast(predictor), collect)
-            backlog.flush()
-        find_samples(parts, forward, source, predictor, predictions, targets)
-    return predictions.join(), targets.join() if len(targets) == len(predictions) else None
+    Args:
+        passes: How many passes over `source` are planned in all, this one included.
+    """
+    status, events, call = parts.status, parts.events, parts.strategy.call_model
+    batches, count = evaluation_batches(parts, forward, source)
+    undisturbed = isinstance(source, MemorySource) and not events.listeners["after_batch"]
+    stage = str(status.stage)
+    compute = parts.runners.for_evaluation(compute, forward, stage, count, passes, undisturbed)
+    warm_allocator()
+    with closing(batches):
+        for index, batch in enumerate(batches):
+            status.batch = batch
+            try:
+                status.output = take(batch, call(compute, batch))
+            except Exception as error:
+                explain_error(error, forward, [batch], index == 0, status.stage)
+            if events.listeners["after_batch"]:
+                events.emit("after_batch")
 
 
 def feed(metrics: MetricSet, output: Output) -> None:
@@ -185,7 +182,7 @@ def _compare(metrics: MetricSet, prediction: Any, target: Any) -> None:
 
 
 @contextmanager
-def _in_stage(parts: Parts, stage: Stage) -> Iterator[None]:
+def in_stage(parts: Parts, stage: Stage) -> Iterator[None]:
     status = parts.status
     before = status.stage, status.batch, status.output
     status.stage = stage

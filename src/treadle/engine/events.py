@@ -1,16 +1,14 @@
 """Call the callbacks that listen to an event, and no others."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
-
-from treadle.distributed.process_group import Group
 from treadle.engine.timing import Timing
-from treadle.errors import SettingError
-from treadle.optim import Schedule, checks
-from treadle.protocols import Callback, TrainerView, Transform
+from treadle.metrics.logs import scalars
+from treadle.metrics.loss_meter import Logs, LossMeter
+from treadle.process_group import Group
+from treadle.protocols import Callback, Stateful, TrainerView, Transform
 
 EVENTS = (
     "before_fit", "before_epoch", "before_step", "after_step", "on_non_finite", "on_log", "on_tick",
@@ -30,54 +28,12 @@ def overriding(callbacks: Iterable[Any], method: str) -> list[Any]:
     ]
 
 
-def checked_callbacks(callbacks: Callback | Iterable[Callback]) -> list[Callback]:
-    """Give `callbacks` as a new list, refusing anything that is not one."""
-    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-    for callback in listed:
-        if isinstance(callback, type):
-            name = callback.__name__
-            raise SettingError(f"callbacks holds the class {name}. Pass an instance: {name}().")
-        if isinstance(callback, (Schedule, LRScheduler)):
-            raise SettingError(
-                f"callbacks holds {type(callback).__name__}, which is a schedule. Pass it as "
-                "fit(..., schedule=...)."
-            )
-        if not isinstance(callback, Callback):
-            raise SettingError(
-                f"callbacks holds {callback!r}, which is no td.Callback or td.Transform. "
-                "Derive its class from one of them."
-            )
-        if not isinstance(callback.every, int) or callback.every < 1:
-            raise SettingError(
-                f"{type(callback).__name__}.every is {callback.every!r}. Make it a number of "
-                "updates, 1 or more."
-            )
-        if callback.log_every is not None:
-            checks.count(f"{type(callback).__name__}.log_every", callback.log_every, low=1)
-        _check_event_names(callback)
-    return listed
-
-
-def _check_event_names(callback: Callback) -> None:
-    """Refuse a callback that would never be called, since none of its events exists."""
-    hooks = [name for name in dir(callback) if name.startswith(("on_", "before_", "after_"))]
-    base = Transform if isinstance(callback, Transform) else Callback
-    unknown = [n for n in hooks if not hasattr(base, n) and callable(getattr(callback, n))]
-    if unknown and not any(overriding([callback], n) for n in hooks if hasattr(base, n)):
-        remedy = f"The events are {', '.join(EVENTS)}."
-        if hasattr(Transform, unknown[0]):
-            remedy = "Derive the class from td.Transform."
-        raise SettingError(
-            f"{type(callback).__name__}.{unknown[0]} is no event of a td.{base.__name__}, so it "
-            f"would never be called. {remedy}"
-        )
-
-
 class Events:
     """The callbacks in force, in the order in which they run.
 
     Attributes:
         count: Calls made so far. While it stands still, no callback has changed anything.
+        started: The ids of the callbacks that have had `before_fit`.
         timing: Where the time goes, that of the callbacks included.
         around: Makes a context for each call of a callback of the user's.
     """
@@ -86,6 +42,7 @@ class Events:
         self._trainer = trainer
         self._group = group or Group()
         self.count = 0
+        self.started: set[int] = set()
         self.timing = Timing()
         self.around: Callable[[], AbstractContextManager[Any]] | None = None
         self.use(())
@@ -104,7 +61,7 @@ class Events:
         elsewhere = self._group.rank and callback.main_process_only
         return not elsewhere or isinstance(callback, Transform)
 
-    def tell(self, callback: Callback, event: str, *details: Any) -> None:
+    def call(self, callback: Callback, event: str, *details: Any) -> None:
         """Call one callback."""
         users = self.around and not type(callback).__module__.startswith("treadle.")
         if not (users or callback.main_process_only):
@@ -119,18 +76,54 @@ class Events:
     def emit(self, event: str, *details: Any) -> None:
         """Call everything that listens to `event`."""
         for callback in self.listeners[event]:
-            self._call(callback, event, *details)
+            self._timed(callback, event, *details)
 
     def emit_step(self, event: str, step: int) -> None:
         """Call the listeners that asked for update number `step`."""
         for callback in self.listeners[event]:
             if step % callback.every == 0:
-                self._call(callback, event)
+                self._timed(callback, event)
 
-    def _call(self, callback: Callback, event: str, *details: Any) -> None:
+    def log_all(self, prefix: str, values: Mapping[str, Any]) -> None:
+        """Send each value to the loggers."""
+        for name, value in values.items() if self.listeners["on_log"] else ():
+            self.emit("on_log", prefix + name, value)
+
+    def _timed(self, callback: Callback, event: str, *details: Any) -> None:
         self.count += 1
         before = self.timing.switch(self.timing.activity and "callbacks")
         try:
-            self.tell(callback, event, *details)
+            self.call(callback, event, *details)
         finally:
             self.timing.switch(before)
+
+
+class LogBuffer(Stateful):
+    """The training logs since loggers were last written to: scalars averaged, histograms pooled."""
+
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._meter = LossMeter()
+
+    def add(self, logs: Logs, weight: float) -> dict[str, float]:
+        """Count one update's logs, and give the scalars among them."""
+        if self._events.listeners["on_log"]:
+            self._meter.add(0.0, weight, False, logs)
+        return scalars(logs)
+
+    def write_if_due(self, step: int) -> None:
+        """Write, if `step` ends the interval that some logger asked for."""
+        if any(c.log_every and step % c.log_every == 0 for c in self._events.listeners["on_log"]):
+            self.write()
+
+    def write(self) -> None:
+        """Send what has gathered, and start afresh."""
+        meter, self._meter = self._meter, LossMeter()
+        # The loss is a row's own, whatever a task logs under that name.
+        self._events.log_all("train_", {k: v for k, v in meter.everything.items() if k != "loss"})
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._meter.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._meter.load_state_dict(state)

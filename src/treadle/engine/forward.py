@@ -45,6 +45,7 @@ class Forward:
         self.model = model
         self.precision = precision
         self.model_kwargs = dict(model_kwargs)
+        self.transforms = list(transforms)
         self.batch_transforms = overriding(transforms, "on_batch")
         self.output_transforms = overriding(transforms, "on_output")
         self.prediction_transforms = overriding(transforms, "on_prediction")[::-1]

@@ -8,27 +8,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.checkpoint.state.attributes import Changes
-from treadle.compile.tiers import CompiledRunner, CompileSetting, Programs
 from treadle.data import Source, open_source
 from treadle.data.columns import Columns, check_columns, check_lone_rows
 from treadle.data.shard_marks import Everywhere, unmarked
 from treadle.data.streams import StreamSource
-from treadle.distributed.sharding import share
-from treadle.distributed.strategies import Layout
 from treadle.engine.events import Events, overriding
 from treadle.engine.forward import Forward
-from treadle.engine.precision import Precision, floating_type
+from treadle.engine.precision import Precision
+from treadle.engine.runner import Runners
 from treadle.engine.status import Status
-from treadle.engine.step import Step
+from treadle.engine.strategy import Strategy
 from treadle.engine.timing import Timing
 from treadle.history import History
-from treadle.internals import is_norm_layer
 from treadle.metrics import MetricSet
 from treadle.model.modes import Modes
-from treadle.model.sync_param_groups import Named, follow_model
-from treadle.multi_optimizer.optimizer import Combined
+from treadle.model.sync_param_groups import Named, sync_param_groups
+from treadle.model.weights import floating_type
 from treadle.nested import map_leaves
+from treadle.process_group import Group
 from treadle.protocols import Stage, Task
 from treadle.randomness import RandomStream, derive_seed
 
@@ -43,48 +40,52 @@ class Parts:
     metrics: Any
     accumulate: int
     precision: Precision
-    compile: CompileSetting
-    device: torch.device
     seed: int
     events: Events
     modes: Modes
     random: RandomStream
-    layout: Layout
+    strategy: Strategy
+    runners: Runners
+    changes: Any  # The checkpoint package's record of the attributes that fits have changed.
     status: Status = field(default_factory=Status)
     history: History = field(default_factory=History)
-    programs: Programs = field(default_factory=dict)
-    started: set[int] = field(default_factory=set)  # Ids of callbacks that have had `before_fit`.
-    changes: Changes = field(default_factory=Changes)  # The attributes that fits have changed.
     told: set[int] = field(default_factory=set)  # Ids of the training data's `set_epoch` objects.
-    later_stage: bool = False  # For the next fit's plan.
     known: Named = field(init=False)  # The model's parameters when they were last looked at.
 
     def __post_init__(self) -> None:
         self.known = dict(self.model.named_parameters())
 
     @property
+    def device(self) -> torch.device:
+        """Where the model is."""
+        return self.precision.device
+
+    @property
+    def group(self) -> Group:
+        """All ranks that train the model."""
+        return self.strategy.group
+
+    @property
     def timing(self) -> Timing:
         """Where the time of the fits has gone."""
         return self.events.timing
 
-    def follow_model(self) -> None:
+    def sync_param_groups(self) -> None:
         """Take in any layers that have been put into the model since the fit before."""
         self._place_model()
         present = dict(self.model.named_parameters())
-        follow_model(self.optimizer, self.known, present)
+        sync_param_groups(self.optimizer, self.known, present)
         self.known = present
 
     def _place_model(self) -> None:
         if any(parameter.device != self.device for parameter in self.model.parameters()):
             self.model.to(self.device)
 
-    def align(self) -> None:
-        """Before a fit, see to it that all processes can make it, and from the same weights."""
-        if self.layout.group.world_size > 1:
-            self.layout.check(self.task, self.optimizer)
-            inside = set(self.model.parameters())
-            held = (p for group in self.optimizer.param_groups for p in group["params"])
-            self.layout.equalise(*(parameter for parameter in held if parameter not in inside))
+    def sync_model(self) -> None:
+        """Take in new layers, and see to it that all ranks train from the same weights."""
+        self.sync_param_groups()
+        self.strategy.check(self.task, self.optimizer)
+        self.strategy.broadcast_weights(self.optimizer)
 
     def open(
         self,
@@ -135,7 +136,7 @@ class Parts:
         if name == "train":
             self.status.columns = found
 
-    def share(
+    def shard(
         self,
         data: Any,
         name: str,
@@ -144,30 +145,14 @@ class Parts:
         like: Source | None = None,
         scored: bool = False,
     ) -> Source:
-        """Give this process's share of what `open` gives. All processes must call it."""
-        training = name == "train"
-        if not training and hasattr(self.task, "finish_evaluation"):  # It keeps its own tally.
+        """Return this rank's shard of what `open` returns. All ranks call it together."""
+        if name != "train" and hasattr(self.task, "finish_evaluation"):  # It keeps its own sums.
             data = Everywhere(data)
-        # BatchNorm cannot train on one sample.
-        pairs = training and any(map(is_norm_layer, self.model.modules()))
-        return share(
-            data, batch_size, lambda own, size: self.open(own, name, size, shuffle, like, scored),
-            self.layout.group, name=name, training=training, least=2 if pairs else 1,
-            window=self.accumulate, move=lambda tensor: tensor.to(self.device),
+        opener = partial(self.open, name=name, shuffle=shuffle, like=like, scored=scored)
+        return self.strategy.shard_data(
+            data, batch_size, lambda own, size: opener(own, batch_size=size), name=name,
+            window=self.accumulate,
         )  # fmt: skip
-
-    def tiers_for(self, step: Step) -> CompiledRunner:
-        """Give what runs the updates of a step that this process makes alone."""
-        return CompiledRunner(step, self.compile, self.device, self.programs)
-
-    def clear_optimizer(self) -> None:
-        """Drop the optimizer's state, such as its momenta."""
-        whole = self.optimizer
-        whole.state.clear()
-        for optimizer in whole.members.values() if isinstance(whole, Combined) else [whole]:
-            if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state when it is built.
-                fresh = torch.optim.Adagrad(optimizer.param_groups, **optimizer.defaults)
-                optimizer.state.update(fresh.state)
 
     def forward(self, model_kwargs: Mapping[str, Any] | None, stage: Stage = "valid") -> Forward:
         """Give the way from a batch to its loss, with the transforms now in force."""

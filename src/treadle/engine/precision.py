@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from treadle.errors import SettingError
+from treadle.model.weights import floating_type
 from treadle.protocols import Stateful
 
 AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,12 +38,6 @@ def _suits_mps(model: nn.Module) -> bool:
     return not types & {torch.float64, torch.complex128}
 
 
-def floating_type(model: nn.Module) -> torch.dtype:
-    """Give the type of the model's first floating parameter."""
-    floating = (p.dtype for p in model.parameters() if p.is_floating_point())
-    return next(floating, torch.get_default_dtype())
-
-
 class Precision(Stateful):
     """Autocast, and for fp16 the loss scale, which moves as `torch.amp.GradScaler`'s does.
 
@@ -66,7 +61,7 @@ class Precision(Stateful):
             )
         self.name = name
         self._type = AUTOCAST_TYPES[name]
-        self._device_type = device.type
+        self.device = device
         self.scale = torch.tensor(self.FIRST_SCALE, device=device) if name == "fp16" else None
         self._healthy = 0
 
@@ -74,7 +69,7 @@ class Precision(Stateful):
         """Give the context that the task runs in."""
         if self._type is None:
             return nullcontext()
-        return torch.autocast(self._device_type, self._type)
+        return torch.autocast(self.device.type, self._type)
 
     @property
     def steady_updates(self) -> float:

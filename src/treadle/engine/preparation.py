@@ -41,7 +41,7 @@ def prepare(parts: Parts, settings: FitSettings) -> None:
         ):
             reader.prepare(*arguments, batches)
     if readers:  # An accelerator's sums need not come out alike.
-        parts.layout.equalise()
+        parts.strategy.broadcast_weights()
     parts.status.initialised = True
 
 
@@ -97,7 +97,7 @@ class _Batches:
         # A loader begins afresh by itself, but a stream that keeps its position would not.
         if hasattr(data, "load_state_dict") and not isinstance(data, DataLoader):
             self._passes.callback(data.load_state_dict, copy.deepcopy(data.state_dict()))
-        source = parts.share(whole, "train", settings.batch_size, settings.shuffle)
+        source = parts.shard(whole, "train", settings.batch_size, settings.shuffle)
         batches: Iterator[Any] = self._passes.enter_context(closing(source.once()))
         if source.batches is None and settings.steps is not None:  # It may have no end.
             batches = islice(batches, max(settings.steps, 1) * parts.accumulate)

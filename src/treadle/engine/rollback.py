@@ -1,28 +1,16 @@
 """Keep a non-finite step from leaving any trace."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.distributed.dtensor import is_sharded, sharded_norm
-from treadle.internals import buffer_slots, norms
+from treadle.internals import buffer_slots
 from treadle.internals.tracing import is_tracing
 from treadle.model.task_modules import TaskModules
 
 Saved = list[tuple[Tensor, Tensor]]
-
-
-def global_norm(tensors: Iterable[Tensor]) -> Tensor:
-    """Give the 2-norm of all the tensors' elements together."""
-    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-    if is_tracing():  # These sums fuse with the kernels that make the tensors.
-        squares = [tensor.abs().square().sum() for tensor in dense]
-        return sum(squares[1:], squares[0]).sqrt()
-    if type(dense[0]) is not Tensor and is_sharded(dense[0]):
-        return sharded_norm(dense)
-    return torch.linalg.vector_norm(torch.stack(list(norms(dense))))
 
 
 def only_if(condition: Any, change: Callable[[], None], changed: Callable[[], Any]) -> None:

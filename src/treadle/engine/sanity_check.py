@@ -1,4 +1,4 @@
-"""Find out that validation cannot work before an epoch has been spent."""
+"""Before the first update, check the data and find out whether validation can work."""
 
 from contextlib import suppress
 from typing import Any
@@ -9,6 +9,7 @@ from treadle.data import Source
 from treadle.engine.error_hints import explain_error
 from treadle.engine.eval_mode import evaluating
 from treadle.engine.evaluation import feed
+from treadle.engine.fit import FitState
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
 from treadle.errors import TreadleError
@@ -18,7 +19,19 @@ from treadle.protocols import Output
 from treadle.randomness import derive_seed
 
 
-def sanity_check(
+def sanity_check(fit: FitState, output: Output) -> None:
+    """Raise for data that the task cannot take. `output` is that of the first training batch."""
+    parts = fit.parts
+    for source in filter(None, (fit.source, fit.valid)):
+        for chunk in source.chunks() if hasattr(parts.task, "check") else ():
+            fit.forward.check(chunk)
+    # A model may change as it is called, and a resumed one has been checked before.
+    resumed = parts.status.step > fit.plan.first_step
+    if fit.valid is not None and parts.strategy.whole_model and not resumed:
+        _try_validation(parts, fit.forward, fit.valid, fit.valid_metrics, output)
+
+
+def _try_validation(
     parts: Parts, forward: Forward, valid: Source, metrics: MetricSet, trained: Output
 ) -> None:
     """Raise what the first batch of `valid` would raise.
@@ -27,7 +40,7 @@ def sanity_check(
     calls, so it is only called if that batch and that output leave some doubt.
     """
     batch = valid.peek()
-    differs = hasattr(forward.task, "validate") or hasattr(forward.task, "phases")
+    differs = hasattr(forward.task, "validate") or hasattr(forward.task, "subtasks")
     if batch is None:
         if not differs:
             _try_metrics(metrics, trained)

@@ -1,4 +1,4 @@
-"""The counters and latest results that outlive a fit."""
+"""The counters and latest results that outlive a fit, and the position within one."""
 
 import math
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ class Status(Stateful):
     metrics: dict[str, float] = field(default_factory=dict)
     columns: Columns = field(default_factory=dict)  # Those of the tables last trained on.
     initialised: bool = False  # The weights are past the point for a task's `prepare`.
+    later_stage: bool = False  # The next fit follows another of the same `fine_tune`.
     stage: Stage | None = None
     batch: Any = None
     output: Any = None
@@ -49,3 +50,25 @@ class Status(Stateful):
             setattr(self, name, state[name])
         places = state.get("column_places", map(str, range(len(state["columns"]))))
         self.columns = dict(zip(places, map(tuple, state["columns"]), strict=True))
+
+
+@dataclass
+class Position:
+    """How far a fit has come. With it, the loop can be entered again between any two updates."""
+
+    unprepared: bool = False  # The start-up pass is yet to be made.
+    in_epoch: bool = False
+    batches: int = 0  # Taken in this epoch.
+    ending: bool = False  # `end_epoch` was called.
+    idle_epochs: int = 0
+    # Since the latest row of the history:
+    unreported: bool = False
+    logged: bool = False  # Loggers have had the next row's training results.
+    updates: int = 0
+    skipped: int = 0
+    seconds: float = 0.0
+
+    def start_row(self) -> None:
+        """Begin to count towards the next row."""
+        self.unreported = self.logged = False
+        self.updates, self.skipped, self.seconds = 0, 0, 0.0

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from treadle.compile.internals.compiler import around_compiles
+from treadle.internals.tracing import around_compiles
 from treadle.protocols import Stateful
 
 Activity = Literal["data", "step", "evaluation", "callbacks", "startup"]

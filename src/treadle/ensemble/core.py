@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from treadle.checkpoint.run import Run
-from treadle.checkpoint.storage.files import PathLike
+from treadle.callbacks.checks import checked_callbacks
+from treadle.checkpoint.files import PathLike
+from treadle.checkpoint.storage.run import Run
 from treadle.copies import deep_copy
 from treadle.data.streams import is_one_shot
-from treadle.engine.events import checked_callbacks
 from treadle.ensemble.arguments import (
     check_callbacks,
     check_models,

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.engine.events import Events
 from treadle.engine.signals import Signals
-from treadle.ensemble.member import Member, MemberLoop
+from treadle.ensemble.member import Member, MemberRunner
 from treadle.ensemble.member_losses import Shared
 from treadle.ensemble.vmap_updates import VmapUpdates
 from treadle.errors import NonFiniteError
@@ -17,14 +17,14 @@ from treadle.errors import NonFiniteError
 class _Relay(Signals):
     """Handlers for all members. With these in place, their loops set none."""
 
-    def __init__(self, member: Member, loops: list[MemberLoop]) -> None:
+    def __init__(self, member: Member, runners: list[MemberRunner]) -> None:
         super().__init__(Events(member))
-        self._loops = loops
+        self._runners = runners
 
     def _receive(self, number: int) -> None:
         super()._receive(number)
-        for loop in self._loops:
-            loop.interrupt(number)
+        for runner in self._runners:
+            runner.loop.control.signals.received = number
 
 
 class Fits:
@@ -42,8 +42,8 @@ class Fits:
         self.explanation = "no update has been made yet"
         self._members, self._calls, self._shared = members, calls, shared
         self._shows_bar = bar and sys.stdout is not None
-        self._loops: list[MemberLoop] = []
-        self._signals = _Relay(members[0], self._loops)
+        self._runners: list[MemberRunner] = []
+        self._signals = _Relay(members[0], self._runners)
         self._paused: dict[int, Generator[Any, None, None]] = {}
 
     def in_turn(self, reason: str) -> None:
@@ -56,19 +56,21 @@ class Fits:
 
     def together(self) -> None:
         """Run each fit up to its next pause, make the updates that they wait for, and so on."""
-        loops = self._loops
+        runners = self._runners
         with self._signals, ExitStack() as exits:
             for at, member in enumerate(self._members):
-                member.enlisted = loops
+                member.enlisted = runners
                 exits.callback(setattr, member, "enlisted", None)
                 exits.push(partial(self._abandon, at))
                 self._calls[at]["reuse_features"] = False
                 self._paused[at] = member.steps(**self._calls[at])
                 self._resume(at)
-            updates = VmapUpdates(loops)
-            bar = exits.enter_context(self._bar(sum(x.plan.steps or 0 for x in loops), "update"))
+            updates = VmapUpdates(runners)
+            bar = exits.enter_context(
+                self._bar(sum(x.loop.plan.steps or 0 for x in runners), "update")
+            )
             while self._paused and self._signals.received is None:
-                waiting = {at: loops[at] for at in self._paused}
+                waiting = {at: runners[at] for at in self._paused}
                 if self._shared.changed:
                     going = updates.disband(waiting, "the fit changes a closure or a global")
                 else:
@@ -76,27 +78,31 @@ class Fits:
                 self.explanation = updates.explanation
                 for at in going:
                     self._resume(at)
-                bar.update(sum(x.parts.status.step - x.plan.first_step for x in loops) - bar.n)
+                bar.update(
+                    sum(x.parts.status.step - x.loop.plan.first_step for x in runners) - bar.n
+                )
             self.explanation = updates.explanation
 
     def _resume(self, at: int) -> None:
         fit = self._paused.pop(at)
-        if self._attempt(at, partial(next, fit, None)) is not None:
-            self._paused[at] = fit
+        while self._attempt(at, partial(next, fit, None)) is not None:
+            if self._runners[at].paused:
+                self._paused[at] = fit
+                return
 
     def _abandon(self, at: int, kind: object, error: BaseException | None, _: object) -> None:
         """End a paused fit: with a checkpoint after a signal, or else with the others' error."""
         if (fit := self._paused.pop(at, None)) is None:
             return
-        loop, signals = self._loops[at], self._signals
+        runner, signals = self._runners[at], self._signals
         obeyed = error is None or isinstance(error, SystemExit | KeyboardInterrupt)
         with closing(fit), suppress(SystemExit, KeyboardInterrupt, type(error or SystemExit())):
             if signals.received is not None and obeyed and not signals.forced:
-                loop.interrupt(signals.received)
+                runner.loop.control.signals.received = signals.received
                 with self._shared.turn_of(at):
                     next(fit, None)
             elif error is not None:  # It may have come in mid-update, so nothing is saved.
-                loop.updates.throw(error)
+                fit.throw(error)
 
     def _attempt(self, at: int, work: Callable[[], Any]) -> Any:
         try:

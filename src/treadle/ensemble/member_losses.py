@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint.state.holders import UNSTORABLE, Reading, Survey, is_users, put
+from treadle.checkpoint.state.holders import UNSTORABLE, Reading, Survey, put
 from treadle.checkpoint.state.plain_values import unpack
 from treadle.checkpoint.state.scalar_search import find_scalars, holder_of_scalar
 from treadle.copies import host_copy
+from treadle.introspection import is_users
 from treadle.randomness import CPU
 
 Pairs = list[tuple[Any, Any]]

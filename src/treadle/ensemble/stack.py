@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from treadle import internals
 from treadle.copies import deep_copy
 from treadle.engine.forward import Forward
-from treadle.engine.precision import floating_type
+from treadle.engine.gradients import BatchGradients, Gradients, GradientSync
 from treadle.engine.rollback import Buffers
-from treadle.engine.step import BatchGradients, Gradients, Step
+from treadle.engine.step import Step
 from treadle.ensemble.vmap_compatibility import inner_transforms
 from treadle.ensemble.vmap_fixes import VmapFixes
 from treadle.internals.tracing import as_if_tracing
-from treadle.model.weights import tensors_of
+from treadle.model.weights import floating_type, tensors_of
 from treadle.nested import leaves
 from treadle.optim.functional import Hyperparameters, TraceableOptimizer
 from treadle.protocols import Output
@@ -38,7 +38,7 @@ class Stack:
     """Maps a copy of one member's `Step` over tensors with an axis of members in front.
 
     Eagerly, the model, the loss and the judging of the gradients are mapped, and each member's
-    own optimizer makes its update. For the compiler, `update` maps all of `Step.apply`.
+    own optimizer makes its update. For the compiler, `update` maps all of `Step.optimizer_step`.
 
     Attributes:
         step: The copy. Under `vmap`, the stacked tensors stand in for its model's own.
@@ -58,7 +58,7 @@ class Stack:
         )
         forward = Forward(model, task, transforms, own.precision, own.model_kwargs)
         forward.training.rule = own.training.rule
-        self.step = Step(forward, optimizer, transforms, 1, False, device)
+        self.step = Step(forward, optimizer, transforms, 1, GradientSync())
         self.step.update_transforms, self.step.updated_state = [], []
         self.step.buffers = Buffers(model, [])  # One task serves all members.
         self.width = width
@@ -172,9 +172,7 @@ class Stack:
     def _measure(self, batch: Any) -> tuple[Gradients, Tensor, Tensor]:
         loss, weight = self.compute_loss(batch)
         # Members share nothing, so the gradient of the sum holds each one's own.
-        parameters = [self.tensors[name] for name in self._trainable]
-        found = torch.autograd.grad(loss.sum(), parameters, allow_unused=True)
-        named = {name: g for name, g in zip(self._trainable, found, strict=True) if g is not None}
+        named = self.step.backward(loss.sum(), {n: self.tensors[n] for n in self._trainable})
         return named, loss.detach(), weight
 
     def save_buffers(self) -> Tensors:
@@ -187,7 +185,7 @@ class Stack:
             self.tensors[name][place] = old[place]
 
     def measure_and_judge(self, batch: Any) -> tuple[Tensor, list[str]]:
-        """Give the numbers of each member's `StepResult`, and the names of the `gradients` found."""
+        """Return each member's `StepResult.numbers`, and the names of the gradients found."""
         changes = bool(self.step.gradient_transforms)
 
         def stage(_: Tensors, *measured: Any) -> tuple[Gradients, Any]:
@@ -212,7 +210,7 @@ class Stack:
             tensors: Tensors, states: States, hyperparameters: Tensor, saved: Any, *rest: Any
         ) -> Any:
             self._traceable.bind(tensors, states, hyperparameters)
-            return self.step.apply(measurement(*rest), saved).numbers
+            return self.step.optimizer_step(measurement(*rest), saved).numbers
 
         saved = self._map(lambda _: self.step.buffers.save(), self.tensors)
         measured = self._measure(batch)

@@ -60,7 +60,7 @@ def _alone(step: Step, batch: Any) -> dict[str, Any]:
     try:
         with _NoAutogradReads():
             output = step.compute_loss(map_leaves(torch.clone, batch))
-        found, weight = step.differentiate(output.loss), weight_of(output, batch)
+        found, weight = step.backward(output.loss, step.parameters), weight_of(output, batch)
         with torch.no_grad():
             gradients, _, report = step.unscale_and_check(
                 measurement(found, output.loss.detach(), weight)

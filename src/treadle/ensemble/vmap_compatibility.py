@@ -12,7 +12,7 @@ from treadle import internals
 from treadle.data.memory import MemorySource
 from treadle.engine.events import overriding
 from treadle.engine.step import Step
-from treadle.ensemble.member import MemberLoop
+from treadle.ensemble.member import MemberRunner
 from treadle.protocols import Transform
 from treadle.transfer.reuse import FeatureReuse
 from treadle.transforms.scaling import Standardize
@@ -32,10 +32,10 @@ def inner_transforms(step: Step) -> list[Transform]:
     ]
 
 
-def obstacle(loop: MemberLoop) -> str | None:
+def obstacle(runner: MemberRunner) -> str | None:
     """Say what keeps a member's updates from being made together with others."""
-    parts, step = loop.parts, loop.step
-    if not isinstance(step, Step):
+    parts, step = runner.parts, runner.step
+    if type(step) is not Step:
         return "the task has phases"
     stepwise = parts.events.listeners["before_step"] + parts.events.listeners["after_step"]
     stepwise = [item for item in stepwise if not isinstance(item, FeatureReuse)]  # It is off.
@@ -48,10 +48,10 @@ def obstacle(loop: MemberLoop) -> str | None:
     hooked = any(map(internals.has_module_hooks, parts.model.modules()))
     hooked |= any(map(internals.has_gradient_hooks, step.parameters.values()))
     causes = {
-        "the data is not arrays in memory": type(loop.source) is not MemorySource,
+        "the data is not arrays in memory": type(runner.loop.source) is not MemorySource,
         "gradients are accumulated": parts.accumulate > 1,
         "vmap does not follow autocast": parts.precision.name != "fp32",
-        "the optimizer evaluates the loss itself": step.searches,
+        "the optimizer evaluates the loss itself": step.guarded.is_always_needed,
         "training outputs are wanted, for train_metrics or a callback": step.keep_outputs,
         "the task asks for the step": step.forward.step is not None,
         "Standardize comes after another transform": scalings != sorted(scalings, reverse=True),

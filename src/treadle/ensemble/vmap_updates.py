@@ -20,7 +20,7 @@ from treadle.compile.graph import Schedule
 from treadle.compile.program import Program, verified
 from treadle.compile.verification import Mismatch
 from treadle.ensemble.fused import FusedAdam
-from treadle.ensemble.member import MemberLoop, Record
+from treadle.ensemble.member import MemberRunner, Record
 from treadle.ensemble.stack import Stack
 from treadle.ensemble.verification import check_mapping
 from treadle.ensemble.vmap_compatibility import alike, difference, obstacle
@@ -36,7 +36,7 @@ STRETCH_SECONDS = 1.0
 # A mapped update costs the same however few members it serves. Below this share, they go alone.
 LEAST_SHARE = 0.25
 log = logging.getLogger("treadle")
-Waiting = dict[int, MemberLoop]
+Waiting = dict[int, MemberRunner]
 
 
 class VmapUpdates:
@@ -44,16 +44,16 @@ class VmapUpdates:
     and neither does any result, so members may resume from checkpoints of different ages.
 
     Args:
-        loops: Every member's loop, finished or not.
+        runners: Every member's loop, finished or not.
 
     Attributes:
         explanation: How the updates are made, and why.
     """
 
-    def __init__(self, loops: list[MemberLoop]) -> None:
+    def __init__(self, runners: list[MemberRunner]) -> None:
         self.explanation = "member by member: no member had more than one update to make"
-        self._loops = loops
-        self._parts = loops[0].parts
+        self._runners = runners
+        self._parts = runners[0].parts
         self._stack: Stack | None = None
         self._program: Program | None = None
         self._repeat: Callable[[list[Tensor]], Tensor] | None = None
@@ -68,23 +68,25 @@ class VmapUpdates:
         if self._stack is None and (reason := self._begin(waiting)):
             return self.disband(waiting, reason)
         assert self._stack is not None
-        _, batch, size = place = min(loop.place for loop in waiting.values())
-        group = {at: loop for at, loop in waiting.items() if loop.place == place}
-        for at, loop in group.items():  # A callback may have changed it.
-            if differs := difference(self._stack.step, loop.own_step):
-                loop.pausing = False
+        _, batch, size = place = min(runner.place for runner in waiting.values())
+        group = {at: runner for at, runner in waiting.items() if runner.place == place}
+        for at, runner in group.items():  # A callback may have changed it.
+            if differs := difference(self._stack.step, runner.step):
+                runner.pausing = False
                 self.explanation += f"\nmember {at} went on by itself after a change in {differs}"
-            loop.own_turn = not loop.pausing or not loop.room()
-        if leaving := [at for at, loop in group.items() if loop.own_turn]:
+            runner.own_turn = not runner.pausing or not runner.room()
+        if leaving := [at for at, runner in group.items() if runner.own_turn]:
             return leaving
-        peers = sum(loop.size_of(batch) == size for loop in self._loops)
-        if size != self._usual_size and peers < max(2, LEAST_SHARE * len(self._loops)):
-            for loop in group.values():
-                loop.own_turn = True
+        peers = sum(runner.size_of(batch) == size for runner in self._runners)
+        if size != self._usual_size and peers < max(2, LEAST_SHARE * len(self._runners)):
+            for runner in group.values():
+                runner.own_turn = True
             return list(group)
         # The stretch ends where another member waits to join it.
-        ahead = [loop.place[1] - batch for loop in waiting.values() if loop.place[0] == place[0]]
-        count = min([loop.room() for loop in group.values()] + [gap for gap in ahead if gap])
+        ahead = [
+            runner.place[1] - batch for runner in waiting.values() if runner.place[0] == place[0]
+        ]
+        count = min([runner.room() for runner in group.values()] + [gap for gap in ahead if gap])
         if reason := self._stretch(self._stack, group, count):
             return self.disband(waiting, reason)
         return list(group)
@@ -92,22 +94,22 @@ class VmapUpdates:
     def disband(self, waiting: Waiting, reason: str) -> list[int]:
         """Have every member make its own updates from now on."""
         self.explanation = f"member by member: {reason}"
-        for loop in self._loops:
-            loop.pausing = False
+        for runner in self._runners:
+            runner.pausing = False
         return list(waiting)
 
     def _begin(self, waiting: Waiting) -> str | None:
         """Stack the members and choose a tier; or else say why they cannot be mapped."""
         first, leader = next(iter(waiting.items()))
-        for loop in waiting.values():
-            if reason := obstacle(loop):
+        for runner in waiting.values():
+            if reason := obstacle(runner):
                 return reason
-            if differs := difference(leader.own_step, loop.own_step):
+            if differs := difference(leader.step, runner.step):
                 return f"the members differ in {differs}"
-        sizes = [loop.size_of(0) for loop in self._loops]
+        sizes = [runner.size_of(0) for runner in self._runners]
         self._usual_size = max(sizes, key=sizes.count)
         try:
-            stack = Stack(leader.own_step, len(self._loops), self._parts.device)
+            stack = Stack(leader.step, len(self._runners), self._parts.device)
             batch = next(self._batches({first: leader}, 0, 1))
             with self._mapping(stack, {first: leader}), torch.enable_grad():
                 saved, before = stack.save_buffers(), self._random.state_dict()
@@ -119,20 +121,20 @@ class VmapUpdates:
                 after, stack.mended = self._random.state_dict(), mending.needed
         except Exception as error:  # If the fault is not the mapping's, the member will meet it.
             return _cannot_map(error)
-        if differs := difference(stack.step, leader.own_step):
+        if differs := difference(stack.step, leader.step):
             return f"each update changes {differs}"
         self._draws = not alike(before.pop("torch"), after.pop("torch"))
         if not alike(before, after):
             return "the model draws from Python's or NumPy's generator"
-        for loop in waiting.values():
-            loop.keep_eager()
+        for runner in waiting.values():
+            runner.keep_eager()
         self._stack = stack
         self._choose_tier(stack, leader)
         return None
 
-    def _choose_tier(self, stack: Stack, leader: MemberLoop) -> None:
-        setting, device, step = self._parts.compile, self._parts.device, leader.own_step
-        planned = max(loop.plan.steps or 0 for loop in self._loops)
+    def _choose_tier(self, stack: Stack, leader: MemberRunner) -> None:
+        setting, device, step = self._parts.runners.setting, self._parts.device, leader.step
+        planned = max(runner.loop.plan.steps or 0 for runner in self._runners)
         why = f"compile={setting!r}"
         if setting == "auto":
             why += f", and compiling pays from about {self._break_even:,} updates on"
@@ -152,11 +154,11 @@ class VmapUpdates:
 
     def _tell(self, why: str) -> None:
         tier = "eager" if self._program is None else "whole step compiled"
-        self.explanation = f"{len(self._loops)} members vectorised, {tier}: {why}"
+        self.explanation = f"{len(self._runners)} members vectorised, {tier}: {why}"
 
     @contextmanager
     def _mapping(self, stack: Stack, group: Waiting) -> Iterator[None]:
-        steps = {at: loop.own_step for at, loop in group.items()}
+        steps = {at: runner.step for at, runner in group.items()}
         with stack.holding(steps), self._random, warnings.catch_warnings():
             # An operation without a batching rule runs once for each member, which is still right.
             warnings.filterwarnings("ignore", "There is a performance drop")
@@ -164,8 +166,8 @@ class VmapUpdates:
 
     def _batches(self, group: Waiting, first: int, count: int) -> Iterator[Any]:
         """Yield the members' batches, stacked. Idle places get the first member's."""
-        width = len(self._loops)
-        sources = [loop.batches(first, count, width) for loop in group.values()]
+        width = len(self._runners)
+        sources = [runner.batches(first, count, width) for runner in group.values()]
         for pieces in zip(*sources, strict=True):
             own = dict(zip(group, map(leaves, pieces), strict=True))
             columns = zip(*[own.get(at) or leaves(pieces[0]) for at in range(width)], strict=True)
@@ -178,9 +180,9 @@ class VmapUpdates:
         leader = next(iter(group.values()))
         passes, first, size = leader.place
         compiled = self._program is not None and size == self._usual_size
-        fused = all(is_fused_adam(loop.parts.optimizer) for loop in group.values())
+        fused = all(is_fused_adam(runner.parts.optimizer) for runner in group.values())
         update = self._compiled_update if compiled else partial(self._eager_update, fused=fused)
-        scheduled = leader.settings.schedule is not None
+        scheduled = leader.loop.settings.schedule is not None
         records: dict[int, list[Record]] = {at: [] for at in group}
         deadline = time.monotonic() + STRETCH_SECONDS
         try:
@@ -188,7 +190,8 @@ class VmapUpdates:
                 for ahead, batch in enumerate(self._batches(group, first, count)):
                     if scheduled or not ahead:
                         tuned = {
-                            at: (m.tune(ahead), dict(m.schedulers.logs)) for at, m in group.items()
+                            at: (m.tune(ahead), dict(m.loop.schedulers.logs))
+                            for at, m in group.items()
                         }
                         if compiled:
                             self._set_hyperparameters(stack, group)
@@ -198,13 +201,13 @@ class VmapUpdates:
                     if self._draws:
                         self._random.reseed(derive_seed(self._parts.seed, passes, first + ahead))
                     numbers = update(stack, group, batch)
-                    for at, loop in group.items():
+                    for at, runner in group.items():
                         applied, loss, weight, norm = numbers[at]
                         if applied:
                             records[at].append((loss, weight, norm, *tuned[at]))
                         else:
-                            loop.own_turn = True
-                    failed = any(loop.own_turn for loop in group.values())
+                            runner.own_turn = True
+                    failed = any(runner.own_turn for runner in group.values())
                     if failed or time.monotonic() > deadline:
                         break
         except CannotCompile as failure:
@@ -214,16 +217,16 @@ class VmapUpdates:
         except _CannotMap as failure:
             return str(failure)
         finally:
-            for at, loop in group.items():
-                loop.credit(records[at], stack.summed)
+            for at, runner in group.items():
+                runner.credit(records[at], stack.summed)
         return None
 
     def _check(self, stack: Stack, group: Waiting, batch: Any, number: int) -> None:
         """Compare one member's mapped step with its own; the next time, another's."""
         place = sorted(group)[(self._checked - 1) % len(group)]
-        loop, self._checked = group[place], self._checked + 1
+        runner, self._checked = group[place], self._checked + 1
         try:
-            conclusive = check_mapping(stack, batch, place, loop.own_step, loop.batch(number))
+            conclusive = check_mapping(stack, batch, place, runner.step, runner.batch(number))
         except Mismatch as mismatch:
             raise _CannotMap(f"member {place} was not as it is alone: {mismatch}") from None
         except Exception as error:
@@ -232,8 +235,8 @@ class VmapUpdates:
 
     def _set_hyperparameters(self, stack: Stack, group: Waiting) -> None:
         own = {
-            at: hyperparameter_values(loop.parts.optimizer.param_groups)
-            for at, loop in group.items()
+            at: hyperparameter_values(runner.parts.optimizer.param_groups)
+            for at, runner in group.items()
         }
         spare = next(iter(own.values()))
         values = np.array([own.get(at, spare) for at in range(stack.width)], np.float64)
@@ -255,15 +258,15 @@ class VmapUpdates:
                 adam = self._adams[tuple(names)] = FusedAdam(stack, names)
             adam.count(found[:, 0])
         with torch.no_grad():
-            for at, loop in group.items():
-                step = loop.own_step
+            for at, runner in group.items():
+                step = runner.step
                 if not numbers[at][0]:
                     stack.restore_buffers(saved, at)
                     continue
                 if adam is not None:
                     adam.step(at, step.optimizer.param_groups)
                 else:
-                    step.step_optimizer({name: stack.gradient_views[at][name] for name in names})
+                    step.call_optimizer({name: stack.gradient_views[at][name] for name in names})
                 step.after_update()
         return numbers
 

@@ -1,8 +1,9 @@
 """Whether the calling code is being traced into a graph."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -30,3 +31,20 @@ def as_if_tracing() -> Iterator[None]:
         yield
     finally:
         _THREAD.tracing = before
+
+
+@contextmanager
+def around_compiles(start: Callable[[Any], None], end: Callable[[Any], None]) -> Iterator[None]:
+    """Call `start` and `end` around each compile within the block."""
+    from torch._dynamo.callback import callback_handler
+
+    callback_handler.register_start_callback(start)
+    callback_handler.register_end_callback(end)
+    try:
+        yield
+    finally:  # `torch.compiler.reset` may have cleared them.
+        for listed, ours in (
+            (callback_handler.start_callbacks, start),
+            (callback_handler.end_callbacks, end),
+        ):
+            listed[:] = [each for each in listed if each is not ours]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.engine.logs import read_logs
 from treadle.metrics.histograms import PooledHistogram
+from treadle.metrics.logs import read_logs
 
 
 class Picture(NamedTuple):

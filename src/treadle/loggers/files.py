@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.checkpoint.storage.files import PathLike, as_path, replacing
+from treadle.checkpoint.files import PathLike, as_path, replacing
 from treadle.errors import SettingError
 from treadle.loggers.logger import Logged, Logger
 

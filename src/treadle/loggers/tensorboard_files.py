@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.files import PathLike
 from treadle.extras import require
 from treadle.loggers.entries import Entry, Picture
 from treadle.loggers.files import FileLogger, Record

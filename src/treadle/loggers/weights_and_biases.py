@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
-from treadle.checkpoint.storage.files import replacing
+from treadle.checkpoint.files import replacing
 from treadle.errors import SettingError
 from treadle.extras import require
 from treadle.loggers.entries import Entry, Picture

@@ -8,9 +8,9 @@ from torch import nn
 
 from treadle.errors import SettingError
 from treadle.internals import parameter_slots
-from treadle.multi_optimizer.optimizer import Combined
 from treadle.optim import needs_closure
 from treadle.optim.groups import held_by
+from treadle.optim.optimizers import members_of
 
 Named = dict[str, nn.Parameter]
 
@@ -32,7 +32,7 @@ class Structure:
         return len(now) != len(self._known) or not all(map(is_, now, self._known))
 
 
-def follow_model(optimizer: torch.optim.Optimizer, before: Named, now: Named) -> None:
+def sync_param_groups(optimizer: torch.optim.Optimizer, before: Named, now: Named) -> None:
     """Put each new parameter in the group of the one that had its name, or in the only group.
 
     A saved state goes by position, so a group ends up as a new trainer's would be: in the model's
@@ -44,7 +44,7 @@ def follow_model(optimizer: torch.optim.Optimizer, before: Named, now: Named) ->
     homes = {p: group for group in groups for p in group["params"]}
     # What replaces a parameter that the optimizer was not given is left out too.
     new = {name: p for name, p in new.items() if name not in before or before[name] in homes}
-    fixed = isinstance(optimizer, Combined) or needs_closure(optimizer)
+    fixed = members_of(optimizer) != [optimizer] or needs_closure(optimizer)
     homeless = [name for name in new if fixed or (name not in before and len(groups) > 1)]
     new = {name: p for name, p in new.items() if name not in homeless or p.requires_grad}
     if homeless := [name for name in homeless if name in new]:

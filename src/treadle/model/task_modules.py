@@ -138,8 +138,8 @@ def _attributes(value: Any) -> Mapping[Any, Any]:
         return {key: item for key, item in items if callable(item)}
     if not callable(value):
         return {}
-    if isinstance(phases := getattr(value, "phases", None), Mapping):
-        return {name: phase.task for name, phase in phases.items()}
+    if isinstance(tasks := getattr(value, "subtasks", None), Mapping):
+        return tasks
     own = getattr(value, "__dict__", {})
     wrapped = getattr(own.get("loss"), "function", None)  # That of a `Supervised`.
     return own if wrapped is None else own | {"loss": wrapped}

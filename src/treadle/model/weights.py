@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from treadle.distributed.dtensor import is_sharded
-
 SAMPLE_SIZE = 64
+
+
+def floating_type(model: nn.Module) -> torch.dtype:
+    """Give the type of the model's first floating parameter."""
+    floating = (p.dtype for p in model.parameters() if p.is_floating_point())
+    return next(floating, torch.get_default_dtype())
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -18,7 +22,7 @@ def samples_of(model: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
     return {
         name: parameter.detach().flatten()[:: 1 + parameter.numel() // SAMPLE_SIZE].clone()
         for name, parameter in model.named_parameters(recurse=recurse)
-        if not (nn.parameter.is_lazy(parameter) or is_sharded(parameter))
+        if not nn.parameter.is_lazy(parameter) and type(parameter.data) is Tensor
         if parameter.layout == torch.strided
     }
 

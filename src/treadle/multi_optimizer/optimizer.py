@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.distributed.dtensor import is_sharded
+from treadle.engine.strategy import Strategy
 from treadle.errors import SettingError
-from treadle.model.task_modules import TaskModules
+from treadle.multi_optimizer.phases import Phases
 from treadle.optim import OptimizerSpec, base_lr, build_optimizer, needs_closure, set_base_lr
 from treadle.optim.groups import held_by, select
 from treadle.optim.splitting import ORIGIN
@@ -49,22 +49,22 @@ class Combined(torch.optim.Optimizer):
 
 
 def optimizer_for(
-    task: Task, spec: OptimizerSpec, model: nn.Module, lr: float | None
+    task: Task, spec: OptimizerSpec, strategy: Strategy, lr: float | None
 ) -> torch.optim.Optimizer:
     """Build a trainer's optimizer. For phases, `spec` and `lr` serve those without their own."""
-    phases = getattr(task, "phases", None)
-    if not isinstance(phases, Mapping):
-        return build_optimizer(spec, model, lr, list(task_parameters(task, model).values()))
+    model = strategy.model
+    if not isinstance(task, Phases):
+        return build_optimizer(spec, model, lr, list(strategy.task_parameters(task).values()))
     members = {}
     owners: dict[Tensor, str] = {}
-    for name, phase in phases.items():
+    for name, phase in task.phases.items():
         chosen = phase_parameters(model, phase.parameters)
         if shared := [key for key, p in model.named_parameters() if p in chosen and p in owners]:
             raise SettingError(
                 f"The phases {owners[model.get_parameter(shared[0])]!r} and {name!r} both train "
                 f"{shared[0]}. Give each parameter to one phase, and add the losses there."
             )
-        others = [p for p in task_parameters(phase.task, model).values() if p not in owners]
+        others = [p for p in strategy.task_parameters(phase.task).values() if p not in owners]
         owners |= dict.fromkeys([*chosen, *others], str(name))
         member = members[name] = build_optimizer(
             spec if phase.optimizer is None else phase.optimizer,
@@ -83,12 +83,6 @@ def optimizer_for(
                 f"{phase.parameters!r}. Build one for each phase, from that phase's parameters."
             )
     return Combined(members, lr)
-
-
-def task_parameters(task: Task, model: nn.Module) -> dict[str, nn.Parameter]:
-    """Return the task's own parameters that an optimizer is to hold. FSDP reduces only its own."""
-    found = TaskModules(task, model).parameters()
-    return {} if found and any(map(is_sharded, model.parameters())) else found
 
 
 def phase_parameters(model: nn.Module, patterns: str | Sequence[str]) -> set[Tensor]:

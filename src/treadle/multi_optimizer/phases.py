@@ -71,7 +71,7 @@ class Phases(Stateful):
             )
         self.phases = phases
         self.leader = constant[0]
-        self._tasks: dict[str, Any] = {name: phase.task for name, phase in phases.items()}
+        self.subtasks: dict[str, Any] = {name: phase.task for name, phase in phases.items()}
         self.log_directions = {f"{name}/loss": "min" for name in phases}
         self.log_directions |= self._gathered("log_directions")
         self.metric_directions = self._gathered("metric_directions")
@@ -79,17 +79,17 @@ class Phases(Stateful):
     @property
     def class_axis(self) -> int | None:
         """The axis of the leader's predictions that holds the classes."""
-        return getattr(self._tasks[self.leader], "class_axis", None)
+        return getattr(self.subtasks[self.leader], "class_axis", None)
 
     @property
     def scores(self) -> str | None:
         """What the leading phase takes its prediction for."""
-        return getattr(self._tasks[self.leader], "scores", None)
+        return getattr(self.subtasks[self.leader], "scores", None)
 
     @property
     def ignore_index(self) -> int | None:
         """The target that the leading phase leaves out, and so the metrics too."""
-        return getattr(self._tasks[self.leader], "ignore_index", None)
+        return getattr(self.subtasks[self.leader], "ignore_index", None)
 
     def __call__(self, model: Any, batch: Any, /, *, step: Any = None, **keywords: Any) -> Output:
         """Score every phase, for a validation."""
@@ -102,7 +102,7 @@ class Phases(Stateful):
     def _score(self, stage: Any, model: Any, batch: Any, step: Any, keywords: Any) -> Output:
         outputs = {
             name: as_output(computation(task, stage, step)(model, batch, **keywords))
-            for name, task in self._tasks.items()
+            for name, task in self.subtasks.items()
         }
         logs = {name: output.logs | {"loss": output.loss} for name, output in outputs.items()}
         return replace(outputs[self.leader], logs=logs)
@@ -135,7 +135,7 @@ class Phases(Stateful):
                 task.load_state_dict(state[name])
 
     def _having(self, attribute: str) -> dict[str, Any]:
-        return {name: t for name, t in self._tasks.items() if getattr(t, attribute, None)}
+        return {name: t for name, t in self.subtasks.items() if getattr(t, attribute, None)}
 
     def _gathered(self, attribute: str) -> dict[str, Any]:
         return {

@@ -140,7 +140,7 @@ class TraceableOptimizer:
 
     def __init__(self, optimizer: optim.Optimizer, device: torch.device) -> None:
         self._rule = RULES[type(optimizer)]
-        # MPS has no float64. Nothing is compiled for it, so nothing there reads the hyperparameters.
+        # MPS has no float64. Nothing is compiled for it, so nothing there reads these.
         self._device = torch.device("cpu") if device.type == "mps" else device
         self._groups: list[Group] = []
         self._members: list[dict[str, tuple[Tensor, dict[str, Tensor]]]] = []

@@ -194,10 +194,23 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
+def members_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """Return the optimizers that make the updates: those that it combines, or else itself."""
+    return list(getattr(optimizer, "members", {"": optimizer}).values())
+
+
 def with_modes(optimizer: torch.optim.Optimizer) -> list[Any]:
-    """List the optimizer, or those of its phases, if they have `train()` and `eval()`."""
-    members = getattr(optimizer, "members", {"": optimizer}).values()
+    """Return those of an optimizer's members that have `train()` and `eval()`."""
+    members = members_of(optimizer)
     return [each for each in members if hasattr(each, "train") and hasattr(each, "eval")]
+
+
+def clear_state(optimizer: torch.optim.Optimizer) -> None:
+    """Drop the optimizer's state, such as its momenta."""
+    optimizer.state.clear()
+    for member in members_of(optimizer):
+        if isinstance(member, torch.optim.Adagrad):  # It makes its state when it is built.
+            member.state.update(torch.optim.Adagrad(member.param_groups, **member.defaults).state)
 
 
 def _find_class(kind: object) -> type[torch.optim.Optimizer]:

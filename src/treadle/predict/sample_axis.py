@@ -26,14 +26,18 @@ def find_samples(
     if not rows or (source.stacks and is_row_wise(parts, forward)):
         return
     # A sharded model swaps its parameters as it runs, which must not be undone.
-    roots = [] if parts.layout.sharded else [*forward.user_code(), *forward.prediction_transforms]
+    roots = (
+        []
+        if not parts.strategy.whole_model
+        else [*forward.user_code(), *forward.prediction_transforms]
+    )
     undo = Undo(roots, parts.device)
     try:
         if not undo.complete:
             raise ModelError("the model holds state that an extra call would change for good")
         with undo.trial():
             larger = source.resized(batch, source.samples_in(batch) or rows, rows + 1)
-            found = parts.layout.run(forward.cast(predictor), larger)
+            found = parts.strategy.call_model(forward.cast(predictor), larger)
             found = map_leaves(lambda tensor: tensor.detach().to("cpu", copy=True), found)
     except Exception as error:
         if rows == 1:  # Along the first axis, single samples still follow one another.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.files import PathLike
 from treadle.diagnose.record import ActivationRecord
 from treadle.history import History
 from treadle.report.record import RunRecord

@@ -5,8 +5,8 @@ from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
-from treadle.checkpoint.storage import files
-from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint import files
+from treadle.checkpoint.files import PathLike
 from treadle.errors import RunError
 from treadle.history import epoch_columns
 from treadle.report import settings

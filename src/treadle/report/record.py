@@ -10,11 +10,12 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint import files
+from treadle.checkpoint.files import DamagedError, PathLike
 from treadle.checkpoint.format.checkpoint import STATE, Checkpoint
 from treadle.checkpoint.format.codec import decode
 from treadle.checkpoint.format.history_log import LOG
-from treadle.checkpoint.storage import files, retention
-from treadle.checkpoint.storage.files import DamagedError, PathLike
+from treadle.checkpoint.storage import retention
 from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun, folder_of
 from treadle.diagnose.record import ActivationRecord
 from treadle.engine.timing import ACTIVITIES

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from treadle.copies import deep_copy
-from treadle.engine.precision import choose_device, floating_type
+from treadle.engine.precision import choose_device
 from treadle.ensemble import Ensemble
 from treadle.errors import SettingError, TreadleWarning
 from treadle.history import History
+from treadle.model.weights import floating_type
 from treadle.nested import map_leaves
 from treadle.randomness import CPU
 from treadle.sklearn.modules import MLP

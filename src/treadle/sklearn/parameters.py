@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 
 from treadle.callbacks.best import EarlyStopping
-from treadle.engine.events import checked_callbacks
+from treadle.callbacks.checks import checked_callbacks
 from treadle.errors import SettingError
 from treadle.optim import OneCycle, Optimizer, OptimizerSpec, ScheduleSpec, checks
 from treadle.protocols import Callback, Transform

@@ -9,10 +9,10 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from treadle.engine.events import checked_callbacks
-from treadle.engine.precision import Precision, floating_type
+from treadle.callbacks.checks import checked_callbacks
+from treadle.engine.precision import Precision
 from treadle.errors import SettingError, TreadleWarning
-from treadle.multi_optimizer.phases import Phases
+from treadle.model.weights import floating_type
 from treadle.optim import needs_closure
 from treadle.optim.groups import held_by
 from treadle.protocols import Callback, Task, Transform
@@ -50,7 +50,7 @@ def build_task(loss: Any, task: Task | None, model: nn.Module, device: torch.dev
         task = loss if isinstance(loss, Supervised) else Supervised(loss)
     if isinstance(task, type) or not callable(task):
         raise SettingError(f"task={task!r} must be a function or object: task(model, batch).")
-    for each in [p.task for p in task.phases.values()] if isinstance(task, Phases) else [task]:
+    for each in getattr(task, "subtasks", {"": task}).values():
         if isinstance(each, Supervised | Likelihood):
             each.to(device, floating_type(model))
         elif isinstance(each, nn.Module):

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from treadle.distributed.sync_batch_norm import replaced
 from treadle.errors import ModelError
 from treadle.internals.tracing import is_tracing
+from treadle.model.overrides import replaced
 from treadle.nested import leaves, map_leaves
 
 TAG = "treadle_features"

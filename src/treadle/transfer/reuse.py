@@ -110,7 +110,7 @@ class FeatureReuse(Callback):
             raise NoReuse("reuse_features=False")
         if not self._frozen:
             raise NoReuse("nothing is frozen")
-        if loop.parts.layout.group.world_size > 1:
+        if loop.parts.group.world_size > 1:
             raise NoReuse("each of many processes would need the features of every row")
         if type(loop.source) is not MemorySource:
             raise NoReuse("`train` is not arrays in memory, so its rows may vary")

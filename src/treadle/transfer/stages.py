@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
-from treadle.multi_optimizer.optimizer import Combined
 from treadle.optim import base_lr, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers, held_by, matches
+from treadle.optim.optimizers import members_of
 from treadle.optim.splitting import scaled_lrs
 from treadle.transfer.freezing import adapted_base, freeze, thaw, unfreeze
 from treadle.transfer.names import HEAD, Patterns, resolve, usual_head
@@ -63,18 +63,18 @@ def fine_tune(
             )
         scales = {p: decay**depth for depth, layer in enumerate(stack) for p in layer}
 
-    if not isinstance(parts.optimizer, Combined):  # Phases name what they train.
+    if members_of(parts.optimizer) == [parts.optimizer]:  # Several each name what they train.
         _warn_of_untrained(model, parts.optimizer, base)
 
     begun = False
 
     def stage(**own: Any) -> None:
         nonlocal begun
-        parts.later_stage, begun = begun, True
+        parts.status.later_stage, begun = begun, True
         try:
             cycle(**own, **arguments)
         finally:
-            parts.later_stage = False
+            parts.status.later_stage = False
 
     if probing or gradual:
         freeze(model, modes, (), heads, eval_mode=True)

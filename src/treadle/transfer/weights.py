@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from treadle.checkpoint.run import Run
 from treadle.checkpoint.storage.reader import StoredRun
+from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.weights import (
     WRAPPERS,
     LoadReport,

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from treadle.data import open_source
 from treadle.data.shard_marks import Everywhere
 from treadle.distributed.sync_batch_norm import BATCH_NORMS
-from treadle.engine.precision import floating_type
 from treadle.errors import DataError
+from treadle.model.weights import floating_type
 from treadle.nested import leaves
 from treadle.protocols import TrainerView
 from treadle.transforms.averaging import Average

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.precision import floating_type
 from treadle.errors import DataError, SettingError
+from treadle.model.weights import floating_type
 from treadle.nested import map_leaves
 from treadle.protocols import Output, Task
 from treadle.randomness import CPU

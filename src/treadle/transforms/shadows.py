@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from treadle.distributed.dtensor import is_sharded, local, sharded_like
+from treadle.distributed.dtensor import local, sharded_like
 from treadle.errors import SettingError
 from treadle.internals.switching import in_eval_mode, in_train_mode
 from treadle.internals.tracing import is_tracing
@@ -26,7 +26,6 @@ class Shadows(Transform):
     def __init__(self) -> None:
         self._model: nn.Module | None = None
         self._structure = Structure(nn.Module())
-        self._sharded = False
         self._count = torch.zeros((), dtype=torch.int64, device="cpu")
         self._shadows: dict[str, Tensor] = {}
         self._live: list[Tensor] = []  # In the order of the shadows.
@@ -104,7 +103,6 @@ class Shadows(Transform):
             shadows[name] = source.to(live.device, dtype, copy=kept is None)
         self._model, self._shadows, self._live = model, shadows, list(chosen.values())
         self._structure = Structure(model)
-        self._sharded = any(map(is_sharded, self._live))
         self._waiting = [p for name, p in model.named_parameters() if name not in chosen]
         self._count = self._count.to(next(model.parameters()).device)
 
@@ -124,9 +122,7 @@ class Shadows(Transform):
             live if live.dtype is shadow.dtype else live.to(shadow.dtype)
             for shadow, live in zip(shadows, self._live, strict=True)
         ]
-        if self._sharded:  # One call cannot mix slices with whole buffers.
-            shadows, targets = list(map(local, shadows)), list(map(local, targets))
-        get_ema_multi_avg_fn(1 - share)(shadows, targets, None)
+        get_ema_multi_avg_fn(1 - share)(list(map(local, shadows)), list(map(local, targets)), None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self._count, "weights": dict(self._shadows), "left": dict(self._left)}

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from treadle.data.rows import NotByRows, differentiable, join, size_in_bytes
-from treadle.distributed.process_group import Group
 from treadle.errors import ModelError
 from treadle.internals.interception import autograd_clock, reaches_before
 from treadle.nested import leaves, map_leaves
+from treadle.process_group import Group
 from treadle.protocols import Output
 from treadle.weighting.weighted import LossTask, Outputs
 

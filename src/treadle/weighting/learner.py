@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from treadle.data.mixed import Mixed
 from treadle.data.rows import detached, differentiable, size_in_bytes
-from treadle.engine.precision import floating_type
 from treadle.internals import is_norm_layer
+from treadle.model.weights import floating_type
 from treadle.nested import leaves, map_leaves
 from treadle.undo import Undo
 from treadle.weighting import rules

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from treadle.checkpoint import files
 from treadle.checkpoint.format.checkpoint import OWN_FILES, read_checkpoint, write_checkpoint
-from treadle.checkpoint.storage import files
 from treadle.errors import RunError
 
 

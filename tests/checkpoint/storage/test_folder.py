@@ -8,9 +8,9 @@ import time
 import pytest
 import torch
 
-from treadle.checkpoint.run import Run
 from treadle.checkpoint.storage.folder import RunFolder
 from treadle.checkpoint.storage.reader import history_at
+from treadle.checkpoint.storage.run import Run
 from treadle.errors import RunError, TreadleWarning
 from treadle.history import History
 
@@ -152,7 +152,7 @@ WRITERS = """
 import os, sys, torch
 from treadle.checkpoint.storage.folder import RunFolder
 from treadle.checkpoint.format.history_log import read_history
-from treadle.checkpoint.run import Run
+from treadle.checkpoint.storage.run import Run
 alive, ending = os.pipe()
 for _ in sys.stdin:
     if writer := os.fork():

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
+from treadle.checkpoint import files
+from treadle.checkpoint.files import DamagedError, PathLike
 from treadle.checkpoint.format.codec import decode, encode
 from treadle.checkpoint.format.tensor_files import fits_safetensors, read_tensors, write_tensors
-from treadle.checkpoint.storage import files
-from treadle.checkpoint.storage.files import DamagedError, PathLike
 from treadle.copies import identity
 from treadle.errors import RunError
 

@@ -12,8 +12,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from treadle.checkpoint import files
 from treadle.checkpoint.format.codec import decode, encode
-from treadle.checkpoint.storage import files
 from treadle.errors import TreadleWarning
 from treadle.history import History
 

@@ -8,7 +8,7 @@ from treadle.checkpoint.resume.description import differences
 from treadle.checkpoint.state import trainer_state
 from treadle.checkpoint.state.attributes import Attributes, unbuilt, without
 from treadle.checkpoint.weights import match_weights
-from treadle.engine.loop import Loop
+from treadle.engine.fit import FitState
 from treadle.errors import RunError
 from treadle.nested import map_leaves
 from treadle.optim.optimizers import HALF_EPS
@@ -80,13 +80,13 @@ def refusal(path: Path, stored: Settings, found: Settings, names: set[str], why:
 
 
 def adapt(
-    state: dict[str, Any], stored: Settings, found: Settings, names: set[str], loop: Loop
+    state: dict[str, Any], stored: Settings, found: Settings, names: set[str], fit: FitState
 ) -> None:
     """Take out of a checkpoint's `state` whatever would undo the changes to `names`."""
-    parts, fit = loop.parts, state["fit"]
+    parts, saved_fit = fit.parts, state["fit"]
     attributes = state.get("attributes", {"changed": [], "lost": []})
     Attributes(parts).reshape(attributes)
-    fresh = trainer_state.collect(parts, loop, ("model", "optimizer", "fit"))
+    fresh = trainer_state.collect(parts, fit, ("model", "optimizer", "fit"))
     before, now = stored["model"]["tensors"], found["model"]["tensors"]
     # The script may now make, from the start, the layers and groups that the run had gained.
     grown = before.keys() != now.keys() and state["model"].keys() == fresh["model"].keys()
@@ -101,7 +101,7 @@ def adapt(
     if "optimizer" not in names and len(sizes[0]) > len(sizes[1]):
         raise RunError(
             "The run added a parameter group of tensors that are neither the model's nor the "
-            "loss's. Add the group before the trainer is made, and not again in the fit. Then "
+            "loss's. Add the group before the trainer is made, and not again in the loop. Then "
             "resume with Run(path, resume=True, allow='optimizer'), which keeps its state."
         )
     if reshaped or ("optimizer" in names and _form(stored) != _form(found) and not regrouped):
@@ -135,10 +135,10 @@ def adapt(
         "train_metrics": {"metrics", "train_metrics", "loss"},
     }.items():
         if part in fresh["fit"] and (names & causes or (reshaped and part == "tuner")):
-            fit[part] = fresh["fit"][part]
-    if names & {"data", "batch_size"} and fit["epoch_length"] != loop.source.batches:
+            saved_fit[part] = fresh["fit"][part]
+    if names & {"data", "batch_size"} and saved_fit["epoch_length"] != fit.source.batches:
         # A place in the old epoch means nothing in the new one.
-        fit["position"]["ending"] = fit["position"]["in_epoch"]
+        saved_fit["position"]["ending"] = saved_fit["position"]["in_epoch"]
 
 
 def _sizes(optimizer: dict[str, Any]) -> list[Any]:

@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from treadle.checkpoint.files import DamagedError, PathLike
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.resume import changes
 from treadle.checkpoint.resume.description import (
@@ -21,26 +22,27 @@ from treadle.checkpoint.resume.description import (
     differences,
 )
 from treadle.checkpoint.resume.saver import Saver, capture, watched_metric
-from treadle.checkpoint.run import Interval, Run
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
 from treadle.checkpoint.state.copying import at_rest
-from treadle.checkpoint.state.tracking import Checkpointer, Ending
+from treadle.checkpoint.state.tracking import StateTracker
 from treadle.checkpoint.storage import retention
-from treadle.checkpoint.storage.files import DamagedError, PathLike
 from treadle.checkpoint.storage.folder import already_holds_a_run, check_name
 from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun, history_at
+from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.storage.shared_folder import Folder, open_folder
 from treadle.checkpoint.weights import match_weights
-from treadle.engine.loop import Loop
+from treadle.engine.checkpointer import Ending
+from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.errors import RunError, TreadleWarning
+from treadle.intervals import Interval
 from treadle.version import __version__
 
 log = logging.getLogger("treadle")
 
 
-class RunCheckpointer(Checkpointer):
+class RunCheckpointer(StateTracker):
     """A trainer's run. It holds the folder's lock only during a fit or a save.
 
     Fits are numbered in the order of the calls. A stored one is passed over by loading its last
@@ -53,7 +55,6 @@ class RunCheckpointer(Checkpointer):
     """
 
     def __init__(self, run: Run | PathLike) -> None:
-        super().__init__()
         self.run = run = run if isinstance(run, Run) else Run(run)
         self.seed: int | None = None
         if (run.path / RUN_FILE).exists():
@@ -62,7 +63,10 @@ class RunCheckpointer(Checkpointer):
             self.seed = StoredRun(run.path).description.get("seed")
         self.behind = self.seed is not None and bool(retention.checkpoint_paths(run.path))
         every = run.save_every
-        self.every_step = callable(every) or (isinstance(every, Interval) and every.unit == "steps")
+        if callable(every):
+            self.period = 1
+        elif isinstance(every, Interval) and every.unit == "steps":
+            self.period = int(every.amount)
         self._folder: Folder | None = None
         self._stored: dict[int, Checkpoint] = {}  # The last checkpoint of each earlier fit.
         self._found: changes.Settings = {}  # Those of the latest fit.
@@ -74,21 +78,20 @@ class RunCheckpointer(Checkpointer):
         self._approximate = False  # The fit before was passed over without its own state.
 
     @contextmanager
-    def attend(self, loop: Loop) -> Iterator[None]:
-        watched_metric(self.run, loop)  # Refuses an unknown name before anything is written.
-        self._found = loop.parts.layout.group.broadcast(lambda: describe_fit(loop))
-        self.names.clear()
+    def open(self, fit: FitState) -> Iterator[None]:
+        watched_metric(self.run, fit)  # Refuses an unknown name before anything is written.
+        self._found = fit.parts.group.broadcast(lambda: describe_fit(fit))
         threads = torch.get_num_threads()
-        with self._writing(loop.parts) as folder:
+        with self._writing(fit.parts) as folder:
             try:
-                self._find_place(loop)
-                self._match_machine(loop)
+                self._find_place(fit)
+                self._match_machine(fit)
                 yield
-                reloaded = loop.reloaded and not loop.agreement.left
+                reloaded = fit.reloaded and not fit.control.left
                 if reloaded and (self._saver or self._checkpoint in folder.checkpoints()[-1:]):
                     # The newest checkpoint serves what the fit ended on: the best weights.
-                    folder.record(loop.parts.history)
-                    weights, state, info = capture(loop.parts, loop, {})
+                    folder.record(fit.parts.history)
+                    weights, state, info = capture(fit.parts, fit, {})
                     folder.save(weights, at_rest(state), info)
             except Exception as error:
                 self._outcome = {"ending": "crashed", "reason": f"{type(error).__name__}: {error}"}
@@ -105,47 +108,47 @@ class RunCheckpointer(Checkpointer):
                     self._number = self._place + 1
                 folder.discard_if_empty()
 
-    def start(self, loop: Loop) -> bool:
-        super().start(loop)
+    def resume(self, fit: FitState) -> bool:
+        super().resume(fit)
         folder, checkpoint = cast(Folder, self._folder), self._checkpoint
         if checkpoint is not None:
-            self._load(loop, checkpoint)
+            self._load(fit, checkpoint)
         elif self._passing:
-            self._load_later_fit(loop.parts)
+            self._load_later_fit(fit.parts)
         if checkpoint is not None or self._passing:
             self._number = self._place + 1
         self.behind = False
         if self._passing:
-            if loop.parts.layout.group.rank == 0:
+            if fit.parts.group.rank == 0:
                 said = "treadle: fit %d has already ended in %s, so it is passed over"
                 log.warning(said, self._place + 1, self.run.path)
             return False
 
-        description = _description(loop.parts) | {"settings": self._found, "outcome": None}
+        description = _description(fit.parts) | {"settings": self._found, "outcome": None}
         self._outcome = {"ending": "interrupted", "reason": None}
         stored = folder.description
-        if loop.parts.layout.group.broadcast(lambda: stored | description != stored):
+        if fit.parts.group.broadcast(lambda: stored | description != stored):
             folder.describe(description)
         facts = {
             "fit": self._place,
-            "first": [loop.plan.first_step, loop.plan.first_epoch],
+            "first": [fit.plan.first_step, fit.plan.first_epoch],
             "settings": self._found,
-            "named_metrics": _named(loop.parts.metrics),
-            "machine": describe_machine(loop.parts),
+            "named_metrics": _named(fit.parts.metrics),
+            "machine": describe_machine(fit.parts),
         }
-        self._saver = Saver(self.run, folder, loop, facts)
-        if self._cut_short and loop.parts.status.step:  # So that a resume does not go on with it.
-            self._saver.visit(force=True)
+        self._saver = Saver(self.run, folder, fit, facts)
+        if self._cut_short and fit.parts.status.step:  # So that a resume does not go on with it.
+            self._saver.maybe_save(force=True)
         self._cut_short = True
         return True
 
-    def visit(self) -> None:
+    def maybe_save(self) -> None:
         if self._saver is not None:
-            self._saver.visit()
+            self._saver.maybe_save()
 
-    def end(self, loop: Loop, ending: Ending) -> None:
-        loop.reloaded = False
-        self._outcome = {"ending": ending, "reason": loop.parts.status.stop_reason}
+    def finish(self, fit: FitState, ending: Ending) -> None:
+        fit.reloaded = False
+        self._outcome = {"ending": ending, "reason": fit.parts.status.stop_reason}
         if self._saver is not None:
             self._saver.end(ending)
         self._cut_short = self._cut_short and ending != "finished"
@@ -165,7 +168,7 @@ class RunCheckpointer(Checkpointer):
         """Write a named checkpoint: now, or during a fit as soon as the update is over."""
         check_name(name)
         if self._saver is not None and not self._saver.ended:
-            self.names.append(name)
+            self._saver.request(name)
             return
         with self._writing(parts) as folder:
             # While stored fits lie ahead, this checkpoint was written the first time round.
@@ -193,7 +196,7 @@ class RunCheckpointer(Checkpointer):
             return
         if self._folder is None:
             description = _description(parts) | {"settings": self._found}
-            folder = open_folder(self.run, description, parts.layout.group)
+            folder = open_folder(self.run, description, parts.group)
         else:
             folder = self._folder
             folder.open()
@@ -203,7 +206,7 @@ class RunCheckpointer(Checkpointer):
                 self._folder = folder
             yield folder
 
-    def _find_place(self, loop: Loop) -> None:
+    def _find_place(self, fit: FitState) -> None:
         """Settle which stored fit this call is, and refuse it if it differs."""
         last, found = max(self._stored, default=-1), self._found
         self._place = self._last_attempt(last)
@@ -218,8 +221,8 @@ class RunCheckpointer(Checkpointer):
             stored = changes.across_versions(stored, found)
         if "optimizer" not in self.run.allow:
             stored = changes.with_default_eps(stored, found)
-        own = set(loop.parts.modes.task.parameters().values())
-        if own and stored["optimizer"] == describe_optimizer(loop.parts.optimizer, own):
+        own = set(fit.parts.modes.task.parameters().values())
+        if own and stored["optimizer"] == describe_optimizer(fit.parts.optimizer, own):
             stored = stored | {"optimizer": found["optimizer"]}  # The loss's parameters now train.
         self._changed = changes.changed(stored, found)
         if self._approximate:  # These follow from a state that was not there to load.
@@ -228,9 +231,9 @@ class RunCheckpointer(Checkpointer):
         why = ""
         if self._passing:
             why = "Later fits have built on this one, so its length is fixed. "
-        elif loop.schedulers.needs_length:
+        elif fit.schedulers.needs_length:
             why = "Its schedule depends on the length, so the earlier updates would not match. "
-        elif any(getattr(each, "needs_length", False) for each in loop.parts.events.transforms):
+        elif any(getattr(each, "needs_length", False) for each in fit.parts.events.transforms):
             why = "An average starts at a fraction of the length, which would be another step. "
         refused = (
             self._changed - self.run.allow - (changes.LENGTHS if longer and not why else set())
@@ -240,7 +243,7 @@ class RunCheckpointer(Checkpointer):
         reopened = self._changed & changes.LENGTHS or "stop" in self.run.allow
         self._passing |= info["ending"] == "finished" and not reopened
         self._machine = self._machine or info["machine"]
-        loop.plan = replace(loop.plan, first_step=info["first"][0], first_epoch=info["first"][1])
+        fit.plan = replace(fit.plan, first_step=info["first"][0], first_epoch=info["first"][1])
 
     def _last_attempt(self, last: int) -> int:
         """Give this call's number. A notebook's cell that was interrupted and run again is one."""
@@ -256,41 +259,41 @@ class RunCheckpointer(Checkpointer):
                 return number
         return self._number
 
-    def _match_machine(self, loop: Loop) -> None:
+    def _match_machine(self, fit: FitState) -> None:
         if self._passing or not self._machine:
             return
         threads = self._machine["threads"]
-        same = self._machine.get("processes") == describe_machine(loop.parts).get("processes")
+        same = self._machine.get("processes") == describe_machine(fit.parts).get("processes")
         reusable = same and threads <= (os.cpu_count() or 1) and "machine" not in self.run.allow
         if reusable and threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        other = list(differences(self._machine, describe_machine(loop.parts), "machine"))
+        other = list(differences(self._machine, describe_machine(fit.parts), "machine"))
         if other and "machine" not in self.run.allow:
             _warn(
                 f"The run goes on, but not bit for bit as an unbroken one would: "
                 f"{'; '.join(other)}. Run(allow='machine') accepts this."
             )
 
-    def _load(self, loop: Loop, checkpoint: Checkpoint) -> None:
+    def _load(self, fit: FitState, checkpoint: Checkpoint) -> None:
         try:
             state = checkpoint.state()
         except DamagedError as error:
             if self._place == max(self._stored):  # It was whole a moment ago.
                 raise
             _warn(f"Skipped the checkpoint {checkpoint.path.name}: {error}")
-            self._load_later_fit(loop.parts)
+            self._load_later_fit(fit.parts)
             return
         state["history"] = history_at(self.run.path, checkpoint).state_dict()
         if "stop" in self.run.allow and not self._passing:
             state["status"]["stop_reason"] = None
-        ranks.take_own(loop.parts, state)
-        changes.adapt(state, checkpoint.info["settings"], self._found, self._changed, loop)
+        ranks.take_own(fit.parts, state)
+        changes.adapt(state, checkpoint.info["settings"], self._found, self._changed, fit)
         if "attributes" in state:
             keep_edits = "attributes" in self.run.allow or "model" in self._changed
-            state["attributes"] = Attributes(loop.parts).to_resume(
+            state["attributes"] = Attributes(fit.parts).to_resume(
                 state["attributes"], None if self._approximate else keep_edits
             )
-        trainer_state.restore(loop.parts, loop, state)
+        trainer_state.restore(fit.parts, fit, state)
         self._approximate = False
 
     def _load_later_fit(self, parts: Parts) -> None:

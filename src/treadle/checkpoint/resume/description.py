@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from treadle.checkpoint.weights import plain_key
 from treadle.data import Source
 from treadle.data.digests import tensor_bytes
-from treadle.engine.loop import Loop
+from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.optim.learning_rates import base_lr, leading_group
 from treadle.tasks.supervised import Supervised
@@ -25,10 +25,10 @@ IMPLEMENTATION = ("params", "param_names", "fused", "foreach", "capturable", "di
 DEPTH = 4
 
 
-def describe_fit(loop: Loop) -> dict[str, Any]:
+def describe_fit(fit: FitState) -> dict[str, Any]:
     """Give everything that decides a fit's result, under the names that `Run(allow=...)` takes."""
-    parts, settings, groups = loop.parts, loop.settings, loop.parts.optimizer.param_groups
-    train, valid = _data(loop.source), _data(loop.valid) if loop.valid else None
+    parts, settings, groups = fit.parts, fit.settings, fit.parts.optimizer.param_groups
+    train, valid = _data(fit.source), _data(fit.valid) if fit.valid else None
     batching = {"batch_size": train.pop("batch size", None), "shuffle": train.pop("shuffle", None)}
     if valid:
         valid.pop("batch size", None)
@@ -40,13 +40,13 @@ def describe_fit(loop: Loop) -> dict[str, Any]:
         "loss": _task(parts.task),
         "optimizer": describe_optimizer(parts.optimizer),
         "lr": base_lr(parts.optimizer) or groups[leading_group(groups)].get("initial_lr", 0.0),
-        "schedule": loop.schedulers.describe(),
+        "schedule": fit.schedulers.describe(),
         "metrics": parts.metric_set(parts.metrics).names,
         "accumulate": parts.accumulate,
         "clip": describe(clips),
         "transforms": describe([item for item in parts.events.transforms if item not in clips]),
         "precision": parts.precision.name,
-        "compile": parts.compile,
+        "compile": parts.runners.setting,
         "seed": parts.seed,
     }
     for name in ("epochs", "steps", "valid_every", "train_metrics", "model_kwargs"):
@@ -56,20 +56,15 @@ def describe_fit(loop: Loop) -> dict[str, Any]:
 
 def describe_machine(parts: Parts) -> dict[str, Any]:
     """Give what, besides the settings, decides how sums are rounded."""
-    device, layout = parts.device, parts.layout
+    device, processes = parts.device, parts.strategy.describe()
     hardware = torch.backends.cpu.get_cpu_capability()
     if device.type in ("cuda", "xpu"):
         hardware = torch.get_device_module(device).get_device_name(device)
-    method = "FSDP" if layout.sharded else "DDP"
     return {
         "torch": str(torch.__version__),
         "device": f"{device.type} ({hardware})",
         "threads": torch.get_num_threads(),
-    } | (
-        {"processes": f"{layout.group.world_size} ({method})"}
-        if layout.group.world_size > 1
-        else {}
-    )
+    } | ({"processes": processes} if processes else {})
 
 
 def describe(value: Any, depth: int = DEPTH) -> Any:

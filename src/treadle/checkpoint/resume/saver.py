@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 from torch.nn.parameter import is_lazy
 
 from treadle.checkpoint.format.codec import encode
-from treadle.checkpoint.run import Interval, Run
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
 from treadle.checkpoint.state.copying import StateDict, copied, evaluation_state, size
-from treadle.checkpoint.state.tracking import Ending
 from treadle.checkpoint.storage import retention
+from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.storage.shared_folder import Folder
-from treadle.engine.loop import Loop
+from treadle.engine.checkpointer import Ending
+from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.errors import NonFiniteError
+from treadle.intervals import Interval
 from treadle.optim import Improvement
 
 HISTORY_SECONDS = 1.0
@@ -42,7 +43,7 @@ class Moment(NamedTuple):
     info: dict[str, Any]
 
 
-def capture(parts: Parts, loop: Loop | None, facts: dict[str, Any]) -> Moment:
+def capture(parts: Parts, fit: FitState | None, facts: dict[str, Any]) -> Moment:
     """Give the present moment, with live tensors."""
     status, history = parts.status, parts.history
     info = {
@@ -51,12 +52,12 @@ def capture(parts: Parts, loop: Loop | None, facts: dict[str, Any]) -> Moment:
         "metrics": dict(status.metrics),
         "extent": [history.step_count, len(history.rows), history.best_step],
     }
-    state = _stored_state(parts, loop)
+    state = _stored_state(parts, fit)
     return Moment(*ranks.of_all(parts, evaluation_state(parts), state), info | facts)
 
 
-def _stored_state(parts: Parts, loop: Loop | None) -> StateDict:
-    state = trainer_state.collect(parts, loop, STORED_PARTS)
+def _stored_state(parts: Parts, fit: FitState | None) -> StateDict:
+    state = trainer_state.collect(parts, fit, STORED_PARTS)
     Attributes(parts).warn_of_lost(state["attributes"])
     return state
 
@@ -72,18 +73,18 @@ class Saver:
         ended: Whether the fit's last checkpoint is behind it.
     """
 
-    def __init__(self, run: Run, folder: Folder, loop: Loop, facts: dict[str, Any]) -> None:
-        self._group, self._names = loop.parts.layout.group, loop.checkpointer.names
+    def __init__(self, run: Run, folder: Folder, fit: FitState, facts: dict[str, Any]) -> None:
+        self._group, self._names = fit.parts.group, fit.control.checkpoint_names
         self.saved = self.ended = False
-        self._run, self._folder, self._loop, self._facts = run, folder, loop, facts
+        self._run, self._folder, self._fit, self._facts = run, folder, fit, facts
         self._processes = self._group.world_size
-        self._parts = parts = loop.parts
-        self._monitor = watched_metric(run, loop)
+        self._parts = parts = fit.parts
+        self._monitor = watched_metric(run, fit)
         self._best = self._stored_scores()
         self._held: list[Moment] = []
         self._first_step = parts.status.step
         self._seen = parts.status.step, parts.status.epoch, len(parts.history.rows)
-        self._saved_at = self._recorded_at = loop.agreement.now()
+        self._saved_at = self._recorded_at = fit.control.now()
         self._stall = 0.0
         self._size = 0
         self._checked = False
@@ -94,34 +95,38 @@ class Saver:
         """Whether any update was made since this began."""
         return self._parts.status.step != self._first_step
 
-    def visit(self, ending: Ending | None = None, *, force: bool = False) -> None:
+    def maybe_save(self, ending: Ending | None = None, *, force: bool = False) -> None:
         """Write whatever is due. The loop must be between two updates."""
-        parts, now = self._parts, self._loop.agreement.now()
+        parts, now = self._parts, self._fit.control.now()
         before = self._seen
         self._seen = parts.status.step, parts.status.epoch, len(parts.history.rows)
         new_row = self._seen[2] > before[2]
         # Only now does all state exist.
-        if not self._checked and self.trained and not parts.layout.sharded:
+        if not self._checked and self.trained and parts.strategy.whole_model:
             self._checked = True
-            encode(_stored_state(parts, self._loop), lambda tensor: None)
+            encode(_stored_state(parts, self._fit), lambda tensor: None)
 
         score = self._score() if new_row else {}
         if force or ending or self._names or self._is_due(before, now, new_row):
             self._refuse_nan()
-            moment = capture(parts, self._loop, self._facts | score | {"ending": ending})
+            moment = capture(parts, self._fit, self._facts | score | {"ending": ending})
             names, self._names[:] = self._names[:], []
             self._write(moment, names)
         elif score:
-            self._hold(capture(parts, self._loop, self._facts | score | {"ending": None}))
+            self._hold(capture(parts, self._fit, self._facts | score | {"ending": None}))
         if self._held and self._has_waited(now, ROW_SECONDS):
             self._write()
         elif now - self._recorded_at >= HISTORY_SECONDS:
             self._record()
 
+    def request(self, name: str) -> None:
+        """Write a named checkpoint as soon as the present update is over."""
+        self._names.append(name)
+
     def end(self, ending: Ending) -> None:
         """Write the fit's last checkpoint."""
         if self.trained or ending == "finished":
-            self.visit(ending)
+            self.maybe_save(ending)
         self.ended = True
         if self._group.world_size > 1:  # Whichever process ends first may have the others killed.
             self._folder.wait()
@@ -165,7 +170,7 @@ class Saver:
         if every is None:
             return self._has_waited(now, ROW_SECONDS if new_row else STEP_SECONDS)
         if not isinstance(every, Interval):
-            self._loop.disturb()
+            self._fit.disturb()
             return self._group.broadcast(lambda: bool(every(self._parts.status.view())))
         if every.unit == "seconds":
             return now - self._saved_at >= every.amount
@@ -231,24 +236,24 @@ class Saver:
         if any(self._group.all_gather(bool(self._parts.events.listeners["after_checkpoint"]))):
             self._folder.wait()  # They may want to read it.
             self._parts.events.emit("after_checkpoint")
-            self._loop.agreement.due = True
+            self._fit.control.sync_due = True
 
     def _record(self) -> None:
         self._folder.record(self._parts.history)
-        self._recorded_at = self._loop.agreement.now()
+        self._recorded_at = self._fit.control.now()
 
 
-def watched_metric(run: Run, loop: Loop) -> Improvement | None:
+def watched_metric(run: Run, fit: FitState) -> Improvement | None:
     """Give the metric that ranks checkpoints: the run's, or else the validation loss, if any."""
-    if not run.best or (run.monitor is None and loop.valid is None):
+    if not run.best or (run.monitor is None and fit.valid is None):
         return None
     monitor = Improvement(run.monitor or "valid_loss", run.mode)
-    monitor.check(loop.plan.monitors)
+    monitor.check(fit.plan.monitors)
     return monitor
 
 
 def _holding_nan(parts: Parts) -> set[str]:
-    if parts.layout.sharded:  # Each process would see another slice, and they must agree.
+    if not parts.strategy.whole_model:  # Each process would see another slice, and they must agree.
         return set()
     trained = ((n, p) for n, p in parts.model.named_parameters() if p.requires_grad)
     return {name for name, p in trained if not is_lazy(p) and p.isnan().any()}

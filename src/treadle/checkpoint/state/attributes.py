@@ -4,10 +4,9 @@ import json
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint.state import structure
@@ -26,6 +25,7 @@ from treadle.checkpoint.state.plain_values import NotPlainError, digest, unpack
 from treadle.checkpoint.state.scalar_search import find_scalars, holder_of_scalar
 from treadle.checkpoint.state.structure import GROUPS, LAYERS, STRUCTURE, TENSORS
 from treadle.copies import ATOMS, host_copy
+from treadle.engine.parts import Parts
 from treadle.errors import RunError, SettingError, TreadleWarning
 from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.internals.module_attributes import layer_slots
@@ -38,21 +38,6 @@ COPIED_BYTES = 2**28
 SHOWN = 5
 
 Key = tuple[str, Any]  # The path of a holder, and the attribute's name.
-
-
-class Trained(Protocol):
-    """The parts of a trainer that its attributes are found through."""
-
-    model: nn.Module
-    task: Any
-    optimizer: torch.optim.Optimizer
-    device: torch.device
-    events: Any
-    modes: Any
-    layout: Any
-    changes: "Changes"
-
-    def follow_model(self) -> None: ...
 
 
 class Origin(NamedTuple):
@@ -88,7 +73,7 @@ class Changes:
 class Attributes(Stateful):
     """Saves and loads the attributes that fits have changed. Any other is a setting, and stays."""
 
-    def __init__(self, parts: Trained) -> None:
+    def __init__(self, parts: Parts) -> None:
         self._parts, self._changes = parts, parts.changes
 
     @contextmanager
@@ -173,9 +158,9 @@ class Attributes(Stateful):
                             structure.set_tensors(owner, value, parts.device)
                         else:
                             structure.set_groups(owner, value, self._names())
-        if keys and ("optimizer", GROUPS) not in keys and not parts.layout.sharded:
+        if keys and ("optimizer", GROUPS) not in keys and parts.strategy.whole_model:
             with suppress(SettingError):  # The next fit says so.
-                parts.follow_model()
+                parts.sync_param_groups()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         changes, failed, replaced = self._changes, [], []
@@ -320,7 +305,7 @@ class Attributes(Stateful):
         saved.discard(id(None))
         saved.add(id(parts.optimizer.state))
         holders = Survey(self._trained(), saved).holders
-        if not parts.layout.sharded:
+        if parts.strategy.whole_model:
             self._read_structure(holders)
         for path, scalar in changes.scalars.items():
             if id(scalar) not in changes.scheduled:

@@ -12,7 +12,6 @@ from itertools import pairwise
 from types import (
     CodeType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -28,6 +27,7 @@ from treadle.copies import ATOMS
 from treadle.generators import is_private
 from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.internals.module_attributes import hooks_of, optimizer_attributes, plain_attributes
+from treadle.introspection import home_of, is_installed, is_users, slots_of
 from treadle.model.task_modules import RESTING
 from treadle.optim.scalar import Scalar
 from treadle.protocols import Callback, Transform
@@ -245,28 +245,8 @@ def _global_names(code: CodeType) -> tuple[str, ...]:
     return tuple(sorted(set(own).union(*inner)))
 
 
-@lru_cache(1024)
-def is_users(module: Any) -> bool:
-    """Return whether a module's name is one of the user's, and not of a library with caches."""
-    package = str(module).partition(".")[0]
-    library = package in ("torch", "treadle") or package in sys.stdlib_module_names
-    return not library and not is_installed(package)
-
-
 def _cells(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-def names_in(code: CodeType) -> list[str]:
-    """Return the names of the globals and attributes that code uses, inner functions included."""
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in inner for name in names_in(each))]
-
-
-def slots_of(kind: type) -> list[str]:
-    """Return the names of the attributes that a class keeps in `__slots__`."""
-    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
-    return [name for each in members for name, m in each if isinstance(m, MemberDescriptorType)]
 
 
 def _is_container(value: Any) -> bool:
@@ -290,18 +270,6 @@ def _is_open(value: Any, owner: Any) -> bool:
     # A loss or a task that treadle was given, and the parts of one package, are always open.
     given = home_of(owner).startswith(WRAPPERS)
     return given or package == home_of(owner).partition(".")[0] or not is_installed(package)
-
-
-def home_of(value: Any) -> str:
-    """Return the name of the module that defines a function, a class, or an object's class."""
-    return str((value if isinstance(value, FunctionType | type) else type(value)).__module__)
-
-
-def is_installed(package: str) -> bool:
-    """Return whether a package was imported from site-packages."""
-    names = getattr(sys.modules.get(package), "__dict__", {})
-    place = names.get("__file__") or names.get("__path__")
-    return package != "__main__" and any(f"{x}-packages" in str(place) for x in ("site", "dist"))
 
 
 def _mark(value: Any, owner: Any) -> str:

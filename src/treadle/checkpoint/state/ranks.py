@@ -5,8 +5,6 @@ from typing import Any
 
 from treadle.checkpoint.state.attributes import common
 from treadle.checkpoint.state.copying import StateDict
-from treadle.compile.dynamic_shapes import ShapePolicy
-from treadle.distributed.dtensor import joined
 from treadle.engine.parts import Parts
 from treadle.randomness import RandomStream, derive_seed
 
@@ -18,18 +16,15 @@ OWN = (
 
 def of_all(parts: Parts, weights: StateDict, state: StateDict) -> tuple[StateDict, StateDict]:
     """Give what the main process is to write. Every process must call it."""
-    layout, group = parts.layout, parts.layout.group
-    layout.check_company()
-    if group.world_size == 1:
-        return weights, state
-    own = {"/".join(path): _holder(state, path)[path[-1]] for path in OWN if path[0] in state}
-    state = state | {"ranks": group.all_gather(own)}
-    return joined((weights, state), keep=not group.rank) if layout.sharded else (weights, state)
+    if parts.group.world_size > 1:
+        own = {"/".join(path): _holder(state, path)[path[-1]] for path in OWN if path[0] in state}
+        state = state | {"ranks": parts.group.all_gather(own)}
+    return parts.strategy.gather_state((weights, state))
 
 
 def take_own(parts: Parts, state: StateDict) -> None:
     """Turn a state that was read into this process's, whatever number of them wrote it."""
-    group, ranks = parts.layout.group, state.pop("ranks", [{}])
+    group, ranks = parts.group, state.pop("ranks", [{}])
     if len(ranks) == group.world_size:
         for place, value in ranks[group.rank].items():
             if (path := tuple(place.split("/")))[0] in state:
@@ -42,10 +37,8 @@ def take_own(parts: Parts, state: StateDict) -> None:
     if group.rank and "random" in state:
         seed = derive_seed(parts.seed, "training", state["status"]["step"])
         state["random"] = RandomStream(group.rank_seed(seed), parts.device).state_dict()
-    if "fit" in state:  # The shares of a batch are now of another size.
-        tiers = state["fit"]["tiers"]
-        for each in tiers.get("phases", {"": tiers}).values():
-            each["shapes"] = ShapePolicy().state_dict()
+    if "fit" in state:
+        state["fit"]["resharded"] = True
         if state["fit"]["source"]:
             state["fit"]["source"] |= {"digest": None, "borrowed": group.rank > 0}
 

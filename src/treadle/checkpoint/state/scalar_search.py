@@ -9,17 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.checkpoint.state.holders import (
-    SEQUENCES,
-    WRAPPERS,
-    Holder,
-    Reading,
-    attributes_of,
-    home_of,
-    is_users,
-    names_in,
-)
+from treadle.checkpoint.state.holders import SEQUENCES, WRAPPERS, Holder, Reading, attributes_of
 from treadle.copies import ATOMS
+from treadle.introspection import home_of, is_users, names_in
 from treadle.optim.scalar import Scalar
 from treadle.protocols import Callback
 

@@ -1,51 +1,26 @@
-"""What the loop asks of whatever saves and resumes it."""
+"""Watch the user's objects during a fit, so that snapshots hold the attributes that it changes."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Literal
+from contextlib import AbstractContextManager
+from typing import Any
 
 from treadle.checkpoint.state.attributes import Attributes
-
-if TYPE_CHECKING:
-    from treadle.engine.loop import Loop
-
-Ending = Literal["finished", "left", "interrupted"]
+from treadle.engine.checkpointer import Checkpointer
+from treadle.engine.fit import FitState
 
 
-class Checkpointer:
-    """Saves a fit and resumes it. This one, for a trainer without a run, does neither.
+class StateTracker(Checkpointer):
+    """The checkpointer of a trainer without a run."""
 
-    Attributes:
-        every_step: Whether `visit` must follow each update, and not only ticks and rows.
-        names: Those of the checkpoints that were asked for since the latest visit.
-    """
-
-    every_step = False
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
-
-    def attend(self, loop: "Loop") -> AbstractContextManager[None]:
-        """Return the context of the whole fit. Entering it may move the plan's start, or refuse."""
-        return nullcontext()
-
-    def watch(self, loop: "Loop") -> AbstractContextManager[None]:
-        """Return the context within which a change to an attribute makes it part of the state."""
-        schedule = loop.settings.schedule
+    def track(self, fit: FitState) -> AbstractContextManager[None]:
+        schedule = fit.settings.schedule
         scheduled = schedule if isinstance(schedule, Mapping) else ()
-        return Attributes(loop.parts).watching(scheduled, _inputs(loop))
+        return Attributes(fit.parts).watching(scheduled, _inputs(fit))
 
-    def start(self, loop: "Loop") -> bool:
-        """Load any state, now that all `before_fit` have run. Return whether to train."""
-        Attributes(loop.parts).look(_inputs(loop))
+    def resume(self, fit: FitState) -> bool:
+        Attributes(fit.parts).look(_inputs(fit))
         return True
 
-    def visit(self) -> None:
-        """The loop is at a point from which it can be entered again."""
 
-    def end(self, loop: "Loop", ending: Ending) -> None:
-        """The fit ends at such a point, and `after_fit` is next."""
-
-
-def _inputs(loop: "Loop") -> dict[str, Any]:
-    return {"model_kwargs": loop.settings.model_kwargs, "train": loop.settings.train}
+def _inputs(fit: FitState) -> dict[str, Any]:
+    return {"model_kwargs": fit.settings.model_kwargs, "train": fit.settings.train}

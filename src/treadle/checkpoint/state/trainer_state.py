@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.checkpoint.state.attributes import Attributes, without
 from treadle.checkpoint.state.extra_state import ExtraState
 from treadle.distributed.dtensor import sharded_like
-from treadle.engine.loop import Loop
+from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError
 from treadle.internals.switching import load_state
@@ -25,37 +25,32 @@ PARTS = (
 )  # fmt: skip
 
 
-def collect(parts: Parts, loop: Loop | None, names: Collection[str] | None) -> dict[str, Any]:
+def collect(parts: Parts, fit: FitState | None, names: Collection[str] | None) -> dict[str, Any]:
     """Give the named parts of the state, or all. Tensors are the live ones, not copies."""
     if unknown := set(names or ()) - set(PARTS):
         raise SettingError(f"There is no part {sorted(unknown)}. The parts are {list(PARTS)}.")
-    holders = _holders(parts, loop).items()
+    holders = _holders(parts, fit).items()
     return {name: part.state_dict() for name, part in holders if names is None or name in names}
 
 
-def restore(parts: Parts, loop: Loop | None, state: dict[str, Any]) -> None:
+def restore(parts: Parts, fit: FitState | None, state: dict[str, Any]) -> None:
     """Load whichever parts `state` has. Afterwards the trainer shares no memory with it."""
-    if parts.layout.sharded and "model" in state:
-        own = parts.model.state_dict()
-        state = state | {
-            "model": {k: sharded_like(v, own.get(k)) for k, v in state["model"].items()}
-        }
     if "optimizer" not in state and {"attributes", "status"} <= state.keys():
         state = state | {"attributes": without(state["attributes"], "optimizer")}
-    holders = _holders(parts, loop)
+    holders = _holders(parts, fit)
     # A change of mode may move weights, and a loss may hold the model: so the model's come after.
     for name in dict.fromkeys(["attributes", "modes", "task", *holders]):
         if name == "model" and name in state:
-            load_state(parts.model, state[name])
+            load_state(parts.model, parts.strategy.local_weights(state[name]))
         elif name in state:
             holders[name].load_state_dict(state[name])
     if "model" in state and "task" not in state:  # Bare weights are taken to be trained ones.
         parts.status.initialised = True
     if parts.modes.fitting:  # The state may be from between fits.
         parts.modes.set_optimizers(True)
-    if loop is not None:
-        loop.reloaded |= "model" in state
-        loop.disturb()
+    if fit is not None:
+        fit.reloaded |= "model" in state
+        fit.disturb()
 
 
 def members(parts: Parts, group: str) -> dict[str, Callback]:
@@ -63,7 +58,7 @@ def members(parts: Parts, group: str) -> dict[str, Callback]:
     return _holders(parts, None)[group].members
 
 
-def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
+def _holders(parts: Parts, fit: FitState | None) -> dict[str, Any]:
     callbacks = parts.events.callbacks
     holders = {
         "model": parts.model,
@@ -71,16 +66,20 @@ def _holders(parts: Parts, loop: Loop | None) -> dict[str, Any]:
         "attributes": Attributes(parts),
         "task": parts.modes.task,
         "optimizer": _OptimizerState(parts),
-        "transforms": _Group([c for c in callbacks if isinstance(c, Transform)], parts.started),
+        "transforms": _Group(
+            [c for c in callbacks if isinstance(c, Transform)], parts.events.started
+        ),
         "precision": parts.precision,
         "modes": parts.modes,
         "status": parts.status,
         "random": parts.random,
         "history": parts.history,
         "timing": parts.timing,
-        "callbacks": _Group([c for c in callbacks if not isinstance(c, Transform)], parts.started),
+        "callbacks": _Group(
+            [c for c in callbacks if not isinstance(c, Transform)], parts.events.started
+        ),
     }
-    return holders if loop is None else holders | {"fit": loop}
+    return holders if fit is None else holders | {"fit": fit}
 
 
 class _OptimizerState(Stateful):

@@ -7,14 +7,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from treadle.checkpoint import files
 from treadle.checkpoint.format.checkpoint import Checkpoint, Draft, remove_checkpoint, sweep
 from treadle.checkpoint.format.codec import decode, encode
 from treadle.checkpoint.format.history_log import HISTORY_FILES, HistoryLog
-from treadle.checkpoint.run import Run
-from treadle.checkpoint.storage import files, retention
+from treadle.checkpoint.storage import retention
 from treadle.checkpoint.storage.lock import WriterLock
 from treadle.checkpoint.storage.reader import RUN_FILE, read_description
 from treadle.checkpoint.storage.retention import CHECKPOINTS
+from treadle.checkpoint.storage.run import Run
 from treadle.errors import RunError, SettingError
 from treadle.history import History
 

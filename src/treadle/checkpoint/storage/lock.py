@@ -16,7 +16,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from treadle.checkpoint.storage import files
+from treadle.checkpoint import files
 from treadle.errors import RunError
 
 LOCK_FILE = ".treadle.lock"

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint import files
+from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.format.codec import decode
 from treadle.checkpoint.format.history_log import read_history
-from treadle.checkpoint.storage import files, retention
-from treadle.checkpoint.storage.files import PathLike
+from treadle.checkpoint.storage import retention
 from treadle.errors import RunError
 from treadle.history import History
 

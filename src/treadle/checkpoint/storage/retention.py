@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from treadle.checkpoint import files
+from treadle.checkpoint.files import DamagedError
 from treadle.checkpoint.format.checkpoint import OWN_FILES, Checkpoint, read_checkpoint
-from treadle.checkpoint.storage import files
-from treadle.checkpoint.storage.files import DamagedError
 from treadle.errors import RunError, TreadleWarning
 
 CHECKPOINTS = "checkpoints"

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from treadle.checkpoint.format.checkpoint import Checkpoint
-from treadle.checkpoint.run import Run
 from treadle.checkpoint.storage.folder import RunFolder
-from treadle.distributed.process_group import Group
+from treadle.checkpoint.storage.run import Run
 from treadle.history import History
+from treadle.process_group import Group
 
 T = TypeVar("T")
 

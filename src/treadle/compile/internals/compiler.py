@@ -294,20 +294,3 @@ def mark_varying(tensor: Tensor, sizes: dict[int, int]) -> None:
     """Ask for code that takes any size in these dimensions, tuned for the sizes given."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(sizes))
     tensor._dynamo_hint_overrides = sizes  # type: ignore[attr-defined]
-
-
-@contextmanager
-def around_compiles(start: Callable[[Any], None], end: Callable[[Any], None]) -> Iterator[None]:
-    """Call `start` and `end` around each compile within the block."""
-    from torch._dynamo.callback import callback_handler
-
-    callback_handler.register_start_callback(start)
-    callback_handler.register_end_callback(end)
-    try:
-        yield
-    finally:  # `torch.compiler.reset` may have cleared them.
-        for listed, ours in (
-            (callback_handler.start_callbacks, start),
-            (callback_handler.end_callbacks, end),
-        ):
-            listed[:] = [each for each in listed if each is not ours]

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from treadle.compile.internals import compiler
 from treadle.compile.kernels.graphs import add_call, size_of
-from treadle.compile.kernels.scatters import index_add, is_mask
+from treadle.internals.ordered_sums import index_add, is_mask
 
 aten = torch.ops.aten
 

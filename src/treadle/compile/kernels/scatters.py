@@ -5,75 +5,21 @@ atomics, in an order that varies from run to run. Each is written here as a `sca
 Inductor leaves to torch's deterministic kernel.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.compile.internals.composites import laid_out_as
-from treadle.internals.index_nodes import index_nodes
+from treadle.internals.ordered_sums import Indices, put_sums
 
 aten = torch.ops.aten
-Indices = Sequence[Tensor | None]
-# From this many float32 elements on, torch's own `index_put` adds with atomics too.
-_TORCH_GRAIN = 2**15
-
-
-class EagerOrder:
-    """Fixes the order of the sums in the eager gradient of `tensor[index]`.
-
-    Searching a graph takes a tenth of a small update, so it stops if the first has no such node.
-    """
-
-    def __init__(self) -> None:
-        self._indexes: bool | None = None
-
-    def impose(self, loss: Tensor) -> None:
-        """Hook the graph behind `loss`, before its backward pass."""
-        if self._indexes is not False and loss.is_cpu and torch.get_num_threads() > 1:
-            found = index_nodes(loss)
-            self._indexes = self._indexes or bool(found)
-            for node, shape, indices in found:
-                node.register_hook(partial(_sum_again, shape, indices))
-
-
-def _sum_again(shape: Sequence[int], indices: Indices, _: Any, incoming: Sequence[Any]) -> Any:
-    values = incoming[0]
-    if values is None or values.dtype != torch.float32 or values.numel() < _TORCH_GRAIN:
-        return None
-    total = index_put(values.new_zeros(shape), indices, values, accumulate=True)
-    return None if total is NotImplemented else (total,)
-
-
-def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
-    """Stand in for ATen's `index_add`, whose usual form counts a negative index from the end."""
-    if not (tensor.ndim and source.ndim):
-        return NotImplemented
-    shape = [-1 if axis == dim % tensor.ndim else 1 for axis in range(tensor.ndim)]
-    # Where the index repeats by a stride of 0, torch sorts the rows and shares them among threads.
-    places = index.long().reshape(shape).expand(source.shape)
-    return tensor.scatter_add(dim, places, source if alpha == 1 else source * alpha)
 
 
 def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
     """Stand in for ATen's `index_put`, where it accumulates."""
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if not (accumulate and tensor.ndim) or any(is_mask(index) for _, index in given):
-        return NotImplemented
-    if len(given) == 1:
-        dim, index = given[0]
-        before, size, after = tensor.shape[:dim], tensor.shape[dim], tensor.shape[dim + 1 :]
-        rows = values.expand(*before, *index.shape, *after)
-        rows = rows.reshape(*before, math.prod(index.shape), *after).to(tensor.dtype)
-        return index_add(tensor, dim, torch.where(index < 0, index + size, index), rows)
-    numbers = torch.arange(math.prod(tensor.shape), device=tensor.device).view(tensor.shape)
-    places = aten.index(numbers, indices)
-    values = values.expand(places.shape).flatten().to(tensor.dtype)
-    total = tensor.flatten().scatter_add(0, places.flatten(), values).view(tensor.shape)
-    return laid_out_as(tensor, total)
+    return put_sums(tensor, indices, values, laid_out_as) if accumulate else NotImplemented
 
 
 def masked_index_put(tensor: Tensor, mask: Tensor, indices: Indices, values: Tensor) -> Any:
@@ -83,11 +29,6 @@ def masked_index_put(tensor: Tensor, mask: Tensor, indices: Indices, values: Ten
         for index, size in zip(indices, tensor.shape, strict=False)
     ]
     return index_put(tensor, inside, torch.where(mask, values, 0), accumulate=True)
-
-
-def is_mask(index: Tensor) -> bool:
-    """Return whether an index selects by truth values, not by positions."""
-    return index.dtype in (torch.bool, torch.uint8)
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

@@ -1,26 +1,15 @@
 """Where a run is kept, how often it is saved, and which checkpoints stay."""
 
-import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Integral
-from typing import Literal
 
-from treadle.checkpoint.storage.files import PathLike, as_path
+from treadle.checkpoint.files import PathLike, as_path
 from treadle.checkpoint.storage.reader import StoredRun
 from treadle.errors import SettingError
+from treadle.intervals import Interval, parse_interval
 from treadle.protocols import Direction, State
 
-Unit = Literal["steps", "epochs", "seconds"]
-
-UNITS: dict[str, tuple[Unit, int]] = {
-    "steps?|updates?": ("steps", 1),
-    "epochs?": ("epochs", 1),
-    "s|secs?|seconds?": ("seconds", 1),
-    "m|mins?|minutes?": ("seconds", 60),
-    "h|hrs?|hours?": ("seconds", 3600),
-}
 SAVE_EVERY = (
     "a positive number of updates, a timedelta, a function of the state, or text such as "
     '"500 steps", "2 epochs", "30s", "10 min" or "1h"'
@@ -30,34 +19,6 @@ ALLOWABLE = (
     "metrics", "train_metrics", "accumulate", "clip", "transforms", "precision", "compile", "seed",
     "epochs", "steps", "valid_every", "model_kwargs", "attributes", "machine", "stop",
 )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Interval:
-    """A positive `amount` of `unit`. An amount of steps or epochs is an `int`."""
-
-    amount: float
-    unit: Unit
-
-
-def parse_interval(value: object, argument: str, wanted: str) -> Interval:
-    """Read a number of updates, a `timedelta` or text. The error says that `wanted` is taken.
-
-    >>> parse_interval("1.5 min", "limit", "a time")
-    Interval(amount=90.0, unit='seconds')
-    """
-    if isinstance(value, Interval):
-        return value
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0:
-        return Interval(int(value), "steps")
-    if isinstance(value, timedelta) and value.total_seconds() > 0:
-        return Interval(value.total_seconds(), "seconds")
-    for spelling, (unit, scale) in UNITS.items() if isinstance(value, str) else ():
-        if found := re.fullmatch(rf"\s*(\d*\.?\d+)?\s*(?:{spelling})\s*", str(value), re.I):
-            amount = float(found[1] or 1) * scale
-            if amount > 0 and (unit == "seconds" or amount.is_integer()):
-                return Interval(amount if unit == "seconds" else int(amount), unit)
-    raise SettingError(f"{argument} must be {wanted}, not {value!r}.")
 
 
 class Run:

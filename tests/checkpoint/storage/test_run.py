@@ -2,8 +2,9 @@ from datetime import timedelta
 
 import pytest
 
-from treadle.checkpoint.run import Interval, Run
+from treadle.checkpoint.storage.run import Run
 from treadle.errors import SettingError
+from treadle.intervals import Interval
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,130 @@
+"""Take gradients, measure them, and reduce them over the batches and ranks of an update."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from treadle.engine.forward import Forward
+from treadle.engine.rollback import Buffers, Saved
+from treadle.internals import norms
+from treadle.internals.ordered_sums import EagerOrder
+from treadle.internals.tracing import is_tracing
+from treadle.metrics.loss_meter import LossMeter
+from treadle.process_group import Group
+from treadle.protocols import Output
+
+Gradients = dict[str, Tensor]
+
+
+class Backward:
+    """The backward pass, as a function from a loss to gradients by name.
+
+    Args:
+        exclusive: Whether to leave the `grad` of all other tensors alone.
+    """
+
+    def __init__(self, exclusive: bool = False) -> None:
+        self._exclusive = exclusive
+        self._order = EagerOrder()
+
+    def __call__(self, loss: Tensor, parameters: dict[str, Tensor]) -> Gradients:
+        trainable = {name: p for name, p in parameters.items() if p.requires_grad}
+        if not (loss.requires_grad and (trainable or not self._exclusive)):
+            return {}
+        if is_tracing():
+            found: Any = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
+        else:
+            # `backward` serves hooks and re-entrant checkpoints, and lays each gradient out as
+            # its parameter is, which the fused optimizers rely on.
+            self._order.impose(loss)
+            loss.backward(inputs=list(trainable.values()) if self._exclusive else None)
+            found = [parameter.grad for parameter in trainable.values()]
+            for parameter in trainable.values():
+                parameter.grad = None
+        return {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
+
+
+def global_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """Return the 2-norm of all the tensors' elements together."""
+    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    if is_tracing():  # These sums fuse with the kernels that make the tensors.
+        squares = [tensor.abs().square().sum() for tensor in dense]
+        return sum(squares[1:], squares[0]).sqrt()
+    return torch.linalg.vector_norm(torch.stack(list(norms(dense))))
+
+
+class BatchGradients(NamedTuple):
+    """The gradients of one batch or of several, with their loss and what that is a mean over."""
+
+    gradients: Gradients
+    loss: Tensor
+    weight: Tensor
+    summed: bool
+    logs: dict[str, Any]
+    outputs: list[Output]
+    evidence: Any = None
+
+
+class Sums(NamedTuple):
+    """Some batches added up. Times `factor`, their gradients are weighted as their losses are."""
+
+    meter: LossMeter
+    gradients: Gradients
+    factor: float
+    outputs: list[Output]
+
+
+class StepView(Protocol):
+    """What gradient accumulation and the all-reduce use of a `Step`."""
+
+    forward: Forward
+    accumulate: int
+    parameters: dict[str, Tensor]
+    buffers: Buffers
+
+    def run(self, stage: Callable[..., Any], *arguments: Any) -> Any: ...
+    def forward_backward(self, batch: Any) -> BatchGradients: ...
+
+
+class GradientSync:
+    """The part of a `Strategy` that works inside one step. This one serves a single process.
+
+    Attributes:
+        reduces_in_backward: Whether the backward pass mixes the ranks' gradients, so that each
+            rank must weight its loss beforehand.
+        whole_model: That of the strategy.
+    """
+
+    group = Group()
+    reduces_in_backward = False
+    whole_model = True
+    norm = staticmethod(global_norm)
+
+    def counts(self, batch: Any) -> bool:
+        """Return whether a batch is real, and no placeholder for a rank that has none."""
+        return True
+
+    def micro_batch(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
+        """Return the context of one batch's forward and backward pass."""
+        return nullcontext()
+
+    def call_model(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that uses the model."""
+        return function(*arguments)
+
+    def weigh(self, output: Output, weight: float) -> Tensor:
+        """Return the loss to differentiate, if `reduces_in_backward`."""
+        return output.loss
+
+    def reduce(self, step: StepView, sums: Sums, saved: Saved, doubt: bool) -> Sums | None:
+        """Return the large batch's loss and gradients, unless any rank has a `doubt`."""
+        if doubt:
+            return None
+        meter = sums.meter
+        divisor = (meter.weight if meter.weight and not meter.summed else 1.0) / sums.factor
+        for gradient in sums.gradients.values() if divisor != 1 else ():
+            gradient.div_(divisor)
+        return sums._replace(factor=1.0)

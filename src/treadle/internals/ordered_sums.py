@@ -1,0 +1,92 @@
+"""Sum by index in a fixed order, where torch's CPU threads would add with atomics."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Indices = Sequence[Tensor | None]
+# From this many float32 elements on, torch's own `index_put` adds with atomics too.
+_TORCH_GRAIN = 2**15
+
+
+class EagerOrder:
+    """Fixes the order of the sums in the eager gradient of `tensor[index]`.
+
+    Searching a graph takes a tenth of a small update, so it stops if the first has no such node.
+    """
+
+    def __init__(self) -> None:
+        self._indexes: bool | None = None
+
+    def impose(self, loss: Tensor) -> None:
+        """Hook the graph behind `loss`, before its backward pass."""
+        if self._indexes is not False and loss.is_cpu and torch.get_num_threads() > 1:
+            found = index_nodes(loss)
+            self._indexes = self._indexes or bool(found)
+            for node, shape, indices in found:
+                node.register_hook(partial(_sum_again, shape, indices))
+
+
+def _sum_again(shape: Sequence[int], indices: Indices, _: Any, incoming: Sequence[Any]) -> Any:
+    values = incoming[0]
+    if values is None or values.dtype != torch.float32 or values.numel() < _TORCH_GRAIN:
+        return None
+    total = put_sums(values.new_zeros(shape), indices, values, lambda _, total: total)
+    return None if total is NotImplemented else (total,)
+
+
+def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
+    """Stand in for ATen's `index_add`, whose usual form counts a negative index from the end."""
+    if not (tensor.ndim and source.ndim):
+        return NotImplemented
+    shape = [-1 if axis == dim % tensor.ndim else 1 for axis in range(tensor.ndim)]
+    # Where the index repeats by a stride of 0, torch sorts the rows and shares them among threads.
+    places = index.long().reshape(shape).expand(source.shape)
+    return tensor.scatter_add(dim, places, source if alpha == 1 else source * alpha)
+
+
+def put_sums(tensor: Tensor, indices: Indices, values: Tensor, lay_out: Callable[..., Any]) -> Any:
+    """Return an accumulating `index_put`, in the layout that `lay_out(tensor, sums)` gives it."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if not tensor.ndim or any(is_mask(index) for _, index in given):
+        return NotImplemented
+    if len(given) == 1:
+        dim, index = given[0]
+        before, size, after = tensor.shape[:dim], tensor.shape[dim], tensor.shape[dim + 1 :]
+        rows = values.expand(*before, *index.shape, *after)
+        rows = rows.reshape(*before, math.prod(index.shape), *after).to(tensor.dtype)
+        return index_add(tensor, dim, torch.where(index < 0, index + size, index), rows)
+    numbers = torch.arange(math.prod(tensor.shape), device=tensor.device).view(tensor.shape)
+    places = torch.ops.aten.index(numbers, indices)
+    values = values.expand(places.shape).flatten().to(tensor.dtype)
+    total = tensor.flatten().scatter_add(0, places.flatten(), values).view(tensor.shape)
+    return lay_out(tensor, total)
+
+
+def is_mask(index: Tensor) -> bool:
+    """Return whether an index selects by truth values, not by positions."""
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def index_nodes(loss: Tensor) -> list[tuple[Any, tuple[int, ...], tuple[Tensor | None, ...]]]:
+    """Return each such node behind `loss`, with the tensor's shape and the indices.
+
+    A node under activation checkpointing is left out: reading its indices would run the model.
+    """
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = {None, *nodes}
+    for node in nodes:
+        for source, _ in node.next_functions:
+            if source not in seen:
+                seen.add(source)
+                nodes.append(source)
+    return [
+        (node, node._saved_self_sym_sizes, node._saved_indices)
+        for node in nodes
+        if node.name() == "IndexBackward0"
+        and not any(saved.unpack_hook for saved in node._raw_saved_indices)
+    ]
