@@ -90,13 +90,13 @@ ensemble = td.Ensemble(members, F.mse_loss, compile=True, seed=0)
 ensemble.fit((data[1], data[1]), batch_size=16, progress=False)
 after = settings()
 
+inductors = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"  # Set when any C++ kernel is loaded.
 # Imports may add functions, settings and loggers, but no variable to the environment.
 changes = [
     f"{kind} {key}: {value!s:.200} became {after[kind].get(key)!s:.300}"
     for kind, values in before.items() for key, value in values.items()
-    if after[kind].get(key) != value
+    if after[kind].get(key) != value and key != inductors
 ]
-inductors = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"  # Set when any C++ kernel is loaded.
 changes += after["environment"].keys() - {*before["environment"], inductors}
 assert not changes, changes
 """

@@ -336,11 +336,11 @@ def each_holds_its_part(parallel, folder):
 
 @job
 def an_update_takes_one_exchange(parallel, folder):
-    from treadle.distributed.process_group import Processes
+    from treadle.distributed.process_group import DistributedGroup
 
-    calls, all_reduce = [], Processes.all_reduce
+    calls, all_reduce = [], DistributedGroup.all_reduce
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Processes, "add_up", lambda *a: (calls.append(a), all_reduce(*a)))
+        patch.setattr(DistributedGroup, "all_reduce", lambda *a: (calls.append(a), all_reduce(*a)))
         found = fitted(make(parallel, accumulate=3), rows(), batch_size=4)
     assert len(calls) == found["step"] == 4
 

@@ -6,7 +6,7 @@ from by_hand import fit, problem, trainer_for
 
 import treadle as td
 from treadle.callbacks import limits
-from treadle.engine import loop
+from treadle.engine import control
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def trainer(monkeypatch):
     """A trainer on whose clock an update takes one second."""
     made = trainer_for(problem()[0])
     monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: made.state.step))
-    monkeypatch.setattr(loop, "TICK_SECONDS", 0)
+    monkeypatch.setattr(control, "TICK_SECONDS", 0)
     return made
 
 

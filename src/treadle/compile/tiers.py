@@ -105,8 +105,7 @@ class CompiledRunner(StepRunner):
         self._repeat, self.pure = None, False
         # Kept outputs go to metrics, which may be the user's code.
         self._repeatable = not disturbed and not step.keep_outputs
-        if sum(len(group["params"]) for group in step.optimizer.param_groups) != len(step.names):
-            step.refresh_parameters()
+        step.follow_param_groups()
         unready = self._prepare()
         report: StepResult = self._run(step.update, window)
         if self._fell:  # One line, even for a fall through two tiers.

@@ -34,6 +34,7 @@ class StepRunner(Stateful):
 
     def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
         """Make one update. `disturbed` says that the user's code has run since the last one."""
+        self.step.follow_param_groups()
         self.step.accumulation.check_loss(window, False, new_epoch)
         return self.step.update(window)
 

@@ -243,6 +243,11 @@ class Step:
             return stage(*arguments)
         return self.dispatch(stage, *arguments)
 
+    def follow_param_groups(self) -> None:
+        """Take in any parameters that were added to the optimizer."""
+        if sum(len(group["params"]) for group in self.optimizer.param_groups) != len(self.names):
+            self.refresh_parameters()
+
     def refresh_parameters(self, buffers: bool = True) -> None:
         """Find the optimizer's parameters again, and the `buffers` that a failure restores."""
         forward, held = self.forward, held_by(self.optimizer)

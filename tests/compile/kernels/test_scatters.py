@@ -6,6 +6,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 from treadle.compile.kernels import scatters
+from treadle.internals import ordered_sums
 
 ROWS, GRID = torch.tensor([2, -1, 2, 0]), torch.tensor([[1], [-2], [1]], dtype=torch.int32)
 
@@ -50,7 +51,7 @@ def test_an_eager_gradient_is_summed_in_the_order_of_one_thread(checkpointed):
     torch.set_num_threads(2)
     try:
         loss = checkpoint(look_up, table, use_reentrant=False) if checkpointed else look_up(table)
-        scatters.EagerOrder().impose(loss)
+        ordered_sums.EagerOrder().impose(loss)
         loss.backward()
     finally:
         torch.set_num_threads(1)
