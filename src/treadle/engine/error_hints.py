@@ -1,4 +1,4 @@
-"""Say what went wrong with a batch."""
+"""Turn an error inside torch into one that names the batch and the likely remedy."""
 
 import re
 import traceback
@@ -74,7 +74,7 @@ def explain_error(
 
 
 def holds_non_finite(batch: Any) -> bool:
-    """Tell whether any tensor in `batch` holds a NaN or an infinity."""
+    """Return whether any tensor in `batch` holds a NaN or an infinity."""
     values = (t.coalesce().values() if t.is_sparse else t for t in leaves(batch))
     return any(tensor.is_floating_point() and not tensor.isfinite().all() for tensor in values)
 

@@ -1,4 +1,7 @@
-"""Outside training, take more rows at once where that can change nothing but rounding."""
+"""Evaluate in larger batches, where that can change nothing but rounding.
+
+The size follows from the call alone, so a set scores the same each time, and in a resumed run.
+"""
 
 from collections.abc import Generator
 from typing import Any
@@ -29,7 +32,7 @@ _ROW_WISE = frozenset({
 def evaluation_batches(
     parts: Parts, forward: Forward, source: Source
 ) -> tuple[Generator[Any, None, None], int | None]:
-    """Give the batches of one pass, and their number if it is known."""
+    """Return the batches of one pass, and their number if it is known."""
     if isinstance(source, MemorySource) and source.free_size:
         rows = source.order.rows
         if rows >= LEAST_ROWS and is_row_wise(parts, forward):
@@ -42,7 +45,7 @@ def evaluation_batches(
 
 
 def is_row_wise(parts: Parts, forward: Forward) -> bool:
-    """Tell whether each row is sure to be treated alone, with none of the user's code to see it."""
+    """Return whether each row is sure to be treated alone, with none of the user's code to see it."""
     # A signal must not change a validation that it lets finish.
     watched = any(type(each) is not Signals for each in parts.events.listeners["after_batch"])
     changed = forward.batch_transforms or forward.output_transforms or forward.prediction_transforms

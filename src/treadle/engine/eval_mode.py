@@ -21,7 +21,7 @@ from treadle.randomness import seeded
 
 @contextmanager
 def swapped_data(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Let each tensor show the memory of its value for a while."""
+    """Within the block, swap each tensor's `data` for its value."""
     originals = {own: own.data.clone() if _is_subclass(own) else own.data for own in values}
 
     def put(values: Mapping[Tensor, Tensor]) -> None:
@@ -44,8 +44,8 @@ def _is_subclass(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    """Let `weights` stand in for the model's tensors of those names, without copying any."""
+def with_weights(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Within the block, use `weights` in place of the model's own, without copying any."""
     own, modes = tensors_of(model), modes_of(model)
     values = {own[name]: value for name, value in weights.items()}
     with in_train_mode(model), swapped_data(values), switched(modes):
@@ -53,7 +53,7 @@ def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
 
 
 def evaluation_weights(parts: Parts) -> dict[str, Tensor]:
-    """Return the tensors that stand in for the model's own outside training, such as averages."""
+    """Return the weights that evaluation uses in place of the model's own, such as an EMA."""
     transforms = parts.events.transforms
     return {name: t for item in transforms for name, t in item.evaluation_weights().items()}
 
@@ -74,14 +74,14 @@ def exported_state(parts: Parts, model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def evaluating(parts: Parts, seed: int | None) -> Iterator[None]:
-    """Set eval mode, the evaluation weights and seeded draws, and put everything back after."""
+    """Within the block, set eval mode, the evaluation weights and a seeded RNG state."""
     weights = evaluation_weights(parts)
     with (
         # Not inference mode: a task may turn gradients back on, and what a model caches here
         # must be fit for training.
         torch.set_grad_enabled(False),
         parts.modes.optimizer_in_eval_mode(),
-        substituted(parts.model, weights) if weights else nullcontext(),
+        with_weights(parts.model, weights) if weights else nullcontext(),
         parts.modes.in_eval_mode(),
         _guarding_buffers(parts.model) if parts.modes.fitting else nullcontext(),
         nullcontext() if seed is None else seeded(seed, parts.device),

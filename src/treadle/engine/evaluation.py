@@ -36,7 +36,7 @@ def evaluate(
     stage: Stage,
     passes: int = 1,
 ) -> dict[str, Any]:
-    """Give the loss, the metrics and the task's logs over all of `source`.
+    """Return the loss, the metrics and the task's logs over all of `source`.
 
     With `forward.per_sample`, `"losses"` is an array with the loss of each sample. `passes` is how
     often the set is planned to be scored.

@@ -1,4 +1,4 @@
-"""Call the callbacks that listen to an event, and no others."""
+"""Dispatch events to the callbacks that override them, and to no others."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -18,7 +18,7 @@ EVENTS = (
 
 
 def overriding(callbacks: Iterable[Any], method: str) -> list[Any]:
-    """Pick the callbacks or transforms that have a `method` of their own."""
+    """Return the callbacks or transforms that override `method`."""
     inherited = getattr(Transform, method)
     return [
         callback
@@ -29,7 +29,7 @@ def overriding(callbacks: Iterable[Any], method: str) -> list[Any]:
 
 
 class Events:
-    """The callbacks in force, in the order in which they run.
+    """The active callbacks, in the order in which they run.
 
     Attributes:
         count: Calls made so far. While it stands still, no callback has changed anything.
@@ -48,7 +48,7 @@ class Events:
         self.use(())
 
     def use(self, callbacks: Iterable[Callback]) -> None:
-        """Put these callbacks in force, in place of those before. Each counts once."""
+        """Replace the active callbacks. One that is listed twice runs once."""
         distinct = {
             id(callback): callback for callback in callbacks if self.runs(callback)
         }.values()
@@ -57,7 +57,7 @@ class Events:
         self.listeners = {event: overriding(self.callbacks, event) for event in EVENTS}
 
     def runs(self, callback: Callback) -> bool:
-        """Tell whether this process runs `callback`. A transform is part of every one's step."""
+        """Return whether this rank runs `callback`. A transform is part of every rank's step."""
         elsewhere = self._group.rank and callback.main_process_only
         return not elsewhere or isinstance(callback, Transform)
 

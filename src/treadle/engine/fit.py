@@ -184,7 +184,7 @@ def _make_plan(
 
 
 def _declared(task: Task, stage: str) -> dict[str, Direction | None]:
-    """Give the names that a task says it will report in a stage, with their directions."""
+    """Return the names that a task says it will report in a stage, with their directions."""
     declared = dict(getattr(task, "log_directions", {}))
     if stage == "valid":
         declared |= getattr(task, "metric_directions", {})

@@ -1,4 +1,4 @@
-"""From a batch to a loss: the part of the step that evaluation shares."""
+"""The forward pass, from a batch to its loss, which training and evaluation share."""
 
 import copy
 import inspect
@@ -56,7 +56,7 @@ class Forward:
         self._take(task)
 
     def of(self, task: Task) -> "Forward":
-        """Give the same way through another task, which shares this one's step."""
+        """Return the forward pass of another task, with the same transforms and step counter."""
         other = copy.copy(self)
         other._take(task)
         return other
@@ -95,12 +95,12 @@ class Forward:
         return [self.model, self.task, self.model_kwargs, *transforms]
 
     def cast(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Give `function`, to run under autocast if the precision calls for that."""
+        """Return `function`, wrapped in autocast under mixed precision."""
         precision = self.precision
         return function if precision.name == "fp32" else partial(_autocast, precision, function)
 
     def transform(self, batch: Any, training: bool) -> Any:
-        """Give the batch as the task will see it."""
+        """Return the batch as the task will see it."""
         return transformed(batch, self.batch_transforms, training)
 
     def check(self, batch: Any) -> None:
@@ -116,7 +116,7 @@ def _autocast(precision: Precision, function: Any, /, *arguments: Any, **keyword
 
 
 def computation(task: Task, stage: Stage, step: Tensor) -> Callable[..., Any]:
-    """Give what a task runs in a stage, with `step` bound if it asks for that."""
+    """Return what a task runs in a stage, with `step` bound if it asks for that."""
     function: Any = task
     for name in _METHODS.get(stage, ("validate",)):
         if callable(own := getattr(task, name, None)):
@@ -147,7 +147,7 @@ def transformed(batch: Any, transforms: Sequence[Transform], training: bool) -> 
 
 
 def returned(value: Any, transform: Transform, name: str) -> Any:
-    """Give what a transform's `on_<name>` returned, unless that is nothing."""
+    """Return what a transform's `on_<name>` returned, unless that is nothing."""
     if value is None:
         raise ModelError(f"{type(transform).__name__}.on_{name} gave None. Return the {name}.")
     return value

@@ -1,4 +1,4 @@
-"""What a trainer is made of, for the loop and evaluation to work on."""
+"""A trainer's components, which the loop and evaluation work on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -71,7 +71,7 @@ class Parts:
         return self.events.timing
 
     def sync_param_groups(self) -> None:
-        """Take in any layers that have been put into the model since the fit before."""
+        """Add to the optimizer any layers that the model has gained, and drop those it lost."""
         self._place_model()
         present = dict(self.model.named_parameters())
         sync_param_groups(self.optimizer, self.known, present)
@@ -82,7 +82,7 @@ class Parts:
             self.model.to(self.device)
 
     def sync_model(self) -> None:
-        """Take in new layers, and see to it that all ranks train from the same weights."""
+        """Follow changes to the layers, and give all ranks the same weights."""
         self.sync_param_groups()
         self.strategy.check(self.task, self.optimizer)
         self.strategy.broadcast_weights(self.optimizer)
@@ -96,7 +96,7 @@ class Parts:
         like: Source | None = None,
         scored: bool = False,
     ) -> Source:
-        """Give the batches of `data`, on the device and in the model's floating type.
+        """Return the batches of `data`, on the device and in the model's floating type.
 
         Its columns must be those of `like`, or else those last trained on. `scored` says that data
         outside a fit has targets.
@@ -155,7 +155,7 @@ class Parts:
         )  # fmt: skip
 
     def forward(self, model_kwargs: Mapping[str, Any] | None, stage: Stage = "valid") -> Forward:
-        """Give the way from a batch to its loss, with the transforms now in force."""
+        """Return the forward pass, with the active transforms."""
         if self.device.type != "cpu":  # The user may have moved it, or given it a new layer.
             self._place_model()
         fixed = map_leaves(lambda tensor: tensor.to(self.device), model_kwargs or {})
@@ -165,7 +165,7 @@ class Parts:
         return Forward(self.model, self.task, transforms, self.precision, fixed, step, stage)
 
     def metric_set(self, metrics: Any) -> MetricSet:
-        """Give fresh metrics, which read predictions as the task's loss does."""
+        """Return fresh metrics, which read predictions as the task's loss does."""
         return MetricSet(
             metrics,
             scores=lambda: getattr(self.task, "scores", None),

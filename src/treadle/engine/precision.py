@@ -1,4 +1,4 @@
-"""The device and the floating types that a model computes in."""
+"""Choose the device, and run in mixed precision."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -66,14 +66,14 @@ class Precision(Stateful):
         self._healthy = 0
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Give the context that the task runs in."""
+        """Return the context that the task runs in."""
         if self._type is None:
             return nullcontext()
         return torch.autocast(self.device.type, self._type)
 
     @property
     def steady_updates(self) -> float:
-        """How many healthy updates it takes to change the scale."""
+        """How many more updates without overflow it takes to raise the loss scale."""
         return math.inf if self.scale is None else self.GROWTH_INTERVAL - self._healthy
 
     def after_update(self) -> None:
@@ -85,7 +85,7 @@ class Precision(Stateful):
                 self.scale.mul_(2).clamp_(max=2.0**64)
 
     def lower_scale(self) -> bool:
-        """Answer a non-finite gradient. Tells whether the scale may have been its cause."""
+        """Halve the loss scale, and return whether it may have caused the overflow."""
         if self.scale is None or self.scale <= self.LEAST_SCALE:
             return False
         self._healthy = 0

@@ -1,4 +1,4 @@
-"""Keep a non-finite step from leaving any trace."""
+"""Roll back what a non-finite step has changed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,15 +49,15 @@ class Buffers:
         self._watched = [slot for slot in self._slots if _is_finite_float(slot[0][slot[1]])]
 
     def present(self) -> list[Tensor]:
-        """Give them as they now are, in the order of `save`."""
+        """Return the live buffers, in the order of `save`."""
         return _present(self._slots)
 
     def save(self) -> Saved:
-        """Copy them."""
+        """Return each buffer with a copy."""
         return [(tensor, tensor.detach().clone()) for tensor in _present(self._slots)]
 
     def magnitudes(self) -> list[Tensor]:
-        """Give scalars that are all finite if the buffers are."""
+        """Return scalars that are all finite if the buffers are."""
         watched = _present(self._watched)
         if not watched:
             return []
@@ -66,7 +66,7 @@ class Buffers:
         return [torch.cat([tensor.flatten() for tensor in watched]).abs().max()]
 
     def restore(self, saved: Saved, unless: Any = None) -> None:
-        """Put them back as they were saved, `unless` the step was healthy."""
+        """Restore the saved values, `unless` the step was finite."""
         if unless is not None and is_tracing():
             for tensor, (_, old) in zip(_present(self._slots), saved, strict=True):
                 if tensor.shape == old.shape:

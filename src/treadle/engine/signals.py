@@ -31,7 +31,7 @@ class Signals(Callback):
     """Handlers for the length of a fit. A handler that the user has set is left in place.
 
     Attributes:
-        received: The signal that is waiting to be obeyed.
+        received: The signal that is waiting to be handled.
         waiting: Whether the loop is waiting for code that may never return: a loader, or the body
             of a `steps()` loop. After `BLOCKED_SECONDS` the signal is raised inside that code.
         forced: Whether a second Ctrl-C has come.
@@ -72,7 +72,7 @@ class Signals(Callback):
             threading.Timer(0.05, signal.raise_signal, [self.received]).start()
 
     def exit(self) -> BaseException:
-        """Give the exception that obeys the signal."""
+        """Return the exception that ends the script as the signal would have."""
         if self.received == signal.SIGTERM:
             return SystemExit(128 + signal.SIGTERM)
         # Only a prompt or a notebook has `ps1`. They take SystemExit for a wish to quit.

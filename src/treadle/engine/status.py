@@ -35,7 +35,7 @@ class Status(Stateful):
     error: BaseException | None = None
 
     def view(self) -> State:
-        """Give a read-only record of this moment."""
+        """Return a read-only record of this moment."""
         return State(
             self.step, self.epoch, self.loss, self.lr, MappingProxyType(self.metrics),
             self.stage, self.batch, self.output, self.stop_reason, self.error,

@@ -1,4 +1,4 @@
-"""Where the time of all fits so far has gone."""
+"""Measure how much time goes to data, steps, evaluation, callbacks and start-up."""
 
 import time
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Timing(Stateful):
 
     @contextmanager
     def of_fit(self) -> Iterator[None]:
-        """Tell a fit's one-off costs from the rest, within the block."""
+        """Within the block, count compiles and the first update as start-up."""
         interrupted: list[Activity | None] = []
 
         def start(_: Any) -> None:
@@ -41,7 +41,7 @@ class Timing(Stateful):
             yield
 
     def switch(self, activity: Activity | None) -> Activity | None:
-        """Charge the time from now on to `activity`, or to nothing. Gives the one before."""
+        """Charge the time from now on to `activity`, or to nothing. Returns the one before."""
         now, before = time.perf_counter(), self.activity
         if self._starting and before is not None:
             self._seconds["startup"] += now - self._since
