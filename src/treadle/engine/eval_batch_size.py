@@ -45,7 +45,7 @@ def evaluation_batches(
 
 
 def is_row_wise(parts: Parts, forward: Forward) -> bool:
-    """Return whether each row is sure to be treated alone, with none of the user's code to see it."""
+    """Return whether rows are known not to affect each other, and no user code sees them."""
     # A signal must not change a validation that it lets finish.
     watched = any(type(each) is not Signals for each in parts.events.listeners["after_batch"])
     changed = forward.batch_transforms or forward.output_transforms or forward.prediction_transforms

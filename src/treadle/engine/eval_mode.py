@@ -44,7 +44,7 @@ def _is_subclass(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def with_weights(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+def substituted(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
     """Within the block, use `weights` in place of the model's own, without copying any."""
     own, modes = tensors_of(model), modes_of(model)
     values = {own[name]: value for name, value in weights.items()}
@@ -81,7 +81,7 @@ def evaluating(parts: Parts, seed: int | None) -> Iterator[None]:
         # must be fit for training.
         torch.set_grad_enabled(False),
         parts.modes.optimizer_in_eval_mode(),
-        with_weights(parts.model, weights) if weights else nullcontext(),
+        substituted(parts.model, weights) if weights else nullcontext(),
         parts.modes.in_eval_mode(),
         _guarding_buffers(parts.model) if parts.modes.fitting else nullcontext(),
         nullcontext() if seed is None else seeded(seed, parts.device),
