@@ -8,8 +8,8 @@ from treadle.data.rows import NotByRows
 from treadle.process_group import Group
 from treadle.protocols import Output
 from treadle.weighting import gradient_cache
-from treadle.weighting.gradient_cache import JOINED_BYTES, Piece
-from treadle.weighting.weighted import DECLARED, Evidence, WeightedTask
+from treadle.weighting.gradient_cache import JOINED_BYTES, BatchOutputs
+from treadle.weighting.weighted import DECLARED, CapturedOutput, WeightedTask
 
 
 class DistributedEvaluation:
@@ -32,8 +32,12 @@ class DistributedEvaluation:
         output = replace(output, weight=None, reduction="mean")
         if task.staged is None or task.rule.reads_activations:
             return output
-        outputs, own = output.evidence if isinstance(output, Evidence) else (None, output.loss)
-        piece = Piece(outputs, self._source.samples_in(batch) if self._source.counts(batch) else 0)
+        outputs, own = (
+            output.captured if isinstance(output, CapturedOutput) else (None, output.loss)
+        )
+        piece = BatchOutputs(
+            outputs, self._source.samples_in(batch) if self._source.counts(batch) else 0
+        )
         try:
             whole = gradient_cache.joined(gradient_cache.gather([piece], self._group, own.device))
         except NotByRows:

@@ -21,8 +21,8 @@ from treadle.protocols import Output, Stateful
 from treadle.randomness import seeded
 from treadle.undo import RandomState, Undo
 from treadle.weighting import gradient_cache, rules
-from treadle.weighting.gradient_cache import GradientCache, Piece
-from treadle.weighting.learner import uncoupled
+from treadle.weighting.gradient_cache import BatchOutputs, GradientCache
+from treadle.weighting.rule_finder import norm_layers_in_eval
 from treadle.weighting.weighted import DECLARED, Outputs, samples_for
 
 # Up to this size, every update's outputs are joined to check that its loss did split.
@@ -101,7 +101,11 @@ class Accumulation(Stateful):
         if self._task.rule is DECLARED or not self._task.rule.splits:
             return True
         alone = self._sync.whole_model
-        with uncoupled(forward.model), seeded(0, self._device), torch.set_grad_enabled(alone):
+        with (
+            norm_layers_in_eval(forward.model),
+            seeded(0, self._device),
+            torch.set_grad_enabled(alone),
+        ):
             undo = Undo([*forward.user_code(), batch], self._device)
             if undo.complete:
                 with undo.trial():
@@ -162,7 +166,9 @@ class Accumulation(Stateful):
             return "it goes by places in the batch, which only your collate function can join"
         return None
 
-    def _weighted(self, window: list[Any], compiled: bool) -> tuple[Sums, list[Piece], LossMeter]:
+    def _weighted(
+        self, window: list[Any], compiled: bool
+    ) -> tuple[Sums, list[BatchOutputs], LossMeter]:
         step, sync, meter, factor = self._step, self._sync, LossMeter(), 1.0
         totals: dict[str, Tensor] = {}
         outputs: list[Output] = []
@@ -181,8 +187,8 @@ class Accumulation(Stateful):
                 meter.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
                 outputs += part.outputs
             if self._task.kept_bytes:
-                kept, loss = part.evidence or (None, part.loss)
-                pieces.append(Piece(kept, self._task.samples_in(batch) if counts else 0))
+                kept, loss = part.captured or (None, part.loss)
+                pieces.append(BatchOutputs(kept, self._task.samples_in(batch) if counts else 0))
                 losses.add(loss.item(), weight, part.summed, {"size": abs(loss.item())})
             share = 1.0 if sync.reduces_in_backward or (part.summed and weight) else weight
             if not sync.whole_model:  # Sharded gradients are added up where they lie.
@@ -215,7 +221,7 @@ class Accumulation(Stateful):
                 totals[name] = torch.mul(gradient, share, out=total) if share else total.zero_()
 
     @torch.no_grad()
-    def _split(self, own: list[Piece], losses: LossMeter) -> bool:
+    def _split(self, own: list[BatchOutputs], losses: LossMeter) -> bool:
         """Return whether the batches' losses added up to the loss of their joined outputs."""
         assert self._task.staged is not None
         ranks = self._sync.group.all_gather((own, losses.state_dict()))
@@ -238,11 +244,11 @@ class Accumulation(Stateful):
         forward = self._step.forward
         if len(window) == 1:  # One pass serves, since its graph can wait for the other ranks.
 
-            def stand_in(outputs: Outputs) -> Output | None:
+            def loss_override(outputs: Outputs) -> Output | None:
                 cache = self._cache([self._piece(outputs, window[0], 1)])
                 return None if cache is None else cache(outputs)
 
-            return self._with(stand_in, window)
+            return self._with(loss_override, window)
 
         held = [forward.model, *forward.batch_transforms, window]
         pieces, undo = [], Undo(held, self._device)
@@ -264,20 +270,20 @@ class Accumulation(Stateful):
             after.restore()
         return sums
 
-    def _with(self, stand_in: Any, window: list[Any]) -> Sums:
-        self._task.stand_in = stand_in
+    def _with(self, loss_override: Any, window: list[Any]) -> Sums:
+        self._task.loss_override = loss_override
         try:
-            return self._weighted(window, compiled=stand_in is None)[0]
+            return self._weighted(window, compiled=loss_override is None)[0]
         finally:
-            self._task.stand_in = None
+            self._task.loss_override = None
 
-    def _piece(self, outputs: Outputs, batch: Any, batches: int) -> Piece:
+    def _piece(self, outputs: Outputs, batch: Any, batches: int) -> BatchOutputs:
         samples = self._task.samples_in(batch) if self._sync.counts(batch) else 0
         if not gradient_cache.fits(outputs, batches * self._sync.group.world_size):
-            return Piece(None, samples)
-        return Piece(map_leaves(torch.clone, detached(outputs)), samples)
+            return BatchOutputs(None, samples)
+        return BatchOutputs(map_leaves(torch.clone, detached(outputs)), samples)
 
-    def _cache(self, own: list[Piece]) -> GradientCache | None:
+    def _cache(self, own: list[BatchOutputs]) -> GradientCache | None:
         task, group = self._task, self._sync.group
         assert task.staged is not None
         trainable = [p for p in self._step.parameters.values() if p.requires_grad]

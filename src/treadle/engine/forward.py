@@ -15,7 +15,7 @@ from treadle.engine.events import overriding
 from treadle.engine.precision import Precision
 from treadle.errors import ModelError, SettingError
 from treadle.protocols import Output, Stage, Task, Transform
-from treadle.weighting.weighted import Evidence, Outputs, WeightedTask, with_evidence
+from treadle.weighting.weighted import CapturedOutput, Outputs, WeightedTask, with_captured
 
 # What a stage runs in place of the task: the last of these that the task has.
 _METHODS = {"train": (), "test": ("validate", "test")}
@@ -80,10 +80,10 @@ class Forward:
         output = task(self.transform(batch, training) if self.batch_transforms else batch, batch)
         if self.per_sample and hasattr(self.task, "sample_losses"):
             output = replace(output, losses=self.task.sample_losses(output))
-        evidence = output.evidence if isinstance(output, Evidence) else None
+        captured = output.captured if isinstance(output, CapturedOutput) else None
         for transform in self.output_transforms:
             output = returned(transform.on_output(output, training), transform, "output")
-        return output if evidence is None else with_evidence(output, evidence)
+        return output if captured is None else with_captured(output, captured)
 
     def outputs(self, batch: Any) -> Outputs:
         """Return what the loss would take in training, without calling it."""

@@ -65,7 +65,7 @@ class BatchGradients(NamedTuple):
     summed: bool
     logs: dict[str, Any]
     outputs: list[Output]
-    evidence: Any = None
+    captured: Any = None
 
 
 class Sums(NamedTuple):

@@ -22,7 +22,7 @@ from treadle.optim.fused import step_fused
 from treadle.optim.groups import held_by
 from treadle.optim.guarded import GuardedOptimizer, NotFinite
 from treadle.protocols import Output, Transform
-from treadle.weighting.weighted import Evidence
+from treadle.weighting.weighted import CapturedOutput
 
 SAMPLES = math.inf  # As a weight: the batch's samples, which only the host can count.
 
@@ -104,7 +104,7 @@ class Step:
         """Return the gradients of one batch, still scaled if the loss is."""
         if eager := not is_tracing():
             self.set_gradients({})  # As `zero_grad` does: other code may have left some.
-        if self.forward.training.stand_in is None:
+        if self.forward.training.loss_override is None:
             output = self.run(self.compute_loss, batch)
         else:  # The loss has been called on the whole window's outputs, which is never compiled.
             output = self.compute_loss(batch)
@@ -274,8 +274,8 @@ def _detached(output: Output, gradients: Gradients, keep_output: bool) -> BatchG
         prediction, target = map_leaves(Tensor.detach, (output.prediction, output.target))
         known = None if output.weight is None else weight
         kept.append(Output(loss, known, output.reduction, prediction, target, logs))
-    evidence = output.evidence if isinstance(output, Evidence) else None
-    return BatchGradients(gradients, loss, weight, output.reduction == "sum", logs, kept, evidence)
+    captured = output.captured if isinstance(output, CapturedOutput) else None
+    return BatchGradients(gradients, loss, weight, output.reduction == "sum", logs, kept, captured)
 
 
 def _read(scalars: list[Tensor]) -> list[float]:

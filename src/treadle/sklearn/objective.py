@@ -13,7 +13,7 @@ from treadle.copies import deep_copy
 from treadle.errors import ModelError, SettingError
 from treadle.model.task_modules import TaskModules
 from treadle.protocols import Output
-from treadle.tasks.losses import understand
+from treadle.tasks.losses import wrap_loss
 
 
 class Objective:
@@ -33,12 +33,12 @@ class Objective:
         self.unreduced = _unreduced(loss)
         self.outputs = outputs
         self.exclusive = exclusive
-        self._known = understand(loss)
+        self._known = wrap_loss(loss)
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> "Objective":
         """Give one whose loss suits such a model. The user's, a parameter, stays as it is."""
         own = deep_copy(self.loss) if TaskModules(self.loss, nn.Module()).roots else self.loss
-        loss = understand(own)
+        loss = wrap_loss(own)
         loss.to(device, torch.promote_types(dtype, torch.float32))
         return Objective(loss.function, self.outputs, self.exclusive)
 

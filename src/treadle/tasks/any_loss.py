@@ -12,7 +12,7 @@ from treadle.data.rows import differentiable
 from treadle.internals.tracing import is_tracing
 from treadle.metrics.tally import Scores
 from treadle.nested import leaves, map_leaves
-from treadle.tasks.watching import Broadcasts, ClassTargets, Meeting, differ_by_a_column
+from treadle.tasks.inspection import Broadcasts, ClassTargets, Meeting, differ_by_a_column
 from treadle.undo import Undo
 
 LossFunction = Callable[..., Tensor]

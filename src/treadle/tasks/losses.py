@@ -239,10 +239,10 @@ _KINDS: dict[type[Loss], tuple[Any, ...]] = {
 }  # fmt: skip
 
 
-def understand(function: LossFunction) -> Loss:
+def wrap_loss(function: LossFunction) -> Loss:
     """Wrap a loss in what is known of it. One with a `forward` of its own counts as the user's.
 
-    >>> type(understand(partial(F.cross_entropy, ignore_index=0))).__name__
+    >>> type(wrap_loss(partial(F.cross_entropy, ignore_index=0))).__name__
     'ClassLoss'
     """
     plain = function.func if isinstance(function, partial) else function

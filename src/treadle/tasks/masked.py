@@ -10,7 +10,7 @@ from treadle.errors import DataError, ModelError, SettingError
 from treadle.optim import checks
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import LossFunction
-from treadle.tasks.losses import TorchLoss, understand
+from treadle.tasks.losses import TorchLoss, wrap_loss
 from treadle.weighting.weighted import LossTask, Outputs
 
 
@@ -48,7 +48,7 @@ class MaskedReconstruction(LossTask, Stateful):
         self.ratio = ratio
         self.loss = loss
         self.fill = fill
-        self._loss = understand(loss)
+        self._loss = wrap_loss(loss)
         self.declares = isinstance(self._loss, TorchLoss)
 
     def outputs(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Outputs:

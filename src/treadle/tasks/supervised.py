@@ -14,8 +14,8 @@ from treadle.metrics.tally import Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import Loss, LossFunction
-from treadle.tasks.losses import ClassLoss, TorchLoss, understand
-from treadle.tasks.watching import ClassAxis, ClassTargets, ScoreUses
+from treadle.tasks.inspection import ClassAxis, ClassTargets, ScoreUses
+from treadle.tasks.losses import ClassLoss, TorchLoss, wrap_loss
 from treadle.weighting.weighted import LossTask, Outputs
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
@@ -80,7 +80,7 @@ class Supervised(LossTask, Stateful):
             raise SettingError(f"n_inputs={n_inputs!r} must be a whole number, 1 or more.")
         if reduction not in (None, "mean", "sum"):
             raise SettingError(f"reduction={reduction!r} is unknown. Pass 'mean' or 'sum'.")
-        self.loss = None if loss is None else understand(loss)
+        self.loss = None if loss is None else wrap_loss(loss)
         self.declares = isinstance(self.loss, TorchLoss) or weight is not None or reduction == "sum"
         self.may_sum = reduction != "mean"
         self.n_inputs = n_inputs

@@ -18,7 +18,7 @@ from treadle.optim.groups import held_by
 from treadle.protocols import Callback, Task, Transform
 from treadle.tasks.any_loss import LossFunction
 from treadle.tasks.likelihood import Likelihood
-from treadle.tasks.losses import TorchLoss, understand
+from treadle.tasks.losses import TorchLoss, wrap_loss
 from treadle.tasks.supervised import Supervised
 from treadle.transforms.clipping import ClipNorm
 
@@ -44,7 +44,7 @@ def build_task(loss: Any, task: Task | None, model: nn.Module, device: torch.dev
             f"{loss.__name__} takes the model, but a loss takes (prediction, target). Pass it as "
             f"task={loss.__name__}."
         )
-    if task is not None and isinstance(understand(cast(LossFunction, task)), TorchLoss):
+    if task is not None and isinstance(wrap_loss(cast(LossFunction, task)), TorchLoss):
         raise SettingError("task is one of torch's losses, and takes no model. Pass it as loss=.")
     if task is None:
         task = loss if isinstance(loss, Supervised) else Supervised(loss)

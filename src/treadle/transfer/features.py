@@ -9,8 +9,8 @@ from torch import Tensor
 
 from treadle.data import Source
 from treadle.nested import leaves
+from treadle.transfer.backbone_search import NoReuse, is_close, with_tensors
 from treadle.transfer.chain import Dropped
-from treadle.transfer.survey import NoReuse, is_close, with_tensors
 
 
 class Numbered(Source):

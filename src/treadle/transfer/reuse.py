@@ -21,8 +21,8 @@ from treadle.optim import checks, needs_closure
 from treadle.optim.scalar import Scalar
 from treadle.protocols import Callback, TrainerView
 from treadle.tasks.supervised import Supervised
+from treadle.transfer.backbone_search import NoReuse, Survey
 from treadle.transfer.features import Features, Numbered
-from treadle.transfer.survey import NoReuse, Survey
 from treadle.transfer.watching import Watch
 
 ReuseSetting = bool | Literal["auto"]

@@ -46,7 +46,7 @@ _WATCHED = {
 }
 
 
-class Place(NamedTuple):
+class CountIndex(NamedTuple):
     """Where a count is among those of its kind.
 
     Eager code goes by the site, since calls come and go around it. A trace has no sites.
@@ -82,7 +82,7 @@ class Counts(TorchFunctionMode):
 
     >>> with Counts(["classes"]) as counts:
     ...     _ = F.cross_entropy(torch.zeros(3, 2), torch.tensor([0, -100, 1]))
-    >>> counts.weight("classes", Place(), torch.tensor(0.7))
+    >>> counts.weight("classes", CountIndex(), torch.tensor(0.7))
     tensor(2)
     """
 
@@ -137,15 +137,15 @@ class Counts(TorchFunctionMode):
             return [each._replace(value=each.result * each.value) for each in self.of("mean")]
         return [each for each in self.found if each.kind == kind]
 
-    def places(self, kind: str) -> list[tuple[Place, Count]]:
+    def places(self, kind: str) -> list[tuple[CountIndex, Count]]:
         """Return the counts of a kind with their places, the last first."""
         found, seen = [], Counter[str]()
         for behind, each in enumerate(reversed(self.of(kind))):
-            found.append((Place(behind, each.site, seen[each.site]), each))
+            found.append((CountIndex(behind, each.site, seen[each.site]), each))
             seen[each.site] += 1
         return found
 
-    def weight(self, kind: str, place: Place, loss: Tensor) -> Any:
+    def weight(self, kind: str, place: CountIndex, loss: Tensor) -> Any:
         """Return what `loss` is a mean over, or `None` if the call took another path."""
         if any(loss is zero for zero in self._zeros):  # As in `output.sum() * 0`.
             return 0
@@ -169,7 +169,7 @@ class Counts(TorchFunctionMode):
 
 def _site() -> str:
     frame: Any = sys._getframe(3)
-    while frame.f_globals.get("__name__", "").startswith(("torch.", "treadle.tasks.watching")):
+    while frame.f_globals.get("__name__", "").startswith(("torch.", "treadle.tasks.inspection")):
         frame = frame.f_back
     return f"{frame.f_code.co_qualname}:{frame.f_lasti}"
 

@@ -22,25 +22,25 @@ from treadle.weighting.weighted import LossTask, Outputs
 JOINED_BYTES = 2**30
 
 
-class Piece(NamedTuple):
+class BatchOutputs(NamedTuple):
     """The outputs of one batch, without a graph. A stand-in has no samples."""
 
     outputs: Outputs | None
     samples: int | None
 
 
-def gather(own: list[Piece], group: Group, device: torch.device) -> list[Piece]:
+def gather(own: list[BatchOutputs], group: Group, device: torch.device) -> list[BatchOutputs]:
     """Return all ranks' pieces, in the order of the large batch."""
     return in_order(group.all_gather(own), device)
 
 
-def in_order(ranks: list[list[Piece]], device: torch.device) -> list[Piece]:
+def in_order(ranks: list[list[BatchOutputs]], device: torch.device) -> list[BatchOutputs]:
     """Interleave the ranks' pieces, since each rank has a share of every batch."""
     pieces = [piece for together in zip(*ranks, strict=True) for piece in together]
     return map_leaves(lambda tensor: tensor.to(device), pieces)
 
 
-def joined(pieces: Sequence[Piece]) -> Outputs:
+def joined(pieces: Sequence[BatchOutputs]) -> Outputs:
     """Return the outputs that the pieces would have as one batch."""
     real = [piece for piece in pieces if piece.samples != 0]
     if any(piece.outputs is None for piece in real):
@@ -73,7 +73,7 @@ class GradientCache:
     """
 
     def __init__(
-        self, task: LossTask, pieces: list[Piece], group: Group, parameters: list[Tensor],
+        self, task: LossTask, pieces: list[BatchOutputs], group: Group, parameters: list[Tensor],
         summed: bool,
     ) -> None:  # fmt: skip
         self._task, self._summed, self._parameters = task, summed, parameters
@@ -114,11 +114,11 @@ class GradientCache:
         return Output(loss, samples, "sum" if self._summed else "mean", prediction, target)
 
 
-def _with_leaves(piece: Piece) -> Piece:
+def _with_leaves(piece: BatchOutputs) -> BatchOutputs:
     if piece.outputs is None:
         return piece
     prediction, target = piece.outputs
-    return Piece((map_leaves(differentiable, prediction), target), piece.samples)
+    return BatchOutputs((map_leaves(differentiable, prediction), target), piece.samples)
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.weighting.counts import Count, Counts, Place
+from treadle.weighting.counts import Count, CountIndex, Counts
 from treadle.weighting.trials import Call, Trials
 
 # If several counts fit, as a mask that is all ones does, the one that can vary most is taken.
@@ -32,7 +32,7 @@ class Rule(NamedTuple):
     """
 
     kind: str = "samples"
-    place: Place = Place()
+    place: CountIndex = CountIndex()
     splits: bool = True
     pure: bool = False
     checked: bool = False
@@ -40,13 +40,15 @@ class Rule(NamedTuple):
     settled: bool = True
     reads_activations: bool = False
     by_position: bool = False
-    others: tuple[tuple[str, Place, float], ...] = ()
+    others: tuple[tuple[str, CountIndex, float], ...] = ()
 
 
 def from_state(state: Sequence[Any]) -> Rule:
     """Return the rule of which `to_state` made plain lists."""
     kind, place, *flags, others = state
-    return Rule._make([kind, Place(*place), *flags, tuple((k, Place(*p), r) for k, p, r in others)])
+    return Rule._make(
+        [kind, CountIndex(*place), *flags, tuple((k, CountIndex(*p), r) for k, p, r in others)]
+    )
 
 
 def to_state(rule: Rule) -> list[Any]:
@@ -65,7 +67,7 @@ def agreed(rules: Sequence[Rule]) -> Rule:
     return min(rules, key=lambda r: (not r.settled, r.splits, not r.checked, r.pure, order(r.kind)))
 
 
-def at_a_glance(counts: Counts, loss: Tensor) -> Rule:
+def from_single_call(counts: Counts, loss: Tensor) -> Rule:
     """Return the rule that one call shows: that of the reduction that the loss is, if any.
 
     It is not settled if the call had nothing to score.

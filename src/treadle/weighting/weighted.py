@@ -17,7 +17,7 @@ from treadle.protocols import Output
 from treadle.undo import Undo
 from treadle.weighting import rules
 from treadle.weighting.counts import Counts
-from treadle.weighting.learner import Learner, Sight
+from treadle.weighting.rule_finder import Observation, RuleFinder
 from treadle.weighting.rules import Rule
 from treadle.weighting.trials import forgetting
 
@@ -58,17 +58,17 @@ class LossTask(ABC):
 
 
 @dataclass
-class Evidence(Output):
+class CapturedOutput(Output):
     """An output with what its loss took and gave, before any transform and without a graph."""
 
-    evidence: Any = None
+    captured: Any = None
 
 
-def with_evidence(output: Output, evidence: tuple[Outputs, Tensor]) -> Evidence:
-    """Return `output`, with its evidence."""
-    return Evidence(
+def with_captured(output: Output, captured: tuple[Outputs, Tensor]) -> CapturedOutput:
+    """Return `output`, with its captured."""
+    return CapturedOutput(
         output.loss, output.weight, output.reduction, output.prediction, output.target,
-        output.logs, output.losses, evidence,
+        output.logs, output.losses, captured,
     )  # fmt: skip
 
 
@@ -85,8 +85,8 @@ class WeightedTask:
         learns: Whether an eager call tries the loss, if the rule is not settled.
         reruns: Whether this rank may call the model by itself.
         compares_counts: Whether to negate the weight if the rule's other counts have parted.
-        kept_bytes: Outputs up to this size come back as `Evidence`.
-        stand_in: Returns the loss of a batch's outputs in place of the task, or `None`.
+        kept_bytes: Outputs up to this size come back as `CapturedOutput`.
+        loss_override: Returns the loss of a batch's outputs in place of the task, or `None`.
     """
 
     def __init__(
@@ -103,9 +103,9 @@ class WeightedTask:
         self.samples_in: Callable[[Any], int | None] = _rows_of
         self.learns = self.reruns = True
         self.kept_bytes, self.compares_counts = 0, False
-        self.stand_in: Callable[[Outputs], Output | None] | None = None
+        self.loss_override: Callable[[Outputs], Output | None] | None = None
         forms = [function] if self._compute is function else [function, self._compute]
-        self._learner = Learner(
+        self._finder = RuleFinder(
             model, [task, keywords], lambda outputs: _loss_of(self._call(None, outputs)),
             [partial(_loss_of_batch, form, model, keywords) for form in forms],
         )  # fmt: skip
@@ -127,7 +127,7 @@ class WeightedTask:
             outputs, reads = self._watched_outputs(batch)
         else:
             outputs = None if self.staged is None else self.outputs(batch)
-        if outputs and self.stand_in and (output := self.stand_in(outputs)) is not None:
+        if outputs and self.loss_override and (output := self.loss_override(outputs)) is not None:
             return output
         others = self.rule.others if self.compares_counts else ()
         counts = Counts(None if learning else [self.rule.kind, *(each[0] for each in others)])
@@ -138,8 +138,10 @@ class WeightedTask:
             result = self._call(batch, outputs)
         output, loss = as_output(result), _loss_of(result)
         if learning:
-            sight = Sight(_glance(counts, result), batch, self.samples_in(given), outputs, reads)
-            self._learn(sight, self.reruns, gradients=False)
+            observation = Observation(
+                _glance(counts, result), batch, self.samples_in(given), outputs, reads
+            )
+            self._learn(observation, self.reruns, gradients=False)
         if output.weight is not None or output.reduction == "sum":
             return output
         kind, place = self.rule[:2]
@@ -153,30 +155,30 @@ class WeightedTask:
             output.target, output.logs, output.losses,
         )  # fmt: skip
         if self.kept_bytes and outputs and size_in_bytes(outputs) <= self.kept_bytes:
-            return with_evidence(output, (detached(outputs), output.loss.detach()))
+            return with_captured(output, (detached(outputs), output.loss.detach()))
         return output
 
     def probe(self, batch: Any, samples: int | None, gradients: bool) -> None:
         """Settle the rule on `batch`, or check it again. The caller undoes what the model does."""
 
-        def look() -> Sight:
+        def look() -> Observation:
             outputs, reads = self._watched_outputs(batch)
             # The loss may use up what the model has left for it.
             with self._loss_state().trial(), Counts() as counts:
                 result = self._call(batch, outputs)
-            return Sight(_glance(counts, result), batch, samples, detached(outputs), reads)
+            return Observation(_glance(counts, result), batch, samples, detached(outputs), reads)
 
         try:
             with forgetting():
-                sight = look()
+                observation = look()
         except RuntimeError:  # The model may differentiate as it runs.
-            sight = look()
-        self._learn(sight, True, gradients)
+            observation = look()
+        self._learn(observation, True, gradients)
 
     def _loss_state(self) -> Undo:
         """Record what the user's loss holds, without what the task learns of it."""
         held = vars(self.staged).values() if self.staged else ()
-        return Undo([getattr(each, "function", each) for each in held], self._learner.device)
+        return Undo([getattr(each, "function", each) for each in held], self._finder.device)
 
     def _watched_outputs(self, batch: Any) -> tuple[Outputs | None, bool]:
         """Return the outputs, and whether the model left anything else that the loss holds."""
@@ -190,11 +192,11 @@ class WeightedTask:
             return self._compute(self._model, batch, **self._keywords)
         return self.staged.score(outputs)
 
-    def _learn(self, sight: Sight, reruns: bool, gradients: bool) -> None:
-        if sight.rule is DECLARED:
+    def _learn(self, observation: Observation, reruns: bool, gradients: bool) -> None:
+        if observation.rule is DECLARED:
             self.rule = self.rule if self.rule.settled else DECLARED
             return
-        rule = self._learner.learn(self.rule, sight, reruns, gradients)
+        rule = self._finder.learn(self.rule, observation, reruns, gradients)
         may_sum = getattr(self._task, "may_sum", True)
         self.rule = DECLARED if rule.kind == "summed" and not may_sum else rule
 
@@ -210,7 +212,7 @@ def _loss_of(result: Any) -> Tensor:
 def _glance(counts: Counts, result: Any) -> Rule:
     output = as_output(result)
     declares = output.weight is not None or output.reduction == "sum"
-    return DECLARED if declares else rules.at_a_glance(counts, _loss_of(result))
+    return DECLARED if declares else rules.from_single_call(counts, _loss_of(result))
 
 
 def samples_for(weight: Any, samples: int | None, alone: bool) -> Any:

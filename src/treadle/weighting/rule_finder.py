@@ -25,7 +25,7 @@ TRIED_BYTES = 2**26
 MOST_VAGUE_TRIALS = 8
 
 
-class Sight(NamedTuple):
+class Observation(NamedTuple):
     """One real call.
 
     Attributes:
@@ -41,7 +41,7 @@ class Sight(NamedTuple):
     reads_activations: bool
 
 
-class Learner:
+class RuleFinder:
     """Finds one task's rule.
 
     Args:
@@ -63,64 +63,76 @@ class Learner:
         """Where the model is."""
         return next(self._model.parameters(), torch.empty(0)).device
 
-    def learn(self, known: Rule, sight: Sight, reruns: bool, gradients: bool) -> Rule:
+    def learn(self, known: Rule, observation: Observation, reruns: bool, gradients: bool) -> Rule:
         """Return the rule that holds after this call.
 
         Args:
             reruns: Whether the model may be called again.
             gradients: Whether there is room to compare its gradients too.
         """
-        if not sight.rule.settled:
-            return known if known.settled else sight.rule
-        own = None if sight.outputs is None else self._loss_trials(sight)
+        if not observation.rule.settled:
+            return known if known.settled else observation.rule
+        own = None if observation.outputs is None else self._loss_trials(observation)
         rule, draws = None, False
-        for trials, *tolerances in self._trials(known, sight, own, reruns, gradients):
+        for trials, *tolerances in self._trials(known, observation, own, reruns, gradients):
             draws |= trials.drew_apart
             if (rule := rules.by_arithmetic(trials, known, *tolerances)) is not None:
                 break
         # With other draws in each call, the large batch is no one number either.
-        rule = rule or (sight.rule._replace(assumed=False) if draws else sight.rule)
+        rule = rule or (observation.rule._replace(assumed=False) if draws else observation.rule)
         by_position = own is not None and own.by_position()
         # What cannot be cut because it pairs samples by their places may well couple them.
         rule = rule._replace(assumed=rule.assumed or (by_position is True and not rule.checked))
         self._vague += rule.checked and not rule.settled
         rule = rule._replace(
             settled=rule.settled or (rule.checked and self._vague >= MOST_VAGUE_TRIALS),
-            reads_activations=sight.reads_activations,
+            reads_activations=observation.reads_activations,
             by_position=known.by_position or by_position is not False,
         )
         replaces = not known.settled or (rule.checked and rule.settled and known.splits)
         return rule if replaces else known
 
     def _trials(
-        self, known: Rule, sight: Sight, own: Trials | None, reruns: bool, gradients: bool
+        self,
+        known: Rule,
+        observation: Observation,
+        own: Trials | None,
+        reruns: bool,
+        gradients: bool,
     ) -> Iterator[tuple[Trials, float, float]]:
         """Yield trials with their tolerances for losses and gradients, the most telling first."""
         tolerance = TOLERANCE if self.device.type == "cpu" else TF32_TOLERANCE
         alone = [] if own is None else [(own, tolerance, 10 * tolerance)]
         # An auxiliary loss or an activation would pass for a constant among the outputs' parts.
-        summary = own is not None and any(t.numel() == 1 for t in leaves(sight.outputs[0]))
-        if not (summary or sight.reads_activations):
+        summary = own is not None and any(t.numel() == 1 for t in leaves(observation.outputs[0]))
+        if not (summary or observation.reads_activations):
             yield from alone
-        if reruns and sight.samples:
+        if reruns and observation.samples:
             if floating_type(self._model).itemsize < 4:
                 tolerance = HALF_TOLERANCE
             elif known.checked:  # Among many checks, rounding will flip a ReLU or a route.
                 tolerance *= 10
             for function, values in zip(self._of_batch, (tolerance, HALF_TOLERANCE), strict=False):
-                for trials in self._model_trials(function, sight.batch, sight.samples, gradients):
+                for trials in self._model_trials(
+                    function, observation.batch, observation.samples, gradients
+                ):
                     yield trials, values, min(100 * values, 0.5)
-        if summary or sight.reads_activations:
+        if summary or observation.reads_activations:
             yield from alone
 
-    def _loss_trials(self, sight: Sight) -> Trials | None:
+    def _loss_trials(self, observation: Observation) -> Trials | None:
         # Mixup's partners have the same targets, but only in the whole batch.
-        prediction, target = detached(map_leaves(lambda mixed: mixed.own, sight.outputs, Mixed))
+        prediction, target = detached(
+            map_leaves(lambda mixed: mixed.own, observation.outputs, Mixed)
+        )
         with torch.inference_mode(False):
             tried = map_leaves(lambda t: differentiable(t.clone()), prediction), target
         # Outputs may have a row for each token or node.
         rows = {len(tensor) for tensor in leaves(tried) if tensor.ndim}
-        count, undo = rows.pop() if len(rows) == 1 else sight.samples, Undo(self._held, self.device)
+        count, undo = (
+            rows.pop() if len(rows) == 1 else observation.samples,
+            Undo(self._held, self.device),
+        )
         if not count or not undo.complete:
             return None
         most = max(2, count * TRIED_BYTES // max(size_in_bytes(tried), 1))
@@ -137,7 +149,7 @@ class Learner:
         # Not every kernel's dropout can be repeated sample by sample, so eval mode comes second.
         for everything in (False, True) if self._model.training else (False,):
             for inputs, forgets in [(weights, False)] * bool(weights) + [([], True), ([], False)]:
-                with uncoupled(self._model, everything):
+                with norm_layers_in_eval(self._model, everything):
                     undo = Undo([self._model, *self._held, batch], self.device)
                     if not undo.complete:
                         return
@@ -149,7 +161,7 @@ class Learner:
 
 
 @contextmanager
-def uncoupled(model: nn.Module, everything: bool = False) -> Iterator[None]:
+def norm_layers_in_eval(model: nn.Module, everything: bool = False) -> Iterator[None]:
     """Keep normalisation layers, or all, from acting as in training. No `train` method runs."""
     modules = [m for m in model.modules() if m.training and (everything or is_norm_layer(m))]
     for module in modules:
