@@ -9,7 +9,7 @@ from scipy import stats
 from torch import nn
 
 import treadle as td
-from treadle.transforms.augmentation import draw_share
+from treadle.transforms.augmentation import draw_lambda
 
 QUIET = {"progress": False, "batch_size": 8}
 
@@ -40,7 +40,7 @@ def test_augment_splits_a_batch_as_the_task_does():
 
 @pytest.mark.parametrize("alpha", [0.2, 1.0, 8.0])
 def test_the_share_follows_a_folded_beta(alpha):
-    shares = draw_share(alpha, (50_000,), torch.device("cpu")).numpy()
+    shares = draw_lambda(alpha, (50_000,), torch.device("cpu")).numpy()
     for point in (0.55, 0.7, 0.9, 0.99):
         expected = 2 * stats.beta.cdf(point, alpha, alpha) - 1
         assert (shares <= point).mean() == pytest.approx(expected, abs=0.01)

@@ -11,7 +11,7 @@ from treadle.errors import SettingError
 from treadle.multi_optimizer.phases import Phases
 from treadle.optim import OptimizerSpec, base_lr, build_optimizer, needs_closure, set_base_lr
 from treadle.optim.groups import held_by, select
-from treadle.optim.splitting import ORIGIN
+from treadle.optim.split_groups import ORIGIN
 from treadle.protocols import Task
 
 

@@ -28,7 +28,7 @@ def check_length(name: str, length: Any) -> Length:
     )
 
 
-class Ruler:
+class LengthConverter:
     """Measures one schedule's lengths against one fit.
 
     Attributes:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import checks
-from treadle.optim.lengths import Ruler
+from treadle.optim.lengths import LengthConverter
 from treadle.protocols import Plan, Stateful
 
 if TYPE_CHECKING:
@@ -122,10 +122,10 @@ class FixedSchedule(Schedule):
     per_epoch: bool = dataclasses.field(default=False, kw_only=True)
 
     @abstractmethod
-    def shape(self, ruler: Ruler) -> Shape:
+    def shape(self, ruler: LengthConverter) -> Shape:
         """Give the function from a step to the multiple of the peak."""
 
-    def momentum_shape(self, ruler: Ruler) -> Shape | None:
+    def momentum_shape(self, ruler: LengthConverter) -> Shape | None:
         """Give the function from a step to the momentum, if the schedule cycles it."""
         return None
 
@@ -140,7 +140,7 @@ class FixedSchedule(Schedule):
 
 class _FixedCurve(Curve):
     def __init__(self, schedule: FixedSchedule, plan: Plan) -> None:
-        ruler = Ruler(plan, schedule)
+        ruler = LengthConverter(plan, schedule)
         self._shape = schedule.shape(ruler)
         self._momentum_shape = schedule.momentum_shape(ruler)
         self.needs_length = ruler.needs_length

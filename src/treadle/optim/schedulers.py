@@ -9,12 +9,17 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.errors import SettingError
 from treadle.optim import checks
-from treadle.optim.drivers import Driver, LRDriver, OptionDriver, ScalarDriver
 from treadle.optim.learning_rates import base_lr, leading_group, set_base_lr
 from treadle.optim.scalar import Scalar
 from treadle.optim.schedule import Schedule
+from treadle.optim.scheduled_values import (
+    ScheduledLR,
+    ScheduledOption,
+    ScheduledScalar,
+    ScheduledValue,
+)
 from treadle.optim.shapes import FunctionSchedule
-from treadle.optim.torch_schedule import TorchDriver, TorchSchedule
+from treadle.optim.torch_schedule import TorchSchedule, TorchScheduledLR
 from treadle.protocols import Plan, Stateful
 
 OneSchedule = Schedule | LRScheduler | Callable[[float], float]
@@ -52,15 +57,15 @@ class Schedulers(Stateful):
     def __init__(self, optimizer: Optimizer, schedule: ScheduleSpec, rate: float, plan: Plan):
         self._optimizer = optimizer
         self._rate = checks.number("lr", rate)
-        self._rate_driver: LRDriver | None = None
-        self._others: dict[str, OptionDriver | ScalarDriver] = {}
+        self._rate_driver: ScheduledLR | None = None
+        self._others: dict[str, ScheduledOption | ScheduledScalar] = {}
         self._descriptions: dict[str, str] = {}
         self.calls_user_code = False
         self.can_go_back = True
         for key, spec in (schedule if isinstance(schedule, Mapping) else {"lr": schedule}).items():
             if spec is not None:
                 self._add(key, _as_schedule(spec), plan)
-        self._drivers: dict[str, Driver] = dict(self._others)
+        self._drivers: dict[str, ScheduledValue] = dict(self._others)
         if self._rate_driver is not None:
             self._drivers["lr"] = self._rate_driver
         self.needs_length = any(driver.curve.needs_length for driver in self._drivers.values())
@@ -72,7 +77,7 @@ class Schedulers(Stateful):
 
         # Everything is checked: only now does anything change.
         for driver in self._others.values():
-            if isinstance(driver, ScalarDriver):
+            if isinstance(driver, ScheduledScalar):
                 driver.match_model()
         set_base_lr(optimizer, self._rate)
         self._leader = leading_group(optimizer.param_groups)
@@ -156,14 +161,14 @@ class Schedulers(Stateful):
         self.calls_user_code |= not in_tensors
         self.can_go_back &= not isinstance(schedule, TorchSchedule) or schedule.every == "epoch"
         if isinstance(key, Scalar):
-            self._others[name] = ScalarDriver(self._optimizer, schedule.curve(plan), key)
+            self._others[name] = ScheduledScalar(self._optimizer, schedule.curve(plan), key)
         elif name != "lr":
-            self._others[name] = OptionDriver(self._optimizer, schedule.curve(plan), name)
+            self._others[name] = ScheduledOption(self._optimizer, schedule.curve(plan), name)
         elif isinstance(schedule, TorchSchedule):
-            self._rate_driver = TorchDriver(self._optimizer, schedule, self._rate, plan)
+            self._rate_driver = TorchScheduledLR(self._optimizer, schedule, self._rate, plan)
             self._descriptions[name] = repr(self._rate_driver.curve)
         else:
-            self._rate_driver = LRDriver(self._optimizer, schedule.curve(plan), self._rate)
+            self._rate_driver = ScheduledLR(self._optimizer, schedule.curve(plan), self._rate)
 
 
 def _as_schedule(spec: object) -> Schedule:

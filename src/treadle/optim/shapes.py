@@ -14,7 +14,7 @@ from typing import Literal
 
 from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import checks
-from treadle.optim.lengths import Length, Ruler, check_length
+from treadle.optim.lengths import Length, LengthConverter, check_length
 from treadle.optim.schedule import FixedSchedule, Shape
 
 
@@ -57,17 +57,17 @@ class OneCycle(FixedSchedule):
                 f"anneal_strategy must be 'cos' or 'linear', but it is {self.anneal_strategy!r}."
             )
 
-    def shape(self, ruler: Ruler) -> Shape:
+    def shape(self, ruler: LengthConverter) -> Shape:
         first = 1 / self.div_factor
         _warn_if_cut_short(self, ruler.steps(self.pct_start), ruler)
         return self._cycle(ruler, first, 1.0, first / self.final_div_factor)
 
-    def momentum_shape(self, ruler: Ruler) -> Shape | None:
+    def momentum_shape(self, ruler: LengthConverter) -> Shape | None:
         if not self.cycle_momentum:
             return None
         return self._cycle(ruler, self.max_momentum, self.base_momentum, self.max_momentum)
 
-    def _cycle(self, ruler: Ruler, first: float, middle: float, last: float) -> Shape:
+    def _cycle(self, ruler: LengthConverter, first: float, middle: float, last: float) -> Shape:
         turn, end = ruler.exact(self.pct_start) - 1, ruler.total() - 1
         blend = _cosine if self.anneal_strategy == "cos" else _line
 
@@ -103,7 +103,7 @@ class Cosine(FixedSchedule):
         self._check(check_length, "warmup", "length")
         self._check(checks.number, "floor", "start", high=1.0)
 
-    def shape(self, ruler: Ruler) -> Shape:
+    def shape(self, ruler: LengthConverter) -> Shape:
         warmup = ruler.steps(self.warmup)
         fall = _ramp(_cosine, 1.0, self.floor, warmup, ruler.steps(self.length))
         _warn_if_cut_short(self, warmup, ruler)
@@ -134,7 +134,7 @@ class Linear(FixedSchedule):
         self._check(checks.number, "start", "end")
         self._check(check_length, "length", "warmup")
 
-    def shape(self, ruler: Ruler) -> Shape:
+    def shape(self, ruler: LengthConverter) -> Shape:
         warmup = ruler.steps(self.warmup)
         line = _ramp(_line, self.start, self.end, warmup, ruler.steps(self.length))
         _warn_if_cut_short(self, warmup, ruler)
@@ -164,7 +164,7 @@ class StepDecay(FixedSchedule):
         self._check(checks.number, "factor")
         self._check(check_length, "warmup")
 
-    def shape(self, ruler: Ruler) -> Shape:
+    def shape(self, ruler: LengthConverter) -> Shape:
         drops = sorted(ruler.steps(point) for point in _check_points("at", self.at))
         return _warmed(
             lambda step: self.factor ** bisect.bisect_right(drops, step), ruler.steps(self.warmup)
@@ -196,7 +196,7 @@ class Exponential(FixedSchedule):
         self._check(checks.number, "floor", high=1.0)
         self._check(check_length, "every", "warmup")
 
-    def shape(self, ruler: Ruler) -> Shape:
+    def shape(self, ruler: LengthConverter) -> Shape:
         every = checks.positive("Exponential's every", ruler.exact(self.every))
         warmup = ruler.steps(self.warmup)
         return _warmed(
@@ -226,7 +226,7 @@ class WarmupStableDecay(FixedSchedule):
         self._check(check_length, "warmup", "decay")
         self._check(checks.number, "floor", high=1.0)
 
-    def shape(self, ruler: Ruler) -> Shape:
+    def shape(self, ruler: LengthConverter) -> Shape:
         warmup, decay = ruler.steps(self.warmup), ruler.steps(self.decay)
         if decay == 0:
             return _warmed(lambda step: 1.0, warmup)
@@ -253,7 +253,7 @@ class FunctionSchedule(FixedSchedule):
         digest = hashlib.blake2b(values.encode(), digest_size=4).hexdigest()
         return f"FunctionSchedule(<{digest}>{', per_epoch=True' if self.per_epoch else ''})"
 
-    def shape(self, ruler: Ruler) -> Shape:
+    def shape(self, ruler: LengthConverter) -> Shape:
         total = ruler.total()
         return lambda step: self._call(step / total)
 
@@ -298,7 +298,7 @@ def _warmed(shape: Shape, warmup: int, start: float = 0.0) -> Shape:
     return lambda step: _line(start, shape(step), step / warmup) if step < warmup else shape(step)
 
 
-def _warn_if_cut_short(schedule: FixedSchedule, warmup: int, ruler: Ruler) -> None:
+def _warn_if_cut_short(schedule: FixedSchedule, warmup: int, ruler: LengthConverter) -> None:
     if ruler.needs_length and warmup > ruler.total():
         warnings.warn(
             f"{schedule!r} warms up for {warmup} steps, but the fit has only {ruler.total()}, so "

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from treadle.errors import SettingError
-from treadle.optim.drivers import LRDriver, read_option, write_option
 from treadle.optim.improvement import Improvement
 from treadle.optim.learning_rates import leading_group
 from treadle.optim.schedule import Curve, Schedule
+from treadle.optim.scheduled_values import ScheduledLR, read_option, write_option
 from treadle.protocols import Plan
 
 
@@ -66,7 +66,7 @@ class TorchSchedule(Schedule):
             )
         if self.every == "epoch" and plan.steps_per_epoch is None:
             raise SettingError(f"{self!r} goes by epochs: give steps_per_epoch too.")
-        driver = TorchDriver(torch.optim.AdamW([torch.zeros(1)], lr=lr), self, lr, plan)
+        driver = TorchScheduledLR(torch.optim.AdamW([torch.zeros(1)], lr=lr), self, lr, plan)
         return [driver.apply(*point) for point in points]
 
 
@@ -232,7 +232,7 @@ class TorchCurve(Curve):
         return every or "step"
 
 
-class TorchDriver(LRDriver):
+class TorchScheduledLR(ScheduledLR):
     """Copies a torch scheduler's rates, and any momentum that it cycles, to the real groups."""
 
     curve: TorchCurve

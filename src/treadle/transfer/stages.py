@@ -16,7 +16,7 @@ from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import base_lr, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers, held_by, matches
 from treadle.optim.optimizers import members_of
-from treadle.optim.splitting import scaled_lrs
+from treadle.optim.split_groups import scaled_lrs
 from treadle.transfer.freezing import adapted_base, freeze, thaw, unfreeze
 from treadle.transfer.names import HEAD, Patterns, resolve, usual_head
 

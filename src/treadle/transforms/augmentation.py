@@ -13,13 +13,13 @@ from treadle.data.mixed import Mixed
 from treadle.errors import DataError, ModelError, SettingError
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Task
-from treadle.transforms.sides import Sided
+from treadle.transforms.batch_transform import BatchTransform
 
 REGRESSION_FUNCTIONS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss)
 REGRESSION_MODULES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss)
 
 
-class Augment(Sided):
+class Augment(BatchTransform):
     """Apply a function to the inputs of each training batch.
 
     Args:
@@ -53,7 +53,7 @@ class Augment(Sided):
         return changed if self.whole_batch else self._join(batch, changed, target)
 
 
-class Mixup(Sided):
+class Mixup(BatchTransform):
     """Train on blends of each sample with another of its batch (Zhang et al., 2018).
 
     One share is drawn for each batch. Under torch's regression losses the targets are blended
@@ -94,7 +94,7 @@ class Mixup(Sided):
         if target is None:
             raise DataError("Mixup needs data of the form (inputs, target), but found no target.")
         device = self._device(inputs)
-        share = draw_share(self.alpha, (), device)
+        share = draw_lambda(self.alpha, (), device)
         partners = torch.rand(batch_length(batch), device=device).argsort()
 
         def blend(values: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ class Mixup(Sided):
         return tensors[0].device
 
 
-def draw_share(alpha: float, shape: tuple[int, ...], device: torch.device) -> Tensor:
+def draw_lambda(alpha: float, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """Draw the larger of `x` and `1 - x`, for `x` from Beta(alpha, alpha).
 
     A symmetric Beta is a function of a Student's t, which the polar method makes from two uniform

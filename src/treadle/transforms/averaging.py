@@ -14,12 +14,12 @@ from treadle.internals.switching import replacing_weights
 from treadle.internals.tracing import is_tracing
 from treadle.model.weights import tensors_of
 from treadle.optim import checks
-from treadle.optim.lengths import Length, Ruler, check_length
+from treadle.optim.lengths import Length, LengthConverter, check_length
 from treadle.protocols import TrainerView
-from treadle.transforms.shadows import Shadows
+from treadle.transforms.weight_tracker import WeightTracker
 
 
-class Average(Shadows):
+class Average(WeightTracker):
     """A running average of one model's weights. A subclass gives each update its share.
 
     Parameters that train are averaged, and so are the running statistics of normalisation layers.
@@ -119,7 +119,7 @@ class Average(Shadows):
         return self.weights()
 
     def _first_count(self, trainer: TrainerView) -> int:
-        return -Ruler(trainer.plan, self).steps(self.start)
+        return -LengthConverter(trainer.plan, self).steps(self.start)
 
     def _choose(self, model: nn.Module) -> dict[str, Tensor]:
         chosen = super()._choose(model)

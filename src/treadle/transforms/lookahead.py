@@ -6,10 +6,10 @@ from torch import nn
 from treadle.internals.tracing import is_tracing
 from treadle.optim import checks
 from treadle.protocols import TrainerView
-from treadle.transforms.shadows import Shadows
+from treadle.transforms.weight_tracker import WeightTracker
 
 
-class Lookahead(Shadows):
+class Lookahead(WeightTracker):
     """Every `k` updates, move slow weights `alpha` of the way to the model's, and go on from them.
 
     The optimizer's state is left as it is (Zhang et al., 2019).

@@ -13,14 +13,14 @@ from treadle.model.weights import floating_type
 from treadle.nested import map_leaves
 from treadle.protocols import Output, Task
 from treadle.randomness import CPU
+from treadle.transforms.batch_transform import BatchTransform
 from treadle.transforms.scales import Moments, Scale, Scales, named
-from treadle.transforms.sides import Sided
 
 Choice = bool | Sequence[int | str]
 SIDES = ("inputs", "target")
 
 
-class Standardize(Sided):
+class Standardize(BatchTransform):
     """Give inputs, and on request targets, a mean of 0 and a deviation of 1 on the training data.
 
     The first fit measures the statistics, and checkpoints carry them. Predictions and metrics are

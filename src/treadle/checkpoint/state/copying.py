@@ -9,7 +9,7 @@ from treadle.copies import host_copy
 from treadle.engine.eval_mode import exported_state
 from treadle.engine.parts import Parts
 from treadle.nested import leaves
-from treadle.optim.splitting import rejoined
+from treadle.optim.split_groups import merge_split_groups
 
 StateDict = dict[str, Any]
 # These parts are copies already, and are long.
@@ -46,5 +46,5 @@ def at_rest(state: StateDict) -> StateDict:
         groups = list(state["optimizer"]["param_groups"])
         for index, options in enumerate(state.get("fit", {}).get("resting_options", ())):
             groups[index] = groups[index] | options
-        resting["optimizer"] = state["optimizer"] | {"param_groups": rejoined(groups)}
+        resting["optimizer"] = state["optimizer"] | {"param_groups": merge_split_groups(groups)}
     return resting

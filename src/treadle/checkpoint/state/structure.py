@@ -9,7 +9,7 @@ from torch.nn.utils import prune
 from treadle.checkpoint.state.plain_values import NotPlainError
 from treadle.internals import buffer_slots, parameter_slots, unsaved_buffer_names
 from treadle.internals.module_attributes import layer_slots, pruned_names
-from treadle.optim.splitting import rejoined
+from treadle.optim.split_groups import merge_split_groups
 
 # They are read and saved as if they were attributes of these names.
 LAYERS, TENSORS, GROUPS = STRUCTURE = "<layers>", "<tensors>", "<groups>"
@@ -73,7 +73,7 @@ def _shaped(tensor: Tensor | None, form: str | None, device: torch.device, train
 
 def groups_of(optimizer: torch.optim.Optimizer, names: dict[Tensor, str]) -> list[list[str]]:
     """Name the parameters of each group. Those without a name are numbered."""
-    groups = [group["params"] for group in rejoined(optimizer.param_groups)]
+    groups = [group["params"] for group in merge_split_groups(optimizer.param_groups)]
     named = _with_numbers(optimizer, names)
     return [[named[parameter] for parameter in group] for group in groups]
 

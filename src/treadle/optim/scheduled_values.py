@@ -16,7 +16,7 @@ from treadle.optim.schedule import Curve
 from treadle.protocols import Stateful
 
 
-class Driver(Stateful, ABC):
+class ScheduledValue(Stateful, ABC):
     """Sets one scheduled value for the length of a fit. Making one changes nothing.
 
     It holds the optimizer and never its groups, which `Optimizer.load_state_dict` replaces.
@@ -35,7 +35,7 @@ class Driver(Stateful, ABC):
         """Put back what was there before the fit."""
 
 
-class LRDriver(Driver):
+class ScheduledLR(ScheduledValue):
     """Drives the rates, and the momentum if the curve cycles it."""
 
     def __init__(self, optimizer: Optimizer, curve: Curve, rate: float) -> None:
@@ -101,7 +101,7 @@ class LRDriver(Driver):
         return self._by_hand
 
 
-class OptionDriver(Driver):
+class ScheduledOption(ScheduledValue):
     """Drives an entry of the parameter groups. Each group's own value is its peak."""
 
     def __init__(self, optimizer: Optimizer, curve: Curve, key: str) -> None:
@@ -148,7 +148,7 @@ class OptionDriver(Driver):
                 write_option(group, self._key, peak * multiple)
 
 
-class ScalarDriver(Driver):
+class ScheduledScalar(ScheduledValue):
     """Drives a `Scalar`, whose own value is the peak."""
 
     def __init__(self, optimizer: Optimizer, curve: Curve, scalar: Scalar) -> None:

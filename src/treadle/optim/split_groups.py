@@ -40,7 +40,7 @@ def scaled_lrs(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> Iterator
     try:
         yield
     finally:
-        _use(optimizer, rejoined(optimizer.param_groups), rate)
+        _use(optimizer, merge_split_groups(optimizer.param_groups), rate)
 
 
 def _use(optimizer: Optimizer, groups: list[Group], rate: float) -> None:
@@ -50,7 +50,7 @@ def _use(optimizer: Optimizer, groups: list[Group], rate: float) -> None:
     set_base_lr(optimizer, rate)
 
 
-def rejoined(groups: list[Group]) -> list[Group]:
+def merge_split_groups(groups: list[Group]) -> list[Group]:
     """Give an optimizer's groups, or those in its state dict, as they were before any cutting."""
     whole = []
     for origin, run in groupby(groups, lambda group: group.get(ORIGIN)):

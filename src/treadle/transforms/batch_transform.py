@@ -9,7 +9,7 @@ from treadle.errors import DataError, ModelError
 from treadle.protocols import Task, Transform
 
 
-class Sided(Transform):
+class BatchTransform(Transform):
     """A transform that treats inputs and targets differently.
 
     A task that has `split(batch)` decides which is which. For any other, the last item of a tuple

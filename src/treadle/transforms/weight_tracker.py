@@ -17,10 +17,10 @@ from treadle.optim.optimizers import with_modes
 from treadle.protocols import TrainerView, Transform
 
 
-class Shadows(Transform):
+class WeightTracker(Transform):
     """Keeps a shadow, in at least float32, of each tensor that `_choose` names.
 
-    Shadows last from one fit to the next, unless something else changes the model in between.
+    WeightTracker last from one fit to the next, unless something else changes the model in between.
     """
 
     def __init__(self) -> None:
