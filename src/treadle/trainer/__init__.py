@@ -1,4 +1,4 @@
-"""The front door."""
+"""The `Trainer`, and the code behind its methods."""
 
 from treadle.trainer.trainer import Trainer
 

@@ -1,7 +1,8 @@
-"""Check the trainer's arguments, and turn them into its parts."""
+"""Check the trainer's arguments, and build its parts from them."""
 
 import inspect
 import warnings
+from collections.abc import Iterator
 from itertools import islice
 from numbers import Integral
 from typing import Any, cast
@@ -9,22 +10,34 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from treadle.callbacks.checks import checked_callbacks
-from treadle.engine.precision import Precision
+from treadle.checkpoint.state.attributes import Changes
+from treadle.compile.compiler import Compiler
+from treadle.distributed.options import ParallelSetting, options_for
+from treadle.distributed.process_group import join
+from treadle.distributed.strategies import make_strategy
+from treadle.engine.events import Events
+from treadle.engine.parts import Parts
+from treadle.engine.precision import Precision, choose_device
+from treadle.engine.runner import CompileSetting
 from treadle.errors import SettingError, TreadleWarning
+from treadle.model.modes import Modes
+from treadle.model.sync_param_groups import sync_param_groups
+from treadle.model.task_modules import TaskModules
 from treadle.model.weights import floating_type
-from treadle.optim import needs_closure
+from treadle.multi_optimizer.optimizer import optimizer_for
+from treadle.optim import OptimizerSpec, needs_closure
 from treadle.optim.groups import held_by
-from treadle.protocols import Callback, Task, Transform
+from treadle.process_group import Group
+from treadle.protocols import Task, TrainerView
+from treadle.randomness import RandomStream, derive_seed
 from treadle.tasks.any_loss import LossFunction
 from treadle.tasks.likelihood import Likelihood
 from treadle.tasks.losses import TorchLoss, wrap_loss
 from treadle.tasks.supervised import Supervised
-from treadle.transforms.clipping import ClipNorm
 
 
 def check_arguments(model: Any, accumulate: Any, compile: Any, seed: Any) -> None:
-    """Refuse what no trainer could work with."""
+    """Raise for arguments of the wrong type, before anything is built."""
     if not isinstance(model, nn.Module):
         raise SettingError(f"model must be an instance of nn.Module, but is {model!r:.80}.")
     if isinstance(accumulate, bool) or not isinstance(accumulate, Integral) or int(accumulate) < 1:
@@ -35,10 +48,77 @@ def check_arguments(model: Any, accumulate: Any, compile: Any, seed: Any) -> Non
         raise SettingError(f"seed={seed!r} must be a whole number, or None.")
 
 
+def build_parts(
+    trainer: TrainerView,
+    model: nn.Module,
+    *,
+    loss: LossFunction | None,
+    task: Task | None,
+    optimizer: OptimizerSpec,
+    lr: float | None,
+    metrics: Any,
+    accumulate: int,
+    precision: str,
+    compile: CompileSetting,
+    device: str | torch.device,
+    parallel: ParallelSetting,
+    seed: int | None,
+    resumed_seed: int | None,
+) -> Parts:
+    """Join the process group, place the model, and build the task and the optimizer."""
+    options = options_for(parallel)
+    group = Group() if parallel is False else join(options.timeout)
+    place = choose_device(device, model)
+    if group.world_size > 1 and place.index == 0 and device == "auto":
+        place = choose_device(place.type, model)  # Each rank has an accelerator of its own.
+    if seed is None:
+        # A resume draws too, so that the script's later draws are as they first were.
+        drawn = int(torch.randint(2**31, (), device="cpu"))
+        seed = drawn if resumed_seed is None else resumed_seed
+    seed = group.all_gather(int(seed))[0]
+    task = build_task(loss, task, model, place)
+    strategy = make_strategy(model, options, group, place, task, optimizer)
+    parts = Parts(
+        model=model,
+        task=task,
+        optimizer=optimizer_for(task, optimizer, strategy, lr),
+        metrics=list(metrics) if isinstance(metrics, Iterator) else metrics,
+        accumulate=int(accumulate),
+        precision=Precision(precision, model, place),
+        seed=seed,
+        events=Events(trainer, group),
+        modes=Modes(model),
+        random=RandomStream(group.rank_seed(derive_seed(seed, "training")), place),
+        strategy=strategy,
+        runners=strategy.runners(Compiler(compile)),
+        changes=Changes(),
+    )
+    parts.modes.follow(task, parts.optimizer)
+    strategy.check(task, parts.optimizer)
+    check_optimizer(parts.optimizer, parts.precision)
+    warn_of_unregistered(model, parts.optimizer)
+    parts.metric_set(parts.metrics)  # Raises now for an unknown name.
+    return parts
+
+
+def replace_optimizer(parts: Parts, task: Task, optimizer: OptimizerSpec, lr: float | None) -> None:
+    """Build a new optimizer for the model and `task`. After an error the old one stays."""
+    built = optimizer_for(task, optimizer, parts.strategy, lr)
+    check_optimizer(built, parts.precision)
+    parts.optimizer, parts.known = built, dict(parts.model.named_parameters())
+
+
+def replace_task_parameters(parts: Parts, task: Task) -> None:
+    """Have the optimizer train the parameters of `task` instead of the present task's."""
+    old, new = map(parts.strategy.task_parameters, (parts.task, task))
+    if old or new:
+        sync_param_groups(parts.optimizer, parts.known | old, parts.known | new)
+
+
 def build_task(loss: Any, task: Task | None, model: nn.Module, device: torch.device) -> Task:
-    """Give the task that a loss or a task stands for, on the device."""
+    """Return the task for a `loss` or `task` argument, with its modules on the device."""
     if loss is not None and task is not None:
-        raise SettingError("Both loss and task are given. A task works out its own loss: pass one.")
+        raise SettingError("Both loss and task are given. A task computes its own loss: pass one.")
     if inspect.isfunction(loss) and list(inspect.signature(loss).parameters)[:1] == ["model"]:
         raise SettingError(
             f"{loss.__name__} takes the model, but a loss takes (prediction, target). Pass it as "
@@ -55,27 +135,24 @@ def build_task(loss: Any, task: Task | None, model: nn.Module, device: torch.dev
             each.to(device, floating_type(model))
         elif isinstance(each, nn.Module):
             each.to(device)
+    for module in TaskModules(task, model).roots.values():
+        # A module that the user put on another accelerator stays there.
+        if all(tensor.is_cpu for tensor in (*module.parameters(), *module.buffers())):
+            module.to(device)
     return task
 
 
-def clipping(clip: float | Transform | None) -> list[Transform]:
-    """Give the transform that `clip` stands for, if any."""
-    if clip is None:
-        return []
-    return [clip if isinstance(clip, Transform) else ClipNorm(clip)]
-
-
 def check_optimizer(optimizer: torch.optim.Optimizer, precision: Precision) -> None:
-    """Refuse an optimizer that cannot work in this precision."""
+    """Raise if the optimizer cannot work in this precision."""
     if needs_closure(optimizer) and precision.scale is not None:
         raise SettingError(
             f"{type(optimizer).__name__} cannot work with precision='fp16': its line search "
-            "cannot pass over an overflow. Use 'fp32' or 'bf16'."
+            "cannot skip an overflow. Use 'fp32' or 'bf16'."
         )
 
 
 def warn_of_unregistered(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """Name a layer that is kept in a plain list or dict, and so would never train."""
+    """Warn of layers that are kept in a plain list or dict, and so would never train."""
     known = {*model.parameters(), *held_by(optimizer)}
     for path, module in model.named_modules():
         for name, value in vars(module).items():
@@ -89,17 +166,5 @@ def warn_of_unregistered(model: nn.Module, optimizer: torch.optim.Optimizer) -> 
                     f"since a plain {type(value).__name__} hides them from model.parameters(). Use "
                     "nn.ModuleList or nn.ModuleDict, or freeze them if that is meant.",
                     TreadleWarning,
-                    stacklevel=3,
+                    stacklevel=4,
                 )
-
-
-def checked_visitors(callbacks: Any, own: list[Callback]) -> list[Callback]:
-    """List the callbacks for one fit, refusing any that the model cannot do without afterwards."""
-    visitors = checked_callbacks(callbacks)
-    for item in visitors:
-        if isinstance(item, Transform) and item.essential and item not in own:
-            raise SettingError(
-                f"{type(item).__name__} must also serve evaluate and predict, but fit's callbacks "
-                "serve one call. Pass it to the Trainer: td.Trainer(..., callbacks=[...])."
-            )
-    return visitors

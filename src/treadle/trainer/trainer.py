@@ -1,9 +1,8 @@
-"""The `Trainer`: thin verbs over the other packages."""
+"""The `Trainer`: signatures and docstrings. The work is done in the modules that it calls."""
 
 import threading
-import weakref
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, cast
@@ -12,83 +11,60 @@ import torch
 from torch import Tensor, nn
 
 from treadle.callbacks.checks import checked_callbacks
-from treadle.callbacks.progress import Progress
 from treadle.checkpoint import save_load
 from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.resume.checkpointer import RunCheckpointer
 from treadle.checkpoint.resume.description import describe_fit
 from treadle.checkpoint.resume.from_run import stored_arguments
 from treadle.checkpoint.state import trainer_state
-from treadle.checkpoint.state.attributes import Changes
 from treadle.checkpoint.storage.reader import StoredRun
 from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.store import Place, Store
 from treadle.checkpoint.weights import LoadReport
-from treadle.compile.compiler import Compiler
 from treadle.compile.queued import queued
-from treadle.data.shard_marks import unmarked
 from treadle.diagnose import checkups, inspection, lr_finder, probe_step
 from treadle.diagnose.hooks import Choices
-from treadle.diagnose.non_finite import non_finite_error
-from treadle.distributed.options import ParallelSetting, options_for
-from treadle.distributed.process_group import join
-from treadle.distributed.strategies import make_strategy
-from treadle.engine import evaluation
-from treadle.engine.events import Events
+from treadle.distributed.options import ParallelSetting
 from treadle.engine.fit import FitSettings
 from treadle.engine.loop import Loop
-from treadle.engine.parts import Parts
-from treadle.engine.precision import Precision, choose_device
 from treadle.engine.runner import CompileSetting, StepRunner
-from treadle.errors import DataError, SettingError
+from treadle.errors import SettingError
 from treadle.history import History
-from treadle.loggers.logger import Logger
-from treadle.model.modes import TURN, Modes
-from treadle.model.sync_param_groups import sync_param_groups
-from treadle.model.task_modules import TaskModules
-from treadle.multi_optimizer.optimizer import optimizer_for
-from treadle.multi_optimizer.runner import check_phases, runner_for
+from treadle.model.modes import TURN
+from treadle.multi_optimizer.runner import runner_for
 from treadle.optim import OneCycle, OptimizerSpec, ScheduleSpec, set_base_lr
 from treadle.optim.groups import Layers
 from treadle.optim.optimizers import clear_state
-from treadle.predict.predict import predict
-from treadle.predict.predictor import Predictor
-from treadle.process_group import Group
 from treadle.protocols import Callback, Plan, State, Task, Transform
-from treadle.randomness import RandomStream, derive_seed
+from treadle.randomness import derive_seed
 from treadle.tasks.any_loss import LossFunction
-from treadle.trainer.arguments import (
-    build_task,
-    check_arguments,
-    check_optimizer,
-    checked_visitors,
-    clipping,
-    warn_of_unregistered,
-)
+from treadle.trainer import build, inference
+from treadle.trainer.callback_list import CallbackList, Callbacks, clipping
+from treadle.trainer.fitting import FitRequest, Fitter
 from treadle.transfer import freezing, stages
 from treadle.transfer.names import Patterns
-from treadle.transfer.reuse import FEATURE_MEMORY, FeatureReuse, ReuseSetting, reuse_for
+from treadle.transfer.reuse import FEATURE_MEMORY, ReuseSetting
 
 BatchSize = int | Literal["auto"] | None
-Callbacks = Callback | Iterable[Callback]
 UNCHANGED: Any = object()
-Verb = TypeVar("Verb", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def exclusive(verb: Verb) -> Verb:
-    """Have threads take turns at a trainer's method, and refuse it beside another one's fit."""
+def exclusive(method: Method) -> Method:
+    """Run a method under the process-wide lock. Raise if another thread is fitting the model."""
 
-    @wraps(verb)
-    def in_turn(self: "Trainer", *arguments: Any, **keywords: Any) -> Any:
+    @wraps(method)
+    def locked(self: "Trainer", *arguments: Any, **keywords: Any) -> Any:
         with TURN.lock:
-            if self._parts.modes.fitting not in (None, threading.get_ident()) and not self._paused:
+            fitting_thread = self._parts.modes.fitting
+            if fitting_thread not in (None, threading.get_ident()) and not self._fitter.paused:
                 raise SettingError(
-                    f"`{verb.__name__}` would disturb the fit that another thread is running. Call "
-                    "it from a callback, or use a second trainer with a copy of the model."
+                    f"`{method.__name__}` would disturb the fit that another thread is running. "
+                    "Call it from a callback, or use a second trainer with a copy of the model."
                 )
-            return verb(self, *arguments, **keywords)
+            return method(self, *arguments, **keywords)
 
-    return cast(Verb, in_turn)
+    return cast(Method, locked)
 
 
 class Trainer:
@@ -97,28 +73,28 @@ class Trainer:
     Args:
         model: Any `nn.Module`.
         loss: A function or module of `(prediction, target)`. Leave it out for a model whose
-            result carries its loss, or with a `task`.
-        task: `task(model, batch)` gives the loss, or a `td.Output`.
+            output carries its loss, or with a `task`.
+        task: Instead of `loss`: `task(model, batch)`, which returns the loss or a `td.Output`.
         optimizer: A name from `torch.optim`, a class, a factory `params -> Optimizer`, a
             `td.Optimizer` recipe or a built optimizer.
-        lr: The rate; by default the optimizer's own.
-        metrics: Names, torchmetrics objects or functions `(prediction, target)`.
+        lr: The learning rate; by default the optimizer's own.
+        metrics: Names such as `"accuracy"`, torchmetrics objects or functions of
+            `(prediction, target)`.
         callbacks: Callbacks and transforms, for every call.
-        accumulate: Batches in each update.
-        clip: A limit on the global gradient norm, or a transform such as `td.ClipValue`.
-        precision: `"fp32"`, `"bf16"` or `"fp16"`.
-        compile: `True` for the fastest tier that is right for the model, `False` for eager,
-            `"auto"` to compile where the planned work repays it.
+        accumulate: Gradient accumulation: the number of batches in each update.
+        clip: Gradient clipping: a limit on the global norm, or a transform such as `td.ClipValue`.
+        precision: `"fp32"`, or `"bf16"` or `"fp16"` for mixed precision.
+        compile: `True` compiles as much of the update as can be verified, `False` runs eagerly,
+            and `"auto"` compiles if the planned work repays the compile time.
         device: Where to train. `"auto"` takes an accelerator if there is one.
-        parallel: How to use the processes of `torchrun` or `td.launch`: `"auto"` or `"ddp"`,
-            `"fsdp"`, a `td.DDP` or a `td.FSDP`. With `False` this process trains alone.
-        seed: Drives shuffling and every random draw. `None` draws one from torch's generator.
-        run: A folder, or a `td.Run`, for history and checkpoints. Without it nothing is written.
+        parallel: How to use the ranks of `torchrun` or `td.launch`: `"auto"` or `"ddp"`, `"fsdp"`,
+            a `td.DDP` or a `td.FSDP`. With `False` this process trains alone.
+        seed: Seeds shuffling and every random draw in a call. `None` draws one from torch's RNG.
+        run: A folder or a `td.Run`, for the history and checkpoints. Without it nothing is written.
 
-    >>> import torch
-    >>> from torch import nn
+    >>> import torch, treadle as td
     >>> x = torch.linspace(-1, 1, 64)[:, None]
-    >>> trainer = Trainer(nn.Linear(1, 1), nn.MSELoss(), optimizer="sgd", lr=0.5, seed=0)
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), optimizer="sgd", lr=0.5)
     >>> history = trainer.fit((x, 3 * x + 1), epochs=50, progress=False)
     >>> trainer.predict(torch.tensor([[2.0]])).round(3)
     array([[7.]], dtype=float32)
@@ -143,53 +119,33 @@ class Trainer:
         seed: int | None = None,
         run: Run | PathLike | None = None,
     ) -> None:
-        check_arguments(model, accumulate, compile, seed)
+        build.check_arguments(model, accumulate, compile, seed)
         checkpointer = None if run is None else RunCheckpointer(run)
-        options = options_for(parallel)
-        group = Group() if parallel is False else join(options.timeout)
-        self._processes = group.world_size
-        place = choose_device(device, model)
-        if group.world_size > 1 and place.index == 0 and device == "auto":
-            place = choose_device(place.type, model)  # Each process has an accelerator of its own.
-        if seed is None:
-            # A resume draws too, so that the script's later draws are as they first were.
-            drawn = int(torch.randint(2**31, (), device="cpu"))
-            seed = drawn if checkpointer is None or checkpointer.seed is None else checkpointer.seed
-        seed = group.all_gather(int(seed))[0]
-        self._callbacks = checked_callbacks(callbacks)
-        self._visitors: list[Callback] = []  # They serve one call.
-        self._clip = clipping(clip)
-        task = build_task(loss, task, model, place)
-        _place_modules(task, model, place)
-        strategy = make_strategy(model, options, group, place, task, optimizer)
-        self._parts = Parts(
-            model=model,
+        own_callbacks, clip_transforms = checked_callbacks(callbacks), clipping(clip)
+        self._parts = build.build_parts(
+            self,
+            model,
+            loss=loss,
             task=task,
-            optimizer=optimizer_for(task, optimizer, strategy, lr),
-            metrics=list(metrics) if isinstance(metrics, Iterator) else metrics,
-            accumulate=int(accumulate),
-            precision=Precision(precision, model, place),
+            optimizer=optimizer,
+            lr=lr,
+            metrics=metrics,
+            accumulate=accumulate,
+            precision=precision,
+            compile=compile,
+            device=device,
+            parallel=parallel,
             seed=seed,
-            events=Events(self, group),
-            modes=Modes(model),
-            random=RandomStream(group.rank_seed(derive_seed(seed, "training")), place),
-            strategy=strategy,
-            runners=strategy.runners(Compiler(compile)),
-            changes=Changes(),
+            resumed_seed=checkpointer.seed if checkpointer else None,
         )
-        self._given_optimizer = isinstance(optimizer, torch.optim.Optimizer)
-        self._parts.modes.follow(task, self.optimizer)
-        strategy.check(task, self.optimizer)
-        check_optimizer(self.optimizer, self._parts.precision)
-        warn_of_unregistered(model, self.optimizer)
-        self._parts.metric_set(self._parts.metrics)  # Refuses unknown names now.
         self._store = Store(self._parts, checkpointer)
-        self._loop: Loop | None = None
-        self._reuse: FeatureReuse | None = None
-        self._paused: weakref.ref[Generator[State, None, None]] | None = None
-        self._explanation = f"no fit has run yet (compile={compile!r})"
-        self._predictions = 0
-        self._use_callbacks()
+        self._callbacks = CallbackList(self._parts.events, own_callbacks, clip_transforms)
+        self._fitter = Fitter(self._parts, self._store, self._callbacks, self._build_runner)
+        self._world_size = self._parts.group.world_size
+        self._given_optimizer = isinstance(optimizer, torch.optim.Optimizer)
+        self._predict_calls = 0
+
+    # Training, evaluation and prediction
 
     def fit(
         self,
@@ -210,36 +166,50 @@ class Trainer:
         reuse_features: ReuseSetting = False,
         feature_memory: int = FEATURE_MEMORY,
     ) -> History:
-        """Train, going on from the present weights, optimizer state and counters.
+        """Train, continuing from the present weights, optimizer state and counters.
 
         Args:
-            train: `(inputs, target)` of arrays or DataFrames, a Dataset, a DataLoader, or any
-                iterable of batches.
-            valid: Data to score after each epoch, in the same forms.
-            epochs: Passes over `train`; 1 if `steps` is not given either.
-            steps: Updates to make, cycling through `train`.
+            train: `(inputs, target)` of tensors, arrays or DataFrames, a Dataset, a DataLoader, or
+                any iterable of batches.
+            valid: Validation data, in the same forms. It is scored after each epoch.
+            epochs: The number of passes over `train`; 1 if `steps` is not given either.
+            steps: Instead of `epochs`: the number of optimizer updates, cycling through `train`.
             batch_size: `"auto"` is 64 and `None` the whole set. Leave it out for batched data.
-            shuffle: Whether data that treadle batches takes a new order in each epoch.
-            lr: The rate (a schedule's peak) for this call only.
-            schedule: A schedule for the rate, or a dict of schedules.
-            valid_every: Validate, and add a row to the history, every so many updates in place
-                of after each epoch.
-            callbacks: Callbacks and transforms for this call only.
-            progress: Whether to show a bar and a table.
-            train_metrics: Whether to work out the metrics on the training batches too.
-            model_kwargs: Keyword arguments for every call of the model (or of your own task).
+            shuffle: Whether data that treadle batches is reshuffled in each epoch.
+            lr: The learning rate (a schedule's peak), for this call only.
+            schedule: A learning rate schedule such as `td.Cosine()`, or a dict of schedules by
+                hyperparameter. By default the learning rate is constant.
+            valid_every: Validate, and add a row to the history, every so many updates instead of
+                after each epoch.
+            callbacks: Callbacks and transforms, for this call only.
+            progress: Whether to show a progress bar and a table.
+            train_metrics: Whether to compute the metrics on the training batches too.
+            model_kwargs: Keyword arguments for every call of the model, or of your own task.
             reuse_features: Whether a frozen backbone's features are computed only once. `"auto"`
-                does so where checks show that the result is the same; `explain()` tells.
+                does so where checks show that the result is the same; see `explain()`.
             feature_memory: The most bytes that those features may take.
+
+        Returns:
+            The `td.History` of all fits so far, whose `epochs` and `steps` are DataFrames. The
+            model is left in eval mode.
+
+        Raises:
+            NonFiniteError: A loss or gradient was NaN or infinite. That update was not applied.
+
+        >>> import torch, treadle as td
+        >>> x = torch.randn(100, 4)
+        >>> train, valid = td.split((x, x.argmax(1)), 0.2)
+        >>> model, loss = torch.nn.Linear(4, 4), torch.nn.CrossEntropyLoss()
+        >>> trainer = td.Trainer(model, loss, lr=0.01, metrics=["accuracy"])
+        >>> history = trainer.fit(train, valid, epochs=3, batch_size=16, progress=False)
+        >>> history.epochs["step"].tolist(), len(history.epochs["valid_accuracy"])
+        ([5, 10, 15], 3)
         """
         settings = FitSettings(
             train, valid, epochs, steps, batch_size, shuffle, lr, schedule, valid_every,
             train_metrics, model_kwargs,
         )  # fmt: skip
-        fitting = self._fitting(settings, callbacks, progress, reuse_features, feature_memory)
-        with fitting as updates, torch.enable_grad():
-            for _ in updates:
-                pass
+        self._fitter.fit(FitRequest(settings, callbacks, progress, reuse_features, feature_memory))
         return self.history
 
     def steps(
@@ -261,11 +231,16 @@ class Trainer:
         reuse_features: ReuseSetting = False,
         feature_memory: int = FEATURE_MEMORY,
     ) -> Generator[State, None, None]:
-        """Train as `fit` does, yielding the state after each update. `break` ends the fit.
+        """Train as `fit` does, yielding a `td.State` after each update. `break` ends the fit.
+
+        Args:
+            train, valid, epochs, steps, batch_size, shuffle, lr, schedule: As in `fit`.
+            valid_every, callbacks, progress, train_metrics, model_kwargs: As in `fit`.
+            reuse_features, feature_memory: As in `fit`, but `"auto"` reuses nothing.
 
         >>> import torch, treadle as td
         >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
-        >>> data = torch.ones(8, 1), torch.ones(8)
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
         >>> [state.step for state in trainer.steps(data, steps=3, progress=False)]
         [1, 2, 3]
         """
@@ -273,40 +248,25 @@ class Trainer:
             train, valid, epochs, steps, batch_size, shuffle, lr, schedule, valid_every,
             train_metrics, model_kwargs,
         )  # fmt: skip
-
-        def states() -> Generator[State, None, None]:
-            # The caller may change anything between updates, so no check can vouch for "auto".
-            reuse = False if reuse_features == "auto" else reuse_features
-            fitting = self._fitting(settings, callbacks, progress, reuse, feature_memory, True)
-            with fitting as updates:
-                loop, advance = self._running("steps"), torch.enable_grad()(next)
-                thrown = None
-                while advance(updates, False) is None:
-                    # The body of the caller's loop has the caller's random generators.
-                    self._parts.random.swap()
-                    self._paused = reference
-                    try:
-                        yield self.state
-                    except GeneratorExit:
-                        raise
-                    except BaseException as error:  # The caller's `throw` ends the fit unsaved.
-                        thrown = error
-                    finally:
-                        self._paused = None
-                        self._parts.random.swap()
-                    if thrown is not None:
-                        updates.throw(thrown)
-                    loop.disturb()
-                    loop.control.sync_due = True
-
-        generator = states()
-        reference = weakref.ref(generator)  # A strong one would keep `break` from closing it.
-        return generator
+        request = FitRequest(settings, callbacks, progress, reuse_features, feature_memory)
+        return self._fitter.steps(request)
 
     def fit_one_cycle(
         self, train: Any, valid: Any = None, *, pct_start: float = 0.3, **arguments: Any
     ) -> History:
-        """Run `fit` under `td.OneCycle(pct_start=pct_start)`, peaking at `lr`."""
+        """Run `fit` under the one-cycle schedule, which peaks at `lr`, and return the history.
+
+        Args:
+            train, valid, **arguments: As in `fit`, without `schedule`.
+            pct_start: The fraction of the updates during which the learning rate rises.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> history = trainer.fit_one_cycle(data, epochs=10, lr=0.1, progress=False)
+        >>> history.steps["lr"].round(3).tolist()[:4]
+        [0.004, 0.052, 0.1, 0.095]
+        """
         if "schedule" in arguments:
             raise SettingError("fit_one_cycle brings its own schedule. To pass one, call fit.")
         return self.fit(train, valid, schedule=OneCycle(pct_start=pct_start), **arguments)
@@ -323,29 +283,26 @@ class Trainer:
         stage: Literal["evaluate", "test"] = "evaluate",
         per_sample: bool = False,
     ) -> dict[str, Any]:
-        """Give the loss and the metrics on all of `data`. `metrics` replaces the trainer's.
+        """Return the loss and the metrics on all of `data`, by name.
 
-        `at` uses other weights, and leaves the model's own alone: a snapshot's name, `"initial"`,
-        the run's `"best"`, `"newest"` or named checkpoint or its step, a checkpoint, or a path.
+        Args:
+            data: Inputs and targets, in any form that `fit` takes.
+            batch_size, model_kwargs: As in `fit`.
+            metrics: The metrics to compute instead of the trainer's.
+            at: Other weights to use, leaving the model's own alone: a snapshot's name, `"initial"`,
+                a checkpoint of the run (`"best"`, `"newest"`, its name or its step), or a path.
+            stage: `"test"` runs the task's `test` method if it has one, and sends the results to
+                the run folder and the loggers.
+            per_sample: Whether to add `"losses"`, an array of each sample's loss in input order.
 
-        `stage="test"` runs the task's `test` if it has one, and sends the results to the run folder
-        and the loggers. `per_sample` adds `"losses"`, an array in input order.
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> sorted(trainer.evaluate((torch.ones(8, 1), torch.ones(8, 1)), metrics=["mae"]))
+        ['loss', 'mae']
         """
-        if stage not in ("evaluate", "test"):
-            raise SettingError(f"stage={stage!r} is unknown. Pass 'test', or leave it out.")
-        parts = self._parts
-        chosen = parts.metric_set(parts.metrics if metrics is None else metrics)
-        with parts.group.together():
-            source = parts.shard(data, "data", batch_size, scored=True)
-        if per_sample:
-            source.require_order("loss", "")
-        forward = parts.forward(model_kwargs, stage)
-        forward.per_sample = per_sample
-        with self._store.weights_from(at):
-            results = evaluation.evaluate(parts, forward, source, chosen, stage)
-        if stage == "test" and self._store.checkpointer is not None:
-            self._store.checkpointer.record_test(parts, at, results)
-        return results
+        return inference.evaluate(
+            self._parts, self._store, data, batch_size, metrics, model_kwargs, at, stage, per_sample
+        )
 
     @exclusive
     def predict(
@@ -357,27 +314,26 @@ class Trainer:
         model_kwargs: Mapping[str, Any] | None = None,
         at: Place | None = None,
     ) -> Any:
-        """Give the model's output for every sample, in order, as NumPy arrays.
+        """Return the model's raw output for every sample, in input order, as NumPy arrays.
 
-        A tuple is all inputs, while the batches of a Dataset or a loader are split as in `fit`.
-        `with_targets` splits a tuple too, and gives `(predictions, targets)`. `at` is as in
-        `evaluate`.
+        Args:
+            data: Inputs. A tuple is all inputs, while the batches of a Dataset or a DataLoader are
+                split into inputs and target as in `fit`.
+            batch_size, model_kwargs: As in `fit`.
+            with_targets: Whether to split a tuple too, and return `(predictions, targets)`.
+            at: Other weights to use, as in `evaluate`.
+
+        >>> import torch, treadle as td
+        >>> td.Trainer(torch.nn.Linear(4, 2)).predict(torch.ones(100, 4)).shape
+        (100, 2)
         """
-        parts = self._parts
-        with parts.group.together():
-            source = parts.shard(data, "data", batch_size, scored=with_targets)
-        if not with_targets:
-            source.require_order("prediction", ", or ask for with_targets=True")
-        forward = parts.forward(model_kwargs)
-        all_inputs = isinstance(unmarked(data), tuple) and not with_targets
-        predictor = Predictor(forward, all_inputs, with_targets)
-        self._predictions += 1  # A model that samples gives new draws in each call.
-        seed = derive_seed(parts.seed, "predict", self._predictions)
-        with self._store.weights_from(at):
-            predictions, targets = predict(parts, forward, source, predictor, seed)
-        if with_targets and targets is None:
-            raise DataError("with_targets=True, but `data` has no target. Pass (inputs, target).")
-        return (predictions, targets) if with_targets else predictions
+        self._predict_calls += 1  # A model that samples makes new draws in each call.
+        seed = derive_seed(self.seed, "predict", self._predict_calls)
+        return inference.predict(
+            self._parts, self._store, data, batch_size, with_targets, model_kwargs, at, seed
+        )
+
+    # Fine-tuning
 
     def freeze(self, *names: str, except_: Patterns | None = None, eval_mode: bool = True) -> None:
         """Stop parts of the model from training: by default, all but its head.
@@ -396,21 +352,41 @@ class Trainer:
         ['fc.weight', 'fc.bias']
         """
         freezing.freeze(self.model, self._parts.modes, names, except_, eval_mode)
-        self._follow_freezing()
+        self._reapply_modes()
 
     def unfreeze(self, *names: str) -> None:
-        """Let parts of the model train again, by name or pattern: by default, all of it."""
+        """Let the modules or parameters that match `names` train again: by default, all.
+
+        >>> import torch, treadle as td
+        >>> model = torch.nn.Linear(1, 1)
+        >>> trainer = td.Trainer(model)
+        >>> trainer.freeze("weight", "bias")
+        >>> trainer.unfreeze("bias")
+        >>> model.weight.requires_grad, model.bias.requires_grad
+        (False, True)
+        """
         freezing.unfreeze(self.model, self._parts.modes, names)
-        self._follow_freezing()
+        self._reapply_modes()
 
     def linear_probe(
         self, train: Any, valid: Any = None, *, head: Patterns = "head", **arguments: Any
     ) -> History:
-        """Freeze all but `head`, and run `fit_one_cycle`. The rest of the model stays frozen.
+        """Freeze all but the head, run `fit_one_cycle`, and return the history.
 
-        Here `reuse_features` is `"auto"` by default.
+        The rest of the model stays frozen afterwards.
+
+        Args:
+            train, valid, **arguments: As in `fit_one_cycle`. `reuse_features` defaults to `"auto"`.
+            head: Its name or names, if it is not the model's `head`, `fc` or `classifier`.
+
+        >>> import torch, treadle as td
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Linear(4, 1))
+        >>> trainer = td.Trainer(model, torch.nn.MSELoss())
+        >>> _ = trainer.linear_probe((torch.ones(8, 1), torch.ones(8, 1)), head="1", progress=False)
+        >>> [layer.weight.requires_grad for layer in model]
+        [False, True]
         """
-        self._settle("linear_probe")
+        self._fitter.require_idle("linear_probe")
         self.freeze(except_=head)
         arguments.setdefault("reuse_features", "auto")
         return self.fit_one_cycle(train, valid, **arguments)
@@ -430,25 +406,50 @@ class Trainer:
     ) -> History:
         """Run one cycle on the head at `lr`, then one on everything at `lr / 2`.
 
-        All ends thawed, except the base of a model with adapters, which never trains.
+        Everything ends unfrozen, except the base of a model with adapters, which never trains.
 
         Args:
+            train, valid, **arguments: As in `fit_one_cycle`. `epochs` or `steps` is the length of
+                the last stage.
             freeze_epochs: Epochs on the head alone.
-            freeze_steps: Updates on the head alone, in place of that. A stream needs it.
-            head: Its name or names, if it has none of the usual ones.
-            gradual: Between the two, thaw a layer at a time, with a cycle of so many epochs each.
-            layer_decay: Each layer's rate is this multiple of the next layer's.
+            freeze_steps: Instead of that: updates on the head alone. A stream needs it.
+            head: Its name or names, if it is not the model's `head`, `fc` or `classifier`.
+            gradual: Between the two stages, unfreeze a layer at a time, with a cycle of so many
+                epochs for each.
+            layer_decay: Each layer's learning rate is this multiple of the next layer's.
             layers: For those two: a pattern or a list of patterns for each layer, from input to
                 output. By default the layers are found in the model.
-            **arguments: Those of `fit_one_cycle`. `epochs` or `steps` is for the last stage.
+
+        Returns:
+            The history, with all stages.
+
+        >>> import torch, treadle as td
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Linear(4, 1))
+        >>> trainer = td.Trainer(model, torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> len(trainer.fine_tune(data, head="1", epochs=2, progress=False).epochs)
+        3
         """
-        self._settle("fine_tune")
+        self._fitter.require_idle("fine_tune")
         stages.fine_tune(
             self._parts, partial(self.fit_one_cycle, train, valid), arguments, head=head,
             freeze_epochs=freeze_epochs, freeze_steps=freeze_steps, gradual=gradual,
             layer_decay=layer_decay, layers=layers,
         )  # fmt: skip
         return self.history
+
+    # Diagnosis
+
+    def explain(self) -> str:
+        """Return how the latest fit ran: compiled or eager and why, and any reuse of features.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), compile=False)
+        >>> _ = trainer.fit((torch.ones(8, 1), torch.ones(8, 1)), progress=False)
+        >>> trainer.explain()
+        'eager: compile=False'
+        """
+        return self._fitter.explain()
 
     def find_lr(
         self,
@@ -464,18 +465,27 @@ class Trainer:
         shuffle: bool = True,
         model_kwargs: Mapping[str, Any] | None = None,
     ) -> lr_finder.RateSweep:
-        """Train at rising rates, undo it, and give the losses with a `suggestion` and a `plot()`.
+        """Run the learning rate finder: train at a rising learning rate, then undo the training.
 
         Args:
-            train: As in `fit`. Short data is cycled.
-            start: The first rate.
-            end: The last rate.
-            steps: The updates to make.
-            scale: Whether the rate rises by a factor (`"exponential"`) or by a sum (`"linear"`).
+            train, batch_size, shuffle, model_kwargs: As in `fit`. Short data is cycled.
+            start: The first learning rate.
+            end: The last learning rate.
+            steps: The number of updates.
+            scale: Whether it rises by a factor (`"exponential"`) or by a sum (`"linear"`).
             smoothing: The decay of the moving average of the loss.
-            divergence: The sweep ends once that average passes this multiple of its best.
+            divergence: The sweep ends once that average exceeds this multiple of its best.
+
+        Returns:
+            A `td.RateSweep`, with the losses, a `suggestion` and a `plot()`.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> 1e-7 < trainer.find_lr(data).suggestion < 10, trainer.state.step
+        (True, 0)
         """
-        self._settle("find_lr")
+        self._fitter.require_idle("find_lr")
         return lr_finder.find_lr(
             self, self._parts, train, start, end, steps, scale, smoothing, divergence,
             batch_size=batch_size, shuffle=shuffle, model_kwargs=model_kwargs,
@@ -489,7 +499,18 @@ class Trainer:
         batch_size: BatchSize = "auto",
         model_kwargs: Mapping[str, Any] | None = None,
     ) -> inspection.Summary:
-        """List the layers and what is frozen and, given data, the shapes that they put out."""
+        """Return a table of the layers, their parameter counts and what is frozen.
+
+        Args:
+            data: If given, its first batch is run to find each layer's output shape.
+            batch_size, model_kwargs: As in `fit`.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> "Linear" in str(trainer.summary(data))
+        True
+        """
         if data is not None:
             self._parts.strategy.require_whole_model("summary with data")
         return inspection.summarise(self, self._parts, data, batch_size, model_kwargs)
@@ -497,21 +518,43 @@ class Trainer:
     def debug_run(
         self, train: Any, valid: Any = None, *, batches: int = 3, **arguments: Any
     ) -> dict[str, float]:
-        """Take a few batches through training, validation and saving, and give their results.
+        """Take a few batches through training, validation and saving, then undo the training.
 
-        `arguments` are those of the `fit` that is to be tried out.
+        Args:
+            train, valid, **arguments: Those of the `fit` that is to be tried out.
+            batches: The number of updates, and of validation batches.
+
+        Returns:
+            The losses and metrics of those batches, by name.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> sorted(trainer.debug_run(data, data, epochs=1000)), trainer.state.step
+        (['train_loss', 'valid_loss'], 0)
         """
-        self._settle("debug_run")
+        self._fitter.require_idle("debug_run")
         return checkups.debug_run(self, self._parts, train, valid, batches, arguments)
 
     def profile(
         self, train: Any, valid: Any = None, *, trace: PathLike | None = None, **arguments: Any
     ) -> checkups.Profile:
-        """Run `fit(train, valid, **arguments)`, undo it, and say where its time went.
+        """Time a fit, then undo it.
 
-        `trace` names a file for a `torch.profiler` trace, which Perfetto opens.
+        Args:
+            train, valid, **arguments: As in `fit`.
+            trace: A file for a `torch.profiler` trace, which Perfetto opens.
+
+        Returns:
+            The `seconds` spent on data, updates, evaluation and callbacks. It prints as a table.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> sorted(trainer.profile(data, steps=5).seconds)
+        ['callbacks', 'data', 'evaluation', 'step']
         """
-        self._settle("profile")
+        self._fitter.require_idle("profile")
         trace = None if self.rank else trace
         return checkups.profile(self, self._parts, train, valid, trace, arguments)
 
@@ -524,7 +567,17 @@ class Trainer:
         batch_size: BatchSize = "auto",
         model_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Give what the chosen modules put out for every sample, by name, as `predict` would."""
+        """Return the outputs of chosen modules for every sample, by module name.
+
+        Args:
+            data, batch_size, model_kwargs: As in `predict`.
+            layers: The modules, chosen as for `td.Activations`.
+
+        >>> import torch, treadle as td
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Linear(4, 1))
+        >>> td.Trainer(model).layer_outputs(torch.ones(8, 1), "0")["0"].shape
+        (8, 4)
+        """
         parts = self._parts
         source = parts.open(data, "data", batch_size)
         source.require_order("output", "")
@@ -533,12 +586,82 @@ class Trainer:
             return inspection.layer_outputs(parts, forward, source, layers, isinstance(data, tuple))
 
     def probe_step(self) -> dict[str, Tensor]:
-        """In `before_step` or `after_step`: run the batch eagerly, and give its gradients by name.
+        """In `before_step` or `after_step`: run the batch eagerly, and return gradients by name.
 
-        Hooks on the model fire, whatever the tier. Training is not changed by it.
+        Hooks on the model fire, even if the update is compiled. Training is not changed by it.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> class Probe(td.Callback):
+        ...     def before_step(self, trainer):
+        ...         print(sorted(trainer.probe_step()))
+        >>> _ = trainer.fit(data, callbacks=[Probe()], progress=False)
+        ['bias', 'weight']
         """
         self._parts.strategy.require_whole_model("probe_step, which statistics of layers use,")
-        return probe_step.probe(self._running("probe_step"))
+        return probe_step.probe(self._fitter.running("probe_step"))
+
+    # Saving, loading and going back
+
+    @exclusive
+    def save(self, path: PathLike, *, optimizer: bool = True) -> Path:
+        """Write the training state, and return the path written.
+
+        Args:
+            path: A checkpoint folder, or one file if it ends in `.pt`. A path that ends in
+                `.safetensors` gets the weights alone.
+            optimizer: Whether to include the optimizer state.
+
+        >>> import tempfile, torch, treadle as td
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     td.Trainer(torch.nn.Linear(1, 1)).save(f"{folder}/model.safetensors").name
+        'model.safetensors'
+        """
+        self._adopt_new_layers()
+        return save_load.save(self._parts, self._fitter.loop, path, optimizer)
+
+    @exclusive
+    def load(self, path: Place, *, optimizer: bool = True, strict: bool = True) -> LoadReport:
+        """Load a saved state or weights. After an error nothing has changed.
+
+        Args:
+            path: What `save` wrote, a weights file, a run folder, or a checkpoint as in
+                `evaluate(at=...)`. Another loop's `.pt` file brings its optimizer state and epoch.
+            optimizer: Whether to load the optimizer state. If none is loaded, it is cleared.
+            strict: With `False`, a file from a model that differs brings the weights that match,
+                and nothing else.
+
+        Returns:
+            The keys that were `loaded`, `missing`, `unexpected` and `mismatched`.
+
+        >>> import tempfile, torch, treadle as td
+        >>> first, second = td.Trainer(torch.nn.Linear(1, 1)), td.Trainer(torch.nn.Linear(1, 1))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sorted(second.load(first.save(f"{folder}/state.pt")).loaded)
+        ['bias', 'weight']
+        """
+        self._fitter.require_idle("load")
+        self._adopt_new_layers()
+        return self._store.load(path, optimizer, strict)
+
+    @exclusive
+    def checkpoint(self, name: str) -> None:
+        """Add a checkpoint called `name` to the run. It is kept until that name is used again.
+
+        >>> import tempfile, torch, treadle as td
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), run=folder)
+        ...     _ = trainer.fit((torch.ones(8, 1), torch.ones(8, 1)), progress=False)
+        ...     trainer.checkpoint("warm")
+        ...     trainer.predict(torch.ones(2, 1), at="warm").shape
+        (2, 1)
+        """
+        if self._store.checkpointer is None:
+            raise SettingError("checkpoint needs a run folder. Pass run=..., or call save(path).")
+        self._store.checkpointer.save(self._parts, name)
+        if self._fitter.loop is not None:
+            self._fitter.loop.control.checkpoint_due = True
 
     @classmethod
     def from_run(
@@ -550,10 +673,21 @@ class Trainer:
         at: str | int = "newest",
         **arguments: Any,
     ) -> Self:
-        """Rebuild a trainer from a run's checkpoint, with its history. The run is only read.
+        """Return a trainer rebuilt from a run's checkpoint, with its history. The run is only read.
 
-        Settings that are torch's or treadle's own come from the run. Pass any others, such as a
-        loss of your own or callbacks. The run's checkpoints can be used by name in `at` and `load`.
+        Args:
+            run: The run folder. Its checkpoints can then be named in `at` and `load`.
+            model: A model of the same architecture, which receives the weights.
+            loss, **arguments: As for `Trainer`. Settings that are torch's or treadle's own come
+                from the run. Pass any others, such as a loss of your own or callbacks.
+            at: The checkpoint: `"newest"`, `"best"`, its name or its step.
+
+        >>> import tempfile, torch, treadle as td
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), run=folder)
+        ...     _ = trainer.fit((torch.ones(8, 1), torch.ones(8, 1)), steps=3, progress=False)
+        ...     td.Trainer.from_run(folder, torch.nn.Linear(1, 1)).state.step
+        3
         """
         stored = StoredRun(run)
         checkpoint = stored.checkpoint(at)
@@ -562,108 +696,199 @@ class Trainer:
         trainer.load(checkpoint)
         return trainer
 
-    @property
-    def run_folder(self) -> Path | None:
-        """The folder that the run is written to, if there is one."""
-        return self._store.checkpointer.run.path if self._store.checkpointer else None
-
-    @property
-    def resumed(self) -> bool:
-        """Whether the run folder held a run when this trainer was made."""
-        return self._store.checkpointer is not None and self._store.checkpointer.seed is not None
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The settings of the fit in progress, in JSON's types. They say nothing of the data."""
-        found = describe_fit(self._running("settings"))
-        del found["data"]
-        return found | {"model": type(self.model).__name__, "frozen": len(found["frozen"])}
-
-    @property
-    def snapshots(self) -> list[str]:
-        """The names of the snapshots, oldest first."""
-        return list(self._store.shelf.named)
-
     @exclusive
     def snapshot(self, name: str | None = None) -> str:
-        """Copy the whole state into memory, and give the copy's name: by default `"step-N"`.
+        """Copy the training state into memory, and return its `name`: by default `"step-N"`.
 
         >>> import torch, treadle as td
         >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
-        >>> data = torch.ones(8, 1), torch.ones(8)
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> _ = trainer.fit(data, steps=2, progress=False)
+        >>> trainer.snapshot(), trainer.snapshots
+        ('step-2', ['step-2'])
+        """
+        name = f"step-{self.state.step}" if name is None else name
+        self._adopt_new_layers()
+        self._store.shelf.add(name, self._fitter.loop)
+        return name
+
+    def drop_snapshot(self, name: str) -> None:
+        """Free the memory of the snapshot called `name`."""
+        self._store.shelf.get(name)  # Raises for an unknown name.
+        self._store.shelf.named.pop(name, None)
+
+    @exclusive
+    def reset(self, to: str = "initial", *, keep_snapshots: bool = True) -> None:
+        """Restore a snapshot: weights, optimizer state, counters, callbacks and history.
+
+        Args:
+            to: The snapshot's name. `"initial"` is the state before the first fit.
+            keep_snapshots: With `False`, all other snapshots are dropped.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
         >>> _ = trainer.fit(data, steps=2, progress=False), trainer.snapshot("early")
         >>> _ = trainer.fit(data, steps=3, progress=False), trainer.reset("early")
         >>> trainer.state.step
         2
         """
-        name = f"step-{self.state.step}" if name is None else name
-        self._follow_model()
-        self._store.shelf.add(name, self._loop)
-        return name
-
-    def drop_snapshot(self, name: str) -> None:
-        """Free a snapshot's memory."""
-        self._store.shelf.get(name)
-        self._store.shelf.named.pop(name, None)
-
-    @exclusive
-    def reset(self, to: str = "initial", *, keep_snapshots: bool = True) -> None:
-        """Go back to a snapshot, or to before the first fit: callbacks and history too."""
-        self._settle("reset")
-        self._follow_model()
+        self._fitter.require_idle("reset")
+        self._adopt_new_layers()
         self._store.reset(to, keep_snapshots)
 
     @contextmanager
     def trial(self, *, callbacks: bool = True) -> Iterator[None]:
-        """Undo, on leaving, all training done inside. Nothing of it reaches the run folder.
+        """Return a context that undoes all training done inside. Nothing reaches the run folder.
 
-        With `callbacks=False` the trainer's callbacks sit it out, while its transforms stay.
-        Its loggers always sit it out.
+        Args:
+            callbacks: Whether the trainer's callbacks run. Transforms always do, and loggers never.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> with trainer.trial():
+        ...     trainer.fit(data, steps=2, progress=False).step_count
+        2
+        >>> trainer.state.step
+        0
         """
-        self._settle("trial")
+        self._fitter.require_idle("trial")
         self._parts.sync_param_groups()
-        own, explanation, predictions = self._callbacks, self._explanation, self._predictions
-        with self._store.trial():
-            heard = [item for item in own if not isinstance(item, Logger)]
-            self._callbacks = [item for item in heard if callbacks or isinstance(item, Transform)]
-            self._use_callbacks()
+        before = self._fitter.explanation, self._predict_calls
+        with self._store.trial(), self._callbacks.trial(callbacks):
             try:
                 yield
             finally:
-                self._settle("Leaving a trial")
-                self._callbacks, self._explanation = own, explanation
-                self._predictions = predictions
-                self._use_callbacks()
+                self._fitter.require_idle("Leaving a trial")
+                self._fitter.explanation, self._predict_calls = before
 
-    @exclusive
-    def checkpoint(self, name: str) -> None:
-        """Add a checkpoint to the run, which stays until its name is given to another."""
-        if self._store.checkpointer is None:
-            raise SettingError("checkpoint needs a run folder. Pass run=..., or call save(path).")
-        self._store.checkpointer.save(self._parts, name)
-        if self._loop is not None:
-            self._loop.control.checkpoint_due = True
+    def state_dict(self, parts: Collection[str] | None = None) -> dict[str, Any]:
+        """Return the training state, by part. Its tensors are live: copy them to keep them.
 
-    @exclusive
-    def save(self, path: PathLike, *, optimizer: bool = True) -> Path:
-        """Write the whole state as a checkpoint folder, or as one file if `path` ends in `.pt`.
+        Args:
+            parts: By default all of `model`, `unlisted` (its non-persistent buffers and RNG state),
+                `attributes` (Scalars and plain attributes that fits have changed), `task`,
+                `optimizer`, `transforms`, `precision`, `modes`, `status`, `random`, `history`,
+                `timing`, `callbacks` and, during a fit, `fit`.
 
-        A path that ends in `.safetensors` gets the weights alone.
+        >>> import torch, treadle as td
+        >>> list(td.Trainer(torch.nn.Linear(1, 1)).state_dict(["model"])["model"])
+        ['weight', 'bias']
         """
-        self._follow_model()
-        return save_load.save(self._parts, self._loop, path, optimizer)
+        return trainer_state.collect(self._parts, self._fitter.loop, parts)
 
-    @exclusive
-    def load(self, path: Place, *, optimizer: bool = True, strict: bool = True) -> LoadReport:
-        """Load what `save` wrote, a checkpoint, a run or a weights file: all of it, or nothing.
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load whichever parts `state` has, of those that `state_dict` returns."""
+        if self._fitter.loop is None:
+            self._store.shelf.keep_initial()
+        trainer_state.restore(self._parts, self._fitter.loop, state)
 
-        Another loop's `.pt` file gives its optimizer state and epoch too. Where no optimizer state
-        is loaded, the present one is cleared. With `strict=False`, a file from a model that differs
-        gives the weights that match, and nothing else.
+    # Steering a fit, from a callback or the body of a `steps()` loop
+
+    def stop(self, reason: str = "stop() was called") -> None:
+        """End the fit before its next update. What was trained so far is validated.
+
+        Args:
+            reason: Becomes `state.stop_reason`, and is shown in the run's report.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> data = torch.ones(8, 1), torch.ones(8, 1)
+        >>> for state in trainer.steps(data, steps=100, progress=False):
+        ...     trainer.stop("good enough")
+        >>> trainer.state.step, trainer.state.stop_reason
+        (1, 'good enough')
         """
-        self._settle("load")
-        self._follow_model()
-        return self._store.load(path, optimizer, strict)
+        self._fitter.running("stop").control.stop(str(reason))
+
+    def end_epoch(self) -> None:
+        """During a fit: skip the rest of this epoch's batches."""
+        self._fitter.running("end_epoch").control.end_epoch()
+
+    def skip_step(self) -> None:
+        """In `before_step` or `on_non_finite`: skip this update, and go on to the next batch."""
+        self._fitter.running("skip_step").control.skipping = True
+
+    def set_lr(self, lr: float) -> None:
+        """Set the learning rate of the next update to `lr`, and scale any schedule to match."""
+        if self._fitter.loop is None:
+            set_base_lr(self.optimizer, lr)
+        else:
+            self._fitter.loop.schedulers.set_lr(lr)
+
+    def log(self, name: str, value: Any) -> None:
+        """Send a value to the loggers, and to any other callback that has `on_log`.
+
+        Args:
+            name: What it is logged as, at the present step.
+            value: A number, a string, a matplotlib figure, an array (logged as a histogram), or a
+                dict of them.
+        """
+        self._parts.events.emit("on_log", name, value)
+
+    # Changing the setup
+
+    def configure(
+        self,
+        *,
+        optimizer: OptimizerSpec = UNCHANGED,
+        lr: float | None = None,
+        loss: LossFunction | None = None,
+        task: Task | None = None,
+        clip: float | Transform | None = UNCHANGED,
+    ) -> None:
+        """Between fits, replace some of the trainer's arguments. Weights and history stay.
+
+        Args:
+            optimizer: As for `Trainer`. It starts with no state.
+            lr: The learning rate. A new optimizer otherwise takes its own default.
+            loss, task, clip: As for `Trainer`. `clip=None` turns gradient clipping off.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> trainer.configure(optimizer="sgd", lr=0.1, loss=torch.nn.L1Loss())
+        >>> type(trainer.optimizer).__name__
+        'SGD'
+        """
+        self._fitter.require_idle("configure")
+        parts, new_task = self._parts, self._parts.task
+        if loss is not None or task is not None:
+            new_task = build.build_task(loss, task, self.model, self.device)
+        new_clip = None if clip is UNCHANGED else clipping(clip)
+        if optimizer is not UNCHANGED:
+            build.replace_optimizer(parts, new_task, optimizer, lr)
+            self._given_optimizer = parts.optimizer is optimizer
+        else:
+            if not self._given_optimizer:
+                build.replace_task_parameters(parts, new_task)
+            if lr is not None:
+                self.set_lr(lr)
+        parts.task = new_task
+        parts.modes.follow(parts.task, parts.optimizer)
+        if new_clip is not None:
+            self._callbacks.set_clip(new_clip)
+
+    def reset_optimizer(self) -> None:
+        """Between fits, clear the optimizer's state, such as its momentum buffers."""
+        self._fitter.require_idle("reset_optimizer")
+        clear_state(self.optimizer)
+
+    def add_callback(self, callback: Callback) -> None:
+        """Add a `callback`, or between fits a transform. In a fit, `before_fit` runs at once."""
+        if isinstance(callback, Transform):
+            self._fitter.require_idle("Adding a transform")
+        if self._callbacks.add(callback) and self._fitter.loop is not None:
+            self._fitter.loop.start_callback(callback)
+
+    def remove_callback(self, callback: Callback | type[Callback]) -> None:
+        """Remove a `callback`, or all those of a class. Transforms can go only between fits."""
+        found = self._callbacks.find(callback)
+        if any(isinstance(item, Transform) for item in found):
+            self._fitter.require_idle("Removing a transform")
+        self._callbacks.remove(found)
+
+    # Read-only attributes
 
     @property
     def model(self) -> nn.Module:
@@ -676,19 +901,24 @@ class Trainer:
         return self._parts.optimizer
 
     @property
+    def callbacks(self) -> tuple[Callback, ...]:
+        """The callbacks and transforms in force, in the order in which they run."""
+        return tuple(self._parts.events.callbacks)
+
+    @property
     def device(self) -> torch.device:
-        """Where the model is."""
+        """The device that the model is on."""
         return self._parts.device
 
     @property
     def rank(self) -> int:
-        """This process's number. Number 0 prints and writes."""
+        """The rank of this process. Rank 0 prints and logs."""
         return self._parts.group.rank
 
     @property
     def processes(self) -> int:
-        """How many processes train the model."""
-        return self._processes
+        """The world size: the number of processes that train the model."""
+        return self._world_size
 
     @property
     def seed(self) -> int:
@@ -702,194 +932,47 @@ class Trainer:
 
     @property
     def state(self) -> State:
-        """Where training stands now. Read-only."""
+        """Where training stands now: the step, the epoch, the latest loss and so on."""
         return self._parts.status.view()
 
     @property
     def plan(self) -> Plan:
-        """What the fit in progress sets out to do."""
-        return self._running("plan").plan
+        """The length of the fit in progress, and the names that it will report."""
+        return self._fitter.running("plan").plan
 
     @property
-    def callbacks(self) -> tuple[Callback, ...]:
-        """The callbacks and transforms in force, in the order in which they run."""
-        return tuple(self._parts.events.callbacks)
+    def settings(self) -> dict[str, Any]:
+        """The settings of the fit in progress, in JSON's types. They say nothing of the data."""
+        found = describe_fit(self._fitter.running("settings"))
+        del found["data"]
+        return found | {"model": type(self.model).__name__, "frozen": len(found["frozen"])}
 
-    def explain(self) -> str:
-        """Say which tier the latest fit ran in and why, and if it reused frozen features."""
-        if self._loop is None:
-            return self._explanation
-        return "\n".join(part.explain() for part in (self._loop, self._reuse) if part)
+    @property
+    def run_folder(self) -> Path | None:
+        """The folder that the run is written to, if there is one."""
+        return self._store.checkpointer.run.path if self._store.checkpointer else None
 
-    def stop(self, reason: str = "stop() was called") -> None:
-        """End the fit before its next update. What was trained so far is validated."""
-        self._running("stop").control.stop(str(reason))
+    @property
+    def resumed(self) -> bool:
+        """Whether the run folder held a run when this trainer was made."""
+        return self._store.checkpointer is not None and self._store.checkpointer.seed is not None
 
-    def end_epoch(self) -> None:
-        """Pass over the rest of this epoch's batches."""
-        self._running("end_epoch").control.end_epoch()
-
-    def skip_step(self) -> None:
-        """In `before_step` or `on_non_finite`: drop this update and go on to the next batch."""
-        self._running("skip_step").control.skipping = True
-
-    def log(self, name: str, value: Any) -> None:
-        """Send a value to every callback that has `on_log`."""
-        self._parts.events.emit("on_log", name, value)
-
-    def set_lr(self, lr: float) -> None:
-        """Set the rate of the next update. The rest of a schedule is scaled to match."""
-        if self._loop is None:
-            set_base_lr(self.optimizer, lr)
-        else:
-            self._loop.schedulers.set_lr(lr)
-
-    def configure(
-        self,
-        *,
-        optimizer: OptimizerSpec = UNCHANGED,
-        lr: float | None = None,
-        loss: LossFunction | None = None,
-        task: Task | None = None,
-        clip: float | Transform | None = UNCHANGED,
-    ) -> None:
-        """Between fits, replace what is named. Weights, counters and history stay.
-
-        A new optimizer starts with no state, at `lr` or else at its own rate.
-        """
-        self._settle("configure")
-        parts = self._parts
-        new_task = parts.task
-        if loss is not None or task is not None:
-            new_task = build_task(loss, task, self.model, self.device)
-            _place_modules(new_task, self.model, self.device)
-        new_clip = self._clip if clip is UNCHANGED else clipping(clip)
-        if optimizer is not UNCHANGED:
-            built = optimizer_for(new_task, optimizer, parts.strategy, lr)
-            check_optimizer(built, parts.precision)
-            parts.optimizer, parts.known = built, dict(self.model.named_parameters())
-            self._given_optimizer = built is optimizer
-        else:
-            old, new = map(parts.strategy.task_parameters, (parts.task, new_task))
-            if (old or new) and not self._given_optimizer:
-                sync_param_groups(parts.optimizer, parts.known | old, parts.known | new)
-            if lr is not None:
-                self.set_lr(lr)
-        parts.task, self._clip = new_task, new_clip
-        parts.modes.follow(parts.task, parts.optimizer)
-        self._use_callbacks()
-
-    def reset_optimizer(self) -> None:
-        """Between fits, clear the optimizer's state, such as its momenta."""
-        self._settle("reset_optimizer")
-        clear_state(self.optimizer)
-
-    def add_callback(self, callback: Callback) -> None:
-        """Add a callback or a transform. During a fit, a callback gets its `before_fit` at once."""
-        if isinstance(callback, Transform):
-            self._settle("Adding a transform")
-        new = callback not in self.callbacks
-        self._callbacks += checked_callbacks([callback])
-        self._use_callbacks()
-        if self._loop is not None and new and callback in self.callbacks:
-            self._loop.start_callback(callback)
-
-    def remove_callback(self, callback: Callback | type[Callback]) -> None:
-        """Remove a callback or a transform, or all those of a class."""
-        gone = [
-            item
-            for item in self._callbacks + self._visitors
-            if item is callback or (isinstance(callback, type) and isinstance(item, callback))
-        ]
-        if not gone:
-            names = [type(item).__name__ for item in self._callbacks + self._visitors]
-            raise SettingError(f"{callback!r} is not among the callbacks, which are {names}.")
-        if any(isinstance(item, Transform) for item in gone):
-            self._settle("Removing a transform")
-        self._callbacks = [item for item in self._callbacks if item not in gone]
-        self._visitors = [item for item in self._visitors if item not in gone]
-        self._use_callbacks()
-
-    def state_dict(self, parts: Collection[str] | None = None) -> dict[str, Any]:
-        """Give the whole state, or some parts of it. Tensors are live: copy them to keep them.
-
-        The parts are `model`, `unlisted` (its non-persistent buffers and its generators),
-        `attributes` (Scalars and plain attributes that fits have changed), `task`, `optimizer`,
-        `transforms`, `precision`, `modes`, `status`, `random`, `history`, `timing`, `callbacks`
-        and, during a fit, `fit`.
-        """
-        return trainer_state.collect(self._parts, self._loop, parts)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load whichever parts `state` has."""
-        if self._loop is None:
-            self._store.shelf.keep_initial()
-        trainer_state.restore(self._parts, self._loop, state)
-
-    @contextmanager
-    def _fitting(
-        self,
-        settings: FitSettings,
-        callbacks: Callbacks,
-        progress: bool,
-        reuse_features: ReuseSetting,
-        feature_memory: int,
-        every_result: bool = False,
-    ) -> Iterator[Generator[None, None, None]]:
-        self._settle("Another fit")
-        if torch.is_inference_mode_enabled():
-            raise SettingError("A fit cannot run under torch.inference_mode(). Call it outside.")
-        with self._parts.group.together():
-            self._parts.sync_model()
-            check_phases(self._parts)
-            visitors = checked_visitors(callbacks, self._callbacks) + (
-                [Progress()] if progress else []
-            )
-            checkpointer = self._store.checkpointer_for_fit()
-            build_runner = partial(self._build_runner, every_result=every_result)
-            loop = Loop(self._parts, settings, checkpointer, build_runner, non_finite_error)
-            self._reuse = reuse = reuse_for(loop, reuse_features, feature_memory)
-            self._loop, self._visitors = loop, visitors + ([reuse] if reuse else [])
-            try:
-                self._use_callbacks()
-                with closing(loop.run()) as updates:
-                    yield updates
-            finally:
-                self._explanation = self.explain()
-                self._loop, self._reuse, self._visitors = None, None, []
-                self._use_callbacks()
+    @property
+    def snapshots(self) -> list[str]:
+        """The names of the snapshots, oldest first."""
+        return list(self._store.shelf.named)
 
     def _build_runner(self, loop: Loop, every_result: bool) -> StepRunner:
+        """Return the runner of a fit's updates. An ensemble's members override this."""
         return queued(loop, runner_for(loop.parts, loop.forward, loop.make_runner), every_result)
 
-    def _follow_freezing(self) -> None:
-        if self._loop is not None and self.model.training:
+    def _reapply_modes(self) -> None:
+        """During a fit, update the train and eval modes after a change of what is frozen."""
+        if self._fitter.loop is not None and self.model.training:
             self._parts.modes.apply()
 
-    def _follow_model(self) -> None:
+    def _adopt_new_layers(self) -> None:
         """Between fits, have the optimizer hold the layers that the model has now, if it can."""
-        if self._loop is None and self._parts.strategy.whole_model:
-            with suppress(SettingError):  # The next fit says so.
+        if self._fitter.loop is None and self._parts.strategy.whole_model:
+            with suppress(SettingError):  # The next fit raises it.
                 self._parts.sync_param_groups()
-
-    def _use_callbacks(self) -> None:
-        self._parts.events.use([*self._callbacks, *self._visitors, *self._clip])
-
-    def _running(self, verb: str) -> Loop:
-        if self._loop is None:
-            raise SettingError(f"`{verb}` is for use during a fit, from a callback or in steps().")
-        return self._loop
-
-    def _settle(self, action: str) -> None:
-        """Make sure that no fit is in progress, ending a `steps()` that was left unfinished."""
-        if self._paused is not None and (generator := self._paused()) is not None:
-            generator.close()
-        if self._loop is not None:
-            raise SettingError(f"{action} is not possible during a fit. Do it between fits.")
-
-
-def _place_modules(task: Task, model: nn.Module, device: torch.device) -> None:
-    """Move the task's modules to the device, unless they were put on another accelerator."""
-    for module in TaskModules(task, model).roots.values():
-        if all(tensor.is_cpu for tensor in (*module.parameters(), *module.buffers())):
-            module.to(device)

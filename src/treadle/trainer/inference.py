@@ -1,0 +1,65 @@
+"""Open the data and choose the weights for `Trainer.evaluate` and `Trainer.predict`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from treadle.checkpoint.store import Place, Store
+from treadle.data.shard_marks import unmarked
+from treadle.engine import evaluation
+from treadle.engine.parts import Parts
+from treadle.errors import DataError, SettingError
+from treadle.predict.predict import predict as run_predictor
+from treadle.predict.predictor import Predictor
+
+
+def evaluate(
+    parts: Parts,
+    store: Store,
+    data: Any,
+    batch_size: Any,
+    metrics: Any,
+    model_kwargs: Mapping[str, Any] | None,
+    at: Place | None,
+    stage: Literal["evaluate", "test"],
+    per_sample: bool,
+) -> dict[str, Any]:
+    """Return the loss and the metrics on `data`, and record those of a test in the run."""
+    if stage not in ("evaluate", "test"):
+        raise SettingError(f"stage={stage!r} is unknown. Pass 'test', or leave it out.")
+    chosen = parts.metric_set(parts.metrics if metrics is None else metrics)
+    with parts.group.together():
+        source = parts.shard(data, "data", batch_size, scored=True)
+    if per_sample:
+        source.require_order("loss", "")
+    forward = parts.forward(model_kwargs, stage)
+    forward.per_sample = per_sample
+    with store.weights_from(at):
+        results = evaluation.evaluate(parts, forward, source, chosen, stage)
+    if stage == "test" and store.checkpointer is not None:
+        store.checkpointer.record_test(parts, at, results)
+    return results
+
+
+def predict(
+    parts: Parts,
+    store: Store,
+    data: Any,
+    batch_size: Any,
+    with_targets: bool,
+    model_kwargs: Mapping[str, Any] | None,
+    at: Place | None,
+    seed: int,
+) -> Any:
+    """Return the predictions for `data`, and with `with_targets` its targets too."""
+    with parts.group.together():
+        source = parts.shard(data, "data", batch_size, scored=with_targets)
+    if not with_targets:
+        source.require_order("prediction", ", or ask for with_targets=True")
+    forward = parts.forward(model_kwargs)
+    all_inputs = isinstance(unmarked(data), tuple) and not with_targets
+    predictor = Predictor(forward, all_inputs, with_targets)
+    with store.weights_from(at):
+        predictions, targets = run_predictor(parts, forward, source, predictor, seed)
+    if with_targets and targets is None:
+        raise DataError("with_targets=True, but `data` has no target. Pass (inputs, target).")
+    return (predictions, targets) if with_targets else predictions
