@@ -16,8 +16,7 @@ from treadle.history import epoch_columns
 from treadle.report.findings import examine
 from treadle.report.page import report, score_columns
 from treadle.report.record import RunRecord, find_runs
-from treadle.report.settings import is_detail
-from treadle.report.text import duration, printable, shown
+from treadle.report.text import duration, is_detail, printable, shown
 
 LEADING = ("name", "status", "epochs", "steps", "best_epoch")
 TRAILING = ("lr", "seconds", "updated")

@@ -9,10 +9,9 @@ from treadle.checkpoint import files
 from treadle.checkpoint.files import PathLike
 from treadle.errors import RunError
 from treadle.history import epoch_columns
-from treadle.report import settings
 from treadle.report.findings import examine
 from treadle.report.record import Row, RunRecord, read_runs
-from treadle.report.text import duration, shown
+from treadle.report.text import compare_settings, duration, is_detail, shown
 
 OPENING = b"<!doctype html>\n<!-- treadle report -->\n"
 MOST_ROWS = 100
@@ -73,7 +72,7 @@ def _render(runs: list[RunRecord]) -> str:
         autoescape=True, undefined=StrictUndefined, finalize=finalize, trim_blocks=True
     )
     environment.filters["duration"] = duration
-    environment.tests["detail"] = settings.is_detail
+    environment.tests["detail"] = is_detail
     template = package_files("treadle.report").joinpath("page.html").read_text(encoding="utf-8")
     entries = [
         {
@@ -88,7 +87,7 @@ def _render(runs: list[RunRecord]) -> str:
         for index, run in enumerate(runs)
     ]
     pictures, left_out = figures.curves(runs)
-    differing, shared = settings.compare([run.flat_settings for run in runs])
+    differing, shared = compare_settings([run.flat_settings for run in runs])
     return environment.from_string(template).render(
         runs=entries,
         scores=score_columns(run.scores | run.tests for run in runs),

@@ -21,7 +21,7 @@ from treadle.diagnose.record import ActivationRecord
 from treadle.engine.timing import ACTIVITIES
 from treadle.errors import RunError, SettingError
 from treadle.history import History
-from treadle.report.settings import flatten
+from treadle.report.text import flatten_settings
 
 Row = dict[str, float]
 
@@ -120,7 +120,7 @@ class RunRecord:
     def flat_settings(self) -> dict[str, str]:
         """The settings, the model's size and the libraries' versions, one to a line."""
         model = self.description.get("model", {}) | self.settings.get("model", {})
-        return flatten(
+        return flatten_settings(
             self.settings | {"model": model, "version of": self.description.get("versions")}
         )
 

@@ -1,6 +1,8 @@
 """Values as people read them, on a page or in a terminal."""
 
 import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 ABSENT = "-"
 # Controls, lone surrogates from undecodable file names, line breaks, and marks that reorder text.
@@ -41,3 +43,45 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def flatten_settings(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Give each setting that has a value one line. Numbers keep all their digits.
+
+    >>> flatten_settings({"clip": [{"class": "ClipNorm", "limit": 1.0}], "lr": None, "betas": [0.9, 1]})
+    {'clip': 'ClipNorm', 'clip / limit': '1.0', 'betas': '0.9, 1'}
+    """
+    return dict(line for name, value in settings.items() for line in _lines(name, value))
+
+
+def compare_settings(
+    tables: Sequence[Mapping[str, str]],
+) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """Split flat settings into those that differ between runs and those that all share.
+
+    >>> compare_settings([{"lr": "0.1", "seed": "0"}, {"lr": "0.2", "seed": "0", "clip": "1"}])
+    ({'lr': ['0.1', '0.2'], 'clip': ['-', '1']}, {'seed': '0'})
+    """
+    names = dict.fromkeys(name for table in tables for name in table)
+    rows = {name: [table.get(name, ABSENT) for table in tables] for name in names}
+    differing = {name: values for name, values in rows.items() if len(set(values)) > 1}
+    return differing, {name: values[0] for name, values in rows.items() if name not in differing}
+
+
+def is_detail(name: str) -> bool:
+    """Whether a line is one of the many that spell out the model or the data."""
+    return name.startswith(("model / layers", "model / tensors", "data /", "frozen"))
+
+
+def _lines(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _lines(name if key == "class" else f"{name} / {key}", item)
+    elif not isinstance(value, list):
+        if value is not None:
+            yield name, str(value)
+    elif any(isinstance(item, Mapping) for item in value):
+        for number, item in enumerate(value, 1):
+            yield from _lines(name if len(value) == 1 else f"{name} {number}", item)
+    elif value:
+        yield name, ", ".join(map(str, value))
