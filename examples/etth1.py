@@ -27,7 +27,7 @@ RATES = {"supervised": 5e-4, "pretrain": 3e-3, "probe": 1e-3, "fine-tune": 1e-3}
 
 
 def read(path: str, ends: Sequence[int] = ENDS) -> tuple[td.Windows, ...]:
-    """Give the training, validation and test windows, scaled by the training rows."""
+    """Return the training, validation and test windows, scaled by the training rows."""
     table = pd.read_csv(path, index_col="date")[: ends[2]]
     seen = table[: ends[0]]
     values = np.ascontiguousarray((table - seen.mean()) / seen.std(ddof=0), np.float32)

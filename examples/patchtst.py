@@ -54,7 +54,7 @@ class Forecaster(nn.Module):
 
 
 class Reconstructor(nn.Module):
-    """Gives back each patch of its input, from that patch's encoding."""
+    """Reconstructs each patch of its input from that patch's encoding."""
 
     def __init__(self, length: int) -> None:
         super().__init__()

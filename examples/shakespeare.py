@@ -1,4 +1,4 @@
-"""Train a small character-level transformer by steps, with warm-up, accumulation and clipping.
+"""Train a small character-level transformer by steps, with gradient accumulation and clipping.
 
     python examples/shakespeare.py tinyshakespeare.txt
 
@@ -56,13 +56,13 @@ def next_character_loss(logits, target):
 
 
 def training_windows(text):
-    """Give a window at every fifth character, with the characters that follow as its target."""
+    """Return a window at every fifth character, with the characters that follow as its target."""
     windows = text.unfold(0, CONTEXT + 1, 5)
     return windows[:, :-1], windows[:, 1:]
 
 
 def scoring_windows(text, first):
-    """Give windows that score each character from `first` on once, after half a window or more."""
+    """Return windows to score each character from `first` on once, after half a window or more."""
     half = CONTEXT // 2
     padding = torch.full(((first - len(text)) % half,), IGNORED)
     windows = torch.cat([text[first - half - 1 :], padding]).unfold(0, CONTEXT + 1, half)

@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -58,6 +59,29 @@ def test_a_state_replaces_the_record(logs):
     history.mark_best(2)
     other.load_state_dict(history.state_dict())
     assert_same(other, history)
+
+
+def test_throughput_follows_the_epoch_rows():
+    history, other = recorded([{}] * 2), History()
+    for epoch in (2, 3):
+        history.add_epoch({"epoch": epoch, "step": 2 * epoch}, {"samples_per_second": 10.0 * epoch})
+    history.truncate(4)
+    history.add_epoch({"epoch": 3, "step": 5}, {"samples_per_second": 7.0})
+    other.load_state_dict(history.state_dict())
+    expected = {"epoch": [1, 2, 3], "step": [2, 4, 5], "samples_per_second": [math.nan, 20, 7]}
+    assert_frame_equal(other.throughput, pd.DataFrame(expected))
+    assert "samples_per_second" not in other.epochs
+    assert list(History().throughput) == ["epoch", "step"]
+
+
+def test_a_history_stored_without_throughput_can_gain_some():
+    stored, loaded = recorded([{}] * 2), History()
+    state = stored.state_dict()
+    del state["throughput"], stored.throughput_rows
+    loaded.load_state_dict(state)
+    for history in (loaded, pickle.loads(pickle.dumps(stored))):
+        history.add_epoch({"epoch": 2, "step": 4}, {"samples_per_second": 5.0})
+        assert history.throughput.dropna()["step"].tolist() == [4]
 
 
 def test_what_was_handed_out_is_a_copy():

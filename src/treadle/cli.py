@@ -1,4 +1,4 @@
-"""The command line."""
+"""The `treadle` command: demo, runs, show and report."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from treadle.history import epoch_columns
 from treadle.report.findings import examine
 from treadle.report.page import report, score_columns
 from treadle.report.record import RunRecord, find_runs
-from treadle.report.text import duration, is_detail, printable, shown
+from treadle.report.text import format_duration, format_value, is_detail, printable
 
 LEADING = ("name", "status", "epochs", "steps", "best_epoch")
 TRAILING = ("lr", "seconds", "updated")
@@ -56,11 +56,11 @@ def list_runs(
         columns = [*LEADING, *score_columns(summaries), *TRAILING]
         if sort not in columns:
             raise SettingError(f"There is no column {sort!r}. Sort by: {', '.join(columns)}.")
-        known = [row for row in summaries if _strict(row.get(sort)) is not None]
-        unknown = [row for row in summaries if _strict(row.get(sort)) is None]
+        known = [row for row in summaries if _finite_or_none(row.get(sort)) is not None]
+        unknown = [row for row in summaries if _finite_or_none(row.get(sort)) is None]
         rows = sorted(known, key=lambda row: row[sort], reverse=reverse) + unknown
         if as_json:
-            strict = [{name: _strict(row.get(name)) for name in columns} for row in rows]
+            strict = [{name: _finite_or_none(row.get(name)) for name in columns} for row in rows]
             typer.echo(json.dumps(strict, indent=1, allow_nan=False))
         else:
             _print_table([columns, *([row.get(name) for name in columns] for row in rows)], 2)
@@ -84,7 +84,7 @@ def show_run(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's fo
         epochs = [[row.get(name) for name in columns] for row in rows]
         _print_section("Latest epochs", [columns, *epochs] if rows else [], 0)
         timing = record.measurements.timing.items()
-        _print_section("Time", [(name, duration(seconds)) for name, seconds in timing], 1)
+        _print_section("Time", [(name, format_duration(seconds)) for name, seconds in timing], 1)
         saved = [(each.path.name, each.info.get("name") or "") for each in record.checkpoints]
         _print_section("Checkpoints", saved, 2)
         settings = [line for line in record.flat_settings.items() if not is_detail(line[0])]
@@ -105,17 +105,17 @@ def write_report(
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    """Give each warning, and any error that the user can mend, one line and no traceback."""
+    """Print each warning, and any error that the user can fix, as one line with no traceback."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _complain(message)
+        warnings.showwarning = lambda message, *_, **__: _print_error(message)
         try:
             yield
         except TreadleError as error:
-            _complain(error)
+            _print_error(error)
             raise typer.Exit(1) from None
 
 
-def _complain(message: object) -> None:
+def _print_error(message: object) -> None:
     typer.echo(f"treadle: {printable(message)}", err=True)
 
 
@@ -127,15 +127,15 @@ def _summaries(folder: Path) -> list[dict[str, Any]]:
         try:
             summaries.append(RunRecord(path, name).summary())
         except RunError as error:
-            _complain(error)
+            _print_error(error)
             summaries.append({"name": name, "status": "unreadable"})
     if all(summary["status"] == "unreadable" for summary in summaries):
         raise typer.Exit(1)
     return summaries
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+def _finite_or_none(value: Any) -> Any:
+    """Return `None` for NaN and infinity, which JSON lacks."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -147,7 +147,7 @@ def _print_section(title: str, rows: Sequence[Sequence[object]], text_columns: i
 
 def _print_table(rows: Sequence[Sequence[object]], text_columns: int) -> None:
     """Print aligned columns: the first `text_columns` to the left, the others to the right."""
-    cells = [[shown(value) for value in row] for row in rows]
+    cells = [[format_value(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = [

@@ -1,4 +1,4 @@
-"""Everything that treadle raises or warns with."""
+"""The exceptions and warnings that treadle raises."""
 
 from typing import Literal
 
@@ -30,8 +30,8 @@ class NonFiniteError(TreadleError, ArithmeticError):
         step: The number of that update, from 1.
         origin: The kind of place where such a value first arose.
         name: Which module (`""` is the model itself), parameter or buffer that was.
-        rows: Of an input or a target, the data set's rows, if treadle made the batches.
-        phase: The phase that failed, of a task that has phases.
+        rows: For an input or a target, its rows in the data set, if treadle made the batches.
+        phase: The phase that failed, if the task is a `td.Phases`.
     """
 
     step: int | None = None
@@ -46,8 +46,8 @@ class RunError(TreadleError):
 
 
 class ParallelError(TreadleError, RuntimeError):
-    """Another process has failed, died or stopped answering."""
+    """Another rank has failed, died or stopped answering."""
 
 
 class TreadleWarning(UserWarning):
-    """The base of every warning that treadle gives."""
+    """The base of every warning that treadle issues."""

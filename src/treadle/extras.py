@@ -1,4 +1,4 @@
-"""The libraries that only some features need."""
+"""Check for optional dependencies."""
 
 from importlib.util import find_spec
 
@@ -15,7 +15,7 @@ EXTRAS = {
 
 
 def require(extra: str, feature: str, error: type[Exception] = SettingError) -> None:
-    """Refuse a feature whose extra is missing, with the command that installs it."""
+    """Raise if the extra that `feature` needs is missing, with the command that installs it."""
     if not all(map(find_spec, EXTRAS[extra])):
         # Given "treadle[extra]", an installer may look for treadle itself in an index, although
         # this copy came from a wheel or from git.

@@ -1,4 +1,4 @@
-"""The record of a training run."""
+"""`History`: the losses and metrics of each update and each epoch."""
 
 import math
 from array import array
@@ -24,8 +24,11 @@ _COUNT_COLUMNS = ("epoch", "step", "skipped")
 class History:
     """The record of a training run: a row for each update, and a row for each epoch.
 
+    `fit` returns it. Read `steps` and `epochs`, which are DataFrames, or call `plot()`.
+
     Attributes:
         rows: The epoch rows as plain dicts. With `valid_every` a row is that many updates.
+        throughput_rows: For each of `rows`, its speed and peak memory.
         best_step: The step that `mark_best` named, or `None`.
 
     >>> history = History()
@@ -39,6 +42,7 @@ class History:
 
     def __init__(self) -> None:
         self.rows: list[dict[str, float]] = []
+        self.throughput_rows: list[dict[str, float]] = []
         self.best_step: int | None = None
         # Typed arrays take 8 bytes a number, and give the garbage collector nothing to visit.
         self._step = array("q")
@@ -65,9 +69,12 @@ class History:
         self._lr.append(lr)
         self._grad_norm.append(grad_norm)
 
-    def add_epoch(self, row: dict[str, float]) -> None:
+    def add_epoch(
+        self, row: dict[str, float], throughput: Mapping[str, float] | None = None
+    ) -> None:
         """Record one epoch. Rows need not all have the same keys."""
         self.rows.append(dict(row))
+        self.throughput_rows.append(dict(throughput or {}))
 
     @property
     def step_count(self) -> int:
@@ -84,7 +91,7 @@ class History:
         }
 
     def extend_steps(self, columns: Mapping[str, ArrayLike]) -> None:
-        """Append updates in the form that `step_columns` gives."""
+        """Append updates in the form that `step_columns` returns."""
         arrays = {
             name: np.asarray(values, np.int64 if name == "step" else np.float64)
             for name, values in columns.items()
@@ -93,7 +100,7 @@ class History:
         if not lengths.keys() >= set(_STEP_COLUMNS) or len(set(lengths.values())) > 1:
             raise DataError(
                 f"A history needs the columns {', '.join(_STEP_COLUMNS)}, all of one length, "
-                f"but got {lengths}. Pass what `step_columns` gave."
+                f"but got {lengths}. Pass what `step_columns` returned."
             )
         for name in arrays:
             if name not in _STEP_COLUMNS:
@@ -113,6 +120,7 @@ class History:
             del column[count:]
         self._logs = {name: log for name, log in self._logs.items() if not np.isnan(log).all()}
         self.rows[:] = [row for row in self.rows if row["step"] <= step]
+        del self.throughput_rows[len(self.rows) :]
         if self.best_step is not None and self.best_step > step:
             self.best_step = None
 
@@ -137,23 +145,44 @@ class History:
             frame["best"] = (frame["step"] == self.best_step) & ~frame["step"].duplicated()
         return frame
 
+    @property
+    def throughput(self) -> "DataFrame":
+        """A row for each epoch: `epoch`, `step`, the speed and, on a GPU, `peak_memory_mb`.
+
+        The speed is `samples_per_second`, or `tokens_per_second` for a task that counts tokens.
+        """
+        import pandas as pd
+
+        pairs = zip(self.rows, self.throughput_rows, strict=False)
+        rows = [{"epoch": row["epoch"], "step": row["step"], **speed} for row, speed in pairs]
+        return pd.DataFrame(rows, columns=epoch_columns(rows) or ["epoch", "step"])
+
     def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
-        """Draw the losses, each metric and the rate, and save the figure if `path` is given."""
+        """Return a figure of the losses, metrics and learning rate, also saved to any `path`."""
         from treadle.plots import plot_history
 
         return plot_history(self.step_columns(), self.rows, self.best_step, path)
 
     def state_dict(self) -> dict[str, Any]:
-        """Give a copy of everything on record."""
-        rows = [dict(row) for row in self.rows]
-        return {"steps": self.step_columns(), "rows": rows, "best_step": self.best_step}
+        """Return a copy of everything on record."""
+        return {
+            "steps": self.step_columns(),
+            "rows": [dict(row) for row in self.rows],
+            "throughput": [dict(row) for row in self.throughput_rows],
+            "best_step": self.best_step,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replace the record with one that `state_dict` gave."""
+        """Replace the record with one that `state_dict` returned."""
         self.truncate(-1)
         self.extend_steps(state["steps"])
         self.rows[:] = [dict(row) for row in state["rows"]]
+        self.throughput_rows[:] = map(dict, state.get("throughput") or [{}] * len(self.rows))
         self.best_step = state["best_step"]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An estimator pickled by 0.2.0 has no throughput.
+        vars(self).update({"throughput_rows": [{} for _ in state["rows"]]} | state)
 
     def __repr__(self) -> str:
         summary = f"History(steps={self.step_count}, rows={len(self.rows)})"
@@ -169,9 +198,8 @@ class History:
         return {**dict(zip(_STEP_COLUMNS, built_in, strict=True)), **self._logs}
 
     def _log(self, name: str) -> "array[float]":
-        """Give a log's column, with NaN for the updates that did not have it."""
-        column = self._logs.get(name)
-        if column is None:
+        """Return a log's column, with NaN for the updates that did not have it."""
+        if (column := self._logs.get(name)) is None:
             column = self._logs[name] = array("d")
         if missing := len(self._step) - len(column):
             column.extend(array("d", [math.nan]) * missing)

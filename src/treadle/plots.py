@@ -1,4 +1,4 @@
-"""Figures that need no display and leave pyplot alone.
+"""Matplotlib figures that need no display and do not touch pyplot's state.
 
 Importing this module imports matplotlib, so import it where a plot is asked for.
 """
@@ -42,7 +42,7 @@ def panels(count: int) -> tuple[Figure, list[Axes]]:
 
 
 def save(figure: Figure, path: str | PathLike[str] | None) -> Figure:
-    """Write `figure` to `path` if there is one, making its folder, and give the figure back."""
+    """Write `figure` to `path` if there is one, making its folder, and return the figure."""
     if path is not None:
         file = Path(path).expanduser()
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -56,12 +56,12 @@ def plot_history(
     best_step: int | None,
     path: str | PathLike[str] | None,
 ) -> Figure:
-    """Draw a panel for the loss, one for each metric and one for the rate, all against the step."""
+    """Draw the loss, each metric and the learning rate against the step, in a panel each."""
     keys = (key.partition("_") for row in rows for key in row)
     names = list(dict.fromkeys(["loss", *(name for stage, _, name in keys if stage in _COLORS)]))
     figure, axes = panels(len(names) + 1)
 
-    step, loss = _thin(steps["step"]), _thin(steps["loss"])
+    step, loss = _downsample(steps["step"]), _downsample(steps["loss"])
     axes[0].plot(step, loss, color=_COLORS["train"], alpha=0.3, linewidth=1, label="updates")
     for panel, name in zip(axes, names, strict=False):
         for stage, color in _COLORS.items():
@@ -73,10 +73,10 @@ def plot_history(
             panel.axvline(best_step, color="0.4", linestyle=":", label="best")
         panel.set_ylabel(name, parse_math=False)
         panel.legend(frameon=False)
-    if _spans_decades(axes[0]):
+    if spans_decades(axes[0]):
         axes[0].set_yscale("log")
 
-    axes[-1].plot(step, _thin(steps["lr"]), color="C2")
+    axes[-1].plot(step, _downsample(steps["lr"]), color="C2")
     axes[-1].set_ylabel("learning rate")
     for panel in axes:
         panel.set_xlabel("step")
@@ -86,7 +86,7 @@ def plot_history(
     return save(figure, path)
 
 
-def _thin(values: NDArray[Any]) -> NDArray[Any]:
+def _downsample(values: NDArray[Any]) -> NDArray[Any]:
     """Average neighbouring values until they are few enough to draw quickly."""
     if len(values) <= _MOST_POINTS:
         return values
@@ -97,7 +97,7 @@ def _thin(values: NDArray[Any]) -> NDArray[Any]:
         return totals / np.add.reduceat(finite.astype(np.int64), starts)
 
 
-def _spans_decades(panel: Axes) -> bool:
-    """Whether a linear axis would flatten the end of the curves."""
+def spans_decades(panel: Axes) -> bool:
+    """Return whether a linear axis would flatten the end of the curves."""
     low, high = panel.dataLim.intervaly
     return bool(0 < 30 * low < high)

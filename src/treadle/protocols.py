@@ -1,4 +1,4 @@
-"""The three ways to extend treadle (task, transform, callback), and what each of them sees."""
+"""The three extension points (task, transform, callback), and the types that they see."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,34 +14,42 @@ Stage = Literal["train", "valid", "evaluate", "test", "predict"]
 
 
 class Stateful:
-    """Something that checkpoints and snapshots carry.
+    """An object whose state is saved in checkpoints and snapshots.
 
     A state is dicts, lists and tuples of tensors, NumPy arrays, numbers, strings, bytes and
     `None`. It may share memory with the object: whoever keeps it makes the copy.
     """
 
     def state_dict(self) -> dict[str, Any]:
-        """Give whatever is needed to go on from here."""
+        """Return the state that a resume needs."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a state that `state_dict` gave."""
+        """Restore a state that `state_dict` returned."""
 
 
 @dataclass
 class Output:
-    """What a task makes of one batch.
+    """What a task returns for one batch: the loss, and values for metrics and loggers.
 
     Attributes:
         loss: A scalar tensor.
         weight: How many things (samples, tokens, patches) `loss` is a mean over. With `None`,
-            treadle finds it by arithmetic; in a transform, `None` stands for the batch's samples.
+            treadle finds it on a real batch; in a transform, `None` means the batch size.
         reduction: `"sum"` if `loss` is a sum, which is then never divided.
         prediction: What metrics and callbacks receive, with `target`.
-        target: The truth to compare `prediction` with.
+        target: The ground truth to compare `prediction` with.
         logs: Scalars, histograms (a `td.Histogram`, or a tensor of several elements), and dicts
             of them, whose names are joined with `/`.
         losses: The loss of each sample, for `evaluate(per_sample=True)`.
+
+    >>> import torch, treadle as td
+    >>> def reconstruct(model, x):
+    ...     y = model(x)
+    ...     return td.Output((y - x).square().mean(), prediction=y, target=x, logs={"sd": y.std()})
+    >>> trainer = td.Trainer(torch.nn.Linear(2, 2), task=reconstruct, metrics=["mae"])
+    >>> sorted(trainer.evaluate(torch.randn(8, 2)))
+    ['loss', 'mae', 'sd']
     """
 
     loss: Tensor
@@ -54,18 +62,27 @@ class Output:
 
 
 class Task(Protocol):
-    """What is optimised. It runs inside the step, and never calls `backward`.
+    """The forward pass and the loss: `task(model, batch)` returns a loss or a `td.Output`.
 
-    Any `model_kwargs` of the call reach it as keyword arguments. A keyword-only parameter `step`
-    gets the number of updates done, as a tensor. An object may also have any of these:
+    It runs inside the step, and never calls `backward`. Any `model_kwargs` of the call reach it as
+    keyword arguments. A keyword-only parameter `step` gets the number of updates done, as a tensor.
+    A task that is an object may also have any of these:
 
     - `prepare(model, batches)`: a pass over the training data, before a trainer's first update.
-    - `validate(model, batch)` and `test(model, batch)`: what evaluation runs in place of the task.
-    - `start_evaluation(model)`, and `finish_evaluation(model, results)`, which gives more metrics.
+    - `validate(model, batch)` and `test(model, batch)`: what evaluation runs instead of the task.
+    - `start_evaluation(model)`, and `finish_evaluation(model, results)`, which returns metrics.
     - `metric_directions` and `log_directions`: `"min"` or `"max"` for names that can be monitored.
     - `scores`: `"logits"`, `"probabilities"` or `"values"`, for classification metrics.
+    - `weight_unit`: what its outputs' `weight` counts. With `"tokens"`, throughput is in tokens.
     - `class_axis`: 1 or -1, for scores in which either axis could hold the classes.
     - `predict(model, batch)`, `check(batch)`, and `state_dict` with `load_state_dict`.
+
+    >>> import torch, treadle as td
+    >>> def denoise(model, x):
+    ...     return (model(x + 0.1 * torch.randn_like(x)) - x).square().mean()
+    >>> trainer = td.Trainer(torch.nn.Linear(2, 2), task=denoise)
+    >>> trainer.fit(torch.randn(8, 2), steps=3, progress=False).step_count
+    3
     """
 
     def __call__(self, model: Any, batch: Any, /) -> Tensor | Output: ...
@@ -78,7 +95,7 @@ class State(NamedTuple):
         step: Updates done, over all fits.
         epoch: Epochs done, over all fits.
         loss: The loss of the latest update; NaN before the first.
-        lr: The rate of the latest update, or in `before_step` of the next.
+        lr: The learning rate of the latest update, or in `before_step` of the next.
         metrics: The latest `train_loss`, `valid_loss`, `valid_<metric>` and so on.
         stage: What is running. `"valid"` is an evaluation that `fit` started.
         batch: The latest batch.
@@ -86,6 +103,13 @@ class State(NamedTuple):
             only if a callback has `needs_output`.
         stop_reason: What was passed to `stop` in the latest fit.
         error: The exception that is ending the fit, for `after_fit` to read.
+        throughput: The figures of `history.throughput`, so far in this epoch.
+
+    >>> import torch, treadle as td
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+    >>> _ = trainer.fit((torch.ones(8, 1), torch.ones(8, 1)), batch_size=4, progress=False)
+    >>> trainer.state.step, trainer.state.epoch
+    (2, 1)
     """
 
     step: int
@@ -98,11 +122,12 @@ class State(NamedTuple):
     output: Any
     stop_reason: str | None
     error: BaseException | None
+    throughput: Mapping[str, float] = {}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What one fit sets out to do. A length is `None` where it is not known beforehand.
+    """`trainer.plan`: the length of the fit in progress. A length that is not known is `None`.
 
     Attributes:
         first_step: `state.step` when the fit began.
@@ -124,7 +149,7 @@ class Plan:
 
 
 class TrainerView(Protocol):
-    """The trainer, as a callback sees it."""
+    """The type of a callback's `trainer` argument. Each member is documented on `td.Trainer`."""
 
     @property
     def model(self) -> nn.Module: ...
@@ -156,8 +181,18 @@ class Callback(Stateful):
         every: `before_step` and `after_step` come only for every Nth update.
         needs_output: Whether `trainer.state.output` must be filled in during training.
         log_every: `on_log` gets the task's logs every Nth update, besides at each history row.
-        main_process_only: Whether, of many processes, only the first runs it: for printing and
-            writing. What it asks of the trainer, such as `evaluate`, that process does alone.
+        main_process_only: Whether only rank 0 runs it, as for printing and writing. What it asks
+            of the trainer, such as `evaluate`, rank 0 then does alone.
+
+    >>> import torch, treadle as td
+    >>> class Announce(td.Callback):
+    ...     every = 2
+    ...     def after_step(self, trainer):
+    ...         print("step", trainer.state.step)
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=[Announce()])
+    >>> _ = trainer.fit((torch.ones(8, 1), torch.ones(8, 1)), steps=4, progress=False)
+    step 2
+    step 4
     """
 
     order: int = 0
@@ -173,22 +208,22 @@ class Callback(Stateful):
         """A pass over the training data begins."""
 
     def before_step(self, trainer: TrainerView) -> None:
-        """An update is next; `trainer.skip_step()` drops it."""
+        """An update is next; `trainer.skip_step()` skips it."""
 
     def after_step(self, trainer: TrainerView) -> None:
         """An update was applied."""
 
     def on_non_finite(self, trainer: TrainerView) -> None:
-        """An update was not finite, and was dropped. Unless `skip_step` is called, fit raises."""
+        """An update was not finite, and was not applied. Without `skip_step()`, fit raises."""
 
     def on_log(self, trainer: TrainerView, name: str, value: Any) -> None:
-        """A row, a test or a task's logs brought a value, or someone called `trainer.log`."""
+        """A value is logged: by a history row, a test, a task's logs or `trainer.log`."""
 
     def on_tick(self, trainer: TrainerView) -> None:
-        """Between updates, at most ten times a second: for whatever goes by the clock."""
+        """Between updates, at most ten times a second: for work that is timed by the clock."""
 
     def before_evaluate(self, trainer: TrainerView) -> None:
-        """A validation or `evaluate` begins; `trainer.state.stage` tells which."""
+        """A validation or `evaluate` begins; `trainer.state.stage` says which."""
 
     def after_batch(self, trainer: TrainerView) -> None:
         """A batch was evaluated or predicted."""
@@ -215,14 +250,22 @@ class Transform(Callback):
     Attributes:
         essential: Whether the model's results are wrong without it, as without a scaling. Its
             state then goes wherever the weights do.
-        takes_float64: Whether float64 data must reach it unrounded. It then narrows the batch.
+        takes_float64: Whether float64 data must reach it unrounded. It then casts the batch.
+
+    >>> import torch, treadle as td
+    >>> class Jitter(td.Transform):
+    ...     def on_batch(self, batch, training):
+    ...         x, y = batch
+    ...         return (x + 0.1 * torch.randn_like(x) if training else x), y
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=[Jitter()])
+    >>> _ = trainer.fit((torch.ones(8, 1), torch.ones(8, 1)), progress=False)
     """
 
     essential: bool = False
     takes_float64: bool = False
 
     def attach(self, model: nn.Module, task: Task) -> None:
-        """Learn what it serves, before the first batch of each fit, evaluation and prediction."""
+        """Receive the model and the task, before each fit, evaluation and prediction."""
 
     def prepare(self, batches: Iterable[Any]) -> None:
         """Look at the training data, after `before_fit` and before any update of a fit.
@@ -233,19 +276,19 @@ class Transform(Callback):
         """
 
     def on_batch(self, batch: Any, training: bool) -> Any:
-        """Give the batch that the task will see."""
+        """Return the batch that the task will see."""
         return batch
 
     def on_output(self, output: Output, training: bool) -> Output:
-        """Give the output that will be differentiated and scored."""
+        """Return the output that will be differentiated and scored."""
         return output
 
     def on_prediction(self, prediction: Any) -> Any:
-        """Give what `predict` will return. Transforms undo their work here, the last one first."""
+        """Return the prediction for `predict`. Transforms undo their work, the last one first."""
         return prediction
 
     def on_gradients(self, gradients: dict[str, Tensor], norm: Tensor) -> dict[str, Tensor]:
-        """Give the gradients to go on with, by parameter name. `norm` is their global norm.
+        """Return the gradients to apply, by parameter name. `norm` is their global norm.
 
         They are those of the whole update: accumulated and unscaled.
         """
@@ -255,5 +298,5 @@ class Transform(Callback):
         """Read or change the weights that the optimizer has just written."""
 
     def evaluation_weights(self) -> dict[str, Tensor]:
-        """Give tensors, by name, that stand in for the model's own outside training."""
+        """Return tensors, by name, that replace the model's own in evaluation and prediction."""
         return {}

@@ -34,7 +34,7 @@ def test_a_failing_logger_rests_and_the_others_go_on(caplog):
     trainer = toys.trainer(callbacks=[broken, shaky, sound])
     toys.fit(trainer, DATA, epochs=6)
     assert broken.calls == 3
-    assert "rests until the next fit" in caplog.text
+    assert "is off until the next fit" in caplog.text
     assert list(sound.of("train_loss")) == [1, 2, 3, 4, 5, 6]
     assert list(shaky.of("train_loss")) == [2, 3, 4, 5, 6]
     broken.fails = lambda call: False

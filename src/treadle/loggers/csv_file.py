@@ -1,4 +1,4 @@
-"""Log to a table that pandas and spreadsheets read."""
+"""Log to a CSV file."""
 
 import csv
 import io
@@ -25,14 +25,22 @@ class CSVLogger(FileLogger):
 
     Args:
         path: The file. By default, `logs.csv` in the run folder.
-        interval, log_every: As for `Logger`.
+        interval, log_every: As for `td.Logger`.
+
+    >>> import tempfile, pandas as pd, torch, treadle as td
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     logger = td.CSVLogger(f"{folder}/logs.csv")
+    ...     trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=[logger])
+    ...     _ = trainer.fit((torch.ones(8, 1), torch.ones(8, 1)), epochs=3, progress=False)
+    ...     pd.read_csv(logger.path).query("name == 'train_loss'")["step"].tolist()
+    [1, 2, 3]
     """
 
     default_name = "logs.csv"
 
     def files(self) -> list[Path]:
         if self.path.is_dir():
-            raise SettingError(f"{self.path} is a folder. Give CSVLogger the path of a file.")
+            raise SettingError(f"{self.path} is a folder. Pass CSVLogger the path of a file.")
         return [self.path] if self.path.exists() else []
 
     def records(self, data: bytes) -> Iterator[Record]:

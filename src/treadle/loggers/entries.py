@@ -1,4 +1,4 @@
-"""What a logger is given to write."""
+"""Turn logged values into the entries that a logger writes."""
 
 import io
 import struct
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(step: int, name: str, value: Any) -> list[Entry]:
-    """Take a value's present contents, as its owner may go on to change it.
+    """Return the entries for a value. They hold copies, since its owner may change it later.
 
     >>> entries_of(3, "parts", {"kl": np.float32(0.5)})
     [Entry(step=3, name='parts/kl', value=0.5)]

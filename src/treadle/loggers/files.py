@@ -1,4 +1,4 @@
-"""What loggers that write files share. Their files follow the history, also when it is cut back."""
+"""The base class of loggers that write files, which are truncated whenever the history is."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from treadle.loggers.logger import Logged, Logger
 
 
 class Record(NamedTuple):
-    """One whole piece of a file, and the names that it gives a value at its step."""
+    """One complete record of a file, and the names that it logs at its step."""
 
     step: int
     names: list[str]
@@ -19,10 +19,10 @@ class Record(NamedTuple):
 
 
 class FileLogger(Logger, ABC):
-    """A logger whose files are rows of records.
+    """A logger whose files are sequences of records.
 
     Attributes:
-        path: Where it writes. By default that is known once it has met a trainer with a run.
+        path: Where it writes. By default that is known once a trainer with a run has used it.
     """
 
     default_name: str
@@ -45,14 +45,14 @@ class FileLogger(Logger, ABC):
 
     @abstractmethod
     def records(self, data: bytes) -> Iterator[Record]:
-        """Split a file's contents, leaving out an end that a crash has torn."""
+        """Split a file's contents, leaving out a last record that a crash cut short."""
 
     def open(self, trainer: Logged) -> None:
         if self._given is None:
             if trainer.run_folder is None:
                 raise SettingError(
-                    f"{type(self).__name__} has nowhere to write. Give it a path, or give the "
-                    "trainer a run folder with run=..."
+                    f"{type(self).__name__} has nowhere to write. Pass it a path, or pass "
+                    "run=... to the trainer."
                 )
             self.path = trainer.run_folder.absolute() / self.default_name
         records = (record for file in self.files() for record in self.records(file.read_bytes()))
@@ -62,7 +62,7 @@ class FileLogger(Logger, ABC):
         if self._last > trainer.state.step and not is_ours:
             raise SettingError(
                 f"{self.path} holds another run's logs, up to step {self._last}. Choose another "
-                "path, remove it, or go on with that run: td.Run(folder, resume=True)."
+                "path, remove it, or resume that run: td.Run(folder, resume=True)."
             )
         self._keep_up_to(self._last)
 

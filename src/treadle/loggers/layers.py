@@ -1,4 +1,4 @@
-"""Log the distributions inside a model."""
+"""Log histograms of a model's parameters, gradients and activations."""
 
 import torch
 from torch import Tensor
@@ -15,11 +15,22 @@ class LayerHistograms(Callback):
     """Send histograms of parameters, gradients and activations to every logger.
 
     They are those of the sampled update's batch, before clipping and before the weights move. The
-    batch goes through the model once more, without a trace, so the step stays compiled.
+    batch goes through the model once more, with no side effects, so the step stays compiled.
 
     Args:
-        modules: The layers, chosen as for `Activations`. By default, all.
+        modules: The layers, chosen as for `td.Activations`. By default, all.
         every: Sample every so many updates.
+
+    >>> import torch, treadle as td
+    >>> class Names(td.Callback):
+    ...     def on_log(self, trainer, name, value):
+    ...         if name.endswith("/weight"):
+    ...             print(name)
+    >>> callbacks = [td.LayerHistograms(every=1), Names()]
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=callbacks)
+    >>> _ = trainer.fit((torch.ones(8, 1), torch.ones(8, 1)), progress=False)
+    parameters/weight
+    gradients/weight
     """
 
     order = 1000  # After callbacks that change the batch or the model.
@@ -36,23 +47,23 @@ class LayerHistograms(Callback):
         self._sample, model = {}, trainer.model
         if is_lazy(model):  # Only the update itself may make the weights.
             return
-        gradients = sample(trainer, self.modules, self._note)
+        gradients = sample(trainer, self.modules, self._add_output)
         chosen = [model] if self.modules is None else choose(model, self.modules).values()
         wanted = {parameter for module in chosen for parameter in module.parameters()}
         for name, parameter in model.named_parameters():
             if parameter in wanted:
-                self._count(f"parameters/{name}", parameter)
+                self._add(f"parameters/{name}", parameter)
                 if name in gradients:
-                    self._count(f"gradients/{name}", gradients[name])
+                    self._add(f"gradients/{name}", gradients[name])
 
     def after_step(self, trainer: TrainerView) -> None:
         for name, histogram in self._sample.items():
             trainer.log(name, histogram)
 
-    def _note(self, name: str, values: Tensor) -> None:
-        self._count(f"outputs/{name}", values)
+    def _add_output(self, name: str, values: Tensor) -> None:
+        self._add(f"outputs/{name}", values)
 
-    def _count(self, name: str, values: Tensor) -> None:
+    def _add(self, name: str, values: Tensor) -> None:
         values = values.detach().coalesce() if values.is_sparse else values.detach()
         values = values if values.layout == torch.strided else values.values()
         pooled = PooledHistogram.of(values.abs() if values.is_complex() else values)

@@ -1,4 +1,8 @@
-"""What all loggers share: gathering values, following a resume, and outliving a failure."""
+"""The base class of loggers: it buffers values, follows a resume, and survives failed writes.
+
+A logger reads the updates from the history in groups. A callback on every step would make a
+compiled step check its guards each time.
+"""
 
 import logging
 import math
@@ -34,10 +38,10 @@ class Logged(TrainerView, Protocol):
 
 
 class Logger(Callback):
-    """The base of loggers. Override `write`; with `holds` and `rewind`, no crash doubles a step.
+    """The base class of loggers. Override `write`.
 
-    Values arrive in groups, about once a second, so a logger costs no call at each step. An
-    exception in any of these methods is reported, and training goes on.
+    Override `holds` and `rewind` too, so that a resume logs no step twice. Values arrive in groups,
+    about once a second. An exception in any of these methods is reported, and training continues.
 
     Args:
         interval: Log the history's columns, as `step/loss` and so on, at the first update and at
@@ -45,7 +49,7 @@ class Logger(Callback):
         log_every: Log the task's logs, pooled, every so many updates besides at each row.
 
     >>> import torch, treadle as td
-    >>> class Losses(Logger):
+    >>> class Losses(td.Logger):
     ...     def write(self, entries):
     ...         for step, name, value in entries:
     ...             if name == "step/loss":
@@ -67,7 +71,7 @@ class Logger(Callback):
         self._pending: list[Entry] = []
         self._settings: dict[str, Any] = {}
         self._opened = self._fitting = self._loaded = False
-        self._start = 0  # The step that training goes on from.
+        self._start = 0  # The step that training continues from.
         self._row: int | None = None  # The history's first unread row, once updates are made.
         self._rewind_to: int | None = None
         self._flushed_at = -math.inf
@@ -78,14 +82,14 @@ class Logger(Callback):
         """Find the destination, before any other call. Only a `SettingError` refuses the fit."""
 
     def holds(self, step: int, name: str) -> bool:
-        """Tell whether the destination had this value when it was opened, and still has."""
+        """Return whether the destination had this value when it was opened, and still has."""
         return False
 
     def rewind(self, step: int) -> None:
-        """Training goes on from `step`: drop whatever the destination has from after it."""
+        """Training continues from `step`: drop whatever the destination has from after it."""
 
     def write(self, entries: list[Entry]) -> None:
-        """Send these entries, so that they outlive the process."""
+        """Write `(step, name, value)` entries, sorted by step, so that they survive a crash."""
         raise NotImplementedError(f"{type(self).__name__} must define write(self, entries)")
 
     def before_fit(self, trainer: TrainerView) -> None:
@@ -128,7 +132,7 @@ class Logger(Callback):
         self._start, self._loaded, self._row = state["step"], True, None
 
     def flush(self) -> None:
-        """Write what has gathered."""
+        """Write the buffered values."""
         self._flushed_at = time.monotonic()
         entries, self._pending = self._pending + self._new_steps(), []
         if self._trainer is None or not entries or self._failures >= MOST_FAILURES:
@@ -143,11 +147,11 @@ class Logger(Callback):
                 self.write(sorted(new, key=lambda entry: entry.step))
             self._failures = 0
         if self._failures == MOST_FAILURES:
-            log.warning("treadle: %s keeps failing, and rests until the next fit.", self._name)
+            log.warning("treadle: %s keeps failing, and is off until the next fit.", self._name)
 
     @contextmanager
     def guarded(self, action: str, refusals: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-        """Report a failure in place of raising it, once in a fit."""
+        """Log an exception, once in a fit, instead of raising it. `refusals` are raised."""
         try:
             yield
         except refusals:
@@ -176,10 +180,10 @@ class Logger(Callback):
             self._trainer = cast(Logged, trainer)
         if not self._fitting or self._row is not None:
             return
-        # Loading a state drops nothing yet: a resumed script may be passing over a finished fit.
+        # Loading a state drops nothing yet: a resumed script may be skipping a finished fit.
         state = trainer.state
         if state.stage == "train" and state.batch is not None:
-            # A checkpoint from before this logger was added moves the step without a word.
+            # A checkpoint from before this logger was added moves the step but loads no state.
             start = self._start if self._loaded else max(self._start, state.step - 1)
             self._row = max(trainer.history.step_count - (state.step - start), 0)
             self._rewind_to = start if self._rewind_to is None else min(start, self._rewind_to)

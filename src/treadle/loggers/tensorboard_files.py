@@ -26,7 +26,13 @@ class TensorBoardLogger(FileLogger):
 
     Args:
         path: The folder. By default, `tensorboard` in the run folder.
-        interval, log_every: As for `Logger`.
+        interval, log_every: As for `td.Logger`.
+
+    >>> import tempfile, torch, treadle as td
+    >>> with tempfile.TemporaryDirectory() as folder:  # Then: tensorboard --logdir FOLDER
+    ...     logger = td.TensorBoardLogger(folder)
+    ...     trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=[logger])
+    ...     _ = trainer.fit((torch.ones(8, 1), torch.ones(8, 1)), progress=False)
     """
 
     default_name = "tensorboard"
@@ -59,7 +65,7 @@ class TensorBoardLogger(FileLogger):
         super().open(trainer)
 
     def rewind(self, step: int) -> None:
-        # A TensorBoard that is watching never reads a file twice. A new one tells it to forget.
+        # A TensorBoard that is watching never reads a file twice. A new one makes it purge.
         super().rewind(step)
         self._file = None
         self._add([{"step": step + 1, "session_log": {"status": "START"}}], step)

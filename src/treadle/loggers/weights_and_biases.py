@@ -43,8 +43,12 @@ class WandbLogger(Logger):
         project, name, notes: As in `wandb.init`.
         config: Your own settings. The fit's go beside them, under `treadle`.
         weights: Whether each fit ends by uploading the weights as an artifact.
-        interval, log_every: As for `Logger`.
+        interval, log_every: As for `td.Logger`.
         **options: More arguments of `wandb.init`, such as `mode="offline"`, `entity` or `tags`.
+
+    >>> import torch, treadle as td
+    >>> logger = td.WandbLogger("digits", config={"width": 256}, mode="offline")
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=[logger])
     """
 
     def __init__(
@@ -63,7 +67,7 @@ class WandbLogger(Logger):
         super().__init__(interval, log_every=log_every)
         if taken := sorted(options.keys() & {"id", "resume", "resume_from", "reinit"}):
             raise SettingError(
-                f"WandbLogger sets {taken} itself. To go on with a W&B run, resume the training: "
+                f"WandbLogger sets {taken} itself. To continue a W&B run, resume the training: "
                 "td.Run(folder, resume=True)."
             )
         self.weights = weights
@@ -112,7 +116,7 @@ class WandbLogger(Logger):
         return step < found["step"] or (step == found["step"] and name in found["names"])
 
     def rewind(self, step: int) -> None:
-        # W&B cannot forget. A resume repeats what it has, but after `reset` the values differ.
+        # W&B cannot delete. A resume repeats what it has, but after `reset` the values differ.
         if self._mark["step"] > max(step, self._found["step"]):
             self._begin(_new_mark())
 

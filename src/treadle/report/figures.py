@@ -1,4 +1,4 @@
-"""The report's pictures, as addresses that hold their own data.
+"""The report's plots, as data URLs.
 
 Importing this module imports matplotlib.
 """
@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
+from treadle.plots import spans_decades
 from treadle.report.record import RunRecord
 from treadle.report.text import printable
 
@@ -48,19 +49,19 @@ _STYLE: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Picture:
-    """An image with its title."""
+    """An image, as a data URL, with its title."""
 
     title: str
     source: str
 
 
 def color(index: int) -> str:
-    """Give the colour of the run at this place in the report."""
+    """Return the colour of the run at this place in the report."""
     return COLORS[index % len(COLORS)]
 
 
 def curves(runs: Sequence[RunRecord]) -> tuple[list[Picture], list[str]]:
-    """Draw each loss, metric, rate and log against the step. Also name those left out."""
+    """Return a plot of each loss, metric and log, and the names for which there is no room."""
     updates = [run.history.step_columns() for run in runs]
     keys = (key.partition("_") for run in runs for row in run.history.rows for key in row)
     stages: dict[str, set[str]] = {}
@@ -86,7 +87,7 @@ def activation_pictures(run: RunRecord) -> list[Picture]:
     with _styled({"text.parse_math": True}):  # These plots escape names themselves.
         for record in run.measurements.activations:
             plots = {
-                "mean and spread of each layer's outputs": record.plot,
+                "mean and standard deviation of each layer's outputs": record.plot,
                 "outputs near zero": record.plot_dead,
                 "gradients and updates": record.plot_gradients,
                 "distribution of the outputs over time": record.plot_histograms,
@@ -101,7 +102,7 @@ def activation_pictures(run: RunRecord) -> list[Picture]:
 
 @contextmanager
 def _styled(style: dict[str, Any]) -> Iterator[None]:
-    """Draw alike whatever the user's own matplotlib settings are."""
+    """Use the report's style, whatever the user's own matplotlib settings are."""
     with matplotlib.style.context(["default", _STYLE | style]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
@@ -148,13 +149,13 @@ def _draw(
     style: str,
     width: float = 1.6,
 ) -> None:
-    """Draw a line. A long one is the median of each stretch, in a band that keeps every spike."""
+    """Draw a line. A long one is the median of each window, in a band that keeps every spike."""
     drawable = np.abs(values) < LARGEST  # NaN is not.
     steps, values = steps[drawable], values[drawable]
     if len(values) > MOST_POINTS:
-        stretches = np.array_split(values, min(MOST_POINTS, len(values) // 2))
-        steps = steps[np.cumsum([len(stretch) for stretch in stretches]) - 1]
-        low, values, high = (np.array([*map(f, stretches)]) for f in (np.min, np.median, np.max))
+        windows = np.array_split(values, min(MOST_POINTS, len(values) // 2))
+        steps = steps[np.cumsum([len(window) for window in windows]) - 1]
+        low, values, high = (np.array([*map(f, windows)]) for f in (np.min, np.median, np.max))
         panel.fill_between(steps, low, high, color=shade, alpha=0.18, linewidth=0)
     marker = "." if len(values) <= 30 else ""
     panel.plot(steps, values, style, color=shade, linewidth=width, marker=marker, markersize=5)
@@ -162,7 +163,7 @@ def _draw(
 
 def _finish(figure: Figure, panel: Axes, title: str, may_be_logarithmic: bool) -> Picture:
     low, high = panel.dataLim.intervaly
-    if may_be_logarithmic and 0 < 30 * low < high:
+    if may_be_logarithmic and spans_decades(panel):
         panel.set_yscale("log")
         panel.yaxis.set_major_formatter("{x:g}")  # The usual labels are mathematical text.
         panel.minorticks_off()

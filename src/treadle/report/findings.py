@@ -1,7 +1,7 @@
-"""Faults that a run's record shows, each with its evidence.
+"""Rules that find divergence, overfitting, dead layers and slow data loading in a run.
 
 Every rule compares medians, against the noise that the run itself shows: a false alarm would
-teach readers to pass over the true ones.
+teach readers to ignore the true ones.
 """
 
 from collections.abc import Collection, Mapping
@@ -16,10 +16,10 @@ from treadle.checkpoint.files import PathLike
 from treadle.diagnose.record import ActivationRecord
 from treadle.history import History
 from treadle.report.record import RunRecord
-from treadle.report.text import duration, shown
+from treadle.report.text import format_duration, format_value
 
 RECENT_UPDATES = 10
-STRETCHES = 40
+WINDOWS = 40
 CONSTANT = 1e-6  # Outputs that deviate less than this carry nothing.
 
 
@@ -44,12 +44,16 @@ class Finding:
 
 
 def findings(run: PathLike | History) -> list[Finding]:
-    """List the faults of a run, given its folder. Of a `History`, only the curves can be judged.
+    """Return a `td.Finding` for each fault in a run, such as divergence or overfitting.
 
-    >>> history = History()
+    Args:
+        run: A run's folder, or a `History`, of which only the loss curves can be checked.
+
+    >>> import treadle as td
+    >>> history = td.History()
     >>> for step, loss in enumerate([1.0, 40.0, 9e3, 2e6], 1):
     ...     history.add_step(step, loss, lr=1.0, grad_norm=1.0)
-    >>> [finding.kind for finding in findings(history)]
+    >>> [finding.kind for finding in td.findings(history)]
     ['diverging']
     """
     if isinstance(run, History):
@@ -62,10 +66,10 @@ def examine(run: RunRecord) -> list[Finding]:
     found = []
     if run.status == "crashed":
         evidence = run.reason or "An error ended the fit."
-        advice = "Mend the cause; Run(path, resume=True) goes on from the newest checkpoint."
+        advice = "Fix the cause; Run(path, resume=True) continues from the newest checkpoint."
         found.append(Finding("crashed", f"Crashed after step {run.step:,}", evidence, advice))
     task = run.settings.get("loss")
-    if not (isinstance(task, dict) and task.get("class") == "Phases"):  # Rivals' losses may rise.
+    if not (isinstance(task, dict) and task.get("class") == "Phases"):  # A GAN's losses may rise.
         found += diverging(run.history, run.comparable_after)
         found += overfitting(run.history, run.comparable_after)
     layers = run.settings.get("model", {}).get("layers", {})
@@ -83,32 +87,34 @@ def diverging(history: History, after: int = 0) -> list[Finding]:
     if len(losses) < 3:
         return []
     first, latest = losses[0], np.median(losses[-RECENT_UPDATES:])
-    beginning = f"The training loss began at {shown(first)}"
+    beginning = f"The training loss began at {format_value(first)}"
     evidence = None
     if losses[-1] == losses.max() and losses[-1] > first + 1000 * abs(first):
-        evidence = f"{beginning}, and reached {shown(losses[-1])} at step {steps[-1]:,}."
+        evidence = f"{beginning}, and reached {format_value(losses[-1])} at step {steps[-1]:,}."
     elif len(losses) >= 2 * RECENT_UPDATES:
-        stretches = np.array_split(losses, min(STRETCHES, len(losses) // RECENT_UPDATES))
-        index = int(np.argmin([np.median(stretch) for stretch in stretches]))
-        calm = stretches[index]
+        windows = np.array_split(losses, min(WINDOWS, len(losses) // RECENT_UPDATES))
+        index = int(np.argmin([np.median(window) for window in windows]))
+        calm = windows[index]
         low, floor = np.median(calm), losses[len(losses) // 2 :].min()
         gain = max(np.median(losses[:3]) - low, abs(low))
         # Only where batches agree this well does the first one tell the level at the start.
-        steady = _spread(losses[-RECENT_UPDATES:]) < abs(latest) / 5
-        if latest - low > max(gain / 2, 6 * _spread(calm), calm.max() - low):
-            step = steps[sum(map(len, stretches[: index + 1])) - 1]
+        steady = _robust_std(losses[-RECENT_UPDATES:]) < abs(latest) / 5
+        if latest - low > max(gain / 2, 6 * _robust_std(calm), calm.max() - low):
+            step = steps[sum(map(len, windows[: index + 1])) - 1]
             evidence = (
-                f"The training loss was down to about {shown(low)} by step {step:,}, and is about "
-                f"{shown(latest)} in the last {RECENT_UPDATES} updates."
+                f"The training loss was down to about {format_value(low)} by step {step:,}, and is "
+                f"about {format_value(latest)} in the last {RECENT_UPDATES} updates."
             )
         elif floor > first + abs(first):
-            evidence = f"{beginning}, and stayed above {shown(floor)} in the run's second half."
+            evidence = (
+                f"{beginning}, and stayed above {format_value(floor)} in the run's second half."
+            )
         elif steady and losses.max() > first + 5 * abs(first) and latest > first - abs(first) / 10:
             evidence = (
-                f"{beginning}, shot up to {shown(losses.max())} at step "
-                f"{steps[losses.argmax()]:,}, and is still about {shown(latest)}."
+                f"{beginning}, shot up to {format_value(losses.max())} at step "
+                f"{steps[losses.argmax()]:,}, and is still about {format_value(latest)}."
             )
-    advice = "Lower the rate (find_lr suggests one), warm up, or clip the gradients."
+    advice = "Lower the learning rate (find_lr suggests one), warm up, or clip the gradients."
     return [Finding("diverging", "Diverging", evidence, advice)] if evidence else []
 
 
@@ -128,7 +134,7 @@ def overfitting(history: History, after: int = 0) -> list[Finding]:
         return []
     around = slice(max(best - 1, 0), best + 2)  # One lucky epoch is no level to measure from.
     low, latest = np.median(valid[around]), np.median(valid[-recent:])
-    noise = _spread(np.diff(valid[best:])) / np.sqrt(2)
+    noise = _robust_std(np.diff(valid[best:])) / np.sqrt(2)
     margin = max(0.1 * abs(low), 0.03 * (valid[0] - low), 5 * noise)
     stayed_up = valid[-recent:].min() > low + margin / 2
     trained_on = np.median(train[-recent:]) < train[best] - 0.1 * abs(train[best])
@@ -136,8 +142,8 @@ def overfitting(history: History, after: int = 0) -> list[Finding]:
         return []
     evidence = (
         f"The validation loss was lowest at step {rows[best]['step']:,.0f}, at "
-        f"{shown(valid[best])}, and has risen to {shown(valid[-1])}, while the training loss went "
-        f"from {shown(train[best])} to {shown(train[-1])}."
+        f"{format_value(valid[best])}, and has risen to {format_value(valid[-1])}, while the "
+        f"training loss went from {format_value(train[best])} to {format_value(train[-1])}."
     )
     advice = "Use that epoch's weights, stop early, regularise or add data."
     title = f"Overfitting since epoch {rows[best]['epoch']:,.0f}"
@@ -145,7 +151,7 @@ def overfitting(history: History, after: int = 0) -> list[Finding]:
 
 
 def dead_layers(record: ActivationRecord, rectifiers: Collection[str] = ()) -> list[Finding]:
-    """Find layers that put out a constant, and `rectifiers` that put out hardly anything but zero.
+    """Find layers whose output is constant, and `rectifiers` whose output is nearly all zeros.
 
     Small outputs alone are no fault. Of a chain of dead layers, the first is named as the cause.
     """
@@ -154,7 +160,7 @@ def dead_layers(record: ActivationRecord, rectifiers: Collection[str] = ()) -> l
     dead = {}
     for name, layer in columns.items():
         constant = (layer["std"] < CONSTANT) & (record.histogram(name).sum(1) > 1)
-        # For outputs that are never negative, (mean / deviation)**2 is near the share above zero.
+        # For outputs that are never negative, (mean / deviation)**2 is about the nonzero part.
         sparse = (layer["dead"] >= 0.98) & (layer["mean"] < 0.1 * layer["std"])
         dead[name] = (constant | (sparse & (name in rectifiers))) & (layer["step"][-1] == newest)
 
@@ -166,12 +172,15 @@ def dead_layers(record: ActivationRecord, rectifiers: Collection[str] = ()) -> l
             continue
         since = layer["step"][np.flatnonzero(~dead[name]).max(initial=-1) + 1]
         evidence = (
-            f"At step {newest:,}, its outputs had mean {shown(layer['mean'][-1])} and standard "
-            f"deviation {shown(layer['std'][-1])}, with {layer['dead'][-1]:.1%} of them near zero."
+            f"At step {newest:,}, its outputs had mean {format_value(layer['mean'][-1])} and "
+            f"standard deviation {format_value(layer['std'][-1])}, with "
+            f"{layer['dead'][-1]:.1%} of them near zero."
         )
-        evidence += f" So it has been since step {since:,}." if since < newest else ""
+        evidence += f" It has been dead since step {since:,}." if since < newest else ""
         evidence += f" The layers after it are dead too, up to {later[-1]!r}." if later else ""
-        advice = "Check its initialisation and inputs, lower the rate, or use a leaky activation."
+        advice = (
+            "Check its initialisation and inputs, lower the learning rate, or use a leaky ReLU."
+        )
         found.append(Finding("dead layer", f"Dead layer {name!r}", evidence, advice))
     return found
 
@@ -182,13 +191,13 @@ def waiting_for_data(timing: Mapping[str, float]) -> list[Finding]:
     if waited < max(0.25, total / 2):
         return []
     evidence = (
-        f"Getting batches took {duration(waited)}, {waited / total:.0%} of the time after startup. "
-        f"The updates took {duration(timing.get('step', 0.0))}."
+        f"Getting batches took {format_duration(waited)}, {waited / total:.0%} of the time after "
+        f"startup. The updates took {format_duration(timing.get('step', 0.0))}."
     )
-    advice = "Give the loader workers, prepare samples ahead, or pass arrays if they fit in memory."
+    advice = "Raise num_workers, prepare samples ahead, or pass arrays if they fit in memory."
     return [Finding("waiting for data", "Waiting for data", evidence, advice)]
 
 
-def _spread(values: NDArray[Any]) -> float:
+def _robust_std(values: NDArray[Any]) -> float:
     """Estimate the standard deviation in a way that a few outliers cannot sway."""
     return float(1.4826 * np.median(np.abs(values - np.median(values))))

@@ -11,14 +11,14 @@ from treadle.errors import RunError
 from treadle.history import epoch_columns
 from treadle.report.findings import examine
 from treadle.report.record import Row, RunRecord, read_runs
-from treadle.report.text import compare_settings, duration, is_detail, shown
+from treadle.report.text import compare_settings, format_duration, format_value, is_detail
 
 OPENING = b"<!doctype html>\n<!-- treadle report -->\n"
 MOST_ROWS = 100
 
 
 def report(runs: PathLike | Iterable[PathLike], path: PathLike = "report.html") -> Path:
-    """Write a page of curves, findings, settings, timing and activations, and give its path.
+    """Write a page of curves, findings, settings, timing and activations, and return its path.
 
     Args:
         runs: A run's folder, or several to compare. They may be in progress, or have crashed.
@@ -66,12 +66,12 @@ def _render(runs: list[RunRecord]) -> str:
     from treadle.report import figures
 
     def finalize(value: object) -> object:
-        return value if hasattr(value, "__html__") else shown(value)  # A macro gives markup.
+        return value if hasattr(value, "__html__") else format_value(value)  # As from a macro.
 
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, finalize=finalize, trim_blocks=True
     )
-    environment.filters["duration"] = duration
+    environment.filters["duration"] = format_duration
     environment.tests["detail"] = is_detail
     template = package_files("treadle.report").joinpath("page.html").read_text(encoding="utf-8")
     entries = [
@@ -81,7 +81,7 @@ def _render(runs: list[RunRecord]) -> str:
             "color": figures.color(index),
             "findings": examine(run),
             "pictures": figures.activation_pictures(run),
-            "rows": _spread(run),
+            "rows": _table_rows(run),
             "columns": epoch_columns(run.history.rows),
         }
         for index, run in enumerate(runs)
@@ -99,7 +99,7 @@ def _render(runs: list[RunRecord]) -> str:
     )
 
 
-def _spread(run: RunRecord) -> list[Row]:
+def _table_rows(run: RunRecord) -> list[Row]:
     """Choose evenly spaced epochs for the table, with the best and the latest."""
     rows = run.history.rows
     stride = len(rows) // MOST_ROWS + 1

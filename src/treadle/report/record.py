@@ -1,4 +1,4 @@
-"""What a run folder says of its run, read once and without the weights."""
+"""Read a run folder for the report and the command line, without loading the weights."""
 
 import json
 import math
@@ -28,7 +28,7 @@ Row = dict[str, float]
 
 @dataclass(frozen=True)
 class Measurements:
-    """What the newest checkpoint holds for a report, or the `problem` that kept it from view."""
+    """The newest checkpoint's timing and activations, or the `problem` with reading them."""
 
     timing: dict[str, float]
     activations: list[ActivationRecord]
@@ -66,7 +66,7 @@ class RunRecord:
 
     @property
     def notes(self) -> list[str]:
-        """What a reader should know that is no fault of the training."""
+        """Remarks for the reader that are not findings."""
         notes = [self.measurements.problem]
         if self.status == "unfinished":
             notes.append("The latest fit has not ended: it is in progress, or it was killed.")
@@ -127,7 +127,7 @@ class RunRecord:
     @cached_property
     def measurements(self) -> Measurements:
         """The timing and the activation statistics, as of the newest checkpoint."""
-        # One from between fits lacks the callbacks that served a single fit.
+        # One from between fits lacks the callbacks that were passed to a single fit.
         newest = [each for each in self.checkpoints if "fit" in each.info] or self.checkpoints
         try:
             return _measurements(newest[-1]) if newest else Measurements({}, [])
@@ -136,7 +136,7 @@ class RunRecord:
             return Measurements({}, [], f"Timing and activations are left out: {problem}")
 
     def summary(self) -> dict[str, Any]:
-        """Give the run in one row."""
+        """Return the run's status and scores as one table row."""
         rows = self.history.rows
         with files.reporting("read", self.path):
             written = [path for name in (RUN_FILE, LOG) if (path := self.path / name).exists()]
@@ -202,14 +202,11 @@ def _measurements(checkpoint: Checkpoint) -> Measurements:
     members = state.get("callbacks", {}) | state.get("transforms", {})
     try:
         timing = decode(state.get("timing", {}), fetch)
-        watchers = [decode(members[name], fetch) for name in members if _is_watcher(name)]
+        names = [name for name in members if name.partition("#")[0] == "Activations"]
+        activations = [decode(members[name], fetch) for name in names]
     except (OSError, SafetensorError) as error:
         raise DamagedError(f"The tensors in {checkpoint.path} cannot be read: {error}.") from error
     return Measurements(
         {name: float(timing[name]) for name in ACTIVITIES if name in timing},
-        [ActivationRecord.from_state(watcher) for watcher in watchers],
+        [ActivationRecord.from_state(each) for each in activations],
     )
-
-
-def _is_watcher(name: str) -> bool:
-    return name.partition("#")[0] == "Activations"

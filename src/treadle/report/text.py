@@ -1,4 +1,4 @@
-"""Values as people read them, on a page or in a terminal."""
+"""Format numbers, names and settings for the report and the terminal."""
 
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ _UNSAFE = ("Cc", "Cs", "Cn", "Zl", "Zp", "Cf")
 
 
 def printable(text: object) -> str:
-    r"""Spell out the characters that could steer a terminal or break a file.
+    r"""Escape the characters that could steer a terminal or break a file.
 
     >>> print(printable("größe\x1b[2J\n"))
     größe\x1b[2J\n
@@ -21,10 +21,10 @@ def printable(text: object) -> str:
     )
 
 
-def shown(value: object) -> str:
-    """Give a value as short text, with numbers to four digits.
+def format_value(value: object) -> str:
+    """Return a value as short text, with numbers to four digits.
 
-    >>> [shown(value) for value in (0.123456, 3e-05, 12000, 12345.6, None)]
+    >>> [format_value(value) for value in (0.123456, 3e-05, 12000, 12345.6, None)]
     ['0.1235', '3e-05', '12,000', '12,346', '-']
     """
     if value is None:
@@ -34,10 +34,10 @@ def shown(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else printable(value)
 
 
-def duration(seconds: float) -> str:
-    """Give a length of time in the unit that suits it.
+def format_duration(seconds: float) -> str:
+    """Return a length of time in the unit that suits it.
 
-    >>> duration(0.25), duration(200), duration(9000)
+    >>> format_duration(0.25), format_duration(200), format_duration(9000)
     ('0.25 s', '3.3 min', '2.5 h')
     """
     if seconds < 100:
@@ -46,10 +46,10 @@ def duration(seconds: float) -> str:
 
 
 def flatten_settings(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Give each setting that has a value one line. Numbers keep all their digits.
+    """Return one line for each setting that has a value. Numbers keep all their digits.
 
-    >>> flatten_settings({"clip": [{"class": "ClipNorm", "limit": 1.0}], "lr": None, "betas": [0.9, 1]})
-    {'clip': 'ClipNorm', 'clip / limit': '1.0', 'betas': '0.9, 1'}
+    >>> flatten_settings({"clip": [{"class": "ClipNorm", "limit": 1.0}], "a": None, "b": [0.9, 1]})
+    {'clip': 'ClipNorm', 'clip / limit': '1.0', 'b': '0.9, 1'}
     """
     return dict(line for name, value in settings.items() for line in _lines(name, value))
 
@@ -69,7 +69,7 @@ def compare_settings(
 
 
 def is_detail(name: str) -> bool:
-    """Whether a line is one of the many that spell out the model or the data."""
+    """Return whether a line is one of the many that spell out the model or the data."""
     return name.startswith(("model / layers", "model / tensors", "data /", "frozen"))
 
 
