@@ -19,7 +19,7 @@ EVENTS = (
 
 def overriding(callbacks: Iterable[Any], method: str) -> list[Any]:
     """Return the callbacks or transforms that override `method`."""
-    inherited = getattr(Transform, method)
+    inherited = getattr(Transform, method, NotImplemented)
     return [
         callback
         for callback in callbacks

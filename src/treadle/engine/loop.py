@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from treadle.engine.checkpointer import Checkpointer
 from treadle.engine.error_hints import explain_error
 from treadle.engine.evaluation import evaluate, feed
+from treadle.engine.events import overriding
 from treadle.engine.fit import FitSettings, FitState
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
@@ -173,7 +174,7 @@ class Loop(FitState):
         undisturbed = self.source.in_memory and not self.schedulers.calls_user_code
         disturbed = events.count != self._events_seen or not undisturbed
         self._events_seen = events.count
-        if disturbed and self._adopt_new_layers():
+        if disturbed and self._adopt_new_layers() | self._track_unfrozen():
             self.refresh_parameters()
         self.rng_state = self.parts.random.mark()
         try:
@@ -428,6 +429,11 @@ class Loop(FitState):
         parts.sync_model()
         self._structure = Structure(parts.model)
         return True
+
+    def _track_unfrozen(self) -> bool:
+        """Let the weight averages copy newly unfrozen parameters, before these are updated."""
+        tracking = overriding(self.parts.events.transforms, "track_unfrozen")
+        return sum(transform.track_unfrozen() for transform in tracking) > 0
 
     def start_callback(self, callback: Callback) -> None:
         """Call a callback's `before_fit` now, and its `after_fit` when the fit ends."""
