@@ -11,7 +11,8 @@ from torch import nn
 from treadle.checkpoint.format.checkpoint import write_checkpoint
 from treadle.checkpoint.storage.folder import RunFolder
 from treadle.checkpoint.storage.run import Run
-from treadle.checkpoint.weights import load_weights, read_foreign
+from treadle.checkpoint.weight_files import read_foreign
+from treadle.checkpoint.weights import load_weights
 from treadle.errors import RunError
 
 

@@ -26,7 +26,10 @@ def export(model: nn.Module, example: Any, path: PathLike) -> Path:
         example: A batch of inputs: a tensor, a tuple of positional arguments or a dict of keyword
             arguments. Tensors whose first axis is as long as the first one's hold the batch.
         path: Ends in `.pt2`, for `torch.export.load`, or in `.onnx`. A file there is replaced
-            once the new one is whole.
+            once the new one is complete.
+
+    Returns:
+        The path of the file.
 
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = export(nn.Linear(3, 2), torch.zeros(1, 3), f"{folder}/model.pt2")
@@ -63,7 +66,7 @@ def _write(program: Any, path: Path) -> None:
 
 
 def _prepare(model: nn.Module, example: Any) -> Any:
-    """Give the example as tensors of the model's device and floating type."""
+    """Return the example as tensors of the model's device and floating type."""
     floats = [tensor for tensor in model.parameters() if tensor.is_floating_point()]
 
     def convert(value: Any) -> Tensor:

@@ -25,7 +25,7 @@ class DamagedError(RunError):
 
 
 def as_path(value: object, argument: str = "path", wanted: str = "a path") -> Path:
-    """Give a user's path with `~` spelt out. The error says that `argument` must be `wanted`."""
+    """Return a user's path with `~` spelt out. The error says that `argument` must be `wanted`."""
     if not isinstance(value, str | os.PathLike):
         raise SettingError(f"{argument} must be {wanted}, not {value!r:.80}.")
     return Path(value).expanduser()
@@ -75,13 +75,13 @@ def make_folder(path: Path) -> None:
 
 
 def partial_path(path: Path) -> Path:
-    """Give a fresh hidden name under which `path` is written until it is whole."""
+    """Return a fresh hidden name under which `path` is written until it is whole."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a hidden file to write, which then durably takes the place of `path`."""
+    """Return a hidden file to write, which then durably takes the place of `path`."""
     partial = partial_path(path)
     with reporting("write", path):
         make_folder(path.parent)
@@ -100,7 +100,7 @@ def partial_paths(folder: Path, name: str | None = None) -> list[Path]:
 
 
 def fingerprint(path: Path) -> dict[str, int]:
-    """Give a file's length and CRC-32, reading it piece by piece."""
+    """Return a file's length and CRC-32, reading it piece by piece."""
     length = checksum = 0
     with path.open("rb") as file:
         while piece := file.read(1 << 22):
@@ -110,7 +110,7 @@ def fingerprint(path: Path) -> dict[str, int]:
 
 
 def seal(fields: dict[str, Any], indent: int | None = None) -> bytes:
-    """Give `fields` as a JSON object that opens with the checksum of the rest of its own text.
+    """Return `fields` as a JSON object that opens with the checksum of the rest of its own text.
 
     >>> seal({"a": 1})
     b'{"crc32": "ad9a3735", "a": 1}\\n'
@@ -120,7 +120,7 @@ def seal(fields: dict[str, Any], indent: int | None = None) -> bytes:
 
 
 def is_sealed(text: bytes) -> bool:
-    """Whether `text` is, to the byte, something that `seal` gave."""
+    """Return whether `text` is, to the byte, something that `seal` gave."""
     return text.startswith(_opening(text[len(_opening(b"")) :]))
 
 

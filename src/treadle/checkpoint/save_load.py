@@ -1,4 +1,4 @@
-"""Save a trainer by hand, and load one from treadle's files or from other people's."""
+"""`Trainer.save` and `Trainer.load`, for treadle's files and those of other training loops."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,13 +18,8 @@ from treadle.checkpoint.state.attributes import Attributes
 from treadle.checkpoint.state.copying import StateDict, at_rest, copied, evaluation_state, is_lazy
 from treadle.checkpoint.storage.reader import RUN_FILE, history_at
 from treadle.checkpoint.storage.retention import CHECKPOINTS
-from treadle.checkpoint.weights import (
-    TORCH_SUFFIXES,
-    LoadReport,
-    match_weights,
-    open_checkpoint,
-    read_foreign,
-)
+from treadle.checkpoint.weight_files import TORCH_SUFFIXES, open_checkpoint, read_foreign
+from treadle.checkpoint.weights import LoadReport, match_weights
 from treadle.copies import host_copy
 from treadle.distributed.dtensor import sharded_like
 from treadle.engine.fit import FitState
@@ -56,7 +51,7 @@ def save(parts: Parts, fit: FitState | None, path: PathLike, optimizer: bool) ->
     if not optimizer:
         del state["optimizer"]
     bare = path.suffix.lower() == ".safetensors"
-    weights, state = ranks.of_all(parts, evaluation_state(parts), {} if bare else state)
+    weights, state = ranks.gather(parts, evaluation_state(parts), {} if bare else state)
     return parts.group.broadcast(lambda: _write(path, weights, state, parts.status))
 
 
@@ -102,7 +97,7 @@ def load(
 ) -> LoadReport:
     """Load all of `saved`, or nothing. `unused` has each transform's state before it ran."""
     state = dict(saved.state)
-    ranks.take_own(parts, state)
+    ranks.select_own(parts, state)
     check_essential(parts, state, str(saved.origin))
     own = trainer_state.collect(parts, None, None)
     if is_lazy(parts.model):
@@ -111,7 +106,7 @@ def load(
     try:
         if "attributes" in state:
             Attributes(parts).reshape(state["attributes"])
-        whole = "model" in state and _serves_whole(parts, state, optimizer)
+        whole = "model" in state and _can_derive_weights(parts, state, optimizer)
         source, origin = state["model"] if whole else saved.weights, str(saved.origin)
         weights, report = match_weights(parts.model, source, strict=strict, origin=origin)
         if report.missing or report.unexpected or report.mismatched:  # It is another model's.
@@ -143,8 +138,8 @@ def load(
     return report
 
 
-def _serves_whole(parts: Parts, state: StateDict, optimizer: bool) -> bool:
-    """Return whether the trainer can work out the evaluation weights from the training ones."""
+def _can_derive_weights(parts: Parts, state: StateDict, optimizer: bool) -> bool:
+    """Return whether the trainer can compute the evaluation weights from the training ones."""
     stateful = {name for name, held in state.get("transforms", {}).items() if held}
     needs_optimizer = state.get("modes", {}).get("optimizer_trains")
     has_transforms = stateful <= trainer_state.members(parts, "transforms").keys()
@@ -162,7 +157,7 @@ def _restore(parts: Parts, state: StateDict, unused: StateDict, origin: Path) ->
         state["status"] = parts.status.state_dict() | state["status"]
     if "optimizer" in state:
         padded = trainer_state.with_task_parameters(parts, state["optimizer"])
-        state["optimizer"] = _fitted(parts.optimizer, padded, origin)
+        state["optimizer"] = _checked_optimizer_state(parts.optimizer, padded, origin)
     trainer_state.restore(parts, None, state)
 
 
@@ -195,7 +190,9 @@ def _read_file(path: Path) -> Saved:
     return Saved(file.weights, state, path)
 
 
-def _fitted(optimizer: torch.optim.Optimizer, saved: StateDict, origin: Path) -> StateDict:
+def _checked_optimizer_state(
+    optimizer: torch.optim.Optimizer, saved: StateDict, origin: Path
+) -> StateDict:
     """Check that an optimizer's state is for this one, which torch leaves to the next update."""
     groups, own_groups = saved["param_groups"], optimizer.param_groups
     sizes, own_sizes = ([len(group["params"]) for group in each] for each in (groups, own_groups))
@@ -226,7 +223,7 @@ def _fitted(optimizer: torch.optim.Optimizer, saved: StateDict, origin: Path) ->
 
 
 def _cannot_belong(value: Any, parameter: Tensor) -> bool:
-    """Whether a moment is of another parameter. Factored ones have sizes of one."""
+    """Return whether a moment is of another parameter. Factored ones have sizes of one."""
     if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(parameter):
         return False
     pairs = zip(value.shape, parameter.shape, strict=False)

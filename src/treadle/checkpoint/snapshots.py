@@ -1,4 +1,4 @@
-"""Copies of a trainer's state in memory."""
+"""Snapshots: copies of a trainer's state in host memory."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ GROUPS = ("transforms", "callbacks")
 
 
 class Snapshot(NamedTuple):
-    """A state, the weights that it served, and the optimizer and task that it is of."""
+    """A state, its evaluation weights, and the optimizer and task that it belongs to."""
 
     state: StateDict
     weights: StateDict
@@ -35,12 +35,12 @@ class Snapshot(NamedTuple):
 
 def take(parts: Parts, fit: FitState | None) -> Snapshot:
     """Copy the present state to the host."""
-    state = trainer_state.collect(parts, fit, None) | {"served": evaluation_state(parts)}
+    state = trainer_state.collect(parts, fit, None) | {"evaluation": evaluation_state(parts)}
     state = copied(at_rest(state))
-    return Snapshot(state, state.pop("served"), weakref.ref(parts.optimizer), parts.task)
+    return Snapshot(state, state.pop("evaluation"), weakref.ref(parts.optimizer), parts.task)
 
 
-def go_back(parts: Parts, taken: Snapshot) -> None:
+def restore(parts: Parts, taken: Snapshot) -> None:
     """Load a snapshot. An optimizer or a task that has replaced its own stays."""
     # A callback may keep the very lists that it is given.
     state = taken.state | host_copy({name: taken.state[name] for name in (*GROUPS, "task")})
@@ -52,7 +52,7 @@ def go_back(parts: Parts, taken: Snapshot) -> None:
         del state["optimizer"]
         clear_state(parts.optimizer)
     trainer_state.restore(parts, None, state)
-    if not same and state["modes"]["optimizer_trains"]:  # Only that one could work them out.
+    if not same and state["modes"]["optimizer_trains"]:  # Only that one could compute them.
         load_weights(parts.model, taken.weights)
 
 
@@ -60,23 +60,23 @@ class SnapshotStore:
     """A trainer's snapshots by name, oldest first, and its initial state.
 
     Attributes:
-        unused: The state of each transform and callback before it first served.
+        unused: The state of each transform and callback before its first fit.
     """
 
     def __init__(self, parts: Parts) -> None:
         self.named: dict[str, Snapshot] = {}
         self.unused: dict[str, StateDict] = {name: {} for name in GROUPS}
-        self._met: dict[str, set[str]] = {name: set() for name in GROUPS}
+        self._seen: dict[str, set[str]] = {name: set() for name in GROUPS}
         self._parts = parts
         self._initial: Snapshot | str | None = None  # Text says why there is none.
 
     def keep_initial(self) -> None:
-        """Call this before anything changes the trainer."""
+        """Copy the initial state, unless that is done. Call it before any change to the trainer."""
         parts = self._parts
         try:
             for group, states in trainer_state.collect(parts, None, GROUPS).items():
-                new = states.keys() - self._met[group]
-                self._met[group] |= trainer_state.members(parts, group).keys()
+                new = states.keys() - self._seen[group]
+                self._seen[group] |= trainer_state.members(parts, group).keys()
                 self.unused[group] |= host_copy({name: states[name] for name in new})
             self._initial = self._initial or self._copy_initial()
         except Exception as error:  # A fit must not fail for a copy that it may never need.
@@ -104,7 +104,7 @@ class SnapshotStore:
         self.named[name] = take(self._parts, fit)
 
     def get(self, name: str) -> Snapshot:
-        """Give a snapshot, or for `"initial"` the state before the first fit."""
+        """Return a snapshot, or for `"initial"` the state before the first fit."""
         if name in self.named:
             return self.named[name]
         if name != INITIAL:

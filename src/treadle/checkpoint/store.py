@@ -1,10 +1,13 @@
-"""Everywhere that one trainer's state is kept."""
+"""Find a trainer's snapshots, checkpoints and files by name, and load or evaluate them."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
+
+from torch import Tensor, nn
 
 from treadle.checkpoint import save_load, snapshots
 from treadle.checkpoint.files import PathLike
@@ -14,9 +17,9 @@ from treadle.checkpoint.snapshots import INITIAL, SnapshotStore
 from treadle.checkpoint.state import trainer_state
 from treadle.checkpoint.state.tracking import StateTracker
 from treadle.checkpoint.storage import retention
-from treadle.checkpoint.weights import LoadReport
-from treadle.checkpoint.weights_override import WeightsOverride
+from treadle.checkpoint.weights import LoadReport, Source, match_weights
 from treadle.copies import host_copy
+from treadle.distributed.dtensor import sharded_like
 from treadle.engine.checkpointer import Checkpointer
 from treadle.engine.eval_mode import swapped_data
 from treadle.engine.parts import Parts
@@ -27,7 +30,7 @@ Place = PathLike | Checkpoint | int
 
 
 class Store:
-    """A trainer's snapshots and its run, and the way from a name to one of them.
+    """A trainer's snapshots and its run.
 
     Attributes:
         checkpointer: Writes the run, if there is one.
@@ -41,23 +44,23 @@ class Store:
         self._parts = parts
 
     def checkpointer_for_fit(self) -> Checkpointer:
-        """Give the checkpointer for a fit that is about to begin."""
+        """Return the checkpointer for a fit that is about to begin."""
         self.shelf.keep_initial()
         return self.checkpointer or StateTracker()
 
     def load(self, place: Place, optimizer: bool, strict: bool) -> LoadReport:
         """Load a checkpoint or a file."""
         saved = save_load.read(self._locate(place))
-        self._parts.group.all_gather(None)  # All have read it, before any can remove it.
+        self._parts.group.all_gather(None)  # A barrier: all ranks read it before any removes it.
         self.shelf.keep_initial()
         report = save_load.load(self._parts, saved, self.shelf.unused, optimizer, strict)
         if self.checkpointer:
-            self.checkpointer.behind = False
+            self.checkpointer.unloaded = False
         return report
 
     def reset(self, name: str, keep_snapshots: bool) -> None:
-        """Go back to a snapshot."""
-        snapshots.go_back(self._parts, self.shelf.get(name))
+        """Restore a snapshot."""
+        snapshots.restore(self._parts, self.shelf.get(name))
         if name != INITIAL and self._parts.status.step:
             self._parts.modes.eval()  # As a fit leaves it.
         if not keep_snapshots:
@@ -65,7 +68,7 @@ class Store:
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Write nothing for a while, and then put the state back."""
+        """Write nothing to the run inside the block, and restore the state after it."""
         self.shelf.keep_initial()
         before = self.checkpointer, dict(self.shelf.named)
         taken = snapshots.take(self._parts, None)
@@ -74,16 +77,16 @@ class Store:
             yield
         finally:
             self.checkpointer, self.shelf.named = before
-            snapshots.go_back(self._parts, taken)
+            snapshots.restore(self._parts, taken)
 
     @contextmanager
     def weights_from(self, place: Place | None) -> Iterator[None]:
-        """Have evaluation use the weights of a snapshot, a checkpoint or a file."""
+        """Inside the block, evaluate with the weights of a snapshot, a checkpoint or a file."""
         if (
             place is None
             and self.checkpointer
-            and self.checkpointer.behind
-            and not self.checkpointer.attending
+            and self.checkpointer.unloaded
+            and not self.checkpointer.in_fit
         ):
             warnings.warn(
                 f"No fit has resumed the run in {self.folder} yet, so its newest checkpoint "
@@ -100,7 +103,7 @@ class Store:
         else:
             weights, state, _ = save_load.read(self._locate(place))
         save_load.check_essential(self._parts, state, str(getattr(place, "path", place)))
-        events, stand_in = self._parts.events, WeightsOverride(self._parts.model, weights)
+        events, override = self._parts.events, WeightsOverride(self._parts.model, weights)
         trained = self._parts.modes.task.trained_in(state.get("task"))
         with ExitStack() as undo:
             undo.enter_context(swapped_data({t: saved.to(t, copy=True) for t, saved in trained}))
@@ -109,12 +112,12 @@ class Store:
                 if held and isinstance(member, Transform) and member.essential:
                     undo.callback(member.load_state_dict, host_copy(member.state_dict()))
                     member.load_state_dict(held)
-            events.use([*events.callbacks, stand_in])
-            undo.callback(lambda: events.use(c for c in events.callbacks if c is not stand_in))
+            events.use([*events.callbacks, override])
+            undo.callback(lambda: events.use(c for c in events.callbacks if c is not override))
             yield
 
     def _locate(self, place: Place) -> PathLike | Checkpoint:
-        """Give the run's checkpoint of this name or step, or else the path that `place` is."""
+        """Return the run's checkpoint of this name or step, or else the path that `place` is."""
         if isinstance(place, Integral):  # As from a column of the history.
             place = int(place)
         if not isinstance(place, str | int):
@@ -135,3 +138,22 @@ class Store:
             f"{[INITIAL, *self.shelf.named]}, and "
             + (f"the run's checkpoints {names}." if names else "this trainer has no run.")
         )
+
+
+class WeightsOverride(Transform):
+    """Supplies `source` as the evaluation weights. It runs last, to override any average."""
+
+    order = sys.maxsize
+
+    def __init__(self, model: nn.Module, source: Source) -> None:
+        weights, _ = match_weights(model, source)
+        own = dict(model.named_parameters()) | dict(model.named_buffers())
+        # Copies, since a model may write to its buffers even in eval mode.
+        self._weights = {
+            name: sharded_like(weights[name], tensor).to(tensor.device, tensor.dtype, copy=True)
+            for name, tensor in own.items()
+            if name in weights
+        }
+
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        return self._weights

@@ -1,23 +1,16 @@
-"""Load weights into a model from treadle's files and from other people's."""
+"""Match stored weights with a model's keys, and load them."""
 
-import pickle
-import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint.files import PathLike, as_path
-from treadle.checkpoint.format.checkpoint import Checkpoint, read_checkpoint
-from treadle.checkpoint.format.tensor_files import read_tensors
-from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun
-from treadle.checkpoint.storage.retention import checkpoint_paths
+from treadle.checkpoint.weight_files import Source as Source
+from treadle.checkpoint.weight_files import read_weights as read_weights
 from treadle.copies import deep_copy
 from treadle.errors import RunError, SettingError
 from treadle.internals.switching import load_state, replacing_weights
@@ -26,11 +19,6 @@ from treadle.model.provenance import note_loaded
 WRAPPERS = ("module", "_orig_mod")  # Of DataParallel and DDP, and of torch.compile.
 # Profilers add the first two. Files from early torch lack the third, and torch loads them strictly.
 COUNTERS = ("total_ops", "total_params", "num_batches_tracked")
-WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict")
-OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_states", "optim", "opt")
-TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
-
-Source = PathLike | Checkpoint | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -65,23 +53,6 @@ class LoadReport:
         return "; ".join([f"{len(self.loaded)} loaded", *problems])
 
 
-@dataclass(frozen=True)
-class ForeignFile:
-    """What a file from another training loop holds.
-
-    Attributes:
-        weights: The model's state, under the keys that the file has.
-        optimizer: An optimizer's `state_dict`, if there is exactly one.
-        epoch: The number stored as `epoch`, if any.
-        treadle: The encoded state, if `Trainer.save` wrote the file.
-    """
-
-    weights: dict[str, Any]
-    optimizer: dict[str, Any] | None = None
-    epoch: int | None = None
-    treadle: dict[str, Any] | None = None
-
-
 def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> LoadReport:
     """Copy weights into `model`, which is left untouched unless they pass every check.
 
@@ -96,6 +67,9 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
             or a mapping.
         strict: Whether a missing, unexpected or mismatched key is an error. Matching nothing is
             an error either way.
+
+    Returns:
+        A report of the keys that were `loaded`, `missing`, `unexpected` or `mismatched`.
 
     >>> saved = {"module.weight": torch.ones(1, 2), "module.total_ops": torch.zeros(1)}
     >>> print(load_weights(nn.Linear(2, 1), saved, strict=False))
@@ -118,14 +92,14 @@ def check_model(model: object) -> None:
 
 
 def plain_key(key: str) -> str:
-    """Give a key or a module's name as it would be without `torch.compile`'s wrappers."""
+    """Return a key or a module's name as it would be without `torch.compile`'s wrappers."""
     return f".{key}.".replace("._orig_mod.", ".")[1:-1]
 
 
 def match_weights(
     model: nn.Module, source: Source, *, strict: bool = True, origin: str | None = None
 ) -> tuple[dict[str, Any], LoadReport]:
-    """Give what `load_weights` would load, under the model's keys. `origin` names the source."""
+    """Return what `load_weights` would load, under the model's keys. `origin` names the source."""
     weights, read_from = read_weights(source)
     origin = origin or read_from
     own = model.state_dict(keep_vars=True)
@@ -186,101 +160,10 @@ def _resized(model: nn.Module, values: dict[str, Any], keys: Collection[str]) ->
         return []
 
 
-def open_checkpoint(source: PathLike | Checkpoint) -> Checkpoint:
-    """Open a checkpoint's folder, or the newest checkpoint in a run's."""
-    if isinstance(source, Checkpoint):
-        return source
-    path = as_path(source)
-    is_run = (path / RUN_FILE).exists() or checkpoint_paths(path)
-    return StoredRun(path).checkpoint() if is_run else read_checkpoint(path)
-
-
-def read_foreign(path: PathLike) -> ForeignFile:
-    """Read a safetensors file or one from `torch.save`, without running code from it."""
-    path = as_path(path)
-    if not path.is_file():
-        raise RunError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
-    if path.suffix.lower() == ".safetensors":
-        return ForeignFile(read_tensors(path))
-    if path.suffix.lower() not in TORCH_SUFFIXES:
-        raise RunError(
-            f"{path} is not a weights file: its name should end in .safetensors, "
-            f"{', '.join(TORCH_SUFFIXES)}."
-        )
-    _check_archive(path)
-    try:
-        with torch.serialization.safe_globals(_numpy_numbers()):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise RunError(
-            f"{path} is damaged, or holds Python objects that could run code when loaded. "
-            "If you trust it, load it yourself and pass its state dict."
-        ) from error
-    except Exception as error:  # A damaged pickle can fail in any way.
-        raise RunError(f"{path} is damaged, or is not from torch.save: {error!r}.") from error
-    return _unpack(content, str(path))
-
-
-def _check_archive(path: Path) -> None:
-    """Compare a `torch.save` file with its checksums, which torch writes but never reads."""
-    damaged = None
-    # Whatever else is wrong is for torch to say: it also reads files that `zipfile` cannot.
-    with suppress(Exception), zipfile.ZipFile(path) as archive:
-        if any(entry.CRC for entry in archive.infolist()):  # They can be turned off.
-            damaged = archive.testzip()
-    if damaged is not None:
-        raise RunError(f"{path} is damaged: the checksum of {damaged!r} in it does not match.")
-
-
-def _numpy_numbers() -> list[Any]:
-    """List what rebuilds NumPy numbers: loops often store a score such as `np.mean(losses)`."""
-    rebuild: Any = np.float64().__reduce__()[0]
-    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
-    return [rebuild, (rebuild, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]
-
-
-def read_weights(source: Source) -> tuple[dict[str, Any], str]:
-    """Give the weights in `source`, and its name for messages."""
-    if isinstance(source, Mapping):
-        return _unpack(source, "the mapping").weights, "the mapping"
-    if not isinstance(source, Checkpoint):
-        path = as_path(source, "source", "a path, a checkpoint or a state dict")
-        if path.is_file():
-            return read_foreign(path).weights, str(path)
-        source = open_checkpoint(path)
-    return source.weights(), str(source.path)
-
-
-def _unpack(content: Any, origin: str) -> ForeignFile:
-    if not isinstance(content, Mapping):
-        raise RunError(f"{origin} holds a {type(content).__name__}, not a state dict.")
-    nested = [content[key] for key in WEIGHTS_KEYS if _has_tensors(content.get(key))]
-    if not nested and not _has_tensors(content):
-        raise RunError(
-            f"Found no weights in {origin}, at the top or under {', '.join(WEIGHTS_KEYS)}. "
-            f"Its keys are {list(content)[:10]}."
-        )
-    weights = {str(key): value for key, value in (nested[0] if nested else content).items()}
-    if not nested:
-        return ForeignFile(weights)
-    optimizer = None
-    for key in OPTIMIZER_KEYS:
-        match content.get(key):
-            case ({"param_groups": _} as found) | [{"param_groups": _} as found]:
-                optimizer = found
-    epoch = content.get("epoch")
-    epoch = int(epoch) if isinstance(epoch, int | np.integer) else None
-    return ForeignFile(weights, optimizer, epoch, content.get("treadle"))
-
-
-def _has_tensors(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(isinstance(item, Tensor) for item in value.values())
-
-
 def _match_keys(
     weights: Mapping[str, Any], own: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
-    """Give the source's values under the model's keys, and the keys that found no place.
+    """Return the source's values under the model's keys, and the keys that found no place.
 
     Keys are compared without their wrappers. A real submodule called `module` drops out of both
     sides alike. Where that makes keys equal, they pair off by how many such parts they have.
@@ -309,7 +192,7 @@ def _by_plain_key(state: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _fill_tied(values: dict[str, Any], own: Mapping[str, Any], origin: str) -> None:
-    """Give every name of a tied weight the value that the source has for any of them."""
+    """Return every name of a tied weight the value that the source has for any of them."""
     ties = defaultdict(list)
     for key, tensor in own.items():
         if _shape(tensor) is not None:
@@ -328,11 +211,11 @@ def _fill_tied(values: dict[str, Any], own: Mapping[str, Any], origin: str) -> N
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
-    """Give `None` for what has no shape: extra state, or a lazy parameter that takes any."""
+    """Return `None` for what has no shape: extra state, or a lazy parameter that takes any."""
     shaped = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     return tuple(value.shape) if shaped else None
 
 
 def is_counter(key: str) -> bool:
-    """Tell whether a key is that of a count, which says nothing of what a model has learnt."""
+    """Return whether a key is that of a count, which says nothing of what a model has learnt."""
     return key.rpartition(".")[2] in COUNTERS

@@ -12,18 +12,18 @@ from treadle.nested import map_leaves
 
 
 def is_sharded(value: Any) -> bool:
-    """Tell whether `value` is a `DTensor`, without the second that importing that class takes."""
+    """Return whether `value` is a `DTensor`, without the second that importing that class takes."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
-    """Give the memory of `tensor` that this process holds."""
+    """Return the memory of `tensor` that this process holds."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def sharded_like(value: Any, model: Any) -> Any:
-    """Give this process's slice of a whole tensor if `model` is sharded, and else `value`."""
+    """Return this process's slice of a whole tensor if `model` is sharded, and else `value`."""
     if not is_sharded(model) or is_sharded(value) or getattr(value, "shape", None) != model.shape:
         return value
     from torch.distributed.tensor import distribute_tensor
@@ -50,7 +50,7 @@ def joined(state: Any, keep: bool) -> Any:
 
 
 def sharded_norm(tensors: Sequence[Any]) -> Tensor:
-    """Give the 2-norm of all elements of sharded tensors, the same in every process."""
+    """Return the 2-norm of all elements of sharded tensors, the same in every process."""
     norms = [torch.linalg.vector_norm(tensor.to_local()) for tensor in tensors]
     squares = torch.stack(norms).double().square().sum()
     dist.all_reduce(squares, group=tensors[0].device_mesh.get_group())

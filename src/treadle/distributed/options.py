@@ -61,7 +61,7 @@ ParallelSetting = Literal["auto", "ddp", "fsdp", False] | DDP | FSDP
 
 
 def options_for(setting: Any) -> Options:
-    """Give the options that the trainer's `parallel` stands for."""
+    """Return the options that the trainer's `parallel` stands for."""
     if isinstance(setting, DDP | FSDP):
         return setting
     if setting is False or (isinstance(setting, str) and setting in ("auto", "ddp", "fsdp")):
@@ -73,7 +73,7 @@ def options_for(setting: Any) -> Options:
 
 
 def choose(model: nn.Module, choices: Choices, argument: str) -> list[nn.Module]:
-    """Give the outermost submodules that match.
+    """Return the outermost submodules that match.
 
     >>> choose(nn.Sequential(nn.Sequential(nn.ReLU()), nn.Tanh()), ["0.*", nn.Tanh], "recompute")
     [ReLU(), Tanh()]

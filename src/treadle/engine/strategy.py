@@ -40,6 +40,11 @@ class Strategy:
     def __init__(self, model: nn.Module, recomputed: Sequence[nn.Module] = ()) -> None:
         self.model, self._recomputed = model, list(recomputed)
 
+    @property
+    def data_group(self) -> Group:
+        """The ranks that take different shards of a batch: all, unless some split a layer."""
+        return self.group
+
     def check(self, task: Task, optimizer: Any) -> None:
         """Refuse a task, or an optimizer (built or not), that cannot be trained this way."""
 

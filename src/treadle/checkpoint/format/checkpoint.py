@@ -54,7 +54,7 @@ class Checkpoint:
             self.checked(name)
 
     def checked(self, name: str) -> Path:
-        """Give the path of one of its files, once that is known to be whole."""
+        """Return the path of one of its files, once that is known to be whole."""
         path, written = self.path / name, self.fingerprints[name]
         with files.reading(path):
             found = files.fingerprint(path)

@@ -25,7 +25,7 @@ Store = Callable[[Tensor], Any]
 
 
 def encode(value: Any, store: Store | None = None, place: Place = ()) -> Any:
-    """Give `value` as data that strict JSON holds exactly.
+    """Return `value` as data that strict JSON holds exactly.
 
     Args:
         value: A state.

@@ -42,7 +42,7 @@ def holds_values(tensor: Tensor) -> bool:
 
 
 def fits_safetensors(value: object) -> bool:
-    """Whether `value` is a tensor that a safetensors file can hold as it is."""
+    """Return whether `value` is a tensor that a safetensors file can hold as it is."""
     return (
         isinstance(value, Tensor)
         and holds_values(value)
@@ -52,7 +52,7 @@ def fits_safetensors(value: object) -> bool:
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
-    """Give a tensor's values in row-major order as flat bytes on the CPU, uncopied if it can be."""
+    """Return a tensor's values in row-major order as flat bytes on the CPU, or a view of them."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     # `reshape` may keep any stride on a tensor of one element, which `view` would refuse.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

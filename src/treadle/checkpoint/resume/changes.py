@@ -11,7 +11,6 @@ from treadle.checkpoint.weights import match_weights
 from treadle.engine.fit import FitState
 from treadle.errors import RunError
 from treadle.nested import map_leaves
-from treadle.optim.optimizers import HALF_EPS
 
 Settings = dict[str, Any]
 LENGTHS = {"epochs", "steps"}
@@ -20,35 +19,19 @@ _OPTION = re.compile(r", (\w+)=[^,()]*")
 
 
 def changed(stored: Settings, found: Settings) -> set[str]:
-    """Name the settings that differ. One that the stored run knows nothing of does not."""
+    """Return the names of the settings that differ, of those that the stored run has."""
     return {name for name in found if name in stored and stored[name] != found[name]}
 
 
 def across_versions(stored: Settings, found: Settings) -> Settings:
-    """Give `stored` without the options that only one of two versions of torch describes."""
+    """Return `stored` without the options that only one of two versions of torch describes."""
     layers = _shared(stored["model"]["layers"], found["model"]["layers"], False)
     own = {name: _shared(stored[name], found[name], True) for name in ("optimizer", "loss")}
     return stored | own | {"model": stored["model"] | {"layers": layers}}
 
 
-def with_default_eps(stored: Settings, found: Settings) -> Settings:
-    """Give `stored` with the `eps` that float16 weights get by default, where it has a smaller one.
-
-    That is then no change, and the run goes on with the `eps` in its checkpoint.
-    """
-    old, new = stored["optimizer"]["groups"], found["optimizer"]["groups"]
-    half = any(shape.startswith("float16") for shape in found["model"]["tensors"].values())
-    if not half or len(old) != len(new):
-        return stored
-    groups = [
-        one | {"eps": HALF_EPS} if other.get("eps") == HALF_EPS > one.get("eps", 1) else one
-        for one, other in zip(old, new, strict=True)
-    ]
-    return stored | {"optimizer": stored["optimizer"] | {"groups": groups}}
-
-
 def _shared(stored: Any, found: Any, any_keys: bool) -> Any:
-    """Give `found` where it agrees with `stored` in all options that both name."""
+    """Return `found` where it agrees with `stored` in all options that both name."""
     if isinstance(stored, dict) and isinstance(found, dict):
         both = {key: _shared(stored[key], found[key], any_keys) for key in stored if key in found}
         return (found if any_keys else stored) | both
@@ -62,12 +45,12 @@ def _shared(stored: Any, found: Any, any_keys: bool) -> Any:
 
 
 def is_longer(stored: Settings, found: Settings) -> bool:
-    """Whether the fit now asks for more of the same unit."""
+    """Return whether the fit now asks for more of the same unit."""
     return any(None not in (stored[n], found[n]) and found[n] > stored[n] for n in LENGTHS)
 
 
 def refusal(path: Path, stored: Settings, found: Settings, names: set[str], why: str) -> RunError:
-    """Give the error for changes to `names`. `why` is the reason that the length is fixed."""
+    """Return the error for changes to `names`. `why` is the reason that the length is fixed."""
     lines = []
     for name in sorted(names):
         each = list(differences(stored[name], found[name], name))
@@ -82,7 +65,7 @@ def refusal(path: Path, stored: Settings, found: Settings, names: set[str], why:
 def adapt(
     state: dict[str, Any], stored: Settings, found: Settings, names: set[str], fit: FitState
 ) -> None:
-    """Take out of a checkpoint's `state` whatever would undo the changes to `names`."""
+    """Remove from a checkpoint's `state` whatever would undo the changes to `names`."""
     parts, saved_fit = fit.parts, state["fit"]
     attributes = state.get("attributes", {"changed": [], "lost": []})
     Attributes(parts).reshape(attributes)
@@ -137,7 +120,7 @@ def adapt(
         if part in fresh["fit"] and (names & causes or (reshaped and part == "tuner")):
             saved_fit[part] = fresh["fit"][part]
     if names & {"data", "batch_size"} and saved_fit["epoch_length"] != fit.source.batches:
-        # A place in the old epoch means nothing in the new one.
+        # A position in the old epoch means nothing in the new one.
         saved_fit["position"]["ending"] = saved_fit["position"]["in_epoch"]
 
 

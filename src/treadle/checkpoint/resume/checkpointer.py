@@ -1,4 +1,4 @@
-"""Tie a trainer to its run folder: find each fit's place in the stored run, and go on from it."""
+"""Resume a run: match each `fit` call with a stored fit, and load that fit's last checkpoint."""
 
 import logging
 import os
@@ -45,23 +45,27 @@ log = logging.getLogger("treadle")
 class RunCheckpointer(StateTracker):
     """A trainer's run. It holds the folder's lock only during a fit or a save.
 
-    Fits are numbered in the order of the calls. A stored one is passed over by loading its last
-    checkpoint and making no update.
+    Fits are numbered in the order of the calls. One that has finished is skipped: its last
+    checkpoint is loaded, and no update is made.
 
     Attributes:
         run: The settings.
         seed: That of the stored run, if there is one.
-        behind: Whether the folder has checkpoints while the trainer has loaded nothing yet.
+        unloaded: Whether the folder has checkpoints while the trainer has loaded nothing yet.
     """
 
     def __init__(self, run: Run | PathLike) -> None:
         self.run = run = run if isinstance(run, Run) else Run(run)
         self.seed: int | None = None
+        self._began_with = __version__  # The release that made the run.
         if (run.path / RUN_FILE).exists():
             if not run.resume:
                 raise already_holds_a_run(run.path)
-            self.seed = StoredRun(run.path).description.get("seed")
-        self.behind = self.seed is not None and bool(retention.checkpoint_paths(run.path))
+            stored = StoredRun(run).description
+            versions = stored.get("versions", {})
+            self.seed = stored.get("seed")
+            self._began_with = versions.get("first treadle", versions.get("treadle", __version__))
+        self.unloaded = self.seed is not None and bool(retention.checkpoint_paths(run.path))
         every = run.save_every
         if callable(every):
             self.period = 1
@@ -69,27 +73,27 @@ class RunCheckpointer(StateTracker):
             self.period = int(every.amount)
         self._folder: Folder | None = None
         self._stored: dict[int, Checkpoint] = {}  # The last checkpoint of each earlier fit.
-        self._found: changes.Settings = {}  # Those of the latest fit.
-        self._number = 0  # Of the next fit.
+        self._settings: changes.Settings = {}  # Those of the latest fit.
+        self._next_index = 0  # The number of the next fit.
         self._machine: dict[str, Any] = {}
         self._saver: Saver | None = None
         self._outcome: dict[str, Any] = {}  # How the latest fit ended, and why.
-        self._cut_short = False  # The fit before did not finish.
-        self._approximate = False  # The fit before was passed over without its own state.
+        self._unfinished = False  # The previous fit did not finish.
+        self._approximate = False  # The previous fit was skipped without its own state.
 
     @contextmanager
     def open(self, fit: FitState) -> Iterator[None]:
         watched_metric(self.run, fit)  # Refuses an unknown name before anything is written.
-        self._found = fit.parts.group.broadcast(lambda: describe_fit(fit))
+        self._settings = fit.parts.group.broadcast(lambda: describe_fit(fit))
         threads = torch.get_num_threads()
         with self._writing(fit.parts) as folder:
             try:
-                self._find_place(fit)
+                self._match_stored_fit(fit)
                 self._match_machine(fit)
                 yield
                 reloaded = fit.reloaded and not fit.control.left
                 if reloaded and (self._saver or self._checkpoint in folder.checkpoints()[-1:]):
-                    # The newest checkpoint serves what the fit ended on: the best weights.
+                    # A callback restored the best weights, so the newest checkpoint gets those.
                     folder.record(fit.parts.history)
                     weights, state, info = capture(fit.parts, fit, {})
                     folder.save(weights, at_rest(state), info)
@@ -105,7 +109,7 @@ class RunCheckpointer(StateTracker):
                 if saver is not None and (saver.trained or saver.saved):
                     folder.describe({"outcome": self._outcome})
                 if saver is not None and saver.saved:
-                    self._number = self._place + 1
+                    self._next_index = self._index + 1
                 folder.discard_if_empty()
 
     def resume(self, fit: FitState) -> bool:
@@ -113,33 +117,33 @@ class RunCheckpointer(StateTracker):
         folder, checkpoint = cast(Folder, self._folder), self._checkpoint
         if checkpoint is not None:
             self._load(fit, checkpoint)
-        elif self._passing:
+        elif self._skipping:
             self._load_later_fit(fit.parts)
-        if checkpoint is not None or self._passing:
-            self._number = self._place + 1
-        self.behind = False
-        if self._passing:
+        if checkpoint is not None or self._skipping:
+            self._next_index = self._index + 1
+        self.unloaded = False
+        if self._skipping:
             if fit.parts.group.rank == 0:
-                said = "treadle: fit %d has already ended in %s, so it is passed over"
-                log.warning(said, self._place + 1, self.run.path)
+                said = "treadle: fit %d has already ended in %s, so it is skipped"
+                log.warning(said, self._index + 1, self.run.path)
             return False
 
-        description = _description(fit.parts) | {"settings": self._found, "outcome": None}
+        description = self._description(fit.parts) | {"outcome": None}
         self._outcome = {"ending": "interrupted", "reason": None}
         stored = folder.description
         if fit.parts.group.broadcast(lambda: stored | description != stored):
             folder.describe(description)
-        facts = {
-            "fit": self._place,
+        fit_info = {
+            "fit": self._index,
             "first": [fit.plan.first_step, fit.plan.first_epoch],
-            "settings": self._found,
+            "settings": self._settings,
             "named_metrics": _named(fit.parts.metrics),
             "machine": describe_machine(fit.parts),
         }
-        self._saver = Saver(self.run, folder, fit, facts)
-        if self._cut_short and fit.parts.status.step:  # So that a resume does not go on with it.
+        self._saver = Saver(self.run, folder, fit, fit_info)
+        if self._unfinished and fit.parts.status.step:  # So that a resume does not go on with it.
             self._saver.maybe_save(force=True)
-        self._cut_short = True
+        self._unfinished = True
         return True
 
     def maybe_save(self) -> None:
@@ -151,15 +155,15 @@ class RunCheckpointer(StateTracker):
         self._outcome = {"ending": ending, "reason": fit.parts.status.stop_reason}
         if self._saver is not None:
             self._saver.end(ending)
-        self._cut_short = self._cut_short and ending != "finished"
+        self._unfinished = self._unfinished and ending != "finished"
 
     @property
-    def attending(self) -> bool:
-        """Whether a fit is in progress."""
+    def in_fit(self) -> bool:
+        """Return whether a fit is in progress."""
         return self._folder is not None and self._folder.is_open
 
     def flush(self) -> None:
-        """Put on the disk whatever is on its way there, so that it can be read."""
+        """Wait until every checkpoint that is buffered or being written can be read."""
         if self._saver is not None and self._folder is not None:
             self._saver.flush()
             self._folder.wait()
@@ -171,8 +175,8 @@ class RunCheckpointer(StateTracker):
             self._saver.request(name)
             return
         with self._writing(parts) as folder:
-            # While stored fits lie ahead, this checkpoint was written the first time round.
-            if self._number > max(self._stored, default=-1):
+            # If stored fits lie ahead, the script wrote this checkpoint before it was restarted.
+            if self._next_index > max(self._stored, default=-1):
                 folder.record(parts.history)
                 folder.save(*capture(parts, None, {}), name)
 
@@ -195,8 +199,7 @@ class RunCheckpointer(StateTracker):
             yield self._folder
             return
         if self._folder is None:
-            description = _description(parts) | {"settings": self._found}
-            folder = open_folder(self.run, description, parts.group)
+            folder = open_folder(self.run, self._description(parts), parts.group)
         else:
             folder = self._folder
             folder.open()
@@ -206,12 +209,30 @@ class RunCheckpointer(StateTracker):
                 self._folder = folder
             yield folder
 
-    def _find_place(self, fit: FitState) -> None:
-        """Settle which stored fit this call is, and refuse it if it differs."""
-        last, found = max(self._stored, default=-1), self._found
-        self._place = self._last_attempt(last)
-        self._checkpoint = checkpoint = self._stored.get(self._place)
-        self._passing = self._place < last
+    def _description(self, parts: Parts) -> dict[str, Any]:
+        sizes = [p.numel() for p in parts.model.parameters() if not torch.nn.parameter.is_lazy(p)]
+        versions = {
+            "treadle": __version__,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        }
+        if self._began_with != __version__:
+            versions["first treadle"] = self._began_with
+        model = {"class": type(parts.model).__name__, "parameters": sum(sizes)}
+        return {
+            "seed": parts.seed,
+            "versions": versions,
+            "model": model,
+            "settings": self._settings,
+        }
+
+    def _match_stored_fit(self, fit: FitState) -> None:
+        """Find the stored fit that this call repeats, and raise if their settings differ."""
+        last, found = max(self._stored, default=-1), self._settings
+        self._index = self._last_attempt(last)
+        self._checkpoint = checkpoint = self._stored.get(self._index)
+        self._skipping = self._index < last
         if checkpoint is None:
             return
 
@@ -219,8 +240,6 @@ class RunCheckpointer(StateTracker):
         stored = info["settings"]
         if info["machine"]["torch"] != torch.__version__:
             stored = changes.across_versions(stored, found)
-        if "optimizer" not in self.run.allow:
-            stored = changes.with_default_eps(stored, found)
         own = set(fit.parts.modes.task.parameters().values())
         if own and stored["optimizer"] == describe_optimizer(fit.parts.optimizer, own):
             stored = stored | {"optimizer": found["optimizer"]}  # The loss's parameters now train.
@@ -229,25 +248,29 @@ class RunCheckpointer(StateTracker):
             self._changed -= {"lr", "frozen"}
         longer = changes.is_longer(info["settings"], found)
         why = ""
-        if self._passing:
+        if self._skipping:
             why = "Later fits have built on this one, so its length is fixed. "
         elif fit.schedulers.needs_length:
             why = "Its schedule depends on the length, so the earlier updates would not match. "
         elif any(getattr(each, "needs_length", False) for each in fit.parts.events.transforms):
             why = "An average starts at a fraction of the length, which would be another step. "
-        refused = (
-            self._changed - self.run.allow - (changes.LENGTHS if longer and not why else set())
-        )
+        refused = self._changed - self.run.allow
+        if longer and not why:
+            refused -= changes.LENGTHS
+        if "optimizer" in refused and self._began_with.startswith("0.1."):
+            refused.remove("optimizer")  # Its defaults have changed since.
+            changed = "; ".join(differences(stored["optimizer"], found["optimizer"], "optimizer"))
+            _warn(f"The run is from treadle 0.1, and resumes with today's settings: {changed}.")
         if refused:
             raise changes.refusal(self.run.path, stored, found, refused, why)
         reopened = self._changed & changes.LENGTHS or "stop" in self.run.allow
-        self._passing |= info["ending"] == "finished" and not reopened
+        self._skipping |= info["ending"] == "finished" and not reopened
         self._machine = self._machine or info["machine"]
         fit.plan = replace(fit.plan, first_step=info["first"][0], first_epoch=info["first"][1])
 
     def _last_attempt(self, last: int) -> int:
-        """Give this call's number. A notebook's cell that was interrupted and run again is one."""
-        numbers = [self._number]
+        """Return this call's number. An interrupted notebook cell and its rerun count as one."""
+        numbers = [self._next_index]
         while (
             numbers[-1] < last
             and {numbers[-1], numbers[-1] + 1} <= self._stored.keys()
@@ -255,12 +278,12 @@ class RunCheckpointer(StateTracker):
         ):
             numbers.append(numbers[-1] + 1)
         for number in reversed(numbers[1:]):
-            if not changes.changed(self._stored[number].info["settings"], self._found):
+            if not changes.changed(self._stored[number].info["settings"], self._settings):
                 return number
-        return self._number
+        return self._next_index
 
     def _match_machine(self, fit: FitState) -> None:
-        if self._passing or not self._machine:
+        if self._skipping or not self._machine:
             return
         threads = self._machine["threads"]
         same = self._machine.get("processes") == describe_machine(fit.parts).get("processes")
@@ -278,16 +301,16 @@ class RunCheckpointer(StateTracker):
         try:
             state = checkpoint.state()
         except DamagedError as error:
-            if self._place == max(self._stored):  # It was whole a moment ago.
+            if self._index == max(self._stored):  # It was whole a moment ago.
                 raise
             _warn(f"Skipped the checkpoint {checkpoint.path.name}: {error}")
             self._load_later_fit(fit.parts)
             return
         state["history"] = history_at(self.run.path, checkpoint).state_dict()
-        if "stop" in self.run.allow and not self._passing:
+        if "stop" in self.run.allow and not self._skipping:
             state["status"]["stop_reason"] = None
-        ranks.take_own(fit.parts, state)
-        changes.adapt(state, checkpoint.info["settings"], self._found, self._changed, fit)
+        ranks.select_own(fit.parts, state)
+        changes.adapt(state, checkpoint.info["settings"], self._settings, self._changed, fit)
         if "attributes" in state:
             keep_edits = "attributes" in self.run.allow or "model" in self._changed
             state["attributes"] = Attributes(fit.parts).to_resume(
@@ -297,14 +320,14 @@ class RunCheckpointer(StateTracker):
         self._approximate = False
 
     def _load_later_fit(self, parts: Parts) -> None:
-        """Stand in for a fit whose last checkpoint is gone, with the nearest one that is kept."""
+        """For a fit whose last checkpoint is gone, load the nearest later one."""
         if self._approximate:
             return
         self._approximate = True
-        number = min(number for number in self._stored if number > self._place)
+        number = min(number for number in self._stored if number > self._index)
         checkpoint = self._stored[number]
         _warn(
-            f"The run has no checkpoint from the end of fit {self._place + 1}. Until fit "
+            f"The run has no checkpoint from the end of fit {self._index + 1}. Until fit "
             f"{number + 1}, code between fits sees that fit's weights, counters and history."
         )
         try:
@@ -312,12 +335,12 @@ class RunCheckpointer(StateTracker):
             trainer_state.restore(parts, None, {"model": parts.model.state_dict() | weights})
             parts.status.load_state_dict(checkpoint.state()["status"])
             parts.history.load_state_dict(history_at(self.run.path, checkpoint).state_dict())
-        except RunError as error:  # The fit that goes on has all that it needs without this.
+        except RunError as error:  # The fit that resumes has all that it needs without this.
             _warn(str(error))
 
 
 def _stored_fits(folder: Folder) -> dict[int, Checkpoint]:
-    """Give the last checkpoint of each stored fit. That of the latest is whole."""
+    """Return the last checkpoint of each stored fit. That of the latest is whole."""
     newest = folder.newest()
     fits = [checkpoint for checkpoint in folder.checkpoints() if "fit" in checkpoint.info]
     if fits and newest is not None and fits[-1].path != newest.path:
@@ -325,18 +348,6 @@ def _stored_fits(folder: Folder) -> dict[int, Checkpoint]:
         while fits[-1].path != whole.path:
             fits.pop()
     return retention.last_of_fits(fits)
-
-
-def _description(parts: Parts) -> dict[str, Any]:
-    sizes = [p.numel() for p in parts.model.parameters() if not torch.nn.parameter.is_lazy(p)]
-    model = {"class": type(parts.model).__name__, "parameters": sum(sizes)}
-    versions = {
-        "treadle": __version__,
-        "torch": str(torch.__version__),
-        "numpy": np.__version__,
-        "python": platform.python_version(),
-    }
-    return {"seed": parts.seed, "versions": versions, "model": model}
 
 
 def _named(metrics: Any) -> list[str]:

@@ -26,7 +26,7 @@ DEPTH = 4
 
 
 def describe_fit(fit: FitState) -> dict[str, Any]:
-    """Give everything that decides a fit's result, under the names that `Run(allow=...)` takes."""
+    """Return all that decides a fit's result, under the names that `Run(allow=...)` takes."""
     parts, settings, groups = fit.parts, fit.settings, fit.parts.optimizer.param_groups
     train, valid = _data(fit.source), _data(fit.valid) if fit.valid else None
     batching = {"batch_size": train.pop("batch size", None), "shuffle": train.pop("shuffle", None)}
@@ -55,7 +55,7 @@ def describe_fit(fit: FitState) -> dict[str, Any]:
 
 
 def describe_machine(parts: Parts) -> dict[str, Any]:
-    """Give what, besides the settings, decides how sums are rounded."""
+    """Return what, besides the settings, decides how sums are rounded."""
     device, processes = parts.device, parts.strategy.describe()
     hardware = torch.backends.cpu.get_cpu_capability()
     if device.type in ("cuda", "xpu"):
@@ -68,7 +68,7 @@ def describe_machine(parts: Parts) -> dict[str, Any]:
 
 
 def describe(value: Any, depth: int = DEPTH) -> Any:
-    """Give `value` in JSON's types. An object is its class and its constructor's arguments.
+    """Return `value` in JSON's types. An object is its class and its constructor's arguments.
 
     >>> describe(partial(torch.nn.functional.huber_loss, delta=0.5))
     {'function': 'torch.huber_loss', 'args': [], 'keywords': {'delta': 0.5}}
@@ -105,7 +105,7 @@ def describe(value: Any, depth: int = DEPTH) -> Any:
 
 
 def differences(stored: Any, found: Any, place: str) -> Iterator[str]:
-    """Say where two descriptions differ.
+    """Yield a line for each place where two descriptions differ.
 
     >>> list(differences({"rows": 8, "kind": "arrays"}, {"rows": 9, "kind": "arrays"}, "data"))
     ['data / rows was 8 and is now 9']
@@ -140,7 +140,7 @@ def _shape(value: Any) -> str:
 
 def _model(model: nn.Module) -> dict[str, Any]:
     layers = {}
-    for name, module in model.named_modules():  # A wrapper gives way to what it wraps.
+    for name, module in model.named_modules():  # What a wrapper wraps overwrites it.
         text = f"{type(module).__name__.removeprefix('FSDP')}({module.extra_repr()})"
         layers[plain_key(name) or "model"] = re.sub(r" at 0x[0-9a-fA-F]+", "", text)
     tensors = {plain_key(key): _shape(value) for key, value in model.state_dict().items()}
@@ -157,7 +157,7 @@ def _data(source: Source) -> dict[str, Any]:
 def _task(task: Any) -> Any:
     described = describe(task)
     if isinstance(task, Supervised):
-        for name in ("scores", "class_axis"):  # They bear only on metrics.
+        for name in ("scores", "class_axis"):  # They affect only metrics.
             described.pop(name, None)
         if task.loss is not None:
             described["loss"] = describe(task.loss.function)

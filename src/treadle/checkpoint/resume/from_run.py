@@ -1,4 +1,4 @@
-"""Work out a trainer's arguments from a stored run. Only torch's own names are looked up."""
+"""Rebuild a trainer's arguments from a stored run. Only torch's own names are looked up."""
 
 import inspect
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ PLAIN = (bool, int, float, str, type(None))
 def stored_arguments(
     run: StoredRun, checkpoint: Checkpoint, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Give `given`, with what it lacks filled in from the fit that `checkpoint` is of."""
+    """Return `given`, with what it lacks filled in from the fit that `checkpoint` is of."""
     earlier = [each for each in run.checkpoints if each.info["step"] <= checkpoint.info["step"]]
     facts = next(
         (each.info for each in [checkpoint, *reversed(earlier)] if "fit" in each.info), None

@@ -1,4 +1,4 @@
-"""Decide when one fit is written to its run folder, and write it."""
+"""Decide when a fit's checkpoints and history are due, and write them."""
 
 import logging
 import math
@@ -24,7 +24,7 @@ from treadle.intervals import Interval
 from treadle.optim import Improvement
 
 HISTORY_SECONDS = 1.0
-# By default, the least time between saves: at the end of a row, and within one.
+# By default, the least time between saves: at a row of the history, and between two rows.
 ROW_SECONDS = 2.0
 STEP_SECONDS = 30.0
 # Saves that go by the clock are this many times further apart than one of them takes.
@@ -35,16 +35,16 @@ STORED_PARTS = tuple(name for name in trainer_state.PARTS if name != "history")
 log = logging.getLogger("treadle")
 
 
-class Moment(NamedTuple):
-    """The contents of one checkpoint."""
+class Contents(NamedTuple):
+    """One checkpoint: the evaluation weights, the training state and the manifest's `info`."""
 
     weights: StateDict
     state: StateDict
     info: dict[str, Any]
 
 
-def capture(parts: Parts, fit: FitState | None, facts: dict[str, Any]) -> Moment:
-    """Give the present moment, with live tensors."""
+def capture(parts: Parts, fit: FitState | None, fit_info: dict[str, Any]) -> Contents:
+    """Return what a checkpoint of the present state holds, with live tensors."""
     status, history = parts.status, parts.history
     info = {
         "step": status.step,
@@ -53,7 +53,7 @@ def capture(parts: Parts, fit: FitState | None, facts: dict[str, Any]) -> Moment
         "extent": [history.step_count, len(history.rows), history.best_step],
     }
     state = _stored_state(parts, fit)
-    return Moment(*ranks.of_all(parts, evaluation_state(parts), state), info | facts)
+    return Contents(*ranks.gather(parts, evaluation_state(parts), state), info | fit_info)
 
 
 def _stored_state(parts: Parts, fit: FitState | None) -> StateDict:
@@ -66,33 +66,33 @@ class Saver:
     """Writes the history and the checkpoints of one fit.
 
     Args:
-        facts: What each checkpoint's `info` says of this fit.
+        fit_info: What each checkpoint's `info` says of this fit.
 
     Attributes:
         saved: Whether a checkpoint was written.
-        ended: Whether the fit's last checkpoint is behind it.
+        ended: Whether the fit's last checkpoint has been written.
     """
 
-    def __init__(self, run: Run, folder: Folder, fit: FitState, facts: dict[str, Any]) -> None:
+    def __init__(self, run: Run, folder: Folder, fit: FitState, fit_info: dict[str, Any]) -> None:
         self._group, self._names = fit.parts.group, fit.control.checkpoint_names
         self.saved = self.ended = False
-        self._run, self._folder, self._fit, self._facts = run, folder, fit, facts
-        self._processes = self._group.world_size
+        self._run, self._folder, self._fit, self._fit_info = run, folder, fit, fit_info
+        self._world_size = self._group.world_size
         self._parts = parts = fit.parts
         self._monitor = watched_metric(run, fit)
         self._best = self._stored_scores()
-        self._held: list[Moment] = []
+        self._held: list[Contents] = []
         self._first_step = parts.status.step
         self._seen = parts.status.step, parts.status.epoch, len(parts.history.rows)
         self._saved_at = self._recorded_at = fit.control.now()
         self._stall = 0.0
         self._size = 0
         self._checked = False
-        self._undefined = _holding_nan(parts)  # Such as an unused one that was never initialised.
+        self._nan_at_start = _nan_parameters(parts)  # As an unused, uninitialised one may be.
 
     @property
     def trained(self) -> bool:
-        """Whether any update was made since this began."""
+        """Return whether any update was made since this began."""
         return self._parts.status.step != self._first_step
 
     def maybe_save(self, ending: Ending | None = None, *, force: bool = False) -> None:
@@ -109,11 +109,11 @@ class Saver:
         score = self._score() if new_row else {}
         if force or ending or self._names or self._is_due(before, now, new_row):
             self._refuse_nan()
-            moment = capture(parts, self._fit, self._facts | score | {"ending": ending})
+            contents = capture(parts, self._fit, self._fit_info | score | {"ending": ending})
             names, self._names[:] = self._names[:], []
-            self._write(moment, names)
+            self._write(contents, names)
         elif score:
-            self._hold(capture(parts, self._fit, self._facts | score | {"ending": None}))
+            self._hold(capture(parts, self._fit, self._fit_info | score | {"ending": None}))
         if self._held and self._has_waited(now, ROW_SECONDS):
             self._write()
         elif now - self._recorded_at >= HISTORY_SECONDS:
@@ -128,18 +128,18 @@ class Saver:
         if self.trained or ending == "finished":
             self.maybe_save(ending)
         self.ended = True
-        if self._group.world_size > 1:  # Whichever process ends first may have the others killed.
+        if self._group.world_size > 1:  # Whichever rank exits first may have the others killed.
             self._folder.wait()
         if self.trained and ending == "interrupted":
             log.warning("treadle: saved step %d in %s", self._parts.status.step, self._folder.path)
 
     def flush(self) -> None:
         """Write the history and any best checkpoint that is waiting. It is safe at any point."""
-        if self._group.world_size < self._processes:
-            # A callback of the main process asks. The others' savers must stay like this one.
+        if self._group.world_size < self._world_size:
+            # A callback on rank 0 alone asks. The other ranks' savers must stay like this one.
             self._folder.record(self._parts.history)
-            for moment in self._held:
-                self._save_once(moment)
+            for contents in self._held:
+                self._save_once(contents)
             return
         self._record()
         while self._held:
@@ -148,7 +148,7 @@ class Saver:
 
     def _refuse_nan(self) -> None:
         """An update's own check comes before the optimizer, and no resume could get past a NaN."""
-        if names := sorted(_holding_nan(self._parts) - self._undefined):
+        if names := sorted(_nan_parameters(self._parts) - self._nan_at_start):
             step = self._parts.status.step
             error = NonFiniteError(
                 f"The parameter {names[0]!r} holds NaN after step {step}, so no checkpoint is "
@@ -158,10 +158,10 @@ class Saver:
             error.step, error.name = step, names[0]
             raise error
 
-    def _save_once(self, moment: Moment) -> None:
-        if self._group.broadcast(lambda: bool(moment.state)):
-            self._folder.save(*moment)
-            moment.state.clear()
+    def _save_once(self, contents: Contents) -> None:
+        if self._group.broadcast(lambda: bool(contents.state)):
+            self._folder.save(*contents)
+            contents.state.clear()
 
     def _is_due(self, before: tuple[int, int, int], now: float, new_row: bool) -> bool:
         every = self._run.save_every
@@ -195,7 +195,7 @@ class Saver:
         return scores[: self._run.best]
 
     def _score(self) -> dict[str, Any]:
-        """Give the new row's score, if it is among the best."""
+        """Return the new row's score, if it is among the best."""
         if (monitor := self._monitor) is None:
             return {}
         value = float(self._parts.history.rows[-1].get(monitor.name, math.nan))
@@ -213,23 +213,23 @@ class Saver:
                     break
         return score
 
-    def _hold(self, moment: Moment) -> None:
+    def _hold(self, contents: Contents) -> None:
         if not self._size:
-            held = [moment.state["model"], moment.state["optimizer"]]
+            held = [contents.state["model"], contents.state["optimizer"]]
             self._size = self._group.broadcast(lambda: size(held))
         if self._size > HELD_BYTES:
-            self._write(moment)
+            self._write(contents)
             return
-        state = copied(moment.state | {"served": moment.weights})
-        self._held.append(Moment(state.pop("served"), state, moment.info))
+        state = copied(contents.state | {"evaluation": contents.weights})
+        self._held.append(Contents(state.pop("evaluation"), state, contents.info))
 
-    def _write(self, moment: Moment | None = None, names: Sequence[str | None] = ()) -> None:
+    def _write(self, contents: Contents | None = None, names: Sequence[str | None] = ()) -> None:
         started = self._group.broadcast(time.monotonic)
         self.flush()
-        if moment is not None:
+        if contents is not None:
             for name in names or [None]:
-                self._folder.save(*moment, name)
-                moment.info.pop("score", None)  # One moment takes one place among the best.
+                self._folder.save(*contents, name)
+                contents.info.pop("score", None)  # One state takes one place among the best.
         self.saved = True
         self._saved_at = self._group.broadcast(time.monotonic)
         self._stall = self._saved_at - started
@@ -244,7 +244,7 @@ class Saver:
 
 
 def watched_metric(run: Run, fit: FitState) -> Improvement | None:
-    """Give the metric that ranks checkpoints: the run's, or else the validation loss, if any."""
+    """Return the metric that ranks checkpoints: the run's, or else the validation loss, if any."""
     if not run.best or (run.monitor is None and fit.valid is None):
         return None
     monitor = Improvement(run.monitor or "valid_loss", run.mode)
@@ -252,8 +252,8 @@ def watched_metric(run: Run, fit: FitState) -> Improvement | None:
     return monitor
 
 
-def _holding_nan(parts: Parts) -> set[str]:
-    if not parts.strategy.whole_model:  # Each process would see another slice, and they must agree.
+def _nan_parameters(parts: Parts) -> set[str]:
+    if not parts.strategy.whole_model:  # Each rank would see another shard, and they must agree.
         return set()
     trained = ((n, p) for n, p in parts.model.named_parameters() if p.requires_grad)
     return {name for name, p in trained if not is_lazy(p) and p.isnan().any()}

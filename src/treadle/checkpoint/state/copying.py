@@ -1,4 +1,4 @@
-"""Copy a trainer's state, and give the weights that it serves."""
+"""Copy a trainer's state, and collect its evaluation weights."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ FRESH = ("random", "history")
 
 
 def copied(state: StateDict) -> StateDict:
-    """Give a copy on the host of some parts of a trainer's state."""
+    """Return a copy on the host of some parts of a trainer's state."""
     return state | host_copy({name: part for name, part in state.items() if name not in FRESH})
 
 
@@ -27,12 +27,12 @@ def size(state: Any) -> int:
 
 
 def is_lazy(model: nn.Module) -> bool:
-    """Whether some weights are yet to be made, by the first batch."""
+    """Return whether some weights are yet to be made, by the first batch."""
     return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
 def evaluation_state(parts: Parts) -> StateDict:
-    """Give the weights that evaluation uses, averages included, under the plain model's keys."""
+    """Return the weights that evaluation uses, averages included, under the plain model's keys."""
     model = parts.model
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module

@@ -1,4 +1,4 @@
-"""One state for many processes: joined to be written, and taken apart again when it is read."""
+"""The parts of a state that differ by rank: gathered to be saved, and handed back on loading."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,22 +8,24 @@ from treadle.checkpoint.state.copying import StateDict
 from treadle.engine.parts import Parts
 from treadle.randomness import RandomStream, derive_seed
 
-# The places in a state that differ from process to process. All else is the main one's.
-OWN = (
+# Everything else is saved as rank 0 has it.
+PER_RANK = (
     ("random",), ("attributes",), ("unlisted", "generators"), ("fit", "source"), ("fit", "tiers"),
 )  # fmt: skip
 
 
-def of_all(parts: Parts, weights: StateDict, state: StateDict) -> tuple[StateDict, StateDict]:
-    """Give what the main process is to write. Every process must call it."""
+def gather(parts: Parts, weights: StateDict, state: StateDict) -> tuple[StateDict, StateDict]:
+    """Return what rank 0 is to write. All ranks call it together."""
     if parts.group.world_size > 1:
-        own = {"/".join(path): _holder(state, path)[path[-1]] for path in OWN if path[0] in state}
+        own = {
+            "/".join(path): _holder(state, path)[path[-1]] for path in PER_RANK if path[0] in state
+        }
         state = state | {"ranks": parts.group.all_gather(own)}
     return parts.strategy.gather_state((weights, state))
 
 
-def take_own(parts: Parts, state: StateDict) -> None:
-    """Turn a state that was read into this process's, whatever number of them wrote it."""
+def select_own(parts: Parts, state: StateDict) -> None:
+    """Turn a state that was read into this rank's, whatever world size wrote it."""
     group, ranks = parts.group, state.pop("ranks", [{}])
     if len(ranks) == group.world_size:
         for place, value in ranks[group.rank].items():

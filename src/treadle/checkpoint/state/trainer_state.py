@@ -1,4 +1,4 @@
-"""The whole state of a trainer: what checkpoints, snapshots and keep-best all work with."""
+"""The whole state of a trainer: what checkpoints, snapshots and `KeepBest` save and load."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -26,7 +26,7 @@ PARTS = (
 
 
 def collect(parts: Parts, fit: FitState | None, names: Collection[str] | None) -> dict[str, Any]:
-    """Give the named parts of the state, or all. Tensors are the live ones, not copies."""
+    """Return the named parts of the state, or all. Tensors are the live ones, not copies."""
     if unknown := set(names or ()) - set(PARTS):
         raise SettingError(f"There is no part {sorted(unknown)}. The parts are {list(PARTS)}.")
     holders = _holders(parts, fit).items()
@@ -54,7 +54,7 @@ def restore(parts: Parts, fit: FitState | None, state: dict[str, Any]) -> None:
 
 
 def members(parts: Parts, group: str) -> dict[str, Callback]:
-    """Give the `"transforms"` or the `"callbacks"` by the names that their states go under."""
+    """Return the `"transforms"` or the `"callbacks"` by the names that their states go under."""
     return _holders(parts, None)[group].members
 
 

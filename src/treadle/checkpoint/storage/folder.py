@@ -78,7 +78,7 @@ class RunFolder:
 
     @property
     def is_open(self) -> bool:
-        """Whether this writer holds the lock."""
+        """Return whether this writer holds the lock."""
         return self._lock.is_held
 
     def __enter__(self) -> Self:
@@ -161,7 +161,7 @@ class RunFolder:
 
     @property
     def saving(self) -> bool:
-        """Whether a save is still under way, so that `save` and `wait` would block."""
+        """Return whether a save is still under way, so that `save` and `wait` would block."""
         return self._pending is not None and not self._pending.done()
 
     def wait(self) -> None:
@@ -239,7 +239,7 @@ def check_name(name: object) -> None:
 
 
 def already_holds_a_run(path: Path) -> RunError:
-    """Give the refusal to write over a run."""
+    """Return the refusal to write over a run."""
     return RunError(
         f"{path} already holds a run. Go on with it by passing run=Run(path, resume=True), or "
         "choose another folder."

@@ -42,7 +42,7 @@ class WriterLock:
 
     @property
     def is_held(self) -> bool:
-        """Whether `acquire` has succeeded, and `release` has not followed."""
+        """Return whether `acquire` has succeeded, and `release` has not followed."""
         return self._claim is not None
 
     def acquire(self) -> None:

@@ -16,18 +16,18 @@ RUN_FILE = "run.json"
 
 
 def folder_of(run: PathLike) -> Path:
-    """Give a run's folder as an absolute path."""
+    """Return a run's folder as an absolute path."""
     wanted = "the folder that was given to Trainer(..., run='runs/name')"
     return files.as_path(run, "A run", wanted).resolve()
 
 
 def read_description(run: Path) -> dict[str, Any]:
-    """Give what the run's writer said of it: settings, versions, seed and model summary."""
+    """Return what the run's writer said of it: settings, versions, seed and model summary."""
     return decode(files.read_document(run / RUN_FILE, "run")["description"])
 
 
 def history_at(run: Path, checkpoint: Checkpoint) -> History:
-    """Give the history as it was at the moment that one of a run's checkpoints holds."""
+    """Return the history as it was at the moment that one of a run's checkpoints holds."""
     return read_history(run, checkpoint.info["history"], info=checkpoint.info)
 
 
@@ -75,12 +75,12 @@ class StoredRun:
         return retention.read_all(self.path)
 
     def checkpoint(self, which: str | int = "newest") -> Checkpoint:
-        """Give the `"newest"` or `"best"` checkpoint, or the one with this name or step.
+        """Return the `"newest"` or `"best"` checkpoint, or the one with this name or step.
 
         A damaged one gives way to the next newest or best, with a warning.
         """
         return retention.find(self.path, which)
 
     def history_at(self, checkpoint: Checkpoint) -> History:
-        """Give the history as it was when one of this run's checkpoints was saved."""
+        """Return the history as it was when one of this run's checkpoints was saved."""
         return history_at(self.path, checkpoint)

@@ -41,7 +41,7 @@ def read_all(run: Path, *, warn: bool = True, known: Sequence[Checkpoint] = ()) 
 
 
 def first_whole(paths: Sequence[Path], verify: Callable[[Checkpoint], None]) -> Checkpoint:
-    """Give the first of these checkpoints that `verify` passes, with a warning for each before."""
+    """Return the first of these checkpoints that `verify` passes, and warn of each before it."""
     failures: dict[Path, DamagedError] = {}
     for path in paths:
         try:
@@ -76,12 +76,12 @@ def rankings(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
 
 
 def by_name(checkpoints: Sequence[Checkpoint]) -> dict[str, Checkpoint]:
-    """Give the named checkpoints. A name that was used again belongs to the newer."""
+    """Return the named checkpoints. A name that was used again belongs to the newer."""
     return {each.info["name"]: each for each in checkpoints if each.info.get("name") is not None}
 
 
 def last_of_fits(checkpoints: Sequence[Checkpoint]) -> dict[int, Checkpoint]:
-    """Give the last checkpoint of each of the latest `KEPT_FITS` fits, by the fit's number."""
+    """Return the last checkpoint of each of the latest `KEPT_FITS` fits, by the fit's number."""
     last = {each.info["fit"]: each for each in checkpoints if "fit" in each.info}
     return {number: last[number] for number in last if number > max(last) - KEPT_FITS}
 
@@ -96,7 +96,7 @@ def expendable(checkpoints: Sequence[Checkpoint], keep: int, best: int) -> list[
 
 
 def find(run: Path, which: str | int) -> Checkpoint:
-    """Give a run's `"newest"` or `"best"` checkpoint, or the one with this name or step."""
+    """Return a run's `"newest"` or `"best"` checkpoint, or the one with this name or step."""
     if which == "newest":
         checkpoints, paths = [], checkpoint_paths(run)[::-1]
     else:
@@ -128,7 +128,7 @@ def _numbered(run: Path) -> list[tuple[int, Path]]:
 
 
 def _is_vacated(path: Path) -> bool:
-    """Whether clean-up has taken the checkpoint and left the folder for someone else's files."""
+    """Return whether the checkpoint was removed, and its folder kept for a user's files."""
     return not any((path / name).exists() for name in OWN_FILES) and any(path.glob("*"))
 
 

@@ -1,4 +1,4 @@
-"""Where a run is kept, how often it is saved, and which checkpoints stay."""
+"""`Run`: where a run is stored, how often it is checkpointed, and which checkpoints are kept."""
 
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -26,17 +26,18 @@ class Run:
 
     Args:
         path: The folder. Other files in it are left alone.
-        resume: Go on with the run that the folder holds, if any. Without it, that run is refused.
+        resume: Whether to resume the run in the folder, if there is one. Otherwise a folder that
+            holds a run is an error.
         save_every: A number of updates; `"500 steps"`, `"2 epochs"`, `"30s"`, `"10 min"` or `"1h"`;
             a `timedelta`; or a function of the trainer's state. `None` leaves it to treadle. The
             attribute is an `Interval`, the function or `None`.
-        keep: How many of the newest checkpoints stay. Two always do, so that a damaged one has a
-            stand-in.
-        best: How many of the best checkpoints stay as well.
-        monitor: The metric that decides which are best.
+        keep: How many of the newest checkpoints to keep. Two always are, so that a damaged one has
+            a fallback.
+        best: How many of the best checkpoints to keep as well.
+        monitor: The metric that ranks them; by default `"valid_loss"`.
         mode: `"min"` or `"max"`, where the metric's name does not tell.
-        allow: What may differ from the stored run on a resume, by the names that its refusal
-            gives. `"stop"` goes on with a fit that stopped early.
+        allow: What may differ from the stored run on a resume, by the names in its error
+            message. `"stop"` continues a fit that stopped early.
 
     >>> Run("runs/digits", resume=True, save_every="2 epochs").save_every
     Interval(amount=2, unit='epochs')
@@ -87,7 +88,21 @@ class Run:
 
     @staticmethod
     def open(path: PathLike) -> StoredRun:
-        """Read a finished, crashed or running run, without the model's code and without a lock."""
+        """Read a finished, crashed or running run, without the model's code and without a lock.
+
+        Args:
+            path: The run's folder.
+
+        Returns:
+            A read-only view, with `settings`, `history`, `checkpoints` and `checkpoint(which)`.
+
+        >>> import tempfile, torch, treadle as td
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), run=folder)
+        ...     _ = trainer.fit((torch.ones(8, 1), torch.ones(8)), steps=3, progress=False)
+        ...     Run.open(folder).checkpoint().info["step"]
+        3
+        """
         return StoredRun(path)
 
 

@@ -1,4 +1,4 @@
-"""A run folder that many processes use, and only the main one writes."""
+"""A run folder that many processes use, and only rank 0 writes."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,8 +16,8 @@ T = TypeVar("T")
 class SharedFolder:
     """Has the methods of a `RunFolder`, which all processes must call together.
 
-    Each gets the main process's result or its error, and so all decide alike. Once an error has
-    parted them, the main one finishes alone.
+    Each gets rank 0's result or its error, and so all decide alike. Once an error has
+    parted them, rank 0 finishes alone.
     """
 
     def __init__(self, run: Run, description: Mapping[str, Any], group: Group) -> None:
