@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -88,13 +89,9 @@ def plot_history(
 
 def _downsample(values: NDArray[Any]) -> NDArray[Any]:
     """Average neighbouring values until they are few enough to draw quickly."""
-    if len(values) <= _MOST_POINTS:
-        return values
-    starts = np.arange(0, len(values), math.ceil(len(values) / _MOST_POINTS))
-    finite = np.isfinite(values)
-    with np.errstate(invalid="ignore"):  # A stretch with no finite value is a gap in the line.
-        totals = np.add.reduceat(np.where(finite, values, 0), starts)
-        return totals / np.add.reduceat(finite.astype(np.int64), starts)
+    window = max(math.ceil(len(values) / _MOST_POINTS), 1)
+    finite = pd.Series(values).where(np.isfinite(values))  # A window with none is a gap.
+    return np.asarray(finite.groupby(np.arange(len(values)) // window).mean())
 
 
 def spans_decades(panel: Axes) -> bool:

@@ -252,6 +252,15 @@ def test_a_drawn_seed_follows_torch_and_is_recorded():
     assert seeds[0] == seeds[1] != td.Trainer(nn.Linear(1, 1), F.mse_loss).seed
 
 
+def test_a_refused_prediction_uses_up_no_draws():
+    x = torch.ones(8, 4)
+    one, other = (td.Trainer(Wrapped(lambda _, x: torch.rand_like(x)), seed=0) for _ in range(2))
+    with pytest.raises(td.TreadleError):
+        one.predict(x, batch_size=0)
+    assert np.array_equal(one.predict(x), other.predict(x))
+    assert not np.array_equal(one.predict(x), one.predict(x))
+
+
 def test_validation_does_not_change_what_is_trained():
     first, second = toys.trainer(Wrapped(noisy)), toys.trainer(Wrapped(noisy))
     fit(first, (X, Y), epochs=3, batch_size=8)

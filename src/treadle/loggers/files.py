@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from treadle.checkpoint.files import PathLike, as_path, replacing
 from treadle.errors import SettingError
-from treadle.loggers.logger import Logged, Logger
+from treadle.loggers.logger import Logger
+from treadle.protocols import TrainerView
 
 
 class Record(NamedTuple):
@@ -47,7 +48,7 @@ class FileLogger(Logger, ABC):
     def records(self, data: bytes) -> Iterator[Record]:
         """Split a file's contents, leaving out a last record that a crash cut short."""
 
-    def open(self, trainer: Logged) -> None:
+    def open(self, trainer: TrainerView) -> None:
         if self._given is None:
             if trainer.run_folder is None:
                 raise SettingError(

@@ -9,8 +9,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any
 
 import numpy as np
 
@@ -22,19 +21,6 @@ from treadle.protocols import Callback, TrainerView
 FLUSH_SECONDS = 1.0
 MOST_FAILURES = 3  # In a row. Each may be a long wait for a server.
 log = logging.getLogger("treadle")
-
-
-class Logged(TrainerView, Protocol):
-    """The trainer, as a logger sees it."""
-
-    @property
-    def run_folder(self) -> Path | None: ...
-    @property
-    def resumed(self) -> bool: ...
-    @property
-    def settings(self) -> dict[str, Any]: ...
-
-    def save(self, path: Path) -> Path: ...
 
 
 class Logger(Callback):
@@ -67,7 +53,7 @@ class Logger(Callback):
     def __init__(self, interval: int = 50, *, log_every: int | None = None) -> None:
         self.interval = checks.count("interval", interval, low=1)
         self.log_every = log_every
-        self._trainer: Logged | None = None
+        self._trainer: TrainerView | None = None
         self._pending: list[Entry] = []
         self._settings: dict[str, Any] = {}
         self._opened = self._fitting = self._loaded = False
@@ -78,7 +64,7 @@ class Logger(Callback):
         self._failures = 0
         self._reported: set[str] = set()
 
-    def open(self, trainer: Logged) -> None:
+    def open(self, trainer: TrainerView) -> None:
         """Find the destination, before any other call. Only a `SettingError` refuses the fit."""
 
     def holds(self, step: int, name: str) -> bool:
@@ -98,7 +84,7 @@ class Logger(Callback):
         self._follow(trainer)
         self._fitting, self._loaded, self._start, self._row = True, False, trainer.state.step, None
         with self.guarded("describe the fit"):
-            self._settings = cast(Logged, trainer).settings
+            self._settings = trainer.settings
         self._follow(trainer)  # It may have been added in the middle of the fit.
 
     def on_log(self, trainer: TrainerView, name: str, value: Any) -> None:
@@ -147,7 +133,9 @@ class Logger(Callback):
                 self.write(sorted(new, key=lambda entry: entry.step))
             self._failures = 0
         if self._failures == MOST_FAILURES:
-            log.warning("treadle: %s keeps failing, and is off until the next fit.", self._name)
+            log.warning(
+                "treadle: %s keeps failing, and is off until the next fit.", type(self).__name__
+            )
 
     @contextmanager
     def guarded(self, action: str, refusals: tuple[type[Exception], ...] = ()) -> Iterator[None]:
@@ -160,13 +148,9 @@ class Logger(Callback):
             if action not in self._reported:
                 self._reported.add(action)
                 # Not `warnings.warn`, which a filter could turn into the end of the training.
-                log.warning("treadle: %s could not %s: %r", self._name, action, error)
+                log.warning("treadle: %s could not %s: %r", type(self).__name__, action, error)
 
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
-
-    def _open(self, trainer: Logged) -> None:
+    def _open(self, trainer: TrainerView) -> None:
         if not self._opened:
             self.open(trainer)
             self._opened = True
@@ -176,8 +160,8 @@ class Logger(Callback):
         if trainer is not self._trainer:
             self._trainer, self._opened = None, False
             with self.guarded("open", (SettingError,)):
-                self._open(cast(Logged, trainer))
-            self._trainer = cast(Logged, trainer)
+                self._open(trainer)
+            self._trainer = trainer
         if not self._fitting or self._row is not None:
             return
         # Loading a state drops nothing yet: a resumed script may be skipping a finished fit.

@@ -14,8 +14,8 @@ from treadle.checkpoint.files import PathLike
 from treadle.extras import require
 from treadle.loggers.entries import Entry, Picture
 from treadle.loggers.files import FileLogger, Record
-from treadle.loggers.logger import Logged
 from treadle.metrics.histograms import PooledHistogram
+from treadle.protocols import TrainerView
 
 # Around each event are its length with a checksum, and its own checksum.
 HEAD, TAIL = 12, 4
@@ -60,7 +60,7 @@ class TensorBoardLogger(FileLogger):
             yield Record(event.step, [value.tag for value in event.summary.value], data[start:end])
             start = end
 
-    def open(self, trainer: Logged) -> None:
+    def open(self, trainer: TrainerView) -> None:
         self._file = None
         super().open(trainer)
 

@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict
 
 from treadle.checkpoint.files import replacing
 from treadle.errors import SettingError
 from treadle.extras import require
 from treadle.loggers.entries import Entry, Picture
-from treadle.loggers.logger import Logged, Logger
+from treadle.loggers.logger import Logger
 from treadle.metrics.histograms import PooledHistogram
 from treadle.protocols import TrainerView
 
@@ -100,7 +100,7 @@ class WandbLogger(Logger):
             with self.guarded("finish its run"):
                 _RUNS.pop(self.id).finish()
 
-    def open(self, trainer: Logged) -> None:
+    def open(self, trainer: TrainerView) -> None:
         if self._met:  # Another trainer's run is another run.
             self._begin(_new_mark())
         self._met = True
@@ -138,7 +138,7 @@ class WandbLogger(Logger):
         step, failed = trainer.state.step, trainer.state.error is not None or self._failures
         if self.weights and not failed and not self.holds(step, WEIGHTS):
             with self.guarded("upload the weights"), tempfile.TemporaryDirectory() as scratch:
-                file = cast(Logged, trainer).save(Path(scratch) / "weights.safetensors")
+                file = trainer.save(Path(scratch) / "weights.safetensors")
                 self.run.log_artifact(file, name=f"weights-{self.id}", type="model")  # Copies it.
                 self._advance([Entry(step, WEIGHTS, "")])
 

@@ -1,6 +1,6 @@
 """Open the data and choose the weights for `Trainer.evaluate` and `Trainer.predict`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from treadle.checkpoint.store import Place, Store
@@ -48,7 +48,7 @@ def predict(
     with_targets: bool,
     model_kwargs: Mapping[str, Any] | None,
     at: Place | None,
-    seed: int,
+    next_seed: Callable[[], int],
 ) -> Any:
     """Return the predictions for `data`, and with `with_targets` its targets too."""
     with parts.group.together():
@@ -58,6 +58,7 @@ def predict(
     forward = parts.forward(model_kwargs)
     all_inputs = isinstance(unmarked(data), tuple) and not with_targets
     predictor = Predictor(forward, all_inputs, with_targets)
+    seed = next_seed()  # Only now, so that a refused call uses up no draws.
     with store.weights_from(at):
         predictions, targets = run_predictor(parts, forward, source, predictor, seed)
     if with_targets and targets is None:

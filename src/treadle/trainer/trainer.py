@@ -327,10 +327,13 @@ class Trainer:
         >>> td.Trainer(torch.nn.Linear(4, 2)).predict(torch.ones(100, 4)).shape
         (100, 2)
         """
-        self._predict_calls += 1  # A model that samples makes new draws in each call.
-        seed = derive_seed(self.seed, "predict", self._predict_calls)
+
+        def next_seed() -> int:  # A model that samples makes new draws in each call.
+            self._predict_calls += 1
+            return derive_seed(self.seed, "predict", self._predict_calls)
+
         return inference.predict(
-            self._parts, self._store, data, batch_size, with_targets, model_kwargs, at, seed
+            self._parts, self._store, data, batch_size, with_targets, model_kwargs, at, next_seed
         )
 
     # Fine-tuning
