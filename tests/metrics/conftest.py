@@ -17,7 +17,7 @@ def score():
     def batches(metrics, pairs, **options):
         chosen = MetricSet(metrics, **{"scores": "logits"} | options)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(metric_set, "_PIECE_SIZE", 1)
+            patch.setattr(metric_set, "_CHUNK_SIZE", 1)
             for prediction, target in pairs:
                 chosen.update(prediction, target)
         return chosen.compute()

@@ -134,7 +134,7 @@ def test_a_state_changes_no_bit_and_resumes_to_the_same(cut):
             metrics.update(*batch)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(metric_set, "_PIECE_SIZE", 4000)
+        patch.setattr(metric_set, "_CHUNK_SIZE", 4000)
         feed(unbroken, batches)
         feed(watched, batches[:cut])
         feed(resumed, batches[:5])

@@ -10,7 +10,7 @@ from treadle.nested import leaves, map_leaves
 
 DEFERRING_DEVICES = ("cuda",)
 # Results are read once so many wait, or once they hold so many numbers.
-MOST_BATCHES = 32
+MAX_BATCHES = 32
 MOST_VALUES = 2**22
 
 
@@ -25,7 +25,7 @@ class AsyncToHost:
     def __init__(self, take: Callable[..., None], device: torch.device, shared: bool) -> None:
         self._take, self._device = take, device
         self._defers = device.type in DEFERRING_DEVICES and not shared
-        self._waiting: list[tuple[Any, ...]] = []
+        self._pending: list[tuple[Any, ...]] = []
         self._values = 0
         self._fetches = self._defers or shared or device.type != "cpu"
 
@@ -34,9 +34,9 @@ class AsyncToHost:
         if not self._fetches:
             self._take(kept, *results)
             return
-        self._waiting.append((kept, *map_leaves(self._fetch, results)))
+        self._pending.append((kept, *map_leaves(self._fetch, results)))
         self._values += sum(tensor.numel() for tensor in leaves((kept, results)))
-        if not self._defers or len(self._waiting) >= MOST_BATCHES or self._values >= MOST_VALUES:
+        if not self._defers or len(self._pending) >= MAX_BATCHES or self._values >= MOST_VALUES:
             self.flush()
 
     def _fetch(self, tensor: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class AsyncToHost:
 
     def flush(self) -> None:
         """Pass on whatever waits."""
-        waiting, self._waiting, self._values = self._waiting, [], 0
+        waiting, self._pending, self._values = self._pending, [], 0
         if waiting and self._defers:
             torch.get_device_module(self._device).synchronize(self._device)  # Waits for the device.
         for results in waiting:

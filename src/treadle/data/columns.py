@@ -20,10 +20,10 @@ def columns_of(data: Any) -> Columns:
     >>> columns_of(({"wide": frame}, frame.a))
     {'wide/0': ('a', 'b'), '0': ('a',)}
     """
-    return {place: names for place, array in _places(data) if (names := titles(array))}
+    return {place: names for place, array in _positions(data) if (names := column_names(array))}
 
 
-def titles(table: Any) -> tuple[str, ...]:
+def column_names(table: Any) -> tuple[str, ...]:
     """Return the column names of a table, and none for anything else."""
     if not isinstance(table, table_types()):
         return ()
@@ -45,20 +45,20 @@ def check_columns(name: str, known: Columns, found: Columns, retraining: bool = 
         swapped = new in known.values() and old in found.values()
         # A Series is often named after a column that it was computed from.
         if new != old and (swapped or (mixed and min(len(old), len(new)) > 1)):
-            raise _refusal(name, old, new)
+            raise _mismatch(name, old, new)
 
 
 def check_lone_rows(name: str, known: Columns, data: Any) -> None:
     """Refuse a Series that is one row of a known table, with its labels in another order."""
-    for place, array in _places(data):
+    for place, array in _positions(data):
         old = known.get(place, ())
         if isinstance(array, pandas_types()) and array.shape == (len(old),):
             new = tuple(map(str, array.index))
             if new != old and len(old) > 1 and set(new) & set(old):
-                raise _refusal(name, old, new)
+                raise _mismatch(name, old, new)
 
 
-def _places(data: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _positions(data: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     items, number = [data], 0
     while items:
         item = items.pop(0)
@@ -66,13 +66,13 @@ def _places(data: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             items[:0] = item
         elif isinstance(item, Mapping) and not is_array(item):
             for key, inner in item.items():
-                yield from _places(inner, f"{prefix}{key}/")
+                yield from _positions(inner, f"{prefix}{key}/")
         else:
             yield f"{prefix}{number}", item
             number += 1
 
 
-def _refusal(name: str, known: tuple[str, ...], found: tuple[str, ...]) -> DataError:
+def _mismatch(name: str, known: tuple[str, ...], found: tuple[str, ...]) -> DataError:
     return DataError(
         f"`{name}` has the columns {list(found)!r:.300}, but the model was trained on "
         f"{list(known)!r:.300}. Select the same columns, in the same order."

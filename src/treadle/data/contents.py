@@ -27,11 +27,11 @@ def describe_content(dataset: Any, settings: Settings) -> dict[str, Any]:
     if tensors := tensors_of(dataset):
         readers = [open_reader(each, f"{settings.name}[{at}]") for at, each in enumerate(tensors)]
         return {key: value for reader in readers for key, value in describe_array(reader).items()}
-    if isinstance(dataset, IterableDataset) or any(map(_has_memory, held_in(dataset))):
+    if isinstance(dataset, IterableDataset) or any(map(_has_memory, _reachable(dataset))):
         return {}
     try:
-        twin = twin_of(dataset)
-        first, second = _read(twin, settings), _read(twin, settings)
+        clone = twin_of(dataset)
+        first, second = _read(clone, settings), _read(clone, settings)
     except Exception:  # It may take other keys than numbers, or work in a loader's workers only.
         return {}
     return {f"content of {settings.name}": first} if first == second else {}
@@ -45,24 +45,24 @@ def _read(dataset: Any, settings: Settings) -> str:
 
 def twin_of(dataset: Any) -> Any:
     """Give a shallow copy, which keeps to itself a file that it opens before the workers fork."""
-    twin = copy.copy(dataset)
-    if "dataset" in getattr(twin, "__dict__", ()):
-        vars(twin)["dataset"] = twin_of(twin.dataset)
-    return twin
+    clone = copy.copy(dataset)
+    if "dataset" in getattr(clone, "__dict__", ()):
+        vars(clone)["dataset"] = twin_of(clone.dataset)
+    return clone
 
 
-def held_in(value: Any, depth: int = SEARCH_DEPTH) -> Iterator[Any]:
+def _reachable(value: Any, depth: int = SEARCH_DEPTH) -> Iterator[Any]:
     """Yield an object, and what it holds in its attributes and lists."""
     yield value
     listed = isinstance(value, (list, tuple))
     inner = value if listed else list(getattr(value, "__dict__", {}).values())
     for item in inner[:SEARCHED_ITEMS] if depth else ():
-        yield from held_in(item, depth - 1)
+        yield from _reachable(item, depth - 1)
 
 
 def private_generators(holders: list[Any]) -> list[Generator]:
     """List the random generators that these hold, each once. A list of samples has none."""
-    held = (each for one in holders if not isinstance(one, list) for each in held_in(one))
+    held = (each for one in holders if not isinstance(one, list) for each in _reachable(one))
     return list(dict.fromkeys(filter(is_private, held)))
 
 

@@ -70,13 +70,13 @@ class Recent:
         return None
 
 
-def count_samples(batch: Any, drawn: int | None = None) -> int | None:
+def count_samples(batch: Any, collated: int | None = None) -> int | None:
     """Return the number of samples in a batch, or `None` if its parts do not settle that.
 
     Args:
         batch: Tensors, lists with an item for each sample and objects with a `len`, alone or in
             tuples and dicts.
-        drawn: How many samples went into the collate function. It stands unless every part of
+        collated: How many samples went into the collate function. It stands unless every part of
             the batch shows that the function dropped or added some.
 
     >>> import torch
@@ -84,7 +84,7 @@ def count_samples(batch: Any, drawn: int | None = None) -> int | None:
     >>> count_samples((images, [{"boxes": torch.zeros(5, 4)}, {"boxes": torch.zeros(1, 4)}]))
     2
     >>> graphs = {"nodes": torch.zeros(9, 4), "labels": torch.zeros(2)}
-    >>> count_samples(graphs), count_samples(graphs, drawn=2)
+    >>> count_samples(graphs), count_samples(graphs, collated=2)
     (None, 2)
     """
     sequence = type(batch) in (tuple, list)
@@ -92,17 +92,17 @@ def count_samples(batch: Any, drawn: int | None = None) -> int | None:
     if counts is None and sequence and all(isinstance(item, str) for item in batch):
         counts = {len(batch)}
     if counts is None or len(counts) != 1:
-        return drawn
+        return collated
     (count,) = counts
-    if drawn is None or count == drawn:
+    if collated is None or count == collated:
         return count
     tensors = [each for each in leaves(batch) if each.ndim]
-    time_major = tensors and all(each.shape[1:2] == (drawn,) for each in tensors)
-    listed = sequence and len(batch) == drawn and are_alike(batch)
-    return drawn if time_major or listed else count
+    time_major = tensors and all(each.shape[1:2] == (collated,) for each in tensors)
+    listed = sequence and len(batch) == collated and are_alike(batch)
+    return collated if time_major or listed else count
 
 
-def regrouped(drawn: Drawn) -> Any:
+def normalize_batch(collated: Drawn) -> Any:
     """Return the batch with its fields in a tuple, and a sequence of samples as a list.
 
     A model gets a tuple as separate arguments and a list as one. Collate functions use either type
@@ -110,23 +110,23 @@ def regrouped(drawn: Drawn) -> Any:
 
     >>> import torch
     >>> ragged, labels = (torch.zeros(5), torch.zeros(3)), torch.zeros(2)
-    >>> batch = regrouped(Drawn([ragged, labels]))
+    >>> batch = normalize_batch(Drawn([ragged, labels]))
     >>> type(batch), type(batch[0])
     (<class 'tuple'>, <class 'list'>)
     """
-    batch = drawn.batch
+    batch = collated.batch
     if type(batch) not in (tuple, list) or not batch:
         return batch
-    if type(batch) is list and len(batch) == drawn.samples and are_alike(batch):
+    if type(batch) is list and len(batch) == collated.samples and are_alike(batch):
         fields = _shared_counts(batch) or set()
-        if drawn.unstacked or not any(count <= len(batch) for count in fields):
+        if collated.unstacked or not any(count <= len(batch) for count in fields):
             return batch
     inputs, *others = batch
     if isinstance(inputs, str) and all(isinstance(item, str) for item in others):
         return list(batch)
     if type(inputs) not in (tuple, list) or not leaves(inputs, ARRAYS):
         return tuple(batch)
-    count = count_samples(batch, drawn.samples)
+    count = count_samples(batch, collated.samples)
 
     def lists_samples(item: Any) -> bool:
         return type(item) in (tuple, list) and len(item) == count
@@ -138,7 +138,7 @@ def regrouped(drawn: Drawn) -> Any:
     if listed == lists_fields(inputs):
         zipped = any(lists_samples(item) and not lists_fields(item) for item in others)
         # torch's default collate makes lists of all tuples, the batch included.
-        listed = drawn.unstacked or zipped or (type(inputs) is list and type(batch) is tuple)
+        listed = collated.unstacked or zipped or (type(inputs) is list and type(batch) is tuple)
     if not listed:
         return tuple(inputs), *others
     if type(inputs) is tuple:  # As `zip` gives them.

@@ -13,7 +13,7 @@ from treadle.data.arrays import from_numpy, is_numbers
 from treadle.data.contents import describe_content
 from treadle.data.counting import ARRAYS, CountingCollate
 from treadle.data.source import Order, Settings
-from treadle.data.streams import Opened, StreamSource, draw_inside, iterate
+from treadle.data.streams import Opened, StreamSource, iterate, iterate_with_rng
 from treadle.data.tables import NUMERIC_KINDS
 from treadle.data.workers import read_in_workers
 from treadle.errors import DataError, SettingError
@@ -65,7 +65,7 @@ class DatasetSource(StreamSource):
 
     def __init__(self, data: Batches, settings: Settings) -> None:
         self._order = Order(len(data.dataset), settings)
-        self._change: Callable[[Order], Order] | None = None
+        self._shard_order: Callable[[Order], Order] | None = None
         super().__init__(data, settings)
         self.stacks = data.collate is None and fetches_singly(data.dataset)
         if data.batch_sampler is None:
@@ -73,7 +73,7 @@ class DatasetSource(StreamSource):
             self.ordered = True
 
     def narrow(self, change: Callable[[Order], Order]) -> None:
-        self._order, self._change = change(self._order), change
+        self._order, self._shard_order = change(self._order), change
 
     def fingerprint(self) -> dict[str, Any]:
         content = describe_content(self._data.dataset, self._settings)
@@ -85,8 +85,8 @@ class DatasetSource(StreamSource):
         own = self._data.batch_sampler or self._data.collate  # A collate may sort its samples.
         return None if own else self._order.of_batch(epoch, batch)
 
-    def _repeated(self, count: int) -> Any:
-        return _BatchMaker(self._data, self._random)[0, [0] * count]
+    def _repeat_first_sample(self, count: int) -> Any:
+        return _BatchFetcher(self._data, self._random)[0, [0] * count]
 
     def _count_batches(self) -> int | None:
         sampler = self._data.batch_sampler
@@ -94,14 +94,14 @@ class DatasetSource(StreamSource):
             return self._order.batches
         return len(sampler) if isinstance(sampler, Sized) else None
 
-    def _tell(self, epoch: int) -> None:
-        super()._tell(epoch)
+    def _set_epoch(self, epoch: int) -> None:
+        super()._set_epoch(epoch)
         if self.ordered and (rows := len(self._data.dataset)) != self._order.rows:
             order, self.samples = Order(rows, self._settings), rows
-            self._order = order if self._change is None else self._change(order)
+            self._order = order if self._shard_order is None else self._shard_order(order)
 
     def _skip(self) -> None:
-        if self._change is not None:  # The other processes would be a batch behind.
+        if self._shard_order is not None:  # The other processes would be a batch behind.
             raise DataError(
                 f"The collate function of `{self._settings.name}` returned None for one process's "
                 "share of a batch. Pass a DataLoader without a DistributedSampler, so that all "
@@ -116,17 +116,17 @@ class DatasetSource(StreamSource):
         # Only a replay finds a private generator's place, unless it is here and as it was left.
         as_left = (epoch, start) == (self._epoch, self._taken)
         in_place = as_left and not self._data.workers and self._data.batch_sampler is None
-        first = 0 if self._generators[self._ordering :] and not in_place else start
+        first = 0 if self._generators[self._num_sampler_generators :] and not in_place else start
         made = first and first + len(self._skipped)
-        self._begin(epoch)
+        self._start_epoch(epoch)
         jobs = (
             (derive_seed(self._settings.seed, "batch", epoch, number), indices)
             for number, indices in enumerate(self._indices(epoch, made), made)
         )
         if not self._data.workers:
-            return map(_BatchMaker(self._data, self._random).__getitem__, jobs), start - first
+            return map(_BatchFetcher(self._data, self._random).__getitem__, jobs), start - first
         # A worker must not touch the accelerator's generator.
-        maker = _BatchMaker(self._data, RandomStream(0))
+        maker = _BatchFetcher(self._data, RandomStream(0))
         workers = self._data.workers
         loader = DataLoader(maker, None, sampler=jobs, num_workers=workers, collate_fn=_as_is)
         return iter(loader), start - first
@@ -134,7 +134,11 @@ class DatasetSource(StreamSource):
     def _indices(self, epoch: int, start: int) -> Iterator[Sequence[Any]]:
         if self._data.batch_sampler is not None:
             random = RandomStream(derive_seed(self._settings.seed, "sampler", epoch))
-            return islice(draw_inside(random, self._checked(self._data.batch_sampler)), start, None)
+            return islice(
+                iterate_with_rng(random, self._with_order_check(self._data.batch_sampler)),
+                start,
+                None,
+            )
         order, rows = self._order, self._order.of_epoch(epoch)
         return (
             rows[order.edge(number) : order.edge(number + 1)].tolist()
@@ -142,7 +146,7 @@ class DatasetSource(StreamSource):
         )
 
 
-class SampleStreamSource(StreamSource):
+class IterableDatasetSource(StreamSource):
     """An `IterableDataset`, whose samples are batched in the order that they come."""
 
     kind = "IterableDataset"
@@ -167,8 +171,8 @@ class SampleStreamSource(StreamSource):
         data, size = self._data, self._settings.batch_size
         samples: Iterator[Any]
         if data.workers:
-            parcel, name = size or DEFAULT_BATCH_SIZE, self._settings.name
-            samples = read_in_workers(data.dataset, data.workers, parcel, name, self._read_once)
+            batch_size, name = size or DEFAULT_BATCH_SIZE, self._settings.name
+            samples = read_in_workers(data.dataset, data.workers, batch_size, name, self._read_once)
         else:
             samples = iterate(data.dataset)
 
@@ -181,7 +185,7 @@ class SampleStreamSource(StreamSource):
             held = held[count:]
 
 
-class _BatchMaker(Dataset[Any]):
+class _BatchFetcher(Dataset[Any]):
     """Makes the batch for a seed and indices, in this process or in a worker."""
 
     def __init__(self, data: Batches, random: RandomStream) -> None:

@@ -13,7 +13,7 @@ from treadle.nested import leaves
 
 HASHED_VALUES = 2**23
 # Rows are read in pieces that stay in the CPU's cache.
-PIECE_VALUES = 2**16
+BLOCK_VALUES = 2**16
 
 
 def tensor_bytes(tensor: Tensor) -> memoryview:
@@ -37,7 +37,7 @@ def describe_array(reader: Reader) -> dict[str, Any]:
     width = max(hashed.width, 1)
     rows = spread(hashed.shape[0], max(HASHED_VALUES // width, 1))
     checksum = 0
-    for index in rows.split(max(PIECE_VALUES // width, 1)):
+    for index in rows.split(max(BLOCK_VALUES // width, 1)):
         values = hashed.take(index)
         checksum = zlib.crc32(tensor_bytes(values), checksum)
     return {

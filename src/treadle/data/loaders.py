@@ -109,8 +109,8 @@ class LoaderSource(StreamSource):
         super().load_state_dict(state)
         self._workers_epoch = state.get("workers_epoch")
 
-    def _begin(self, epoch: int) -> None:
-        super()._begin(epoch)
+    def _start_epoch(self, epoch: int) -> None:
+        super()._start_epoch(epoch)
         if not self._data.persistent_workers:
             return
         loader, training = self._loader(), self._settings.training
@@ -125,21 +125,21 @@ class LoaderSource(StreamSource):
             # apart, so that an epoch has one order whether or not it is a process's first.
             iter(loader)
             self._set_generators(self._generators_at_start)
-            super()._begin(epoch)
+            super()._start_epoch(epoch)
 
     def _loader(self) -> Any:
         """Return the loader, or a shallow copy that counts the samples of its own collate."""
         data = self._data
         if not self._collates or data.collate_fn is default_collate:
             return data
-        twin = fresh_copy(data, collate_fn=CountingCollate(data.collate_fn))
-        return _PERSISTENT.setdefault(data, twin) if data.persistent_workers else twin
+        clone = fresh_copy(data, collate_fn=CountingCollate(data.collate_fn))
+        return _PERSISTENT.setdefault(data, clone) if data.persistent_workers else clone
 
     def _iterate(self) -> Iterator[Any]:
         data = self._data
         name = "sampler" if data.batch_sampler is None else "batch_sampler"
         sampler = getattr(data, name)
-        if not self._over_stream and (checked := self._checked(sampler)) is not sampler:
+        if not self._over_stream and (checked := self._with_order_check(sampler)) is not sampler:
             if yields_collated(data):
                 return iter(fresh_copy(self._loader(), **{name: checked}))
             if not isinstance(sampler, Iterator):  # A subclass may need its own sampler.
@@ -153,20 +153,20 @@ class LoaderSource(StreamSource):
         indices = (np.fromiter(rows, np.int64) for rows in sampler)
         return (tuple([column[rows].contiguous() for column in columns]) for rows in indices)
 
-    def _repeated(self, count: int) -> Any:
+    def _repeat_first_sample(self, count: int) -> Any:
         if self._over_stream:
             return None
         options = {"batch_sampler": [[0] * count], "generator": None, "persistent_workers": False}
         return next(iter(fresh_copy(self._loader(), **options)))
 
-    def _convert(self, drawn: Drawn) -> Any:
-        batch = drawn.batch
+    def _convert(self, collated: Drawn) -> Any:
+        batch = collated.batch
         if self._data.collate_fn is default_collate and type(batch) is list:
             # It makes lists of the tuples in a sample.
-            drawn = Drawn(tuple([tuple(item) if type(item) is list else item for item in batch]))
-        return super()._convert(drawn)
+            collated = Drawn(tuple([tuple(item) if type(item) is list else item for item in batch]))
+        return super()._convert(collated)
 
-    def _doubt(self) -> str | None:
+    def _inexact_reason(self) -> str | None:
         if self._data.num_workers and not self._data.in_order:
             return "with in_order=False, the order of its batches depends on timing"
         if self._data.persistent_workers and not self._restarts:
@@ -235,7 +235,7 @@ class StatefulSource(StreamSource):
                 return self._restore(pending or self._position()), 0
             return self._restore(self._position_at_start), start
         if pending:
-            self._leave(pending)
+            self._finish_saved_epoch(pending)
         opened = super()._open(epoch, start)
         self._position_at_start = self._position()
         return opened
@@ -243,14 +243,14 @@ class StatefulSource(StreamSource):
     def _restore(self, position: Position) -> Iterator[Any]:
         """Give the batches of the present epoch that come after `position`."""
         # A sampler without state draws its order again, so it needs the epoch's first draws.
-        self._begin(self._epoch or 0)
+        self._start_epoch(self._epoch or 0)
         self._load_own(position)
         iterator = self._iterate()
         self._set_generators(position["generators"])
         self._random.load_state_dict(position["random"])
         return iterator
 
-    def _leave(self, position: Position) -> None:
+    def _finish_saved_epoch(self, position: Position) -> None:
         """Put the iterable where the epoch of `position` left it."""
         if self._finished:
             self._load_own(position)
@@ -267,13 +267,13 @@ class StatefulSource(StreamSource):
 class StatefulLoaderSource(StatefulSource, LoaderSource):
     """A `DataLoader` with state, such as torchdata's `StatefulDataLoader`."""
 
-    def _doubt(self) -> str | None:
+    def _inexact_reason(self) -> str | None:
         if self._data.num_workers and self._taken and not self._finished:
-            return super()._doubt() or (
+            return super()._inexact_reason() or (
                 "its state has the order of the samples, but any random draws in its workers "
                 "start afresh"
             )
-        return super()._doubt()
+        return super()._inexact_reason()
 
 
 def open_loader(data: Any, settings: Settings) -> StreamSource:

@@ -11,7 +11,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from treadle.data import transfers
 from treadle.data.arrays import Reader, RowView, is_array, open_reader, pandas_types, table_types
-from treadle.data.columns import columns_of, titles
+from treadle.data.columns import column_names, columns_of
 from treadle.data.convert import exact_parts, place
 from treadle.data.digests import describe_array
 from treadle.data.rounding import check_floats, check_integers
@@ -35,7 +35,7 @@ class MemorySource(Source):
     def __init__(self, data: Any, settings: Settings) -> None:
         # Stored runs describe the columns of pandas' DataFrames only.
         frames = [table for table in leaves(data, pandas_types()) if table.ndim == 2]
-        self.columns, self._described = columns_of(data), list(map(titles, frames))
+        self.columns, self._described = columns_of(data), list(map(column_names, frames))
         if isinstance(data, Windows):
             self.columns, self._described, data = data.columns, data.described, data.readers()
         self._settings = settings
@@ -168,20 +168,20 @@ class TensorDatasetSource(MemorySource):
 
     def __init__(self, dataset: Any, settings: Settings) -> None:
         self._dataset, self._contents = dataset, _contents(dataset)
-        self._change: Callable[[Order], Order] | None = None
+        self._shard_order: Callable[[Order], Order] | None = None
         super().__init__(tensors_of(dataset), settings)
 
     def narrow(self, change: Callable[[Order], Order]) -> None:
         super().narrow(change)
-        self._change = change
+        self._shard_order = change
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         (tensors, rows), (old_tensors, old_rows) = _contents(self._dataset), self._contents
         if list(map(id, tensors)) != list(map(id, old_tensors)) or rows != old_rows:
             self._contents = tensors, rows
             super().__init__(tensors_of(self._dataset), self._settings)
-            if self._change is not None:
-                self.narrow(self._change)
+            if self._shard_order is not None:
+                self.narrow(self._shard_order)
         return super().epoch(epoch, start)
 
 

@@ -15,14 +15,14 @@ from treadle.data.datasets import (
     DEFAULT_BATCH_SIZE,
     Batches,
     DatasetSource,
-    SampleStreamSource,
+    IterableDatasetSource,
     is_map_style,
 )
 from treadle.data.loaders import open_loader
 from treadle.data.memory import MemorySource, TensorDatasetSource, tensors_of
 from treadle.data.shard_marks import unmarked
 from treadle.data.source import Settings, Source
-from treadle.data.streams import OneShotSource, is_one_shot
+from treadle.data.streams import IteratorSource, is_one_shot
 from treadle.data.windows import Windows
 from treadle.errors import DataError, SettingError
 from treadle.nested import leaves
@@ -82,13 +82,13 @@ def open_source(
                 f"{type(data).__name__}). Leave batch_size out, or pass arrays or a Dataset."
             )
         if is_one_shot(data):
-            return OneShotSource(data, settings)
+            return IteratorSource(data, settings)
         if not isinstance(data, Batches):
             return open_loader(data, settings)
 
     batches = data if isinstance(data, Batches) else Batches(data)
     if isinstance(batches.dataset, IterableDataset):
-        return SampleStreamSource(batches, settings)
+        return IterableDatasetSource(batches, settings)
     plain = batches.collate is None and batches.batch_sampler is None and not batches.workers
     if plain and tensors_of(batches.dataset):
         return TensorDatasetSource(batches.dataset, settings)

@@ -13,7 +13,7 @@ from treadle.errors import DataError
 
 
 @dataclass(frozen=True)
-class Ascending:
+class AscendingSampler:
     """Yields what a sampler or a batch sampler yields, and raises `refusal` if an index falls."""
 
     sampler: Any

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from treadle.data.arrays import from_numpy, pandas_types, table_types
-from treadle.data.columns import titles
+from treadle.data.columns import column_names
 from treadle.data.source import Settings
 from treadle.errors import DataError
 
 # Beyond this, float32 lacks some whole numbers.
 LARGEST_EXACT = 2**24
 # The share of a column's range that rounding may move a value by.
-MOST_ERROR = 1e-3
+MAX_RELATIVE_ERROR = 1e-3
 
 
 def _rounds(settings: Settings) -> bool:
@@ -27,7 +27,7 @@ def check_integers(table: Any, name: str, settings: Settings) -> None:
         return
     pandas = isinstance(table, pandas_types())
     kinds = table.dtypes if hasattr(type(table), "dtypes") else table.schema.types
-    for at, (title, kind) in enumerate(zip(titles(table), kinds, strict=True)):
+    for at, (title, kind) in enumerate(zip(column_names(table), kinds, strict=True)):
         if str(kind).lower().startswith(("float", "double")):
             continue
         values = np.asarray(table.iloc[:, at] if pandas else table[title])
@@ -55,7 +55,7 @@ def refuse_ruin(array: Any, name: str, remedy: str) -> None:
     if values.layout != torch.strided or not (large := values.abs() > LARGEST_EXACT).any():
         return
     spread = values.amax(0) - values.amin(0)
-    ruined = large & (spread > 0) & ((values.float() - values).abs() > MOST_ERROR * spread)
+    ruined = large & (spread > 0) & ((values.float() - values).abs() > MAX_RELATIVE_ERROR * spread)
     if ruined.any():
         raise DataError(
             f"{name} holds float64 values near {values[ruined][0]:.3g}, whose differences would "

@@ -65,9 +65,9 @@ def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) ->
     if hasattr(value, "from_data_list"):  # PyTorch Geometric's batch of graphs.
         return type(value).from_data_list(value.index_select(list(rows)))
     if not isinstance(value, Tensor) and getattr(value, "__dict__", None):
-        twin = copy.copy(value)
-        vars(twin).update(take(vars(value), rows, count, False))
-        return twin
+        clone = copy.copy(value)
+        vars(clone).update(take(vars(value), rows, count, False))
+        return clone
     raise NotByRows(f"a {type(value).__name__} does not hold {count} samples")
 
 

@@ -18,7 +18,7 @@ def samplers_in(parts: list[Any]) -> list[Any]:
     return [part for part in own if not type(part).__module__.startswith("torch.")]
 
 
-class Samplers:
+class SamplerState:
     """Saves the samplers among a loader's parts, and winds them back for a replay."""
 
     def __init__(self, parts: list[Any]) -> None:

@@ -12,12 +12,12 @@ from torch.utils.data import IterableDataset
 from treadle.data.columns import Columns, check_columns, columns_of
 from treadle.data.contents import private_generators
 from treadle.data.convert import convert_batch
-from treadle.data.counting import ARRAYS, Drawn, Recent, count_samples, regrouped
+from treadle.data.counting import ARRAYS, Drawn, Recent, count_samples, normalize_batch
 from treadle.data.digests import digest
-from treadle.data.ordering import Ascending, has_known_order
+from treadle.data.ordering import AscendingSampler, has_known_order
 from treadle.data.rounding import check_floats
 from treadle.data.rows import NotByRows
-from treadle.data.samplers import Samplers
+from treadle.data.samplers import SamplerState
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
 from treadle.generators import move_to, position
@@ -28,7 +28,7 @@ from treadle.randomness import RandomStream, derive_seed, seeded
 # An iterator of batches (bare, or as `Drawn`), and how many precede the one that was asked for.
 Opened = tuple[Iterator[Any], int]
 # A stream of unknown length that begins with so many `None`s may never end.
-MOST_EMPTY = 10_000
+MAX_EMPTY_BATCHES = 10_000
 
 
 class StreamSource(Source):
@@ -45,14 +45,18 @@ class StreamSource(Source):
         self._parts = parts_of(data)
         owned = (getattr(part, "generator", None) for part in self._parts)
         self._generators: list[Any] = [each for each in owned if isinstance(each, torch.Generator)]
-        self._ordering = len(self._generators)  # The rest may differ between processes on purpose.
+        self._num_sampler_generators = len(
+            self._generators
+        )  # The rest may differ between processes on purpose.
         if settings.training and self.is_repeatable:
             found = private_generators([*self._parts, getattr(data, "collate", None)])
             self._generators += [each for each in found if each not in self._generators]
-        self._samplers = Samplers(self._parts if settings.training else [])
+        self._samplers = SamplerState(self._parts if settings.training else [])
         self._recount()
-        self._told = [each for each in self._parts if callable(getattr(each, "set_epoch", None))]
-        self._refusal: str | None = None  # For samples out of order, where that matters.
+        self._set_epoch_parts = [
+            each for each in self._parts if callable(getattr(each, "set_epoch", None))
+        ]
+        self._order_error: str | None = None  # For samples out of order, where that matters.
 
         self._epoch: int | None = None
         self._taken = 0
@@ -65,41 +69,43 @@ class StreamSource(Source):
         self._first_columns: Columns | None = None
         self._recent = Recent(settings.window)
         self._resuming = self._collated = False
-        self._is_part = False  # Other processes may have more batches.
+        self._is_shard = False  # Other processes may have more batches.
 
     def join(self, group: Group, same: bool, own_draws: bool) -> None:
         """Serve one of many processes, whose loaders may have to keep the `same` order."""
-        self._is_part = True
+        self._is_shard = True
         if same:
-            self._set_generators(group.broadcast(self._generator_states)[: self._ordering])
+            self._set_generators(
+                group.broadcast(self._generator_states)[: self._num_sampler_generators]
+            )
         if own_draws:
             self._settings = replace(self._settings, seed=group.rank_seed(self._settings.seed))
 
     def told_of_epochs(self) -> set[int]:
         """Return the ids of the loader, samplers and datasets whose `set_epoch` is called."""
-        return set(map(id, self._told))
+        return set(map(id, self._set_epoch_parts))
 
     def leave_alone(self, ids: set[int]) -> None:
         """Never call `set_epoch` on these, which belong to the training data too."""
-        self._told = [each for each in self._told if id(each) not in ids]
+        self._set_epoch_parts = [each for each in self._set_epoch_parts if id(each) not in ids]
 
     def require_order(self, result: str, other_remedy: str) -> None:
         super().require_order(result, other_remedy)
-        self._refusal = (
+        self._order_error = (
             f"The sampler of `data` does not keep the Dataset's order, so nobody could tell which "
             f"{result} is whose. Pass the Dataset itself{other_remedy}; or give the sampler as "
             "list(sampler), to get the order of that list."
         )
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
-        if self._resuming and (doubt := self._doubt()):
+        if self._resuming and (doubt := self._inexact_reason()):
             self._warn_inexact(doubt)
-        past = start == self._taken > 0 or (self._is_part and start > self._taken)
+        past = start == self._taken > 0 or (self._is_shard and start > self._taken)
         if epoch == self._epoch and self._finished and past:
             return
         as_left = epoch == self._epoch and start == self._taken
-        # Validation or the model may have drawn from these too, which no replay repeats.
-        private = self._generators[self._ordering :] if as_left else []
+        # Validation or the model may have collated from these too, which no replay repeats.
+        private = self._generators[self._num_sampler_generators :] if as_left else []
         left = list(map(position, private))
         self._skipped = [at for at in self._skipped if at < start and epoch == self._epoch]
         skipped = list(self._skipped)
@@ -113,8 +119,8 @@ class StreamSource(Source):
             move_to(generator, state)
         self._epoch, self._taken, self._finished, self._resuming = epoch, start, False, False
 
-        upcoming = self._pull(iterator)
-        if not upcoming and start == 0 and not self._is_part:
+        upcoming = self._next_batch(iterator)
+        if not upcoming and start == 0 and not self._is_shard:
             raise DataError(self._describe_none() if self._skipped else self._describe_empty(epoch))
         while upcoming:
             self._latest, self._digest = upcoming[0].batch, None
@@ -125,12 +131,12 @@ class StreamSource(Source):
             # Samplers draw once more as they end. Ending them now makes the next epoch the same
             # whether or not the caller asks for a batch after the last.
             if self._taken + len(self._skipped) == self.batches:
-                if upcoming := self._pull(iterator):
+                if upcoming := self._next_batch(iterator):
                     self.batches = None  # Its length was wrong.
                 yield batch
             else:
                 yield batch
-                upcoming = self._pull(iterator)
+                upcoming = self._next_batch(iterator)
 
     def once(self) -> Generator[Any, None, None]:
         # The training loader often has the same generator, which must not be wound back.
@@ -157,13 +163,13 @@ class StreamSource(Source):
         # Ready-made batches are counted on their first axis. A collate function may use another.
         if self._collated and not self.stacks:
             with self._random:
-                if (drawn := self._repeated(count)) is not None:
-                    return self._convert(drawn)
+                if (collated := self._repeat_first_sample(count)) is not None:
+                    return self._convert(collated)
             if any(tensor.shape.count(samples) > 1 for tensor in leaves(batch)):
                 raise NotByRows("several axes of the batch could hold its samples")
         return super().resized(batch, samples, count)
 
-    def _repeated(self, count: int) -> Drawn | None:
+    def _repeat_first_sample(self, count: int) -> Drawn | None:
         """Collate the first sample `count` times over, if it can be read by its index."""
         return None
 
@@ -190,11 +196,15 @@ class StreamSource(Source):
         self._epoch, self._taken = state["epoch"], state["taken"]
         self._finished, self._skipped = state["finished"], list(state.get("skipped", ()))
         self._samplers.load_state_dict(None if state.get("borrowed") else state.get("samplers"))
-        if self._epoch is not None and self._told:  # Validation may come before the next batch.
+        if (
+            self._epoch is not None and self._set_epoch_parts
+        ):  # Validation may come before the next batch.
             with self._random:
-                self._tell(self._epoch)
+                self._set_epoch(self._epoch)
             self._recount()
-        kept = self._ordering if state.get("borrowed") else None  # It is another process's.
+        kept = (
+            self._num_sampler_generators if state.get("borrowed") else None
+        )  # It is another process's.
         self._generators_at_start = state["generators_at_start"][:kept]
         self._set_generators(state["generators"][:kept])
         self._latest, self._digest = None, state["digest"]
@@ -213,8 +223,8 @@ class StreamSource(Source):
     def _iterate(self) -> Iterator[Any]:
         return iterate(self._data)
 
-    def _convert(self, drawn: Drawn) -> Any:
-        batch = regrouped(drawn)
+    def _convert(self, collated: Drawn) -> Any:
+        batch = normalize_batch(collated)
         if self._first_columns is None:
             for array in leaves(batch, ARRAYS) if self._settings.unknown_roles else ():
                 check_floats(array, self._settings)
@@ -225,38 +235,38 @@ class StreamSource(Source):
             check_columns(self._settings.name, self._first_columns, columns_of(batch))
         return convert_batch(batch, self._settings)
 
-    def _checked(self, sampler: Any) -> Any:
+    def _with_order_check(self, sampler: Any) -> Any:
         """Return the sampler, with a check of its order if one is called for."""
-        known = self._refusal is None or has_known_order(sampler)
-        return sampler if known else Ascending(sampler, self._refusal or "")
+        known = self._order_error is None or has_known_order(sampler)
+        return sampler if known else AscendingSampler(sampler, self._order_error or "")
 
-    def _doubt(self) -> str | None:
+    def _inexact_reason(self) -> str | None:
         """Give a reason, known beforehand, why a resume may not be exact."""
         return None
 
     def _open(self, epoch: int, start: int) -> Opened:
         """Open `epoch` as near to batch `start` as can be. It runs inside the random stream."""
-        self._begin(epoch)
+        self._start_epoch(epoch)
         return self._iterate(), start
 
-    def _begin(self, epoch: int) -> None:
+    def _start_epoch(self, epoch: int) -> None:
         """Put everything that decides an epoch's batches where it is at the epoch's start."""
         if epoch == self._epoch:
             self._set_generators(self._generators_at_start)
         self._generators_at_start = self._generator_states()
         self._samplers.begin(epoch)
         self._random.reseed(derive_seed(self._settings.seed, "data", epoch))
-        self._tell(epoch)
+        self._set_epoch(epoch)
 
-    def _tell(self, epoch: int) -> None:
-        for part in self._told:
+    def _set_epoch(self, epoch: int) -> None:
+        for part in self._set_epoch_parts:
             part.set_epoch(epoch)
 
     def _replay(self, iterator: Iterator[Any], count: int, compare: bool) -> None:
         """Pass over `count` batches. With `compare`, the last should be the latest handed out."""
         expected = self._latest_digest() if compare and count else None
         for _ in range(count):
-            if not (passed := self._pull(iterator)):
+            if not (passed := self._next_batch(iterator)):
                 raise DataError(
                     f"`{self._settings.name}` ended before batch {count}, where the run had "
                     "stopped. Resume with the data that the run began with."
@@ -268,21 +278,21 @@ class StreamSource(Source):
                 "depends on a counter or other state of its own"
             )
 
-    def _pull(self, iterator: Iterator[Any]) -> list[Drawn]:
+    def _next_batch(self, iterator: Iterator[Any]) -> list[Drawn]:
         """Return a list of the next batch that is not `None`, which is empty at the end."""
         with self._random:
             for item in iterator:
-                drawn = item if isinstance(item, Drawn) else Drawn(item)
-                if not drawn.is_empty:
+                collated = item if isinstance(item, Drawn) else Drawn(item)
+                if not collated.is_empty:
                     self._finished = False
-                    return [drawn]
+                    return [collated]
                 self._skip()
         self._finished = True
         return []
 
     def _skip(self) -> None:
         self._skipped.append(self._taken)
-        if self.batches is None and not self._taken and len(self._skipped) > MOST_EMPTY:
+        if self.batches is None and not self._taken and len(self._skipped) > MAX_EMPTY_BATCHES:
             raise DataError(self._describe_none())
 
     def _describe_none(self) -> str:
@@ -299,7 +309,7 @@ class StreamSource(Source):
 
     def _set_generators(self, states: list[Any]) -> None:
         if len(states) != len(self._generators):  # A Dataset may make its own as it is read.
-            states = states[: self._ordering]
+            states = states[: self._num_sampler_generators]
         for generator, state in zip(self._generators, states, strict=False):
             move_to(generator, state)
 
@@ -319,7 +329,7 @@ class StreamSource(Source):
         )
 
 
-class OneShotSource(StreamSource):
+class IteratorSource(StreamSource):
     """A generator or other iterator: each epoch goes on from where the last one left it."""
 
     is_repeatable = False
@@ -375,7 +385,7 @@ def iterate(items: Iterable[Any]) -> Iterator[Any]:
     return islice(items, None)
 
 
-def draw_inside(random: RandomStream, items: Iterable[Any]) -> Iterator[Any]:
+def iterate_with_rng(random: RandomStream, items: Iterable[Any]) -> Iterator[Any]:
     """Iterate over `items`, with all of their random draws coming from `random`."""
     with random:
         iterator = iterate(items)

@@ -9,7 +9,7 @@ from treadle.errors import DataError
 DATE_KINDS = ("string", "date", "datetime")
 
 
-def separate_times(data: Any, column: str | None) -> tuple[Any, Any]:
+def _separate_times(data: Any, column: str | None) -> tuple[Any, Any]:
     """Give `data` without its time column, and its times as an index: `None` if it has none."""
     titles = list(data.columns) if isinstance(data, pandas_types()) and data.ndim == 2 else []
     if column is not None and column not in titles:

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 # Data stays on the device if it takes no more than this share of the memory that is free.
-RESIDENT_SHARE = 0.2
+MAX_MEMORY_FRACTION = 0.2
 
 
 def fits_on(device: torch.device, size: int) -> bool:
     """Tell whether this many bytes of data can stay on a device, with room left to train."""
-    return device.type == "cuda" and size <= RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+    return (
+        device.type == "cuda" and size <= MAX_MEMORY_FRACTION * torch.cuda.mem_get_info(device)[0]
+    )
 
 
 def send(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from treadle.data.arrays import Reader, open_reader, pandas_types
-from treadle.data.columns import columns_of, titles
+from treadle.data.columns import column_names, columns_of
 from treadle.data.sizes import check_count
-from treadle.data.times import separate_times
+from treadle.data.times import _separate_times
 from treadle.errors import DataError, SettingError
 
 Columns = str | int | Sequence[str | int] | None
@@ -59,7 +59,7 @@ class Windows:
         self.stride = check_count("stride", stride)
         if target is not None and not horizon:
             raise SettingError(f"target={target!r} needs a horizon: the rows to forecast.")
-        data, self._times = separate_times(data, time)
+        data, self._times = _separate_times(data, time)
         self._inputs = _Series(data, inputs, "inputs")
         self._target = _Series(data, target, "target") if horizon else None
         self.columns, self.described = self._inputs.columns, self._inputs.described
@@ -149,7 +149,7 @@ class _Series:
         self._reader = open_reader(data, "data")
         self.rows = shape[0]
         self.columns = columns_of(data) if self._picked is None else {}
-        self.described = [titles(data)] if is_frame else []
+        self.described = [column_names(data)] if is_frame else []
 
     def windows(self, starts: range, offset: int, size: int) -> Reader:
         """Give a reader of the `size` rows that come `offset` after each of `starts`."""

@@ -14,7 +14,7 @@ from treadle.internals import set_worker_info
 
 
 def read_in_workers(
-    stream: IterableDataset[Any], workers: int, parcel: int, name: str, once: bool
+    stream: IterableDataset[Any], workers: int, batch_size: int, name: str, once: bool
 ) -> Iterator[Any]:
     """Yield a stream's samples, which the workers take turns to send in parcels of this size.
 
@@ -22,9 +22,11 @@ def read_in_workers(
     """
     # The loader itself shares out a data pipe.
     guard = (
-        _Guard(stream) if once and workers > 1 and not isinstance(stream, IterDataPipe) else None
+        _ShardingGuard(stream)
+        if once and workers > 1 and not isinstance(stream, IterDataPipe)
+        else None
     )
-    loader = DataLoader(guard or stream, parcel, num_workers=workers, collate_fn=list)
+    loader = DataLoader(guard or stream, batch_size, num_workers=workers, collate_fn=list)
     for number, samples in enumerate(loader):
         if number == 0 and guard is not None and not guard.shares.is_set():
             warnings.warn(
@@ -37,7 +39,7 @@ def read_in_workers(
         yield from samples
 
 
-class _Guard(IterableDataset[Any]):
+class _ShardingGuard(IterableDataset[Any]):
     """Starts the other workers only if the stream has asked the first one for its number."""
 
     def __init__(self, stream: IterableDataset[Any]) -> None:

@@ -8,43 +8,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.errors import DataError
-from treadle.metrics.pieces import WholeSet
-from treadle.metrics.readings import (
-    OneOfMany,
-    Reading,
-    YesOrNo,
-    preferred,
+from treadle.metrics.class_formats import (
+    ClassInputs,
+    Multiclass,
+    Multilabel,
+    choose_format,
+    common_formats,
+    format_whole_set,
+    possible_formats,
     probabilities,
-    read,
-    read_whole,
-    still_possible,
 )
+from treadle.metrics.pieces import PredictionBuffer
 from treadle.metrics.regression import ranks
-from treadle.metrics.tally import Tally
+from treadle.metrics.tally import Accumulator
 
 
-class _Counts(Tally):
-    """Integer counts with a column for each class, under every reading that is still possible."""
+class _Counts(Accumulator):
+    """Integer counts with a column for each class, under every inputs that is still possible."""
 
-    def count(self, reading: Reading) -> Tensor:
+    def count(self, inputs: ClassInputs) -> Tensor:
         raise NotImplementedError
 
     def add(self, prediction: Any, target: Any) -> None:
-        readings = read(prediction, target, self.rules)
-        if self.rules.scores is None:  # Only the largest of several scores needs no threshold.
-            readings = {k: r for k, r in readings.items() if isinstance(r, OneOfMany)} or readings
+        formats = possible_formats(prediction, target, self.spec)
+        if self.spec.scores is None:  # Only the largest of several scores needs no threshold.
+            formats = {k: r for k, r in formats.items() if isinstance(r, Multiclass)} or formats
         earlier = self.state
-        counted = {name: self._extend(earlier.get(name), each) for name, each in readings.items()}
-        self.state = {name: counted[name] for name in still_possible(earlier or counted, counted)}
+        counted = {name: self._extend(earlier.get(name), each) for name, each in formats.items()}
+        self.state = {name: counted[name] for name in common_formats(earlier or counted, counted)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "logits" in state and self.rules.scores != "logits":  # Counted at another threshold.
+        if "logits" in state and self.spec.scores != "logits":  # Counted at another threshold.
             state = state | {"probabilities": state.get("probabilities", state["logits"])}
         super().load_state_dict(state)
 
-    def _extend(self, earlier: dict[str, Any] | None, reading: Reading) -> dict[str, Any]:
-        counts, exclusive = self.count(reading).cpu(), isinstance(reading, OneOfMany)
-        has_nan = bool(reading.scores.isnan().any())
+    def _extend(self, earlier: dict[str, Any] | None, inputs: ClassInputs) -> dict[str, Any]:
+        counts, exclusive = self.count(inputs).cpu(), isinstance(inputs, Multiclass)
+        has_nan = bool(inputs.scores.isnan().any())
         if earlier:
             before, has_nan = earlier["counts"], has_nan or earlier["has_nan"]
             extra = counts.shape[1] - before.shape[1]
@@ -56,22 +56,22 @@ class _Counts(Tally):
         return {"counts": counts, "exclusive": exclusive, "has_nan": has_nan}
 
     def result(self) -> tuple[Tensor, bool]:
-        """Give the preferred reading's counts, NaN if a score was, and whether classes exclude."""
-        chosen = self.state[preferred(self.state)]
+        """Give the preferred inputs's counts, NaN if a score was, and whether classes exclude."""
+        chosen = self.state[choose_format(self.state)]
         counts = chosen["counts"].double()
         return counts * math.nan if chosen["has_nan"] else counts, chosen["exclusive"]
 
 
-class Confusion(_Counts):
+class ConfusionCounts(_Counts):
     """For each class: hits, predicted cases, true cases, right decisions and all decisions."""
 
-    def count(self, reading: Reading) -> Tensor:
-        predicted, truth = reading.predicted, reading.truth
-        if isinstance(reading, YesOrNo):
+    def count(self, inputs: ClassInputs) -> Tensor:
+        predicted, truth = inputs.predicted, inputs.truth
+        if isinstance(inputs, Multilabel):
             true, chosen = truth == 1, predicted & (truth >= 0)
             return torch.stack([chosen & true, chosen, true, predicted == truth, truth >= 0]).sum(1)
-        if reading.scores.ndim == 2:
-            classes = reading.scores.shape[1]
+        if inputs.scores.ndim == 2:
+            classes = inputs.scores.shape[1]
         else:
             classes = 1 + int(torch.cat([predicted, truth, truth.new_ones(1)]).max())
         hits, chosen, true = (
@@ -104,13 +104,13 @@ class Confusion(_Counts):
         return rates[1] if len(rates) == 2 else rates[chosen + true > 0].mean()
 
 
-class Places(_Counts):
+class TopK(_Counts):
     """How often the true class had the highest score, the second highest, and so on."""
 
-    def count(self, reading: Reading) -> Tensor:
-        scores, truth = reading.scores, reading.truth
-        if isinstance(reading, YesOrNo):
-            return Confusion(self.rules).count(reading)
+    def count(self, inputs: ClassInputs) -> Tensor:
+        scores, truth = inputs.scores, inputs.truth
+        if isinstance(inputs, Multilabel):
+            return ConfusionCounts(self.spec).count(inputs)
         if scores.ndim == 1:
             raise DataError(
                 "Top-k accuracy needs scores, but the prediction holds classes. "
@@ -135,21 +135,21 @@ class Places(_Counts):
         return (right if k == 1 else decisions) / decisions
 
 
-def auroc(whole: WholeSet) -> float:
+def auroc(buffer: PredictionBuffer) -> float:
     """Give the area under the ROC curve, averaged over the classes that have both outcomes."""
-    reading = read_whole(whole.pieces, whole.rules)
-    if reading.scores.isnan().any():
+    inputs = format_whole_set(buffer.chunks, buffer.spec)
+    if inputs.scores.isnan().any():
         return math.nan
-    scores, truth = reading.scores.double(), reading.truth
-    if isinstance(reading, YesOrNo):
+    scores, truth = inputs.scores.double(), inputs.truth
+    if isinstance(inputs, Multilabel):
         pairs = zip(scores.T, truth.T, strict=True)
         areas = [_area(column[true >= 0], true[true >= 0] == 1) for column, true in pairs]
     elif scores.shape[1:] == (2,):
         # The margin ranks as the softmax does, without its ties where it rounds to 1.
         areas = [_area(scores[:, 1] - scores[:, 0], truth == 1)]
     else:
-        if whole.rules.scores != "values" or scores.ndim == 1:
-            scores = probabilities(reading, whole.rules)
+        if buffer.spec.scores != "values" or scores.ndim == 1:
+            scores = probabilities(inputs, buffer.spec)
         areas = [_area(scores[:, index], truth == index) for index in truth.unique().tolist()]
     return torch.tensor(areas, dtype=torch.float64).nanmean().item()
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-MOST_BINS = 128
+MAX_BINS = 128
 
 
 class Histogram(NamedTuple):
@@ -23,7 +23,7 @@ class Histogram(NamedTuple):
 class PooledHistogram:
     """The distribution of many values, in at most 128 bins of one width. Loggers receive it.
 
-    The width is a power of two and the edges are its multiples. So when new values widen the range,
+    The width is a power of two and the edges are its multiples. So when new values upcast_half the range,
     neighbouring bins merge, and every count stays exact.
 
     Attributes:
@@ -74,16 +74,16 @@ class PooledHistogram:
         self.sum += other.sum
         self.sum_of_squares += other.sum_of_squares
         if other.counts.size:
-            pieces = [(each.edges[:-1], each.counts) for each in (self, other)]
+            chunks = [(each.edges[:-1], each.counts) for each in (self, other)]
             self._width = max(self._width, other._width)
             self._cover(min(self.minimum, other.minimum), max(self.maximum, other.maximum))
-            for edges, counts in pieces:
+            for edges, counts in chunks:
                 np.add.at(self.counts, self._bins(edges), counts)
 
     def _cover(self, low: float, high: float) -> None:
         """Make empty bins from `low` to `high`, no narrower than the present ones."""
         self.minimum, self.maximum = low, high
-        share = MOST_BINS - 1  # The ends may each fall inside a bin.
+        share = MAX_BINS - 1  # The ends may each fall inside a bin.
         # Even equal values need a width, and one that their own rounding does not swallow.
         least = max(high / share - low / share, max(-low, high) * 2.0**-30, 2.0**-100)
         self._width = max(self._width, 2.0 ** math.ceil(math.log2(least)))

@@ -13,10 +13,10 @@ Logs = dict[str, float | PooledHistogram]
 class LossMeter(Stateful):
     """Weighted means in float64. A loss that is a sum is only added up, and histograms are pooled.
 
-    >>> tally = LossMeter()
-    >>> tally.add(1.0, weight=8, summed=False, logs={"kl": 2.0})
-    >>> tally.add(0.0, weight=2, summed=False, logs={})
-    >>> tally.loss, tally.logs
+    >>> accumulator = LossMeter()
+    >>> accumulator.add(1.0, weight=8, summed=False, logs={"kl": 2.0})
+    >>> accumulator.add(0.0, weight=2, summed=False, logs={})
+    >>> accumulator.loss, accumulator.logs
     (0.8, {'kl': 2.0})
     """
 

@@ -9,15 +9,15 @@ import numpy as np
 from torch import Tensor
 
 from treadle.errors import DataError, RunError, SettingError
-from treadle.metrics.choices import choose
-from treadle.metrics.pieces import merge_alike, plain
-from treadle.metrics.tally import Piece, Rules, Scores
+from treadle.metrics.pieces import merge_batches, plain
+from treadle.metrics.registry import build_metrics
+from treadle.metrics.tally import Chunk, OutputSpec, Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Direction, Stateful
 
 # Scoring a small batch costs more than training on it, so batches wait until they hold this many
 # numbers. Each counts for some more than it holds, which bounds the number of tensors too.
-_PIECE_SIZE = 2**20
+_CHUNK_SIZE = 2**20
 _BATCH_OVERHEAD = 2**10
 
 
@@ -53,15 +53,17 @@ class MetricSet(Stateful):
         ignore_index: int | Callable[[], int | None] | None = None,
         class_axis: int | Callable[[], int | None] | None = None,
     ) -> None:
-        rules = Rules(scores, ignore_index, class_axis)
-        self._metrics = choose(() if metrics is None else metrics, rules)
-        self._tallies = list(dict.fromkeys(metric.tally for metric in self._metrics.values()))
+        spec = OutputSpec(scores, ignore_index, class_axis)
+        self._metrics = build_metrics(() if metrics is None else metrics, spec)
+        self._accumulators = list(
+            dict.fromkeys(metric.accumulator for metric in self._metrics.values())
+        )
         self.names: list[str] = list(self._metrics)
         self.directions: dict[str, Direction | None] = {
             name: metric.direction for name, metric in self._metrics.items()
         }
-        self._waiting: list[Piece] = []
-        self._waiting_size = 0
+        self._pending: list[Chunk] = []
+        self._pending_size = 0
         self._empty = True
 
     def __bool__(self) -> bool:
@@ -85,9 +87,9 @@ class MetricSet(Stateful):
         else:
             prediction, target = map_leaves(Tensor.detach, (prediction, target))
             size = sum(tensor.numel() for tensor in leaves(prediction))
-        self._waiting.append((prediction, target))
-        self._waiting_size += size + _BATCH_OVERHEAD
-        if self._waiting_size >= _PIECE_SIZE:
+        self._pending.append((prediction, target))
+        self._pending_size += size + _BATCH_OVERHEAD
+        if self._pending_size >= _CHUNK_SIZE:
             self.flush()
 
     def compute(self) -> dict[str, float]:
@@ -96,25 +98,25 @@ class MetricSet(Stateful):
         if self._empty:
             return dict.fromkeys(self.names, math.nan)
         return {
-            name: _number(name, metric.value(metric.tally))
+            name: _number(name, metric.value(metric.accumulator))
             for name, metric in self._metrics.items()
         }
 
     def reset(self) -> None:
         """Forget every batch."""
-        self._waiting, self._waiting_size, self._empty = [], 0, True
-        for tally in self._tallies:
-            tally.reset()
+        self._pending, self._pending_size, self._empty = [], 0, True
+        for accumulator in self._accumulators:
+            accumulator.reset()
 
     def state_dict(self) -> dict[str, Any]:
         """Give the state in the middle of a pass."""
         # Feeding the waiting batches now would cut the sums elsewhere and change their last bits.
         return {
             "names": list(self.names),
-            "waiting": plain(merge_alike(self._waiting)),
-            "waiting_size": self._waiting_size,
+            "waiting": plain(merge_batches(self._pending)),
+            "waiting_size": self._pending_size,
             "empty": self._empty,
-            "tallies": [tally.state_dict() for tally in self._tallies],
+            "tallies": [accumulator.state_dict() for accumulator in self._accumulators],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -124,19 +126,19 @@ class MetricSet(Stateful):
                 f"The saved state is of the metrics {state['names']}, but these are {self.names}. "
                 "Pass the same metrics."
             )
-        self._waiting = map_leaves(Tensor.clone, list(state["waiting"]))
-        self._waiting_size, self._empty = state["waiting_size"], state["empty"]
-        for tally, saved in zip(self._tallies, state["tallies"], strict=True):
-            tally.load_state_dict(saved)
+        self._pending = map_leaves(Tensor.clone, list(state["waiting"]))
+        self._pending_size, self._empty = state["waiting_size"], state["empty"]
+        for accumulator, saved in zip(self._accumulators, state["tallies"], strict=True):
+            accumulator.load_state_dict(saved)
 
     def flush(self) -> None:
         """Take in the batches that wait, and raise if a metric cannot read them."""
-        pieces = merge_alike(self._waiting)
-        self._waiting, self._waiting_size = [], 0
-        for prediction, target in pieces:
+        chunks = merge_batches(self._pending)
+        self._pending, self._pending_size = [], 0
+        for prediction, target in chunks:
             self._empty = False
-            for tally in self._tallies:
-                tally.add(prediction, target)
+            for accumulator in self._accumulators:
+                accumulator.add(prediction, target)
 
 
 def _number(name: str, value: Any) -> float:

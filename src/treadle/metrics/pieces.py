@@ -1,4 +1,4 @@
-"""Join batches into larger pieces, and keep them for the metrics that need the whole set."""
+"""Join batches into larger chunks, and keep them for the metrics that need the whole set."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -9,49 +9,49 @@ import torch
 from torch import Tensor
 
 from treadle.errors import DataError
-from treadle.metrics.tally import Piece, Rules, Tally
+from treadle.metrics.tally import Accumulator, Chunk, OutputSpec
 from treadle.nested import leaves, map_leaves, sequence_like
 
 
-class WholeSet(Tally):
+class PredictionBuffer(Accumulator):
     """Every prediction and target, on the CPU.
 
     Attributes:
-        checks: Called after the first piece, so that what cannot be read fails before an epoch.
+        checks: Called after the first chunk, so that what cannot be read fails before an epoch.
     """
 
-    def __init__(self, rules: Rules) -> None:
-        super().__init__(rules)
-        self.checks: list[Callable[[WholeSet], object]] = []
+    def __init__(self, spec: OutputSpec) -> None:
+        super().__init__(spec)
+        self.checks: list[Callable[[PredictionBuffer], object]] = []
 
     @property
-    def pieces(self) -> list[Piece]:
+    def chunks(self) -> list[Chunk]:
         return self.state.setdefault("pieces", [])
 
     def add(self, prediction: Any, target: Any) -> None:
-        self.pieces.append(map_leaves(Tensor.cpu, (prediction, target)))
-        if len(self.pieces) == 1 and self.rules.scores is None:
+        self.chunks.append(map_leaves(Tensor.cpu, (prediction, target)))
+        if len(self.chunks) == 1 and self.spec.scores is None:
             for check in self.checks:
                 check(self)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"pieces": plain(self.pieces)}
+        return {"pieces": plain(self.chunks)}
 
 
-def merge_alike(batches: Sequence[Piece]) -> list[Piece]:
+def merge_batches(batches: Sequence[Chunk]) -> list[Chunk]:
     """Join each run of tensor batches that differ only in their number of samples."""
-    pieces: list[Piece] = []
+    chunks: list[Chunk] = []
     for form, group in groupby(batches, _form):
         run = list(group)
         if form is None or len(run) == 1:
-            pieces += run
+            chunks += run
         else:
             predictions, targets = zip(*run, strict=True)
-            pieces.append((_concatenate(predictions), _concatenate(targets)))
-    return pieces
+            chunks.append((_concatenate(predictions), _concatenate(targets)))
+    return chunks
 
 
-def _form(batch: Piece) -> object:
+def _form(batch: Chunk) -> object:
     prediction, target = batch
     if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
         return None
@@ -96,18 +96,18 @@ def join(parts: Sequence[Any]) -> Any:
     return sequence_like(last, [join(column) for column in zip(*parts, strict=True)])
 
 
-def of_rank(parts: Sequence[Tensor], rank: int) -> list[Tensor]:
+def unsqueeze_to(parts: Sequence[Tensor], rank: int) -> list[Tensor]:
     """Give back the first axis that a model which squeezes its output takes from a batch of one."""
     return [part if part.ndim == rank else part[(None,) * (rank - part.ndim)] for part in parts]
 
 
 def _join_tensors(parts: Sequence[Tensor]) -> Tensor:
     rank = max(1, *(part.ndim for part in parts))
-    parts = of_rank(parts, rank)
+    parts = unsqueeze_to(parts, rank)
     if varying := [axis for axis in range(1, rank) if len({p.shape[axis] for p in parts}) > 1]:
         front = list(range(1, len(varying) + 1))
         parts = [part.movedim(varying, front).flatten(0, len(varying)) for part in parts]
-    return widen(torch.cat(list(parts)))
+    return upcast_half(torch.cat(list(parts)))
 
 
 def _fields(value: Any) -> Any:
@@ -126,7 +126,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-def widen(tensor: Tensor) -> Tensor:
+def upcast_half(tensor: Tensor) -> Tensor:
     """Make half precision float32."""
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
@@ -136,17 +136,17 @@ def double(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.is_mps else tensor).double().contiguous()
 
 
-def same_but_for_ones(prediction: Tensor, target: Tensor) -> bool:
+def same_squeezed_shape(prediction: Tensor, target: Tensor) -> bool:
     """Whether the shapes are equal once axes of length one are left out."""
     return prediction.squeeze().shape == target.squeeze().shape and (
         prediction.ndim != target.ndim or prediction.shape[:1] == target.shape[:1]
     )
 
 
-def align(prediction: Any, target: Any) -> Piece:
+def align(prediction: Any, target: Any) -> Chunk:
     """Give `(N, 1)` against `(N,)`, and the like, the shorter shape, lest they broadcast."""
     tensors = isinstance(prediction, Tensor) and isinstance(target, Tensor)
-    if not tensors or not same_but_for_ones(prediction, target):
+    if not tensors or not same_squeezed_shape(prediction, target):
         return prediction, target
     shape = min(prediction.shape, target.shape, key=len) or (1,)
     return prediction.reshape(shape), target.reshape(shape)

@@ -1,4 +1,4 @@
-"""Errors, R2 and correlations, in float64."""
+"""ErrorSums, R2 and correlations, in float64."""
 
 import math
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from treadle.errors import DataError
-from treadle.metrics.pieces import WholeSet, align, double
-from treadle.metrics.tally import Tally, require_tensors
+from treadle.metrics.pieces import PredictionBuffer, align, double
+from treadle.metrics.tally import Accumulator, require_tensors
 
 
 def columns(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,7 +26,7 @@ def columns(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return double(prediction).reshape(-1, outputs), double(target).reshape(-1, outputs)
 
 
-class Errors(Tally):
+class ErrorSums(Accumulator):
     """The number of errors, their sum, the sum of their squares, and the largest."""
 
     def add(self, prediction: Any, target: Any) -> None:
@@ -53,10 +53,10 @@ class Errors(Tally):
         return self.state["largest"]
 
 
-class Moments(Tally):
+class Moments(Accumulator):
     """For each output: the means of prediction and target, and products of their deviations.
 
-    Sums of raw squares would cancel for values far from zero, so pieces are centred and then
+    Sums of raw squares would cancel for values far from zero, so chunks are centred and then
     merged by the pairwise update of Chan, Golub and LeVeque.
     """
 
@@ -116,21 +116,21 @@ def _pool(moments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def whole_columns(whole: WholeSet) -> tuple[Tensor, Tensor]:
+def whole_columns(buffer: PredictionBuffer) -> tuple[Tensor, Tensor]:
     """Give a whole set's predictions and targets as float64 `(M, outputs)`."""
-    parts = [torch.stack(columns(*piece)) for piece in whole.pieces]
+    parts = [torch.stack(columns(*chunk)) for chunk in buffer.chunks]
     if len({part.shape[2] for part in parts}) > 1:
         parts = [part.reshape(2, -1, 1) for part in parts]
     prediction, target = torch.cat(parts, 1)
     return prediction, target
 
 
-def spearman(whole: WholeSet) -> Tensor:
+def spearman(buffer: PredictionBuffer) -> Tensor:
     """Give the correlation of the ranks, averaged over the outputs."""
-    pair = whole_columns(whole)
+    pair = whole_columns(buffer)
     if any(values.isnan().any() for values in pair):
         return torch.tensor(math.nan)
-    moments = Moments(whole.rules)
+    moments = Moments(buffer.spec)
     moments.add(*(torch.stack([ranks(column) for column in values.T], 1) for values in pair))
     return moments.pearson()
 

@@ -10,10 +10,10 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 
 from treadle.errors import DataError, SettingError
-from treadle.metrics.pieces import WholeSet, same_but_for_ones
-from treadle.metrics.readings import YesOrNo, probabilities, read_whole
+from treadle.metrics.class_formats import Multilabel, format_whole_set, probabilities
+from treadle.metrics.pieces import PredictionBuffer, same_squeezed_shape
 from treadle.metrics.regression import whole_columns
-from treadle.metrics.tally import Rules, Scores, require_tensors
+from treadle.metrics.tally import OutputSpec, Scores, require_tensors
 from treadle.protocols import Direction
 
 Input = Literal["auto", "classes", "probabilities", "values"]
@@ -30,13 +30,13 @@ class SklearnMetric:
 
     def __call__(self, prediction: Tensor, target: Tensor, scores: Scores | None = None) -> Any:
         """Score one whole set. `scores` is what the predictions are."""
-        whole = WholeSet(Rules(scores))
-        whole.add(prediction.detach(), target.detach())
-        return self.value(whole)
+        buffer = PredictionBuffer(OutputSpec(scores))
+        buffer.add(prediction.detach(), target.detach())
+        return self.value(buffer)
 
-    def value(self, whole: WholeSet) -> Any:
-        """Score the pieces that a `MetricSet` kept."""
-        kind, truth, given, options = self.arguments(whole)
+    def value(self, buffer: PredictionBuffer) -> Any:
+        """Score the chunks that a `MetricSet` kept."""
+        kind, truth, given, options = self.arguments(buffer)
         if not len(truth):
             return math.nan
         try:
@@ -47,24 +47,24 @@ class SklearnMetric:
                 "`from_sklearn` takes the function's keyword arguments, and `input`."
             ) from error
 
-    def arguments(self, whole: WholeSet) -> tuple[Input, Tensor, Tensor, dict[str, Any]]:
+    def arguments(self, buffer: PredictionBuffer) -> tuple[Input, Tensor, Tensor, dict[str, Any]]:
         """Return the kind of input, the truth (empty after a NaN), the input and the options."""
-        kind = _input_by_loss(whole, self.name) if self.input == "auto" else self.input
+        kind = _input_by_loss(buffer, self.name) if self.input == "auto" else self.input
         options = {}
         if kind == "values":
-            given, truth = whole_columns(whole)
+            given, truth = whole_columns(buffer)
             invalid = not given.isfinite().all()
         else:
-            reading = read_whole(whole.pieces, whole.rules)
-            truth, invalid = reading.truth.long(), bool(reading.scores.isnan().any())
+            inputs = format_whole_set(buffer.chunks, buffer.spec)
+            truth, invalid = inputs.truth.long(), bool(inputs.scores.isnan().any())
             if kind == "classes":
-                given = reading.predicted.long()
+                given = inputs.predicted.long()
             else:
-                given = probabilities(reading, whole.rules)
+                given = probabilities(inputs, buffer.spec)
                 if truth.shape[1:] in [(), (1,)] and _lacks(self.function, "labels"):
                     # The function cannot tell the columns' classes if the set lacks one.
                     options["labels"] = list(range(max(2, given.shape[1])))
-            if isinstance(reading, YesOrNo):
+            if isinstance(inputs, Multilabel):
                 complete = (truth >= 0).all(1)
                 given, truth = given[complete], truth[complete]
             elif given.shape[1:] == (2,):
@@ -146,11 +146,11 @@ def _input_by_function(function: Callable[..., Any]) -> Input:
     return "values" if "regression" in module or "decision" in second else "classes"
 
 
-def _input_by_loss(whole: WholeSet, name: str) -> Input:
-    prediction, target = whole.pieces[0]
+def _input_by_loss(buffer: PredictionBuffer, name: str) -> Input:
+    prediction, target = buffer.chunks[0]
     require_tensors(prediction, target)
-    scores = whole.rules.scores
-    if scores in ("logits", "probabilities") or not same_but_for_ones(prediction, target):
+    scores = buffer.spec.scores
+    if scores in ("logits", "probabilities") or not same_squeezed_shape(prediction, target):
         return "classes"
     if target.is_floating_point() or not prediction.is_floating_point():
         return "values"

@@ -1,4 +1,4 @@
-"""What all metrics are made of: a tally that takes pieces of the set, and a way to read it."""
+"""What all metrics are made of: a accumulator that takes chunks of the set, and a way to read it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from treadle.errors import DataError, SettingError
 from treadle.nested import map_leaves
 from treadle.protocols import Direction, Stateful
 
-Piece = tuple[Any, Any]  # A prediction and its target, for one batch or for several joined.
+Chunk = tuple[Any, Any]  # A prediction and its target, for one batch or for several joined.
 # What a prediction is. "values" estimate the target itself, as under a squared error.
 Scores = Literal["logits", "probabilities", "values"]
 
 
 @dataclass(frozen=True)
-class Rules:
+class OutputSpec:
     """What the loss tells about predictions and targets. The default index is torch's."""
 
     scored: Scores | Callable[[], Scores | None] | None = None
@@ -57,18 +57,18 @@ class Rules:
         return self.scores
 
 
-class Tally(Stateful):
-    """What one or more metrics remember of the pieces seen so far.
+class Accumulator(Stateful):
+    """What one or more metrics remember of the chunks seen so far.
 
     The tensors in `state` are on the CPU, and are replaced rather than changed in place.
     """
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+    def __init__(self, spec: OutputSpec) -> None:
+        self.spec = spec
         self.state: dict[str, Any] = {}
 
     def add(self, prediction: Any, target: Any) -> None:
-        """Take one more piece into account."""
+        """Take one more chunk into account."""
         raise NotImplementedError
 
     def reset(self) -> None:
@@ -83,9 +83,9 @@ class Tally(Stateful):
 
 @dataclass(frozen=True)
 class Metric:
-    """One number, which `value` works out from `tally`. Metrics may share a tally."""
+    """One number, which `value` works out from `accumulator`. Metrics may share a accumulator."""
 
-    tally: Tally
+    accumulator: Accumulator
     value: Callable[[Any], Any]
     direction: Direction | None
 

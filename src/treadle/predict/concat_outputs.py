@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import ModelError
-from treadle.metrics.pieces import of_rank, widen
+from treadle.metrics.pieces import unsqueeze_to, upcast_half
 from treadle.nested import leaves, map_leaves, named_items, sequence_like, with_items
 
 ARRAYS = (Tensor, np.ndarray)
@@ -167,7 +167,7 @@ def _join_tensors(parts: Sequence[Tensor], rows: Sequence[int], real: slice) -> 
     rank = max(1, *(part.ndim for part in parts))
     if rank == 1 and max(rows) == 1 and parts[0].numel() > 1:
         rank = 2
-    ranked = of_rank(parts, rank)
+    ranked = unsqueeze_to(parts, rank)
     axis = _axis_of_samples([part.shape for part in ranked], rows, real)
     if axis == 0 and _differ_in_length(parts[real], rows[real]):
         return [sample for part in parts[real] for sample in _to_numpy(part)]
@@ -181,7 +181,7 @@ def _join_tensors(parts: Sequence[Tensor], rows: Sequence[int], real: slice) -> 
 
 
 def _to_numpy(tensor: Tensor) -> Any:
-    return widen(tensor).numpy(force=True)
+    return upcast_half(tensor).numpy(force=True)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 from treadle.errors import SettingError
-from treadle.metrics.classification import Confusion, Places, auroc
-from treadle.metrics.objects import ObjectTally
-from treadle.metrics.pieces import WholeSet, align, join
-from treadle.metrics.regression import Errors, Moments, spearman
+from treadle.metrics.classification import ConfusionCounts, TopK, auroc
+from treadle.metrics.pieces import PredictionBuffer, align, join
+from treadle.metrics.regression import ErrorSums, Moments, spearman
 from treadle.metrics.sklearn_adapter import (
     SklearnMetric,
     from_sklearn,
@@ -19,22 +18,23 @@ from treadle.metrics.sklearn_adapter import (
     parameters,
     unwrap,
 )
-from treadle.metrics.tally import Metric, Rules, Tally
+from treadle.metrics.tally import Accumulator, Metric, OutputSpec
+from treadle.metrics.torchmetrics_adapter import TorchmetricsAdapter
 from treadle.protocols import Direction
 
-_NAMED: dict[str, tuple[type[Tally], Callable[[Any], Any], Direction]] = {
-    "accuracy": (Confusion, Confusion.accuracy, "max"),
-    "precision": (Confusion, Confusion.precision, "max"),
-    "recall": (Confusion, Confusion.recall, "max"),
-    "f1": (Confusion, Confusion.f1, "max"),
-    "auroc": (WholeSet, auroc, "max"),
-    "mae": (Errors, Errors.mae, "min"),
-    "mse": (Errors, Errors.mse, "min"),
-    "rmse": (Errors, Errors.rmse, "min"),
-    "max_error": (Errors, Errors.max_error, "min"),
+_NAMED: dict[str, tuple[type[Accumulator], Callable[[Any], Any], Direction]] = {
+    "accuracy": (ConfusionCounts, ConfusionCounts.accuracy, "max"),
+    "precision": (ConfusionCounts, ConfusionCounts.precision, "max"),
+    "recall": (ConfusionCounts, ConfusionCounts.recall, "max"),
+    "f1": (ConfusionCounts, ConfusionCounts.f1, "max"),
+    "auroc": (PredictionBuffer, auroc, "max"),
+    "mae": (ErrorSums, ErrorSums.mae, "min"),
+    "mse": (ErrorSums, ErrorSums.mse, "min"),
+    "rmse": (ErrorSums, ErrorSums.rmse, "min"),
+    "max_error": (ErrorSums, ErrorSums.max_error, "min"),
     "r2": (Moments, Moments.r2, "max"),
     "pearson": (Moments, Moments.pearson, "max"),
-    "spearman": (WholeSet, spearman, "max"),
+    "spearman": (PredictionBuffer, spearman, "max"),
 }
 _PRESETS = {
     "classification": ("accuracy", "precision", "recall", "f1"),
@@ -43,12 +43,12 @@ _PRESETS = {
 _TOP_K = re.compile(r"top_?([1-9]\d*)(_accuracy)?")
 
 
-def choose(metrics: Any, rules: Rules) -> dict[str, Metric]:
-    """Build the metrics, by name. Those that need the same tally share it."""
-    tallies: dict[type[Tally], Tally] = {}
+def build_metrics(metrics: Any, spec: OutputSpec) -> dict[str, Metric]:
+    """Build the metrics, by name. Those that need the same accumulator share it."""
+    tallies: dict[type[Accumulator], Accumulator] = {}
 
-    def shared(kind: type[Tally]) -> Tally:
-        return tallies.setdefault(kind, kind(rules))
+    def shared(kind: type[Accumulator]) -> Accumulator:
+        return tallies.setdefault(kind, kind(spec))
 
     chosen: dict[str, Metric] = {}
     for name, choice in _flatten(metrics):
@@ -61,7 +61,7 @@ def choose(metrics: Any, rules: Rules) -> dict[str, Metric]:
                 f"Two metrics are named {name!r}. Drop one, or name them with a dict: "
                 "metrics={'first': ..., 'second': ...}."
             )
-        chosen[name] = _build(choice, rules, shared)
+        chosen[name] = _build(choice, spec, shared)
     return chosen
 
 
@@ -104,15 +104,15 @@ def _is_torchmetrics(value: Any, kind: str) -> bool:
     return package is not None and isinstance(value, getattr(package, kind))
 
 
-def _build(choice: Any, rules: Rules, shared: Callable[[type[Tally]], Any]) -> Metric:
+def _build(choice: Any, spec: OutputSpec, shared: Callable[[type[Accumulator]], Any]) -> Metric:
     if isinstance(choice, str):
         if top := _TOP_K.fullmatch(choice):
-            return Metric(shared(Places), partial(Places.top, k=int(top[1])), "max")
+            return Metric(shared(TopK), partial(TopK.top, k=int(top[1])), "max")
         if choice not in _NAMED:
             raise _unknown(choice)
         kind, value, direction = _NAMED[choice]
         if value is auroc:
-            shared(WholeSet).checks.append(auroc)
+            shared(PredictionBuffer).checks.append(auroc)
         return Metric(shared(kind), value, direction)
     if isinstance(choice, type):
         raise SettingError(
@@ -126,18 +126,18 @@ def _build(choice: Any, rules: Rules, shared: Callable[[type[Tally]], Any]) -> M
     if module_of(choice).startswith("sklearn."):
         choice = from_sklearn(choice)
     if isinstance(choice, SklearnMetric):
-        shared(WholeSet).checks.append(choice.arguments)
-        return Metric(shared(WholeSet), choice.value, choice.direction)
+        shared(PredictionBuffer).checks.append(choice.arguments)
+        return Metric(shared(PredictionBuffer), choice.value, choice.direction)
     higher = getattr(choice, "higher_is_better", None)
     better: Direction | None = None if higher is None else "max" if higher else "min"
     if _is_torchmetrics(choice, "Metric"):
-        return Metric(ObjectTally(rules, choice), ObjectTally.value, better)
-    return Metric(shared(WholeSet), partial(_call, choice), better)
+        return Metric(TorchmetricsAdapter(spec, choice), TorchmetricsAdapter.value, better)
+    return Metric(shared(PredictionBuffer), partial(_call, choice), better)
 
 
-def _call(function: Callable[[Any, Any], Any], whole: WholeSet) -> Any:
+def _call(function: Callable[[Any, Any], Any], buffer: PredictionBuffer) -> Any:
     # Each function gets a copy of its own, which it is free to change.
-    prediction, target = align(*(join(parts) for parts in zip(*whole.pieces, strict=True)))
+    prediction, target = align(*(join(parts) for parts in zip(*buffer.chunks, strict=True)))
     if list(parameters(function))[:1] == ["y_true"]:
         return function(target, prediction)
     return function(prediction, target)

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from treadle.metrics.pieces import align, double, widen
-from treadle.metrics.readings import as_probabilities
-from treadle.metrics.tally import Piece, Rules, Tally, copy_to_cpu
+from treadle.metrics.class_formats import as_probabilities
+from treadle.metrics.pieces import align, double, upcast_half
+from treadle.metrics.tally import Accumulator, Chunk, OutputSpec, copy_to_cpu
 from treadle.nested import leaves, map_leaves
 
 if TYPE_CHECKING:
     import torchmetrics
 
 
-class ObjectTally(Tally):
+class TorchmetricsAdapter(Accumulator):
     """A private copy of a torchmetrics object.
 
     torchmetrics guesses for each batch whether it holds logits, and its sums of squares cancel in
@@ -26,28 +26,30 @@ class ObjectTally(Tally):
     float64. An `update` that the user wrote gets the prediction as it is.
     """
 
-    def __init__(self, rules: Rules, metric: "torchmetrics.Metric") -> None:
-        super().__init__(rules)
+    def __init__(self, spec: OutputSpec, metric: "torchmetrics.Metric") -> None:
+        super().__init__(spec)
         self.metric = copy.deepcopy(metric)
         self.metric.reset()
         for part in self._parts().values():  # Each process is shown the whole set.
             part.distributed_available_fn = bool
         # By identity, since `==` composes metrics and their hash changes with their state.
-        self._receivers = list({id(part): part for part in _receivers(self.metric)}.values())
+        self._leaf_metrics = list({id(part): part for part in _leaf_metrics(self.metric)}.values())
         self._float64 = False
-        for part in filter(_is_regression, self._receivers):
+        for part in filter(_is_regression, self._leaf_metrics):
             part.set_dtype(torch.float64)
             self._float64 = True
 
     def add(self, prediction: Any, target: Any) -> None:
         def prepare(tensor: Tensor) -> Tensor:
-            return widen(tensor.cpu() if self._float64 and tensor.is_mps else tensor).contiguous()
+            return upcast_half(
+                tensor.cpu() if self._float64 and tensor.is_mps else tensor
+            ).contiguous()
 
         prediction, target = map_leaves(prepare, align(prediction, target))
         if tensors := leaves(prediction):
             self.metric.to(tensors[0].device)
         with ExitStack() as undo:
-            for part in self._receivers:
+            for part in self._leaf_metrics:
                 undo.callback(setattr, part, "update", part.update)
                 part.update = partial(self._update, part, part.update)  # type: ignore[method-assign]
             self.metric.update(*((prediction,) if target is None else (prediction, target)))
@@ -60,20 +62,20 @@ class ObjectTally(Tally):
             given = self._for_classifier(part, source.__name__, *given)
         update(*given)
 
-    def _for_classifier(self, part: Any, kind: str, prediction: Any, target: Any) -> Piece:
+    def _for_classifier(self, part: Any, kind: str, prediction: Any, target: Any) -> Chunk:
         if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
             return prediction, target
-        yes_or_no = kind.startswith(("Binary", "Multilabel"))
-        if yes_or_no and target.is_floating_point():
+        multilabel = kind.startswith(("Binary", "Multilabel"))
+        if multilabel and target.is_floating_point():
             target = target.round().long()
         if not prediction.is_floating_point():
             return prediction, target
-        if kind.startswith("Multiclass") and prediction.ndim > 2 and self.rules.class_axis == -1:
+        if kind.startswith("Multiclass") and prediction.ndim > 2 and self.spec.class_axis == -1:
             prediction = prediction.movedim(-1, 1)
-        if yes_or_no and self.rules.scores in (None, "values") and _goes_by_order(part, kind):
+        if multilabel and self.spec.scores in (None, "values") and _is_rank_based(part, kind):
             return prediction.sigmoid(), target
-        if yes_or_no or kind.endswith(("Curve", "CalibrationError", "HingeLoss")):
-            prediction = as_probabilities(prediction, self.rules, exclusive=not yes_or_no)
+        if multilabel or kind.endswith(("Curve", "CalibrationError", "HingeLoss")):
+            prediction = as_probabilities(prediction, self.spec, exclusive=not multilabel)
         return prediction, target
 
     def value(self) -> Any:
@@ -92,7 +94,7 @@ class ObjectTally(Tally):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = copy_to_cpu(state)
         self.metric.reset()
-        self.metric.cpu()  # The next piece takes it to the right device, states and all.
+        self.metric.cpu()  # The next chunk takes it to the right device, states and all.
         for name, part in self._parts().items():
             part._update_count = state[name]["updates"]
             for key, value in state[name]["states"].items():
@@ -114,13 +116,13 @@ def _is_regression(metric: "torchmetrics.Metric") -> bool:
     return _source_of_update(metric).__module__.startswith("torchmetrics.regression.")
 
 
-def _goes_by_order(metric: Any, kind: str) -> bool:
+def _is_rank_based(metric: Any, kind: str) -> bool:
     """Return whether only the order of the scores matters, which any rising function keeps."""
     exact_curve = kind.endswith("Curve") and metric.thresholds is None
     return exact_curve or kind.startswith(("MultilabelRanking", "MultilabelCoverage"))
 
 
-def _receivers(metric: "torchmetrics.Metric") -> Iterator["torchmetrics.Metric"]:
+def _leaf_metrics(metric: "torchmetrics.Metric") -> Iterator["torchmetrics.Metric"]:
     """Yield the metrics that the prediction reaches, through wrappers known to hand it on."""
     from torchmetrics import Metric, wrappers
     from torchmetrics.metric import CompositionalMetric
@@ -137,4 +139,4 @@ def _receivers(metric: "torchmetrics.Metric") -> Iterator["torchmetrics.Metric"]
     for child in metric.children():
         for part in child if isinstance(child, torch.nn.ModuleList) else [child]:
             if isinstance(part, Metric):
-                yield from _receivers(part)
+                yield from _leaf_metrics(part)

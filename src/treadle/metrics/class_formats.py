@@ -1,8 +1,8 @@
 """Read a prediction and its target as a classification.
 
-One batch can fit several readings: rows with a single 1 may be multi-label, and `(N, 5, 5)` may
-have its classes on either axis. So each piece gives every reading that it fits, and the set takes
-the first that all of its pieces gave. Only the loss, or the user, can choose between two axes.
+One batch can fit several formats: rows with a single 1 may be multi-label, and `(N, 5, 5)` may
+have its classes on either axis. So each chunk gives every inputs that it fits, and the set takes
+the first that all of its chunks gave. Only the loss, or the user, can choose between two axes.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from treadle.errors import DataError, SettingError
-from treadle.metrics.pieces import same_but_for_ones, widen
-from treadle.metrics.tally import Piece, Rules, require_tensors
+from treadle.metrics.pieces import same_squeezed_shape, upcast_half
+from treadle.metrics.tally import Chunk, OutputSpec, require_tensors
 
 _SUM_TOLERANCE = 0.02  # Wide enough for probabilities that were rounded to bfloat16.
 _AXES = {1: "axis 1", -1: "last axis"}
 
 
 @dataclass(frozen=True)
-class OneOfMany:
+class Multiclass:
     """Each of M things is in one class, `truth`. `scores` is `(M, C)`, or `(M,)` of classes."""
 
     scores: Tensor
@@ -32,52 +32,54 @@ class OneOfMany:
 
 
 @dataclass(frozen=True)
-class YesOrNo:
+class Multilabel:
     """Each of M things has or lacks each of L labels. `truth` is 1, 0, or -1 where ignored."""
 
     scores: Tensor
     truth: Tensor
-    rules: Rules
+    spec: OutputSpec
 
     @property
     def predicted(self) -> Tensor:
-        return self.scores > (0 if self.rules.require_scores() == "logits" else 0.5)
+        return self.scores > (0 if self.spec.require_scores() == "logits" else 0.5)
 
 
-Reading = OneOfMany | YesOrNo
+ClassInputs = Multiclass | Multilabel
 
 
-def read(prediction: Tensor, target: Tensor, rules: Rules) -> dict[str, Reading]:
-    """Give every reading that one piece fits, by name, the preferred one first."""
+def possible_formats(
+    prediction: Tensor, target: Tensor, spec: OutputSpec
+) -> dict[str, ClassInputs]:
+    """Give every inputs that one chunk fits, by name, the preferred one first."""
     require_tensors(prediction, target)
-    target = widen(target) if target.is_floating_point() else target.long()
+    target = upcast_half(target) if target.is_floating_point() else target.long()
     if prediction.ndim == 1 and target.numel() == 1:
         prediction = prediction[None]  # The model squeezed a batch of one sample.
     target = torch.atleast_1d(target)
-    element_wise = same_but_for_ones(prediction, target)
+    element_wise = same_squeezed_shape(prediction, target)
     if element_wise and not prediction.is_floating_point():
-        return {"classes": _one_of_many(prediction.flatten().long(), target.flatten(), rules)}
+        return {"classes": _multiclass(prediction.flatten().long(), target.flatten(), spec)}
 
-    readings: dict[str, Reading] = {}
+    formats: dict[str, ClassInputs] = {}
     axes = list(_AXES)[: max(0, prediction.ndim - 1)]
     truths = {a: t for a in axes if (t := _classes_along(a, prediction.shape, target)) is not None}
     for axis, truth in truths.items():
-        if len(truths) == 1 or rules.class_axis in (None, axis):
+        if len(truths) == 1 or spec.class_axis in (None, axis):
             scores = prediction.movedim(axis, -1).flatten(0, -2)
-            readings[_AXES[axis]] = _one_of_many(scores, truth.flatten(), rules)
+            formats[_AXES[axis]] = _multiclass(scores, truth.flatten(), spec)
     if element_wise:
-        readings |= _yes_or_no(prediction, target, rules)
-    if not readings:
+        formats |= _multilabel(prediction, target, spec)
+    if not formats:
         raise DataError(
             f"A classification metric cannot compare a prediction of shape "
             f"{tuple(prediction.shape)} with a target of shape {tuple(target.shape)}. Give scores "
             "(N, C, ...) or (N, ..., C) with classes (N, ...), or a target of the scores' shape."
         )
-    return readings
+    return formats
 
 
-def still_possible(earlier: Iterable[str], latest: Collection[str]) -> list[str]:
-    """Name the readings that fit both the earlier pieces and the latest."""
+def common_formats(earlier: Iterable[str], latest: Collection[str]) -> list[str]:
+    """Name the formats that fit both the earlier chunks and the latest."""
     if names := [name for name in earlier if name in latest]:
         return names
     raise DataError(
@@ -86,8 +88,8 @@ def still_possible(earlier: Iterable[str], latest: Collection[str]) -> list[str]
     )
 
 
-def preferred(names: Collection[str]) -> str:
-    """Return the reading to take, of those that fit the whole set, or ask."""
+def choose_format(names: Collection[str]) -> str:
+    """Return the inputs to take, of those that fit the whole set, or ask."""
     if all(name in names for name in _AXES.values()):
         raise SettingError(
             "Both axis 1 and the last axis of the predictions could hold the classes, and the loss "
@@ -97,14 +99,14 @@ def preferred(names: Collection[str]) -> str:
     return next(iter(names))
 
 
-def read_whole(pieces: Sequence[Piece], rules: Rules) -> Reading:
-    """Give the one reading of a whole set."""
-    options = [read(prediction, target, rules) for prediction, target in pieces]
+def format_whole_set(chunks: Sequence[Chunk], spec: OutputSpec) -> ClassInputs:
+    """Give the one inputs of a whole set."""
+    options = [possible_formats(prediction, target, spec) for prediction, target in chunks]
     names = list(options[0])
     for option in options:
-        names = still_possible(names, option)
-    parts = [option[preferred(names)] for option in options]
-    if isinstance(parts[0], YesOrNo) and len({part.truth.shape[1] for part in parts}) > 1:
+        names = common_formats(names, option)
+    parts = [option[choose_format(names)] for option in options]
+    if isinstance(parts[0], Multilabel) and len({part.truth.shape[1] for part in parts}) > 1:
         # Columns that come and go are positions in a sequence, not labels.
         parts = [
             replace(part, scores=part.scores.reshape(-1, 1), truth=part.truth.reshape(-1, 1))
@@ -114,22 +116,22 @@ def read_whole(pieces: Sequence[Piece], rules: Rules) -> Reading:
     return replace(parts[0], scores=scores, truth=torch.cat([part.truth for part in parts]))
 
 
-def probabilities(reading: Reading, rules: Rules) -> Tensor:
+def probabilities(inputs: ClassInputs, spec: OutputSpec) -> Tensor:
     """Give a whole set's scores as float64 probabilities."""
-    scores, exclusive = reading.scores.double(), isinstance(reading, OneOfMany)
+    scores, exclusive = inputs.scores.double(), isinstance(inputs, Multiclass)
     if scores.ndim == 1:
         raise DataError(
-            f"This metric needs scores, but the prediction holds classes ({reading.scores.dtype}). "
+            f"This metric needs scores, but the prediction holds classes ({inputs.scores.dtype}). "
             "Return the logits or probabilities."
         )
-    return as_probabilities(scores, rules, exclusive)
+    return as_probabilities(scores, spec, exclusive)
 
 
-def as_probabilities(scores: Tensor, rules: Rules, exclusive: bool) -> Tensor:
+def as_probabilities(scores: Tensor, spec: OutputSpec, exclusive: bool) -> Tensor:
     """Return scores as probabilities: of one class along axis 1 if `exclusive`, else each alone."""
-    if exclusive and rules.scores != "logits" and _sums_to_one(scores, 1):
+    if exclusive and spec.scores != "logits" and _sums_to_one(scores, 1):
         return scores / scores.sum(1, keepdim=True)
-    if rules.require_scores() == "logits":
+    if spec.require_scores() == "logits":
         return scores.softmax(1) if exclusive else scores.sigmoid()
     return scores.clamp(0, 1)
 
@@ -150,8 +152,8 @@ def _classes_along(axis: int, shape: torch.Size, target: Tensor) -> Tensor | Non
     return target if list(target.shape) == rest else None
 
 
-def _one_of_many(scores: Tensor, truth: Tensor, rules: Rules) -> OneOfMany:
-    if not (counted := truth != rules.ignore_index).all():
+def _multiclass(scores: Tensor, truth: Tensor, spec: OutputSpec) -> Multiclass:
+    if not (counted := truth != spec.ignore_index).all():
         scores, truth = scores[counted], truth[counted]
     wrong = (truth < 0) | (truth != truth.long())
     if scores.ndim == 2:
@@ -164,14 +166,14 @@ def _one_of_many(scores: Tensor, truth: Tensor, rules: Rules) -> OneOfMany:
             f"A classification metric found the target {truth[wrong][0].item():g}, but the classes "
             f"are the whole numbers from 0{end}. Renumber them, or make it the loss's ignore_index."
         )
-    return OneOfMany(scores, truth.long())
+    return Multiclass(scores, truth.long())
 
 
-def _yes_or_no(prediction: Tensor, target: Tensor, rules: Rules) -> dict[str, Reading]:
+def _multilabel(prediction: Tensor, target: Tensor, spec: OutputSpec) -> dict[str, ClassInputs]:
     shape = max(prediction.shape, target.shape, key=len)
     labels = shape[1] if len(shape) == 2 else 1
     scores, target = prediction.reshape(-1, labels), target.reshape(-1, labels)
-    ignored = target == rules.ignore_index
+    ignored = target == spec.ignore_index
     wrong = ~(ignored | ((target >= 0) & (target <= 1)))
     if wrong.any():
         raise DataError(
@@ -182,5 +184,5 @@ def _yes_or_no(prediction: Tensor, target: Tensor, rules: Rules) -> dict[str, Re
     scores = scores.masked_fill(ignored, 0)
     truth = (target > 0.5).to(torch.int8).masked_fill(ignored, -1)
     # Checkpoints hold counts under these names, one for each threshold.
-    name = "logits" if rules.scores == "logits" else "probabilities"
-    return {name: YesOrNo(scores, truth, rules)}
+    name = "logits" if spec.scores == "logits" else "probabilities"
+    return {name: Multilabel(scores, truth, spec)}
