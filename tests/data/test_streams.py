@@ -232,7 +232,7 @@ def test_persistent_workers_keep_the_order_and_warn_of_their_draws(loader, taken
     def make():
         return opened(loader(ROWS, 4, shuffle=True, num_workers=1, persistent_workers=True))
 
-    with pytest.warns(TreadleWarning, match="cannot be put back exactly.*persistent_workers"):
+    with pytest.warns(TreadleWarning, match="cannot be resumed exactly.*persistent_workers"):
         check_resume(make, taken)
 
 

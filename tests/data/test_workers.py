@@ -27,19 +27,17 @@ class Broken(IterableDataset):
         raise OSError("no such shard")
 
 
-def samples(stream, state=None):
+def samples(stream):
     source = opened(td.Batches(stream, workers=2), batch_size=2)
-    if state is not None:
-        source.load_state_dict(state(source.state_dict()))
     return [sample for batch in source.epoch(0) for sample in batch.tolist()]
 
 
-def test_a_stream_that_does_not_share_itself_out_is_read_once():
+def test_a_stream_that_does_not_shard_itself_is_read_once():
     with pytest.warns(td.TreadleWarning, match="does not ask which worker"):
         assert sorted(samples(Shuffled())) == list(range(10))
 
 
-def test_a_stream_that_shares_itself_out_is_read_by_all_workers():
+def test_a_stream_that_shards_itself_is_read_by_all_workers():
     assert samples(Shared()) == [0, 2, 1, 3, 4, 6, 5, 7, 8, 9]
 
 
@@ -48,6 +46,13 @@ def test_an_error_in_the_first_worker_is_raised():
         samples(Broken())
 
 
-def test_a_run_that_took_every_workers_samples_goes_on_so():
-    found = samples(Shuffled(), lambda state: {k: v for k, v in state.items() if k != "read_once"})
-    assert sorted(found) == sorted(2 * list(range(10)))
+@pytest.mark.parametrize(("taken", "left"), [(3, 2), (8, 0)])
+@pytest.mark.filterwarnings("ignore:.*does not ask which worker")
+def test_a_run_that_duplicated_samples_resumes_without_them(taken, left):
+    source = opened(td.Batches(Shuffled(), workers=2), batch_size=2)
+    state = source.state_dict() | {"epoch": 0, "taken": taken}
+    del state["read_once"]
+    with pytest.warns(td.TreadleWarning, match="began under treadle 0.1.0"):
+        source.load_state_dict(state)
+    assert len(list(source.epoch(0, taken))) == left
+    assert sorted(sample for batch in source.epoch(1) for sample in batch) == list(range(10))

@@ -1,9 +1,17 @@
-"""Turn data, in whatever form it comes, into batches on a device."""
+"""Turn arrays, Datasets, DataLoaders and iterables into resumable sources of batches.
+
+`open_source` picks the `Source` for each form of data:
+
+- `memory`: arrays, tensors and DataFrames, batched by indexing.
+- `datasets`: a Dataset, which treadle batches.
+- `loaders`, `streams`: a DataLoader or another iterable, which batches itself.
+"""
 
 from treadle.data.arrays import RowView
+from treadle.data.counting import batch_length
 from treadle.data.datasets import Batches
 from treadle.data.opening import is_batched, open_source
-from treadle.data.source import Source, batch_length
+from treadle.data.source import Source
 from treadle.data.splitting import split
 from treadle.data.windows import Windows
 

@@ -1,4 +1,4 @@
-"""Read chosen rows of one array, of any kind, as a tensor. The array is never copied whole."""
+"""Read rows of a tensor, array, table or sparse matrix by index, without copying all of it."""
 
 import math
 import sys
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
 
-from treadle.data.tables import frame_reader, numpy_reader, series_reader
+from treadle.data.tables import numpy_reader, pandas_reader
 from treadle.errors import DataError
 from treadle.internals import version
 
@@ -20,7 +21,7 @@ WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: tor
 
 
 class RowView:
-    """Some rows of an array, read only when asked for. `np.asarray(view)` loads them all.
+    """A lazy view of some rows of an array. `np.asarray(view)` loads them.
 
     >>> view = RowView(np.arange(10) * 10, [7, 2, 4])
     >>> len(view), view[:2], np.asarray(view)
@@ -55,13 +56,13 @@ class RowView:
 
 @dataclass(frozen=True)
 class Reader:
-    """One array of the data.
+    """Random access to the rows of one array.
 
     Attributes:
-        name: How the user would write it, such as `train[0]`.
-        take: Gives the rows at an index as a new contiguous tensor.
-        basis: A smaller array that this one repeats, as windows repeat their series.
-        version: Returns a number that grows with each change in place, if the array has one.
+        name: The array's name in error messages, such as `train[0]`.
+        take: Returns the rows at the given indices as a new contiguous tensor.
+        basis: The array to fingerprint instead of this one, such as the series under its windows.
+        version: Returns the version counter, which in-place changes increase, if there is one.
     """
 
     name: str
@@ -72,46 +73,46 @@ class Reader:
 
     @property
     def width(self) -> int:
-        """Values in one row."""
+        """The number of elements in one row."""
         return math.prod(self.shape[1:])
 
 
 def imported_types(module: str, *names: str) -> Any:
-    """Give a library's classes without importing it: until it is, it has no instances."""
+    """Return a library's classes, or none if it is not imported and so has no instances."""
     loaded = sys.modules.get(module)
     return tuple(getattr(loaded, name) for name in names) if loaded else ()
 
 
 def pandas_types() -> Any:
-    """Give the classes that have labelled rows."""
+    """Return pandas' DataFrame and Series classes."""
     return imported_types("pandas", "DataFrame", "Series")
 
 
 def table_types() -> Any:
-    """Return the classes that have named columns, or are one."""
+    """Return the table and column classes of pandas, polars and Arrow."""
     polars = imported_types("polars", "DataFrame", "Series")
     return *pandas_types(), *polars, *imported_types("pyarrow", "Table", "RecordBatch")
 
 
 def sparse_types() -> Any:
-    """Give SciPy's sparse classes."""
+    """Return SciPy's sparse classes."""
     return imported_types("scipy.sparse", "spmatrix", "sparray")
 
 
 def is_array(value: Any) -> bool:
-    """Tell whether `value` is one array, table or tensor."""
+    """Return whether `value` is a single array, table or tensor."""
     return hasattr(type(value), "__array__") or isinstance(value, sparse_types())
 
 
 def is_numbers(value: Any) -> bool:
-    """Tell, by its first item, whether `value` is a number or lists of numbers."""
+    """Return whether `value` is a number or nested lists of numbers, going by its first item."""
     while isinstance(value, list) and value:
         value = value[0]
     return isinstance(value, (int, float, np.number, np.bool_))
 
 
 def from_numpy(array: NDArray[Any]) -> Tensor:
-    """Make a contiguous tensor that torch can compute with. It may share `array`'s memory."""
+    """Convert any numeric array to a contiguous tensor, which may share its memory."""
     dtype = array.dtype.newbyteorder("=")
     if dtype == np.longdouble:
         dtype = np.dtype(np.float64)
@@ -123,7 +124,7 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Replace the unsigned types that torch can only store."""
+    """Upcast uint16, uint32 and uint64, which few of torch's operators support."""
     if tensor.dtype not in WIDER:
         return tensor
     wide = tensor.to(WIDER[tensor.dtype])
@@ -136,7 +137,7 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def open_reader(value: Any, name: str) -> Reader:
-    """Check that `value` is an array of numbers with rows, and give its reader."""
+    """Return a reader for `value`, or raise `DataError` if it is not a numeric array."""
     if isinstance(value, Reader):
         return replace(value, name=name)
     if isinstance(value, RowView):
@@ -155,12 +156,13 @@ def open_reader(value: Any, name: str) -> Reader:
         return Reader(name, tuple(value.shape), take, None, partial(version, value))
 
     if isinstance(value, sparse_types()):
-        read = _sparse_reader(value)
-    elif isinstance(value, pandas_types()):
-        read = frame_reader(value, name) if value.ndim == 2 else series_reader(value, name)
+        csr = value.tocsr()
+        return Reader(name, value.shape, lambda index: from_numpy(csr[index.numpy()].toarray()))
+    if isinstance(value, pandas_types()):
+        read = pandas_reader(value, name)
     else:
         if isinstance(value, imported_types("polars", "DataFrame")):
-            for column in value:  # Joining them would turn dates into numbers.
+            for column in value:  # Converting the whole frame would turn dates into numbers.
                 if not column.dtype.is_numeric():
                     numpy_reader(column.to_numpy(), f"Column {column.name!r} of `{name}`")
         value = np.asanyarray(value)
@@ -173,15 +175,10 @@ def _tensor_reader(tensor: Tensor) -> Callable[[Tensor], Tensor]:
     if tensor.layout != torch.strided:
         sparse = tensor.to_sparse_coo()
         return lambda index: sparse.index_select(0, index.to(device)).to_dense()
-    # On other strides index_select copies the whole tensor first; and it lacks the wide unsigned.
+    # index_select copies a non-contiguous tensor whole, and has no kernel for uint16 and wider.
     if not tensor.is_contiguous() or tensor.dtype in WIDER:
         return lambda index: widen(tensor[index.to(device)]).contiguous()
     return lambda index: tensor.index_select(0, index.to(device))
-
-
-def _sparse_reader(matrix: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    by_row = matrix.tocsr()
-    return lambda index: by_row[index].toarray()
 
 
 def _from_list(items: Any, name: str) -> NDArray[Any]:
@@ -197,3 +194,20 @@ def _from_list(items: Any, name: str) -> NDArray[Any]:
             f"The rows of `{name}` differ in length. Pad them to one length, or pass "
             "td.Batches(samples, collate=...) with a function that pads each batch."
         ) from error
+
+
+def tensors_of(dataset: Any) -> tuple[Any, ...] | None:
+    """Return the arrays behind a plain `TensorDataset` or a `Subset` of one, else `None`."""
+    # A subclass may do anything in `__getitem__`.
+    if type(dataset) is TensorDataset:
+        return tuple(dataset.tensors)
+    if type(dataset) is Subset and (tensors := tensors_of(dataset.dataset)):
+        views = (RowView(tensor, dataset.indices) for tensor in tensors)
+        return tuple(views) if are_rows(dataset.indices) else None
+    return None
+
+
+def are_rows(indices: Any) -> bool:
+    """Return whether each index selects one row, unlike a slice or a list."""
+    first = indices[0] if len(indices) else 0
+    return isinstance(first, int) or getattr(first, "ndim", None) == 0

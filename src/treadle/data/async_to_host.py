@@ -1,4 +1,4 @@
-"""Bring each batch's results to the host, without waiting for a GPU at every batch."""
+"""Copy each batch's results to the CPU without a GPU sync at every batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +9,16 @@ from torch import Tensor
 from treadle.nested import leaves, map_leaves
 
 DEFERRING_DEVICES = ("cuda",)
-# Results are read once so many wait, or once they hold so many numbers.
+# The host syncs once this many batches, or this many elements, are pending.
 MAX_BATCHES = 32
 MOST_VALUES = 2**22
 
 
 class AsyncToHost:
-    """Passes on what it is given, in order, with all but the first argument on the host.
+    """Call `take` for each batch in order, with all arguments but the first moved to the CPU.
 
     Args:
-        take: What to pass them to.
-        shared: Whether other processes are to get the results, and so need each one at once.
+        shared: Whether results are all-gathered across ranks, which needs each one at once.
     """
 
     def __init__(self, take: Callable[..., None], device: torch.device, shared: bool) -> None:
@@ -30,7 +29,7 @@ class AsyncToHost:
         self._fetches = self._defers or shared or device.type != "cpu"
 
     def add(self, kept: Any, *results: Any) -> None:
-        """Take one batch's results. Call `flush` after the last."""
+        """Queue one batch's results. Call `flush` after the last batch."""
         if not self._fetches:
             self._take(kept, *results)
             return
@@ -40,14 +39,14 @@ class AsyncToHost:
             self.flush()
 
     def _fetch(self, tensor: Tensor) -> Tensor:
-        # The copy is queued behind the batch, so it is right even if the next writes over it.
+        # The copy is on the batch's stream, so it runs before the next batch can overwrite it.
         queued = self._defers and tensor.layout == torch.strided
         return tensor.detach().to("cpu", non_blocking=queued, copy=True)
 
     def flush(self) -> None:
-        """Pass on whatever waits."""
+        """Wait for the pending copies, and pass them to `take`."""
         waiting, self._pending, self._values = self._pending, [], 0
         if waiting and self._defers:
-            torch.get_device_module(self._device).synchronize(self._device)  # Waits for the device.
+            torch.get_device_module(self._device).synchronize(self._device)  # GPU sync.
         for results in waiting:
             self._take(*results)

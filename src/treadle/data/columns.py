@@ -1,4 +1,4 @@
-"""A model takes columns by position, so other ones than it was trained on are refused."""
+"""Check that tables have the columns that the model was trained on, in the same order."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,25 +6,27 @@ from typing import Any
 from treadle.data.arrays import is_array, pandas_types, table_types
 from treadle.errors import DataError
 
-# The names of each table's columns, by the table's place in the data.
+# The names of each table's columns, by the table's position in the data.
 Columns = Mapping[str, tuple[str, ...]]
 
 
 def columns_of(data: Any) -> Columns:
     """Return the column names of the tables in tuples and dicts. A named Series is one column.
 
-    A place is a dict's key and a number, so that inputs have the same one with or without a target.
+    A position is the dict keys and a number, so inputs have the same one with or without a target.
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"a": [1], "b": [2]})
     >>> columns_of(({"wide": frame}, frame.a))
     {'wide/0': ('a', 'b'), '0': ('a',)}
     """
-    return {place: names for place, array in _positions(data) if (names := column_names(array))}
+    return {
+        position: names for position, array in _positions(data) if (names := column_names(array))
+    }
 
 
 def column_names(table: Any) -> tuple[str, ...]:
-    """Return the column names of a table, and none for anything else."""
+    """Return the column names of a table, or `()` for anything else."""
     if not isinstance(table, table_types()):
         return ()
     if len(table.shape) == 1:
@@ -35,12 +37,12 @@ def column_names(table: Any) -> tuple[str, ...]:
 
 
 def check_columns(name: str, known: Columns, found: Columns, retraining: bool = False) -> None:
-    """Refuse tables whose columns are the `known` ones in part, or in other places.
+    """Raise if a table has only some of the `known` columns, or has them in another order.
 
     With `retraining`, other columns are allowed, but the same ones in another order are not.
     """
-    for place in found.keys() & known.keys():
-        old, new = known[place], found[place]
+    for position in found.keys() & known.keys():
+        old, new = known[position], found[position]
         mixed = set(old) == set(new) if retraining else set(old) & set(new)
         swapped = new in known.values() and old in found.values()
         # A Series is often named after a column that it was computed from.
@@ -49,9 +51,9 @@ def check_columns(name: str, known: Columns, found: Columns, retraining: bool = 
 
 
 def check_lone_rows(name: str, known: Columns, data: Any) -> None:
-    """Refuse a Series that is one row of a known table, with its labels in another order."""
-    for place, array in _positions(data):
-        old = known.get(place, ())
+    """Raise if a Series is one row of a known table, with its labels in another order."""
+    for position, array in _positions(data):
+        old = known.get(position, ())
         if isinstance(array, pandas_types()) and array.shape == (len(old),):
             new = tuple(map(str, array.index))
             if new != old and len(old) > 1 and set(new) & set(old):

@@ -1,4 +1,4 @@
-"""Bring a batch to the device and the floating type of the model."""
+"""Move a batch to the model's device and cast it to the model's floating-point dtype."""
 
 import dataclasses
 from abc import ABC
@@ -19,7 +19,7 @@ from treadle.nested import leaves, map_leaves
 
 
 class BatchObject(ABC):  # noqa: B024
-    """Any class with a `to` method that is no tensor or container, such as a batch of graphs."""
+    """Matches a custom batch class with a `to` method, such as PyTorch Geometric's `Batch`."""
 
     @classmethod
     def __subclasshook__(cls, kind: type) -> bool:
@@ -28,22 +28,22 @@ class BatchObject(ABC):  # noqa: B024
 
 
 def place(tensor: Tensor, settings: Settings, copy: bool = False, exact: bool = False) -> Tensor:
-    """Move a tensor to the device. A floating one takes the model's type, unless `exact`."""
+    """Move a tensor to the device, and cast it if floating. With `exact`, float64 is kept."""
     wanted = exact or settings.keep_float64
     kept = wanted and tensor.dtype == torch.float64 and settings.device.type != "mps"
     dtype = settings.dtype if tensor.is_floating_point() and not kept else tensor.dtype
     if settings.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
         return send(tensor, settings.device, dtype)
-    if dtype == tensor.dtype and tensor.device == settings.device:  # `to` is slow to see that.
+    if dtype == tensor.dtype and tensor.device == settings.device:  # Faster than a no-op `to`.
         return tensor.clone() if copy else tensor
     return tensor.to(settings.device, dtype, copy=copy)
 
 
 def convert_batch(batch: Any, settings: Settings) -> Any:
-    """Copy each array in a batch that user code made to the device, where objects go by `to`.
+    """Copy each array in a user-made batch to the device. Custom objects move by their `to`.
 
-    The copy keeps a model that works in place away from the user's memory, and an earlier batch
-    safe from a stream that fills one buffer again and again.
+    The copy protects the user's memory from a model that works in place, and an earlier batch from
+    a stream that reuses one buffer.
     """
     if settings.device.type != "cpu":
         batch = map_leaves(lambda each: each.to(settings.device), batch, BatchObject)
@@ -54,7 +54,7 @@ def convert_batch(batch: Any, settings: Settings) -> Any:
 
 
 def exact_parts(batch: Any, settings: Settings) -> Collection[int]:
-    """Return the ids of the arrays in a batch whose float64 values are not to be rounded."""
+    """Return the ids of the arrays in a batch that must stay float64."""
     if settings.exact is None:
         return ()
     part = settings.exact(batch)

@@ -1,7 +1,7 @@
-"""Count the samples in a batch that user code made."""
+"""Count the samples in a batch, and tell a list of samples from a list of fields."""
 
 from collections import deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,17 +10,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from treadle.data.arrays import imported_types
+from treadle.errors import DataError
 from treadle.nested import leaves, named_items
 
 ARRAYS = (Tensor, np.ndarray)
 
 
 class Drawn(NamedTuple):
-    """A batch, with what is known of its making.
+    """A batch, with what was observed while collating it.
 
     Attributes:
-        samples: How many samples were collated into it.
-        unstacked: Whether it holds tensors of the samples themselves.
+        samples: The number of samples passed to the collate function, if known.
+        unstacked: Whether the batch holds the samples' own tensors, not stacked copies.
     """
 
     batch: Any
@@ -29,7 +30,7 @@ class Drawn(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        """Whether it is `None` or, from a collate function, holds nothing else."""
+        """Whether the batch is `None`, or a collate function's container of `None`s."""
         if self.samples is None or type(self.batch) not in (tuple, list, dict):
             return self.batch is None
         items = self.batch.values() if type(self.batch) is dict else self.batch
@@ -38,7 +39,7 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class CountingCollate:
-    """Wraps a collate function so that it returns `Drawn`. A `None` sample does not count."""
+    """A collate function that also counts its samples, leaving out those that are `None`."""
 
     collate: Callable[[Any], Any]
 
@@ -53,17 +54,17 @@ class CountingCollate:
 
 
 class Recent:
-    """The latest few batches, each with a count, looked up by identity."""
+    """The sample counts of the latest `size` batches, looked up by identity."""
 
     def __init__(self, size: int) -> None:
         self._entries: deque[tuple[Any, int | None]] = deque(maxlen=size)
 
     def add(self, batch: Any, count: int | None) -> None:
-        """Remember a batch, and forget the oldest."""
+        """Record a batch's count, dropping the oldest."""
         self._entries.append((batch, count))
 
     def get(self, batch: Any) -> int | None:
-        """Return the count that came with `batch`, or `None`."""
+        """Return the count recorded for `batch`, or `None`."""
         for each, count in reversed(self._entries):
             if each is batch:
                 return count
@@ -71,13 +72,13 @@ class Recent:
 
 
 def count_samples(batch: Any, collated: int | None = None) -> int | None:
-    """Return the number of samples in a batch, or `None` if its parts do not settle that.
+    """Return the number of samples in a batch, or `None` if that is ambiguous.
 
     Args:
         batch: Tensors, lists with an item for each sample and objects with a `len`, alone or in
             tuples and dicts.
-        collated: How many samples went into the collate function. It stands unless every part of
-            the batch shows that the function dropped or added some.
+        collated: The number of samples passed to the collate function. It is returned unless every
+            part of the batch shows that the function dropped or added some.
 
     >>> import torch
     >>> images = [torch.zeros(3, 8, 8), torch.zeros(3, 4, 6)]
@@ -106,7 +107,7 @@ def normalize_batch(collated: Drawn) -> Any:
     """Return the batch with its fields in a tuple, and a sequence of samples as a list.
 
     A model gets a tuple as separate arguments and a list as one. Collate functions use either type
-    for either meaning, so this settles the batch itself and its first item, the inputs.
+    for either meaning, so this normalizes the batch itself and its first item, the inputs.
 
     >>> import torch
     >>> ragged, labels = (torch.zeros(5), torch.zeros(3)), torch.zeros(2)
@@ -141,7 +142,7 @@ def normalize_batch(collated: Drawn) -> Any:
         listed = collated.unstacked or zipped or (type(inputs) is list and type(batch) is tuple)
     if not listed:
         return tuple(inputs), *others
-    if type(inputs) is tuple:  # As `zip` gives them.
+    if type(inputs) is tuple:  # As `zip(*samples)` returns them.
         others = [list(item) if lists_samples(item) else item for item in others]
     return list(inputs), *others
 
@@ -153,7 +154,7 @@ def are_alike(items: Any) -> bool:
 
 
 def _possible_counts(value: Any) -> set[int] | None:
-    """Return the sample counts that `value` is consistent with. `None` stands for any."""
+    """Return the sample counts that `value` is consistent with. `None` means any."""
     if isinstance(value, ARRAYS):
         return {len(value)} if value.ndim else None
     if isinstance(value, PackedSequence):
@@ -175,3 +176,30 @@ def _possible_counts(value: Any) -> set[int] | None:
 def _shared_counts(fields: Any) -> set[int] | None:
     found = [counts for counts in map(_possible_counts, fields) if counts is not None]
     return set.intersection(*found) if found else None
+
+
+def batch_length(batch: Any) -> int:
+    """Return the leading size of a batch's first tensor. Use it on batches known to be stacked.
+
+    >>> import torch
+    >>> batch_length(({"ids": torch.zeros(5, 3)}, torch.zeros(5)))
+    5
+    """
+    first = batch[0] if type(batch) is tuple and batch else batch
+    if isinstance(first, Tensor) and first.ndim:
+        return first.shape[0]
+    for leaf in leaves(batch, (Tensor, PackedSequence)):
+        if isinstance(leaf, PackedSequence):
+            order = leaf.sorted_indices
+            return int(leaf.batch_sizes[0]) if order is None else order.shape[0]
+        if leaf.ndim:
+            return leaf.shape[0]
+    # Raw samples, such as texts that the model tokenizes itself.
+    if isinstance(first, Mapping):
+        first = next(iter(first.values()), None)
+    if isinstance(first, (list, tuple)):
+        return len(first)
+    raise DataError(
+        f"Cannot count the samples in a batch of type {type(batch).__name__}: it holds no tensor "
+        "with a batch dimension. Yield tensors or arrays, alone or in tuples or dicts."
+    )

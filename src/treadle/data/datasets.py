@@ -1,4 +1,4 @@
-"""Batches that treadle makes from a Dataset's samples."""
+"""Batch a map-style Dataset or an IterableDataset, in this process or in workers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 from treadle.data.arrays import from_numpy, is_numbers
-from treadle.data.contents import describe_content
 from treadle.data.counting import ARRAYS, CountingCollate
+from treadle.data.digests import describe_content
 from treadle.data.source import Order, Settings
 from treadle.data.streams import Opened, StreamSource, iterate, iterate_with_rng
 from treadle.data.tables import NUMERIC_KINDS
@@ -25,13 +25,17 @@ DEFAULT_BATCH_SIZE = 64
 
 @dataclass(frozen=True)
 class Batches:
-    """A Dataset with options for batching it. The batch size and shuffling come from `fit`.
+    """A Dataset with DataLoader-like options. The batch size and shuffling come from `fit`.
 
-    Attributes:
-        dataset: A map-style or iterable Dataset, or a list of samples.
-        collate: Makes a batch of a list of samples. By default they are stacked.
-        workers: Processes that load batches; 0 loads them in this one.
-        batch_sampler: Yields each batch's indices, in place of the batch size and shuffling.
+    Unlike a DataLoader, a map-style Dataset in `Batches` resumes mid-epoch without replaying, and
+    its batches do not depend on the number of workers.
+
+    Args:
+        dataset: A map-style Dataset, an IterableDataset, or a list of samples.
+        collate: Turns a list of samples into a batch, like `collate_fn`. By default they are
+            stacked. A batch for which it returns `None` is skipped.
+        workers: The number of worker processes, like `num_workers`; 0 loads in this process.
+        batch_sampler: Yields each batch's indices, replacing the batch size and shuffling.
 
     >>> import torch
     >>> from torch.nn.utils.rnn import pad_sequence
@@ -59,7 +63,7 @@ class Batches:
 
 
 class DatasetSource(StreamSource):
-    """A map-style Dataset. Each batch has a seed of its own, so any can be made at any time."""
+    """A map-style Dataset. Each batch has its own seed, so a resume can jump to any batch."""
 
     kind = "Dataset"
 
@@ -101,11 +105,11 @@ class DatasetSource(StreamSource):
             self._order = order if self._shard_order is None else self._shard_order(order)
 
     def _skip(self) -> None:
-        if self._shard_order is not None:  # The other processes would be a batch behind.
+        if self._shard_order is not None:  # This rank would get a batch ahead of the others.
             raise DataError(
-                f"The collate function of `{self._settings.name}` returned None for one process's "
-                "share of a batch. Pass a DataLoader without a DistributedSampler, so that all "
-                "processes skip the same batches."
+                f"The collate function of `{self._settings.name}` returned None for one rank's "
+                "shard of a batch. Pass a DataLoader without a DistributedSampler, so that all "
+                "ranks skip the same batches."
             )
         super()._skip()
 
@@ -113,7 +117,7 @@ class DatasetSource(StreamSource):
         return None  # A batch follows from its seed, so there is nothing to compare.
 
     def _open(self, epoch: int, start: int) -> Opened:
-        # Only a replay finds a private generator's place, unless it is here and as it was left.
+        # The Dataset's own RNGs need a replay, unless their state in this process is current.
         as_left = (epoch, start) == (self._epoch, self._taken)
         in_place = as_left and not self._data.workers and self._data.batch_sampler is None
         first = 0 if self._generators[self._num_sampler_generators :] and not in_place else start
@@ -125,10 +129,10 @@ class DatasetSource(StreamSource):
         )
         if not self._data.workers:
             return map(_BatchFetcher(self._data, self._random).__getitem__, jobs), start - first
-        # A worker must not touch the accelerator's generator.
-        maker = _BatchFetcher(self._data, RandomStream(0))
+        # A worker must not touch the accelerator's RNG.
+        fetcher = _BatchFetcher(self._data, RandomStream(0))
         workers = self._data.workers
-        loader = DataLoader(maker, None, sampler=jobs, num_workers=workers, collate_fn=_as_is)
+        loader = DataLoader(fetcher, None, sampler=jobs, num_workers=workers, collate_fn=_as_is)
         return iter(loader), start - first
 
     def _indices(self, epoch: int, start: int) -> Iterator[Sequence[Any]]:
@@ -150,33 +154,35 @@ class IterableDatasetSource(StreamSource):
     """An `IterableDataset`, whose samples are batched in the order that they come."""
 
     kind = "IterableDataset"
-    _read_once = True  # A run whose state does not say so goes on with all that its workers yield.
 
     def __init__(self, data: Batches, settings: Settings) -> None:
         super().__init__(data, settings)
         self.stacks = data.collate is None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"read_once": self._read_once}
+        return super().state_dict() | {"read_once": not self._may_end_early}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._read_once = state.get("read_once", not state)
+        if state and not state.get("read_once") and self._data.workers > 1:
+            self._may_end_early = True
+            self._warn_inexact(
+                "the run began under treadle 0.1.0, where every worker repeated a stream that "
+                "does not shard itself, and such a stream is now read once per epoch"
+            )
 
     def fingerprint(self) -> dict[str, Any]:
         size, workers = self._settings.batch_size, self._data.workers
         return {"kind": self.kind, "batch size": size, "workers": workers}
 
     def _iterate(self) -> Iterator[Any]:
-        data, size = self._data, self._settings.batch_size
-        samples: Iterator[Any]
+        data, size, name = self._data, self._settings.batch_size, self._settings.name
         if data.workers:
-            batch_size, name = size or DEFAULT_BATCH_SIZE, self._settings.name
-            samples = read_in_workers(data.dataset, data.workers, batch_size, name, self._read_once)
+            samples = read_in_workers(data.dataset, data.workers, size or DEFAULT_BATCH_SIZE, name)
         else:
             samples = iterate(data.dataset)
 
-        # Two samples of look-ahead tell whether exactly one would be left for the last batch.
+        # Looking two samples ahead shows whether the last batch would have exactly one.
         ahead = 2 if self._settings.training and size != 1 else 0
         held: list[Any] = []
         while held := held + list(islice(samples, size and size + ahead - len(held))):
@@ -186,7 +192,7 @@ class IterableDatasetSource(StreamSource):
 
 
 class _BatchFetcher(Dataset[Any]):
-    """Makes the batch for a seed and indices, in this process or in a worker."""
+    """Loads and collates the batch for a seed and indices, in this process or in a worker."""
 
     def __init__(self, data: Batches, random: RandomStream) -> None:
         self.dataset = data.dataset
@@ -202,7 +208,7 @@ class _BatchFetcher(Dataset[Any]):
 
 
 def is_map_style(data: Any) -> bool:
-    """Tell whether samples can be asked of `data` by number."""
+    """Return whether `data` is a map-style Dataset: it has `__len__` and `__getitem__`."""
     indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
     return indexed and not isinstance(data, (IterableDataset, str, bytes))
 
@@ -215,9 +221,9 @@ def fetches_singly(dataset: Any) -> bool:
 
 
 def stack_samples(samples: Sequence[Any]) -> Any:
-    """Stack samples into a batch of the same structure. What is not numeric stays a list.
+    """Stack samples into a batch of the same structure. Non-numeric fields become lists.
 
-    Unlike torch's default, it keeps tuples as tuples and takes a list of numbers as one row.
+    Unlike `default_collate`, it keeps tuples as tuples and takes a list of numbers as one row.
 
     >>> stack_samples([([1, 2], "a"), ([3, 4], "b")])
     (tensor([[1, 2],

@@ -1,4 +1,4 @@
-"""Batches from a user's DataLoader, and from loaders that can save their own position."""
+"""Sources over a DataLoader, and over loaders with a `state_dict`, such as torchdata's."""
 
 import copy
 import warnings
@@ -20,12 +20,11 @@ from torch.utils.data import (
     default_collate,
 )
 
-from treadle.data.arrays import RowView
-from treadle.data.contents import describe_content
-from treadle.data.counting import CountingCollate, Drawn
+from treadle.data.arrays import RowView, are_rows, tensors_of
+from treadle.data.counting import CountingCollate, Drawn, batch_length
 from treadle.data.datasets import fetches_singly
-from treadle.data.memory import are_rows, tensors_of
-from treadle.data.source import Settings, batch_length
+from treadle.data.digests import describe_content
+from treadle.data.source import Settings
 from treadle.data.streams import Opened, StreamSource, parts_of
 from treadle.errors import DataError, TreadleWarning
 from treadle.internals.loading import fresh_copy, has_workers, stop_workers, yields_collated
@@ -52,8 +51,8 @@ class LoaderSource(StreamSource):
         self.stacks = plain and fetches_singly(data.dataset)
         self._workers_epoch: int | None = None  # The one that started the persistent workers.
         # A worker has a copy of the Dataset, which `set_epoch` does not reach.
-        told = any(hasattr(part, "set_epoch") for part in parts_of(data.dataset))
-        self._restarts = told and data.persistent_workers and settings.training
+        has_set_epoch = any(hasattr(part, "set_epoch") for part in parts_of(data.dataset))
+        self._restarts = has_set_epoch and data.persistent_workers and settings.training
         if self._restarts and not yields_collated(data):
             self._restarts = False
             warnings.warn(
@@ -98,7 +97,7 @@ class LoaderSource(StreamSource):
         super().require_order(result, other_remedy)
         if self._data.num_workers > 1 and not self._data.in_order:
             raise DataError(
-                f"`data` is a loader with in_order=False, so nobody could tell which {result} is "
+                f"`data` is a loader with in_order=False, so it is unknown which {result} is "
                 f"whose. Pass in_order=True{other_remedy}."
             )
 
@@ -121,14 +120,14 @@ class LoaderSource(StreamSource):
                 stop_workers(loader)
                 return
         if not self._over_stream and not has_workers(loader):
-            # Starting persistent workers takes a draw that later epochs do not. Start them
-            # apart, so that an epoch has one order whether or not it is a process's first.
+            # Starting persistent workers consumes a random number. Start them separately, so
+            # that an epoch's order is the same whether or not it is the first after a resume.
             iter(loader)
             self._set_generators(self._generators_at_start)
             super()._start_epoch(epoch)
 
     def _loader(self) -> Any:
-        """Return the loader, or a shallow copy that counts the samples of its own collate."""
+        """Return the loader or, for a custom `collate_fn`, a shallow copy that counts samples."""
         data = self._data
         if not self._collates or data.collate_fn is default_collate:
             return data
@@ -147,8 +146,8 @@ class LoaderSource(StreamSource):
         columns = tensors_of(data.dataset) if _only_stacks_rows(data) else None
         if not columns or not all(map(_is_dense, columns)):
             return iter(self._loader())
-        # One index operation gives the same batch far sooner. A loader first draws a seed
-        # for its workers, so that is done here too, to leave its sampler the same draws.
+        # One index operation makes the same batch much faster. DataLoader first draws a base
+        # seed for its workers, so draw one here too, to leave the sampler the same RNG state.
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=data.generator)
         indices = (np.fromiter(rows, np.int64) for rows in sampler)
         return (tuple([column[rows].contiguous() for column in columns]) for rows in indices)
@@ -162,7 +161,7 @@ class LoaderSource(StreamSource):
     def _convert(self, collated: Drawn) -> Any:
         batch = collated.batch
         if self._data.collate_fn is default_collate and type(batch) is list:
-            # It makes lists of the tuples in a sample.
+            # `default_collate` turns a sample's tuples into lists.
             collated = Drawn(tuple([tuple(item) if type(item) is list else item for item in batch]))
         return super()._convert(collated)
 
@@ -241,8 +240,8 @@ class StatefulSource(StreamSource):
         return opened
 
     def _restore(self, position: Position) -> Iterator[Any]:
-        """Give the batches of the present epoch that come after `position`."""
-        # A sampler without state draws its order again, so it needs the epoch's first draws.
+        """Return an iterator over the current epoch's batches after `position`."""
+        # A stateless sampler reshuffles, so it needs the RNG state of the epoch's start.
         self._start_epoch(self._epoch or 0)
         self._load_own(position)
         iterator = self._iterate()
@@ -251,10 +250,10 @@ class StatefulSource(StreamSource):
         return iterator
 
     def _finish_saved_epoch(self, position: Position) -> None:
-        """Put the iterable where the epoch of `position` left it."""
+        """Bring the iterable to the state in which the epoch of `position` left it."""
         if self._finished:
             self._load_own(position)
-            # A loader takes up a state only when asked for something, and draws as it does.
+            # StatefulDataLoader loads a state lazily, and uses its RNG when it does.
             self._data.state_dict()
             self._set_generators(position["generators"])
             return
@@ -277,11 +276,11 @@ class StatefulLoaderSource(StatefulSource, LoaderSource):
 
 
 def open_loader(data: Any, settings: Settings) -> StreamSource:
-    """Give the source for a re-iterable of batches."""
+    """Return the source for a re-iterable of batches."""
     if not isinstance(data, DataLoader):
         return (StatefulSource if _has_state(data) else StreamSource)(data, settings)
-    # A loader that does not batch for itself passes over its sampler's draws too late for them
-    # to be seeded as they first were. Replaying is exact.
+    # With batch_size=None, StatefulDataLoader fast-forwards a stateless sampler too late for it
+    # to be seeded as it first was. Replaying is exact.
     replays = (
         data.batch_size is None
         and not isinstance(data.dataset, IterableDataset)
@@ -292,7 +291,7 @@ def open_loader(data: Any, settings: Settings) -> StreamSource:
 
 
 def _only_stacks_rows(loader: Any) -> bool:
-    """Tell whether a loader does no more than stack the samples that a sampler of torch's picks."""
+    """Return whether a loader only stacks the samples that one of torch's samplers picks."""
     batcher = loader.batch_sampler
     return (
         type(loader) is DataLoader
@@ -315,7 +314,7 @@ def _has_state(value: Any) -> bool:
 
 
 def _is_plain_batcher(batcher: Any) -> bool:
-    """Tell whether a batch sampler cuts up its `sampler` as torch's does."""
+    """Return whether a batch sampler batches its `sampler` as `BatchSampler` does."""
     return (
         isinstance(batcher, BatchSampler)
         and type(batcher).__len__ is BatchSampler.__len__

@@ -1,4 +1,4 @@
-"""The target of a batch whose inputs are blends of two samples."""
+"""The target of a MixUp or CutMix batch."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 class Mixed(NamedTuple):
-    """Targets that cannot be blended themselves, so that their losses are.
+    """Two targets that cannot be interpolated, so their losses are interpolated instead.
 
     Attributes:
-        own: The targets of the samples that make up most of each blend.
-        other: The same targets in another order: those of the samples blended in.
-        share: The part of each blend that is its own sample, from a half to 1.
+        own: The target of the dominant sample of each mix.
+        other: A permutation of `own`: the targets of the samples mixed in.
+        share: The mixing coefficient (lambda) of `own`, from 0.5 to 1.
     """
 
     own: Any
@@ -20,8 +20,8 @@ class Mixed(NamedTuple):
     share: Tensor
 
     def score(self, loss: Callable[[Any, Any], Any], prediction: Any) -> tuple[Tensor, Any, Any]:
-        """Blend a `loss` that gives its value, its weight and the target as used."""
-        # Both orders hold the same targets, so they have one weight, whatever each counts for.
+        """Interpolate a `loss` that returns its value, its weight and the target it used."""
+        # A permutation of the targets has the same total weight, even with class weights.
         value, weight, target = loss(prediction, self.own)
         other_value = loss(prediction, self.other)[0]
         return self.share * value + (1 - self.share) * other_value, weight, target

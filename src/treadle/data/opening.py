@@ -1,15 +1,14 @@
-"""Tell the forms of data apart, and open the source for each."""
+"""Detect the form of the user's data, and create the matching `Source`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from treadle.data.arrays import imported_types, is_array, is_numbers
+from treadle.data.arrays import imported_types, is_array, is_numbers, tensors_of
 from treadle.data.counting import ARRAYS
 from treadle.data.datasets import (
     DEFAULT_BATCH_SIZE,
@@ -19,7 +18,7 @@ from treadle.data.datasets import (
     is_map_style,
 )
 from treadle.data.loaders import open_loader
-from treadle.data.memory import MemorySource, TensorDatasetSource, tensors_of
+from treadle.data.memory import MemorySource, TensorDatasetSource
 from treadle.data.shard_marks import unmarked
 from treadle.data.source import Settings, Source
 from treadle.data.streams import IteratorSource, is_one_shot
@@ -36,42 +35,22 @@ def open_source(
     shuffle: bool = False,
     training: bool = False,
     seed: int = 0,
-    device: torch.device,
-    dtype: torch.dtype,
-    keep_float64: bool = False,
-    window: int = 1,
-    exact: Callable[[Any], Any] | None = None,
-    unknown_roles: bool = False,
+    **options: Any,
 ) -> Source:
-    """Check `data`, and give the source of its batches.
+    """Validate `data` and return the source of its batches.
 
-    Args:
-        data: Arrays (alone or in tuples and dicts), a Dataset, `Batches`, or an iterable of
-            batches.
-        name: The argument that errors name.
-        batch_size: `"auto"` is 64, or as the data is batched; `None` is the whole set.
-        shuffle: Whether each epoch has a new order. Streams and batched data keep their own.
-        training: Whether a last batch of one sample joins the batch before it.
-        seed: Decides the order, and every random draw made while loading.
-        device: Where batches go.
-        dtype: The type that floating values take.
-        keep_float64: Whether float64 values stay so, for a transform that narrows them itself.
-        window: How many of the latest batches `samples_in` may be asked about.
-        exact: Returns the part of a batch whose float64 values stay so in any case.
-        unknown_roles: Whether nobody knows which parts are the model's inputs. Then float64 values
-            that rounding would ruin are refused.
+    `batch_size="auto"` is 64, or the data's own batching. `Settings` describes the other arguments
+    and the `options`, of which `device` and `dtype` are required.
 
+    >>> import torch
     >>> data = np.zeros((5, 3)), [0, 1, 0, 1, 1]
     >>> cpu = torch.device("cpu")
     >>> source = open_source(data, name="train", batch_size=3, device=cpu, dtype=torch.float32)
     >>> [target for _, target in source.epoch(0)]
     [tensor([0, 1, 0]), tensor([1, 1])]
     """
-    data, size = unmarked(data), _check_size(batch_size)
-    settings = Settings(
-        name, size, shuffle, training, seed, device, dtype, keep_float64, window, exact,
-        unknown_roles,
-    )  # fmt: skip
+    data = unmarked(data)
+    settings = Settings(name, _check_size(batch_size), shuffle, training, seed, **options)
     if is_in_memory(data) or isinstance(data, Windows):
         return MemorySource(data, settings)
     _check_form(data, name)
@@ -96,7 +75,7 @@ def open_source(
 
 
 def is_in_memory(data: Any) -> bool:
-    """Tell whether `data` is an array, or tuples and dicts that should hold arrays."""
+    """Return whether `data` is an array, or a tuple or dict, which must hold arrays."""
     return (
         isinstance(data, (tuple, Mapping))
         or is_array(data)
@@ -105,9 +84,10 @@ def is_in_memory(data: Any) -> bool:
 
 
 def is_batched(data: Any) -> bool:
-    """Tell whether `data` decides its own batches, and so takes no batch size.
+    """Return whether `data` makes its own batches, and so takes no batch size.
 
-    >>> is_batched((torch.zeros(4, 2), torch.zeros(4))), is_batched([(torch.zeros(4, 2),)])
+    >>> columns = np.zeros((4, 2)), np.zeros(4)
+    >>> is_batched(columns), is_batched([columns])
     (False, True)
     """
     data = unmarked(data)
@@ -123,11 +103,7 @@ def _check_size(batch_size: Any) -> int | None:
         return None
     if isinstance(batch_size, str) and batch_size == "auto":
         return DEFAULT_BATCH_SIZE
-    if (
-        isinstance(batch_size, Integral)
-        and not isinstance(batch_size, bool)
-        and int(batch_size) > 0
-    ):
+    if type(batch_size) is not bool and isinstance(batch_size, Integral) and int(batch_size) > 0:
         return int(batch_size)
     raise SettingError(
         f'batch_size={batch_size!r} must be a whole number above 0, "auto", or None for the '
@@ -172,13 +148,10 @@ def _looks_like_sample(item: Any) -> bool:
     values = leaves(item, (*ARRAYS, int, float, np.generic))
     shapes = [value.shape for value in values if getattr(value, "ndim", 0)]
     flat = all(len(shape) == 1 for shape in shapes)
-    if len(shapes) < len(values):  # A lone number, as a label is; but labels may be in a list.
-        listed = any(is_numbers(part) for part in _fields(item) if isinstance(part, list))
+    if len(shapes) < len(values):  # A scalar suggests one label, unless it is in a list of them.
+        fields = list(item.values()) if isinstance(item, Mapping) else item
+        listed = isinstance(fields, (tuple, list)) and any(
+            isinstance(part, list) and is_numbers(part) for part in fields
+        )
         return not shapes or (not listed and (flat or len(shapes) == 1))
     return isinstance(item, str) or (flat and len(shapes) == 2 and shapes[0] != shapes[1])
-
-
-def _fields(item: Any) -> Iterable[Any]:
-    if isinstance(item, Mapping):
-        return item.values()
-    return item if isinstance(item, (tuple, list)) else ()

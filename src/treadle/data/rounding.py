@@ -1,4 +1,4 @@
-"""Refuse values that would lose their meaning in the model's floating type."""
+"""Reject ids and timestamps that a cast to float32 would corrupt."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from treadle.data.columns import column_names
 from treadle.data.source import Settings
 from treadle.errors import DataError
 
-# Beyond this, float32 lacks some whole numbers.
+# Above this, float32 cannot represent every integer.
 LARGEST_EXACT = 2**24
-# The share of a column's range that rounding may move a value by.
+# The largest rounding error allowed, as a fraction of the column's range.
 MAX_RELATIVE_ERROR = 1e-3
 
 
@@ -22,7 +22,7 @@ def _rounds(settings: Settings) -> bool:
 
 
 def check_integers(table: Any, name: str, settings: Settings) -> None:
-    """Refuse a table that is read as floats if that changes its integers, which may be ids."""
+    """Raise if casting a table to float32 would change one of its integers, which may be ids."""
     if not (_rounds(settings) and isinstance(table, table_types()) and len(table.shape) == 2):
         return
     pandas = isinstance(table, pandas_types())
@@ -41,14 +41,14 @@ def check_integers(table: Any, name: str, settings: Settings) -> None:
 
 
 def check_floats(array: Any, settings: Settings) -> None:
-    """Refuse an array that may or may not be an input, if rounding would ruin it."""
+    """Apply `refuse_ruin` to an array that will be cast but may not be a model input."""
     if _rounds(settings):
         remedy = "set takes_float64 = True on your task or transform to get them as they are"
         refuse_ruin(array, f"`{settings.name}`", remedy)
 
 
 def refuse_ruin(array: Any, name: str, remedy: str) -> None:
-    """Refuse large float64 values whose differences float32 cannot hold, such as timestamps."""
+    """Raise if float32 would lose the differences between large float64 values."""
     if array.dtype not in (torch.float64, np.float64) or not array.ndim:
         return
     values = array if isinstance(array, Tensor) else from_numpy(array)

@@ -1,7 +1,7 @@
-"""Take samples out of batches and outputs, and join them, where it is plain which are whose."""
+"""Index, concatenate and detach nested batches and model outputs along their samples."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ _CONSTANTS = (type(None), bool, int, float, str)
 
 
 class NotByRows(Exception):
-    """Some part does not hold one thing for each sample. The message says which."""
+    """Part of a batch or output has no identifiable batch dimension. The message says which."""
 
 
 def size_in_bytes(value: Any) -> int:
@@ -24,7 +24,7 @@ def size_in_bytes(value: Any) -> int:
 
 
 def detached(value: Any) -> Any:
-    """Return outputs without their graph, and with `None` for any object of another kind."""
+    """Detach the tensors in `value`, replacing objects of unknown types with `None`."""
     if isinstance(value, Tensor):
         return value.detach()
     if isinstance(value, tuple | list):
@@ -35,12 +35,12 @@ def detached(value: Any) -> Any:
 
 
 def differentiable(tensor: Tensor) -> Tensor:
-    """Return a leaf with the values of `tensor`, which collects a gradient if its type can."""
+    """Return a detached leaf tensor that requires grad if its dtype allows."""
     return tensor.detach().requires_grad_(tensor.is_floating_point() or tensor.is_complex())
 
 
 def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) -> Any:
-    """Return copies of some of the `count` samples in `value`. A lone number belongs to all.
+    """Return copies of the samples at `rows`, out of the `count` in `value`. Scalars are kept.
 
     >>> take((torch.eye(3), ["a", "b", "c"], torch.tensor(0.5)), [2], 3)
     (tensor([[0., 0., 1.]]), ['c'], tensor(0.5000))
@@ -72,7 +72,7 @@ def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) ->
 
 
 def join(parts: Sequence[Any], counts: Sequence[int], outermost: bool = True) -> Any:
-    """Return the outputs of several batches, of `counts` samples, as those of one.
+    """Concatenate the outputs of batches of `counts` samples, or raise `NotByRows`.
 
     >>> join([(torch.zeros(1, 2), 7), (torch.ones(2, 2), 7)], [1, 2])[0].shape
     torch.Size([3, 2])
@@ -82,19 +82,25 @@ def join(parts: Sequence[Any], counts: Sequence[int], outermost: bool = True) ->
         raise NotByRows("the batches give outputs of different types")
     if isinstance(first, Tensor):
         return _join_tensors(parts, counts)
-    if isinstance(first, tuple | list):
-        if all(lists_samples(*pair, outermost) for pair in zip(parts, counts, strict=True)):
-            return type(first)(item for part in parts for item in part)
-        if all(len(part) == len(first) for part in parts):
-            columns = zip(*parts, strict=True)
-            return sequence_like(first, [join(column, counts, False) for column in columns])
-    elif (named := named_items(first)) is not None:
-        every: list[Any] = [named_items(part) for part in parts]
-        if all(each.keys() == named.keys() for each in every):
-            items = {key: join([each[key] for each in every], counts, False) for key in named}
-            return with_items(first, items)
-    elif isinstance(first, _CONSTANTS) and all(part == first for part in parts):
+    if isinstance(first, tuple | list) and all(
+        lists_samples(*pair, outermost) for pair in zip(parts, counts, strict=True)
+    ):
+        return type(first)(item for part in parts for item in part)
+    if isinstance(first, _CONSTANTS) and all(part == first for part in parts):
         return first
+    return map_fields(lambda column: join(column, counts, False), parts)
+
+
+def map_fields(function: Callable[[Sequence[Any]], Any], parts: Sequence[Any]) -> Any:
+    """Call `function` on each field's values across `parts`, and return a container like them."""
+    first = parts[0]
+    if isinstance(first, tuple | list):
+        if all(len(part) == len(first) for part in parts):
+            return sequence_like(first, [function(column) for column in zip(*parts, strict=True)])
+    elif (named := named_items(first)) is not None:
+        every = [named_items(part) or {} for part in parts]
+        if all(each.keys() == named.keys() for each in every):
+            return with_items(first, {k: function([each[k] for each in every]) for k in named})
     raise NotByRows(f"the batches' {type(first).__name__}s differ")
 
 

@@ -1,25 +1,30 @@
-"""What a sampler of the user's changes in itself as it is read: a counter, a shuffled list."""
+"""Track a user's samplers: save the state that they mutate, and check their order."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import BatchSampler, SequentialSampler
 
 from treadle.copies import ATOMS, host_copy
+from treadle.errors import DataError
 
 # For each sampler, the attributes that have changed.
 Changed = list[dict[str, Any]]
 
 
 def samplers_in(parts: list[Any]) -> list[Any]:
-    """Return those of a loader's parts that are samplers, other than torch's own."""
+    """Return the custom samplers among a loader's parts."""
     held = {id(getattr(p, name, None)) for p in parts for name in ("sampler", "batch_sampler")}
     own = (part for part in parts if id(part) in held and hasattr(part, "__dict__"))
     return [part for part in own if not type(part).__module__.startswith("torch.")]
 
 
 class SamplerState:
-    """Saves the samplers among a loader's parts, and winds them back for a replay."""
+    """Saves the attributes that custom samplers mutate, such as a counter or a shuffled list."""
 
     def __init__(self, parts: list[Any]) -> None:
         self._parts = set(map(id, parts))
@@ -30,7 +35,7 @@ class SamplerState:
         self._at_start: Changed = []
 
     def begin(self, epoch: int) -> None:
-        """Note how an epoch starts or, if it has been opened before, go back to that."""
+        """Record the state at the start of `epoch`, or restore it to replay the epoch."""
         if epoch == self._epoch:
             self._set(self._at_start)
         self._epoch, self._at_start = epoch, self._changed()
@@ -44,7 +49,7 @@ class SamplerState:
             self._set(state["now"])
 
     def _read(self, value: Any, others: list[Any] | None = None) -> Any:
-        """Return what is equal for equal values. What is not plain data is added to `others`."""
+        """Return a comparable snapshot of `value`. Non-plain objects are added to `others`."""
         if type(value) in ATOMS or isinstance(value, np.number):
             return value
         if id(value) not in self._parts:
@@ -71,7 +76,7 @@ class SamplerState:
         for held, first in zip(self._held, self._first, strict=True):
             changed = {n: v for n, v in held.items() if self._read(v) != first.get(n, ...)}
             plain = self._plain(changed)
-            # Lists that were shuffled together must not come apart.
+            # Lists that were shuffled together must be saved together or not at all.
             whole = not any(isinstance(changed[n], list) for n in changed.keys() - plain.keys())
             found.append(plain if whole else {})
         return found
@@ -81,3 +86,31 @@ class SamplerState:
         for held, originals, now, wanted in rows:
             back = {name: originals[name] for name in now.keys() & originals.keys()}
             held.update(host_copy(back | wanted))
+
+
+@dataclass(frozen=True)
+class AscendingSampler:
+    """Wraps a sampler or batch sampler, and raises `message` if its indices ever decrease."""
+
+    sampler: Any
+    message: str
+
+    def __iter__(self) -> Iterator[Any]:
+        latest: Any = None
+        for keys in self.sampler:
+            indices = keys.tolist() if isinstance(keys, (Tensor, np.ndarray)) else keys
+            for index in indices if isinstance(indices, (list, range)) else [indices]:
+                # Other keys, such as names, have no order to keep.
+                if isinstance(index, Integral) or (isinstance(index, Tensor) and not index.ndim):
+                    if latest is not None and int(index) < latest:
+                        raise DataError(self.message)
+                    latest = int(index)
+            yield keys
+
+
+def has_known_order(sampler: Any) -> bool:
+    """Return whether a sampler is sequential, or is an explicit list of indices."""
+    if type(sampler) is BatchSampler:
+        return has_known_order(sampler.sampler)
+    listed = isinstance(sampler, (list, tuple, range, np.ndarray, Tensor))
+    return listed or type(sampler) is SequentialSampler

@@ -1,4 +1,4 @@
-"""Say how data is to be shared out among processes."""
+"""Wrappers that tell a distributed strategy how data is spread across ranks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,13 +6,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Sharded:
-    """Data of which each process was given its own part. In one process it is just the data.
+    """Mark data as already sharded: each rank passes its own part, and treadle does not split it.
 
-    `batch_size` is still that of all processes together.
+    `batch_size` is still the global batch size. In a single process the wrapper has no effect.
+
+    Args:
+        data: This rank's shard, in any form that `fit` accepts.
 
     >>> import torch
-    >>> rank, processes, x = 0, 2, torch.arange(10.0)
-    >>> train = Sharded((x[rank::processes], 2 * x[rank::processes]))
+    >>> rank, world_size, x = 0, 2, torch.arange(10.0)
+    >>> train = Sharded((x[rank::world_size], 2 * x[rank::world_size]))
     """
 
     data: Any
@@ -20,11 +23,11 @@ class Sharded:
 
 @dataclass(frozen=True)
 class Everywhere:
-    """Data of which every process is to see every batch whole."""
+    """Mark data as replicated: every rank gets every batch in full."""
 
     data: Any
 
 
 def unmarked(data: Any) -> Any:
-    """Give the data inside `Sharded` or `Everywhere`."""
+    """Return the data inside `Sharded` or `Everywhere`."""
     return unmarked(data.data) if isinstance(data, Sharded | Everywhere) else data

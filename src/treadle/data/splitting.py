@@ -1,4 +1,4 @@
-"""Hold out part of the data for validation."""
+"""Split data into training and validation sets."""
 
 import mmap
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Subset
 
-from treadle.data.arrays import RowView, pandas_types, sparse_types
+from treadle.data.arrays import RowView, pandas_types, sparse_types, tensors_of
 from treadle.data.datasets import Batches, is_map_style
-from treadle.data.memory import count_rows, map_arrays, tensors_of
+from treadle.data.memory import count_rows, map_arrays
 from treadle.data.opening import is_in_memory
 from treadle.data.windows import Windows
 from treadle.errors import DataError, SettingError
@@ -24,18 +24,18 @@ from treadle.randomness import RandomStream, derive_seed
 def split(
     data: Any, valid: float = 0.2, *, seed: int = 0, stratify: Any = False
 ) -> tuple[Any, Any]:
-    """Split data at random into a training and a validation part, each in the original order.
+    """Split data at random into a training set and a validation set, each in the original order.
 
     Args:
-        data: Arrays (alone or in tuples and dicts), or a map-style Dataset.
+        data: Arrays (alone or in tuples and dicts), a map-style Dataset, or `td.Batches`.
         valid: The fraction to hold out, or a number of samples.
-        seed: The same seed gives the same split.
-        stratify: Keep each class's share in both parts. `True` takes the classes from the last
+        seed: The random seed. The same seed makes the same split.
+        stratify: Keep the class proportions in both sets. `True` takes the labels from the last
             item of the data; or pass a label for each sample.
 
     Returns:
-        Two parts with the structure of `data`. Those of a memory map are `RowView`s, which read
-        on demand, and those of a Dataset are `Subset`s.
+        `(train, valid)`, each with the structure of `data`. A Dataset becomes two `Subset`s, and a
+        memory map becomes lazy views.
 
     >>> x, y = np.zeros((10, 3)), np.array([0, 1] * 5)
     >>> (x_train, y_train), (x_valid, y_valid) = split((x, y), stratify=True)
@@ -83,7 +83,7 @@ def _count_held_out(valid: Any, rows: int) -> int:
         count = max(1, round(float(valid) * rows))
     elif getattr(valid, "ndim", 0):
         raise SettingError(
-            "valid is an array, not the share to hold out. Pass inputs and target as one tuple: "
+            "valid is an array, not the fraction to hold out. Pass inputs and target as one tuple: "
             "td.split((x, y), 0.2)."
         )
     else:
@@ -117,7 +117,7 @@ def _last_item(data: Any) -> Any:
 
 
 def _classes(labels: Any, rows: int) -> NDArray[Any]:
-    """Number the distinct labels from 0."""
+    """Encode the labels as integers from 0."""
     import pandas as pd
 
     labels = np.asarray(labels.detach().cpu() if isinstance(labels, Tensor) else labels)
@@ -138,7 +138,7 @@ def _classes(labels: Any, rows: int) -> NDArray[Any]:
 
 
 def _stratified(order: NDArray[Any], classes: NDArray[Any], count: int) -> NDArray[Any]:
-    """Choose `count` rows, giving each class its share by the largest remainders."""
+    """Choose `count` rows in proportion to the class sizes, by the largest remainder method."""
     sizes = np.bincount(classes)
     quotas, remainders = np.divmod(sizes * count, len(order))
     # A class's last training sample is the last to go.
@@ -150,7 +150,7 @@ def _stratified(order: NDArray[Any], classes: NDArray[Any], count: int) -> NDArr
 
 
 def select(data: Any, rows: NDArray[Any]) -> Any:
-    """Give some rows of arrays or of a map-style Dataset, in the form of `data`."""
+    """Return some rows of arrays or of a map-style Dataset, with the structure of `data`."""
     if is_in_memory(data) or isinstance(data, list):
         return map_arrays(lambda array, _: _select_rows(array, rows), data, "data")
     return Subset(data, rows.tolist())

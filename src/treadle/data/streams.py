@@ -1,4 +1,8 @@
-"""Batches that user code makes: run under a seed of their own, and replayed to resume."""
+"""Sources over an iterable of batches, which resume by replaying the epoch.
+
+Loading code runs under its own RNG state, so it neither affects nor depends on the model's
+randomness, and the caller's global RNGs are left as they were.
+"""
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
@@ -10,14 +14,12 @@ import torch
 from torch.utils.data import IterableDataset
 
 from treadle.data.columns import Columns, check_columns, columns_of
-from treadle.data.contents import private_generators
 from treadle.data.convert import convert_batch
 from treadle.data.counting import ARRAYS, Drawn, Recent, count_samples, normalize_batch
-from treadle.data.digests import digest
-from treadle.data.ordering import AscendingSampler, has_known_order
+from treadle.data.digests import digest, private_generators
 from treadle.data.rounding import check_floats
 from treadle.data.rows import NotByRows
-from treadle.data.samplers import SamplerState
+from treadle.data.samplers import AscendingSampler, SamplerState, has_known_order
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
 from treadle.generators import move_to, position
@@ -25,18 +27,18 @@ from treadle.nested import leaves
 from treadle.process_group import Group
 from treadle.randomness import RandomStream, derive_seed, seeded
 
-# An iterator of batches (bare, or as `Drawn`), and how many precede the one that was asked for.
+# An iterator of batches (bare, or as `Drawn`), and how many of them to skip.
 Opened = tuple[Iterator[Any], int]
-# A stream of unknown length that begins with so many `None`s may never end.
+# A stream of unknown length that begins with this many `None`s may never end.
 MAX_EMPTY_BATCHES = 10_000
 
 
 class StreamSource(Source):
-    """Any re-iterable of batches. To start in mid-epoch, it replays the batches before."""
+    """Any re-iterable of batches. To start mid-epoch, it replays the earlier batches."""
 
     kind = "iterable"
     is_repeatable = True
-    on_columns: Callable[[Columns], None] | None = None  # Gets those of the first batch.
+    on_columns: Callable[[Columns], None] | None = None  # Called for the first batch.
 
     def __init__(self, data: Any, settings: Settings) -> None:
         self._data = data
@@ -45,9 +47,8 @@ class StreamSource(Source):
         self._parts = parts_of(data)
         owned = (getattr(part, "generator", None) for part in self._parts)
         self._generators: list[Any] = [each for each in owned if isinstance(each, torch.Generator)]
-        self._num_sampler_generators = len(
-            self._generators
-        )  # The rest may differ between processes on purpose.
+        # These decide the order. The rest, such as for augmentation, may differ across ranks.
+        self._num_sampler_generators = len(self._generators)
         if settings.training and self.is_repeatable:
             found = private_generators([*self._parts, getattr(data, "collate", None)])
             self._generators += [each for each in found if each not in self._generators]
@@ -56,7 +57,7 @@ class StreamSource(Source):
         self._set_epoch_parts = [
             each for each in self._parts if callable(getattr(each, "set_epoch", None))
         ]
-        self._order_error: str | None = None  # For samples out of order, where that matters.
+        self._order_error: str | None = None  # Set by `require_order`.
 
         self._epoch: int | None = None
         self._taken = 0
@@ -69,10 +70,16 @@ class StreamSource(Source):
         self._first_columns: Columns | None = None
         self._recent = Recent(settings.window)
         self._resuming = self._collated = False
-        self._is_shard = False  # Other processes may have more batches.
+        self._may_end_early = False  # The saved position may lie beyond the epoch's end.
+        self._is_shard = False  # Other ranks may have more batches.
 
     def join(self, group: Group, same: bool, own_draws: bool) -> None:
-        """Serve one of many processes, whose loaders may have to keep the `same` order."""
+        """Set up for distributed training. All ranks must call it.
+
+        Args:
+            same: Whether all ranks must iterate in the same order.
+            own_draws: Whether each rank seeds its loading code differently.
+        """
         self._is_shard = True
         if same:
             self._set_generators(
@@ -86,15 +93,15 @@ class StreamSource(Source):
         return set(map(id, self._set_epoch_parts))
 
     def leave_alone(self, ids: set[int]) -> None:
-        """Never call `set_epoch` on these, which belong to the training data too."""
+        """Never call `set_epoch` on these objects, which the training data shares."""
         self._set_epoch_parts = [each for each in self._set_epoch_parts if id(each) not in ids]
 
     def require_order(self, result: str, other_remedy: str) -> None:
         super().require_order(result, other_remedy)
         self._order_error = (
-            f"The sampler of `data` does not keep the Dataset's order, so nobody could tell which "
-            f"{result} is whose. Pass the Dataset itself{other_remedy}; or give the sampler as "
-            "list(sampler), to get the order of that list."
+            f"The sampler of `data` does not keep the Dataset's order, so it is unknown which "
+            f"{result} is whose. Pass the Dataset itself{other_remedy}; or pass the sampler "
+            "as list(sampler), to get the order of that list."
         )
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
@@ -104,7 +111,7 @@ class StreamSource(Source):
         if epoch == self._epoch and self._finished and past:
             return
         as_left = epoch == self._epoch and start == self._taken
-        # Validation or the model may have collated from these too, which no replay repeats.
+        # Validation or the model may also have used these RNGs, which a replay does not repeat.
         private = self._generators[self._num_sampler_generators :] if as_left else []
         left = list(map(position, private))
         self._skipped = [at for at in self._skipped if at < start and epoch == self._epoch]
@@ -114,6 +121,7 @@ class StreamSource(Source):
         if self._settings.training:
             self._recount()
         self._replay(iterator, behind, compare=as_left)
+        self._may_end_early = False
         self._skipped = skipped  # A replay meets them again.
         for generator, state in zip(private, left, strict=True):
             move_to(generator, state)
@@ -123,13 +131,13 @@ class StreamSource(Source):
         if not upcoming and start == 0 and not self._is_shard:
             raise DataError(self._describe_none() if self._skipped else self._describe_empty(epoch))
         while upcoming:
-            self._latest, self._digest = upcoming[0].batch, None
-            batch = self._convert(upcoming[0])
-            self._recent.add(batch, upcoming[0].samples)
-            self._collated = upcoming[0].samples is not None
+            self._latest, self._digest = upcoming.batch, None
+            batch = self._convert(upcoming)
+            self._recent.add(batch, upcoming.samples)
+            self._collated = upcoming.samples is not None
             self._taken += 1
-            # Samplers draw once more as they end. Ending them now makes the next epoch the same
-            # whether or not the caller asks for a batch after the last.
+            # Samplers use their RNG once more at the end. Exhausting them now keeps the next epoch
+            # the same whether or not the caller asks for a batch after the last.
             if self._taken + len(self._skipped) == self.batches:
                 if upcoming := self._next_batch(iterator):
                     self.batches = None  # Its length was wrong.
@@ -139,7 +147,7 @@ class StreamSource(Source):
                 upcoming = self._next_batch(iterator)
 
     def once(self) -> Generator[Any, None, None]:
-        # The training loader often has the same generator, which must not be wound back.
+        # The training loader often has the same generator, which must not be rewound.
         self._generators_at_start = states = self._generator_states()
         try:
             yield from self.epoch(0)
@@ -152,9 +160,9 @@ class StreamSource(Source):
             for part in self._parts
         )
         # The training data may share such a part, and be in the middle of its epoch.
-        marks = ("set_epoch", "state_dict", "persistent_workers", "__next__")
-        remembers = any(getattr(part, mark, False) for part in self._parts for mark in marks)
-        return super().peek() if indexed and self.batches and not remembers else None
+        attributes = ("set_epoch", "state_dict", "persistent_workers", "__next__")
+        stateful = any(getattr(part, name, False) for part in self._parts for name in attributes)
+        return super().peek() if indexed and self.batches and not stateful else None
 
     def samples_in(self, batch: Any) -> int | None:
         return count_samples(batch, self._recent.get(batch))
@@ -170,7 +178,7 @@ class StreamSource(Source):
         return super().resized(batch, samples, count)
 
     def _repeat_first_sample(self, count: int) -> Drawn | None:
-        """Collate the first sample `count` times over, if it can be read by its index."""
+        """Collate `count` copies of the first sample, if it can be read by index."""
         return None
 
     def fingerprint(self) -> dict[str, Any]:
@@ -202,9 +210,8 @@ class StreamSource(Source):
             with self._random:
                 self._set_epoch(self._epoch)
             self._recount()
-        kept = (
-            self._num_sampler_generators if state.get("borrowed") else None
-        )  # It is another process's.
+        # A borrowed state is another rank's, so only what decides the order applies.
+        kept = self._num_sampler_generators if state.get("borrowed") else None
         self._generators_at_start = state["generators_at_start"][:kept]
         self._set_generators(state["generators"][:kept])
         self._latest, self._digest = None, state["digest"]
@@ -236,21 +243,21 @@ class StreamSource(Source):
         return convert_batch(batch, self._settings)
 
     def _with_order_check(self, sampler: Any) -> Any:
-        """Return the sampler, with a check of its order if one is called for."""
+        """Return the sampler, wrapped in an order check if `require_order` needs one."""
         known = self._order_error is None or has_known_order(sampler)
         return sampler if known else AscendingSampler(sampler, self._order_error or "")
 
     def _inexact_reason(self) -> str | None:
-        """Give a reason, known beforehand, why a resume may not be exact."""
+        """Return why a resume may not be exact, if that is known in advance."""
         return None
 
     def _open(self, epoch: int, start: int) -> Opened:
-        """Open `epoch` as near to batch `start` as can be. It runs inside the random stream."""
+        """Open `epoch` at batch `start` or as close before as possible, under the data's RNG."""
         self._start_epoch(epoch)
         return self._iterate(), start
 
     def _start_epoch(self, epoch: int) -> None:
-        """Put everything that decides an epoch's batches where it is at the epoch's start."""
+        """Set the RNGs, samplers and datasets to their state at the start of `epoch`."""
         if epoch == self._epoch:
             self._set_generators(self._generators_at_start)
         self._generators_at_start = self._generator_states()
@@ -263,32 +270,34 @@ class StreamSource(Source):
             part.set_epoch(epoch)
 
     def _replay(self, iterator: Iterator[Any], count: int, compare: bool) -> None:
-        """Pass over `count` batches. With `compare`, the last should be the latest handed out."""
+        """Skip `count` batches. With `compare`, warn unless the last matches the saved digest."""
         expected = self._latest_digest() if compare and count else None
         for _ in range(count):
-            if not (passed := self._next_batch(iterator)):
+            if not (replayed := self._next_batch(iterator)):
+                if self._may_end_early:
+                    return
                 raise DataError(
                     f"`{self._settings.name}` ended before batch {count}, where the run had "
                     "stopped. Resume with the data that the run began with."
                 )
-            self._latest, self._digest = passed[0].batch, None
+            self._latest, self._digest = replayed.batch, None
         if expected is not None and self._latest_digest() != expected:
             self._warn_inexact(
                 f"batch {count} came out differently when replayed, so the data has changed or "
                 "depends on a counter or other state of its own"
             )
 
-    def _next_batch(self, iterator: Iterator[Any]) -> list[Drawn]:
-        """Return a list of the next batch that is not `None`, which is empty at the end."""
+    def _next_batch(self, iterator: Iterator[Any]) -> Drawn | None:
+        """Return the next non-empty batch, or `None` at the end of the epoch."""
         with self._random:
             for item in iterator:
                 collated = item if isinstance(item, Drawn) else Drawn(item)
                 if not collated.is_empty:
                     self._finished = False
-                    return [collated]
+                    return collated
                 self._skip()
         self._finished = True
-        return []
+        return None
 
     def _skip(self) -> None:
         self._skipped.append(self._taken)
@@ -315,8 +324,8 @@ class StreamSource(Source):
 
     def _warn_inexact(self, reason: str) -> None:
         warnings.warn(
-            f"`{self._settings.name}` cannot be put back exactly: {reason}. The run goes on, but "
-            "may differ from an unbroken one. Arrays and td.Batches(dataset) resume exactly.",
+            f"`{self._settings.name}` cannot be resumed exactly: {reason}. The run continues, but "
+            "may differ from an uninterrupted one. Arrays and td.Batches(dataset) resume exactly.",
             TreadleWarning,
             stacklevel=2,
         )
@@ -330,7 +339,7 @@ class StreamSource(Source):
 
 
 class IteratorSource(StreamSource):
-    """A generator or other iterator: each epoch goes on from where the last one left it."""
+    """A generator or other one-shot iterator. Each epoch continues where the last one stopped."""
 
     is_repeatable = False
 
@@ -343,7 +352,7 @@ class IteratorSource(StreamSource):
         return {**super().state_dict(), "used_at_start": self._used_at_start}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # A new generator makes all of its draws again, so its own generators are left alone.
+        # A new iterator is replayed from its beginning, so its RNG states are not loaded.
         super().load_state_dict(state and {**state, "generators": []})
         self._used_at_start = state.get("used_at_start", 0)
 
@@ -386,7 +395,7 @@ def iterate(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def iterate_with_rng(random: RandomStream, items: Iterable[Any]) -> Iterator[Any]:
-    """Iterate over `items`, with all of their random draws coming from `random`."""
+    """Iterate over `items` under the RNG state `random`."""
     with random:
         iterator = iterate(items)
     while True:
@@ -398,7 +407,7 @@ def iterate_with_rng(random: RandomStream, items: Iterable[Any]) -> Iterator[Any
 
 
 def parts_of(data: Any) -> list[Any]:
-    """List a loader with the samplers and datasets inside it, each once."""
+    """Return a loader and the distinct samplers and datasets inside it."""
     parts = [data]
     for part in parts:
         for name in ("batch_sampler", "sampler", "dataset"):

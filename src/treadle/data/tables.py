@@ -1,4 +1,4 @@
-"""Read chosen rows of NumPy arrays and pandas tables as plain numbers, or say why not."""
+"""Read rows of NumPy arrays and pandas tables as numbers. Reject text and misaligned indexes."""
 
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.errors import DataError
 
-# Takes row numbers, and gives a new array.
+# Takes row indices and returns a new array.
 Read = Callable[[NDArray[Any]], NDArray[Any]]
 
 NUMERIC_KINDS = "biufc"
@@ -20,7 +20,7 @@ NO_ROWS = np.empty(0, dtype=np.int64)
 
 
 def numpy_reader(array: NDArray[Any], label: str) -> Read:
-    """Read an array, which errors call `label`."""
+    """Return a function that reads rows of `array`. `label` names it in errors."""
     if array.dtype == object:
         return _object_reader(np.asarray(array), label)
     if array.dtype.kind not in NUMERIC_KINDS:
@@ -30,20 +30,17 @@ def numpy_reader(array: NDArray[Any], label: str) -> Read:
             raise _missing_integers(label, int(np.ma.count_masked(array)))
         return lambda index: np.ma.filled(array[index], np.nan)
     plain = np.asarray(array)
-    # `take` is the faster, but first copies an array of any other layout whole.
+    # `take` is faster, but copies a non-contiguous array whole.
     if plain.flags.c_contiguous and plain.flags.aligned:
         return lambda index: plain.take(index, axis=0)
     return lambda index: plain[index]
 
 
-def series_reader(series: Any, name: str) -> Read:
-    """Read a Series."""
-    column = "" if series.name is None else f" (column {series.name!r})"
-    return _column_reader(series, f"`{name}`{column}")
-
-
-def frame_reader(frame: Any, name: str) -> Read:
-    """Read a DataFrame, in the one type that can hold all of its columns."""
+def pandas_reader(frame: Any, name: str) -> Read:
+    """Return a function that reads rows of a Series or DataFrame, in its columns' common dtype."""
+    if frame.ndim == 1:
+        column = "" if frame.name is None else f" (column {frame.name!r})"
+        return _column_reader(frame, f"`{name}`{column}")
     if frame.shape[1] == 0:
         raise DataError(f"`{name}` is a DataFrame with no columns. Select at least one.")
     if _is_one_block(frame):
@@ -54,7 +51,7 @@ def frame_reader(frame: Any, name: str) -> Read:
     dtypes = {read(NO_ROWS).dtype for read in readers}
     dtype = np.result_type(*dtypes)
     if all(each.kind in "biu" for each in dtypes) and dtype.kind == "f":
-        dtype = np.dtype(np.int64)  # NumPy joins uint64 and int64 as floats.
+        dtype = np.dtype(np.int64)  # NumPy promotes uint64 with int64 to float64.
 
     def read_columns(index: NDArray[Any]) -> NDArray[Any]:
         columns = np.empty((len(readers), len(index)), dtype)
@@ -66,7 +63,7 @@ def frame_reader(frame: Any, name: str) -> Read:
 
 
 def check_row_labels(tables: Sequence[tuple[str, Any]]) -> None:
-    """Refuse named tables whose rows would pair up one way by position and another by label."""
+    """Raise if pandas tables would pair their rows differently by position and by label."""
     for (first_name, first), (name, table) in combinations(tables, 2):
         labels, others = first.index, table.index
         if labels.nlevels != others.nlevels or labels.equals(others):
@@ -87,12 +84,12 @@ def check_row_labels(tables: Sequence[tuple[str, Any]]) -> None:
 
 
 def _is_unlabelled(index: Any) -> bool:
-    """Return whether an index only counts the rows, as that of a table built from an array."""
+    """Return whether an index is the default 0, 1, 2, ..."""
     return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
 def _is_one_block(frame: Any) -> bool:
-    """Tell whether `to_numpy` gives a view of numbers, by trying it on one row."""
+    """Return whether `to_numpy` returns a numeric view and not a copy, by trying one row."""
     head = frame.iloc[:1]
     values = head.to_numpy()
     return (

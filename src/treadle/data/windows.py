@@ -1,4 +1,4 @@
-"""Sliding windows over a series, and their split by time."""
+"""Sliding windows over a time series, and their chronological split."""
 
 import copy
 from collections.abc import Sequence
@@ -12,18 +12,20 @@ from torch import Tensor
 
 from treadle.data.arrays import Reader, open_reader, pandas_types
 from treadle.data.columns import column_names, columns_of
-from treadle.data.sizes import check_count
-from treadle.data.times import _separate_times
 from treadle.errors import DataError, SettingError
+
+# The results of pandas' `infer_dtype` that may be dates.
+DATE_KINDS = ("string", "date", "datetime")
+
 
 Columns = str | int | Sequence[str | int] | None
 
 
 class Windows:
-    """Each run of `length` rows as an input, with the next `horizon` rows as its target.
+    """Sliding windows: each `length` rows are an input, and the next `horizon` rows its target.
 
     Inputs have the shape `(batch, length, columns)` and targets `(batch, horizon, columns)`. A
-    series of one dimension gives no column axis. The data is never copied whole.
+    1-D series has no column axis. The data is not copied. It also works as a map-style Dataset.
 
     Args:
         data: An array, tensor, DataFrame or Series, with a row for each time, oldest first.
@@ -54,9 +56,9 @@ class Windows:
         target: Columns = None,
         time: str | None = None,
     ) -> None:
-        self.length = check_count("length", length)
-        self.horizon = check_count("horizon", horizon, least=0)
-        self.stride = check_count("stride", stride)
+        self.length = _check_count("length", length)
+        self.horizon = _check_count("horizon", horizon, least=0)
+        self.stride = _check_count("stride", stride)
         if target is not None and not horizon:
             raise SettingError(f"target={target!r} needs a horizon: the rows to forecast.")
         data, self._times = _separate_times(data, time)
@@ -66,11 +68,19 @@ class Windows:
         self._cover(0, self._inputs.rows)
 
     def split(self, *boundaries: Any) -> tuple[Self, ...]:
-        """Cut the series by time into consecutive parts, one more than there are `boundaries`.
+        """Split the series chronologically.
 
-        A boundary is where a part begins: a row number, a fraction of the rows, or a date. Each
-        target lies wholly in its own part, while inputs may look back into the parts before.
-        Without a horizon the inputs are what is learnt, so they stay in their own part.
+        Each target lies wholly in its own part, while inputs may look back into earlier parts.
+        Without a horizon the inputs are the training signal, so they stay in their own part.
+
+        Args:
+            boundaries: Where each later part begins: a row index, a fraction of the rows or a date.
+
+        Returns:
+            Consecutive `Windows`, one more than there are boundaries.
+
+        >>> [len(part) for part in Windows(np.arange(100), 10, 5).split(0.6, 0.8)]
+        [46, 16, 16]
         """
         if not boundaries:
             raise SettingError("split needs the place where each later part begins, such as 0.8.")
@@ -84,7 +94,7 @@ class Windows:
         return tuple(copy.copy(self)._cover(first, end) for first, end in pairwise(edges))
 
     def readers(self) -> Reader | tuple[Reader, Reader]:
-        """Give the windows as in-memory data."""
+        """Return the readers from which batches of inputs, and of any targets, are gathered."""
         return self._readers
 
     def __len__(self) -> int:
@@ -97,7 +107,7 @@ class Windows:
         return tuple(reader.take(index)[0] for reader in self._readers)
 
     def _cover(self, first: int, end: int) -> Self:
-        """Take the windows that belong to the rows from `first` up to `end`."""
+        """Restrict the windows to those that belong to the rows from `first` up to `end`."""
         span = self.length + self.horizon
         earliest = max(first - self.length, 0) if self.horizon else first
         self._first, self._end = first, end
@@ -152,7 +162,7 @@ class _Series:
         self.described = [column_names(data)] if is_frame else []
 
     def windows(self, starts: range, offset: int, size: int) -> Reader:
-        """Give a reader of the `size` rows that come `offset` after each of `starts`."""
+        """Return a reader of the `size` rows that come `offset` after each of `starts`."""
         first, end = starts[0] + offset, starts[-1] + offset + size
         gather = self._gatherer(size)
 
@@ -170,7 +180,7 @@ class _Series:
         return Reader(self._name, (len(starts), *sample.shape[1:]), take, basis)
 
     def _gatherer(self, size: int) -> Any:
-        """Give a function from first rows to windows: by a strided view, where there can be one."""
+        """Return a function from start rows to windows. It uses a strided view where possible."""
         data = self._data
         if isinstance(data, Tensor) and data.layout == torch.strided:
             return open_reader(data.unfold(0, size, 1).movedim(-1, 1), "data").take
@@ -181,3 +191,69 @@ class _Series:
         return lambda first: reader.take((first[:, None] + steps).flatten()).unflatten(
             0, (-1, size)
         )
+
+
+def _separate_times(data: Any, column: str | None) -> tuple[Any, Any]:
+    """Return `data` without its time column, and its times as an index or `None`."""
+    titles = list(data.columns) if isinstance(data, pandas_types()) and data.ndim == 2 else []
+    if column is not None and column not in titles:
+        raise DataError(f"time={column!r} must be among a DataFrame's columns {titles!r:.300}.")
+    if not isinstance(data, pandas_types()):
+        return data, None
+    import pandas as pd
+
+    if column is None:
+        dated = [title for title in titles if _dates(data[title].iloc[:1]) is not None]
+        if len(dated) > 1:
+            raise DataError(
+                f"The columns {dated} all hold dates. Name the one that orders the rows with "
+                "time=..., and drop the others."
+            )
+        column = dated[0] if dated else None
+    if column is None:
+        times, label = _dates(data.index), "The index"
+    else:
+        values, label = data[column], f"Column {column!r}"
+        times = pd.Index(values) if values.dtype.kind in "iuf" else _dates(values)
+        if times is None:
+            raise DataError(
+                f"{label} cannot be read as ISO dates; it begins with {values.iloc[0]!r}. Convert "
+                "it with pd.to_datetime and its format."
+            )
+        data = pd.DataFrame({title: data[title] for title in titles if title != column}, copy=False)
+    if times is not None:
+        _check_order(times, label)
+    return data, times
+
+
+def _dates(values: Any) -> Any:
+    """Return a column or index as an index of dates, or `None` if it holds something else."""
+    import pandas as pd
+
+    if isinstance(values.dtype, pd.PeriodDtype):
+        return pd.PeriodIndex(values).to_timestamp()
+    if values.dtype.kind in "Mm":
+        return pd.Index(values)
+    if values.dtype.kind not in "OU" or pd.api.types.infer_dtype(values) not in DATE_KINDS:
+        return None
+    try:
+        return pd.DatetimeIndex(pd.to_datetime(values, format="ISO8601"))
+    except (TypeError, ValueError):
+        return None
+
+
+def _check_order(times: Any, label: str) -> None:
+    rising = times[1:] > times[:-1]  # A missing time is never later.
+    if not rising.all():
+        row = int(rising.argmin()) + 1
+        raise DataError(
+            f"{label} must rise from row to row, but row {row} has {times[row]} after "
+            f"{times[row - 1]}. Sort the rows by time, drop repeated and missing times, and pass "
+            "one series at a time."
+        )
+
+
+def _check_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise SettingError(f"{name}={value!r} must be a whole number, {least} or more.")
+    return int(value)

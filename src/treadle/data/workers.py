@@ -1,4 +1,4 @@
-"""Read a stream in worker processes, so that each of its samples comes once."""
+"""Read an IterableDataset in worker processes without duplicating its samples."""
 
 import multiprocessing
 import warnings
@@ -14,25 +14,18 @@ from treadle.internals import set_worker_info
 
 
 def read_in_workers(
-    stream: IterableDataset[Any], workers: int, batch_size: int, name: str, once: bool
+    stream: IterableDataset[Any], workers: int, batch_size: int, name: str
 ) -> Iterator[Any]:
-    """Yield a stream's samples, which the workers take turns to send in parcels of this size.
-
-    With `once`, a stream that does not share itself out is left to the first worker.
-    """
-    # The loader itself shares out a data pipe.
-    guard = (
-        _ShardingGuard(stream)
-        if once and workers > 1 and not isinstance(stream, IterDataPipe)
-        else None
-    )
+    """Yield a stream's samples. If it does not shard itself, only the first worker reads it."""
+    # DataLoader shards a DataPipe itself.
+    guard = None if workers == 1 or isinstance(stream, IterDataPipe) else _ShardingGuard(stream)
     loader = DataLoader(guard or stream, batch_size, num_workers=workers, collate_fn=list)
     for number, samples in enumerate(loader):
-        if number == 0 and guard is not None and not guard.shares.is_set():
+        if number == 0 and guard is not None and not guard.shards.is_set():
             warnings.warn(
                 f"`{name}` does not ask which worker it is in, so every worker would yield every "
                 f"sample. One of the {workers} reads it alone. To use them all, have its __iter__ "
-                "choose samples by the `id` of torch.utils.data.get_worker_info().",
+                "shard the samples by the `id` of torch.utils.data.get_worker_info().",
                 TreadleWarning,
                 stacklevel=2,
             )
@@ -40,18 +33,18 @@ def read_in_workers(
 
 
 class _ShardingGuard(IterableDataset[Any]):
-    """Starts the other workers only if the stream has asked the first one for its number."""
+    """Lets the other workers read only if the stream has asked worker 0 for its id."""
 
     def __init__(self, stream: IterableDataset[Any]) -> None:
         self._stream = stream
-        self._known, self.shares = multiprocessing.Event(), multiprocessing.Event()
+        self._known, self.shards = multiprocessing.Event(), multiprocessing.Event()
 
     def __iter__(self) -> Iterator[Any]:
         info: Any = get_worker_info()
-        set_worker_info(_WatchedInfo(info, self._stream, self.shares))
+        set_worker_info(_WatchedInfo(info, self._stream, self.shards))
         if info.id:
             self._known.wait()
-            yield from iterate(self._stream) if self.shares.is_set() else ()
+            yield from iterate(self._stream) if self.shards.is_set() else ()
             return
         try:
             samples = iterate(self._stream)
@@ -63,14 +56,13 @@ class _ShardingGuard(IterableDataset[Any]):
 
 
 class _WatchedInfo:
-    """Stands in for what `get_worker_info` gives, and sets an event when its `id` is read."""
+    """A proxy for `WorkerInfo` that sets an event when its `id` is read."""
 
     def __init__(self, info: Any, dataset: Any, asked: Any) -> None:
-        self._info, self.dataset, self._asked = info, dataset, asked
-        self._first = True
+        self._info, self.dataset, self._asked, self._seen = info, dataset, asked, False
 
     def __getattr__(self, name: str) -> Any:
-        if name == "id" and self._first:
-            self._first = False
+        if name == "id" and not self._seen:  # Setting the event takes a lock, so do it once.
+            self._seen = True
             self._asked.set()
         return getattr(self._info, name)

@@ -13,8 +13,15 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, SubsetRandomSampler
 
-from treadle.data.contents import HASHED_SAMPLES, HASHED_TYPES, private_generators, twin_of
-from treadle.data.digests import digest, spread, tensor_bytes
+from treadle.data.digests import (
+    HASHED_SAMPLES,
+    HASHED_TYPES,
+    digest,
+    private_generators,
+    spread,
+    tensor_bytes,
+    twin_of,
+)
 from treadle.data.source import batch_length
 from treadle.distributed.batch_shards import can_cut
 from treadle.generators import move_to, position, restart

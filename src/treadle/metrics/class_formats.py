@@ -1,8 +1,8 @@
-"""Read a prediction and its target as a classification.
+"""Interpret a prediction and its target as multiclass or multilabel, and find the class axis.
 
-One batch can fit several formats: rows with a single 1 may be multi-label, and `(N, 5, 5)` may
-have its classes on either axis. So each chunk gives every inputs that it fits, and the set takes
-the first that all of its chunks gave. Only the loss, or the user, can choose between two axes.
+One batch can fit several formats: rows with a single 1 may be one-hot or multilabel, and
+`(N, 5, 5)` may have its classes on either axis. So each chunk yields every format that it fits,
+and the set uses the first that fits all chunks. Only the loss or the user can choose between axes.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -21,7 +21,7 @@ _AXES = {1: "axis 1", -1: "last axis"}
 
 @dataclass(frozen=True)
 class Multiclass:
-    """Each of M things is in one class, `truth`. `scores` is `(M, C)`, or `(M,)` of classes."""
+    """M cases with one class each, `truth`. `scores` is `(M, C)`, or `(M,)` predicted classes."""
 
     scores: Tensor
     truth: Tensor
@@ -33,7 +33,7 @@ class Multiclass:
 
 @dataclass(frozen=True)
 class Multilabel:
-    """Each of M things has or lacks each of L labels. `truth` is 1, 0, or -1 where ignored."""
+    """M cases with L binary labels; L is 1 if binary. `truth` is 1, 0, or -1 where ignored."""
 
     scores: Tensor
     truth: Tensor
@@ -50,7 +50,7 @@ ClassInputs = Multiclass | Multilabel
 def possible_formats(
     prediction: Tensor, target: Tensor, spec: OutputSpec
 ) -> dict[str, ClassInputs]:
-    """Give every inputs that one chunk fits, by name, the preferred one first."""
+    """Return a chunk in every format that it fits, by name, the preferred one first."""
     require_tensors(prediction, target)
     target = upcast_half(target) if target.is_floating_point() else target.long()
     if prediction.ndim == 1 and target.numel() == 1:
@@ -79,7 +79,7 @@ def possible_formats(
 
 
 def common_formats(earlier: Iterable[str], latest: Collection[str]) -> list[str]:
-    """Name the formats that fit both the earlier chunks and the latest."""
+    """Return the names of the formats that fit both the earlier chunks and the latest."""
     if names := [name for name in earlier if name in latest]:
         return names
     raise DataError(
@@ -89,7 +89,7 @@ def common_formats(earlier: Iterable[str], latest: Collection[str]) -> list[str]
 
 
 def choose_format(names: Collection[str]) -> str:
-    """Return the inputs to take, of those that fit the whole set, or ask."""
+    """Return the format to use, of those that fit the whole set. Raise if it is ambiguous."""
     if all(name in names for name in _AXES.values()):
         raise SettingError(
             "Both axis 1 and the last axis of the predictions could hold the classes, and the loss "
@@ -100,14 +100,14 @@ def choose_format(names: Collection[str]) -> str:
 
 
 def format_whole_set(chunks: Sequence[Chunk], spec: OutputSpec) -> ClassInputs:
-    """Give the one inputs of a whole set."""
+    """Concatenate all chunks in the format that fits all of them."""
     options = [possible_formats(prediction, target, spec) for prediction, target in chunks]
     names = list(options[0])
     for option in options:
         names = common_formats(names, option)
     parts = [option[choose_format(names)] for option in options]
     if isinstance(parts[0], Multilabel) and len({part.truth.shape[1] for part in parts}) > 1:
-        # Columns that come and go are positions in a sequence, not labels.
+        # A varying number of columns means sequence positions, not labels.
         parts = [
             replace(part, scores=part.scores.reshape(-1, 1), truth=part.truth.reshape(-1, 1))
             for part in parts
@@ -117,7 +117,7 @@ def format_whole_set(chunks: Sequence[Chunk], spec: OutputSpec) -> ClassInputs:
 
 
 def probabilities(inputs: ClassInputs, spec: OutputSpec) -> Tensor:
-    """Give a whole set's scores as float64 probabilities."""
+    """Return a whole set's scores as float64 probabilities."""
     scores, exclusive = inputs.scores.double(), isinstance(inputs, Multiclass)
     if scores.ndim == 1:
         raise DataError(
@@ -128,7 +128,7 @@ def probabilities(inputs: ClassInputs, spec: OutputSpec) -> Tensor:
 
 
 def as_probabilities(scores: Tensor, spec: OutputSpec, exclusive: bool) -> Tensor:
-    """Return scores as probabilities: of one class along axis 1 if `exclusive`, else each alone."""
+    """Convert scores to probabilities: over axis 1 if `exclusive`, else element-wise."""
     if exclusive and spec.scores != "logits" and _sums_to_one(scores, 1):
         return scores / scores.sum(1, keepdim=True)
     if spec.require_scores() == "logits":
@@ -141,7 +141,7 @@ def _sums_to_one(values: Tensor, axis: int) -> bool:
 
 
 def _classes_along(axis: int, shape: torch.Size, target: Tensor) -> Tensor | None:
-    """Give the target as classes, if scores of `shape` can have their classes along `axis`."""
+    """Return the target as class indices if `axis` can be the class axis, else `None`."""
     rest = list(shape)
     if rest.pop(axis) < 2:
         return None

@@ -24,21 +24,21 @@ from treadle.metrics.tally import Accumulator
 
 
 class _Counts(Accumulator):
-    """Integer counts with a column for each class, under every inputs that is still possible."""
+    """Integer counts with a column for each class, for every format that still fits."""
 
     def count(self, inputs: ClassInputs) -> Tensor:
         raise NotImplementedError
 
     def add(self, prediction: Any, target: Any) -> None:
         formats = possible_formats(prediction, target, self.spec)
-        if self.spec.scores is None:  # Only the largest of several scores needs no threshold.
+        if self.spec.scores is None:  # Only argmax needs no threshold.
             formats = {k: r for k, r in formats.items() if isinstance(r, Multiclass)} or formats
         earlier = self.state
         counted = {name: self._extend(earlier.get(name), each) for name, each in formats.items()}
         self.state = {name: counted[name] for name in common_formats(earlier or counted, counted)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "logits" in state and self.spec.scores != "logits":  # Counted at another threshold.
+        if "logits" in state and self.spec.scores != "logits":  # Saved before `scores` was known.
             state = state | {"probabilities": state.get("probabilities", state["logits"])}
         super().load_state_dict(state)
 
@@ -49,21 +49,21 @@ class _Counts(Accumulator):
             before, has_nan = earlier["counts"], has_nan or earlier["has_nan"]
             extra = counts.shape[1] - before.shape[1]
             if extra and not exclusive:
-                # Columns that come and go are positions in a sequence, not labels.
+                # A varying number of columns means sequence positions, not labels.
                 counts = counts.sum(1, keepdim=True) + before.sum(1, keepdim=True)
             else:
                 counts = F.pad(counts, (0, max(-extra, 0))) + F.pad(before, (0, max(extra, 0)))
         return {"counts": counts, "exclusive": exclusive, "has_nan": has_nan}
 
     def result(self) -> tuple[Tensor, bool]:
-        """Give the preferred inputs's counts, NaN if a score was, and whether classes exclude."""
+        """Return the counts, NaN if any score was, and whether the classes are exclusive."""
         chosen = self.state[choose_format(self.state)]
         counts = chosen["counts"].double()
         return counts * math.nan if chosen["has_nan"] else counts, chosen["exclusive"]
 
 
 class ConfusionCounts(_Counts):
-    """For each class: hits, predicted cases, true cases, right decisions and all decisions."""
+    """Per class: true positives, predicted and actual positives, correct and total decisions."""
 
     def count(self, inputs: ClassInputs) -> Tensor:
         predicted, truth = inputs.predicted, inputs.truth
@@ -74,38 +74,36 @@ class ConfusionCounts(_Counts):
             classes = inputs.scores.shape[1]
         else:
             classes = 1 + int(torch.cat([predicted, truth, truth.new_ones(1)]).max())
-        hits, chosen, true = (
-            torch.bincount(cases, minlength=classes)
-            for cases in (truth[predicted == truth], predicted, truth)
-        )
-        return torch.stack([hits, chosen, true, hits, true])
+        cases = truth[predicted == truth], predicted, truth
+        correct, chosen, true = (torch.bincount(each, minlength=classes) for each in cases)
+        return torch.stack([correct, chosen, true, correct, true])
 
     def accuracy(self) -> Tensor:
         (*_, right, decisions), _ = self.result()
         return right.sum() / decisions.sum()
 
     def precision(self) -> Tensor:
-        return self._hit_rate(recall_share=0)
+        return self._f_score(recall_weight=0)
 
     def recall(self) -> Tensor:
-        return self._hit_rate(recall_share=1)
+        return self._f_score(recall_weight=1)
 
     def f1(self) -> Tensor:
-        return self._hit_rate(recall_share=0.5)
+        return self._f_score(recall_weight=0.5)
 
-    def _hit_rate(self, recall_share: float) -> Tensor:
-        """Divide the hits by a blend of the true and the predicted cases, and average."""
-        (hits, chosen, true, _, decisions), exclusive = self.result()
+    def _f_score(self, recall_weight: float) -> Tensor:
+        """Return the weighted harmonic mean of precision and recall: binary, or macro-averaged."""
+        (correct, chosen, true, _, decisions), exclusive = self.result()
         if not decisions.sum() > 0:
             return torch.tensor(math.nan)
-        rates = (hits / (recall_share * true + (1 - recall_share) * chosen)).nan_to_num(0)
+        scores = (correct / (recall_weight * true + (1 - recall_weight) * chosen)).nan_to_num(0)
         if not exclusive:
-            return rates.mean()
-        return rates[1] if len(rates) == 2 else rates[chosen + true > 0].mean()
+            return scores.mean()
+        return scores[1] if len(scores) == 2 else scores[chosen + true > 0].mean()
 
 
 class TopK(_Counts):
-    """How often the true class had the highest score, the second highest, and so on."""
+    """A histogram of the true class's rank among the scores."""
 
     def count(self, inputs: ClassInputs) -> Tensor:
         scores, truth = inputs.scores, inputs.truth
@@ -119,8 +117,8 @@ class TopK(_Counts):
         own = scores.gather(1, truth[:, None])
         # A tie goes to the lower class, as in argmax, so that equal scores do not all win.
         lower = torch.arange(scores.shape[1], device=scores.device) < truth[:, None]
-        places = torch.where(lower, scores >= own, scores > own).sum(1)
-        return torch.bincount(places, minlength=scores.shape[1])[None]
+        positions = torch.where(lower, scores >= own, scores > own).sum(1)
+        return torch.bincount(positions, minlength=scores.shape[1])[None]
 
     def top(self, k: int) -> Tensor:
         counts, exclusive = self.result()
@@ -136,7 +134,7 @@ class TopK(_Counts):
 
 
 def auroc(buffer: PredictionBuffer) -> float:
-    """Give the area under the ROC curve, averaged over the classes that have both outcomes."""
+    """Return the one-vs-rest area under the ROC curve, averaged over classes with both outcomes."""
     inputs = format_whole_set(buffer.chunks, buffer.spec)
     if inputs.scores.isnan().any():
         return math.nan
@@ -155,7 +153,7 @@ def auroc(buffer: PredictionBuffer) -> float:
 
 
 def _area(scores: Tensor, positive: Tensor) -> float:
-    """The Mann-Whitney statistic: the share of pairs in which the positive scores higher."""
+    """Return the Mann-Whitney statistic: the fraction of pairs where the positive scores higher."""
     positives = int(positive.sum())
     wins = ranks(scores)[positive].sum() - positives * (positives + 1) / 2
     pairs = positives * (len(scores) - positives)

@@ -1,4 +1,4 @@
-"""Distributions that a task logs, pooled over batches in bounded memory."""
+"""Histograms of logged tensors, merged across batches in bounded memory."""
 
 import math
 from typing import Any, NamedTuple, Self
@@ -12,7 +12,10 @@ MAX_BINS = 128
 
 
 class Histogram(NamedTuple):
-    """Marks a log as a distribution, even if it has one element. Larger tensors need no mark.
+    """Log a tensor as a histogram, even if it has one element. Larger tensors need no wrapper.
+
+    Args:
+        values: A tensor of any shape.
 
     >>> logs = {"errors": Histogram(torch.tensor([0.5]))}
     """
@@ -47,7 +50,7 @@ class PooledHistogram:
 
     @classmethod
     def of(cls, values: Any) -> Self:
-        """Count the elements of a tensor or an array."""
+        """Return the histogram of the elements of `values`, a tensor or an array."""
         given = torch.as_tensor(values).detach().cpu().double().numpy().ravel()
         finite = given[np.isfinite(given)]
         pooled = cls()
@@ -69,23 +72,23 @@ class PooledHistogram:
         return int(self.counts.sum())
 
     def merge(self, other: "PooledHistogram") -> None:
-        """Add the values that `other` has counted."""
+        """Add the counts of `other` in place, widening the bins if needed."""
         self.non_finite += other.non_finite
         self.sum += other.sum
         self.sum_of_squares += other.sum_of_squares
         if other.counts.size:
-            chunks = [(each.edges[:-1], each.counts) for each in (self, other)]
+            histograms = [(each.edges[:-1], each.counts) for each in (self, other)]
             self._width = max(self._width, other._width)
             self._cover(min(self.minimum, other.minimum), max(self.maximum, other.maximum))
-            for edges, counts in chunks:
+            for edges, counts in histograms:
                 np.add.at(self.counts, self._bins(edges), counts)
 
     def _cover(self, low: float, high: float) -> None:
         """Make empty bins from `low` to `high`, no narrower than the present ones."""
         self.minimum, self.maximum = low, high
-        share = MAX_BINS - 1  # The ends may each fall inside a bin.
+        bins = MAX_BINS - 1  # The ends may each fall inside a bin.
         # Even equal values need a width, and one that their own rounding does not swallow.
-        least = max(high / share - low / share, max(-low, high) * 2.0**-30, 2.0**-100)
+        least = max(high / bins - low / bins, max(-low, high) * 2.0**-30, 2.0**-100)
         self._width = max(self._width, 2.0 ** math.ceil(math.log2(least)))
         self._first = int(low // self._width)
         self.counts = np.zeros(int(high // self._width) - self._first + 1, np.int64)
@@ -94,12 +97,12 @@ class PooledHistogram:
         return (values // self._width).astype(np.int64) - self._first
 
     def state_dict(self) -> dict[str, Any]:
-        """Give everything counted so far."""
+        """Return the counts, the bins and the summary statistics."""
         return dict(vars(self))
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        """Go on from a state that `state_dict` gave."""
+        """Return the histogram whose `state_dict` was `state`."""
         pooled = cls()
         vars(pooled).update(state, counts=np.array(state["counts"]))
         return pooled

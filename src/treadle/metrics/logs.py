@@ -1,4 +1,4 @@
-"""Read a task's logs, as numbers and histograms under flat names."""
+"""Convert a task's logs to a flat dict of floats and histograms."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -13,7 +13,7 @@ from treadle.metrics.loss_meter import Logs
 
 
 def read_logs(logs: Mapping[str, Any], prefix: str = "") -> Logs:
-    """Bring logs to the host, as numbers and histograms under flat names.
+    """Return nested logs as floats and histograms under flat names. It syncs with the GPU.
 
     >>> read_logs({"log_det": {"first": np.float32(1.5)}, "z": np.arange(3)})
     {'log_det/first': 1.5, 'z': PooledHistogram(3 values from 0 to 2)}
@@ -41,5 +41,5 @@ def read_logs(logs: Mapping[str, Any], prefix: str = "") -> Logs:
 
 
 def scalars(logs: Mapping[str, Any]) -> dict[str, float]:
-    """Leave out the histograms."""
+    """Return the logs that are not histograms."""
     return {name: value for name, value in logs.items() if not isinstance(value, PooledHistogram)}

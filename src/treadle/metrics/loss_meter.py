@@ -1,4 +1,4 @@
-"""Turn the losses and logs of many batches into those of all of them at once."""
+"""Average the losses and logs of many batches, as if they were one batch."""
 
 import math
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ Logs = dict[str, float | PooledHistogram]
 
 
 class LossMeter(Stateful):
-    """Weighted means in float64. A loss that is a sum is only added up, and histograms are pooled.
+    """Weighted means in float64. A loss with sum reduction is summed, and histograms are merged.
 
-    >>> accumulator = LossMeter()
-    >>> accumulator.add(1.0, weight=8, summed=False, logs={"kl": 2.0})
-    >>> accumulator.add(0.0, weight=2, summed=False, logs={})
-    >>> accumulator.loss, accumulator.logs
+    >>> meter = LossMeter()
+    >>> meter.add(1.0, weight=8, summed=False, logs={"kl": 2.0})
+    >>> meter.add(0.0, weight=2, summed=False, logs={})
+    >>> meter.loss, meter.logs
     (0.8, {'kl': 2.0})
     """
 
@@ -29,7 +29,7 @@ class LossMeter(Stateful):
         self.histograms: dict[str, PooledHistogram] = {}
 
     def add(self, loss: float, weight: float, summed: bool, logs: Mapping[str, Any]) -> None:
-        """Count one batch. The loss of one of no weight shows only if all have none."""
+        """Add one batch. A zero-weight batch's loss is reported only if all have zero weight."""
         if weight == 0:
             self._weightless = loss + (self._weightless or 0.0)
             return
@@ -47,7 +47,7 @@ class LossMeter(Stateful):
 
     @property
     def loss(self) -> float:
-        """The loss of everything counted; NaN if that is nothing."""
+        """The loss over all batches; NaN if there were none."""
         if self.weight == 0:
             return math.nan if self._weightless is None else self._weightless
         return self._total if self.summed else self._total / self.weight

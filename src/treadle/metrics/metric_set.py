@@ -1,4 +1,4 @@
-"""The metrics of one pass over the data."""
+"""`MetricSet`: update a group of metrics batch by batch, and compute them on the whole set."""
 
 import math
 import numbers
@@ -15,14 +15,14 @@ from treadle.metrics.tally import Chunk, OutputSpec, Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Direction, Stateful
 
-# Scoring a small batch costs more than training on it, so batches wait until they hold this many
-# numbers. Each counts for some more than it holds, which bounds the number of tensors too.
+# Scoring a small batch costs more than training on it, so batches are buffered up to this many
+# elements. A fixed overhead for each batch bounds the number of buffered tensors too.
 _CHUNK_SIZE = 2**20
 _BATCH_OVERHEAD = 2**10
 
 
 class MetricSet(Stateful):
-    """Metrics that are fed batch by batch and give their value on the whole set.
+    """Metrics that are updated batch by batch and computed on the whole set.
 
     Args:
         metrics: A name, a preset, a torchmetrics object or a function `(prediction, target)`;
@@ -34,7 +34,7 @@ class MetricSet(Stateful):
             two before it may be functions, which are called when the batches are read.
 
     Attributes:
-        names: The keys of what `compute` gives.
+        names: The keys of what `compute` returns.
         directions: Whether lower or higher is better for each, or `None` if that is not known.
 
     >>> import torch
@@ -70,7 +70,7 @@ class MetricSet(Stateful):
         return bool(self._metrics)
 
     def update(self, prediction: Any, target: Any) -> None:
-        """Take one batch. Its tensors are read later, so they must not be changed in place."""
+        """Add one batch. Its tensors are read later, so they must not be changed in place."""
         if not self._metrics:
             return
         if isinstance(prediction, Tensor) and isinstance(target, Tensor):
@@ -93,7 +93,7 @@ class MetricSet(Stateful):
             self.flush()
 
     def compute(self) -> dict[str, float]:
-        """Give each metric's value on everything since `reset`; NaN if that is nothing."""
+        """Return each metric's value on all batches since `reset`; NaN if there were none."""
         self.flush()
         if self._empty:
             return dict.fromkeys(self.names, math.nan)
@@ -109,8 +109,7 @@ class MetricSet(Stateful):
             accumulator.reset()
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the state in the middle of a pass."""
-        # Feeding the waiting batches now would cut the sums elsewhere and change their last bits.
+        # Flushing here would regroup the sums, so saving would change their last bits.
         return {
             "names": list(self.names),
             "waiting": plain(merge_batches(self._pending)),
@@ -120,7 +119,6 @@ class MetricSet(Stateful):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a state that the same metrics gave."""
         if list(state["names"]) != self.names:
             raise RunError(
                 f"The saved state is of the metrics {state['names']}, but these are {self.names}. "
@@ -132,7 +130,7 @@ class MetricSet(Stateful):
             accumulator.load_state_dict(saved)
 
     def flush(self) -> None:
-        """Take in the batches that wait, and raise if a metric cannot read them."""
+        """Pass the buffered batches to the accumulators, which raise on unusable input."""
         chunks = merge_batches(self._pending)
         self._pending, self._pending_size = [], 0
         for prediction, target in chunks:

@@ -1,4 +1,4 @@
-"""Join batches into larger chunks, and keep them for the metrics that need the whole set."""
+"""Concatenate batches into larger chunks, and buffer them for metrics that need the whole set."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -14,10 +14,10 @@ from treadle.nested import leaves, map_leaves, sequence_like
 
 
 class PredictionBuffer(Accumulator):
-    """Every prediction and target, on the CPU.
+    """All predictions and targets, on the CPU.
 
     Attributes:
-        checks: Called after the first chunk, so that what cannot be read fails before an epoch.
+        checks: Called after the first chunk, so that an unusable input fails before a whole epoch.
     """
 
     def __init__(self, spec: OutputSpec) -> None:
@@ -39,11 +39,11 @@ class PredictionBuffer(Accumulator):
 
 
 def merge_batches(batches: Sequence[Chunk]) -> list[Chunk]:
-    """Join each run of tensor batches that differ only in their number of samples."""
+    """Concatenate consecutive tensor batches that differ only in their number of samples."""
     chunks: list[Chunk] = []
-    for form, group in groupby(batches, _form):
+    for signature, group in groupby(batches, _signature):
         run = list(group)
-        if form is None or len(run) == 1:
+        if signature is None or len(run) == 1:
             chunks += run
         else:
             predictions, targets = zip(*run, strict=True)
@@ -51,11 +51,11 @@ def merge_batches(batches: Sequence[Chunk]) -> list[Chunk]:
     return chunks
 
 
-def _form(batch: Chunk) -> object:
+def _signature(batch: Chunk) -> object:
     prediction, target = batch
     if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
         return None
-    first, second = tuple(prediction.shape), tuple(target.shape)  # Quicker to slice.
+    first, second = tuple(prediction.shape), tuple(target.shape)  # Faster to slice than a Size.
     if not first or not second or first[0] != second[0]:
         return None
     return first[1:], second[1:], prediction.dtype, target.dtype
@@ -70,9 +70,9 @@ def _concatenate(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def join(parts: Sequence[Any]) -> Any:
-    """Join one value from each batch into a new one, in the structure of the last.
+    """Concatenate one value from each batch, with the structure of the last.
 
-    Axes whose length varies between the batches are folded into the first.
+    Axes whose length varies between the batches are flattened into the first.
 
     >>> join([{"scores": torch.ones(2, 5, 3)}, {"scores": torch.ones(1, 4, 3)}])["scores"].shape
     torch.Size([14, 3])
@@ -97,7 +97,7 @@ def join(parts: Sequence[Any]) -> Any:
 
 
 def unsqueeze_to(parts: Sequence[Tensor], rank: int) -> list[Tensor]:
-    """Give back the first axis that a model which squeezes its output takes from a batch of one."""
+    """Restore the batch axis that a model which squeezes its output drops for a batch of one."""
     return [part if part.ndim == rank else part[(None,) * (rank - part.ndim)] for part in parts]
 
 
@@ -117,7 +117,7 @@ def _fields(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Turn dataclasses and named tuples into the dicts and tuples that a checkpoint can hold."""
+    """Convert dataclasses and named tuples to the dicts and tuples that a checkpoint can store."""
     value = _fields(value)
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
@@ -127,24 +127,24 @@ def plain(value: Any) -> Any:
 
 
 def upcast_half(tensor: Tensor) -> Tensor:
-    """Make half precision float32."""
+    """Cast float16 and bfloat16 to float32."""
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 def double(tensor: Tensor) -> Tensor:
-    """Give `tensor` in float64, which Apple's GPUs lack, and in one layout, as sums go by it."""
+    """Cast to float64, which MPS lacks, and make contiguous: strides affect how sums round."""
     return (tensor.cpu() if tensor.is_mps else tensor).double().contiguous()
 
 
 def same_squeezed_shape(prediction: Tensor, target: Tensor) -> bool:
-    """Whether the shapes are equal once axes of length one are left out."""
+    """Return whether the shapes are equal apart from axes of length one."""
     return prediction.squeeze().shape == target.squeeze().shape and (
         prediction.ndim != target.ndim or prediction.shape[:1] == target.shape[:1]
     )
 
 
 def align(prediction: Any, target: Any) -> Chunk:
-    """Give `(N, 1)` against `(N,)`, and the like, the shorter shape, lest they broadcast."""
+    """Reshape `(N, 1)` against `(N,)`, and the like, to the shorter shape to avoid broadcasting."""
     tensors = isinstance(prediction, Tensor) and isinstance(target, Tensor)
     if not tensors or not same_squeezed_shape(prediction, target):
         return prediction, target

@@ -1,10 +1,10 @@
-"""Turn what a user passes as `metrics` into metrics with names."""
+"""The named metrics, and how the `metrics` argument is parsed."""
 
 import difflib
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from treadle.errors import SettingError
@@ -44,12 +44,8 @@ _TOP_K = re.compile(r"top_?([1-9]\d*)(_accuracy)?")
 
 
 def build_metrics(metrics: Any, spec: OutputSpec) -> dict[str, Metric]:
-    """Build the metrics, by name. Those that need the same accumulator share it."""
-    tallies: dict[type[Accumulator], Accumulator] = {}
-
-    def shared(kind: type[Accumulator]) -> Accumulator:
-        return tallies.setdefault(kind, kind(spec))
-
+    """Return the metrics by name. Those that need the same accumulator share it."""
+    shared = cache(lambda kind: kind(spec))
     chosen: dict[str, Metric] = {}
     for name, choice in _flatten(metrics):
         if not isinstance(name, str) or name in ("", "loss"):
@@ -66,7 +62,7 @@ def build_metrics(metrics: Any, spec: OutputSpec) -> dict[str, Metric]:
 
 
 def _flatten(metrics: Any) -> Iterator[tuple[str, Any]]:
-    """Give each single metric with its name."""
+    """Yield each metric with its name, expanding presets, lists, dicts and collections."""
     if _is_torchmetrics(metrics, "MetricCollection"):
         for key, metric in metrics.items():
             yield key.replace(type(metric).__name__, _name(metric)), metric
@@ -99,7 +95,7 @@ def _name(choice: Any) -> str:
 
 
 def _is_torchmetrics(value: Any, kind: str) -> bool:
-    # Whoever holds such an object has imported the package; nobody else should wait for that.
+    # torchmetrics is optional and slow to import. If it is not imported, it has no instances.
     package = sys.modules.get("torchmetrics")
     return package is not None and isinstance(value, getattr(package, kind))
 

@@ -1,4 +1,4 @@
-"""ErrorSums, R2 and correlations, in float64."""
+"""MAE, MSE, RMSE, max error, R2 and correlations, accumulated in float64."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from treadle.metrics.tally import Accumulator, require_tensors
 
 
 def columns(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Give both as float64 `(M, outputs)`, where the outputs are the last axis."""
+    """Return both as float64 `(M, outputs)`, where the outputs are the last axis."""
     require_tensors(prediction, target)
     shape = max(prediction.shape, target.shape, key=len)
     outputs = shape[-1] if len(shape) > 1 else 1
@@ -81,8 +81,8 @@ class Moments(Accumulator):
         return 1 - torch.where(squared.isfinite(), unexplained, squared).mean()
 
     def pearson(self) -> Tensor:
-        first, second, shared = self.state["products"]
-        return (shared / (first.sqrt() * second.sqrt())).clamp(-1, 1).mean()
+        first, second, covariance = self.state["products"]
+        return (covariance / (first.sqrt() * second.sqrt())).clamp(-1, 1).mean()
 
 
 def _products(pair: Tensor) -> Tensor:
@@ -92,20 +92,20 @@ def _products(pair: Tensor) -> Tensor:
 
 def _merge(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     if one["means"].shape != other["means"].shape:
-        # Columns that come and go are positions in a sequence, not outputs.
+        # A varying number of columns means sequence positions, not outputs.
         one, other = _pool(one), _pool(other)
     count = one["count"] + other["count"]
-    shift, share = other["means"] - one["means"], other["count"] / count
+    shift, weight = other["means"] - one["means"], other["count"] / count
     return {
         "count": count,
-        "means": one["means"] + shift * share,
-        "products": one["products"] + other["products"] + _products(shift) * one["count"] * share,
+        "means": one["means"] + shift * weight,
+        "products": one["products"] + other["products"] + _products(shift) * one["count"] * weight,
         "squared": one["squared"] + other["squared"],
     }
 
 
 def _pool(moments: dict[str, Any]) -> dict[str, Any]:
-    """Give the moments of all columns taken as one."""
+    """Return the moments of all columns pooled into one."""
     means = moments["means"].mean(1, keepdim=True)
     products = moments["products"] + _products(moments["means"] - means) * moments["count"]
     return {
@@ -117,7 +117,7 @@ def _pool(moments: dict[str, Any]) -> dict[str, Any]:
 
 
 def whole_columns(buffer: PredictionBuffer) -> tuple[Tensor, Tensor]:
-    """Give a whole set's predictions and targets as float64 `(M, outputs)`."""
+    """Return a whole set's predictions and targets as float64 `(M, outputs)`."""
     parts = [torch.stack(columns(*chunk)) for chunk in buffer.chunks]
     if len({part.shape[2] for part in parts}) > 1:
         parts = [part.reshape(2, -1, 1) for part in parts]
@@ -126,7 +126,7 @@ def whole_columns(buffer: PredictionBuffer) -> tuple[Tensor, Tensor]:
 
 
 def spearman(buffer: PredictionBuffer) -> Tensor:
-    """Give the correlation of the ranks, averaged over the outputs."""
+    """Return Spearman's rank correlation, averaged over the outputs."""
     pair = whole_columns(buffer)
     if any(values.isnan().any() for values in pair):
         return torch.tensor(math.nan)
@@ -136,7 +136,7 @@ def spearman(buffer: PredictionBuffer) -> Tensor:
 
 
 def ranks(values: Tensor) -> Tensor:
-    """Rank from 1 up. Equal values share the mean of their ranks.
+    """Return ranks from 1. Ties get their average rank.
 
     >>> ranks(torch.tensor([7, 3, 7])).tolist()
     [2.5, 1.0, 2.5]

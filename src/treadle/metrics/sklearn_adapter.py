@@ -1,4 +1,4 @@
-"""Use scikit-learn's metrics, which take NumPy arrays and the truth first."""
+"""Use scikit-learn's metric functions, which take `(y_true, y_pred)` as NumPy arrays."""
 
 import inspect
 import math
@@ -21,7 +21,7 @@ Input = Literal["auto", "classes", "probabilities", "values"]
 
 @dataclass
 class SklearnMetric:
-    """A function `(y_true, y_pred)` of arrays, as a metric. `from_sklearn` makes it."""
+    """The result of `from_sklearn`. A pickled estimator may hold one, so keep its fields."""
 
     function: Callable[..., Any]
     name: str
@@ -35,7 +35,7 @@ class SklearnMetric:
         return self.value(buffer)
 
     def value(self, buffer: PredictionBuffer) -> Any:
-        """Score the chunks that a `MetricSet` kept."""
+        """Score the chunks that a `MetricSet` buffered."""
         kind, truth, given, options = self.arguments(buffer)
         if not len(truth):
             return math.nan
@@ -75,17 +75,20 @@ class SklearnMetric:
 def from_sklearn(
     function: Callable[..., Any], *, name: str | None = None, input: Input = "auto", **kwargs: Any
 ) -> SklearnMetric:
-    """Make a metric of a function in scikit-learn's style: `(y_true, y_pred)` of NumPy arrays.
+    """Wrap a scikit-learn style function `(y_true, y_pred)` of NumPy arrays as a metric.
 
     Higher is better if its name ends in `_score`, and lower if in `_error` or `_loss`.
 
     Args:
-        function: The function.
+        function: The metric function, which is called once on the whole set.
         name: The name in the history; by default the function's.
         input: What the function receives as its second argument: the predicted `"classes"`,
             `"probabilities"` (the positive class's if there are two), or the model's `"values"`.
-            `"auto"` goes by the function, and failing that by the loss.
-        kwargs: Passed on to the function.
+            `"auto"` infers it from the function's signature, or else from the loss.
+        kwargs: Keyword arguments for the function.
+
+    Returns:
+        A metric to pass in `metrics=`.
 
     >>> import torch
     >>> from sklearn.metrics import fbeta_score
@@ -112,17 +115,17 @@ def from_sklearn(
 
 
 def unwrap(function: Any) -> Any:
-    """Give the function inside any partials."""
+    """Return the function inside any partials."""
     return unwrap(function.func) if isinstance(function, partial) else function
 
 
 def module_of(function: Any) -> str:
-    """Name the module that a function, or the one inside a partial, comes from."""
+    """Return the name of the module that defines a function, looking through partials."""
     return getattr(unwrap(function), "__module__", None) or ""
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Give a function's parameters; none for a built-in that does not tell."""
+    """Return a function's parameters, or none for a built-in without a signature."""
     try:
         return dict(inspect.signature(function).parameters)
     except ValueError:
@@ -130,7 +133,7 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def _lacks(function: Callable[..., Any], name: str) -> bool:
-    """Whether `function` has an optional argument `name` that was not given."""
+    """Return whether `function` has an optional argument `name` that was left as `None`."""
     parameter = parameters(function).get(name)
     return parameter is not None and parameter.default is None
 

@@ -1,4 +1,4 @@
-"""What all metrics are made of: a accumulator that takes chunks of the set, and a way to read it."""
+"""The base class of metric state, and what the loss declares about the model's output."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +10,17 @@ from treadle.errors import DataError, SettingError
 from treadle.nested import map_leaves
 from treadle.protocols import Direction, Stateful
 
-Chunk = tuple[Any, Any]  # A prediction and its target, for one batch or for several joined.
+Chunk = tuple[Any, Any]  # A prediction and its target, for one or more batches.
 # What a prediction is. "values" estimate the target itself, as under a squared error.
 Scores = Literal["logits", "probabilities", "values"]
 
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """What the loss tells about predictions and targets. The default index is torch's."""
+    """How to interpret predictions and targets.
+
+    A field may be a function, since a task may only learn the value in the loss's first call.
+    """
 
     scored: Scores | Callable[[], Scores | None] | None = None
     ignored: int | Callable[[], int | None] | None = None
@@ -33,20 +36,20 @@ class OutputSpec:
 
     @property
     def ignore_index(self) -> int:
-        """The target that does not count."""
+        """The target value to leave out; by default torch's -100."""
         index = self.ignored() if callable(self.ignored) else self.ignored
         return -100 if index is None else index
 
     @property
     def class_axis(self) -> int | None:
-        """The axis of the classes, for scores in which both axis 1 and the last would fit."""
+        """The class axis, for scores in which both axis 1 and the last axis would fit."""
         axis = self.axis() if callable(self.axis) else self.axis
         if axis not in (None, 1, -1):
             raise SettingError(f"class_axis is {axis!r:.60}. Pass 1, or -1 for the last axis.")
         return axis
 
     def require_scores(self) -> Scores:
-        """Return what the predictions are, or ask. No range of values can tell."""
+        """Return what the predictions are, or raise. Their range is never used to guess."""
         if self.scores is None:
             raise SettingError(
                 "A classification metric must know whether the predictions are logits or "
@@ -58,7 +61,7 @@ class OutputSpec:
 
 
 class Accumulator(Stateful):
-    """What one or more metrics remember of the chunks seen so far.
+    """The running state of one or more metrics.
 
     The tensors in `state` are on the CPU, and are replaced rather than changed in place.
     """
@@ -68,7 +71,7 @@ class Accumulator(Stateful):
         self.state: dict[str, Any] = {}
 
     def add(self, prediction: Any, target: Any) -> None:
-        """Take one more chunk into account."""
+        """Update the state with one chunk."""
         raise NotImplementedError
 
     def reset(self) -> None:
@@ -83,7 +86,7 @@ class Accumulator(Stateful):
 
 @dataclass(frozen=True)
 class Metric:
-    """One number, which `value` works out from `accumulator`. Metrics may share a accumulator."""
+    """A function `value` of an accumulator, which several metrics may share."""
 
     accumulator: Accumulator
     value: Callable[[Any], Any]
@@ -91,12 +94,12 @@ class Metric:
 
 
 def copy_to_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    """Give a copy that shares no tensor or container with `state`."""
+    """Return a copy that shares no tensor or container with `state`."""
     return map_leaves(lambda tensor: tensor.to("cpu", copy=True), state)
 
 
 def require_tensors(prediction: Any, target: Any) -> None:
-    """Refuse the structures that only a user's own metric can make sense of."""
+    """Raise unless both are tensors. Only a user's own metric can take nested outputs."""
     if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
         raise DataError(
             "Named and scikit-learn metrics compare one tensor with another, but the prediction "

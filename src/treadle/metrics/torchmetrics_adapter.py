@@ -1,4 +1,4 @@
-"""Run a user's torchmetrics object."""
+"""Use a user's torchmetrics object as a metric."""
 
 import copy
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class TorchmetricsAdapter(Accumulator):
     """A private copy of a torchmetrics object.
 
     torchmetrics guesses for each batch whether it holds logits, and its sums of squares cancel in
-    float32. So each `update` of its own, in a subclass or a composition too, gets probabilities or
+    float32. So each built-in `update`, in a subclass or a composition too, gets probabilities or
     float64. An `update` that the user wrote gets the prediction as it is.
     """
 
@@ -30,7 +30,7 @@ class TorchmetricsAdapter(Accumulator):
         super().__init__(spec)
         self.metric = copy.deepcopy(metric)
         self.metric.reset()
-        for part in self._parts().values():  # Each process is shown the whole set.
+        for part in self._parts().values():  # No sync: every rank sees the whole set.
             part.distributed_available_fn = bool
         # By identity, since `==` composes metrics and their hash changes with their state.
         self._leaf_metrics = list({id(part): part for part in _leaf_metrics(self.metric)}.values())
@@ -101,7 +101,7 @@ class TorchmetricsAdapter(Accumulator):
                 setattr(part, key, value)
 
     def _parts(self) -> dict[str, "torchmetrics.Metric"]:
-        """Give the metric and the metrics that it wraps."""
+        """Return the metric and the metrics that it wraps."""
         from torchmetrics import Metric
 
         modules = self.metric.named_modules(prefix="metric")
@@ -117,20 +117,24 @@ def _is_regression(metric: "torchmetrics.Metric") -> bool:
 
 
 def _is_rank_based(metric: Any, kind: str) -> bool:
-    """Return whether only the order of the scores matters, which any rising function keeps."""
+    """Return whether only the order of the scores matters, so any monotonic map is safe."""
     exact_curve = kind.endswith("Curve") and metric.thresholds is None
     return exact_curve or kind.startswith(("MultilabelRanking", "MultilabelCoverage"))
 
 
 def _leaf_metrics(metric: "torchmetrics.Metric") -> Iterator["torchmetrics.Metric"]:
-    """Yield the metrics that the prediction reaches, through wrappers known to hand it on."""
+    """Yield the metrics that receive the prediction, looking through pass-through wrappers."""
     from torchmetrics import Metric, wrappers
     from torchmetrics.metric import CompositionalMetric
 
     transparent = (
-        CompositionalMetric, wrappers.BootStrapper, wrappers.ClasswiseWrapper,
-        wrappers.MinMaxMetric, wrappers.MultioutputWrapper, wrappers.Running,
-    )  # fmt: skip
+        CompositionalMetric,
+        wrappers.BootStrapper,
+        wrappers.ClasswiseWrapper,
+        wrappers.MinMaxMetric,
+        wrappers.MultioutputWrapper,
+        wrappers.Running,
+    )
     if _source_of_update(metric) not in transparent and (
         type(metric) is not wrappers.BinaryTargetTransformer
     ):

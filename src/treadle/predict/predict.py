@@ -1,4 +1,4 @@
-"""Run the model on a whole set, leaving it as it was."""
+"""The prediction loop: run the model on every batch and collect its outputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,10 @@ from treadle.engine.eval_mode import evaluating
 from treadle.engine.evaluation import in_stage, run_pass
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
+from treadle.errors import ModelError
+from treadle.nested import map_leaves
 from treadle.predict.concat_outputs import Concatenator
-from treadle.predict.sample_axis import find_samples
+from treadle.undo import Undo
 
 
 def predict(
@@ -21,11 +23,11 @@ def predict(
     predictor: Callable[[Any], tuple[Any, Any]],
     seed: int,
 ) -> tuple[Any, Any]:
-    """Give the predictions and the targets that `predictor` finds in each batch, in NumPy."""
+    """Return the predictions and targets of all batches, concatenated as NumPy arrays."""
     predictions, targets, group = Concatenator(), Concatenator(), parts.group
 
     def collect(batch: Any, found: tuple[Any, Any]) -> Any:
-        to_host.add(source.samples_in(batch) or 0, *found)  # Unknown: join along the first axis.
+        to_host.add(source.samples_in(batch) or 0, *found)  # If unknown, concatenate on axis 0.
         return found[0]
 
     def keep(rows: int, prediction: Any, target: Any) -> None:
@@ -33,7 +35,7 @@ def predict(
         if target is not None:
             targets.add(target, rows)
 
-    # Seeding takes as long as a small model does for one row.
+    # Seeding the RNGs takes as long as a small model's forward pass on one row.
     may_draw = not (source.in_memory and is_row_wise(parts, forward))
     with (
         group.together(),
@@ -44,5 +46,40 @@ def predict(
             to_host = AsyncToHost(pool, parts.device, group.world_size > 1)
             run_pass(parts, forward, source, forward.cast(predictor), collect)
             to_host.flush()
-        find_samples(parts, forward, source, predictor, predictions, targets)
+        _find_batch_axis(parts, forward, source, predictor, predictions, targets)
     return predictions.join(), targets.join() if len(targets) == len(predictions) else None
+
+
+def _find_batch_axis(
+    parts: Parts,
+    forward: Forward,
+    source: Source,
+    predictor: Callable[..., Any],
+    *concatenators: Concatenator,
+) -> None:
+    """If equal batch sizes left the batch axis ambiguous, run a batch with one more sample."""
+    sizes = [concatenator.ambiguous_batch_size() for concatenator in concatenators]
+    rows, batch = max(sizes), parts.status.batch
+    if not rows or (source.stacks and is_row_wise(parts, forward)):
+        return
+    # A sharded model swaps its parameters as it runs, which must not be undone.
+    roots = [*forward.user_code(), *forward.prediction_transforms]
+    undo = Undo(roots if parts.strategy.whole_model else [], parts.device)
+    try:
+        if not undo.complete:
+            raise ModelError("the model holds state that an extra call would change for good")
+        with undo.trial():
+            larger = source.resized(batch, source.samples_in(batch) or rows, rows + 1)
+            found = parts.strategy.call_model(forward.cast(predictor), larger)
+            found = map_leaves(lambda tensor: tensor.detach().to("cpu", copy=True), found)
+    except Exception as error:
+        if rows == 1:  # Along the first axis, single samples still follow one another.
+            return
+        raise ModelError(
+            f"Every batch has {rows} samples, and several axes of the result could hold them. A "
+            f"batch of {rows + 1} would show which, but failed ({error!s:.200}). Choose a batch "
+            "size that leaves a smaller last batch, or call predict for one batch at a time."
+        ) from error
+    for concatenator, size, value in zip(concatenators, sizes, found, strict=True):
+        if size:
+            concatenator.add_probe(value, rows + 1)

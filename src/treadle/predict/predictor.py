@@ -1,4 +1,4 @@
-"""From a batch to a prediction, for any task."""
+"""The prediction step: from one batch to its prediction and target, for any task."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from treadle.tasks.supervised import Supervised
 
 
 class Predictor:
-    """Gives the prediction and the target of each batch.
+    """Returns the prediction and the target of each batch.
 
     A task's own `predict(model, batch)` is used if it has one. Otherwise the model is called as
     in supervised training.
@@ -63,7 +63,7 @@ class Predictor:
         for transform in forward.prediction_transforms:
             prediction = returned(transform.on_prediction(prediction), transform, "prediction")
         samples = batch[0] if type(batch) is tuple else batch
-        if type(samples) is list:  # Then a list of that length answers them one by one.
+        if type(samples) is list:  # Then a list of that length has an item for each sample.
             return _marked(prediction, len(samples)), _marked(target, len(samples))
         return prediction, target
 
