@@ -1,18 +1,35 @@
-import math
-
+import pytest
 import torch
+from torch import nn
 
-from treadle.compile import cost_model
+from treadle.compile.cost_model import break_even, run_counting, work_behind
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 
-def test_a_worked_example():
+def test_work_counts_what_is_written_and_leaves_out_views():
     weight = torch.ones(1000, 100, requires_grad=True)
-    loss = weight.exp().view(100, 1000).T.sum()  # Five nodes, of which two are views.
-    compiling = 7 + 5 * 0.06 + 0.3
-    saved = 5 * 9e-6 + 100_001 * 8e-10 + 100_000 * 2.5e-10
-    assert cost_model.break_even(loss, 1) == math.ceil(compiling / saved)
-    assert cost_model.break_even(loss, 4) == math.ceil(compiling / saved / 4)
+
+    def loss():
+        return weight.exp().view(100, 1000).T.sum()
+
+    trained = work_behind(loss())
+    assert (trained.elements, trained.parameters, trained.weights) == (100_001, 1, 100_000)
+    with torch.no_grad():
+        result, evaluated = run_counting(loss)
+    assert result == loss()
+    assert (evaluated.operations, evaluated.elements) == (2, 100_001)
 
 
-def test_a_loss_without_a_graph_is_as_one_operation():
-    assert cost_model.break_even(torch.ones(()), 1) == math.ceil(7.06 / 9e-6)
+@pytest.mark.parametrize("measure", [lambda f: work_behind(f()), lambda f: run_counting(f)[1]])
+def test_more_work_repays_compiling_sooner(measure):
+    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1))
+    light = measure(lambda: model(torch.ones(4, 64)).sum())
+    heavy = measure(lambda: model(torch.ones(40_000, 64)).sum())
+    assert break_even(heavy, CPU) * 50 < break_even(light, CPU)
+    assert break_even(heavy, GPU) < break_even(light, GPU)
+    assert break_even(light, CPU, 4) == pytest.approx(break_even(light, CPU) / 4, abs=1)
+
+
+def test_a_loss_without_a_graph_is_hardly_ever_worth_compiling():
+    assert break_even(work_behind(torch.ones(())), CPU) > 100_000

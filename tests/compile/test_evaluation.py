@@ -10,7 +10,7 @@ from torch import nn
 from toys import Stream, Wrapped, batches, callback, classes, fit, mlp
 
 import treadle as td
-from treadle.compile import evaluation
+from treadle.compile import cost_model, evaluation
 from treadle.compile.graph import Graph
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -71,9 +71,8 @@ def test_one_program_takes_every_length(compiles):
 
 
 def test_auto_goes_by_the_work_of_all_planned_validations(monkeypatch, unverified):
-    monkeypatch.setattr(evaluation, "LEAST_WEIGHED", 16)
-    monkeypatch.setattr(evaluation, "COMPILE_BASE", 0)
-    monkeypatch.setattr(evaluation, "COMPILE_PER_OPERATION", 40 * evaluation.SAVED["cpu"][0])
+    monkeypatch.setattr(evaluation, "LEAST_ESTIMATED", 16)
+    monkeypatch.setattr(cost_model, "break_even", lambda *_: 40)
 
     def share(prediction, target):
         return prediction[:, -1].mean()
@@ -179,7 +178,7 @@ def test_an_encoder_that_skips_padding_gives_its_own_values_in_every_batch():
 
 
 def test_a_model_with_control_flow_can_be_weighed(monkeypatch):
-    monkeypatch.setattr(evaluation, "LEAST_WEIGHED", 16)
+    monkeypatch.setattr(evaluation, "LEAST_ESTIMATED", 16)
     model = Wrapped(lambda _, x: torch.cond(x.sum() > 0, lambda a: a + 1, lambda a: -a, (x,)))
     predictions = toys.trainer(model, compile="auto").predict(X[:16], batch_size=1)
     np.testing.assert_allclose(predictions, torch.cat(list(map(model, X[:16].split(1)))))

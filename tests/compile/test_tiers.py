@@ -23,6 +23,7 @@ from torch import nn
 
 import treadle as td
 from treadle.compile import cost_model
+from treadle.compile.program import Program
 
 
 def assert_matches_a_plain_loop(model, data, kind, tier, compile=True, **options):
@@ -141,12 +142,6 @@ def test_auto_goes_by_the_planned_work(monkeypatch):
     assert fit(small(), rows(), steps=20).explain().startswith(WHOLE)
 
 
-def test_more_work_in_a_step_repays_compiling_sooner():
-    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1))
-    light, heavy = (cost_model.break_even(model(torch.ones(n, 64)).sum(), 1) for n in (4, 40_000))
-    assert heavy * 50 < light
-
-
 @quick
 def test_nothing_global_stays_changed():
     def settings():
@@ -236,3 +231,19 @@ def test_a_varying_size_of_one_does_not_lower_the_tier(quick_compiler):
     trainer = td.Trainer(nn.Linear(2, 1), nn.MSELoss(), compile=True)
     trainer.fit(batches, epochs=2, progress=False)
     assert trainer.explain().startswith("whole step")
+
+
+@quick
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_guards_are_skipped_between_epochs_and_change_no_result(accumulate, monkeypatch):
+    guarded, run = [], Program.run
+    monkeypatch.setattr(Program, "run", lambda *given: guarded.append(1) or run(*given))
+    data = rows(4 * 41)  # With accumulation, the last window is short.
+    model = small()
+    twin = copy.deepcopy(model)
+    steps = 2 * math.ceil(41 / accumulate)
+    trainer = fit(model, data, steps=steps, compile=True, accumulate=accumulate)
+    fit(twin, data, steps=steps, compile=False, accumulate=accumulate)
+    assert trainer.explain().startswith(WHOLE)
+    assert_same(model, twin)
+    assert 0 < len(guarded) < steps / 2

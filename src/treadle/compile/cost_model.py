@@ -1,4 +1,4 @@
-"""Estimate, from the work in one update, after how many updates compiling has paid for itself.
+"""The cost model behind `compile="auto"`: after how many calls compiling has paid for itself.
 
 The constants are fixed, and no clock or cache is consulted: the tiers round differently, and one
 seed must give one result. They come from the benchmark's workloads, on two CPU cores and on an
@@ -6,30 +6,44 @@ H100, and lean towards eager.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from treadle.internals import output_sizes
+from treadle import internals
+from treadle.engine.runner import CompileSetting
 from treadle.internals.interception import nodes_of
 
 
+class Work(NamedTuple):
+    """What one call does. A call with a backward pass and an optimizer step is `training`."""
+
+    training: bool
+    operations: int
+    elements: int  # Of the results that the operations write.
+    parameters: int = 0
+    weights: int = 0  # The elements of the parameters.
+
+
 class Costs(NamedTuple):
-    """Seconds for each of the things in an update's graph."""
+    """Seconds that a compile takes with a cold cache, and seconds that it saves in each call."""
 
-    base: float
-    operation: float
-    parameter: float
-    element: float = 0.0  # Of the results that the operations write.
-    weight: float = 0.0  # An element of a parameter.
+    compile_base: float
+    compile_per_operation: float
+    compile_per_parameter: float  # Each brings its own share of the optimizer.
+    saved_per_operation: float
+    saved_per_element: float
+    saved_per_weight: float
 
 
-# What a compile takes with a cold cache. Each parameter brings its own share of the optimizer.
-COMPILING = {"cpu": Costs(7.0, 0.06, 0.3), "accelerator": Costs(22.0, 0.2, 0.0)}
-# What it saves in an update: each operation's overhead, and trips to memory.
-SAVED = {
-    "cpu": Costs(0.0, 9e-6, 0.0, 8e-10, 2.5e-10),
-    "accelerator": Costs(0.0, 4e-5, 0.0, 4e-12, 4e-12),
+# By whether the device is a CPU, and whether the call is training.
+COSTS = {
+    (True, True): Costs(7.0, 0.06, 0.3, 9e-6, 8e-10, 2.5e-10),
+    (False, True): Costs(22.0, 0.2, 0.0, 4e-5, 4e-12, 4e-12),
+    (True, False): Costs(12.0, 0.1, 0.0, 3e-6, 2e-10, 0.0),
+    (False, False): Costs(12.0, 0.1, 0.0, 1e-5, 2e-12, 0.0),
 }
 # Views write nothing, and a convolution runs the same kernel either way.
 _SPARES_NO_MEMORY = (
@@ -38,20 +52,41 @@ _SPARES_NO_MEMORY = (
 )  # fmt: skip
 
 
-def break_even(loss: Tensor, batches_per_update: int) -> int:
-    """Give the number of updates from which compiling pays, going by the graph behind `loss`."""
+def work_behind(loss: Tensor) -> Work:
+    """Count the work of a training step, from the autograd graph of its loss."""
     nodes = nodes_of(loss)
     parameters = elements = weights = 0
     for node in nodes:
         if hasattr(node, "variable"):
             parameters += 1
-            weights += sum(output_sizes(node))
+            weights += sum(internals.output_sizes(node))
         elif not node.name().startswith(_SPARES_NO_MEMORY):
-            elements += sum(output_sizes(node))
-    counts = (1, max(len(nodes), 1), parameters, elements, weights)
-    device = "cpu" if loss.device.type == "cpu" else "accelerator"
-    compiling, saved = (
-        sum(cost * count for cost, count in zip(costs[device], counts, strict=True))
-        for costs in (COMPILING, SAVED)
-    )
-    return math.ceil(compiling / (batches_per_update * saved))
+            elements += sum(internals.output_sizes(node))
+    return Work(True, len(nodes), elements, parameters, weights)
+
+
+def run_counting(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Work]:
+    """Return the result and the work of a forward pass, which leaves no autograd graph."""
+    with torch.compiler.set_stance("force_eager"), internals.Work() as counted:
+        result = function(*arguments)
+    return result, Work(False, counted.operations, counted.elements)
+
+
+def break_even(work: Work, device: torch.device, batches_per_call: int = 1) -> int:
+    """Return the number of calls from which compiling pays."""
+    costs, operations = COSTS[device.type == "cpu", work.training], max(work.operations, 1)
+    compiling = costs.compile_base + operations * costs.compile_per_operation
+    compiling += work.parameters * costs.compile_per_parameter
+    saved = operations * costs.saved_per_operation + work.elements * costs.saved_per_element
+    saved += work.weights * costs.saved_per_weight
+    return math.ceil(compiling / (batches_per_call * saved))
+
+
+def decide(setting: CompileSetting, break_even: int, planned: int) -> tuple[bool, str]:
+    """Return whether to compile for so many planned updates, and the reason."""
+    if setting != "auto":
+        return bool(setting), f"compile={setting}"
+    reason = f"compile='auto', and compiling pays from about {break_even:,} updates on"
+    if planned < break_even:
+        return False, f"{reason}, but {planned:,} are planned"
+    return True, reason

@@ -1,7 +1,7 @@
-"""One stage of the step, compiled."""
+"""A function compiled as one graph by `torch.compile`, and verified against eager mode."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -34,55 +34,48 @@ def _trace(stage: Stage, *arguments: Any) -> Any:
 
 
 class Program:
-    """Compiles a stage as one graph, or not at all, and verifies each graph against eager code.
+    """Compiles a function with `fullgraph=True`, and verifies each of its graphs when that is due.
 
-    Dynamo traces the stage, and on each call checks that all it assumed still holds. For a small
-    model those guards take half as long as the update, so `repeat` calls the graph without them.
-    With `pure`, the caller vouches that the stage puts back any Python state that it changes.
-    Without `may_collect`, a stage that changes a list or a dict is refused before it runs.
+    Args:
+        trace_gradients: Whether the graph holds any backward pass that the function needs.
+            Otherwise autograd differentiates the graph later.
+        pure: Vouches that the function restores any Python state that it changes.
+        may_collect: Whether to accept a function that changes a list or a dict.
+        bucket_bytes: If set, each graph is split where so many bytes of gradients are complete.
 
     Attributes:
-        pure: Whether the latest call did nothing but run a trusted graph, whose results do not
-            depend on the loop's counters.
         checks: How many calls have been verified.
     """
 
     def __init__(
         self,
         device: torch.device,
-        trace_gradients: bool,
+        trace_gradients: bool = True,
         pure: bool = False,
         may_collect: bool = True,
+        bucket_bytes: int | None = None,
     ) -> None:
         self._device, self._trace_gradients = device, trace_gradients
         self._function = compiler.own_code(_trace)
-        self._backend = Backend(device.type == "cpu", trace_gradients, pure, may_collect)
+        self._backend = Backend(
+            device.type == "cpu", trace_gradients, pure, may_collect, bucket_bytes
+        )
         self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
-        self._mismatch: str | None = None
         self._forwards: list[tuple[type, Any]] | None = None
-        self.repeat: Callable[[list[Tensor]], Any] | None = None
-        self.pure = False
         self.checks = 0
 
-    def __call__(
-        self, stage: Stage, *arguments: Any, roots: Roots, repeatable: bool = False
-    ) -> Any:
-        """Run `stage`. If `repeatable`, also set `repeat`, where that is sure to be the same.
+    def __call__(self, stage: Stage, *arguments: Any, roots: Roots) -> Any:
+        return self.run(stage, arguments, roots, False)[0]
 
-        `repeat` takes the tensors of new arguments of the same shapes. It holds only until code
-        that could change the model's Python state next runs.
+    def run(
+        self, stage: Stage, arguments: tuple[Any, ...], roots: Roots, repeatable: bool
+    ) -> tuple[Any, bool, "UnguardedCall | None"]:
+        """Return the result, whether the call was pure, and if `repeatable` a way to repeat it.
 
-        Args:
-            roots: Returns the model, the task and all else that holds state for the stage.
-
-        Raises:
-            CannotCompile: Also from `repeat`. The stage has then had no effect.
+        A pure call runs only a trusted graph, which does not depend on the loop's counters.
         """
-        if self._mismatch is not None:
-            raise Mismatch(self._mismatch)
         self._check_unguarded(roots)
-        backend = self._backend
-        self.repeat, self.pure, misses = None, False, backend.misses
+        backend, misses = self._backend, self._backend.misses
         drawn = python_state()  # Dynamo makes Python's random draws before it calls a graph.
         while True:
             try:
@@ -95,14 +88,13 @@ class Program:
         if backend.misses == misses:
             backend.misses = 0
         latest, backend.latest = backend.latest, None
-        if latest is not None:
-            self.pure = latest[0].pure and latest[0].steady and latest[0].is_trusted
-            # A Python number that goes in or comes out is the guarded call's to work out.
-            if self.pure and repeatable and not leaves([latest[1], result], float):
-                self.repeat = _repeater(
-                    *latest, arguments, result, partial(self, stage, roots=roots)
-                )
-        return result
+        if latest is None or not (latest[0].pure and latest[0].steady and latest[0].is_trusted):
+            return result, False, None
+        # A Python number that goes in or comes out is computed by Dynamo's code around the graph.
+        repeatable = repeatable and all(isinstance(each, Tensor) for each in latest[1])
+        if repeatable and not leaves(result, float):
+            return result, True, UnguardedCall(*latest, arguments, result)
+        return result, True, None
 
     def _check_unguarded(self, roots: Roots) -> None:
         """Refuse to run after a change that Dynamo has no guard for."""
@@ -169,14 +161,12 @@ class Program:
                 graph.coarsest,
                 graph.changes,
             )
-        except CannotCompile as failure:
-            self._mismatch = str(failure)
+        except CannotCompile:
             raise
         except Exception as error:
             with Undo(held, self._device).trial():
                 stage(*arguments)  # If the fault is the model's or the data's, this raises it.
-            self._mismatch = f"in verification, {_first_line(error)}"
-            raise Mismatch(self._mismatch) from error
+            raise Mismatch(f"in verification, {_first_line(error)}") from error
         finally:
             graph.on_trial, self._backend.latest = False, None
         graph.passed(conclusive)
@@ -184,38 +174,39 @@ class Program:
 
 
 # Compiled stages, or the reason why one could not be. A trainer keeps them between fits.
-Programs = dict[tuple[Any, ...], Program | CannotCompile]
+Programs = dict[Hashable, Program | CannotCompile]
 
 
-def verified(programs: Iterable[Program]) -> str:
-    """Say, as the end of an explanation, how often these programs have been verified."""
-    checks = min((program.checks for program in programs), default=0)
-    batches = f"{checks} batch{'es' * (checks > 1)}"
-    return f"; this tier was verified against eager on {batches}" if checks else ""
+class UnguardedCall:
+    """Repeats one call of a graph on new tensors, without Dynamo's guards.
 
+    For a small model, the guards take half as long as the update.
+    """
 
-def _repeater(
-    graph: Graph, inputs: Any, outputs: Any, arguments: Any, result: Any, guarded: Stage
-) -> Callable[[list[Tensor]], Any] | None:
-    """Learn from one call where its arguments went, and where its result came from."""
-    if not all(isinstance(each, Tensor) for each in inputs):
-        return None
-    given, compiled = leaves(arguments), graph.compiled
-    places = {id(tensor): index for index, tensor in enumerate(given)}
-    moves = [(slot, places[id(value)]) for slot, value in enumerate(inputs) if id(value) in places]
-    places |= {id(tensor): index for index, tensor in enumerate(outputs, len(given))}
-    inputs, rebuild = list(inputs), _rebuilder(result, places)
+    def __init__(
+        self, graph: Graph, inputs: Any, outputs: Any, arguments: Any, result: Any
+    ) -> None:
+        given = leaves(arguments)
+        places = {id(tensor): index for index, tensor in enumerate(given)}
+        self._graph, self._inputs = graph, list(inputs)
+        self._layouts = [(tensor.shape, tensor.stride()) for tensor in given]
+        self._moves = [
+            (at, places[id(each)]) for at, each in enumerate(inputs) if id(each) in places
+        ]
+        places |= {id(tensor): index for index, tensor in enumerate(outputs, len(given))}
+        self._rebuild = _rebuilder(result, places)
 
-    def repeat(tensors: list[Tensor]) -> Any:
-        if graph.calls >= graph.due:
-            fresh = iter(tensors)
-            return guarded(*map_leaves(lambda _: next(fresh), arguments))
+    def accepts(self, tensors: list[Tensor]) -> bool:
+        """Return whether the graph fits these arguments, and is not due to be verified."""
+        layouts = [(tensor.shape, tensor.stride()) for tensor in tensors]
+        return layouts == self._layouts and self._graph.calls < self._graph.due
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        graph, inputs = self._graph, self._inputs
         graph.calls += 1
-        for slot, index in moves:
+        for slot, index in self._moves:
             inputs[slot] = tensors[index]
-        return rebuild([*tensors, *compiled(*inputs)])
-
-    return repeat
+        return self._rebuild([*tensors, *graph.compiled(*inputs)])
 
 
 def _rebuilder(result: Any, places: dict[int, int]) -> Callable[[list[Any]], Any]:
@@ -227,7 +218,8 @@ def _rebuilder(result: Any, places: dict[int, int]) -> Callable[[list[Any]], Any
     if hasattr(result, "_make"):
         fields = [_rebuilder(field, places) for field in result]
         return lambda fresh: result._make([field(fresh) for field in fields])
-    # Holding `result` keeps the ids of its tensors from being reused.
+    # The caller may empty its containers. Our copy also keeps the ids from being reused.
+    result = map_leaves(lambda tensor: tensor, result)
     return lambda fresh: map_leaves(
         lambda old: fresh[places[id(old)]] if id(old) in places else old, result
     )

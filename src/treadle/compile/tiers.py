@@ -1,4 +1,4 @@
-"""Choose how much of the step is compiled, and fall back when a model cannot be."""
+"""`CompiledRunner`: choose how much of the step is compiled, and fall back when that fails."""
 
 import logging
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from treadle import internals
 from treadle.compile import cost_model
 from treadle.compile.backends.inductor import CannotCompile, KeepsChanging, device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
-from treadle.compile.program import Program, Programs, verified
+from treadle.compile.function import CompiledFunction, verified
+from treadle.compile.program import Programs
 from treadle.engine.runner import CompileSetting, StepRunner, Tier
 from treadle.engine.step import Step, StepResult
 from treadle.errors import TreadleError
@@ -35,27 +36,33 @@ class CompiledRunner(StepRunner):
     shows how much work an update is, and meets bad input with a plain traceback.
 
     Attributes:
+        reason: Why this is the tier.
+        obstacle: Why nothing can be compiled, if a subclass knows of a reason.
         break_even: Updates from which compiling pays; `None` until the first has been measured.
+        functions: The compiled functions of this tier, by what they stand in for.
         pure: Whether the latest update was one program, with no effect on anything in Python.
     """
 
+    # Whether `forward_backward` and `optimizer_step` are always compiled apart.
+    two_stage = False
+    # If set, the graph of `compute_loss` is split so that DDP can all-reduce such buckets early.
+    bucket_bytes: int | None = None
+
     def __init__(self, step: Step, setting: CompileSetting, programs: Programs) -> None:
         super().__init__(step)
-        self._whole: tuple[Stage, ...] = (step.update,)  # The stages of an update of one batch.
-        self._setting = setting
-        self._device = step.device
-        self._programs = programs
-        self._shapes = ShapePolicy()
+        self.setting, self.programs, self.shapes = setting, programs, ShapePolicy()
+        self._programs, self._shapes, self._device = programs, self.shapes, step.device
+        self._in_use: set[Any] = set()
+        self._stages: tuple[Stage, ...] = ()
         self._tier: Tier = "eager"
+        self.reason = "compile=False" if setting is False else "no update has been made yet"
+        self.obstacle: str | None = None
         self.break_even: int | None = None
-        self._reason = "compile=False" if setting is False else "no update has been made yet"
+        self.functions: dict[Any, CompiledFunction] = {}
+        self.pure = False
         self._chosen = setting is False
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
-        self._stages: tuple[Stage, ...] = ()
-        self._repeat: Callable[[list[torch.Tensor]], StepResult] | None = None
-        self._repeatable = False
-        self._fell = self.pure = False
-        self._in_use: set[Program] = set()
+        self._eager_for_now = self._skips_guards = self._fell = False
         step.dispatch = self._run
         if setting is not False:
             step.forward_hooks.append(self._estimate)
@@ -64,12 +71,25 @@ class CompiledRunner(StepRunner):
     def tier(self) -> Tier:
         return self._tier
 
+    @property
+    def _reason(self) -> str:
+        return self.reason
+
+    @_reason.setter
+    def _reason(self, reason: str) -> None:
+        self.reason = reason
+
+    def _fall(self, tier: Tier, reason: str) -> None:
+        self.fall_back(tier, reason)
+
     def _estimate(self, output: Output) -> None:
         if self.break_even is None:
-            self.break_even = cost_model.break_even(output.loss, self.step.accumulate)
+            self.break_even = cost_model.break_even(
+                cost_model.work_behind(output.loss), self.step.device, self.step.accumulate
+            )
 
     def explain(self) -> str:
-        tier = f"{TITLES[self._tier]}: {self._reason}{verified(self._in_use)}"
+        tier = f"{TITLES[self._tier]}: {self.reason}{verified(self.functions.values())}"
         return tier + self.step.accumulation.explain()
 
     def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
@@ -93,68 +113,70 @@ class CompiledRunner(StepRunner):
             self.step.buffers.restore(saved)
 
     def _update(self, window: list[Any], disturbed: bool) -> StepResult:
-        step = self.step
-        if self._repeat is not None and not disturbed and step.traceable is not None:
-            tensors = leaves(window[0])
-            if self._shapes.admits(tensors):
-                step.traceable.read_groups()
-                try:
-                    return self._repeat(tensors)
-                except CannotCompile:
-                    pass  # The program raises it again below.
-        self._repeat, self.pure = None, False
+        step, functions = self.step, self.functions.values()
         # Kept outputs go to metrics, which may be the user's code.
-        self._repeatable = not disturbed and not step.keep_outputs
-        step.follow_param_groups()
-        unready = self._prepare()
-        report: StepResult = self._run(step.update, window)
-        if self._fell:  # One line, even for a fall through two tiers.
+        self._skips_guards = self._tier == "step" and not disturbed and not step.keep_outputs
+        self.pure = self._eager_for_now = False
+        if self._skips_guards and functions and all(each.unguarded for each in functions):
+            assert step.traceable is not None
+            step.traceable.read_groups()
+        else:
+            self._prepare()
+        result: StepResult = self._run(step.update, window)
+        if self._fell:  # One line, even for a fallback through two tiers.
             self._fell = False
             log.warning("treadle: %s", self.explain())
-        if unready and report.numbers[0]:
-            self._unused = self._refresh()
-        return report
+        if self._eager_for_now and result.numbers[0]:
+            self._unused = self._refresh_optimizer()
+        return result
 
     def plan(self, updates: int) -> None:
         if self._chosen or self.break_even is None:
             return
-        if self._setting == "auto" and updates < self.break_even:
-            self._reason = (
-                f"compile='auto', and compiling pays from about {self.break_even:,} updates on, "
-                f"but {updates:,} are planned"
-            )
+        self._chosen, self.reason = cost_model.decide(self.setting, self.break_even, updates)
+        if not self._chosen:
             return
-        self._chosen = True
-        self._tier, self._reason = "step", "compile=True"
-        if self._setting == "auto":
-            self._reason = (
-                f"compile='auto', and compiling pays from about {self.break_even:,} updates on"
-            )
-        if obstacle := device_obstacle(self._device):
-            self._fall("eager", obstacle)
+        self._tier, optimizer = "step", self.step.optimizer
+        if obstacle := self.obstacle or device_obstacle(self.step.device):
+            self.fall_back("eager", obstacle)
         elif self.step.traceable is None:
-            optimizer = self.step.optimizer
             lacks = f"{type(optimizer).__name__} has no update rule that can be traced"
-            self._fall("model", overflow_risk(optimizer) or lacks)
+            self.fall_back("model", overflow_risk(optimizer) or lacks)
 
-    def _prepare(self) -> bool:
-        """Set the stages to compile in this update. Tells if the optimizer lacks some state."""
+    def fall_back(self, tier: Tier, reason: str) -> None:
+        """Go on in a lower tier, with a warning at the end of the update."""
+        if self._tier == "step" and self.step.traceable is not None:
+            place_counts(self.step.optimizer, torch.device("cpu"))
+        self._tier, self.reason, self._fell = tier, reason, True
+        self._follow_stages()
+
+    def _follow_stages(self) -> None:
+        if (stages := self.stages()) != self._stages or self._fell:
+            self._stages, self.functions = stages, {each: self._compile(each) for each in stages}
+
+    def _prepare(self) -> None:
+        """Take in whatever the user's code may have changed since the last update."""
         step = self.step
-        if self._tier == "step" and internals.has_step_hooks(step.optimizer):
-            self._fall("model", "the optimizer has step hooks")
-        if self._tier == "step" and any(
-            map(internals.has_gradient_hooks, step.parameters.values())
-        ):
-            self._fall("model", "a parameter has a gradient hook")
-        if self._tier == "step" and not self._refresh() <= self._unused:
-            self._stages = ()
-            return True
-        if self._tier == "step" and self._device.type != "cpu":
-            place_counts(step.optimizer, self._device)
-        self._set_stages()
-        return not self._chosen and self.break_even is None
+        self._check_guards_again()
+        step.follow_param_groups()
+        if self._tier != "step":
+            self._eager_for_now = not self._chosen and self.break_even is None
+        elif internals.has_step_hooks(step.optimizer):
+            self.fall_back("model", "the optimizer has step hooks")
+        elif any(map(internals.has_gradient_hooks, step.parameters.values())):
+            self.fall_back("model", "a parameter has a gradient hook")
+        elif not self._refresh_optimizer() <= self._unused:
+            self._eager_for_now = True  # Only an eager update creates optimizer state.
+        elif step.device.type != "cpu":
+            place_counts(step.optimizer, step.device)
+        self._follow_stages()
 
-    def _refresh(self) -> set[str]:
+    def _check_guards_again(self) -> None:
+        for function in self.functions.values():
+            function.unguarded = None
+
+    def _refresh_optimizer(self) -> set[str]:
+        """Return the names of the trainable parameters that have no optimizer state yet."""
         traceable = self.step.traceable
         if traceable is None:
             return set()
@@ -162,93 +184,92 @@ class CompiledRunner(StepRunner):
         traceable.read_groups()
         return unready
 
-    def _set_stages(self) -> None:
-        # With accumulation the model is compiled once, and not for each batch of the window.
+    def stages(self) -> tuple[Stage, ...]:
+        """Return the stages of the step that the present tier compiles."""
         step = self.step
-        whole = (
-            self._whole if step.accumulate == 1 else (step.forward_backward, step.optimizer_step)
-        )
-        self._stages = {"step": whole, "model": (step.compute_loss,), "eager": ()}[self._tier]
+        if self._tier != "step":
+            return (step.compute_loss,) if self._tier == "model" else ()
+        # With accumulation the model is compiled once, and not for each micro-batch.
+        if self.two_stage or step.accumulate > 1:
+            return step.forward_backward, step.optimizer_step
+        return (step.update,)
 
     def _run(self, stage: Stage, *arguments: Any) -> Any:
-        step = self.step
-        if stage not in self._stages:
+        """Call a stage of the step: compiled, if this tier compiles it."""
+        step, function = self.step, self.functions.get(stage)
+        if function is None or self._eager_for_now:
             if not self._chosen and stage == step.forward_backward:
-                self._shapes.admits(leaves(arguments))
+                self.shapes.admits(leaves(arguments))
             return stage(*arguments)
-        marked = arguments
-        if stage != step.optimizer_step:
-            if not self._shapes.admits(leaves(arguments)):
-                return stage(*arguments)
-            marked = self._shapes.marked(arguments)
-
-        key = self._key(stage)
-        if key not in self._programs:
-            self._programs[key] = Program(self._device, stage != step.compute_loss)
-        program = self._programs[key]
-        if isinstance(program, Program):
-            try:
-                repeatable = self._repeatable and stage in self._whole
-                result = program(stage, *marked, roots=self._roots, repeatable=repeatable)
-            except CannotCompile as failure:
-                program = self._programs[key] = type(failure)(str(failure))  # No traceback.
-            else:
-                self._in_use.add(program)
-                self._repeat, program.repeat = program.repeat, None
-                self.pure = program.pure and stage == step.update
-                return result
+        whole = stage == step.update
+        assume = None if not self._skips_guards else whole or self._assumed(stage, arguments[0])
+        try:
+            result = function(*arguments, assume=assume)
+        except CannotCompile as error:
+            reason, hopeless = f"cannot compile: {error}", isinstance(error, KeepsChanging)
+        else:
+            self.pure = whole and function.pure
+            if function.unguarded is None:  # It may have changed what the other stage reads.
+                self._check_guards_again()
+            return result
         if self._unused and stage in (step.update, step.optimizer_step):
             # It may be only that a parameter has its first gradient, and no state yet.
-            self._stages = ()
+            self._eager_for_now = True
             result = stage(*arguments)
-            if (unused := self._refresh()) != self._unused:
+            self._eager_for_now = False
+            if (unused := self._refresh_optimizer()) != self._unused:
                 self._unused = unused
-                del self._programs[key]
+                function.forget_failure()
             else:
-                self._fall("model", f"cannot compile: {program}")
+                self.fall_back("model", reason)
             return result
-        hopeless = self._tier == "model" or isinstance(program, KeepsChanging)
-        self._fall("eager" if hopeless else "model", f"cannot compile: {program}")
+        self.fall_back("eager" if hopeless or self._tier == "model" else "model", reason)
         return stage(*arguments)
 
-    def _roots(self) -> list[Any]:
-        return [*self.step.forward.user_code(), self.step.optimizer, *self.step.transforms]
+    def _assumed(self, stage: Stage, argument: Any) -> Any:
+        """Return what can change between two calls of a stage, even in an undisturbed loop."""
+        if stage == self.step.forward_backward:
+            return self.step.forward.training.rule
+        if stage == self.step.optimizer_step and not argument.logs:
+            return [*argument.gradients], argument.summed
+        return None
 
-    def _key(self, stage: Any) -> tuple[Any, ...]:
-        """Tell apart the programs that would otherwise use up each other's recompiles."""
+    def _compile(self, stage: Any) -> CompiledFunction:
         step = self.step
-        return (
-            stage.__func__, self._shapes.pattern, id(step.forward.task), type(step.optimizer),
-            tuple(map(type, step.transforms)), step.keep_outputs,
-            tuple([parameter.requires_grad for parameter in step.parameters.values()]),
-        )  # fmt: skip
 
-    def _fall(self, tier: Tier, reason: str) -> None:
-        if self._tier == "step" and self.step.traceable is not None:
-            place_counts(self.step.optimizer, torch.device("cpu"))
-        self._tier, self._reason = tier, reason
-        self._in_use.clear()
-        self._set_stages()
-        self._fell = True
+        def roots() -> list[Any]:
+            return [*step.forward.user_code(), step.optimizer, *step.transforms]
+
+        def key() -> tuple[Any, ...]:
+            kinds = tuple(map(type, (step.optimizer, *step.transforms)))
+            trainable = tuple([parameter.requires_grad for parameter in step.parameters.values()])
+            flags = step.keep_outputs, self.bucket_bytes, trainable
+            return stage.__func__, self.shapes.pattern, id(step.forward.task), kinds, flags
+
+        shapes = None if stage == step.optimizer_step else self.shapes
+        options: dict[str, Any] = {}
+        if stage == step.compute_loss:
+            options = {"trace_gradients": False, "bucket_bytes": self.bucket_bytes}
+        return CompiledFunction(stage, step.device, roots, self.programs, key, shapes, options)
 
     def state_dict(self) -> dict[str, Any]:
         tiers = {
             "tier": self._tier,
-            "reason": self._reason,
+            "reason": self.reason,
             "chosen": self._chosen,
             "break_even": self.break_even,
             "unused": sorted(self._unused),
-            "shapes": self._shapes.state_dict(),
+            "shapes": self.shapes.state_dict(),
         }
         return super().state_dict() | {"tiers": tiers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._repeat = None
+        self._check_guards_again()
         if not (own := state.get("tiers")):  # It is an eager runner's.
             return
         self.break_even, self._unused = own["break_even"], set(own["unused"])
         if not state.get("resharded"):  # Otherwise this rank's batches are now of another size.
-            self._shapes.load_state_dict(own["shapes"])
-        if self._setting is not False and own["reason"] != "compile=False":
-            self._tier, self._reason, self._chosen = own["tier"], own["reason"], own["chosen"]
+            self.shapes.load_state_dict(own["shapes"])
+        if self.setting is not False and own["reason"] != "compile=False":
+            self._tier, self.reason, self._chosen = own["tier"], own["reason"], own["chosen"]

@@ -4,7 +4,7 @@ import logging
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,8 +16,8 @@ from torch import Tensor
 from treadle import internals
 from treadle.compile import cost_model
 from treadle.compile.backends.inductor import CannotCompile, device_obstacle
+from treadle.compile.function import CompiledFunction, verified
 from treadle.compile.graph import Schedule
-from treadle.compile.program import Program, verified
 from treadle.compile.verification import Mismatch
 from treadle.ensemble.fused import FusedAdam
 from treadle.ensemble.member import MemberRunner, Record
@@ -55,8 +55,7 @@ class VmapUpdates:
         self._runners = runners
         self._parts = runners[0].parts
         self._stack: Stack | None = None
-        self._program: Program | None = None
-        self._repeat: Callable[[list[Tensor]], Tensor] | None = None
+        self._program: CompiledFunction | None = None
         self._usual_size = self._break_even = 0
         self._random = RandomStream(self._parts.seed, self._parts.device)
         self._draws = True
@@ -115,7 +114,8 @@ class VmapUpdates:
                 saved, before = stack.save_buffers(), self._random.state_dict()
                 try:
                     with as_if_tracing(), VmapFixes() as mending:
-                        self._break_even = cost_model.break_even(stack.compute_loss(batch)[0], 1)
+                        work = cost_model.work_behind(stack.compute_loss(batch)[0])
+                    self._break_even = cost_model.break_even(work, self._parts.device)
                 finally:
                     stack.restore_buffers(saved)
                 after, stack.mended = self._random.state_dict(), mending.needed
@@ -135,13 +135,9 @@ class VmapUpdates:
     def _choose_tier(self, stack: Stack, leader: MemberRunner) -> None:
         setting, device, step = self._parts.runners.setting, self._parts.device, leader.step
         planned = max(runner.loop.plan.steps or 0 for runner in self._runners)
-        why = f"compile={setting!r}"
-        if setting == "auto":
-            why += f", and compiling pays from about {self._break_even:,} updates on"
-        if setting is False:
+        pays, why = cost_model.decide(setting, self._break_even, planned)
+        if not pays:
             return self._tell(why)
-        if setting == "auto" and planned < self._break_even:
-            return self._tell(f"{why}, but {planned:,} are planned")
         if step.traceable is None or internals.has_step_hooks(step.optimizer):
             return self._tell(f"this {type(step.optimizer).__name__}'s update cannot be traced")
         if step.update_transforms:
@@ -149,7 +145,8 @@ class VmapUpdates:
         if obstacle := device_obstacle(device):
             return self._tell(obstacle)
         stack.make_traceable(device)
-        self._program = Program(device, trace_gradients=True, pure=True)
+        roots = [stack.tensors, *stack.step.forward.user_code()]
+        self._program = CompiledFunction(_traced_update, device, roots.copy, options={"pure": True})
         return self._tell(why)
 
     def _tell(self, why: str) -> None:
@@ -272,12 +269,8 @@ class VmapUpdates:
 
     def _compiled_update(self, stack: Stack, group: Waiting, batch: Any) -> list[list[float]]:
         assert self._program is not None
-        if self._repeat is not None:
-            return self._repeat(leaves(batch)).tolist()
-        roots = [stack.tensors, *stack.step.forward.user_code()]
-        numbers = self._program(_traced_update, stack, batch, roots=roots.copy, repeatable=True)
-        self._repeat = self._program.repeat
-        if self._repeat is not None and "verified" not in self.explanation:
+        numbers = self._program(stack, batch, assume=True)
+        if self._program.unguarded and "verified" not in self.explanation:
             self.explanation = re.sub("(?m)$", verified([self._program]), self.explanation, count=1)
         return numbers.tolist()  # Waits for the device.
 

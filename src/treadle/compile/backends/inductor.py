@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ MOST_MISSES = 3
 _MOVING_OBJECTS = (Status, History, optim.Optimizer, optim.lr_scheduler.LRScheduler)
 # a `Scalar`'s value, and the entries of a parameter group that a compiled step takes as tensors.
 _MOVING_VALUES = re.compile(r"\b_value\b|'(lr|momentum|betas|weight_decay)'")
+# `data_ptr` would materialise a copy-on-write tensor.
+_address: Any = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
 class CannotCompile(Exception):
@@ -49,7 +52,10 @@ class Backend:
         latest: The graph that has run, its inputs and its outputs.
     """
 
-    def __init__(self, on_cpu: bool, whole: bool, pure: bool, may_collect: bool) -> None:
+    def __init__(
+        self, on_cpu: bool, whole: bool, pure: bool, may_collect: bool, bucket_bytes: int | None
+    ) -> None:
+        self._bucket_bytes = bucket_bytes
         self._on_cpu, self._whole, self._pure, self._may_collect = on_cpu, whole, pure, may_collect
         self.arguments: tuple[Any, ...] = ()
         self.misses = 0
@@ -84,17 +90,20 @@ class Backend:
         graph.changes = [] if graph.pure else reads.objects_changed()
 
         recordable = self._whole and examples and cuda_graphs.is_recordable(traced.graph, examples)
-        graph.compiled = recipes.compile_graph(traced, examples, self._on_cpu, self._whole)
+        build: Any = partial(recipes.compile_graph, on_cpu=self._on_cpu, whole=self._whole)
+        if self._bucket_bytes is not None:
+            build = compiler.split_into_buckets(build, self._bucket_bytes)
+        graph.compiled = build(traced, examples)
         if recordable:
             moving = [place for place, each in enumerate(examples) if id(each) in given]
             graph.compiled = cuda_graphs.Recording(graph.compiled, moving, graph.may_change)
 
         held = [at for at, each in enumerate(examples) if isinstance(each, torch.Tensor)]
         held = [at for at in held if id(examples[at]) not in given and _has_memory(examples[at])]
-        distinct = len({examples[at].data_ptr() for at in held})
+        distinct = len({_address(examples[at]) for at in held})
 
         def run(*inputs: Any) -> Any:
-            if len({inputs[at].data_ptr() for at in held}) < distinct:  # No guard sees this.
+            if len({_address(inputs[at]) for at in held}) < distinct:  # No guard sees this.
                 raise KeepsChanging("two of its tensors have come to share their memory")
             graph.admit(inputs)
             self.started = True

@@ -191,6 +191,13 @@ def inductor(
         return compile_fx(graph, inputs, config_patches=options, decompositions=table)  # type: ignore[return-value]
 
 
+def split_into_buckets(backend: Callable[..., Any], bucket_bytes: int) -> Callable[..., Any]:
+    """Return a backend that compiles a graph in pieces, so that DDP's hooks run between them."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    return DDPOptimizer(bucket_bytes, backend, bucket_bytes).compile_fn
+
+
 def is_restart(error: Exception) -> bool:
     """Return whether an error is only a backend's request that Dynamo trace again."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
