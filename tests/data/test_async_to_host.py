@@ -17,6 +17,7 @@ def waits(monkeypatch):
     calls = []
     monkeypatch.setattr(async_to_host, "DEFERRING_DEVICES", ("cpu",))
     monkeypatch.setattr(torch.cpu, "synchronize", calls.append)
+    monkeypatch.setattr(async_to_host, "MAX_BATCHES", 25)
     return calls
 
 
@@ -30,7 +31,7 @@ def test_results_are_read_in_groups_and_are_the_plain_ones(waits):
 
     trainer, wanted = toys.trainer(task=task, metrics=["accuracy"]), mlp()(X).detach()
     scores = trainer.evaluate((X, Y), batch_size=1, per_sample=True)
-    assert len(waits) == 3
+    assert len(waits) == 3  # 70 batches, in groups of 25.
     losses = F.cross_entropy(wanted, Y, reduction="none")
     np.testing.assert_allclose(scores.pop("losses"), losses, atol=1e-6)
     accuracy = (wanted.argmax(1) == Y).double().mean().item()

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, defau
 from treadle.data.arrays import from_numpy, is_numbers
 from treadle.data.counting import ARRAYS, CountingCollate
 from treadle.data.digests import describe_content
-from treadle.data.source import Order, Settings
+from treadle.data.source import OrderedSource, Settings
 from treadle.data.streams import Opened, StreamSource, iterate, iterate_with_rng
 from treadle.data.tables import NUMERIC_KINDS
 from treadle.data.workers import read_in_workers
@@ -62,32 +62,28 @@ class Batches:
             raise SettingError("An IterableDataset has no indices to sample. Drop batch_sampler.")
 
 
-class DatasetSource(StreamSource):
+class DatasetSource(StreamSource, OrderedSource):
     """A map-style Dataset. Each batch has its own seed, so a resume can jump to any batch."""
 
     kind = "Dataset"
 
     def __init__(self, data: Batches, settings: Settings) -> None:
-        self._order = Order(len(data.dataset), settings)
-        self._shard_order: Callable[[Order], Order] | None = None
+        self._set_order(len(data.dataset), settings)
         super().__init__(data, settings)
         self.stacks = data.collate is None and fetches_singly(data.dataset)
-        if data.batch_sampler is None:
-            self.samples, self.shuffled = self._order.rows, settings.shuffle
-            self.ordered = True
-
-    def narrow(self, change: Callable[[Order], Order]) -> None:
-        self._order, self._shard_order = change(self._order), change
+        self.ordered = data.batch_sampler is None
+        if self.ordered:
+            self.samples, self.shuffled = self.order.rows, settings.shuffle
 
     def fingerprint(self) -> dict[str, Any]:
         content = describe_content(self._data.dataset, self._settings)
         if self._data.batch_sampler is None:
-            return {"kind": self.kind, **self._order.fingerprint(), **content}
-        return {**super().fingerprint(), "rows": self._order.rows, **content}
+            return {"kind": self.kind, **self.order.fingerprint(), **content}
+        return {**super().fingerprint(), "rows": self.order.rows, **content}
 
     def rows(self, epoch: int, batch: int) -> list[int] | None:
         own = self._data.batch_sampler or self._data.collate  # A collate may sort its samples.
-        return None if own else self._order.of_batch(epoch, batch)
+        return None if own else self.order.of_batch(epoch, batch)
 
     def _repeat_first_sample(self, count: int) -> Any:
         return _BatchFetcher(self._data, self._random)[0, [0] * count]
@@ -95,17 +91,17 @@ class DatasetSource(StreamSource):
     def _count_batches(self) -> int | None:
         sampler = self._data.batch_sampler
         if sampler is None:
-            return self._order.batches
+            return self.order.batches
         return len(sampler) if isinstance(sampler, Sized) else None
 
     def _set_epoch(self, epoch: int) -> None:
         super()._set_epoch(epoch)
-        if self.ordered and (rows := len(self._data.dataset)) != self._order.rows:
-            order, self.samples = Order(rows, self._settings), rows
-            self._order = order if self._shard_order is None else self._shard_order(order)
+        if self.ordered and (rows := len(self._data.dataset)) != self.order.rows:
+            self._set_order(rows, self._settings)
+            self.samples = rows
 
     def _skip(self) -> None:
-        if self._shard_order is not None:  # This rank would get a batch ahead of the others.
+        if self._shard is not None:  # This rank would get a batch ahead of the others.
             raise DataError(
                 f"The collate function of `{self._settings.name}` returned None for one rank's "
                 "shard of a batch. Pass a DataLoader without a DistributedSampler, so that all "
@@ -143,7 +139,7 @@ class DatasetSource(StreamSource):
                 start,
                 None,
             )
-        order, rows = self._order, self._order.of_epoch(epoch)
+        order, rows = self.order, self.order.of_epoch(epoch)
         return (
             rows[order.edge(number) : order.edge(number + 1)].tolist()
             for number in range(start, order.batches)

@@ -19,7 +19,7 @@ from treadle.data.columns import column_names, columns_of
 from treadle.data.convert import exact_parts, place
 from treadle.data.digests import describe_array
 from treadle.data.rounding import check_floats, check_integers
-from treadle.data.source import Order, Settings, Source
+from treadle.data.source import OrderedSource, Settings
 from treadle.data.tables import check_row_labels
 from treadle.data.windows import Windows
 from treadle.errors import DataError
@@ -31,10 +31,10 @@ CHUNK_VALUES = 2**21
 LIGHT_WIDTH = 64
 
 
-class MemorySource(Source):
+class MemorySource(OrderedSource):
     """Arrays with a row for each sample, alone or in tuples and dicts; or `Windows`."""
 
-    in_memory = ordered = stacks = True
+    in_memory = stacks = True
 
     def __init__(self, data: Any, settings: Settings) -> None:
         # Stored fingerprints have the columns of pandas DataFrames only.
@@ -45,8 +45,8 @@ class MemorySource(Source):
         self._settings = settings
         self._structure = map_arrays(open_reader, data, settings.name)
         self._readers: list[Reader] = leaves(self._structure, Reader)
-        self._order = Order(count_rows(data, settings.name), settings)
-        self.samples, self.batches = self._order.rows, self._order.batches
+        self._set_order(count_rows(data, settings.name), settings)
+        self.samples, self.batches = self.order.rows, self.order.batches
         self.shuffled = settings.shuffle
         self._resident: dict[int, Tensor] = {}  # Arrays cached on the GPU, by their reader's id.
         self._versions: dict[int, int | None] = {}
@@ -62,7 +62,7 @@ class MemorySource(Source):
             if reader.take(torch.zeros(1, dtype=torch.int64, device="cpu")).dtype == torch.float64:
                 check_integers(array, reader.name, self._settings)
                 if self._settings.unknown_roles:
-                    rows, most = self._order.rows, _rows_within(GATHER_VALUES, [reader]) + 1
+                    rows, most = self.order.rows, _rows_within(GATHER_VALUES, [reader]) + 1
                     spread = torch.arange(0, rows, -(-rows // most), device="cpu")
                     check_floats(reader.take(spread), self._settings)
 
@@ -70,7 +70,7 @@ class MemorySource(Source):
         return place(reader.take(index), self._settings, exact=id(reader) in self._exact)
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
-        order, rows = self._order, self._order.of_epoch(epoch)
+        order, rows = self.order, self.order.of_epoch(epoch)
         self._epochs += 1
         # Evaluation data is cached from its second pass: a single pass gains nothing.
         if self._resident or (self._epochs == (1 if self._settings.training else 2) and self._fits):
@@ -87,12 +87,7 @@ class MemorySource(Source):
             yield from islice(batches, start - first, None) if start > first else batches
 
     def rows(self, epoch: int, batch: int) -> list[int]:
-        return self._order.of_batch(epoch, batch)
-
-    @property
-    def order(self) -> Order:
-        """The row indices of each batch."""
-        return self._order
+        return self.order.of_batch(epoch, batch)
 
     def take(self, rows: Tensor) -> Any:
         """Return these rows as one batch."""
@@ -145,14 +140,11 @@ class MemorySource(Source):
                 Reader,
             )
 
-        rows = torch.arange(self._order.rows, device="cpu")
+        rows = torch.arange(self.order.rows, device="cpu")
         return map(read, rows.split(_rows_within(CHUNK_VALUES, wanted)))
 
-    def narrow(self, change: Callable[[Order], Order]) -> None:
-        self._order = change(self._order)
-
     def fingerprint(self) -> dict[str, Any]:
-        description = {"kind": "arrays", **self._order.fingerprint()}
+        description = {"kind": "arrays", **self.order.fingerprint()}
         if self._described:
             description["columns"] = list(map(list, self._described))
         for reader in self._readers:
@@ -165,20 +157,13 @@ class TensorDatasetSource(MemorySource):
 
     def __init__(self, dataset: Any, settings: Settings) -> None:
         self._dataset, self._contents = dataset, _contents(dataset)
-        self._shard_order: Callable[[Order], Order] | None = None
         super().__init__(tensors_of(dataset), settings)
-
-    def narrow(self, change: Callable[[Order], Order]) -> None:
-        super().narrow(change)
-        self._shard_order = change
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         (tensors, rows), (old_tensors, old_rows) = _contents(self._dataset), self._contents
         if list(map(id, tensors)) != list(map(id, old_tensors)) or rows != old_rows:
             self._contents = tensors, rows
             super().__init__(tensors_of(self._dataset), self._settings)
-            if self._shard_order is not None:
-                self.narrow(self._shard_order)
         return super().epoch(epoch, start)
 
 

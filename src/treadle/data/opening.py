@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterable, Mapping
 from numbers import Integral
+from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from treadle.data.arrays import imported_types, is_array, is_numbers, tensors_of
+from treadle.data.columns import Columns, check_columns, check_lone_rows
 from treadle.data.counting import ARRAYS
 from treadle.data.datasets import (
     DEFAULT_BATCH_SIZE,
@@ -35,12 +37,14 @@ def open_source(
     shuffle: bool = False,
     training: bool = False,
     seed: int = 0,
+    columns: Columns = MappingProxyType({}),
     **options: Any,
 ) -> Source:
     """Validate `data` and return the source of its batches.
 
-    `batch_size="auto"` is 64, or the data's own batching. `Settings` describes the other arguments
-    and the `options`, of which `device` and `dtype` are required.
+    `batch_size="auto"` is 64, or the data's own batching. `columns` are those that the model was
+    trained on, which in-memory tables must match. `Settings` describes the other arguments and the
+    `options`, of which `device` and `dtype` are required.
 
     >>> import torch
     >>> data = np.zeros((5, 3)), [0, 1, 0, 1, 1]
@@ -52,19 +56,25 @@ def open_source(
     data = unmarked(data)
     settings = Settings(name, _check_size(batch_size), shuffle, training, seed, **options)
     if is_in_memory(data) or isinstance(data, Windows):
-        return MemorySource(data, settings)
-    _check_form(data, name)
-    if is_batched(data):
-        if batch_size != "auto":
+        source: Source = MemorySource(data, settings)
+        check_columns(name, columns, source.columns, retraining=training)
+        if columns and not training:
+            check_lone_rows(name, columns, data)
+    else:
+        _check_form(data, name)
+        if is_batched(data) and batch_size != "auto":
             raise SettingError(
                 f"batch_size={batch_size!r} was given, but `{name}` is already batched (it is a "
                 f"{type(data).__name__}). Leave batch_size out, or pass arrays or a Dataset."
             )
-        if is_one_shot(data):
-            return IteratorSource(data, settings)
-        if not isinstance(data, Batches):
-            return open_loader(data, settings)
+        source = _open_iterable(data, settings)
+    source.free_size = batch_size == "auto"
+    return source
 
+
+def _open_iterable(data: Any, settings: Settings) -> Source:
+    if is_batched(data) and not isinstance(data, Batches):
+        return IteratorSource(data, settings) if is_one_shot(data) else open_loader(data, settings)
     batches = data if isinstance(data, Batches) else Batches(data)
     if isinstance(batches.dataset, IterableDataset):
         return IterableDatasetSource(batches, settings)

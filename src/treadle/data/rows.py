@@ -79,7 +79,7 @@ def join(parts: Sequence[Any], counts: Sequence[int], outermost: bool = True) ->
     """
     first = parts[0]
     if any(type(part) is not type(first) for part in parts):
-        raise NotByRows("the batches give outputs of different types")
+        raise NotByRows("the batches have outputs of different types")
     if isinstance(first, Tensor):
         return _join_tensors(parts, counts)
     if isinstance(first, tuple | list) and all(
@@ -112,7 +112,7 @@ def _join_tensors(parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
     if all(part.equal(parts[0]) for part in parts):  # Such as a learnt temperature.
         return parts[0]
     shapes = [tuple(part.shape) for part in parts]
-    raise NotByRows(f"batches of {list(counts)!s:.60} samples give the shapes {shapes!s:.120}")
+    raise NotByRows(f"batches of {list(counts)!s:.60} samples have the shapes {shapes!s:.120}")
 
 
 def lists_samples(items: Sequence[Any], count: int, outermost: bool) -> bool:

@@ -1,7 +1,7 @@
 """The `Source` interface, its settings, and the order in which rows are batched."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -35,6 +35,8 @@ class Settings:
         exact: Returns the part of a batch that stays float64 in any case.
         unknown_roles: Whether it is unknown which parts of a batch are model inputs. If so, float64
             values that the cast would corrupt raise an error.
+        on_columns: Called with the column names in a stream's first batch, if it has tables.
+        skip_set_epoch: The `set_epoch_ids` of the training data, while a fit is using it.
     """
 
     name: str
@@ -48,6 +50,8 @@ class Settings:
     window: int = 1
     exact: Callable[[Any], Any] | None = None
     unknown_roles: bool = False
+    on_columns: Callable[[Columns], None] | None = None
+    skip_set_epoch: Collection[int] = ()
 
 
 class Source(Stateful, ABC):
@@ -63,6 +67,7 @@ class Source(Stateful, ABC):
         shuffled: Whether samples are known to come in a random order.
         free_size: Whether `batch_size` was `"auto"`, so that evaluation may enlarge it.
         columns: The column names of each table in the data, by its position there.
+        set_epoch_ids: The ids of the loader, samplers and datasets whose `set_epoch` is called.
     """
 
     batches: int | None = None
@@ -73,6 +78,7 @@ class Source(Stateful, ABC):
     shuffled = False
     free_size = False
     columns: Columns = MappingProxyType({})
+    set_epoch_ids: Collection[int] = ()
 
     @abstractmethod
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
@@ -168,3 +174,18 @@ class Order:
     def fingerprint(self) -> dict[str, Any]:
         """Return what the order depends on, other than the seed."""
         return {"rows": self.rows, "batch size": self.size, "shuffle": self._settings.shuffle}
+
+
+class OrderedSource(Source):
+    """A source whose rows treadle chooses. It stays sharded if the number of rows changes."""
+
+    ordered = True
+    order: Order
+    _shard: Callable[[Order], Order] | None = None
+
+    def narrow(self, change: Callable[[Order], Order]) -> None:
+        self.order, self._shard = change(self.order), change
+
+    def _set_order(self, rows: int, settings: Settings) -> None:
+        order = Order(rows, settings)
+        self.order = order if self._shard is None else self._shard(order)

@@ -102,7 +102,7 @@ def _targets(data: Any, seed: int) -> Any:
         return _last_item(data)
     if tensors := tensors_of(data):
         return _last_item(tensors)[:]
-    with RandomStream(seed):  # Loading a sample may draw.
+    with RandomStream(seed):  # Loading a sample may use the global RNGs.
         return [np.asarray(_last_item(data[row])) for row in range(len(data))]
 
 

@@ -5,7 +5,7 @@ randomness, and the caller's global RNGs are left as they were.
 """
 
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator, Sized
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -38,7 +38,6 @@ class StreamSource(Source):
 
     kind = "iterable"
     is_repeatable = True
-    on_columns: Callable[[Columns], None] | None = None  # Called for the first batch.
 
     def __init__(self, data: Any, settings: Settings) -> None:
         self._data = data
@@ -54,9 +53,10 @@ class StreamSource(Source):
             self._generators += [each for each in found if each not in self._generators]
         self._samplers = SamplerState(self._parts if settings.training else [])
         self._recount()
-        self._set_epoch_parts = [
-            each for each in self._parts if callable(getattr(each, "set_epoch", None))
-        ]
+        settable = (each for each in self._parts if callable(getattr(each, "set_epoch", None)))
+        self._set_epoch_parts = [p for p in settable if id(p) not in settings.skip_set_epoch]
+        self.set_epoch_ids = set(map(id, self._set_epoch_parts))
+        self.on_columns = settings.on_columns
         self._order_error: str | None = None  # Set by `require_order`.
 
         self._epoch: int | None = None

@@ -38,7 +38,8 @@ class _Counts(Accumulator):
         self.state = {name: counted[name] for name in common_formats(earlier or counted, counted)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "logits" in state and self.spec.scores != "logits":  # Saved before `scores` was known.
+        # Older checkpoints may hold counts under "logits" whatever `scores` is.
+        if "logits" in state and self.spec.scores != "logits":
             state = state | {"probabilities": state.get("probabilities", state["logits"])}
         super().load_state_dict(state)
 

@@ -26,8 +26,8 @@ class Histogram(NamedTuple):
 class PooledHistogram:
     """The distribution of many values, in at most 128 bins of one width. Loggers receive it.
 
-    The width is a power of two and the edges are its multiples. So when new values upcast_half the range,
-    neighbouring bins merge, and every count stays exact.
+    The width is a power of two and the edges are its multiples. When new values widen the range,
+    adjacent bins merge, and every count stays exact.
 
     Attributes:
         counts: The number of values in each bin.
