@@ -1,28 +1,25 @@
-"""Take snapshots as a fit goes."""
+"""`Snapshots`: take in-memory snapshots of the trainer at intervals during a fit."""
 
+import sys
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import Any
 
 from treadle.errors import SettingError
 from treadle.intervals import Interval, parse_interval
 from treadle.optim import checks
 from treadle.protocols import Callback, State, TrainerView
 
-
-class _TakesSnapshots(Protocol):
-    def snapshot(self, name: str | None = ...) -> str: ...
-    def drop_snapshot(self, name: str) -> None: ...
-    @property
-    def snapshots(self) -> list[str]: ...
+# A `Snapshots` that release 0.2.0 pickled names `Interval` by the module that it had then.
+sys.modules["treadle.runs.run"] = sys.modules[Interval.__module__]
 
 
 class Snapshots(Callback):
-    """Keep copies of the trainer's state in memory, named `"step-100"` or `"epoch-3"`.
+    """Call `trainer.snapshot` at intervals, with names such as `"step-100"` or `"epoch-3"`.
 
     Args:
-        every: A number of updates, text such as `"2 epochs"`, or a function of the trainer's
-            state, which is asked after each update.
-        keep: How many of the newest stay; by default all.
+        every: A number of updates, a string such as `"2 epochs"`, or a predicate of the trainer's
+            state, which is called after each update.
+        keep: How many of the latest to keep. By default, all.
 
     >>> import torch, treadle as td
     >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=Snapshots(2))
@@ -44,7 +41,7 @@ class Snapshots(Callback):
         self._epochs: int | None = None
         if isinstance(self._when, Interval):
             if self._when.unit == "seconds":
-                raise SettingError(f"Snapshots go by updates or epochs, not every={every!r}.")
+                raise SettingError(f"Snapshots count updates or epochs, not every={every!r}.")
             if self._when.unit == "epochs":
                 self._epochs = int(self._when.amount)
             self.every = 2**62 if self._epochs else int(self._when.amount)
@@ -70,10 +67,9 @@ class Snapshots(Callback):
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._epoch = state["epoch"]
 
-    def _take(self, trainer: TrainerView, name: str) -> None:
-        owner = cast(_TakesSnapshots, trainer)
-        owner.snapshot(name)
-        present = set(owner.snapshots) - {name}
+    def _take(self, trainer: Any, name: str) -> None:
+        trainer.snapshot(name)
+        present = set(trainer.snapshots) - {name}
         self._names = [*(each for each in self._names if each in present), name]
         while self._keep is not None and len(self._names) > self._keep:
-            owner.drop_snapshot(self._names.pop(0))
+            trainer.drop_snapshot(self._names.pop(0))
