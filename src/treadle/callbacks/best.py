@@ -1,4 +1,4 @@
-"""End a fit on its best weights, and stop when they no longer improve."""
+"""`EarlyStopping` and `KeepBest`: end a fit on its best weights."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from treadle.callbacks.frozen_weights import copy_frozen, unwritten
 from treadle.copies import host_copy
 from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import Improvement, checks
@@ -16,7 +17,7 @@ WEIGHTS = ("model", "unlisted", "task", "transforms", "modes")
 
 
 class _Best(Callback):
-    """Follows some metrics through one fit, and keeps a copy from the first one's best row."""
+    """Tracks metrics through one fit, and copies the state at the first one's best evaluation."""
 
     def __init__(self, improvements: list[Improvement], parts: tuple[str, ...]) -> None:
         self._improvements = improvements
@@ -41,22 +42,31 @@ class _Best(Callback):
         self._step, self._copy = None, {}
 
     def _observe(self, trainer: TrainerView) -> bool:
-        """Read the new row of the history, and tell whether it is the best."""
+        """Read the new row of the history, and return whether it is the best."""
         row = trainer.history.rows[-1]
         improved, *_ = [improvement.update(row) for improvement in self._improvements]
         if improved:
-            self._copy, self._step = self._take(trainer), int(row["step"])
+            self._copy, self._step = self._copy_state(trainer), int(row["step"])
             trainer.history.mark_best(self._step)
         return improved
 
-    def _take(self, trainer: TrainerView) -> dict[str, Any]:
-        # An optimizer with modes works the evaluated weights out from its own state.
-        needed = ("optimizer",) if self._parts and with_modes(trainer.optimizer) else ()
-        return host_copy(trainer.state_dict({*self._parts, *needed}))
+    def _copy_state(self, trainer: TrainerView) -> dict[str, Any]:
+        if not self._parts:
+            return {}
+        # A schedule-free optimizer computes the evaluation weights from its own state.
+        needed = ("optimizer",) if with_modes(trainer.optimizer) else ()
+        state = trainer.state_dict({*self._parts, *needed})
+        frozen = copy_frozen(trainer.model, self._copy.get("model", {}))
+        state["model"].update(dict.fromkeys(frozen))  # Keeps the order, and torch's metadata.
+        state = host_copy(state)
+        state["model"].update(frozen)
+        return state
 
     def _restore(self, trainer: TrainerView) -> None:
         state, self._copy = self._copy, {}
-        if state and not _fits(state["model"], trainer.model):
+        if not state or self._step is None:
+            return
+        if not _same_structure(state["model"], trainer.model):
             warnings.warn(
                 f"The model's layers have changed since its best step, {self._step}, so the fit "
                 "ends on the last weights. Start a new fit after such a change.",
@@ -64,25 +74,26 @@ class _Best(Callback):
                 stacklevel=2,
             )
             return
-        if "modes" in state:  # They say which layers had merged weights. What is frozen stays.
+        if "modes" in state:  # Restore which layers had merged weights, but not which were frozen.
             modes = trainer.state_dict(["modes"])["modes"]
             state = state | {"modes": modes | {"eval": state["modes"]["eval"]}}
-        if "optimizer" in state:  # The groups hold the rate, which must stay as it now is.
+        if "optimizer" in state:  # The groups hold the learning rate, which must stay as it is.
             groups = trainer.state_dict(["optimizer"])["optimizer"]["param_groups"]
-            if with_modes(trainer.optimizer):  # Its other options decide the evaluated weights.
+            if with_modes(trainer.optimizer):  # Its other options decide the evaluation weights.
                 pairs = zip(saved := state["optimizer"]["param_groups"], groups, strict=False)
                 groups = [best | {"lr": now["lr"]} for best, now in pairs] + groups[len(saved) :]
             state = state | {"optimizer": state["optimizer"] | {"param_groups": groups}}
-        if state and self._step is not None:
-            trainer.load_state_dict(state)
-            trainer.history.mark_best(self._step)
+        # Loading a parameter from itself writes nothing, so its lazy copy never becomes real.
+        state["model"].update(unwritten(trainer.model, state["model"]))
+        trainer.load_state_dict(state)
+        trainer.history.mark_best(self._step)
 
     def state_dict(self) -> dict[str, Any]:
         followed = {item.monitor: item.state_dict() for item in self._improvements}
         return {"followed": followed, "step": self._step, "copy": self._copy}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # A resume may follow another metric, of which the old best says nothing.
+        # A resume may monitor another metric, for which the old best means nothing.
         if list(state["followed"]) == list(self.state_dict()["followed"]):
             for improvement in self._improvements:
                 improvement.load_state_dict(state["followed"][improvement.monitor])
@@ -90,18 +101,18 @@ class _Best(Callback):
 
 
 class EarlyStopping(_Best):
-    """Stop after `patience` evaluations in a row without improvement, and end on the best weights.
+    """Stop after `patience` evaluations without improvement, and restore the best weights.
 
     The best weights are also restored when the fit runs to its end, but not when an error or a
-    signal interrupts it. Each fit starts with fresh patience and no best.
+    signal interrupts it. Each fit starts with full patience and no best.
 
     Args:
-        monitor: A metric's name, or several. An improvement in any of them renews the patience,
+        monitor: A metric's name, or several. An improvement in any of them resets the patience,
             and the first decides which weights are best.
-        patience: Evaluations (rows of the history) to wait.
+        patience: Consecutive evaluations (rows of the history) to wait.
         mode: `"min"` or `"max"`, or one for each monitor. By default the metric's own direction.
-        min_delta: By how much an improvement must beat the best, or one for each monitor.
-        min_epochs: Epochs of this fit before which it does not stop.
+        min_delta: The margin that an improvement must exceed, or one for each monitor.
+        min_epochs: The number of epochs of this fit before which it does not stop.
         restore: `False` ends on the last weights, and keeps no copy.
 
     >>> import torch
@@ -128,8 +139,11 @@ class EarlyStopping(_Best):
     ) -> None:
         names: list[Any] = list(monitor) if isinstance(monitor, (list, tuple)) else [monitor]
         if not names:
-            raise SettingError("monitor is empty. Give a name such as 'valid_loss', or several.")
-        modes, deltas = _for_each("mode", mode, names), _for_each("min_delta", min_delta, names)
+            raise SettingError("monitor is empty. Pass a name such as 'valid_loss', or several.")
+        modes, deltas = (
+            _per_monitor("mode", mode, names),
+            _per_monitor("min_delta", min_delta, names),
+        )
         super().__init__(list(map(Improvement, names, modes, deltas)), WEIGHTS if restore else ())
         self.patience = checks.count("patience", patience)
         self.min_epochs = checks.count("min_epochs", min_epochs)
@@ -154,10 +168,10 @@ class EarlyStopping(_Best):
 
 
 class KeepBest(_Best):
-    """Go back to the best weights, and their optimizer state, however the fit ends.
+    """Restore the best weights and their optimizer state, however the fit ends.
 
-    The rate and the step counter stay as they are. Each fit starts with no best, but the stages of
-    one `fine_tune` share theirs.
+    The learning rate and the step counter are not restored. Each fit starts with no best, but the
+    stages of one `fine_tune` share theirs.
 
     Args:
         monitor: A metric's name.
@@ -174,7 +188,7 @@ class KeepBest(_Best):
     [True, False, False]
     """
 
-    order = 510  # After early stopping, so that it has the last word on the weights.
+    order = 510  # After early stopping, so that its weights are the final ones.
 
     def __init__(
         self,
@@ -192,8 +206,8 @@ class KeepBest(_Best):
 
     def before_fit(self, trainer: TrainerView) -> None:
         if trainer.plan.later_stage and self._step is not None:
-            # The stage before ended on the best, and this one may group the parameters otherwise.
-            self._copy = self._take(trainer)
+            # The previous stage ended on the best, and this one may group the parameters otherwise.
+            self._copy = self._copy_state(trainer)
         else:
             super().before_fit(trainer)
 
@@ -210,13 +224,13 @@ class KeepBest(_Best):
         return f"KeepBest({self._improvements[0].monitor!r})"
 
 
-def _fits(weights: dict[str, Any], model: nn.Module) -> bool:
+def _same_structure(weights: dict[str, Any], model: nn.Module) -> bool:
     own = model.state_dict(keep_vars=True)
     sized = {k: p for k, p in own.items() if type(p) is nn.Parameter}
     return own.keys() == weights.keys() and all(weights[k].shape == sized[k].shape for k in sized)
 
 
-def _for_each(name: str, value: Any, monitors: list[Any]) -> list[Any]:
+def _per_monitor(name: str, value: Any, monitors: list[Any]) -> list[Any]:
     values = list(value) if isinstance(value, (list, tuple)) else [value] * len(monitors)
     if len(values) != len(monitors):
         raise SettingError(f"{name}={value!r} must be one value, or one for each of {monitors}.")

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transfor
 
 def address(tensor: Tensor) -> int:
     """Return what `data_ptr()` would, without making a lazy copy real."""
-    return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()
+    start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return start + int(tensor.storage_offset()) * tensor.element_size()
 
 
 def lazy_copy(tensor: Tensor) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Running averages of the weights, which evaluation uses and training does not."""
+"""Weight averaging (`EMA` and `SMA`): evaluation uses the average, and training does not."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -20,15 +20,10 @@ from treadle.transforms.weight_tracker import WeightTracker
 
 
 class Average(WeightTracker):
-    """A running average of one model's weights. A subclass gives each update its share.
+    """A running average of one model's weights. A subclass defines `_lerp_weight`.
 
-    Parameters that train are averaged, and so are the running statistics of normalisation layers.
-    Frozen parameters and all other buffers, integer counters among them, are the model's own.
-
-    Args:
-        start: How much training to leave out, from the start of the first fit that this serves:
-            steps (`100`), a fraction of that fit (`0.75`) or epochs (`"2 epochs"`).
-        in_use: Whether evaluation, prediction and saved weights use it, or it is only kept.
+    Trainable parameters are averaged, and so are the running statistics of normalisation layers.
+    Frozen parameters and all other buffers, such as integer counters, are the model's own.
     """
 
     order = 800  # After whatever else changes the weights.
@@ -38,8 +33,8 @@ class Average(WeightTracker):
         self.start = check_length("start", start)
         self.in_use = in_use
 
-    def share(self, count: Any) -> Any:
-        """Give the newest weights' share in an average of `count`, a number or a tensor."""
+    def _lerp_weight(self, count: Any) -> Any:
+        """Return the newest weights' coefficient in an average of `count` updates."""
         raise NotImplementedError
 
     @property
@@ -50,11 +45,11 @@ class Average(WeightTracker):
     @property
     def needs_length(self) -> bool:
         """Whether the step at which it starts depends on the length of the coming fit."""
-        fresh = not self._shadows or (self._model is not None and self._is_stale(self._model))
+        fresh = not self._shadows or self._is_stale(self._model)
         return fresh and isinstance(self.start, float) and self.start > 0
 
     def weights(self) -> dict[str, Tensor]:
-        """Give the averaged tensors by name, in the model's types; none before `start`."""
+        """Return the averaged tensors by name, in the model's dtypes. Empty before `start`."""
         if not self.count:
             return {}
         if self._model is None:
@@ -63,12 +58,12 @@ class Average(WeightTracker):
         return {name: shadow.to(own[name]) for name, shadow in self._shadows.items() if name in own}
 
     def applied(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Give a context in which `model` holds the average in place of its own weights."""
+        """Return a context in which `model` holds the average in place of its own weights."""
         return substituted(model, self._weights_for(model))
 
     @torch.no_grad()
     def copy_to(self, model: nn.Module) -> None:
-        """Write the average over the weights of `model`: the trained one, or a copy of it."""
+        """Overwrite the weights of `model`, the trained one or a copy of it, with the average."""
         own, weights = tensors_of(model), self._weights_for(model)
         with replacing_weights(model):
             for name, weight in weights.items():
@@ -76,7 +71,7 @@ class Average(WeightTracker):
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Give a context in which the trainer evaluates, predicts and saves the raw weights."""
+        """Return a context in which the trainer evaluates, predicts and saves the raw weights."""
         before, self.in_use = self.in_use, False
         try:
             yield
@@ -84,7 +79,7 @@ class Average(WeightTracker):
             self.in_use = before
 
     def overwrite(self, tensors: Mapping[str, Tensor]) -> None:
-        """Replace the averages of these names, as recomputed statistics do."""
+        """Replace the averages of these names, as `recompute_batch_norm` does."""
         for name in tensors.keys() & self._shadows.keys():
             self._shadows[name].copy_(tensors[name])
 
@@ -100,29 +95,27 @@ class Average(WeightTracker):
         used = [item for item in trainer.callbacks if isinstance(item, Average) and item.in_use]
         if len(used) > 1:
             raise SettingError(
-                f"Evaluation can use one average, but there are {used}. Give all but one "
-                "in_use=False: they are still kept."
+                f"Evaluation can use one average, but there are {used}. Pass all but one "
+                "in_use=False: they are still maintained."
             )
 
     def after_update(self, model: nn.Module) -> None:
-        count = self._advance(model)  # It runs up to 0 before `start`.
+        count = self._count_update(model)  # It is 0 or less before `start`.
         if is_tracing():
-            share = self.share(count.clamp(min=1).double()) * (count > 0)
+            weight = self._lerp_weight(count.clamp(min=1).double()) * (count > 0)
             for shadow, live in zip(self._shadows.values(), self._live, strict=True):
-                shadow.lerp_(live.to(shadow.dtype), share.to(shadow.dtype))
+                shadow.lerp_(live.to(shadow.dtype), weight.to(shadow.dtype))
         elif count > 0 and self._live:
-            self._pull(self.share(count))
+            self._lerp(self._lerp_weight(count))
 
     def evaluation_weights(self) -> dict[str, Tensor]:
-        if not self.in_use or (self._model is not None and self._is_stale(self._model)):
-            return {}
-        return self.weights()
+        return self.weights() if self.in_use and not self._is_stale(self._model) else {}
 
     def _first_count(self, trainer: TrainerView) -> int:
         return -LengthConverter(trainer.plan, self).steps(self.start)
 
-    def _choose(self, model: nn.Module) -> dict[str, Tensor]:
-        chosen = super()._choose(model)
+    def _tracked_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        trainable = super()._tracked_tensors(model)
         statistics = {
             buffer
             for module in model.modules()
@@ -130,11 +123,11 @@ class Average(WeightTracker):
             for buffer in module.buffers(recurse=False)
             if buffer.is_floating_point() and not nn.parameter.is_lazy(buffer)
         }
-        # What was frozen after it had trained still differs from its average.
+        # A parameter that was frozen after training still differs from its average.
         return {
             name: tensor
             for name, tensor in tensors_of(model).items()
-            if name in chosen or name in self._shadows or tensor in statistics
+            if name in trainable or name in self._shadows or tensor in statistics
             if not nn.parameter.is_lazy(tensor)
         }
 
@@ -150,11 +143,18 @@ class Average(WeightTracker):
 
 
 class EMA(Average):
-    """An exponential moving average of the weights.
+    """An exponential moving average of the weights, for evaluation, prediction and saving.
 
     After each update, `average = decay * average + (1 - decay) * weights`. It starts from zero and
-    is divided by `1 - decay**n`, so that the initial weights do not linger. See `Average` for
-    `start`, `in_use` and the methods.
+    is bias-corrected by `1 - decay**n`, so the initial weights have no part in it. It covers the
+    trainable parameters and the running statistics of normalisation layers.
+
+    Args:
+        decay: The coefficient of the old average, below 1.
+        start: When averaging begins, counted from the start of its first fit: steps (`100`), a
+            fraction of that fit (`0.75`) or epochs (`"2 epochs"`).
+        in_use: Whether evaluation, prediction and saved weights use the average. With `False` it
+            is only maintained.
 
     >>> import treadle as td
     >>> model, ema = nn.Linear(1, 1, bias=False), EMA(0.5)
@@ -171,7 +171,7 @@ class EMA(Average):
         if self.decay == 1:
             raise SettingError("decay must be below 1, as 0.999 is. For a plain mean, use td.SMA.")
 
-    def share(self, count: Any) -> Any:
+    def _lerp_weight(self, count: Any) -> Any:
         return (1 - self.decay) / (1 - self.decay**count)
 
     def __repr__(self) -> str:
@@ -179,10 +179,16 @@ class EMA(Average):
 
 
 class SMA(Average):
-    """The plain mean of the weights after each update from `start` on.
+    """Stochastic weight averaging (SWA): the mean of the weights after each update from `start` on.
 
-    This is stochastic weight averaging (Izmailov et al., 2018). See `Average` for the arguments
-    and the methods.
+    It covers the trainable parameters and the running statistics of normalisation layers. See also
+    `recompute_batch_norm`, and Izmailov et al. (2018).
+
+    Args:
+        start: When averaging begins, counted from the start of its first fit: steps (`100`), a
+            fraction of that fit (`0.75`) or epochs (`"2 epochs"`).
+        in_use: Whether evaluation, prediction and saved weights use the average. With `False` it
+            is only maintained.
 
     >>> import treadle as td
     >>> model, sma = nn.Linear(1, 1, bias=False), SMA(start=1)
@@ -193,7 +199,7 @@ class SMA(Average):
     2.5
     """
 
-    def share(self, count: Any) -> Any:
+    def _lerp_weight(self, count: Any) -> Any:
         return 1 / count
 
     def __repr__(self) -> str:

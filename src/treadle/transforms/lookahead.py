@@ -1,4 +1,4 @@
-"""Lookahead, around any optimizer."""
+"""The Lookahead optimizer, as a transform that works with any optimizer."""
 
 import torch
 from torch import nn
@@ -10,9 +10,13 @@ from treadle.transforms.weight_tracker import WeightTracker
 
 
 class Lookahead(WeightTracker):
-    """Every `k` updates, move slow weights `alpha` of the way to the model's, and go on from them.
+    """Every `k` updates, move slow weights towards the model's, and continue training from them.
 
-    The optimizer's state is left as it is (Zhang et al., 2019).
+    The optimizer's state is left as it is (Zhang et al., 2019). Frozen parameters are not copied.
+
+    Args:
+        k: The number of updates between synchronisations.
+        alpha: The fraction of the way that the slow weights move.
 
     >>> import treadle as td
     >>> model = nn.Linear(1, 1, bias=False)
@@ -36,7 +40,7 @@ class Lookahead(WeightTracker):
         super().before_fit(trainer)
 
     def after_update(self, model: nn.Module) -> None:
-        due = self._advance(model) % self.k == 0
+        due = self._count_update(model) % self.k == 0
         pairs = zip(self._shadows.values(), self._live, strict=True)
         if is_tracing():
             for slow, fast in pairs:
@@ -44,7 +48,7 @@ class Lookahead(WeightTracker):
                     slow.copy_(torch.where(due, slow.lerp(fast.to(slow.dtype), self.alpha), slow))
                     fast.copy_(torch.where(due, slow, fast))
         elif due and self._live:
-            self._pull(self.alpha)
+            self._lerp(self.alpha)
             for slow, fast in pairs:
                 if fast.requires_grad:
                     fast.copy_(slow)

@@ -1,4 +1,4 @@
-"""A second copy of the weights that follows the first: what averages and Lookahead share."""
+"""The base class of `EMA`, `SMA` and `Lookahead`, which keep a second copy of the weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,30 +18,31 @@ from treadle.protocols import TrainerView, Transform
 
 
 class WeightTracker(Transform):
-    """Keeps a shadow, in at least float32, of each tensor that `_choose` names.
+    """Keeps a copy, in at least float32, of each tensor that `_tracked_tensors` returns.
 
-    WeightTracker last from one fit to the next, unless something else changes the model in between.
+    A frozen parameter has no copy until it is unfrozen, and a sharded parameter's copy is sharded
+    too. The copies last from one fit to the next, unless the weights are replaced in between.
     """
 
     def __init__(self) -> None:
         self._model: nn.Module | None = None
         self._structure = Structure(nn.Module())
         self._count = torch.zeros((), dtype=torch.int64, device="cpu")
-        self._shadows: dict[str, Tensor] = {}
-        self._live: list[Tensor] = []  # In the order of the shadows.
-        self._waiting: list[Tensor] = []  # Frozen or lazy, and so without a shadow for now.
+        self._shadows: dict[str, Tensor] = {}  # The copies.
+        self._live: list[Tensor] = []  # The model's tensors, in the order of `_shadows`.
+        self._waiting: list[Tensor] = []  # Frozen or lazy, and so not copied yet.
         self._left: dict[str, Tensor] = {}  # Samples of the weights as the last fit left them.
 
-    def _choose(self, model: nn.Module) -> dict[str, Tensor]:
-        """Give the tensors to follow, by name."""
-        return {name: p for name, p in model.named_parameters() if _trains(p)}
+    def _tracked_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        """Return the tensors to track, by name."""
+        return {name: p for name, p in model.named_parameters() if _is_trainable(p)}
 
     def _first_count(self, trainer: TrainerView) -> int:
-        """Give the number that the count of updates starts from."""
+        """Return the number that the count of updates starts from."""
         return 0
 
     def reset(self) -> None:
-        """Between fits, forget everything: the next fit starts afresh."""
+        """Discard the copies, so that the next fit starts again. Call it between fits."""
         self._model, self._count = None, torch.zeros_like(self._count)
         self._shadows, self._live, self._waiting, self._left = {}, [], [], {}
 
@@ -51,18 +52,18 @@ class WeightTracker(Transform):
         if not self._shadows:
             self._count.fill_(self._first_count(trainer))
         self._left = {}
-        self._follow(trainer.model)
+        self._pair(trainer.model, self._tracked_tensors(trainer.model))
 
     def before_epoch(self, trainer: TrainerView) -> None:
-        self._keep_up(trainer.model)  # A callback may have frozen or unfrozen something.
+        self._refresh(trainer.model)  # A callback may have frozen or unfrozen something.
         if trainer.state.step == 0:  # A task may have initialised the weights since `before_fit`.
             for shadow, live in zip(self._shadows.values(), self._live, strict=True):
                 shadow.copy_(live.detach())
 
     def after_fit(self, trainer: TrainerView) -> None:
         if self._structure.changed():
-            self._keep_up(trainer.model)
-        # What a change of mode moves cannot tell whether something else has replaced it.
+            self._refresh(trainer.model)
+        # A weight that train() or eval() changes cannot show whether it has been replaced.
         left = {} if with_modes(trainer.optimizer) else samples_of(trainer.model)
         for mode in (in_eval_mode, in_train_mode):
             with mode(trainer.model):
@@ -70,28 +71,35 @@ class WeightTracker(Transform):
             left = {name: old for name, old in left.items() if same_samples({name: old}, now)}
         self._left = left
 
-    def _is_stale(self, model: nn.Module) -> bool:
-        """Tell whether the weights have been replaced, as by loading a file, since the last fit."""
-        if not self._left:
+    def track_unfrozen(self) -> bool:
+        """Copy the parameters that have been unfrozen, and return whether there were any.
+
+        The loop calls it before an update, which would overwrite the values that they had so far.
+        """
+        if self._model is None or not any(map(_is_trainable, self._waiting)):
+            return False
+        self._refresh(self._model)
+        return True
+
+    def _is_stale(self, model: nn.Module | None) -> bool:
+        """Return whether the weights were replaced since the last fit, as by loading a file."""
+        if not self._left or model is None:
             return False
         now = samples_of(model)
         return bool(now) and not same_samples(self._left, now)
 
-    def _keep_up(self, model: nn.Module) -> None:
-        """During a fit: follow the model, in which a parameter that replaces another is new."""
+    def _refresh(self, model: nn.Module) -> None:
+        """Track the model as it now is. A parameter that replaces another gets a new copy."""
         own = dict(model.named_parameters())
         for name, live in list(zip(self._shadows, self._live, strict=True)):
             if own.get(name, live) is not live:
                 del self._shadows[name]
-        self._follow(model)
+        self._pair(model, self._tracked_tensors(model))
 
-    def _follow(self, model: nn.Module) -> None:
-        self._pair(model, self._choose(model))
-
-    def _pair(self, model: nn.Module, chosen: dict[str, Tensor]) -> None:
-        """Pair each chosen tensor with its shadow, making those that are missing."""
+    def _pair(self, model: nn.Module, tracked: dict[str, Tensor]) -> None:
+        """Pair each tensor with its copy, creating those that are missing."""
         shadows = {}
-        for name, live in chosen.items():
+        for name, live in tracked.items():
             kept = self._shadows.get(name)
             if kept is not None and kept.shape != live.shape:
                 raise SettingError(
@@ -101,28 +109,28 @@ class WeightTracker(Transform):
             dtype = torch.promote_types(live.dtype, torch.float32)
             source = live.detach() if kept is None else sharded_like(kept, live)
             shadows[name] = source.to(live.device, dtype, copy=kept is None)
-        self._model, self._shadows, self._live = model, shadows, list(chosen.values())
+        self._model, self._shadows, self._live = model, shadows, list(tracked.values())
         self._structure = Structure(model)
-        self._waiting = [p for name, p in model.named_parameters() if name not in chosen]
+        self._waiting = [p for name, p in model.named_parameters() if name not in tracked]
         self._count = self._count.to(next(model.parameters()).device)
 
-    def _advance(self, model: nn.Module) -> Any:
-        """Count an update, and give the count: a tensor while compiling, else an int."""
+    def _count_update(self, model: nn.Module) -> Any:
+        """Count an update, and return the count: a tensor while compiling, else an int."""
         self._count.add_(1)
         if is_tracing():
             return self._count
-        if any(map(_trains, self._waiting)) or self._structure.changed():
-            self._keep_up(model)
+        if any(map(_is_trainable, self._waiting)) or self._structure.changed():
+            self._refresh(model)
         return self._count.item()
 
-    def _pull(self, share: float) -> None:
-        """Move every shadow `share` of the way to its tensor, in one eager call."""
+    def _lerp(self, weight: float) -> None:
+        """Move every copy `weight` of the way to its live tensor, in one eager call."""
         shadows = list(self._shadows.values())
         targets = [
             live if live.dtype is shadow.dtype else live.to(shadow.dtype)
             for shadow, live in zip(shadows, self._live, strict=True)
         ]
-        get_ema_multi_avg_fn(1 - share)(list(map(local, shadows)), list(map(local, targets)), None)
+        get_ema_multi_avg_fn(1 - weight)(list(map(local, shadows)), list(map(local, targets)), None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self._count, "weights": dict(self._shadows), "left": dict(self._left)}
@@ -135,7 +143,7 @@ class WeightTracker(Transform):
         self._count.copy_(state["count"])
         self._left = {name: sample.clone() for name, sample in state["left"].items()}
         held = self._shadows
-        # In place where possible, since a compiled step holds these very tensors.
+        # In place where possible, since a compiled step holds these tensors.
         self._shadows = {
             name: held[name].copy_(sharded_like(weight, held[name]))
             if name in held and held[name].shape == weight.shape
@@ -147,5 +155,5 @@ class WeightTracker(Transform):
             self._pair(self._model, {name: own[name] for name in weights if name in own})
 
 
-def _trains(parameter: Tensor) -> bool:
+def _is_trainable(parameter: Tensor) -> bool:
     return parameter.requires_grad and not nn.parameter.is_lazy(parameter)
