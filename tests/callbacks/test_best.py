@@ -114,7 +114,7 @@ def test_keep_best_goes_on_as_if_the_fit_had_ended_there(compiled, quick_compile
     assert_close(ema.weights(), expected.weights())
 
 
-def test_keep_best_brings_back_no_old_rate_or_momentum():
+def test_keep_best_brings_back_no_old_lr_or_momentum():
     class Lower(td.Callback):
         def after_epoch(self, trainer):
             trainer.set_lr(0.1 ** len(trainer.history.rows))
@@ -133,7 +133,7 @@ def test_an_unknown_monitor_is_an_error_before_training(make):
     model, twin, data = problem()
     with pytest.raises(td.SettingError, match=r"'val_loss' is not.*train_loss, valid_loss"):
         fit(trainer_for(model, callbacks=[make("val_loss")]), data, data)
-    with pytest.raises(td.SettingError, match="give fit validation data"):
+    with pytest.raises(td.SettingError, match="pass validation data to fit"):
         fit(trainer_for(model, callbacks=[make("valid_loss")]), data)
     assert_close(model, twin, 0)
 

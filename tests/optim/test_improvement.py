@@ -42,9 +42,9 @@ def test_state_and_reset():
 def test_errors():
     with pytest.raises(SettingError, match=r"Did you mean 'valid_loss'.*valid_accuracy"):
         Improvement("val_loss").check(MONITORS)
-    with pytest.raises(SettingError, match="give fit validation data"):
+    with pytest.raises(SettingError, match="pass validation data to fit"):
         Improvement().check({"train_loss": "min"})
-    with pytest.raises(SettingError, match="Give mode='min' or mode='max'"):
+    with pytest.raises(SettingError, match="Pass mode='min' or mode='max'"):
         Improvement("odd").check(MONITORS)
     with pytest.raises(SettingError, match="but it is 'auto'"):
         Improvement(mode="auto")

@@ -170,11 +170,11 @@ def test_sparse_gradients_are_refused_where_they_would_fail(spec, message):
     [
         (lambda: "adamww", "Did you mean 'adamw'"),
         (lambda: "muon", "only supports 2D"),
-        (lambda: 3, "it gave a int"),
+        (lambda: 3, "it produced a int"),
         (lambda: torch.optim.SGD(mlp().parameters()), "none of this model's parameters"),
         (lambda: Optimizer(weightdecay=0.1), "Did you mean 'weight_decay'"),
         (lambda: Optimizer(groups={"0": {"lrscale": 1}}), "Did you mean 'lr_scale'"),
-        (lambda: Optimizer(groups={"0": {"lr": 1}}), "Give lr_scale instead"),
+        (lambda: Optimizer(groups={"0": {"lr": 1}}), "Set lr_scale instead"),
         (lambda: Optimizer(groups={"0": 0.1}), "groups maps patterns to options"),
         (lambda: Optimizer(groups={"body": {}}), "'body' matches no parameter.*0, 2"),
         (lambda: Optimizer(groups={"bias": {}}), r"write '\*\.bias'"),
@@ -188,7 +188,7 @@ def test_bad_optimizers(make, message):
 
 
 @pytest.mark.parametrize("lr", [-1, float("nan"), float("inf"), "1e-3", True])
-def test_bad_rates(lr):
+def test_bad_lrs(lr):
     with pytest.raises(SettingError, match="lr must be a finite number, 0 or more"):
         build_optimizer("sgd", mlp(), lr)
 

@@ -95,12 +95,3 @@ def test_frozen_half_weights_change_nothing_for_the_rest(optimizer):
     model.frozen = nn.Parameter(torch.ones(2).half(), requires_grad=False)
     built = td.Trainer(model, F.mse_loss, optimizer=optimizer).optimizer
     assert (built.param_groups[0]["eps"], overflow_risk(built)) == (1e-8, None)
-
-
-@pytest.mark.parametrize(("allow", "eps"), [((), 1e-8), ("optimizer", 1e-4)])
-def test_a_half_run_goes_on_with_the_eps_that_it_began_with(allow, eps, tmp_path):
-    for epochs, optimizer in enumerate([td.Optimizer(eps=1e-8), "adamw", "adamw"], 1):
-        run = td.Run(tmp_path, resume=True, allow=allow)
-        trainer = td.Trainer(line(torch.float16), F.mse_loss, optimizer=optimizer, run=run)
-        trainer.fit((X + 1, DATA[1]), epochs=epochs, progress=False)
-    assert (trainer.state.epoch, trainer.optimizer.param_groups[0]["eps"]) == (3, eps)

@@ -194,7 +194,7 @@ def test_close_puts_everything_back(name):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_a_rate_set_by_hand_is_used_and_scales_the_rest(name):
+def test_a_lr_set_by_hand_is_used_and_scales_the_rest(name):
     plain, schedulers = (Schedulers(make(), SCHEDULES[name], 0.5, plan()) for _ in range(2))
     schedulers.apply(2, 1)
     plain.apply(2, 1)
@@ -204,7 +204,7 @@ def test_a_rate_set_by_hand_is_used_and_scales_the_rest(name):
     assert schedulers.apply(9, 4) == pytest.approx(ratio * plain.apply(9, 4))
 
 
-def test_a_rate_set_where_the_curve_is_zero_lasts_one_update():
+def test_a_lr_set_where_the_curve_is_zero_lasts_one_update():
     schedulers = Schedulers(make(), Cosine(2), 0.5, plan())
     schedulers.set_lr(0.1)
     assert [schedulers.apply(step, 0) for step in range(3)] == [0.1, 0.25, 0.5]
@@ -259,7 +259,7 @@ def test_a_scalar_never_recompiles():
 def test_what_needs_a_length_asks_for_steps(schedule, needs):
     assert Schedulers(make(), schedule, 0.5, plan()).needs_length == needs
     if needs:
-        with pytest.raises(SettingError, match="Give steps="):
+        with pytest.raises(SettingError, match="Pass steps="):
             Schedulers(make(), schedule, 0.5, plan(None))
     else:
         Schedulers(make(), schedule, 0.5, plan(None)).apply(1000, 500)
@@ -279,7 +279,7 @@ def test_what_needs_a_length_asks_for_steps(schedule, needs):
         (lambda o: ReduceOnPlateau("f1"), "train_loss, valid_loss, valid_accuracy"),
         (lambda o: {"weightdecay": Linear()}, "Did you mean 'weight_decay'"),
         (lambda o: {"weight_decay": Linear()}, "0 in every group"),
-        (lambda o: {"eps": TorchSchedule(TORCH["steps"], "step")}, "only the rate"),
+        (lambda o: {"eps": TorchSchedule(TORCH["steps"], "step")}, "only the learning rate"),
         (lambda o: {Scalar(0.0): Linear(0, 1)}, "would stay 0"),
         (lambda o: {Scalar(): Linear(), Scalar(): Linear()}, "a name of its own"),
     ],
@@ -292,7 +292,7 @@ def test_a_refused_schedule_changes_nothing(schedule, message):
     assert optimizer.state_dict() == before
 
 
-def test_a_built_scheduler_refuses_another_rate():
+def test_a_built_scheduler_refuses_another_lr():
     optimizer = make()
     with pytest.raises(SettingError, match=r"lr=0\.1 cannot be used"):
         Schedulers(optimizer, TorchSchedule(TORCH["steps"](optimizer), "step"), 0.1, plan())

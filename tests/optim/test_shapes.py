@@ -76,7 +76,7 @@ def test_a_warm_up_longer_than_the_fit_warns():
         (lambda: OneCycle(div_factor=0), "above 0"),
         (lambda: Cosine("1 epoch").values(10), "steps in an epoch is not known"),
         (lambda: Cosine().values(epochs=2), "both epochs and steps_per_epoch"),
-        (lambda: ReduceOnPlateau().values(10), "not known beforehand"),
+        (lambda: ReduceOnPlateau().values(10), "not known in advance"),
     ],
 )
 def test_errors(act, message):

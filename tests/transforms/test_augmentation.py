@@ -34,7 +34,7 @@ def test_augment_splits_a_batch_as_the_task_does():
     assert td.Augment(lambda b: b[::-1], whole_batch=True).on_batch((1, 2), True) == (2, 1)
     with pytest.raises(td.ModelError, match="Return them all"):
         td.Augment(lambda inputs: inputs[0]).on_batch((1, 2, 3), True)
-    with pytest.raises(td.ModelError, match="gave None"):
+    with pytest.raises(td.ModelError, match="returned None"):
         td.Augment(lambda inputs: None).on_batch((1, 2), True)
 
 
@@ -92,7 +92,7 @@ def test_mixup_refuses_what_it_cannot_blend():
     ids, model = torch.zeros(4, dtype=torch.long), nn.Embedding(2, 2)
     with pytest.raises(td.DataError, match=r"found torch\.int64"):
         td.Trainer(model, F.cross_entropy, callbacks=[td.Mixup()]).fit((ids, ids), **QUIET)
-    with pytest.raises(td.SettingError, match="blend in the task"):
+    with pytest.raises(td.SettingError, match="mix in the task"):
         td.Trainer(model, task=lambda m, b: m(b).sum(), callbacks=[td.Mixup()]).fit(ids, **QUIET)
     with pytest.raises(td.SettingError, match="alpha=0 must"):
         td.Mixup(0)

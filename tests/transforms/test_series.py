@@ -22,7 +22,9 @@ def test_revin_normalises_each_window_and_undoes_it():
     torch.testing.assert_close(td.RevIN(nn.Tanh())(x), expected)
     last = td.RevIN(lambda series: series[:, :5, 2:].tanh(), channels=[2])
     torch.testing.assert_close(last(x), expected[:, :5, 2:])
-    with pytest.raises(td.ModelError, match=r"\(batch, time, 3\), but the model gave \(4, 20, 1\)"):
+    with pytest.raises(
+        td.ModelError, match=r"\(batch, time, 3\), but the model returned \(4, 20, 1\)"
+    ):
         td.RevIN(lambda series: series[:, :, 2:])(x)
 
 

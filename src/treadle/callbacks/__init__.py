@@ -1,1 +1,1 @@
-"""Code that runs between steps."""
+"""Built-in `td.Callback`s: code that runs between steps."""

@@ -1,4 +1,4 @@
-"""Check what is passed as `callbacks`."""
+"""Validate the `callbacks` argument."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ from treadle.protocols import Callback, Transform
 
 
 def checked_callbacks(callbacks: Callback | Iterable[Callback]) -> list[Callback]:
-    """Give `callbacks` as a new list, refusing anything that is not one."""
+    """Return `callbacks` as a new list, raising for anything that is not a valid callback."""
     listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for callback in listed:
         if isinstance(callback, type):
@@ -25,7 +25,7 @@ def checked_callbacks(callbacks: Callback | Iterable[Callback]) -> list[Callback
         if not isinstance(callback, Callback):
             raise SettingError(
                 f"callbacks holds {callback!r}, which is no td.Callback or td.Transform. "
-                "Derive its class from one of them."
+                "Subclass one of them."
             )
         if not isinstance(callback.every, int) or callback.every < 1:
             raise SettingError(
@@ -39,7 +39,7 @@ def checked_callbacks(callbacks: Callback | Iterable[Callback]) -> list[Callback
 
 
 def _check_event_names(callback: Callback) -> None:
-    """Refuse a callback that would never be called, since none of its events exists."""
+    """Raise for a callback that would never be called, because all its hooks are misnamed."""
     hooks = [name for name in dir(callback) if name.startswith(("on_", "before_", "after_"))]
     base = Transform if isinstance(callback, Transform) else Callback
     unknown = [n for n in hooks if not hasattr(base, n) and callable(getattr(callback, n))]

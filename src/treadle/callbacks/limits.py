@@ -1,4 +1,4 @@
-"""Stop at a time limit, or when a metric is good enough."""
+"""`TimeLimit` and `StopAtTarget`: stop when the time is up, or when a metric is good enough."""
 
 import math
 import time
@@ -12,16 +12,20 @@ from treadle.protocols import Callback, Direction, TrainerView
 
 
 class TimeLimit(Callback):
-    """Stop a fit between two updates once it has taken `limit`, and validate what was trained.
+    """Stop a fit between two updates once it has run for `limit`, and validate what was trained.
 
-    Each fit has the whole limit. A resumed fit counts the time that it took before, but not the
-    pause.
+    Each fit has the whole limit. A resumed fit counts the time that it had already run.
 
     Args:
-        limit: Seconds, a `timedelta`, or text such as `"30 min"`.
+        limit: Seconds, a `timedelta`, or a string such as `"30 min"`.
 
-    >>> TimeLimit("5 min")
-    TimeLimit(300.0)
+    >>> import torch, treadle as td
+    >>> limit = td.TimeLimit("0.1 s")
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), compile=False)
+    >>> data = torch.ones(4, 1), torch.ones(4)
+    >>> _ = trainer.fit(data, epochs=10**6, callbacks=[limit], progress=False)
+    >>> trainer.state.stop_reason
+    'the time limit of 0.1 s was reached'
     """
 
     order = 500
@@ -31,7 +35,7 @@ class TimeLimit(Callback):
             wanted = 'seconds above 0, a timedelta, or text such as "30s", "10 min" or "1h"'
             interval = parse_interval(limit, "limit", wanted)
             if interval.unit != "seconds":
-                raise SettingError(f"limit={limit!r} is not a time. Give fit steps= or epochs=.")
+                raise SettingError(f"limit={limit!r} is not a time. Pass fit steps= or epochs=.")
             limit = interval.amount
         self.seconds = checks.positive("limit (in seconds)", limit)
         self._spent = 0.0

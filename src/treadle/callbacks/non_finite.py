@@ -1,4 +1,4 @@
-"""Go on past updates that are not finite."""
+"""`SkipNonFinite`: skip updates whose loss or gradients are NaN or infinite."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from treadle.protocols import Callback, TrainerView
 
 
 class SkipNonFinite(Callback):
-    """Drop an update that is NaN or infinite, and go on to the next batch.
+    """Skip an update that is NaN or infinite, instead of raising, and continue with the next batch.
 
-    A dropped update leaves no trace but in the history's `skipped` column.
+    Weights, buffers and optimizer state stay as they were. The history's `skipped` column counts.
 
     Args:
-        limit: How many may be dropped in a row. One more raises `NonFiniteError`.
+        limit: How many consecutive updates may be skipped. One more raises `NonFiniteError`.
 
     >>> import torch
     >>> import treadle as td
@@ -26,7 +26,7 @@ class SkipNonFinite(Callback):
 
     def __init__(self, limit: int = 10) -> None:
         self.limit = checks.count("limit", limit, low=1)
-        self._step = -1  # Where the streak is. Skips do not count as steps, so it stays there.
+        self._step = -1  # The step of the streak: a skipped update does not advance it.
         self._streak = 0
 
     def before_fit(self, trainer: TrainerView) -> None:
@@ -39,8 +39,8 @@ class SkipNonFinite(Callback):
         if self._streak > self.limit:
             raise NonFiniteError(
                 f"{self._streak} updates in a row were NaN or infinite after step {step}, and "
-                f"{self!r} allows {self.limit}. None was applied. Lower the rate, set clip, look "
-                "for such values in the data, or raise the limit."
+                f"{self!r} allows {self.limit}. None was applied. Lower the learning rate, set "
+                "clip, look for such values in the data, or raise the limit."
             )
         trainer.skip_step()
 

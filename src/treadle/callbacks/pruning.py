@@ -1,4 +1,4 @@
-"""Report a metric to an Optuna trial, and end the trial when it is hopeless."""
+"""`OptunaPruning`: report a metric to an Optuna trial, and let its pruner end the fit."""
 
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 class OptunaPruning(Callback):
     """Report `monitor` after each evaluation, and raise `optuna.TrialPruned` if the pruner says so.
 
-    Reports are numbered from 0, and go on counting through every fit that this callback serves.
+    Reports are numbered from 0, and the count continues across all fits that use this callback.
 
     Args:
-        trial: The trial that the objective was given.
+        trial: The trial that Optuna passed to the objective.
         monitor: A metric's name. It must improve in the study's direction.
 
     >>> import optuna, torch
@@ -38,7 +38,7 @@ class OptunaPruning(Callback):
 
         if not isinstance(trial, BaseTrial):
             raise SettingError(
-                f"trial is a {type(trial).__name__}. Pass the one that Optuna gives the objective."
+                f"trial is a {type(trial).__name__}. Pass the one that the objective received."
             )
         self.trial = trial
         self._direction = _direction_of(trial)

@@ -1,4 +1,8 @@
-"""Optimizers, their rates, and schedules. Nothing here knows of the training loop."""
+"""Optimizers, parameter groups and schedules. Nothing here depends on the training loop.
+
+To add a learning rate schedule, see `schedule.py`. Optimizers are built in `optimizers.py`, and
+`functional.py` has the update rules that can be compiled.
+"""
 
 from treadle.optim.improvement import Improvement
 from treadle.optim.learning_rates import base_lr, set_base_lr

@@ -1,4 +1,4 @@
-"""Checks on the numbers and names that settings hold."""
+"""Validate numeric arguments and names, raising `SettingError`."""
 
 import difflib
 import math
@@ -11,7 +11,7 @@ from treadle.errors import SettingError
 
 
 def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
-    """Give `value` as a float, if it is a finite number from `low` to `high`."""
+    """Return `value` as a float, if it is a finite number from `low` to `high`."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -25,7 +25,7 @@ def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -
 
 
 def positive(name: str, value: object, high: float = math.inf) -> float:
-    """Give `value` as a float, if it is a finite number above 0 and up to `high`."""
+    """Return `value` as a float, if it is a finite number above 0 and up to `high`."""
     result = number(name, value, high=high)
     if result == 0:
         raise SettingError(f"{name} must be above 0, but it is {value!r}.")
@@ -33,14 +33,14 @@ def positive(name: str, value: object, high: float = math.inf) -> float:
 
 
 def count(name: str, value: object, low: int = 0) -> int:
-    """Give `value` as an int, if it is a whole number of at least `low`."""
+    """Return `value` as an int, if it is an integer of at least `low`."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= low:
         return int(value)
     raise SettingError(f"{name} must be an int, {low} or more, but it is {value!r}.")
 
 
 def choices(wrong: object, names: Iterable[str]) -> str:
-    """End an error message with the nearest of `names`, and all of them.
+    """Return the end of an error message: the closest of `names`, and all of them.
 
     >>> choices("adma", ["adam", "sgd"])
     "Did you mean 'adam'? Choose from: adam, sgd."

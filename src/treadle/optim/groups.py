@@ -1,4 +1,4 @@
-"""Pick parameters by name, by depth and by kind."""
+"""Select parameters for parameter groups: by name pattern, by layer and by kind."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ _STACKS = (nn.Sequential, nn.ModuleList)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Tell whether a pattern names this module or tensor, or a module that it lies beneath.
+    """Return whether a glob pattern matches this name, or that of a parent module.
 
     >>> matches("head.weight", ["head"]), matches("multihead_attention.weight", ["head"])
     (True, False)
@@ -24,20 +24,18 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def held_by(optimizer: Optimizer) -> list[Tensor]:
-    """List the parameters that an optimizer trains, in its order."""
+    """Return the parameters of all the optimizer's groups, in order."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def sparse_weights(model: nn.Module) -> set[Tensor]:
-    """Give the parameters whose gradients are sparse."""
+    """Return the parameters whose gradients are sparse."""
     kinds = (nn.Embedding, nn.EmbeddingBag)
     return {m.weight for m in model.modules() if isinstance(m, kinds) and m.sparse}
 
 
 def select(model: nn.Module, pattern: str) -> list[nn.Parameter]:
-    """List the parameters that a glob names, or that lie beneath a module that it names.
-
-    A tied parameter answers to each of its names.
+    """Return the parameters that a glob pattern `matches`, under any of their names if tied.
 
     >>> model = nn.ModuleDict({"head": nn.Linear(1, 1), "header": nn.Linear(1, 1)})
     >>> len(select(model, "head")), len(select(model, "head*")), len(select(model, "*.bias"))
@@ -66,13 +64,7 @@ def select(model: nn.Module, pattern: str) -> list[nn.Parameter]:
 def layer_scales(
     model: nn.Module, decay: float, layers: Layers | None = None
 ) -> dict[Tensor, float]:
-    """Give the last layer's parameters 1, and each earlier layer's `decay` times the next one's.
-
-    Args:
-        model: The model whose parameters are meant.
-        decay: The ratio between neighbouring layers.
-        layers: From input to output, a pattern or a list of patterns for each layer. By default
-            they are found in the order that the model defines them.
+    """Return each parameter's `lr_scale` under layer-wise learning rate decay.
 
     >>> model = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 1))
     >>> list(layer_scales(model, 0.5).values())
@@ -87,7 +79,7 @@ def layer_scales(
 
 
 def norms_and_biases(model: nn.Module) -> list[nn.Parameter]:
-    """List the biases, the parameters of normalisation layers, and other vectors and scalars."""
+    """Return the biases, the parameters of normalisation layers, and other vectors and scalars."""
     return [
         parameter
         for module in model.modules()
@@ -99,17 +91,17 @@ def norms_and_biases(model: nn.Module) -> list[nn.Parameter]:
 
 
 def find_layers(model: nn.Module, named: Layers | None = None) -> list[list[nn.Parameter]]:
-    """List each layer's parameters, from input to output: as `named`, or as the model has them."""
+    """Return each layer's parameters, from input to output: as `named`, or in definition order."""
     if isinstance(named, str):
         raise SettingError(f"layers={named!r} must be a list, with a pattern for each layer.")
     if named is not None:
-        lists: list[Any] = [one if isinstance(one, (list, tuple)) else [one] for one in named]
+        lists: list[Any] = [each if isinstance(each, (list, tuple)) else [each] for each in named]
         return [[p for pattern in layer for p in select(model, pattern)] for layer in lists]
     layers: list[list[nn.Parameter]] = []
     after_embedding = False
-    for module, parameters in _split(model):
+    for module, parameters in _split_into_layers(model):
         embedding = isinstance(module, nn.Embedding)
-        # A norm is no deeper than what it normalises, and embeddings lie side by side.
+        # A norm belongs to the layer before it, and consecutive embeddings are one layer.
         if layers and (_is_norm(module) or (embedding and after_embedding)):
             layers[-1] += parameters
         else:
@@ -118,21 +110,23 @@ def find_layers(model: nn.Module, named: Layers | None = None) -> list[list[nn.P
     return layers
 
 
-def _split(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
-    """Open up `module` down to the blocks of its stacks, and no further."""
+def _split_into_layers(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
+    """Yield the layers of `module`. A block of a `Sequential` or `ModuleList` is one layer."""
     children = [child for child in module.children() if list(child.parameters())]
     kinds = [type(child) for child in children]
-    loose = list(module.parameters(recurse=False))  # Such as a class token: they come first.
+    direct = list(module.parameters(recurse=False))  # Such as a class token: they come first.
     for child in children:
         block = isinstance(module, nn.ModuleList) or (
             isinstance(module, nn.Sequential) and kinds.count(type(child)) > 1
         )
         whole = block or not any(isinstance(part, _STACKS) for part in child.modules())
-        for part, parameters in [(child, list(child.parameters()))] if whole else _split(child):
-            yield part, loose + parameters
-            loose = []
-    if loose:
-        yield module, loose
+        for part, parameters in (
+            [(child, list(child.parameters()))] if whole else _split_into_layers(child)
+        ):
+            yield part, direct + parameters
+            direct = []
+    if direct:
+        yield module, direct
 
 
 def _is_norm(module: nn.Module) -> bool:

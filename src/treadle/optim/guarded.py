@@ -1,4 +1,8 @@
-"""Step an optimizer whose result can only be checked afterwards, and roll back a bad one."""
+"""Step an optimizer whose update can only be checked afterwards, and roll back a non-finite one.
+
+This copies the weights and the optimizer's state at every update, so it is used only for
+optimizers that take a closure and for settings that can overflow. Ordinary settings pay nothing.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -14,7 +18,7 @@ from treadle.optim.overflow import overflow_risk
 
 
 class NotFinite(Exception):
-    """A closure met a non-finite value, or the optimizer wrote one."""
+    """A closure computed a non-finite value, or the optimizer wrote one."""
 
 
 class OptimizerBackup:
@@ -36,7 +40,7 @@ class OptimizerBackup:
         return [key for key in self._state if key in self._held or not isinstance(key, Tensor)]
 
     def restore(self) -> None:
-        """Put both back, in place, since a compiled step holds these very tensors."""
+        """Restore both in place, since a compiled step holds these tensors."""
         for tensor, old in self.weights + self._moments:
             (tensor if tensor.is_sparse else tensor.data).copy_(old)
         for key in self._keys():
@@ -49,7 +53,7 @@ def _new_containers(state: dict[Tensor, object]) -> dict[Tensor, object]:
 
 
 class GuardedOptimizer:
-    """Serves optimizers that take a closure, and those whose settings may overflow.
+    """Calls `optimizer.step`, with a closure if it needs one, and checks the new weights.
 
     Where the closure is optional, as in sharpness-aware optimizers, only a step without one can
     show whether it is needed. So the first update of such an optimizer is guarded too.
@@ -65,11 +69,11 @@ class GuardedOptimizer:
         self.is_always_needed = self._takes_closure or overflow_risk(optimizer) is not None
         step = type(optimizer).step
         optional = "closure" in inspect.signature(step).parameters and not self._takes_closure
-        self._unknown = optional and not step.__module__.startswith("torch.optim.")
-        self.is_needed = self.is_always_needed or self._unknown
+        self._may_need_closure = optional and not step.__module__.startswith("torch.optim.")
+        self.is_needed = self.is_always_needed or self._may_need_closure
 
     def step(self, closure: Callable[[], Tensor]) -> None:
-        """Make one update from the gradients that `closure` sets. An error leaves no change."""
+        """Make one update from the gradients that `closure` sets. An error rolls it back."""
         optimizer, backup = self._optimizer, OptimizerBackup(self._optimizer)
         try:
             if not needs_closure(optimizer):
@@ -78,15 +82,16 @@ class GuardedOptimizer:
                 try:
                     optimizer.step()
                 except (AssertionError, TypeError, ValueError, RuntimeError):
-                    if not self._unknown:
+                    if not self._may_need_closure:
                         raise
                     backup.restore()
                     self._takes_closure = self.is_always_needed = True
-                self._unknown, self.is_needed = False, self.is_always_needed
+                self._may_need_closure, self.is_needed = False, self.is_always_needed
             if self._takes_closure:
                 optimizer.step(closure)  # type: ignore[arg-type]
-            spoilt = [(0 * new).where(old.isfinite(), 0) for new, old in backup.weights]
-            if spoilt and self._norm(spoilt).isnan():
+            # NaN exactly where a finite weight has become non-finite.
+            probes = [(0 * new).where(old.isfinite(), 0) for new, old in backup.weights]
+            if probes and self._norm(probes).isnan():
                 raise NotFinite
         except BaseException:
             backup.restore()

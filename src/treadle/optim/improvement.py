@@ -1,4 +1,4 @@
-"""The one definition of "better"."""
+"""Decide whether a monitored metric has improved, for early stopping, plateaus and checkpoints."""
 
 import math
 from collections.abc import Mapping
@@ -10,20 +10,20 @@ from treadle.protocols import Direction, Stateful
 
 
 class Improvement(Stateful):
-    """Follow one metric, and tell when it beats its best.
+    """Track one metric and its best value.
 
     A value improves if it is strictly better by more than `min_delta`. NaN never does.
 
     Args:
-        monitor: The metric's name. `"accuracy"` stands for `"valid_accuracy"`.
+        monitor: The metric's name. `"accuracy"` is short for `"valid_accuracy"`.
         mode: `"min"` or `"max"`. By default, the metric's own direction.
         min_delta: The margin, in the metric's units.
 
     Attributes:
-        name: The full name that `check` found for `monitor`.
-        direction: The direction that `check` settled on.
+        name: The full name that `check` resolved `monitor` to.
+        direction: The direction that `check` resolved.
         best: The best value so far, or `None`.
-        waited: How many values in a row have not improved.
+        waited: How many consecutive values have not improved.
 
     >>> improvement = Improvement("accuracy")
     >>> improvement.check({"valid_loss": "min", "valid_accuracy": "max"})
@@ -50,28 +50,28 @@ class Improvement(Stateful):
         return f"Improvement({self.monitor!r}, mode={self.mode!r}, min_delta={self.min_delta})"
 
     def check(self, monitors: Mapping[str, Direction | None]) -> None:
-        """Find the metric and its direction among a plan's `monitors`. Call it before `update`."""
+        """Resolve the name and direction from a plan's `monitors`. Call it before `update`."""
         name = self.monitor if self.monitor in monitors else f"valid_{self.monitor}"
         if name not in monitors:
             validates = any(known.startswith("valid_") for known in monitors)
             raise SettingError(
                 f"monitor={self.monitor!r} is not measured in this fit. "
                 + checks.choices(self.monitor, monitors)
-                + ("" if validates else " For validation metrics, give fit validation data.")
+                + ("" if validates else " For validation metrics, pass validation data to fit.")
                 + " To monitor a task's log, declare it: task.log_directions = {'name': 'min'}."
             )
         direction = self.mode or monitors[name]
         if direction is None:
             raise SettingError(
                 f"It is not known whether a lower or a higher {name!r} is better. "
-                "Give mode='min' or mode='max'."
+                "Pass mode='min' or mode='max'."
             )
         self.name, self.direction = name, direction
 
     def update(self, metrics: Mapping[str, float]) -> bool:
-        """Tell whether `metrics` holds a new best. A row without the metric does not count."""
+        """Return whether `metrics` holds a new best. A row without the metric is ignored."""
         if self.direction is None:
-            raise SettingError(f"Call check(plan.monitors) on {self!r} first, or give it a mode.")
+            raise SettingError(f"Call check(plan.monitors) on {self!r} first, or pass it a mode.")
         if self.name not in metrics:
             return False
         value = float(metrics[self.name])

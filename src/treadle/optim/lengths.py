@@ -1,4 +1,4 @@
-"""Lengths in steps, in epochs, or as fractions of a fit."""
+"""Lengths of schedules: in steps, in epochs, or as fractions of a fit."""
 
 import numbers
 import re
@@ -13,7 +13,7 @@ _EPOCHS = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*epochs?\s*", re.IGNORECASE)
 
 
 def check_length(name: str, length: Any) -> Length:
-    """Give a valid length as a plain int, float or string."""
+    """Validate a length, and return it as a plain int, float or string."""
     if isinstance(length, str):
         if _EPOCHS.fullmatch(length):
             return length
@@ -29,11 +29,11 @@ def check_length(name: str, length: Any) -> Length:
 
 
 class LengthConverter:
-    """Measures one schedule's lengths against one fit.
+    """Converts one schedule's lengths to steps of one fit.
 
     Attributes:
-        needs_length: Whether anything measured so far depends on the length of the fit.
-        counts_epochs: Whether any of it was given in epochs.
+        needs_length: Whether any conversion so far depends on the length of the fit.
+        counts_epochs: Whether any length was in epochs.
     """
 
     def __init__(self, plan: Plan, schedule: object) -> None:
@@ -42,27 +42,27 @@ class LengthConverter:
         self.needs_length = self.counts_epochs = False
 
     def total(self) -> int:
-        """Give the number of steps in the fit."""
+        """Return the number of steps in the fit."""
         if self._plan.steps is None:
             raise SettingError(
                 f"{self._schedule!r} needs the number of updates in the fit, but the data has no "
-                "length. Give steps=."
+                "length. Pass steps=."
             )
         self.needs_length = True
         return max(self._plan.steps, 1)
 
     def exact(self, length: Length) -> float:
-        """Give `length` in steps, unrounded."""
+        """Return `length` in steps, unrounded."""
         if isinstance(length, str):
             if self._plan.steps_per_epoch is None:
                 raise SettingError(
                     f"{self._schedule!r} has a length of {length!r}, but the number of steps in "
-                    "an epoch is not known. Give that length as an int of steps."
+                    "an epoch is not known. Write that length as an int of steps."
                 )
             self.counts_epochs = True
             return float(_EPOCHS.sub(r"\1", length)) * self._plan.steps_per_epoch
         return length * self.total() if length and isinstance(length, float) else length
 
     def steps(self, length: Length) -> int:
-        """Give `length` in whole steps."""
+        """Return `length` in whole steps."""
         return round(self.exact(length))

@@ -1,4 +1,4 @@
-"""Make a torch optimizer from a name, a class, a factory or a recipe."""
+"""Build a torch optimizer from a name, a class, a factory or a `td.Optimizer`."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -30,21 +30,26 @@ _TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam, to
 
 
 class Optimizer:
-    """A recipe for an optimizer and its parameter groups. It can serve any number of models.
+    """The configuration of an optimizer and its parameter groups, for `Trainer(optimizer=...)`.
+
+    It holds no parameters or state, so one object can be used for any number of models.
 
     Args:
         kind: The name of any optimizer in `torch.optim`, or an optimizer class.
-        groups: Options, `lr_scale` among them, for the parameters that each pattern matches.
+        groups: Options, including `lr_scale`, for the parameters that each glob pattern matches.
             Where patterns overlap, the later one's options win.
-        layer_decay: Each layer's rate is this multiple of the next layer's.
+        layer_decay: Layer-wise learning rate decay: each layer's learning rate is this multiple
+            of the next layer's.
         layers: For `layer_decay`: a pattern or a list of patterns for each layer, from input to
-            output. By default the layers are found in the model.
-        decay_norms_and_biases: `False` keeps weight decay off them.
-        **options: The optimizer's own arguments.
+            output. By default, the layers in the order that the model defines them.
+        decay_norms_and_biases: `False` exempts them from weight decay.
+        **options: The optimizer's own arguments, such as `momentum` or `weight_decay`.
 
+    >>> import treadle as td
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
-    >>> recipe = Optimizer("sgd", groups={"0": {"lr_scale": 0.5}}, momentum=0.9)
-    >>> [group["lr"] for group in build_optimizer(recipe, model, 0.1).param_groups]
+    >>> sgd = td.Optimizer("sgd", groups={"0": {"lr_scale": 0.5}}, momentum=0.9)
+    >>> trainer = td.Trainer(model, nn.MSELoss(), optimizer=sgd, lr=0.1)
+    >>> [group["lr"] for group in trainer.optimizer.param_groups]
     [0.05, 0.1]
     """
 
@@ -100,7 +105,7 @@ class Optimizer:
         try:
             optimizer = make(groups, **options)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise SettingError(f"{self!r} cannot be made for this model: {error}") from error
+            raise SettingError(f"{self!r} cannot be built for this model: {error}") from error
         for chosen in self.groups.values():  # torch ignores a misspelt option in a group.
             self._check_options(chosen, [*optimizer.defaults, "lr_scale", "name"])
         return optimizer
@@ -141,15 +146,15 @@ def build_optimizer(
     lr: float | None = None,
     others: Sequence[nn.Parameter] = (),
 ) -> torch.optim.Optimizer:
-    """Give the optimizer that `spec` stands for, with an `lr_scale` in every group.
+    """Return the optimizer that `spec` describes, with an `lr_scale` in every group.
 
     Frozen parameters are included, so that they train once they are unfrozen.
 
     Args:
-        spec: A name, a class, a factory `params -> optimizer`, a built optimizer or a recipe.
+        spec: A name, a class, a factory `params -> optimizer`, an instance or a `td.Optimizer`.
         model: The model to train, already on its device.
-        lr: The base rate. `None` keeps the optimizer's own.
-        others: Parameters to train besides the model's, unless the optimizer is built already.
+        lr: The base learning rate. `None` keeps the optimizer's own.
+        others: Parameters to train besides the model's, unless `spec` is an instance.
 
     >>> build_optimizer("AdamW", nn.Linear(2, 1), 0.01).param_groups[0]["lr"]
     0.01
@@ -171,8 +176,8 @@ def build_optimizer(
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise SettingError(
             "optimizer must be a name, a class, a td.Optimizer, a torch optimizer or a function "
-            f"that returns one, but it gave a {type(optimizer).__name__}. A wrapper must derive "
-            "from torch.optim.Optimizer, as schedulefree.AdamWScheduleFree does."
+            f"that returns one, but it produced a {type(optimizer).__name__}. A wrapper must "
+            "derive from torch.optim.Optimizer, as schedulefree.AdamWScheduleFree does."
         )
     if set(held_by(optimizer)).isdisjoint(model.parameters()):
         raise SettingError(
@@ -185,7 +190,7 @@ def build_optimizer(
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
-    """Tell whether the optimizer's `step` must be given a function that works out the loss.
+    """Return whether the optimizer's `step` requires a closure that computes the loss.
 
     >>> needs_closure(build_optimizer("lbfgs", nn.Linear(2, 1)))
     True
@@ -206,10 +211,10 @@ def with_modes(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 
 def clear_state(optimizer: torch.optim.Optimizer) -> None:
-    """Drop the optimizer's state, such as its momenta."""
+    """Drop the optimizer's state, such as its momentum buffers."""
     optimizer.state.clear()
     for member in members_of(optimizer):
-        if isinstance(member, torch.optim.Adagrad):  # It makes its state when it is built.
+        if isinstance(member, torch.optim.Adagrad):  # It creates its state in `__init__`.
             member.state.update(torch.optim.Adagrad(member.param_groups, **member.defaults).state)
 
 
@@ -233,8 +238,8 @@ def _checked_groups(groups: object) -> dict[str, Group]:
     for pattern, options in checked.items():
         if "lr" in options:
             raise SettingError(
-                f"The group {pattern!r} sets lr={options['lr']!r}. Give lr_scale instead: a "
-                "multiple of the base rate, which holds under every rate and schedule."
+                f"The group {pattern!r} sets lr={options['lr']!r}. Set lr_scale instead: a "
+                "multiple of the base learning rate, which holds under every schedule."
             )
         for name in options.keys() & {"lr_scale", "weight_decay"}:
             options[name] = checks.number(f"{name} of the group {pattern!r}", options[name])
@@ -242,7 +247,7 @@ def _checked_groups(groups: object) -> dict[str, Group]:
 
 
 def _parameters(model: nn.Module, matrices_only: bool = False) -> list[nn.Parameter]:
-    """List the parameters that train, and the frozen ones that could."""
+    """Return the trainable parameters, and the frozen ones that could be unfrozen."""
     parameters = [
         p
         for p in model.parameters()
@@ -258,7 +263,7 @@ def _parameters(model: nn.Module, matrices_only: bool = False) -> list[nn.Parame
 
 
 def _can_fuse(kind: type, model: nn.Module, groups: list[Group]) -> bool:
-    """Tell whether `fused=True` is open to us, and gives the right update."""
+    """Return whether `fused=True` is available, and computes the right update."""
     if "fused" not in inspect.signature(kind).parameters or sparse_weights(model):
         return False
     if any(g.get(key) is not None for g in groups for key in ("fused", "foreach")):
@@ -272,14 +277,14 @@ def _can_fuse(kind: type, model: nn.Module, groups: list[Group]) -> bool:
     elif any(group.get("momentum") for group in groups):
         return False  # It fails when a parameter gets its first gradient later than the others.
     return all(
-        p.device.type in devices and p.dtype in dtypes and _is_packed(p)
+        p.device.type in devices and p.dtype in dtypes and _is_dense(p)
         for group in groups
         for p in group["params"]
     )
 
 
-def _is_packed(parameter: Tensor) -> bool:
-    """Fused kernels walk raw memory, and so go wrong on a slice with gaps."""
+def _is_dense(parameter: Tensor) -> bool:
+    """Fused kernels iterate over raw memory, and so are wrong for a slice with gaps."""
     if nn.parameter.is_lazy(parameter):
         return True
     if parameter.layout != torch.strided:
@@ -292,25 +297,24 @@ def _check_sparse(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
     sparse, kind = sparse_weights(model), type(optimizer)
     if kind not in _BY_NAME.values():
         return
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if not parameter.requires_grad or parameter not in names:
-                continue
-            if parameter not in sparse:
-                if kind is torch.optim.SparseAdam:
-                    raise SettingError(
-                        f"SparseAdam takes only sparse gradients, but {names[parameter]} has dense "
-                        "ones. 'sgd' and 'adagrad' take both."
-                    )
-            elif kind not in _TAKE_SPARSE:
+    groups = {p: group for group in optimizer.param_groups for p in group["params"]}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad or (group := groups.get(parameter)) is None:
+            continue
+        if parameter not in sparse:
+            if kind is torch.optim.SparseAdam:
                 raise SettingError(
-                    f"{names[parameter]} has sparse gradients, which {kind.__name__} cannot take. "
-                    "Use 'sgd', 'adagrad', 'lbfgs' or (if all gradients are sparse) 'sparseadam', "
-                    "or make the embedding with sparse=False."
+                    f"SparseAdam takes only sparse gradients, but {name} has dense ones. 'sgd' and "
+                    "'adagrad' take both."
                 )
-            elif group.get("weight_decay") or group.get("fused"):
-                raise SettingError(
-                    f"{names[parameter]} has sparse gradients, which rule out weight_decay and "
-                    "fused=True. Turn them off for its group."
-                )
+        elif kind not in _TAKE_SPARSE:
+            raise SettingError(
+                f"{name} has sparse gradients, which {kind.__name__} cannot take. Use 'sgd', "
+                "'adagrad', 'lbfgs' or (if all gradients are sparse) 'sparseadam', or create the "
+                "embedding with sparse=False."
+            )
+        elif group.get("weight_decay") or group.get("fused"):
+            raise SettingError(
+                f"{name} has sparse gradients, which rule out weight_decay and fused=True. Turn "
+                "them off for its group."
+            )

@@ -1,4 +1,4 @@
-"""Settings under which an optimizer can make non-finite weights from a finite gradient."""
+"""Detect optimizer settings that can turn a finite gradient into non-finite weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 
 from treadle.errors import SettingError
 
-# A rate up to this fits every floating type.
-SAFE_RATE = torch.finfo(torch.float16).max
+# Every floating dtype can represent a learning rate up to this.
+_SAFE_LR = torch.finfo(torch.float16).max
 
 
 def overflow_risk(optimizer: torch.optim.Optimizer) -> str | None:
-    """Name such a setting, with its remedy. Each update must then be checked after it is made.
+    """Describe such a setting and its remedy, or return None. With one, updates are guarded.
 
     >>> overflow_risk(torch.optim.Adam([torch.zeros(1, requires_grad=True)], eps=0))
     'eps=0 is too small for float32 weights: make it 1.2e-38 or more'
@@ -25,7 +25,7 @@ def overflow_risk(optimizer: torch.optim.Optimizer) -> str | None:
                 f"eps={eps:g} is too small for {limits.dtype} weights: make it "
                 f"{limits.tiny * 1.01:.2g} or more"
             )
-        # A gradient that passes the check is below the root of the largest number.
+        # A gradient that passes the check is below the square root of the largest number.
         if group["lr"] * max(decay, 1) > limits.max**0.25:
             return f"lr={float(group['lr']):g} is very large for {limits.dtype} weights: lower it"
         if any(beta is not None and beta >= 1 for beta in group.get("betas") or ()):
@@ -33,11 +33,11 @@ def overflow_risk(optimizer: torch.optim.Optimizer) -> str | None:
     return None
 
 
-def check_lr(group: Mapping[str, Any], rate: float) -> None:
-    """Refuse a rate that the type of a group's weights cannot hold."""
-    if rate > SAFE_RATE and rate > (limits := _narrowest(group)).max:
+def check_lr(group: Mapping[str, Any], lr: float) -> None:
+    """Raise if the dtype of a group's parameters cannot represent the learning rate."""
+    if lr > _SAFE_LR and lr > (limits := _narrowest(group)).max:
         raise SettingError(
-            f"lr={rate:g} is infinite in {limits.dtype}, the weights' type. Lower it."
+            f"lr={lr:g} is infinite in {limits.dtype}, the weights' dtype. Lower it."
         )
 
 

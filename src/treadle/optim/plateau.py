@@ -1,4 +1,4 @@
-"""The schedule that follows a metric."""
+"""`ReduceOnPlateau`: lower the learning rate when a metric stops improving."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -13,19 +13,24 @@ from treadle.protocols import Direction, Plan
 
 @dataclass(frozen=True, repr=False)
 class ReduceOnPlateau(Schedule):
-    """Multiply by `factor` whenever a metric has stopped improving.
+    """Multiply the learning rate by `factor` whenever a metric has stopped improving.
 
-    Attributes:
+    Args:
         monitor: `"train_loss"`, `"valid_loss"` or any validation metric.
-        factor: What each drop multiplies the value by.
-        patience: The drop comes after this many evaluations in a row without improvement.
+        factor: The multiplier of each reduction.
+        patience: Consecutive evaluations without improvement that bring a reduction. torch's
+            `ReduceLROnPlateau` waits one more.
         mode: `"min"` or `"max"`. By default, the metric's own direction.
-        min_delta: The margin that an improvement must pass, in the metric's units.
-        cooldown: Evaluations after a drop that do not count towards the next.
-        floor: The value never falls below this multiple of the peak.
+        min_delta: The margin that an improvement must exceed, in the metric's units.
+        cooldown: Evaluations after a reduction that do not count towards the next.
+        floor: The minimum, as a multiple of the initial learning rate.
 
-    >>> ReduceOnPlateau("train_loss", factor=0.5)
-    ReduceOnPlateau(monitor='train_loss', factor=0.5)
+    >>> import torch, treadle as td
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), lr=0.1)
+    >>> schedule = td.ReduceOnPlateau("train_loss", factor=0.5, patience=1, min_delta=100)
+    >>> data = torch.ones(4, 1), torch.ones(4)
+    >>> trainer.fit(data, epochs=4, schedule=schedule, progress=False).epochs["lr"].tolist()
+    [0.1, 0.1, 0.05, 0.025]
     """
 
     monitor: str = "valid_loss"
@@ -42,14 +47,14 @@ class ReduceOnPlateau(Schedule):
         self._check(checks.count, "patience", "cooldown")
         self._check(checks.number, "min_delta")
         self._check(checks.number, "floor", high=1.0)
-        Improvement(self.monitor, self.mode)  # It checks both.
+        Improvement(self.monitor, self.mode)  # Validates both.
 
     def curve(self, plan: Plan) -> Curve:
         return _PlateauCurve(self, plan)
 
     def _preview(self, plan: Plan, points: list[tuple[int, int]], lr: float) -> list[float]:
         raise SettingError(
-            f"{self!r} follows a metric, so its values are not known beforehand. "
+            f"{self!r} follows a metric, so its values are not known in advance. "
             "After a fit they are in history.steps['lr']."
         )
 
@@ -59,11 +64,11 @@ class _PlateauCurve(Curve):
         self._schedule = schedule
         self._improvement = Improvement(schedule.monitor, schedule.mode, schedule.min_delta)
         self._improvement.check(plan.monitors)
-        self._multiple = 1.0
+        self._factor = 1.0
         self._cooling = 0
 
     def at(self, step: int, epoch: int) -> float:
-        return self._multiple
+        return self._factor
 
     def observe(self, metrics: Mapping[str, float]) -> None:
         schedule, improvement = self._schedule, self._improvement
@@ -74,14 +79,14 @@ class _PlateauCurve(Curve):
             self._cooling -= 1
             improvement.waited = 0
         elif not improved and improvement.waited >= schedule.patience:
-            self._multiple = max(self._multiple * schedule.factor, schedule.floor)
+            self._factor = max(self._factor * schedule.factor, schedule.floor)
             self._cooling = schedule.cooldown
             improvement.waited = 0
 
     def state_dict(self) -> dict[str, Any]:
         state = self._improvement.state_dict()
-        return {**state, "multiple": self._multiple, "cooling": self._cooling}
+        return {**state, "multiple": self._factor, "cooling": self._cooling}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._improvement.load_state_dict(state)
-        self._multiple, self._cooling = state["multiple"], state["cooling"]
+        self._factor, self._cooling = state["multiple"], state["cooling"]

@@ -1,8 +1,8 @@
-"""A number that a task reads and a schedule drives."""
+"""`Scalar`: a hyperparameter that a task reads and a schedule can set."""
 
 import math
 import weakref
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,14 +13,16 @@ from treadle.protocols import Stateful
 class Scalar(Stateful):
     """A number, such as a KL weight or a temperature, that can change without a recompilation.
 
+    To schedule it, use it as a key: `fit(..., schedule={beta: td.Linear(0, 1)})`.
+
     Args:
-        value: Its value, and the peak of a schedule that drives it.
+        value: Its value, which is also the peak of its schedule.
         name: Its column in the history.
-        dtype: The type of `tensor`. A fit that schedules it makes that float64 for a float64
-            model, and float32 for any other.
+        dtype: The dtype of `tensor`. A fit that schedules it changes that to float64 for a float64
+            model, and to float32 for any other.
 
     Attributes:
-        tensor: The value as a 0-dim tensor, changed in place. Tasks read this.
+        tensor: The value as a 0-dim tensor, updated in place. Read this in a task.
 
     >>> beta = Scalar(1.0, name="beta")
     >>> beta.value = 0.5
@@ -31,16 +33,17 @@ class Scalar(Stateful):
     # Lets the search for a fit's Scalars end once it has found all that there are.
     instances: ClassVar["weakref.WeakSet[Scalar]"] = weakref.WeakSet()
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        cls.instances.add(scalar := super().__new__(cls))  # Copies skip `__init__`.
-        return scalar
-
     def __init__(
         self, value: float = 1.0, name: str = "scalar", *, dtype: torch.dtype | None = None
     ) -> None:
         self.name = name
-        self.tensor = torch.zeros((), dtype=dtype, device="cpu")  # It mixes with any device.
+        self.tensor = torch.zeros((), dtype=dtype, device="cpu")  # Works with any device.
         self.value = checks.number(name, value, low=-math.inf)
+        self.instances.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.instances.add(self)  # Copies and pickles skip `__init__`.
 
     def __repr__(self) -> str:
         return f"Scalar({self.value}, name={self.name!r})"
@@ -61,7 +64,7 @@ class Scalar(Stateful):
         return self._value if unchanged else float(self.tensor)
 
     def cast(self, dtype: torch.dtype) -> None:
-        """Change the type of `tensor`, which stays the same object."""
+        """Change the dtype of `tensor`, which stays the same object."""
         if dtype != self.tensor.dtype:
             self.tensor.data = self.tensor.new_tensor(self._value, dtype=dtype)
 

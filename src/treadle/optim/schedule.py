@@ -1,4 +1,8 @@
-"""What all schedules share, and the form that they take within one fit."""
+"""Base classes of learning rate schedules.
+
+To add a schedule that is a function of the step, subclass `FixedSchedule` in `shapes.py`, next to
+`Cosine` and `OneCycle`, and export it. For one that follows a metric, see `plateau.py`.
+"""
 
 import dataclasses
 import warnings
@@ -20,11 +24,11 @@ Shape = Callable[[float], float]
 
 
 class Curve(Stateful, ABC):
-    """A schedule, sized for one fit.
+    """A schedule bound to one fit. It holds whatever state the schedule needs.
 
     Attributes:
         needs_length: Whether its values depend on the length of the fit.
-        momentum: The momentum that goes with the latest multiple, if the schedule cycles it.
+        momentum: The momentum for the latest update, if the schedule cycles it.
     """
 
     needs_length = False
@@ -32,18 +36,29 @@ class Curve(Stateful, ABC):
 
     @abstractmethod
     def at(self, step: int, epoch: int) -> float:
-        """Give the multiple of the peak for this update."""
+        """Return the value for this update, as a multiple of the peak."""
 
     def observe(self, metrics: Mapping[str, float]) -> None:
-        """Take note of a row of the history."""
+        """Receive the metrics of a new row of the history."""
 
     def begin_epoch(self, step: int, updates: int | None) -> None:
-        """Take note that an epoch of so many `updates` begins at `step`."""
+        """Receive the length in `updates` of the epoch that begins at `step`."""
 
 
 @dataclass(frozen=True, repr=False)
 class Schedule(ABC):
-    """A course for a value, in multiples of its peak. It holds no state, and can be reused."""
+    """The base class of schedules, for `fit(schedule=...)`.
+
+    A schedule's values are multiples of a peak, which for the learning rate is `lr`. It holds no
+    state, so one object can be used for many fits. Its lengths are an int of steps (`100`), a float
+    for a fraction of the fit (`0.1`), or a string of epochs (`"2 epochs"`).
+
+    >>> import torch, treadle as td
+    >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), lr=0.5)
+    >>> data = torch.ones(4, 1), torch.ones(4)
+    >>> trainer.fit(data, steps=4, schedule=td.Linear(), progress=False).steps["lr"].tolist()
+    [0.5, 0.375, 0.25, 0.125]
+    """
 
     def __repr__(self) -> str:
         changed = [
@@ -55,7 +70,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def curve(self, plan: Plan) -> Curve:
-        """Size the schedule for one fit."""
+        """Return the schedule bound to the fit that `plan` describes."""
 
     def values(
         self,
@@ -65,7 +80,13 @@ class Schedule(ABC):
         steps_per_epoch: int | None = None,
         lr: float = 1.0,
     ) -> list[float]:
-        """List the value at each update of a fit of `steps`, or of `epochs`, with the peak `lr`.
+        """Return the value at each update of a fit, without training.
+
+        Args:
+            steps: The number of updates.
+            epochs: In position of `steps`, the number of epochs.
+            steps_per_epoch: Needed with `epochs`, and by a schedule that counts epochs.
+            lr: The peak.
 
         >>> from treadle.optim import Linear
         >>> Linear().values(4, lr=2.0)
@@ -76,7 +97,7 @@ class Schedule(ABC):
         if steps is None and epochs is not None and steps_per_epoch is not None:
             steps = checks.count("epochs", epochs, 1) * steps_per_epoch
         elif steps is None or epochs is not None:
-            raise SettingError("Give either steps, or both epochs and steps_per_epoch.")
+            raise SettingError("Pass either steps, or both epochs and steps_per_epoch.")
         steps = checks.count("steps", steps, 1)
         plan = Plan(0, 0, steps, epochs, steps_per_epoch, {})
         points = [(step, step // (steps_per_epoch or steps)) for step in range(steps)]
@@ -91,7 +112,14 @@ class Schedule(ABC):
         lr: float = 1.0,
         path: str | PathLike[str] | None = None,
     ) -> "Figure":
-        """Draw `values` on a matplotlib figure, and save it if `path` is given."""
+        """Plot `values`, whose arguments it takes, and return the matplotlib figure.
+
+        Args:
+            path: A file to save the figure to.
+
+        >>> from treadle.optim import Cosine
+        >>> figure = Cosine(warmup=10).plot(100, lr=0.01)
+        """
         from treadle.plots import panels, save
 
         figure, (axes,) = panels(1)
@@ -105,7 +133,7 @@ class Schedule(ABC):
         return [lr * curve.at(*point) for point in points]
 
     def _check(self, check: Callable[..., Any], *names: str, **limits: Any) -> None:
-        """Check fields, and make them plain Python values so that the repr is stable."""
+        """Validate fields, and make them plain Python values so that the repr is stable."""
         for name in names:
             value = check(f"{type(self).__name__}'s {name}", getattr(self, name), **limits)
             object.__setattr__(self, name, value)
@@ -113,20 +141,20 @@ class Schedule(ABC):
 
 @dataclass(frozen=True, repr=False)
 class FixedSchedule(Schedule):
-    """A schedule whose value follows from the step alone.
+    """A schedule that is a function of the step alone.
 
-    Attributes:
+    Args:
         per_epoch: Hold the value of an epoch's first step until the epoch ends.
     """
 
     per_epoch: bool = dataclasses.field(default=False, kw_only=True)
 
     @abstractmethod
-    def shape(self, ruler: LengthConverter) -> Shape:
-        """Give the function from a step to the multiple of the peak."""
+    def shape(self, lengths: LengthConverter) -> Shape:
+        """Return the function from a step to a multiple of the peak."""
 
-    def momentum_shape(self, ruler: LengthConverter) -> Shape | None:
-        """Give the function from a step to the momentum, if the schedule cycles it."""
+    def momentum_shape(self, lengths: LengthConverter) -> Shape | None:
+        """Return the function from a step to the momentum, if the schedule cycles it."""
         return None
 
     def curve(self, plan: Plan) -> Curve:
@@ -134,22 +162,22 @@ class FixedSchedule(Schedule):
 
     def _preview(self, plan: Plan, points: list[tuple[int, int]], lr: float) -> list[float]:
         if self.per_epoch and plan.steps_per_epoch is None:
-            raise SettingError(f"{self!r} goes by epochs: give steps_per_epoch too.")
+            raise SettingError(f"{self!r} counts epochs: pass steps_per_epoch too.")
         return super()._preview(plan, points, lr)
 
 
 class _FixedCurve(Curve):
     def __init__(self, schedule: FixedSchedule, plan: Plan) -> None:
-        ruler = LengthConverter(plan, schedule)
-        self._shape = schedule.shape(ruler)
-        self._momentum_shape = schedule.momentum_shape(ruler)
-        self.needs_length = ruler.needs_length
-        # Data can hold more batches than its length said; the last value then stays.
-        self._last = ruler.total() - 1 if ruler.needs_length else None
+        lengths = LengthConverter(plan, schedule)
+        self._shape = schedule.shape(lengths)
+        self._momentum_shape = schedule.momentum_shape(lengths)
+        self.needs_length = lengths.needs_length
+        # A loader can yield more batches than its length; the last value is then held.
+        self._last = lengths.total() - 1 if lengths.needs_length else None
         self._per_epoch = schedule.per_epoch
         self._epoch = self._epoch_start = 0
-        # If the lengths were worked out from that of an epoch, its updates; else 0.
-        by_epochs = plan.epochs is not None if ruler.needs_length else ruler.counts_epochs
+        # The planned updates per epoch, if any length depends on that; else 0.
+        by_epochs = plan.epochs is not None if lengths.needs_length else lengths.counts_epochs
         self._planned = (plan.steps_per_epoch or 0) if by_epochs else 0
         # Once an epoch has had another length: the step at which the length last changed, the
         # planned step that this stands for, and the new length.
@@ -157,35 +185,37 @@ class _FixedCurve(Curve):
         self._schedule = schedule
 
     def begin_epoch(self, step: int, updates: int | None) -> None:
-        first, place, length = self._stretch or (0, 0, self._planned)
+        first, position, length = self._stretch or (0, 0, self._planned)
         if not self._planned or not updates or updates == length:
             return
         if self._stretch is None:
             warnings.warn(
                 f"{self._schedule!r} was sized for epochs of {length} updates, but this one has "
                 f"the length {updates}. It is stretched so that each epoch keeps its part of the "
-                "schedule. To count updates instead, give fit steps=, and lengths in steps.",
+                "schedule. To count updates instead, pass steps= to fit, and lengths in steps.",
                 TreadleWarning,
                 stacklevel=2,
             )
-        self._stretch = step, place + (step - first) * self._planned / length, updates
+        self._stretch = step, position + (step - first) * self._planned / length, updates
 
     def at(self, step: int, epoch: int) -> float:
         if self._per_epoch:
             if epoch != self._epoch:
                 self._epoch, self._epoch_start = epoch, step
             step = self._epoch_start
-        place = step if self._stretch is None else self._place(step, *self._stretch)
-        if self._last is not None and place > self._last:
-            place = self._last
+        position = step if self._stretch is None else self._planned_step(step, *self._stretch)
+        if self._last is not None and position > self._last:
+            position = self._last
         if self._momentum_shape is not None:
-            self.momentum = self._momentum_shape(place)
-        return self._shape(place)
+            self.momentum = self._momentum_shape(position)
+        return self._shape(position)
 
-    def _place(self, step: int, first: int, place: float, length: int) -> float:
-        """Map a step to the plan, so that each epoch's first and last updates are as planned."""
+    def _planned_step(self, step: int, first: int, position: float, length: int) -> float:
+        """Map a step to a planned step, so that each epoch begins and ends as planned."""
         epochs, updates = divmod(step - first, length)
-        return place + epochs * self._planned + updates * (self._planned - 1) / max(length - 1, 1)
+        return (
+            position + epochs * self._planned + updates * (self._planned - 1) / max(length - 1, 1)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "epoch_start": self._epoch_start, "stretch": self._stretch}

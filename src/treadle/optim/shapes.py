@@ -1,8 +1,4 @@
-"""The schedules whose course is known beforehand.
-
-Values are multiples of the peak. A length is an int of steps, a float for a fraction of the fit,
-or a string such as `"2 epochs"`.
-"""
+"""The built-in learning rate schedules that are functions of the step. Add new ones here."""
 
 import bisect
 import hashlib
@@ -20,18 +16,19 @@ from treadle.optim.schedule import FixedSchedule, Shape
 
 @dataclass(frozen=True, repr=False)
 class OneCycle(FixedSchedule):
-    """Rise to the peak and fall to almost nothing, while the momentum does the opposite.
+    """The 1cycle policy: warm up to `lr` and anneal to almost 0, with the momentum in reverse.
 
     The arguments and values are those of torch's `OneCycleLR` (Smith and Topin, 2017).
 
-    Attributes:
-        pct_start: The length of the rise.
-        div_factor: The first value is the peak divided by this.
-        final_div_factor: The last value is the first divided by this.
-        anneal_strategy: The form of the rise and the fall.
+    Args:
+        pct_start: The length of the warm-up: a fraction (`0.3`), steps (`100`) or `"2 epochs"`.
+        div_factor: The initial value is the peak divided by this.
+        final_div_factor: The final value is the initial one divided by this.
+        anneal_strategy: `"cos"` or `"linear"`, for both phases.
         cycle_momentum: Whether to cycle the momentum (Adam's first beta) of groups that have one.
         base_momentum: The momentum at the peak.
         max_momentum: The momentum at both ends.
+        per_epoch: Hold the value of an epoch's first step until the epoch ends.
 
     >>> [round(value, 2) for value in OneCycle().values(10)]
     [0.04, 0.52, 1.0, 0.95, 0.81, 0.61, 0.39, 0.19, 0.05, 0.0]
@@ -57,37 +54,40 @@ class OneCycle(FixedSchedule):
                 f"anneal_strategy must be 'cos' or 'linear', but it is {self.anneal_strategy!r}."
             )
 
-    def shape(self, ruler: LengthConverter) -> Shape:
+    def shape(self, lengths: LengthConverter) -> Shape:
         first = 1 / self.div_factor
-        _warn_if_cut_short(self, ruler.steps(self.pct_start), ruler)
-        return self._cycle(ruler, first, 1.0, first / self.final_div_factor)
+        _warn_of_long_warmup(self, lengths.steps(self.pct_start), lengths)
+        return self._cycle(lengths, first, 1.0, first / self.final_div_factor)
 
-    def momentum_shape(self, ruler: LengthConverter) -> Shape | None:
+    def momentum_shape(self, lengths: LengthConverter) -> Shape | None:
         if not self.cycle_momentum:
             return None
-        return self._cycle(ruler, self.max_momentum, self.base_momentum, self.max_momentum)
+        return self._cycle(lengths, self.max_momentum, self.base_momentum, self.max_momentum)
 
-    def _cycle(self, ruler: LengthConverter, first: float, middle: float, last: float) -> Shape:
-        turn, end = ruler.exact(self.pct_start) - 1, ruler.total() - 1
-        blend = _cosine if self.anneal_strategy == "cos" else _line
+    def _cycle(self, lengths: LengthConverter, first: float, middle: float, last: float) -> Shape:
+        turn, end = lengths.exact(self.pct_start) - 1, lengths.total() - 1
+        anneal = _cosine if self.anneal_strategy == "cos" else _linear
 
         def shape(step: float) -> float:
             if step < turn:
-                return blend(first, middle, step / turn)
-            return middle if step == turn else blend(middle, last, (step - turn) / (end - turn))
+                return anneal(first, middle, step / turn)
+            return middle if step == turn else anneal(middle, last, (step - turn) / (end - turn))
 
         return shape
 
 
 @dataclass(frozen=True, repr=False)
 class Cosine(FixedSchedule):
-    """Warm up in a straight line, then fall along half a cosine.
+    """Linear warm-up, then cosine annealing.
 
-    Attributes:
+    Values are multiples of `lr`. Lengths are steps (`100`), a fraction (`0.1`) or `"2 epochs"`.
+
+    Args:
         warmup: The length of the warm-up.
-        floor: The value that the fall leads to.
-        start: The value that the warm-up begins at.
-        length: Where the floor is reached, warm-up included. The value stays there afterwards.
+        floor: The value that it anneals to.
+        start: The value that the warm-up starts from.
+        length: When `floor` is reached, warm-up included. The value is then held.
+        per_epoch: Hold the value of an epoch's first step until the epoch ends.
 
     >>> [round(value, 2) for value in Cosine(warmup=2, floor=0.2).values(6)]
     [0.0, 0.5, 1.0, 0.88, 0.6, 0.32]
@@ -103,22 +103,25 @@ class Cosine(FixedSchedule):
         self._check(check_length, "warmup", "length")
         self._check(checks.number, "floor", "start", high=1.0)
 
-    def shape(self, ruler: LengthConverter) -> Shape:
-        warmup = ruler.steps(self.warmup)
-        fall = _ramp(_cosine, 1.0, self.floor, warmup, ruler.steps(self.length))
-        _warn_if_cut_short(self, warmup, ruler)
-        return _warmed(fall, warmup, self.start)
+    def shape(self, lengths: LengthConverter) -> Shape:
+        warmup = lengths.steps(self.warmup)
+        decay = _ramp(_cosine, 1.0, self.floor, warmup, lengths.steps(self.length))
+        _warn_of_long_warmup(self, warmup, lengths)
+        return _with_warmup(decay, warmup, self.start)
 
 
 @dataclass(frozen=True, repr=False)
 class Linear(FixedSchedule):
-    """Go in a straight line from `start` to `end`, and stay there.
+    """Linear decay (or growth) from `start` to `end`, which is then held.
 
-    Attributes:
+    Values are multiples of `lr`. Lengths are steps (`100`), a fraction (`0.1`) or `"2 epochs"`.
+
+    Args:
         start: The first value, after any warm-up.
-        end: The value that the line leads to.
-        length: Where `end` is reached, warm-up included.
-        warmup: The length of a rise from 0 to `start`.
+        end: The final value.
+        length: When `end` is reached, warm-up included.
+        warmup: The length of a linear warm-up from 0.
+        per_epoch: Hold the value of an epoch's first step until the epoch ends.
 
     >>> Linear(0, 1, length=4).values(6)
     [0.0, 0.25, 0.5, 0.75, 1.0, 1.0]
@@ -134,21 +137,22 @@ class Linear(FixedSchedule):
         self._check(checks.number, "start", "end")
         self._check(check_length, "length", "warmup")
 
-    def shape(self, ruler: LengthConverter) -> Shape:
-        warmup = ruler.steps(self.warmup)
-        line = _ramp(_line, self.start, self.end, warmup, ruler.steps(self.length))
-        _warn_if_cut_short(self, warmup, ruler)
-        return _warmed(line, warmup)
+    def shape(self, lengths: LengthConverter) -> Shape:
+        warmup = lengths.steps(self.warmup)
+        line = _ramp(_linear, self.start, self.end, warmup, lengths.steps(self.length))
+        _warn_of_long_warmup(self, warmup, lengths)
+        return _with_warmup(line, warmup)
 
 
 @dataclass(frozen=True, repr=False)
 class StepDecay(FixedSchedule):
-    """Multiply by `factor` at each of the points `at`.
+    """Multiply the learning rate by `factor` at each milestone, like torch's `MultiStepLR`.
 
-    Attributes:
-        at: Lengths from the start of the fit.
-        factor: What each drop multiplies the value by.
-        warmup: The length of a rise from 0.
+    Args:
+        at: One milestone or several: steps (`100`), a fraction of the fit (`0.5`) or `"2 epochs"`.
+        factor: The multiplier at each milestone.
+        warmup: The length of a linear warm-up from 0, in the same units.
+        per_epoch: Hold the value of an epoch's first step until the epoch ends.
 
     >>> StepDecay(at=[0.5, 0.75], factor=0.5).values(4)
     [1.0, 1.0, 0.5, 0.25]
@@ -160,26 +164,30 @@ class StepDecay(FixedSchedule):
     warmup: Length = 0
 
     def __post_init__(self) -> None:
-        self._check(_check_points, "at")
+        self._check(_check_milestones, "at")
         self._check(checks.number, "factor")
         self._check(check_length, "warmup")
 
-    def shape(self, ruler: LengthConverter) -> Shape:
-        drops = sorted(ruler.steps(point) for point in _check_points("at", self.at))
-        return _warmed(
-            lambda step: self.factor ** bisect.bisect_right(drops, step), ruler.steps(self.warmup)
+    def shape(self, lengths: LengthConverter) -> Shape:
+        milestones = sorted(lengths.steps(point) for point in _check_milestones("at", self.at))
+        return _with_warmup(
+            lambda step: self.factor ** bisect.bisect_right(milestones, step),
+            lengths.steps(self.warmup),
         )
 
 
 @dataclass(frozen=True, repr=False)
 class Exponential(FixedSchedule):
-    """Fall smoothly, by `factor` over each stretch of `every`.
+    """Smooth exponential decay, by `factor` over each period of `every`.
 
-    Attributes:
-        factor: What one stretch multiplies the value by.
-        every: The length of a stretch.
-        floor: The value never falls below this.
-        warmup: The length of a rise from 0, after which the fall begins.
+    Values are multiples of `lr`. Lengths are steps (`100`), a fraction (`0.1`) or `"2 epochs"`.
+
+    Args:
+        factor: The multiplier over one period.
+        every: The length of a period.
+        floor: The minimum value.
+        warmup: The length of a linear warm-up from 0, after which the decay begins.
+        per_epoch: Hold the value of an epoch's first step until the epoch ends.
 
     >>> Exponential(0.25, every=2).values(4)
     [1.0, 0.5, 0.25, 0.125]
@@ -196,22 +204,25 @@ class Exponential(FixedSchedule):
         self._check(checks.number, "floor", high=1.0)
         self._check(check_length, "every", "warmup")
 
-    def shape(self, ruler: LengthConverter) -> Shape:
-        every = checks.positive("Exponential's every", ruler.exact(self.every))
-        warmup = ruler.steps(self.warmup)
-        return _warmed(
+    def shape(self, lengths: LengthConverter) -> Shape:
+        every = checks.positive("Exponential's every", lengths.exact(self.every))
+        warmup = lengths.steps(self.warmup)
+        return _with_warmup(
             lambda step: max(self.factor ** ((step - warmup) / every), self.floor), warmup
         )
 
 
 @dataclass(frozen=True, repr=False)
 class WarmupStableDecay(FixedSchedule):
-    """Warm up, hold the peak, and fall in a straight line at the end of the fit.
+    """Linear warm-up, a constant phase at `lr`, and linear decay at the end of the fit (WSD).
 
-    Attributes:
-        warmup: The length of the rise from 0.
-        decay: The length of the fall.
-        floor: The value that the fall leads to.
+    Values are multiples of `lr`. Lengths are steps (`100`), a fraction (`0.1`) or `"2 epochs"`.
+
+    Args:
+        warmup: The length of the warm-up from 0.
+        decay: The length of the decay.
+        floor: The value that it decays to.
+        per_epoch: Hold the value of an epoch's first step until the epoch ends.
 
     >>> WarmupStableDecay(warmup=2, decay=2).values(6)
     [0.0, 0.5, 1.0, 1.0, 1.0, 0.5]
@@ -226,20 +237,26 @@ class WarmupStableDecay(FixedSchedule):
         self._check(check_length, "warmup", "decay")
         self._check(checks.number, "floor", high=1.0)
 
-    def shape(self, ruler: LengthConverter) -> Shape:
-        warmup, decay = ruler.steps(self.warmup), ruler.steps(self.decay)
+    def shape(self, lengths: LengthConverter) -> Shape:
+        warmup, decay = lengths.steps(self.warmup), lengths.steps(self.decay)
         if decay == 0:
-            return _warmed(lambda step: 1.0, warmup)
-        total = ruler.total()
-        _warn_if_cut_short(self, warmup, ruler)
-        return _warmed(_ramp(_line, 1.0, self.floor, max(total - decay, warmup), total), warmup)
+            return _with_warmup(lambda step: 1.0, warmup)
+        total = lengths.total()
+        _warn_of_long_warmup(self, warmup, lengths)
+        return _with_warmup(
+            _ramp(_linear, 1.0, self.floor, max(total - decay, warmup), total), warmup
+        )
 
 
 @dataclass(frozen=True, repr=False)
 class FunctionSchedule(FixedSchedule):
-    """Follow a function from progress, in [0, 1), to a multiple of the peak.
+    """A schedule given by a function, like torch's `LambdaLR`.
 
     `fit` takes the bare function too. Wrap it to plot it, or for `per_epoch`.
+
+    Args:
+        function: Maps the fit's progress, in [0, 1), to a multiple of `lr`.
+        per_epoch: Hold the value of an epoch's first step until the epoch ends.
 
     >>> FunctionSchedule(lambda progress: 1 - progress**2).values(4)
     [1.0, 0.9375, 0.75, 0.4375]
@@ -248,13 +265,13 @@ class FunctionSchedule(FixedSchedule):
     function: Callable[[float], float]
 
     def __repr__(self) -> str:
-        # A function is told from another by its values: its name may be "<lambda>".
+        # A resume identifies the function by its values: its name may be "<lambda>".
         values = " ".join(f"{self._call(index / 97):.9g}" for index in range(97))
         digest = hashlib.blake2b(values.encode(), digest_size=4).hexdigest()
         return f"FunctionSchedule(<{digest}>{', per_epoch=True' if self.per_epoch else ''})"
 
-    def shape(self, ruler: LengthConverter) -> Shape:
-        total = ruler.total()
+    def shape(self, lengths: LengthConverter) -> Shape:
+        total = lengths.total()
         return lambda step: self._call(step / total)
 
     def _call(self, progress: float) -> float:
@@ -271,43 +288,43 @@ class FunctionSchedule(FixedSchedule):
         return checks.number(f"The schedule function's value at progress {progress:g}", value)
 
 
-def _line(start: float, end: float, share: float) -> float:
-    return start + (end - start) * share
+def _linear(start: float, end: float, fraction: float) -> float:
+    return start + (end - start) * fraction
 
 
-def _cosine(start: float, end: float, share: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
+def _cosine(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
 
 
 def _ramp(
-    blend: Callable[[float, float, float], float], start: float, end: float, first: int, last: int
+    anneal: Callable[[float, float, float], float], start: float, end: float, first: int, last: int
 ) -> Shape:
     """Hold `start` until the step `first`, and reach `end` at the step `last`."""
 
     def shape(step: float) -> float:
         if step <= first:
             return start
-        return end if step >= last else blend(start, end, (step - first) / (last - first))
+        return end if step >= last else anneal(start, end, (step - first) / (last - first))
 
     return shape
 
 
-def _warmed(shape: Shape, warmup: int, start: float = 0.0) -> Shape:
+def _with_warmup(shape: Shape, warmup: int, start: float = 0.0) -> Shape:
     if warmup == 0:
         return shape
-    return lambda step: _line(start, shape(step), step / warmup) if step < warmup else shape(step)
+    return lambda step: _linear(start, shape(step), step / warmup) if step < warmup else shape(step)
 
 
-def _warn_if_cut_short(schedule: FixedSchedule, warmup: int, ruler: LengthConverter) -> None:
-    if ruler.needs_length and warmup > ruler.total():
+def _warn_of_long_warmup(schedule: FixedSchedule, warmup: int, lengths: LengthConverter) -> None:
+    if lengths.needs_length and warmup > lengths.total():
         warnings.warn(
-            f"{schedule!r} warms up for {warmup} steps, but the fit has only {ruler.total()}, so "
+            f"{schedule!r} warms up for {warmup} steps, but the fit has only {lengths.total()}, so "
             "it never reaches its peak. A fraction such as 0.1 suits a fit of any length.",
             TreadleWarning,
             stacklevel=2,
         )
 
 
-def _check_points(name: str, points: object) -> tuple[Length, ...]:
+def _check_milestones(name: str, points: object) -> tuple[Length, ...]:
     many = points if isinstance(points, Iterable) and not isinstance(points, str) else [points]
     return tuple(check_length(name, point) for point in many)

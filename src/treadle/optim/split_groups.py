@@ -1,4 +1,4 @@
-"""Give parameters rates of their own for a while, by cutting their groups into pieces."""
+"""Split parameter groups temporarily, to give their parameters different learning rates."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,16 +9,16 @@ from torch.optim import Optimizer
 
 from treadle.optim.learning_rates import Group, base_lr, set_base_lr
 
-# In a piece: the index and the `lr_scale` of the group that it was cut from.
+# The key under which a piece holds the index and `lr_scale` of its original group.
 ORIGIN = "cut_from"
-LISTS = ("params", "param_names")
+_PER_PARAMETER = ("params", "param_names")
 
 
 @contextmanager
 def scaled_lrs(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> Iterator[None]:
     """Multiply each parameter's `lr_scale` by its entry in `scales`, inside the block.
 
-    The parameters keep their order, so the optimizer's state fits with the pieces or without.
+    The parameters keep their order, so the optimizer's state fits both split and merged groups.
 
     >>> import torch
     >>> first, second = torch.zeros(1), torch.zeros(1)
@@ -27,31 +27,31 @@ def scaled_lrs(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> Iterator
     ...     [group["lr"] for group in optimizer.param_groups]
     [0.5, 1.0]
     """
-    rate, pieces = base_lr(optimizer), []
-    set_base_lr(optimizer, rate)  # Now each group has an `lr_scale`.
+    lr, pieces = base_lr(optimizer), []
+    set_base_lr(optimizer, lr)  # Now each group has an `lr_scale`.
     for index, group in enumerate(optimizer.param_groups):
         start, own = 0, group["lr_scale"]
         for scale, run in groupby([scales.get(p, 1.0) for p in group["params"]] or [1.0]):
             end = start + len(list(run))
-            lists = {key: group[key][start:end] for key in LISTS if key in group}
+            lists = {key: group[key][start:end] for key in _PER_PARAMETER if key in group}
             pieces.append(group | lists | {"lr_scale": own * scale, ORIGIN: [index, own]})
             start = end
-    _use(optimizer, pieces, rate)
+    _set_groups(optimizer, pieces, lr)
     try:
         yield
     finally:
-        _use(optimizer, merge_split_groups(optimizer.param_groups), rate)
+        _set_groups(optimizer, merge_split_groups(optimizer.param_groups), lr)
 
 
-def _use(optimizer: Optimizer, groups: list[Group], rate: float) -> None:
+def _set_groups(optimizer: Optimizer, groups: list[Group], lr: float) -> None:
     optimizer.param_groups = groups
-    if hasattr(optimizer, "share"):  # It stands for the optimizers of several phases.
+    if hasattr(optimizer, "share"):  # It combines several optimizers, which hold the groups too.
         optimizer.share()
-    set_base_lr(optimizer, rate)
+    set_base_lr(optimizer, lr)
 
 
 def merge_split_groups(groups: list[Group]) -> list[Group]:
-    """Give an optimizer's groups, or those in its state dict, as they were before any cutting."""
+    """Return an optimizer's groups, or those of its state dict, as they were before any split."""
     whole = []
     for origin, run in groupby(groups, lambda group: group.get(ORIGIN)):
         pieces = list(run)
@@ -62,6 +62,10 @@ def merge_split_groups(groups: list[Group]) -> list[Group]:
         _, scale = group.pop(ORIGIN)
         if group["lr_scale"]:
             group["lr"] *= scale / group["lr_scale"]
-        lists = {key: [x for piece in pieces for x in piece[key]] for key in LISTS if key in group}
+        lists = {
+            key: [x for piece in pieces for x in piece[key]]
+            for key in _PER_PARAMETER
+            if key in group
+        }
         whole.append(group | lists | {"lr_scale": scale})
     return whole

@@ -1,11 +1,10 @@
-"""Run any of torch's own schedulers."""
+"""`TorchSchedule`: run any of torch's learning rate schedulers."""
 
-import contextlib
 import copy
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -23,13 +22,14 @@ from treadle.protocols import Plan
 
 @dataclass(frozen=True, repr=False)
 class TorchSchedule(Schedule):
-    """Let a torch `LRScheduler` set the rate.
+    """Use a `torch.optim.lr_scheduler.LRScheduler` as the schedule of the learning rate.
 
-    Attributes:
-        scheduler: A function `optimizer -> scheduler`, which makes a fresh one for each fit; or a
-            built scheduler, which keeps its own rates and goes on from fit to fit.
-        every: How often it steps. `OneCycleLR`, `CyclicLR` and `ReduceLROnPlateau` need none.
-        monitor: The metric that `ReduceLROnPlateau` is given.
+    Args:
+        scheduler: A factory `optimizer -> scheduler`, which is called for each fit; or an instance,
+            which keeps its own learning rates and continues from one fit to the next.
+        every: When to call its `step()`: each `"step"` or `"epoch"`. Not needed for `OneCycleLR`,
+            `CyclicLR` and `ReduceLROnPlateau`.
+        monitor: The metric that `ReduceLROnPlateau` receives.
 
     >>> from torch.optim.lr_scheduler import StepLR
     >>> schedule = TorchSchedule(lambda optimizer: StepLR(optimizer, 1, gamma=0.5), every="epoch")
@@ -56,37 +56,37 @@ class TorchSchedule(Schedule):
         return f"TorchSchedule({name}, every={self.every!r})"
 
     def curve(self, plan: Plan) -> Curve:
-        raise SettingError(f"{self!r} can drive only the rate: give it under the key 'lr'.")
+        raise SettingError(f"{self!r} can set only the learning rate: pass it under the key 'lr'.")
 
     def _preview(self, plan: Plan, points: list[tuple[int, int]], lr: float) -> list[float]:
         if isinstance(self.scheduler, LRScheduler):
             raise SettingError(
-                "A preview would use up a built scheduler. Give TorchSchedule a function "
+                "A preview would use up a built scheduler. Pass TorchSchedule a function "
                 "optimizer -> scheduler."
             )
         if self.every == "epoch" and plan.steps_per_epoch is None:
-            raise SettingError(f"{self!r} goes by epochs: give steps_per_epoch too.")
-        driver = TorchScheduledLR(torch.optim.AdamW([torch.zeros(1)], lr=lr), self, lr, plan)
-        return [driver.apply(*point) for point in points]
+            raise SettingError(f"{self!r} counts epochs: pass steps_per_epoch too.")
+        scheduled = TorchScheduledLR(torch.optim.AdamW([torch.zeros(1)], lr=lr), self, lr, plan)
+        return [scheduled.apply(*point) for point in points]
 
 
 class TorchCurve(Curve):
-    """A torch scheduler within one fit. Its values are rates, not multiples.
+    """A torch scheduler within one fit. Its values are learning rates, not multiples.
 
-    The scheduler works on copies of the groups. So the real ones gain no keys, and a rate that is
-    set by hand does not leak into a scheduler that builds on its own last value.
+    The scheduler works on copies of the groups. So the real ones gain no keys, and `set_lr` does
+    not leak into a scheduler that computes each value from its last.
 
     Attributes:
         groups: The copies.
-        scaled: Whether `lr_scale` still has to be applied to their rates.
+        scaled: Whether `lr_scale` still has to be applied to their learning rates.
     """
 
-    def __init__(self, optimizer: Optimizer, schedule: TorchSchedule, rate: float, plan: Plan):
+    def __init__(self, optimizer: Optimizer, schedule: TorchSchedule, lr: float, plan: Plan):
         self._optimizer = optimizer
         self.groups = [dict(group) for group in optimizer.param_groups]
         self.built = isinstance(schedule.scheduler, LRScheduler)
-        self._scheduler = self._adopt(schedule, rate) if self.built else self._make(schedule, rate)
-        # Groups that the scheduler starts at different rates have their ratios already.
+        self._scheduler = self._adopt(schedule, lr) if self.built else self._make(schedule, lr)
+        # Groups that the scheduler starts at different learning rates have their ratios already.
         keys = ("initial_lr", "lr") if self.built else ("initial_lr",)
         self.scaled = all(len({group.get(key) for group in self.groups}) == 1 for key in keys)
         self._leader = leading_group(self.groups)
@@ -116,11 +116,11 @@ class TorchCurve(Curve):
             while self._position < (step if self._every == "step" else epoch):
                 self._step()
         self._finished = step + 1 == self._planned
-        return self.rate
+        return self.lr
 
     @property
-    def rate(self) -> float:
-        """The base rate that the scheduler has reached."""
+    def lr(self) -> float:
+        """The scheduler's current base learning rate."""
         leader = self.groups[self._leader]
         return float(leader["lr"]) / (1.0 if self.scaled else leader.get("lr_scale") or 1.0)
 
@@ -129,17 +129,16 @@ class TorchCurve(Curve):
             self._step(metrics[self._every])
 
     def finish(self) -> None:
-        """Take the step that follows a fit's last update, so that the next fit goes on from it."""
+        """Take the step after a fit's last update, so that the next fit continues from it."""
         if self._finished and self._every in ("step", "epoch"):
             self._finished = False
             self._step()
 
     def state_dict(self) -> dict[str, Any]:
-        groups = [{k: v for k, v in group.items() if k != "params"} for group in self.groups]
         return {
             "position": self._position,
             "scaled": self.scaled,
-            "groups": [_plain(group) for group in groups],
+            "groups": [_plain({k: g[k] for k in g if k != "params"}) for g in self.groups],
             "scheduler": _plain(self._scheduler.state_dict()),
         }
 
@@ -149,24 +148,19 @@ class TorchCurve(Curve):
             group.update(saved)
         self._scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
 
-    @contextlib.contextmanager
-    def _on_copies(self) -> Iterator[None]:
+    def _step(self, *metric: Any) -> None:
         real, self._optimizer.param_groups = self._optimizer.param_groups, self.groups
         try:
-            yield
+            self._scheduler.step(*metric)
         finally:
             self._optimizer.param_groups = real
-
-    def _step(self, *metric: Any) -> None:
-        with self._on_copies():
-            self._scheduler.step(*metric)
         self._position += 1
 
-    def _make(self, schedule: TorchSchedule, rate: float) -> Any:
+    def _make(self, schedule: TorchSchedule, lr: float) -> Any:
         for group in self.groups:
-            group["lr"] = rate
+            group["lr"] = lr
             group.pop("initial_lr", None)
-        # A scheduler wraps the `step` of its optimizer, so it gets a twin.
+        # A scheduler wraps the `step` of its optimizer, so it gets a shallow copy.
         self._optimizer = copy.copy(self._optimizer)
         self._optimizer.param_groups = self.groups
         make: Any = schedule.scheduler
@@ -181,31 +175,31 @@ class TorchCurve(Curve):
             )
         return scheduler
 
-    def _adopt(self, schedule: TorchSchedule, rate: float) -> Any:
+    def _adopt(self, schedule: TorchSchedule, lr: float) -> Any:
         scheduler: Any = schedule.scheduler
         name = type(scheduler).__name__
         remedy = f"schedule=td.TorchSchedule(lambda optimizer: {name}(optimizer, ...), every=...)"
         if scheduler.optimizer is not self._optimizer:
             raise SettingError(
-                f"The {name} was built on another optimizer than the one that trains. Give that "
-                f"optimizer to the Trainer, or give {remedy}."
+                f"The {name} was built on another optimizer than the one that trains. Pass that "
+                f"optimizer to the Trainer, or pass {remedy}."
             )
-        if isinstance(scheduler, ReduceLROnPlateau):  # It works from whatever rate it finds.
+        if isinstance(scheduler, ReduceLROnPlateau):  # It starts from the groups' current `lr`.
             for group in self.groups:
-                group["lr"] = rate
+                group["lr"] = lr
             return scheduler
         for group, last in zip(self.groups, scheduler.get_last_lr(), strict=True):
             group["lr"] = float(last)
         own = [g[key] for g in self.groups for key in ("lr", "initial_lr", "max_lr") if key in g]
-        if not any(math.isclose(rate, value) for value in own):
+        if not any(math.isclose(lr, value) for value in own):
             raise SettingError(
-                f"lr={rate} cannot be used: the {name} was built with rates of its own. Leave lr "
-                f"out, or give {remedy}."
+                f"lr={lr} cannot be used: the {name} was built with learning rates of its own. "
+                f"Leave lr out, or pass {remedy}."
             )
         return scheduler
 
     def _interval(self, schedule: TorchSchedule, plan: Plan) -> str:
-        """Give "step", "epoch", or the name of the metric whose every value is a step."""
+        """Return "step", "epoch", or the name of the metric that the scheduler steps on."""
         scheduler, every = self._scheduler, schedule.every
         if isinstance(scheduler, ReduceLROnPlateau):
             improvement = Improvement(schedule.monitor, scheduler.mode)
@@ -213,7 +207,7 @@ class TorchCurve(Curve):
             if plan.monitors[improvement.name] not in (None, scheduler.mode):
                 raise SettingError(
                     f"ReduceLROnPlateau has mode={scheduler.mode!r}, the wrong way for "
-                    f"{improvement.name}. Change it, or give td.TorchSchedule(..., monitor=...)."
+                    f"{improvement.name}. Change it, or pass td.TorchSchedule(..., monitor=...)."
                 )
             return improvement.name
         if every is None and not isinstance(scheduler, (OneCycleLR, CyclicLR)):
@@ -233,29 +227,29 @@ class TorchCurve(Curve):
 
 
 class TorchScheduledLR(ScheduledLR):
-    """Copies a torch scheduler's rates, and any momentum that it cycles, to the real groups."""
+    """Copies a torch scheduler's learning rates, and any momentum, to the real groups."""
 
     curve: TorchCurve
 
-    def __init__(self, optimizer: Optimizer, schedule: TorchSchedule, rate: float, plan: Plan):
-        super().__init__(optimizer, TorchCurve(optimizer, schedule, rate, plan), rate)
+    def __init__(self, optimizer: Optimizer, schedule: TorchSchedule, lr: float, plan: Plan):
+        super().__init__(optimizer, TorchCurve(optimizer, schedule, lr, plan), lr)
         self._peak = 1.0
 
     def close(self) -> None:
-        if self.curve.built:  # It outlives the fit, so the groups are left as it would have them.
+        if self.curve.built:  # It outlives the fit, so the groups keep its values.
             self.curve.finish()
             self._peak = 1.0
-            self._write(self.curve.rate)
+            self._write(self.curve.lr)
         else:
             super().close()
 
-    def _write(self, rate: float) -> None:
+    def _write(self, lr: float) -> None:
         curve = self.curve
         for group, source in zip(self.optimizer.param_groups, curve.groups, strict=False):
             scale = group.get("lr_scale", 1.0)
-            if source["lr"] == curve.rate and curve.scaled:
-                group["lr"] = rate * scale
-            else:  # The scheduler gives this group a course of its own.
+            if source["lr"] == curve.lr and curve.scaled:
+                group["lr"] = lr * scale
+            else:  # The scheduler treats this group differently.
                 group["lr"] = self._peak * float(source["lr"]) * (scale if curve.scaled else 1.0)
             if "max_momentum" in source:
                 self._cycled = True
@@ -263,11 +257,11 @@ class TorchScheduledLR(ScheduledLR):
 
 
 def _plain(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Keep the plain data. Functions and the like are settings, which a fresh scheduler has."""
+    """Return only the plain data. Functions are configuration, which a new scheduler has too."""
 
-    def keeps(value: Any) -> bool:
+    def is_plain(value: Any) -> bool:
         if type(value) in (list, tuple):
-            return all(map(keeps, value))
+            return all(map(is_plain, value))
         return value is None or type(value) is dict or isinstance(value, (int, float, str))
 
     def clean(value: Any) -> Any:
@@ -277,4 +271,4 @@ def _plain(state: Mapping[str, Any]) -> dict[str, Any]:
             return float(value)
         return _plain(value) if isinstance(value, dict) else value
 
-    return {key: clean(value) for key, value in state.items() if keeps(value)}
+    return {key: clean(value) for key, value in state.items() if is_plain(value)}

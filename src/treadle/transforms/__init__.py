@@ -1,1 +1,1 @@
-"""Tensor code that runs inside the step."""
+"""Built-in `td.Transform`s: tensor code that runs inside the step, and is compiled with it."""

@@ -1,4 +1,4 @@
-"""Change training batches at random, on the device."""
+"""Data augmentation of training batches, on the device: `Augment` and `Mixup`."""
 
 import math
 from collections.abc import Callable
@@ -20,12 +20,13 @@ REGRESSION_MODULES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.P
 
 
 class Augment(BatchTransform):
-    """Apply a function to the inputs of each training batch.
+    """Apply an augmentation to each training batch. Evaluation and prediction are unaffected.
 
     Args:
-        function: Takes a batch's inputs (a tensor, a tuple or a dict) and returns them changed.
-            It is compiled with the step if it draws from torch, and does not branch on a draw.
-        whole_batch: Whether it takes and returns the batch with its target.
+        function: A function or module that takes a batch's inputs (a tensor, a tuple or a dict)
+            and returns them augmented. It compiles without a graph break if it uses torch's RNG
+            and does not branch on a random value.
+        whole_batch: Whether it takes and returns the whole batch, target included.
 
     >>> flip = Augment(lambda images: images.flip(-1))
     >>> flip.on_batch((torch.tensor([[1, 2]]), torch.tensor([0])), training=True)
@@ -49,26 +50,26 @@ class Augment(BatchTransform):
         inputs, target = (batch, None) if self.whole_batch else self._split(batch)
         changed = self.function(inputs)
         if changed is None:
-            raise ModelError("Augment's function gave None. Return what it has changed.")
+            raise ModelError("Augment's function returned None. Return the augmented inputs.")
         return changed if self.whole_batch else self._join(batch, changed, target)
 
 
 class Mixup(BatchTransform):
-    """Train on blends of each sample with another of its batch (Zhang et al., 2018).
+    """Train on convex combinations of pairs of samples from a batch (Zhang et al., 2018).
 
-    One share is drawn for each batch. Under torch's regression losses the targets are blended
-    too. Any other loss is taken against both targets and blended, which keeps class weights,
-    `ignore_index` and label smoothing right; training metrics then use the larger share's target.
+    One mixing coefficient, lambda, is drawn per batch. Under torch's regression losses the targets
+    are mixed too. Any other loss is computed against both targets and then mixed, which respects
+    class weights, `ignore_index` and label smoothing; training metrics use the dominant target.
 
     Args:
-        alpha: The share is drawn from Beta(alpha, alpha). The higher, the more even the blends.
+        alpha: Lambda is drawn from Beta(alpha, alpha). The higher, the more even the mix.
 
     >>> import treadle as td
     >>> trainer = td.Trainer(nn.Linear(2, 3), F.cross_entropy, callbacks=[Mixup(0.2)])
     >>> _ = trainer.fit((torch.randn(6, 2), [0, 1, 2, 0, 1, 2]), progress=False)
     """
 
-    order = 10  # After scaling and augmentation, which expect plain samples.
+    order = 10  # After scaling and augmentation, which expect unmixed samples.
 
     def __init__(self, alpha: float = 0.4) -> None:
         if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
@@ -82,7 +83,7 @@ class Mixup(BatchTransform):
         if function is None or not hasattr(task, "split"):
             raise SettingError(
                 "Mixup needs a loss of a prediction and a target, as in td.Trainer(model, loss). "
-                "With a task of your own, or a model that carries its loss, blend in the task."
+                "With a task of your own, or a model that computes its loss, mix in the task."
             )
         plain = getattr(function, "func", function)
         self._blends_targets = plain in REGRESSION_FUNCTIONS or type(plain) in REGRESSION_MODULES
@@ -94,35 +95,35 @@ class Mixup(BatchTransform):
         if target is None:
             raise DataError("Mixup needs data of the form (inputs, target), but found no target.")
         device = self._device(inputs)
-        share = draw_lambda(self.alpha, (), device)
-        partners = torch.rand(batch_length(batch), device=device).argsort()
+        lam = draw_lambda(self.alpha, (), device)
+        permutation = torch.rand(batch_length(batch), device=device).argsort()
 
-        def blend(values: Tensor) -> Tensor:
-            return share * values + (1 - share) * values[partners]
+        def mix(values: Tensor) -> Tensor:
+            return lam * values + (1 - lam) * values[permutation]
 
         if self._blends_targets:
-            target = map_leaves(blend, target)
+            target = map_leaves(mix, target)
         else:
-            target = Mixed(target, map_leaves(lambda values: values[partners], target), share)
-        return self._join(batch, map_leaves(blend, inputs), target)
+            target = Mixed(target, map_leaves(lambda values: values[permutation], target), lam)
+        return self._join(batch, map_leaves(mix, inputs), target)
 
     def _device(self, inputs: Any) -> torch.device:
-        """Check that the inputs can be blended, and give their device."""
+        """Check that the inputs can be mixed, and return their device."""
         tensors = leaves(inputs)
-        whole = [tensor.dtype for tensor in tensors if not tensor.is_floating_point()]
-        if whole or not tensors:
+        others = [tensor.dtype for tensor in tensors if not tensor.is_floating_point()]
+        if others or not tensors:
             raise DataError(
-                f"Mixup blends floating inputs, but found {whole[0] if whole else 'no tensor'}. "
-                "Add td.Standardize() for integer images. Token ids cannot be blended."
+                f"Mixup needs floating inputs, but found {others[0] if others else 'no tensor'}. "
+                "Add td.Standardize() for integer images. Token ids cannot be mixed."
             )
         return tensors[0].device
 
 
 def draw_lambda(alpha: float, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Draw the larger of `x` and `1 - x`, for `x` from Beta(alpha, alpha).
+    """Return the larger of `x` and `1 - x`, for `x` drawn from Beta(alpha, alpha).
 
-    A symmetric Beta is a function of a Student's t, which the polar method makes from two uniform
-    draws with no rejection. So it compiles to plain arithmetic.
+    A symmetric Beta is a function of a Student's t, which the polar method computes from two
+    uniform draws without rejection. So it compiles to plain arithmetic.
     """
     radius, angle = torch.rand(2, *shape, device=device).unbind()
     odds = torch.expm1(-radius.log() / alpha) * torch.cos(2 * math.pi * angle).square()

@@ -1,4 +1,4 @@
-"""Work BatchNorm's statistics out afresh, for weights that training never ran with."""
+"""Recompute BatchNorm's running statistics, as averaged weights need."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,8 +19,8 @@ from treadle.protocols import TrainerView
 from treadle.transforms.averaging import Average
 
 
-class Scorer(TrainerView, Protocol):
-    """A trainer, with the verbs that run its model."""
+class Evaluator(TrainerView, Protocol):
+    """The part of `Trainer` that `recompute_batch_norm` uses."""
 
     @property
     def device(self) -> torch.device: ...
@@ -32,7 +32,7 @@ class Scorer(TrainerView, Protocol):
 
 
 def recompute_batch_norm(
-    trainer: Scorer,
+    trainer: Evaluator,
     data: Any,
     *,
     batch_size: int | Literal["auto"] | None = "auto",
@@ -41,10 +41,16 @@ def recompute_batch_norm(
 ) -> None:
     """Set each BatchNorm layer's running statistics to their mean over the batches of `data`.
 
-    The statistics are those of the weights that evaluation uses: an average's if one is in use,
-    else the model's. They equal those of torch's `update_bn`, except that dropout is off and
-    frozen layers keep theirs. `data` and the other arguments are as in `fit`; the inputs alone
-    will do if they are one array.
+    The statistics are those of the evaluation weights: an average's if one is in use, else the
+    model's. They equal those of torch's `update_bn`, except that dropout is off and frozen layers
+    keep theirs.
+
+    Args:
+        trainer: The trainer whose model, or weight average, is updated.
+        data: Data as for `fit`. The inputs alone are enough if they are one array.
+        batch_size: As for `fit`.
+        shuffle: As for `fit`.
+        model_kwargs: Keyword arguments for each call of the model.
 
     >>> import treadle as td
     >>> trainer = td.Trainer(nn.BatchNorm1d(1), nn.MSELoss())
@@ -57,31 +63,37 @@ def recompute_batch_norm(
         return
     dtype = torch.promote_types(floating_type(trainer.model), torch.float32)
     source = open_source(
-        data, name="data", batch_size=batch_size, shuffle=shuffle, training=True, seed=trainer.seed,
-        device=trainer.device, dtype=dtype,
-    )  # fmt: skip
+        data,
+        name="data",
+        batch_size=batch_size,
+        shuffle=shuffle,
+        training=True,
+        seed=trainer.seed,
+        device=trainer.device,
+        dtype=dtype,
+    )
     with closing(source.epoch(0)) as batches, ExitStack() as rollback, ExitStack() as cleanup:
-        gatherer = _Gatherer(rollback, cleanup)
+        hook = _StatisticsHook(rollback, cleanup)
         for layer in layers:
-            cleanup.callback(layer.register_forward_pre_hook(gatherer.prepare).remove)
+            cleanup.callback(layer.register_forward_pre_hook(hook.prepare).remove)
             cleanup.callback(setattr, layer, "training", layer.training)
             cleanup.callback(setattr, layer, "momentum", layer.momentum)
         first = next(batches)
-        whole = Everywhere(chain([first], batches))  # Each process works out the same statistics.
+        unsharded = Everywhere(chain([first], batches))  # All ranks compute the same statistics.
         if len(leaves(first)) == 1:
-            trainer.predict(whole, model_kwargs=model_kwargs)
+            trainer.predict(unsharded, model_kwargs=model_kwargs)
         else:
-            trainer.evaluate(whole, metrics=(), model_kwargs=model_kwargs)
-        statistics = gatherer.results(trainer.model)
+            trainer.evaluate(unsharded, metrics=(), model_kwargs=model_kwargs)
+        statistics = hook.results(trainer.model)
         rollback.pop_all()
     for callback in trainer.callbacks:
-        # An average lends a half-precision model only a rounded copy of its tensors.
+        # A half-precision model was evaluated on a rounded copy of the average's tensors.
         if isinstance(callback, Average) and callback.evaluation_weights():
             callback.overwrite(statistics)
 
 
-class _Gatherer:
-    """Makes BatchNorm layers gather statistics while the rest of the model is evaluated."""
+class _StatisticsHook:
+    """A forward pre-hook that runs BatchNorm layers in train mode within an evaluation."""
 
     def __init__(self, rollback: ExitStack, cleanup: ExitStack) -> None:
         self._rollback = rollback
@@ -96,7 +108,7 @@ class _Gatherer:
         self._calls[layer] += 1
         layer.momentum = 1 / self._calls[layer]
         if self._calls[layer] == 1:
-            # Only now is it known whose memory the buffers show: the model's or an average's.
+            # Only now is it known whether the buffers hold the model's memory or an average's.
             for buffer in (layer.running_mean, layer.running_var):
                 memory = self._statistics[buffer] = buffer.data
                 self._rollback.callback(memory.copy_, memory.clone())
@@ -108,7 +120,7 @@ class _Gatherer:
         found = self._statistics
         if not found:
             raise DataError(
-                "No BatchNorm layer met more than one value for each channel. Use larger batches."
+                "No BatchNorm layer saw more than one value per channel. Use larger batches."
             )
         named = {name: found[buffer] for name, buffer in model.named_buffers() if buffer in found}
         for name, values in named.items():

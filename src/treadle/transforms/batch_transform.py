@@ -1,4 +1,4 @@
-"""Reach the inputs and the target of a batch, as the task tells them apart."""
+"""The base class of transforms that change a batch's inputs and target separately."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 from torch import nn
 
 from treadle.errors import DataError, ModelError
+from treadle.nested import sequence_like
 from treadle.protocols import Task, Transform
 
 
 class BatchTransform(Transform):
-    """A transform that treats inputs and targets differently.
+    """A transform that can split a batch into inputs and target, and rebuild it.
 
     A task that has `split(batch)` decides which is which. For any other, the last item of a tuple
-    is the target, and a lone tensor is the input.
+    is the target, and a single tensor is the input.
     """
 
     _task: Any = None
@@ -37,24 +38,19 @@ class BatchTransform(Transform):
         return batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
 
     def _join(self, batch: Any, inputs: Any, target: Any) -> Any:
-        """Give `batch` in its own form, with these in place of its inputs and its target."""
+        """Return a batch of the same structure as `batch`, with these inputs and target."""
+        if not isinstance(batch, (Mapping, tuple, list)):
+            return inputs
         if isinstance(batch, Mapping):
             own = self._split(batch)[0]
-            given = self._same_form(inputs, isinstance(inputs, Mapping))
-            return {**given, **{key: target for key in batch if key not in own}}
-        if not isinstance(batch, (tuple, list)):
-            return inputs
-        count = getattr(self._task, "n_inputs", None) or max(len(batch) - 1, 1)
-        if count > 1:
-            self._same_form(inputs, isinstance(inputs, (tuple, list)) and len(inputs) == count)
-        rest = len(batch) - count
-        items = [*(inputs if count > 1 else [inputs]), *(target if rest > 1 else [target] * rest)]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-
-    def _same_form(self, inputs: Any, same: bool) -> Any:
-        if not same:
-            raise ModelError(
-                f"{type(self).__name__} was given several inputs, and made a "
-                f"{type(inputs).__name__} of them. Return them all, in the form that they came in."
-            )
-        return inputs
+            if isinstance(inputs, Mapping):
+                return {**inputs, **{key: target for key in batch if key not in own}}
+        else:
+            count = getattr(self._task, "n_inputs", None) or max(len(batch) - 1, 1)
+            first, rest = inputs if count > 1 else [inputs], len(batch) - count
+            if isinstance(first, (tuple, list)) and len(first) == count:
+                return sequence_like(batch, [*first, *(target if rest > 1 else [target] * rest)])
+        raise ModelError(
+            f"{type(self).__name__} was given several inputs, and made a "
+            f"{type(inputs).__name__} of them. Return them all, in the form that they came in."
+        )

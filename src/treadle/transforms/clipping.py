@@ -1,4 +1,4 @@
-"""Limits on the gradient of an update."""
+"""Gradient clipping, by norm or by value."""
 
 from torch import Tensor
 
@@ -7,9 +7,12 @@ from treadle.protocols import Transform
 
 
 class ClipNorm(Transform):
-    """Scale the gradients down to a global norm of `limit`, as `clip_grad_norm_` does.
+    """Clip the gradients to a global 2-norm of `limit`, like torch's `clip_grad_norm_`.
 
-    This is what a number given as `clip` means.
+    `Trainer(clip=1.0)` is short for `Trainer(clip=td.ClipNorm(1.0))`.
+
+    Args:
+        limit: The maximum norm of an update's accumulated, unscaled gradients.
 
     >>> import torch
     >>> ClipNorm(1.0).on_gradients({"w": torch.tensor([3.0, 4.0])}, torch.tensor(5.0))
@@ -30,7 +33,10 @@ class ClipNorm(Transform):
 
 
 class ClipValue(Transform):
-    """Clamp each element of the gradients to between `-limit` and `limit`.
+    """Clamp each element of the gradients, like torch's `clip_grad_value_`. Pass it as `clip`.
+
+    Args:
+        limit: The maximum absolute value.
 
     >>> import torch
     >>> ClipValue(3.5).on_gradients({"w": torch.tensor([3.0, -4.0])}, torch.tensor(5.0))

@@ -1,5 +1,6 @@
-"""A mean and a deviation for each tensor: measuring them, applying them and undoing them."""
+"""The statistics behind `Standardize`: measure, apply and invert a mean and standard deviation."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,14 +11,14 @@ from treadle.errors import DataError, ModelError
 from treadle.metrics.pieces import double
 from treadle.nested import leaves, map_leaves
 
-# A deviation below this share of the mean is only rounding.
+# A standard deviation below this fraction of the mean is only rounding error.
 CONSTANT = 1e-14
-# Types with more digits than float32 holds.
+# Dtypes with more significant digits than float32.
 WIDE_TYPES = (torch.float64, torch.int32, torch.int64)
 
 
 class Scale(nn.Module):
-    """The statistics of one tensor, with an axis of length one wherever they are shared."""
+    """The mean and standard deviation of one tensor, with size 1 in each reduced dimension."""
 
     mean: Tensor
     deviation: Tensor
@@ -28,16 +29,16 @@ class Scale(nn.Module):
         self.register_buffer("deviation", deviation)
 
     def forward(self, values: Tensor) -> Tensor:
-        mean, deviation = self._against(values, "The data")
+        mean, deviation = self._broadcastable(values, "The data")
         return (values.to(torch.promote_types(values.dtype, mean.dtype)) - mean) / deviation
 
     def undo(self, values: Tensor) -> Tensor:
-        """Bring scaled values back to the data's units."""
-        mean, deviation = self._against(values, "The prediction")
+        """Return scaled values in the data's units."""
+        mean, deviation = self._broadcastable(values, "The prediction")
         return values * deviation + mean
 
-    def _against(self, values: Tensor, label: str) -> tuple[Tensor, Tensor]:
-        """Give the statistics in a shape that broadcasts over `values` as it was measured."""
+    def _broadcastable(self, values: Tensor, label: str) -> tuple[Tensor, Tensor]:
+        """Return the statistics in a shape that broadcasts over `values`."""
         shape = self.mean.shape
         if self.mean.numel() == 1:
             return self.mean.reshape([1] * values.ndim), self.deviation.reshape([1] * values.ndim)
@@ -54,7 +55,7 @@ class Scale(nn.Module):
 
 
 class Moments:
-    """Adds up a mean and a variance in float64, for each place along `axis`. Skips NaN."""
+    """A running mean and variance in float64, for each index along `axis`. NaN is skipped."""
 
     def __init__(self, axis: int | None) -> None:
         self._axis = axis
@@ -64,32 +65,32 @@ class Moments:
         self._squares: Any = 0.0
 
     def add(self, batch: Tensor) -> None:
-        """Merge a batch in, by the rule of Chan, Golub and LeVeque."""
+        """Add a batch, by the parallel algorithm of Chan, Golub and LeVeque."""
         self._dtype = torch.float64 if batch.dtype in WIDE_TYPES else torch.float32
         values = double(batch)
-        shared = [axis for axis in range(values.ndim) if axis != self._axis]
+        reduced = [axis for axis in range(values.ndim) if axis != self._axis]
         finite = values.isfinite()
         values = values.where(finite, torch.nan)
-        # Sums about a typical value keep the digits of a large offset.
-        typical = values.nanmean(shared, keepdim=True).nan_to_num()
+        # Shifting by a typical value avoids cancellation when the mean is large.
+        typical = values.nanmean(reduced, keepdim=True).nan_to_num()
         if self._origin is not None and typical.shape != self._origin.shape:
             raise DataError(
                 f"Training batches differ in their number of features: one has the shape "
-                f"{tuple(batch.shape)}. Give Standardize an axis of fixed size, or axis=None."
+                f"{tuple(batch.shape)}. Pass Standardize an axis of fixed size, or axis=None."
             )
         first = self._origin is None
         self._origin = typical if first else self._origin.where(self._count > 0, typical)
         values -= self._origin
-        number = finite.sum(shared, keepdim=True).double()
-        mean = values.nansum(shared, keepdim=True) / number.clamp(min=1)
-        squares = values.sub_(mean).square_().nansum(shared, keepdim=True)
-        shift, share = mean - self._mean, number / (self._count + number).clamp(min=1)
-        self._squares = self._squares + squares + shift.square() * self._count * share
-        self._mean = self._mean + shift * share
+        number = finite.sum(reduced, keepdim=True).double()
+        mean = values.nansum(reduced, keepdim=True) / number.clamp(min=1)
+        squares = values.sub_(mean).square_().nansum(reduced, keepdim=True)
+        shift, fraction = mean - self._mean, number / (self._count + number).clamp(min=1)
+        self._squares = self._squares + squares + shift.square() * self._count * fraction
+        self._mean = self._mean + shift * fraction
         self._count = self._count + number
 
     def scale(self) -> Scale:
-        """Give the result. What is constant is only centred."""
+        """Return the result. A constant feature is only centred."""
         mean = self._origin + self._mean
         deviation = (self._squares / self._count.clamp(min=1)).sqrt()
         deviation = deviation.where(deviation > CONSTANT * mean.abs(), 1.0)
@@ -102,50 +103,43 @@ def map_named(function: Callable[[str, Tensor], Tensor], value: Any) -> Any:
     >>> map_named(lambda name, _: name, {"a": torch.ones(1), "b": (torch.ones(1), torch.ones(1))})
     {'a': 'a', 'b': ('b 0', 'b 1')}
     """
+
+    def numbered(item: Any, prefix: str) -> Any:
+        positions = itertools.count()
+        return map_leaves(lambda tensor: function(f"{prefix}{next(positions)}", tensor), item)
+
     if not isinstance(value, Mapping):
-        return _map_numbered(function, value, "")
+        return numbered(value, "")
     return {
-        key: function(str(key), item)
-        if isinstance(item, Tensor)
-        else _map_numbered(function, item, f"{key} ")
+        key: function(str(key), item) if isinstance(item, Tensor) else numbered(item, f"{key} ")
         for key, item in value.items()
     }
 
 
-def _map_numbered(function: Callable[[str, Tensor], Tensor], value: Any, prefix: str) -> Any:
-    names: list[str] = []
-
-    def visit(tensor: Tensor) -> Tensor:
-        names.append(f"{prefix}{len(names)}")
-        return function(names[-1], tensor)
-
-    return map_leaves(visit, value)
-
-
 def named(value: Any) -> dict[str, Tensor]:
-    """Give the tensors in `value` by the names that `map_named` uses."""
+    """Return the tensors in `value` by the names that `map_named` uses."""
     found: dict[str, Tensor] = {}
     map_named(found.setdefault, value)
     return found
 
 
 class Scales(nn.Module):
-    """The scales of a batch's inputs, or of its targets, by the names of their tensors."""
+    """The `Scale`s of a batch's inputs, or of its targets, by the names of their tensors."""
 
     def __init__(self, scales: Mapping[str, Scale]) -> None:
         super().__init__()
-        self.names = list(scales)  # A key need not be fit to be a module's name.
+        self.names = list(scales)  # A key need not be a valid module name.
         self.scales: Any = nn.ModuleList(scales.values())
 
     def forward(self, value: Any) -> Any:
-        return self._each(value, undo=False)
+        return self._map(value, undo=False)
 
     def undo(self, value: Any) -> Any:
-        """Bring targets, or predictions in their form, back to the data's units."""
-        return self._each(value, undo=True)
+        """Return targets, or predictions of the same structure, in the data's units."""
+        return self._map(value, undo=True)
 
     def undo_in(self, result: Any, output: Any) -> Any:
-        """Undo the part of a model's `result` that is its prediction, as `output` names it."""
+        """Unscale the prediction within a model's `result`. `output` selects the prediction."""
         if not self.names:
             return result
         part = result
@@ -165,7 +159,7 @@ class Scales(nn.Module):
 
         return map_leaves(replace, result)
 
-    def _each(self, value: Any, undo: bool) -> Any:
+    def _map(self, value: Any, undo: bool) -> Any:
         if not self.names:
             return value
         found = list(named(value))

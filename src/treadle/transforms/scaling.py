@@ -1,4 +1,4 @@
-"""Scale inputs and targets by the training data's statistics."""
+"""`Standardize`: scale inputs and targets by the training data's mean and standard deviation."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -21,19 +21,19 @@ SIDES = ("inputs", "target")
 
 
 class Standardize(BatchTransform):
-    """Give inputs, and on request targets, a mean of 0 and a deviation of 1 on the training data.
+    """Scale inputs, and optionally targets, to zero mean and unit variance on the training data.
 
-    The first fit measures the statistics, and checkpoints carry them. Predictions and metrics are
+    The first fit measures the statistics, and checkpoints store them. Predictions and metrics are
     in the data's units, and the loss is in scaled units. The bare model expects scaled inputs:
-    `wrap` gives one with the scaling built in.
+    `wrap` returns one with the scaling built in.
 
     Args:
-        inputs: Whether to scale the floating inputs, or all if none is floating; or a list of
-            the positions or keys of those to scale.
+        inputs: Whether to scale the floating-point inputs (all of them, if none is floating); or
+            a list of the positions or keys of those to scale.
         target: The same, for targets.
-        axis: The axis that has statistics for each place. `"auto"` is the last, but for images
-            (four or more dimensions) axis 1. `None` scales all of a tensor's values alike.
-        refit: Whether every fit measures the statistics afresh.
+        axis: The feature axis, along which each index has its own statistics. `"auto"` is the last,
+            or axis 1 for images (four or more dimensions). `None` is one mean for a whole tensor.
+        refit: Whether every fit measures the statistics again.
 
     >>> import treadle as td
     >>> x = torch.linspace(1000, 1001, 64)[:, None]
@@ -45,7 +45,7 @@ class Standardize(BatchTransform):
     """
 
     essential = True
-    takes_float64 = True  # A large offset must go before the values are rounded.
+    takes_float64 = True  # A large mean must be subtracted before the values are rounded.
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Standardize(BatchTransform):
         self._use(self._fitted)
 
     def forget(self) -> None:
-        """Drop the statistics, so that the next fit measures them."""
+        """Discard the statistics, so that the next fit measures them."""
         self._fitted = {}
 
     def prepare(self, batches: Iterable[Any]) -> None:
@@ -88,7 +88,7 @@ class Standardize(BatchTransform):
         moments: dict[str, dict[str, Moments]] = {side: {} for side in SIDES}
         for batch in batches:
             for side, value in zip(SIDES, self._split(batch), strict=True):
-                for name, tensor in self._chosen(side, value).items():
+                for name, tensor in self._selected(side, value).items():
                     moments[side].setdefault(name, Moments(self._axis_of(tensor))).add(tensor)
         self._use(
             {
@@ -103,8 +103,8 @@ class Standardize(BatchTransform):
         if target is not None:
             target = self._scales("target")(target)
         if self.target or not getattr(self._task, "exact_targets", False):
-            target = _narrowed(target, self._dtype)
-        return self._join(batch, _narrowed(inputs, self._dtype), target)
+            target = _cast_floats(target, self._dtype)
+        return self._join(batch, _cast_floats(inputs, self._dtype), target)
 
     def on_output(self, output: Output, training: bool) -> Output:
         if not self.target or output.prediction is None or output.target is None:
@@ -117,16 +117,16 @@ class Standardize(BatchTransform):
         return self._scales("target").undo_in(prediction, getattr(self._task, "output", None))
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Give a module that runs `model` on raw inputs, and answers in the data's units.
+        """Return a module that runs `model` on raw inputs, and returns the data's units.
 
-        It holds `model` itself and a copy of the statistics, and can go to `td.export`.
+        It holds `model` itself and a copy of the statistics, and can be passed to `td.export`.
         """
         inputs, target = (copy.deepcopy(self._scales(side)) for side in SIDES)
-        whole = Standardized(model, inputs, target, getattr(self._task, "output", None))
-        return whole.to(next(model.parameters()).device)
+        wrapped = Standardized(model, inputs, target, getattr(self._task, "output", None))
+        return wrapped.to(next(model.parameters()).device)
 
     def state_dict(self) -> dict[str, Any]:
-        # As arrays: the step would guard tensors against changes, which these never undergo.
+        # As arrays: the step would back up tensors for a rollback, and these never change.
         sides = {
             side: {
                 name: (scale.mean.cpu().numpy(), scale.deviation.cpu().numpy())
@@ -151,7 +151,7 @@ class Standardize(BatchTransform):
         )
 
     def _use(self, fitted: dict[str, Scales]) -> None:
-        dtype = torch.float32 if self._device.type == "mps" else None  # It has no float64.
+        dtype = torch.float32 if self._device.type == "mps" else None  # MPS has no float64.
         self._fitted = {side: each.to(self._device, dtype) for side, each in fitted.items()}
 
     def _scales(self, side: str) -> Scales:
@@ -162,7 +162,7 @@ class Standardize(BatchTransform):
             )
         return self._fitted[side]
 
-    def _chosen(self, side: str, value: Any) -> dict[str, Tensor]:
+    def _selected(self, side: str, value: Any) -> dict[str, Tensor]:
         choice = getattr(self, side)
         if not choice:
             return {}
@@ -183,14 +183,14 @@ class Standardize(BatchTransform):
             return 1 if tensor.ndim > 3 else tensor.ndim - 1
         if not 0 < abs(self.axis) < tensor.ndim:
             raise DataError(
-                f"axis={self.axis} is no axis of features in a batch of shape "
+                f"axis={self.axis} is not a feature axis of a batch of shape "
                 f"{tuple(tensor.shape)}. Choose another."
             )
         return self.axis % tensor.ndim
 
 
 class Standardized(nn.Module):
-    """A model with its scaling built in, as `Standardize.wrap` gives it."""
+    """A model with its scaling built in, as `Standardize.wrap` returns it."""
 
     def __init__(self, model: nn.Module, inputs: Scales, target: Scales, output: Any) -> None:
         super().__init__()
@@ -205,9 +205,9 @@ class Standardized(nn.Module):
             arguments = self.inputs(arguments)
         else:
             keywords = self.inputs(keywords)
-        arguments, keywords = _narrowed((arguments, keywords), floating_type(self.model))
+        arguments, keywords = _cast_floats((arguments, keywords), floating_type(self.model))
         return self.target.undo_in(self.model(*arguments, **keywords), self.output)
 
 
-def _narrowed(value: Any, dtype: torch.dtype) -> Any:
+def _cast_floats(value: Any, dtype: torch.dtype) -> Any:
     return map_leaves(lambda t: t.to(dtype) if t.is_floating_point() else t, value)

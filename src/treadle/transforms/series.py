@@ -1,4 +1,4 @@
-"""Layers for series of shape `(batch, time, channels)`.
+"""Layers for time series of shape `(batch, time, channels)`: `RevIN` and `Patches`.
 
 They are modules, and so part of the model: they are saved and exported with it, and its loss and
 predictions stay in the data's units.
@@ -13,13 +13,14 @@ from treadle.optim import checks
 
 
 class RevIN(nn.Module):
-    """Normalise each window by its own mean and deviation, and undo that in the model's output.
+    """Reversible instance normalisation (Kim et al., 2022), without affine parameters.
 
-    This is reversible instance normalisation (Kim et al., 2022), without learnt scales.
+    It normalises each window by its own mean and standard deviation, runs `model`, and
+    denormalises the output.
 
     Args:
-        model: Takes `(batch, time, channels)` and gives `(batch, any time, channels)`. Further
-            arguments are passed on as they are. The channel axis may be absent from both.
+        model: Maps `(batch, time, channels)` to `(batch, any time, channels)`. Further arguments
+            are passed on unchanged. The channel axis may be absent from both shapes.
         channels: The input channels that the output's channels forecast, if not all of them.
         epsilon: Added to the variance, for windows that are constant.
 
@@ -39,33 +40,33 @@ class RevIN(nn.Module):
     def forward(self, series: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         mean = series.mean(1, keepdim=True)
         centred = series - mean
-        deviation = (centred.square().mean(1, keepdim=True) + self.epsilon).sqrt()
-        output = self.model(centred / deviation, *arguments, **keywords)
+        std = (centred.square().mean(1, keepdim=True) + self.epsilon).sqrt()
+        output = self.model(centred / std, *arguments, **keywords)
         if self.channels is not None:
-            mean, deviation = mean[:, :, self.channels], deviation[:, :, self.channels]
+            mean, std = mean[:, :, self.channels], std[:, :, self.channels]
         found = tuple(output.shape) if isinstance(output, Tensor) else ()
         if len(found) != mean.ndim or found[2:] != mean.shape[2:]:
             wanted = ", ".join(["batch", "time", *map(str, mean.shape[2:])])
             raise ModelError(
-                f"RevIN needs an output of shape ({wanted}), but the model gave "
+                f"RevIN needs an output of shape ({wanted}), but the model returned "
                 f"{found or type(output).__name__}. If it forecasts only some of the input's "
                 "channels, name them with channels=[...]."
             )
-        return output * deviation + mean
+        return output * std + mean
 
     def extra_repr(self) -> str:
         return f"channels={self.channels}, epsilon={self.epsilon}"
 
 
 class Patches(nn.Module):
-    """Cut `(batch, time, channels)` into `(batch, channels, patches, length)`.
+    """Split `(batch, time, channels)` into patches: `(batch, channels, patches, length)`.
 
-    The last patch ends with the latest value, and the oldest values that fill no patch are left
-    out. The channel axis may be absent from both shapes.
+    The last patch ends with the latest value, and the oldest values that fill no patch are
+    dropped. The channel axis may be absent from both shapes.
 
     Args:
-        length: Values in a patch.
-        stride: Values from one patch to the next. By default `length`, so that none overlap.
+        length: Time steps in a patch.
+        stride: Time steps from one patch to the next. By default `length`, so that none overlap.
 
     >>> import torch
     >>> Patches(3, 2)(torch.arange(6)[None])
@@ -79,7 +80,7 @@ class Patches(nn.Module):
         self.stride = self.length if stride is None else checks.count("stride", stride, low=1)
 
     def count(self, time: int) -> int:
-        """Give the number of patches in a series of `time` values."""
+        """Return the number of patches in a series of `time` steps."""
         if time < self.length:
             raise ModelError(
                 f"A series of {time} values holds no patch of {self.length}. Put time in axis 1, "
