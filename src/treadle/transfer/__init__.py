@@ -1,1 +1,1 @@
-"""Start from trained weights: freeze, probe, fine-tune, and reuse frozen features."""
+"""Transfer learning: freezing, fine-tuning, partial weight loading and feature caching."""

@@ -1,7 +1,7 @@
-"""Find the largest frozen part of a model whose output can be stored, by trying a real batch."""
+"""Find the largest frozen backbone whose output can be cached, by trials on a real batch."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from treadle.undo import Undo
 
 
 class NoReuse(Exception):
-    """Says why features are not reused."""
+    """Features cannot be reused. The message is the reason that `trainer.explain()` shows."""
 
 
 def is_close(found: Any, wanted: Any, tolerance: float) -> bool:
@@ -41,11 +41,11 @@ def with_tensors(structure: Any, tensors: list[Any]) -> Any:
     return map_leaves(lambda _: next(remaining), structure)
 
 
-class Survey:
-    """Tries the model on one whole batch. Nothing of that remains afterwards.
+class BackboneSearch:
+    """Runs the model on one batch, with and without cached features, and undoes each call.
 
     Args:
-        forced: Whether the user has taken on the doubt that the result is the same.
+        forced: Whether the user vouches that the result is the same (`reuse_features=True`).
     """
 
     def __init__(self, forward: Forward, batch: Any, device: torch.device, forced: bool) -> None:
@@ -65,21 +65,20 @@ class Survey:
             self.rounding = 0.05
 
     def choose(self, rows: int, limit: int) -> tuple[Chain, list[bool]]:
-        """Return the chain to store for `rows` rows, and which tensors of its output to keep."""
+        """Return the chain to cache for `rows` rows, and which tensors of its output to keep."""
         chains = [
             chain.prefix(length)
-            for chain in self._watch()
+            for chain in self._trace_chains()
             for length in range(len(chain.modules), 0, -1)
         ]
         reasons = []
         for chain in sorted(filter(_size, chains), key=_size, reverse=True):
             try:
-                return chain, self._examine(chain, rows, limit)
-            except NoReuse as refusal:
-                reasons.append(str(refusal))
-        raise NoReuse(
-            reasons[0] if reasons else "no frozen module takes its input straight from the batch"
-        )
+                return chain, self._outputs_to_cache(chain, rows, limit)
+            except NoReuse as reason:
+                reasons.append(str(reason))
+        reasons.append("no frozen module takes its input straight from the batch")
+        raise NoReuse(reasons[0])
 
     def compute(self, chain: Chain, batch: Any) -> Any:
         """Return the chain's output, as the model would get it."""
@@ -87,8 +86,8 @@ class Survey:
             return chain.compute(batch)
 
     @contextmanager
-    def guarding(self, chain: Chain) -> Iterator[None]:
-        """Refuse the chain if, inside the block, it draws random numbers or changes its state."""
+    def require_pure(self, chain: Chain) -> Iterator[None]:
+        """Raise `NoReuse` if the chain draws random numbers or changes state in the block."""
         undo = Undo(chain.modules, self._device)
         with undo.trial():
             yield
@@ -97,38 +96,34 @@ class Survey:
             if not self._forced and undo.changed():
                 raise NoReuse(f"{chain} changes state when it is called")
 
-    def _run(self, batch: Any, training: bool, *contexts: AbstractContextManager[Any]) -> Any:
-        """Return the model's result. The loss may have state, and is left out if it can be."""
+    def _run(self, batch: Any, training: bool, context: AbstractContextManager[Any]) -> Any:
+        """Return the model's output. The loss may have state, so it is skipped if possible."""
         forward, task = self._forward, self._forward.task
         undo = Undo([self._model, task, forward.batch_transforms], self._device)
         if not undo.complete and not self._forced:
             raise NoReuse("the model holds an iterator, a file or a thread, so it cannot be tried")
-        with undo.trial(), seeded(0, self._device), ExitStack() as stack:
-            for context in contexts:
-                stack.enter_context(context)
-            stack.enter_context(torch.set_grad_enabled(training))
-            if not training:
-                stack.enter_context(in_eval_mode(self._model))
+        mode = nullcontext() if training else in_eval_mode(self._model)
+        with undo.trial(), seeded(0, self._device), context, torch.set_grad_enabled(training), mode:
             if type(task) is not Supervised or forward.batch_transforms:
                 return forward(batch, training)
             inputs = batch if task.loss is None else task.split(batch)[0]
             with forward.precision.autocast():
                 return task.call(self._model, inputs, forward.model_kwargs)
 
-    def _rows(self) -> Any:
+    def _fresh_batch(self) -> Any:
         return map_leaves(torch.clone, self._batch)
 
-    def _watch(self) -> list[Chain]:
-        """Run the model once, and link up the outermost calls of its frozen modules."""
-        batch = self._rows()
+    def _trace_chains(self) -> list[Chain]:
+        """Run the model once, and link the outermost calls of its frozen modules into chains."""
+        batch = self._fresh_batch()
         tensors = leaves(batch)
-        places = {id(tensor): Slot(place) for place, tensor in enumerate(tensors)}
+        slots = {id(tensor): Slot(at) for at, tensor in enumerate(tensors)}
         names = {m: name for name, m in self._model.named_modules() if name and self._is_fixed(m)}
         if not any(list(module.parameters()) for module in names):
             raise NoReuse("no frozen module is in eval mode, as those that freeze() freezes are")
         chains: list[Chain] = []
         ends: dict[int, Chain] = {}  # By the id of the output that each has reached.
-        outputs = []  # While they are alive, their ids are their own.
+        outputs = []  # Holding them keeps their ids from being reused.
         depth = 0
 
         def enter(*_: Any) -> None:
@@ -143,8 +138,8 @@ class Survey:
             given = leaves((args, kwargs))
             if len(args) == 1 and not kwargs and id(args[0]) in ends:
                 chain = ends.pop(id(args[0]))
-            elif given and is_plain((args, kwargs)) and all(id(t) in places for t in given):
-                chain = Chain([], [], *map_leaves(lambda t: places[id(t)], (args, kwargs)))
+            elif given and is_plain((args, kwargs)) and all(id(t) in slots for t in given):
+                chain = Chain([], [], *map_leaves(lambda t: slots[id(t)], (args, kwargs)))
                 chains.append(chain)
             else:
                 return
@@ -165,7 +160,7 @@ class Survey:
         self._references[True] = self._run(batch, True, hooked())
         if versions != list(map(version, tensors)) or any(t.requires_grad for t in tensors):
             raise NoReuse("the model changes its input in place")
-        self._references[False] = self._run(self._rows(), False)
+        self._references[False] = self._run(self._fresh_batch(), False, nullcontext())
         return chains
 
     def _is_fixed(self, module: nn.Module) -> bool:
@@ -177,43 +172,42 @@ class Survey:
             and (vouched or not any(part.training for part in module.modules()))
         )
 
-    def _examine(self, chain: Chain, rows: int, limit: int) -> list[bool]:
-        with self.guarding(chain):
-            output = self.compute(chain, self._rows())
+    def _outputs_to_cache(self, chain: Chain, rows: int, limit: int) -> list[bool]:
+        with self.require_pure(chain):
+            output = self.compute(chain, self._fresh_batch())
         tensors, probed = leaves(output), len(leaves(self._batch)[0])
         by_row = all(t.layout is torch.strided and t.shape[:1] == (probed,) for t in tensors)
         if not tensors or not by_row or not is_plain(output):
             raise NoReuse(f"the output of {chain} is not tensors with a row for each sample")
 
-        def serves(kept: list[bool]) -> bool:
-            stored = [
-                t.contiguous() if k else Dropped() for t, k in zip(tensors, kept, strict=True)
-            ]
-            return self._gives_same(chain, with_tensors(output, stored))
+        def suffices(kept: list[bool]) -> bool:
+            pairs = zip(tensors, kept, strict=True)
+            stored = [tensor.contiguous() if keep else Dropped() for tensor, keep in pairs]
+            return self._same_output(chain, with_tensors(output, stored))
 
         def needed() -> int:
             return rows * sum(t[0].nbytes for t, k in zip(tensors, kept, strict=True) if k)
 
         kept = [True] * len(tensors)
-        if not serves(kept):
+        if not suffices(kept):
             raise NoReuse(f"the model's output is not the same with stored features of {chain}")
-        for place in sorted(range(len(tensors)), key=lambda at: -tensors[at].nbytes):
+        for at in sorted(range(len(tensors)), key=lambda at: -tensors[at].nbytes):
             if needed() > limit:
-                kept[place] = False
-                kept[place] = not serves(kept)
+                kept[at] = False
+                kept[at] = not suffices(kept)
         if needed() > limit:
             raise NoReuse(
                 f"the features of {chain} need {needed():,} bytes, and feature_memory is {limit:,}"
             )
         return kept
 
-    def _gives_same(self, chain: Chain, features: Any) -> bool:
+    def _same_output(self, chain: Chain, features: Any) -> bool:
         for training, wanted in self._references.items():
-            batch = self._rows()
+            batch = self._fresh_batch()
             chain.tag(batch, features)
             try:
-                found = self._run(batch, training, chain.swapped_data())
-            except Exception:  # It has used something that was not computed, or not kept.
+                found = self._run(batch, training, chain.overridden())
+            except Exception:  # The model used a result that was not cached.
                 return False
             if not is_close(found, wanted, 1e30 if self._forced else self.rounding):
                 return False

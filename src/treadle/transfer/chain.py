@@ -1,7 +1,7 @@
-"""Stand stored features in for a series of frozen modules.
+"""Replace the forward passes of a frozen backbone with cached features.
 
-Features travel as a `Tag` on the input tensors of their batch. So the batch is what it always was,
-and a call with any other tensor simply runs the real modules.
+Features travel as a `Tag` attribute on their batch's input tensors. So the batch keeps its
+structure, and a call with any other tensor runs the real modules.
 """
 
 from collections.abc import Mapping
@@ -21,30 +21,32 @@ TAG = "treadle_features"
 
 
 class Slot(NamedTuple):
-    """The place of a tensor among those of a batch."""
+    """The index of a tensor among a batch's tensors."""
 
-    place: int
+    position: int
 
 
 class Tag(NamedTuple):
-    """The features of a batch, on one of its tensors. `owner` is the module that they start at.
+    """A batch's features, attached to one of its tensors.
 
-    `original` is a copy of the tensor as it was when they were computed.
+    Attributes:
+        owner: The first module of the chain that computed them.
+        original: A copy of the tensor, to detect in-place changes.
     """
 
     owner: nn.Module
-    place: int
+    position: int
     features: Any
     original: Tensor
 
 
 class Dropped:
-    """Takes the place of an output that was not kept. Any use of it as a tensor raises."""
+    """A placeholder for an output that was not cached. Any use of it as a tensor raises."""
 
 
 @dataclass
 class Chain:
-    """Modules of which the first takes tensors of the batch, and each feeds the next.
+    """A backbone: modules of which the first takes the batch's tensors, and each feeds the next.
 
     Attributes:
         names: The modules' names in the model.
@@ -62,13 +64,13 @@ class Chain:
         return repr(first) if len(self.names) == 1 else f"{first!r} to {last!r}"
 
     def prefix(self, length: int) -> "Chain":
-        """Return the chain of the first so many modules."""
+        """Return the chain of the first `length` modules."""
         return Chain(self.names[:length], self.modules[:length], self.args, self.kwargs)
 
     def compute(self, batch: Any) -> Any:
         """Run the real modules on a batch that has no tags."""
         tensors = leaves(batch)
-        args, kwargs = map_leaves(lambda slot: tensors[slot.place], (self.args, self.kwargs), Slot)
+        args, kwargs = map_leaves(lambda at: tensors[at.position], (self.args, self.kwargs), Slot)
         value = self.modules[0](*args, **kwargs)
         for module in self.modules[1:]:
             value = module(value)
@@ -78,38 +80,38 @@ class Chain:
         """Attach the features of a batch to it."""
         tensors = leaves(batch)
         for slot in leaves((self.args, self.kwargs), Slot):
-            tensor = tensors[slot.place]
-            setattr(tensor, TAG, Tag(self.modules[0], slot.place, features, tensor.clone()))
+            tensor = tensors[slot.position]
+            setattr(tensor, TAG, Tag(self.modules[0], slot.position, features, tensor.clone()))
 
-    def swapped_data(self) -> AbstractContextManager[None]:
-        """Have the modules answer tagged batches with their features, inside the block."""
-        return replaced({module: _StandIn(self, module).forward for module in self.modules})
+    def overridden(self) -> AbstractContextManager[None]:
+        """Return a context in which the modules return a tagged batch's cached features."""
+        return replaced({module: _CachedForward(self, module).forward for module in self.modules})
 
 
-class _Passing:
-    """Features on their way along the chain, in place of a result that was never computed."""
+class _InTransit:
+    """Cached features, passed along the chain in place of an intermediate result."""
 
     def __init__(self, features: Any, position: int) -> None:
         self.features = features
         self.position = position
 
 
-class _StandIn:
+class _CachedForward:
     def __init__(self, chain: Chain, module: nn.Module) -> None:
         self._chain = chain
         self._module = module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         chain, module = self._chain, self._module
-        if len(args) == 1 and not kwargs and isinstance(args[0], _Passing):
+        if len(args) == 1 and not kwargs and isinstance(args[0], _InTransit):
             return self._advance(args[0].features, args[0].position)
         tags: list[Tag] = []
-        if self._is_same((args, kwargs), (chain.args, chain.kwargs), tags):
+        if self._matches((args, kwargs), (chain.args, chain.kwargs), tags):
             return self._advance(tags[0].features, 0)
         return type(module).forward(module, *args, **kwargs)
 
-    def _is_same(self, found: Any, wanted: Any, tags: list[Tag]) -> bool:
-        """Return whether this is the call that the features are of, and gather the tags in it."""
+    def _matches(self, found: Any, wanted: Any, tags: list[Tag]) -> bool:
+        """Return whether the arguments are those that were cached, and collect their tags."""
         if isinstance(wanted, Slot):
             if not isinstance(found, Tensor) or found.requires_grad or not hasattr(found, TAG):
                 return False
@@ -117,7 +119,7 @@ class _StandIn:
             tags.append(tag)
             if not is_tracing() and not found.equal(tag.original):  # It was changed in place.
                 return False
-            return tag.owner is self._module and tag.place == wanted.place
+            return tag.owner is self._module and tag.position == wanted.position
         if type(found) is not type(wanted):
             return False
         if isinstance(wanted, Mapping):
@@ -126,7 +128,7 @@ class _StandIn:
             found, wanted = list(found.values()), list(wanted.values())
         if isinstance(wanted, (tuple, list)):
             pairs = zip(found, wanted, strict=False)
-            return len(found) == len(wanted) and all(self._is_same(a, b, tags) for a, b in pairs)
+            return len(found) == len(wanted) and all(self._matches(a, b, tags) for a, b in pairs)
         return found == wanted
 
     def _advance(self, features: Any, position: int) -> Any:
@@ -137,17 +139,17 @@ class _StandIn:
                 "Pass reuse_features=False."
             )
         if position + 1 < len(modules):
-            return _Passing(features, position + 1)
-        # The head may work in place, and an optimizer such as LBFGS comes back for the same batch.
+            return _InTransit(features, position + 1)
+        # The head may work in place, and an optimizer such as LBFGS re-evaluates the same batch.
         if isinstance(features, Tensor) or not is_tracing():
             return map_leaves(torch.clone, features)
         return features
 
 
 def is_plain(value: Any) -> bool:
-    """Return whether a value is only tensors, numbers and text, in tuples, lists and mappings."""
+    """Return whether a value holds only tensors, numbers and strings, in plain containers."""
     if isinstance(value, Mapping):
         return all(map(is_plain, value.values()))
     if isinstance(value, tuple | list):
         return all(map(is_plain, value))
-    return value is None or isinstance(value, Tensor | int | float | str)
+    return isinstance(value, Tensor | int | float | str | None)

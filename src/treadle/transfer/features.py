@@ -1,40 +1,32 @@
-"""Stored features, and the row numbers by which a batch finds its own."""
+"""The feature cache, and the row indices by which each batch finds its features."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.data import Source
+from treadle.data.memory import MemorySource
 from treadle.nested import leaves
 from treadle.transfer.backbone_search import NoReuse, is_close, with_tensors
 from treadle.transfer.chain import Dropped
 
 
-class Numbered(Source):
-    """In-memory data, unchanged, which tells `listener` the row numbers of each batch.
+class IndexedSource(Source):
+    """Yields in-memory data unchanged, and calls `listener(batch, row indices)` for each batch."""
 
-    Args:
-        numbers: The row numbers, batched and shuffled as `source` is.
-    """
+    in_memory = stacks = True
 
-    def __init__(
-        self, source: Source, numbers: Source, listener: Callable[[Any, Tensor], None]
-    ) -> None:
-        self.source = source
-        self.numbers = numbers
-        self._listener = listener
-        self.batches, self.samples, self.columns = source.batches, source.samples, source.columns
-        self.in_memory, self.shuffled = source.in_memory, source.shuffled
-        self.stacks = source.stacks
+    def __init__(self, source: MemorySource, listener: Callable[[Any, Tensor], None]) -> None:
+        self.source, self._listener = source, listener
+        self.batches, self.samples = source.batches, source.samples
+        self.columns, self.shuffled = source.columns, source.shuffled
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
-        with closing(self.source.epoch(epoch, start)) as batches:
-            for batch, rows in zip(batches, self.numbers.epoch(epoch, start), strict=True):
-                self._listener(batch, rows)
-                yield batch
+        for batch, rows in _with_rows(self.source, epoch, start):
+            self._listener(batch, rows)
+            yield batch
 
     def rows(self, epoch: int, batch: int) -> list[int] | None:
         return self.source.rows(epoch, batch)
@@ -46,19 +38,25 @@ class Numbered(Source):
         return self.source.fingerprint()
 
 
-class Features:
-    """What `compute` gives for each row of `data`, in the host's memory.
+def _with_rows(source: MemorySource, epoch: int, start: int) -> Iterator[tuple[Any, Tensor]]:
+    order, rows = source.order, source.order.of_epoch(epoch)
+    for at, batch in enumerate(source.epoch(epoch, start), start):
+        yield batch, rows[order.edge(at) : order.edge(at + 1)]
 
-    They are computed all at once, in the batches of the first epoch. So they round the same way
+
+class FeatureCache:
+    """The output of `compute` for each row of `data`, in CPU memory.
+
+    It is computed all at once, in the first epoch's batches, so that it rounds the same way
     wherever a fit is resumed.
 
     Args:
-        kept: Which of the output's tensors to store.
+        kept: Which of the output's tensors to cache.
     """
 
-    def __init__(self, data: Numbered, compute: Callable[[Any], Any], kept: list[bool]) -> None:
+    def __init__(self, data: MemorySource, compute: Callable[[Any], Any], kept: list[bool]) -> None:
         self._tables: list[Tensor | None] = []
-        for batch, rows in zip(data.source.once(), data.numbers.once(), strict=True):
+        for batch, rows in _with_rows(data, 0, 0):
             output = compute(batch)
             tensors = leaves(output)
             if not self._tables:
@@ -72,20 +70,19 @@ class Features:
                 if table is not None:
                     if tensor.shape != (len(rows), *table.shape[1:]):
                         raise NoReuse("the shape of a row's features varies from batch to batch")
-                    table[rows.cpu()] = tensor.cpu()
+                    table[rows] = tensor.cpu()
         self.size = sum(table.nbytes for table in self._tables if table is not None)
 
     def agree(self, rows: Tensor, output: Any, tolerance: float) -> bool:
-        """Return whether what is stored for these rows is `output`, but for rounding."""
+        """Return whether the cached features of these rows equal `output`, up to rounding."""
         pairs = zip(leaves(output), self._tables, strict=True)
         kept = [tensor for tensor, table in pairs if table is not None]
         return is_close(self.of(rows), kept, tolerance)
 
     def of(self, rows: Tensor) -> Any:
         """Return the output for these rows."""
-        index = rows.cpu()
         tensors = [
-            Dropped() if table is None else table.index_select(0, index).to(device)
+            Dropped() if table is None else table.index_select(0, rows).to(device)
             for table, device in zip(self._tables, self._devices, strict=True)
         ]
         return with_tensors(self._structure, tensors)

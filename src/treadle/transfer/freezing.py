@@ -1,4 +1,4 @@
-"""Choose which parameters train, and keep the frozen modules in eval mode."""
+"""Freeze and unfreeze parameters by name, and record which modules stay in eval mode."""
 
 import sys
 import warnings
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from treadle.errors import SettingError, TreadleWarning
 from treadle.model.modes import Modes, is_frozen
 from treadle.optim.groups import matches
-from treadle.transfer.names import HEAD, Patterns, resolve
+from treadle.transfer.names import HEAD, Patterns, parameters_in, resolve
 
 
 def freeze(
@@ -35,7 +35,7 @@ def freeze(
             raise SettingError(f"{tie}, so nothing in {spared} could train. {remedy}")
         warnings.warn(f"{tie}, so it does not train. {remedy}", TreadleWarning, stacklevel=3)
 
-    thaw(wanted.values())
+    make_trainable(wanted.values())
     for parameter in frozen:
         parameter.requires_grad = False
     for name, module in model.named_modules():
@@ -50,8 +50,7 @@ def freeze(
 def unfreeze(model: nn.Module, modes: Modes, names: Patterns) -> None:
     """Make `names`, or else everything, trainable."""
     chosen = resolve(model, names) or ["*"]
-    named = model.named_parameters(remove_duplicate=False)
-    thaw(parameter for name, parameter in named if matches(name, chosen))
+    make_trainable(parameters_in(model, chosen))
     modes.frozen = {name: mode for name, mode in modes.frozen.items() if not matches(name, chosen)}
 
 
@@ -69,7 +68,7 @@ def adapted_base(model: nn.Module) -> set[Tensor]:
     }
 
 
-def thaw(parameters: Iterable[Tensor]) -> None:
-    """Give gradients to those of the parameters that can have them."""
+def make_trainable(parameters: Iterable[Tensor]) -> None:
+    """Set `requires_grad` on those of the parameters whose dtype allows it."""
     for parameter in parameters:
         parameter.requires_grad = parameter.is_floating_point() or parameter.is_complex()

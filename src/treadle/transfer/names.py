@@ -1,8 +1,8 @@
-"""Find a model's head, and the parts that patterns name."""
+"""Resolve names and glob patterns against a model, including the alias `"head"`."""
 
 from collections.abc import Iterable, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.errors import SettingError
 from treadle.optim.groups import matches
@@ -15,7 +15,7 @@ USUAL_HEADS = (HEAD, "heads", "classifier", "lm_head", "qa_outputs", "score", "c
 
 
 def usual_head(model: nn.Module) -> list[str]:
-    """Name the modules that make up the head, if it has one of the usual names.
+    """Return the names of the head's modules, or none if it has no conventional name.
 
     >>> usual_head(nn.Sequential(nn.ModuleDict({"body": nn.Linear(1, 1), "fc": nn.Linear(1, 1)})))
     ['0.fc']
@@ -24,14 +24,14 @@ def usual_head(model: nn.Module) -> list[str]:
     for name in USUAL_HEADS:
         if name in children:  # DistilBERT's head begins with a `pre_classifier`.
             return [each for each in (f"pre_{name}", name) if each in children]
-    if len(children) != 1:  # Only a wrapper is opened: an `fc` deep in a block is no head.
+    if len(children) != 1:  # Only look inside a wrapper: an `fc` deep in a block is no head.
         return []
     [(name, child)] = children.items()
     return [f"{name}.{inner}" for inner in usual_head(child)]
 
 
 def resolve(model: nn.Module, patterns: Patterns, others: Iterable[str] = ()) -> list[str]:
-    """List the patterns, with the model's head in place of `"head"`.
+    """Return the patterns as a list, with the model's head in place of `"head"`.
 
     Each must name something in the model, or one of `others`.
     """
@@ -52,6 +52,12 @@ def resolve(model: nn.Module, patterns: Patterns, others: Iterable[str] = ()) ->
                 raise _no_such_part(model, each, names)
             resolved.append(each)
     return resolved
+
+
+def parameters_in(model: nn.Module, patterns: list[str]) -> set[Tensor]:
+    """Return the parameters that a pattern matches, under any of their names."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {parameter for name, parameter in named if matches(name, patterns)}
 
 
 def _no_such_part(model: nn.Module, pattern: str, names: list[str]) -> SettingError:

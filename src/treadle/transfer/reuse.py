@@ -1,4 +1,4 @@
-"""Compute a frozen backbone's features once in a fit, where the result is the same."""
+"""Feature caching: run a frozen backbone once for each row of a fit, if that is exact."""
 
 import sys
 from collections import deque
@@ -10,7 +10,6 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, nn
 
-from treadle.data import Source
 from treadle.data.memory import MemorySource
 from treadle.engine.events import overriding
 from treadle.engine.loop import Loop
@@ -21,19 +20,19 @@ from treadle.optim import checks, needs_closure
 from treadle.optim.scalar import Scalar
 from treadle.protocols import Callback, TrainerView
 from treadle.tasks.supervised import Supervised
-from treadle.transfer.backbone_search import NoReuse, Survey
-from treadle.transfer.features import Features, Numbered
-from treadle.transfer.watching import Watch
+from treadle.transfer.backbone_search import BackboneSearch, NoReuse
+from treadle.transfer.change_detector import ChangeDetector
+from treadle.transfer.features import FeatureCache, IndexedSource
 
 ReuseSetting = bool | Literal["auto"]
 FEATURE_MEMORY = 2**30
 # A transform with one of these can change what the backbone sees, or what it is.
-MEDDLING = ("on_batch", "after_update", "evaluation_weights")
-LONE_ROWS = 4
+INTERFERING_HOOKS = ("on_batch", "after_update", "evaluation_weights")
+SINGLE_ROW_CHECKS = 4
 
 
 def reuse_for(loop: Loop, setting: ReuseSetting, limit: int) -> "FeatureReuse | None":
-    """Return what reuses features in this fit, unless nothing is frozen."""
+    """Return the callback that caches features in this fit, or `None` if nothing is frozen."""
     if not isinstance(setting, bool) and setting != "auto":
         raise SettingError(f"reuse_features={setting!r} is unknown. Pass True, False or 'auto'.")
     limit = int(checks.number("feature_memory", limit))
@@ -43,13 +42,13 @@ def reuse_for(loop: Loop, setting: ReuseSetting, limit: int) -> "FeatureReuse | 
 
 
 class FeatureReuse(Callback):
-    """Serves one fit. It starts at the first update, by when a resume has loaded the weights.
+    """Caches features for one fit, from its first update, when a resume has loaded the weights.
 
-    Under `"auto"` no code of the user's runs between updates, and the first batch of each epoch
-    goes through the real backbone too, to be compared with what is stored.
+    Under `"auto"` no user code runs between updates, and each epoch's first batch also goes
+    through the real backbone, to be compared with the cache.
 
-    While it listens to `before_step`, the engine never repeats a compiled graph on a batch's
-    tensors alone, which would leave their features behind.
+    While it has a `before_step` hook, the engine never replays a compiled graph on a batch's bare
+    tensors, which would lose their tags.
     """
 
     order = sys.maxsize  # After any callback that could change the model.
@@ -60,48 +59,49 @@ class FeatureReuse(Callback):
         self._limit = limit
         self._frozen = _frozen(loop.parts.model)
         self._note = "features not reused: no update has been made"
-        self._declined = False
-        self._train: Features | None = None
-        self._valid: Features | None = None
+        self._disabled = False
+        self._train: FeatureCache | None = None
+        self._valid: FeatureCache | None = None
         self._waiting: deque[tuple[Any, Tensor, list[int]]] = deque(maxlen=loop.parts.accumulate)
-        self._opening: tuple[Any, Tensor] | None = None  # An epoch's first batch, to be checked.
+        self._first_batch: tuple[Any, Tensor] | None = (
+            None  # An epoch's first batch, to be checked.
+        )
         self._exits = ExitStack()
         try:
             self._check_settings(setting)
         except NoReuse as reason:
-            self._decline(reason, self._forced)
+            self._disable(reason, self._forced)
             return
-        size = loop.settings.batch_size
-        self._data = self._numbered(loop.source, "train", size, self._note_batch)
-        loop.source = self._data
+        self._data = cast(MemorySource, loop.source)
+        loop.source = IndexedSource(self._data, self._on_train_batch)
         if type(loop.valid) is MemorySource:
-            loop.valid = self._numbered(loop.valid, "valid", size, self._tag_valid)
+            loop.valid = IndexedSource(loop.valid, self._on_valid_batch)
 
     def explain(self) -> str:
-        """Say whether features are reused, and why not."""
+        """Return whether features are reused, or why not, as a line for `trainer.explain()`."""
         return self._note
 
     def before_step(self, trainer: TrainerView) -> None:
-        self._review()
+        self._start_or_recheck()
         while self._train is not None and self._waiting:
             batch, rows, versions = self._waiting.popleft()
             if versions == list(map(version, leaves(batch))):
                 self._chain.tag(batch, self._train.of(rows))
 
     def before_evaluate(self, trainer: TrainerView) -> None:
-        if trainer.state.stage == "valid" and not self._declined:
-            self._review()
+        if trainer.state.stage == "valid" and not self._disabled:
+            self._start_or_recheck()
 
     def after_fit(self, trainer: TrainerView) -> None:
         self._release()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"declined": self._declined, "note": self._note}
+        return {"declined": self._disabled, "note": self._note}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not self._declined and not (self._forced and state["declined"]):
-            if state["declined"]:  # A resumed fit goes on as the unbroken one would.
-                self._decline(NoReuse())
+        if not self._disabled and not (self._forced and state["declined"]):
+            if state["declined"]:  # A resumed fit must match the uninterrupted one.
+                self._disable(NoReuse())
             self._note = state["note"]
 
     def _check_settings(self, setting: ReuseSetting) -> None:
@@ -111,7 +111,7 @@ class FeatureReuse(Callback):
         if not self._frozen:
             raise NoReuse("nothing is frozen")
         if loop.parts.group.world_size > 1:
-            raise NoReuse("each of many processes would need the features of every row")
+            raise NoReuse("each rank would need the features of every row")
         if type(loop.source) is not MemorySource:
             raise NoReuse("`train` is not arrays in memory, so its rows may vary")
         if not self._forced and (plan.steps or 0) <= (plan.steps_per_epoch or 0):
@@ -122,7 +122,7 @@ class FeatureReuse(Callback):
         if _frozen(parts.model) != self._frozen:
             raise NoReuse("a callback has changed what is frozen")
         if any(map(nn.parameter.is_lazy, parts.model.parameters())):
-            raise NoReuse("the model has lazy layers, which are yet to see a batch")
+            raise NoReuse("the model has lazy layers, which are not initialized yet")
         if self._forced:
             return
         for callback in parts.events.callbacks:
@@ -134,15 +134,14 @@ class FeatureReuse(Callback):
             raise NoReuse("the schedule may change what the model reads")
         if type(parts.task) is not Supervised:
             raise NoReuse("a task of your own may vary what the model sees")
-        for method in MEDDLING:
+        for method in INTERFERING_HOOKS:
             for transform in overriding(parts.events.transforms, method):
                 raise NoReuse(f"the transform {type(transform).__name__} has {method}")
         for name, module in parts.model.named_modules():
             if has_forward_hooks(module):
                 raise NoReuse(f"{name or 'the model'!r} has a forward hook")
 
-    def _review(self) -> None:
-        """Start if this is the first call, and later make sure that the features still hold."""
+    def _start_or_recheck(self) -> None:
         starting = self._train is None
         try:
             if starting:
@@ -150,81 +149,78 @@ class FeatureReuse(Callback):
             self._check_unchanged()
         except NoReuse as reason:
             since = "" if starting else f"after step {self._parts.status.step}, "
-            self._decline(NoReuse(f"{since}{reason}"), self._forced and starting)
-        except Exception as error:  # If the model is at fault, the update will say so properly.
-            self._decline(NoReuse(f"trying the model raised {error!r:.200}"), self._forced)
+            self._disable(NoReuse(f"{since}{reason}"), self._forced and starting)
+        except Exception as error:  # If the model is at fault, the update raises it again.
+            self._disable(NoReuse(f"trying the model raised {error!r:.200}"), self._forced)
 
     def _start(self) -> None:
         self._check_parts()
-        loop, data = self._loop, self._data
-        first = data.source.peek()
-        sets = [data]
-        if isinstance(loop.valid, Numbered) and _layout(loop.valid.source.peek()) == _layout(first):
-            sets.append(loop.valid)
-        survey = self._survey = Survey(loop.forward, first, self._parts.device, self._forced)
-        chain, kept = survey.choose(sum(each.samples or 0 for each in sets), self._limit)
+        loop, first, sets = self._loop, self._data.peek(), [self._data]
+        if isinstance(loop.valid, IndexedSource) and _layout(loop.valid.source.peek()) == _layout(
+            first
+        ):
+            sets.append(loop.valid.source)
+        search = self._search = BackboneSearch(
+            loop.forward, first, self._parts.device, self._forced
+        )
+        chain, kept = search.choose(sum(each.samples or 0 for each in sets), self._limit)
         self._chain = chain
-        with survey.guarding(chain):
-            stored = [Features(each, partial(survey.compute, chain), kept) for each in sets]
+        with search.require_pure(chain):
+            stored = [FeatureCache(each, partial(search.compute, chain), kept) for each in sets]
             for each, features in () if self._forced else zip(sets, stored, strict=True):
                 self._check_independence(each, features)
         self._train, self._valid = stored[0], stored[1] if stored[1:] else None
-        self._watch = Watch(chain.modules, needs_closure(self._parts.optimizer))
-        self._exits.enter_context(chain.swapped_data())
+        self._detector = ChangeDetector(chain.modules, needs_closure(self._parts.optimizer))
+        self._exits.enter_context(chain.overridden())
         size = sum(features.size for features in stored)
         self._note = f"features of {chain} computed once and reused ({size / 2**20:.1f} MiB)"
 
     def _check_unchanged(self) -> None:
-        if self._forced:  # Other changes are the user's affair, but a thawed weight must train.
+        if self._forced:  # The user vouches for the rest, but an unfrozen weight must train.
             if any(p.requires_grad for module in self._chain.modules for p in module.parameters()):
-                raise NoReuse(f"{self._chain} was thawed")
+                raise NoReuse(f"{self._chain} was unfrozen")
             return
-        if self._watch.has_changed():
+        if self._detector.has_changed():
             raise NoReuse(f"{self._chain} was changed")
-        if self._opening is not None and self._train is not None:
-            (batch, rows), self._opening = self._opening, None
+        if self._first_batch is not None and self._train is not None:
+            (batch, rows), self._first_batch = self._first_batch, None
             self._compare(self._train, batch, rows)
 
-    def _check_independence(self, data: Numbered, features: Features) -> None:
-        """Try rows in other company than they were stored in: a whole batch, and alone."""
-        source, count = cast(MemorySource, data.source), data.samples or 0
-        size = source.order.size
-        spread = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:size]
-        for rows in (spread, *spread[:LONE_ROWS].split(1)):
-            self._compare(features, source.take(rows), rows)
+    def _check_independence(self, data: MemorySource, features: FeatureCache) -> None:
+        """Recompute some rows in a different batch from the one they were cached in, and alone."""
+        generator = torch.Generator().manual_seed(0)
+        chosen = torch.randperm(data.order.rows, generator=generator)[: data.order.size]
+        for rows in (chosen, *chosen[:SINGLE_ROW_CHECKS].split(1)):
+            self._compare(features, data.take(rows), rows)
 
-    def _compare(self, features: Features, batch: Any, rows: Tensor) -> None:
-        output = self._survey.compute(self._chain, map_leaves(torch.clone, batch))
-        if not features.agree(rows, output, self._survey.rounding):
+    def _compare(self, features: FeatureCache, batch: Any, rows: Tensor) -> None:
+        output = self._search.compute(self._chain, map_leaves(torch.clone, batch))
+        if not features.agree(rows, output, self._search.rounding):
             raise NoReuse(
-                f"what {self._chain} gives for a row depends on the rest of its batch, or changes"
+                f"a row's output from {self._chain} depends on the rest of its batch, or changes"
             )
 
-    def _numbered(self, source: Source, name: str, batch_size: Any, listener: Any) -> Numbered:
-        rows = torch.arange(source.samples or 0, device="cpu")
-        return Numbered(source, self._parts.open(rows, name, batch_size, source.shuffled), listener)
-
-    def _note_batch(self, batch: Any, rows: Tensor) -> None:
-        if not self._declined:  # Callbacks see the batch before its features are attached.
+    def _on_train_batch(self, batch: Any, rows: Tensor) -> None:
+        if not self._disabled:  # Callbacks see the batch before its features are attached.
             self._waiting.append((batch, rows, list(map(version, leaves(batch)))))
-            if self._opening is None and not self._loop.position.batches:
-                self._opening = batch, rows
+            if self._first_batch is None and not self._loop.position.batches:
+                self._first_batch = batch, rows
 
-    def _tag_valid(self, batch: Any, rows: Tensor) -> None:
+    def _on_valid_batch(self, batch: Any, rows: Tensor) -> None:
         if self._valid is not None:
             self._chain.tag(batch, self._valid.of(rows))
 
-    def _decline(self, reason: NoReuse, is_error: bool = False) -> None:
+    def _disable(self, reason: NoReuse, is_error: bool = False) -> None:
         if is_error:
             raise SettingError(f"reuse_features=True, but {reason}. Change that, or pass 'auto'.")
-        self._declined, self._note = True, f"features not reused: {reason}"
-        self.every = sys.maxsize  # From now on it costs a step nothing.
+        self._disabled, self._note = True, f"features not reused: {reason}"
+        self.every = sys.maxsize  # No more step hooks.
         self._release()
 
     def _release(self) -> None:
         self._exits.close()
         self._waiting.clear()
-        self._train = self._valid = self._opening = None
+        self._train = self._valid = self._first_batch = None
 
 
 def _frozen(model: nn.Module) -> list[str]:

@@ -1,6 +1,6 @@
-"""Fine-tuning as a series of fits, each with more of the model thawed.
+"""Fine-tuning as a series of fits, each with more of the model unfrozen.
 
-A run resumes any series of fits, so nothing here has state of its own.
+A run can resume any series of fits, so nothing here has state of its own.
 """
 
 import warnings
@@ -17,8 +17,8 @@ from treadle.optim import base_lr, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers, held_by, matches
 from treadle.optim.optimizers import members_of
 from treadle.optim.split_groups import scaled_lrs
-from treadle.transfer.freezing import adapted_base, freeze, thaw, unfreeze
-from treadle.transfer.names import HEAD, Patterns, resolve, usual_head
+from treadle.transfer.freezing import adapted_base, freeze, make_trainable, unfreeze
+from treadle.transfer.names import HEAD, Patterns, parameters_in, resolve, usual_head
 
 
 def fine_tune(
@@ -33,9 +33,9 @@ def fine_tune(
     layer_decay: float | None,
     layers: Layers | None,
 ) -> None:
-    """Run the stages. `cycle` is one cycle on the data, and takes `arguments`."""
+    """Run the stages. `cycle(**arguments)` is `fit_one_cycle` on the data."""
     model, modes = parts.model, parts.modes
-    # What only a later stage needs is checked now, before an earlier one has spent its time.
+    # Check the later stages' arguments now, before time is spent on the first.
     unit, count = ("epochs", freeze_epochs) if freeze_steps is None else ("steps", freeze_steps)
     probing = checks.count(f"freeze_{unit}", count)
     gradual = checks.count("gradual", int(gradual) if isinstance(gradual, bool) else gradual)
@@ -43,27 +43,27 @@ def fine_tune(
     length = {name: checks.count(name, value) for name, value in given.items() if value is not None}
     if len(length) > 1:
         raise SettingError(f"Both epochs and steps are given: {length}. Pass one.")
-    rate = arguments.pop("lr", None)
-    rate = base_lr(parts.optimizer) if rate is None else checks.number("lr", rate)
+    lr = arguments.pop("lr", None)
+    lr = base_lr(parts.optimizer) if lr is None else checks.number("lr", lr)
     base = adapted_base(model)
-    if base and head == HEAD and not _in(model, usual_head(model)) - base:
+    if base and head == HEAD and not parameters_in(model, usual_head(model)) - base:
         probing = 0  # There is no new head to train first.
     needs_head = probing or gradual or head != HEAD
     heads = resolve(model, head) if needs_head else usual_head(model)
     if head != HEAD:
-        base -= _in(model, heads)
-    stack = _from_the_top(model, heads, layers)
+        base -= parameters_in(model, heads)
+    stack = _layers_from_the_top(model, heads, layers)
     scales = {}
     if layer_decay is not None:
         decay = checks.positive("layer_decay", layer_decay, high=1.0)
         if needs_closure(parts.optimizer):
             name = type(parts.optimizer).__name__
             raise SettingError(
-                f"{name} cannot give each layer its own rate. Leave layer_decay out."
+                f"{name} cannot give each layer its own learning rate. Leave layer_decay out."
             )
         scales = {p: decay**depth for depth, layer in enumerate(stack) for p in layer}
 
-    if members_of(parts.optimizer) == [parts.optimizer]:  # Several each name what they train.
+    if members_of(parts.optimizer) == [parts.optimizer]:  # Several pick their own parameters.
         _warn_of_untrained(model, parts.optimizer, base)
 
     begun = False
@@ -78,32 +78,27 @@ def fine_tune(
 
     if probing or gradual:
         freeze(model, modes, (), heads, eval_mode=True)
-        _hold(base)
+        _keep_frozen(base)
     if probing:
         try:
-            stage(**{unit: probing}, lr=rate)
+            stage(**{unit: probing}, lr=lr)
         except SettingError as error:  # `steps` is for the last stage, so it would not help.
             error.args = (str(error).replace("Give steps=.", "Give freeze_steps= and steps=."),)
             raise
     with scaled_lrs(parts.optimizer, scales) if scales else nullcontext():
         for layer in stack[1:-1] if gradual else ():
             if own := [parameter for parameter in layer if parameter not in base]:
-                thaw(own)
-                stage(epochs=gradual, lr=rate / 2)
+                make_trainable(own)
+                stage(epochs=gradual, lr=lr / 2)
         unfreeze(model, modes, ())
-        _hold(base)
+        _keep_frozen(base)
         if 0 not in length.values():
             if arguments.get("reuse_features") is True:  # That was for the frozen stages.
                 del arguments["reuse_features"]
-            stage(**length, lr=rate / 2)
+            stage(**length, lr=lr / 2)
 
 
-def _in(model: nn.Module, patterns: list[str]) -> set[Tensor]:
-    named = model.named_parameters(remove_duplicate=False)
-    return {parameter for name, parameter in named if matches(name, patterns)}
-
-
-def _hold(parameters: set[Tensor]) -> None:
+def _keep_frozen(parameters: set[Tensor]) -> None:
     for parameter in parameters:
         parameter.requires_grad = False
 
@@ -113,25 +108,24 @@ def _warn_of_untrained(model: nn.Module, optimizer: Optimizer, base: set[Tensor]
     floats = [(name, p) for name, p in model.named_parameters() if p.is_floating_point()]
     if left_out := [name for name, parameter in floats if parameter not in held]:
         warnings.warn(
-            f"fine_tune thaws the whole model, but the optimizer lacks {left_out!s:.200}, which "
-            "will not train. Build it from all of model.parameters(), frozen or not.",
+            f"fine_tune unfreezes the whole model, but the optimizer lacks {left_out!s:.200}, "
+            "which will not train. Build it from all of model.parameters(), frozen or not.",
             TreadleWarning,
             stacklevel=4,
         )
 
 
-def _from_the_top(model: nn.Module, heads: list[str], layers: Layers | None) -> list[list[Tensor]]:
-    """List the parameters of the head, and then those of each layer down to the input."""
+def _layers_from_the_top(
+    model: nn.Module, heads: list[str], layers: Layers | None
+) -> list[list[Tensor]]:
+    """Return the parameters of the head, and then those of each layer down to the input."""
     named = list(model.named_parameters(remove_duplicate=False))
     body = {parameter for name, parameter in named if not matches(name, heads)}
-    stack: list[list[Tensor]] = [[p for p in model.parameters() if p not in body]]
+    head: list[Tensor] = [parameter for parameter in model.parameters() if parameter not in body]
     found: list[list[Tensor]] = []
     for layer in find_layers(model, layers):  # A tied parameter goes with its first use.
         found.append([parameter for parameter in layer if parameter in body])
         body.difference_update(layer)
     # Whatever `layers` leaves out lies beneath them all.
-    stack += [
-        *reversed(found),
-        [parameter for parameter in model.parameters() if parameter in body],
-    ]
-    return [layer for layer in stack if layer]
+    rest: list[Tensor] = [parameter for parameter in model.parameters() if parameter in body]
+    return [layer for layer in (head, *reversed(found), rest) if layer]

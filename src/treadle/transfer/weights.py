@@ -1,4 +1,4 @@
-"""Start a model from the weights of another that is only partly like it."""
+"""`transfer_weights`: load the matching part of another model's weights, by name and shape."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,10 +24,18 @@ from treadle.transfer.names import Patterns, resolve
 
 @dataclass(frozen=True)
 class TransferReport(LoadReport):
-    """What `transfer_weights` did: a `LoadReport`, with one more list.
+    """What `td.transfer_weights` did, key by key. It prints as one line.
 
     Attributes:
-        excluded: The keys that were left out on request.
+        loaded: The model's keys that now hold the source's values.
+        missing: The model's keys that the source lacks.
+        unexpected: The source's keys that the model lacks.
+        mismatched: The keys skipped for their shapes, with (the source's, the model's).
+        excluded: The keys skipped because `exclude` matched them.
+
+    >>> report = transfer_weights(nn.Linear(4, 2), nn.Linear(3, 2))
+    >>> report.loaded, report.mismatched
+    (['bias'], {'weight': ((2, 3), (2, 4))})
     """
 
     excluded: list[str]
@@ -52,6 +60,9 @@ def transfer_weights(
             of the usual names.
         rename: New names for modules of the source, as in `{"encoder": "backbone"}`. The name
             `""` is the whole model.
+
+    Returns:
+        A `td.TransferReport` of the keys that were loaded, and those that were not.
 
     >>> old = nn.ModuleDict({"body": nn.Linear(4, 8), "fc": nn.Linear(8, 2)})
     >>> new = nn.ModuleDict({"body": nn.Linear(4, 8), "fc": nn.Linear(8, 2)})

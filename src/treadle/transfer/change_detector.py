@@ -1,4 +1,4 @@
-"""Notice between updates that a backbone has changed."""
+"""Detect, between updates, that a frozen backbone has changed."""
 
 from typing import Any
 
@@ -10,14 +10,15 @@ from treadle.internals import has_forward_hooks, version
 PLAIN = {bool, int, float, str}
 
 
-class Watch:
-    """Tells cheaply whether some modules have changed: in mode, hooks, attributes or tensors.
+class ChangeDetector:
+    """Detects changes to modules' modes, hooks, plain attributes and tensors.
 
-    Buffers are compared by value, since a compiled step writes them back as they were. Parameters
-    go by their version.
+    It runs before every update, where `Undo`, which compares every parameter's values, would cost
+    too much. Parameters are compared by their version counters, and buffers by value, since a
+    compiled step writes them back unchanged.
 
     Args:
-        rewritten: Whether parameters too are written back as they were, as by LBFGS.
+        rewritten: Whether parameters too are written back unchanged, as by LBFGS.
     """
 
     def __init__(self, roots: list[nn.Module], rewritten: bool = False) -> None:
@@ -27,7 +28,7 @@ class Watch:
         self._values = [tensor.detach().clone() for tensor in values]
 
     def has_changed(self) -> bool:
-        """Compare the modules with what they were at first."""
+        """Return whether anything differs from when this was created."""
         facts, values = self._read()
         return facts != self._facts or not all(map(torch.equal, values, self._values))
 
