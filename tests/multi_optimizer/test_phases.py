@@ -162,7 +162,7 @@ def test_every_phase_is_validated_and_can_be_monitored():
     [
         (td.Phase(forge, "*"), "'critic' and 'other' both train critic.0.weight"),
         (td.Phase(forge, "painter"), "'painter' matches no parameter"),
-        (td.Phase(forge, "forger", optimizer="lbfgs"), "LBFGS, whose search cannot take turns"),
+        (td.Phase(forge, "forger", optimizer="lbfgs"), "LBFGS, which needs a closure"),
         (forge, "must be a td.Phase"),
     ],
 )

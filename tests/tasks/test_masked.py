@@ -42,7 +42,7 @@ def test_bad_settings_and_shapes_are_named():
         td.MaskedReconstruction(4, 40)
     with pytest.raises(td.DataError, match="fewer than two patches"):
         td.MaskedReconstruction(4)(nn.Identity(), torch.ones(2, 7, 30))
-    with pytest.raises(td.ModelError, match=r"shape \(2, 8\), but gave \(2, 3\)"):
+    with pytest.raises(td.ModelError, match=r"shape \(2, 8\), but returned \(2, 3\)"):
         td.MaskedReconstruction(4)(nn.Linear(8, 3), torch.ones(2, 8))
 
 

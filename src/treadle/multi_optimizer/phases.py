@@ -1,4 +1,4 @@
-"""Several optimizers in turn, as a GAN needs."""
+"""`Phases`: a task made of several subtasks, each with its own parameters and optimizer."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -15,14 +15,16 @@ from treadle.weighting.weighted import as_output
 
 @dataclass
 class Phase:
-    """One optimizer's turn in a step.
+    """One optimizer's update within a step of `td.Phases`.
 
-    Attributes:
-        task: `task(model, batch)` gives this phase's loss. It gets the whole model.
-        parameters: A pattern or several for the parameters that it trains, such as a child's name.
+    Args:
+        task: `task(model, batch)` returns this phase's loss. It receives the whole model.
+        parameters: The parameters to train: a module's name, a glob, or a list of those.
         optimizer: Its optimizer, in any form that a trainer takes. By default the trainer's kind.
-        lr: Its rate. By default the trainer's, or else its optimizer's own.
+        lr: Its learning rate. By default the trainer's, or else its optimizer's own.
         every: It runs in the first step, and in every Nth after that.
+
+    >>> phase = Phase(lambda model, batch: model.critic(batch).mean(), "critic", lr=4e-4, every=5)
     """
 
     task: Task
@@ -41,8 +43,22 @@ class Phase:
         self.every = checks.count("every", self.every, low=1)
 
 
+def _from_leader(name: str) -> property:
+    def get(phases: "Phases") -> Any:
+        return getattr(phases.subtasks[phases.leader], name, None)
+
+    return property(get, doc=f"The `{name}` of the leading phase's task, which metrics read.")
+
+
 class Phases(Stateful):
-    """A task whose step is several updates on one batch, in the order in which they are given.
+    """A task whose step runs several optimizers in turn on one batch, as a GAN needs.
+
+    Each phase's loss is logged as `<name>/loss`. If any phase is not finite, the whole step is
+    undone.
+
+    Args:
+        **phases: A `td.Phase` for each name, in the order in which they run. No two may train the
+            same parameter, and at least one must have `every=1`.
 
     Attributes:
         leader: The first phase that runs in every step. The history's loss is its loss.
@@ -51,13 +67,17 @@ class Phases(Stateful):
     >>> model = nn.ModuleDict({"generator": nn.Linear(2, 2), "critic": nn.Linear(2, 1)})
     >>> def forge(model, real):
     ...     return -model.critic(model.generator(torch.randn_like(real))).mean()
-    >>> def criticise(model, real):
+    >>> def criticize(model, real):
     ...     return -forge(model, real) - model.critic(real).mean()
-    >>> task = Phases(critic=Phase(criticise, "critic"), forger=Phase(forge, "generator", every=2))
+    >>> task = Phases(critic=Phase(criticize, "critic"), forger=Phase(forge, "generator", every=2))
     >>> history = td.Trainer(model, task=task).fit(torch.randn(8, 2), steps=4, progress=False)
     >>> history.steps["forger/loss"].notna().tolist()
     [True, False, True, False]
     """
+
+    class_axis = _from_leader("class_axis")
+    scores = _from_leader("scores")
+    ignore_index = _from_leader("ignore_index")
 
     def __init__(self, **phases: Phase) -> None:
         for name, phase in phases.items():
@@ -76,27 +96,12 @@ class Phases(Stateful):
         self.log_directions |= self._gathered("log_directions")
         self.metric_directions = self._gathered("metric_directions")
 
-    @property
-    def class_axis(self) -> int | None:
-        """The axis of the leader's predictions that holds the classes."""
-        return getattr(self.subtasks[self.leader], "class_axis", None)
-
-    @property
-    def scores(self) -> str | None:
-        """What the leading phase takes its prediction for."""
-        return getattr(self.subtasks[self.leader], "scores", None)
-
-    @property
-    def ignore_index(self) -> int | None:
-        """The target that the leading phase leaves out, and so the metrics too."""
-        return getattr(self.subtasks[self.leader], "ignore_index", None)
-
     def __call__(self, model: Any, batch: Any, /, *, step: Any = None, **keywords: Any) -> Output:
-        """Score every phase, for a validation."""
+        """Return the leader's validation output, with every phase's loss in its logs."""
         return self._score("valid", model, batch, step, keywords)
 
     def test(self, model: Any, batch: Any, /, *, step: Any = None, **keywords: Any) -> Output:
-        """Score every phase, for a test."""
+        """Return the leader's test output, with every phase's loss in its logs."""
         return self._score("test", model, batch, step, keywords)
 
     def _score(self, stage: Any, model: Any, batch: Any, step: Any, keywords: Any) -> Output:
@@ -108,17 +113,17 @@ class Phases(Stateful):
         return replace(outputs[self.leader], logs=logs)
 
     def prepare(self, model: nn.Module, batches: Iterable[Any]) -> None:
-        """Give each phase's task its start-up pass."""
+        """Call `prepare` on each phase's task that has it."""
         for task in self._having("prepare").values():
             task.prepare(model, batches)
 
     def start_evaluation(self, model: nn.Module) -> None:
-        """Tell each phase's task."""
+        """Call `start_evaluation` on each phase's task that has it."""
         for task in self._having("start_evaluation").values():
             task.start_evaluation(model)
 
     def finish_evaluation(self, model: nn.Module, results: dict[str, float]) -> dict[str, Any]:
-        """Give each phase's metrics, under its name."""
+        """Return the metrics from each task's `finish_evaluation`, by the phase's name."""
         finished = {}
         for name, task in self._having("finish_evaluation").items():
             prefix = f"{name}/"

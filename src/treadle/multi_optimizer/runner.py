@@ -1,4 +1,4 @@
-"""A step of several phases: each has a runner of its own, and all are applied or none is."""
+"""Run a step of several phases atomically, each through its own `StepRunner`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,7 @@ from treadle.engine.forward import Forward
 from treadle.engine.gradients import Backward
 from treadle.engine.parts import Parts
 from treadle.engine.runner import StepRunner, Tier
+from treadle.engine.status import Status
 from treadle.engine.step import Step, StepResult
 from treadle.errors import SettingError
 from treadle.multi_optimizer.optimizer import Combined, phase_parameters
@@ -22,7 +23,7 @@ MakeRunner = Callable[[Forward, Optimizer, type[Step]], StepRunner]
 
 
 def check_phases(parts: Parts) -> None:
-    """Refuse an optimizer that was built for other phases than the task's."""
+    """Raise if the optimizer was not built for the task's phases."""
     phases = parts.task.phases if isinstance(parts.task, Phases) else {}
     members = parts.optimizer.members if isinstance(parts.optimizer, Combined) else {}
     if phases.keys() != members.keys() or not all(
@@ -46,25 +47,25 @@ def runner_for(parts: Parts, forward: Forward, make: MakeRunner) -> StepRunner:
         name: make(forward.of(phase.task), optimizer.members[name], PhaseStep)
         for name, phase in task.phases.items()
     }
-    return PhasesRunner(parts, task, runners)
+    return PhasesRunner(parts.status, task, runners)
 
 
 class PhaseStep(Step):
-    """The update of one phase. What follows an update waits until all phases are through."""
+    """The update of one phase. `after_update` hooks run only once all phases are done."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.backward = Backward(exclusive=True)  # It leaves nothing in other phases' parameters.
+        self.backward = Backward(exclusive=True)  # No gradients for other phases' parameters.
         self.update_transforms, self.idle = [], False
         self.refresh_parameters()
 
     def without_gradients(self) -> None:
-        if not self.idle:  # A frozen phase beside others that train is in order.
+        if not self.idle:  # A frozen phase is no error while another one trains.
             super().without_gradients()
 
 
 class PhasesRunner(StepRunner):
-    """Runs the phases in turn. The result is the leading one's, with each one's loss as a log.
+    """Runs the phases in turn. Returns the leader's result, with each phase's loss in its logs.
 
     Attributes:
         phase: The name of the phase that ran last.
@@ -72,8 +73,8 @@ class PhasesRunner(StepRunner):
 
     steps: list[Any]
 
-    def __init__(self, parts: Parts, task: Phases, runners: dict[str, StepRunner]) -> None:
-        self._status, self._task, self._runners = parts.status, task, runners
+    def __init__(self, status: Status, task: Phases, runners: dict[str, StepRunner]) -> None:
+        self._status, self._task, self._runners = status, task, runners
         self.step, self.steps = runners[task.leader].step, [each.step for each in runners.values()]
         self._update_transforms = overriding(self.step.transforms, "after_update")
         self.phase: str | None = None
@@ -113,6 +114,10 @@ class PhasesRunner(StepRunner):
             for transform in self._update_transforms:
                 transform.after_update(self.step.forward.model)
         return leading._replace(logs=logs)
+
+    def rebuild(self, make: Callable[[Step], StepRunner]) -> StepRunner:
+        runners = {name: make(runner.step) for name, runner in self._runners.items()}
+        return PhasesRunner(self._status, self._task, runners)
 
     def plan(self, updates: int) -> None:
         for name, runner in self._runners.items():

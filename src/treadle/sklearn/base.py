@@ -1,4 +1,4 @@
-"""The way from `fit` to the Trainer, which the classifier and the regressor share."""
+"""What the classifier and the regressor share: validate, split and scale data, then train."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,25 +22,34 @@ from treadle.sklearn.parameters import LARGEST_BATCH, PREFIX, Parameters
 from treadle.sklearn.scaling import FeatureScale
 
 Array = NDArray[Any]
-# Fewer validation rows than this tell little, so early_stopping="auto" trains on them.
-FEW_ROWS = 20
+# With fewer validation rows than this, early_stopping="auto" trains on all the rows.
+MIN_VALIDATION_ROWS = 20
 
 
 class Estimator(Parameters, ABC):
-    """Fits and runs the modules. A subclass says how its targets become tensors."""
+    """Builds, trains and runs the modules. A subclass encodes the targets and picks the loss."""
 
     _members: Members | None = None
     _built_from: dict[str, Any] | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train on an array, a DataFrame or a sparse matrix. Rows of weight 0 are left out."""
+        """Train new modules, or with `warm_start` continue training the current ones.
+
+        Args:
+            X: An array, a DataFrame or a sparse matrix, with a row for each sample.
+            y: The target of each row, in one column or several.
+            sample_weight: A weight for each row. Rows of weight 0 are left out.
+
+        Returns:
+            The estimator.
+        """
         if not self.warm_start:
             self._members = None
         return self._fit(X, y, sample_weight, partial=False)
 
     @property
     def members_(self) -> list[nn.Module]:
-        """The trained modules. They take scaled features, and give scaled targets."""
+        """The trained modules. They take scaled features, and return scaled targets."""
         return self._fitted().modules
 
     @property
@@ -50,12 +59,12 @@ class Estimator(Parameters, ABC):
 
     @property
     def histories_(self) -> list[History]:
-        """The history of each member."""
+        """The `td.History` of each member."""
         return self._fitted().histories
 
     @property
     def history_(self) -> History:
-        """The history of `module_`."""
+        """The `td.History` of `module_`."""
         return self.histories_[0]
 
     def _fitted(self) -> Members:
@@ -80,9 +89,9 @@ class Estimator(Parameters, ABC):
         if members is None:
             self.n_outputs_ = task.outputs
             members = self._build()
-            self._measure_features(features[train], weights[train], members.modules[0])
-            self._measure_target(target[train], weights[train], members.modules[0])
-            self._try_out(members, task, self._scaled_features(features[train[:2]]))
+            self._fit_feature_scale(features[train], weights[train], members.modules[0])
+            self._fit_target_scale(target[train], weights[train], members.modules[0])
+            self._sanity_check(members, task, self._scaled_features(features[train[:2]]))
         data = self._scaled_features(features), self._scaled_target(target)
         members.fit(
             task,
@@ -95,7 +104,7 @@ class Estimator(Parameters, ABC):
         return self
 
     def _outputs(self, X: Any) -> Array:
-        """Give the modules' outputs, with the axes member, row and output."""
+        """Return the modules' outputs, of shape `(members, rows, outputs)`."""
         members = self._fitted()
         features = self._scaled_features(self._read_features(X, fresh=False))
         size = LARGEST_BATCH if self.batch_size == "auto" else self.batch_size
@@ -113,11 +122,14 @@ class Estimator(Parameters, ABC):
         return features
 
     def _split(self, weights: Array, labels: Array | None, partial: bool) -> tuple[Array, Array]:
-        """Give the rows to train on and those to validate on, with each class in proportion."""
+        """Return the training and the validation rows, stratified by `labels`."""
         rows = np.flatnonzero(weights)
         if not len(rows):
-            raise DataError("Every row has a weight of zero. Give some a weight above it.")
-        few = self.early_stopping == "auto" and len(rows) * self.validation_fraction < FEW_ROWS
+            raise DataError("Every row has a weight of zero. Give some a positive weight.")
+        few = (
+            self.early_stopping == "auto"
+            and len(rows) * self.validation_fraction < MIN_VALIDATION_ROWS
+        )
         if partial or few or not self.early_stopping:
             return rows, rows[:0]
         mixed = np.random.default_rng(derive_seed(self._seed, "split")).permutation(rows)
@@ -142,14 +154,14 @@ class Estimator(Parameters, ABC):
                 modules.append(build_module(self.module, options, sizes))
         return Members(modules, seeds)
 
-    def _try_out(self, members: Members, task: Objective, features: Any) -> None:
-        """Run a copy of a module on a few rows, so that a fault shows before any training."""
+    def _sanity_check(self, members: Members, task: Objective, features: Any) -> None:
+        """Run a copy of a module on a few rows, so that errors come before any training."""
         module = members.modules[0]
         if type(module) is not MLP:
             trial = Members([deep_copy(module)], members.seeds[:1])
             self._check_module(module, trial.predict(features, task, self.device, None)[0])
 
-    def _measure_features(self, features: Any, weights: Array, module: nn.Module) -> None:
+    def _fit_feature_scale(self, features: Any, weights: Array, module: nn.Module) -> None:
         self._keeps_integers = takes_indices(module) and features.dtype.kind != "f"
         self._feature_scale: FeatureScale | None = None
         if self._scales("features", auto=not takes_indices(module)):
@@ -169,23 +181,23 @@ class Estimator(Parameters, ABC):
 
     @abstractmethod
     def _read_target(self, y: Any, rows: int, fresh: bool, classes: Any = None) -> Array:
-        """Check `y`, and give it as the loss takes it, but unscaled."""
+        """Validate `y`, and return it as the loss takes it, but unscaled."""
 
     @abstractmethod
     def _objective(self, target: Array) -> Objective:
-        """Give the task for this target."""
+        """Return the task for this target."""
 
     def _row_weights(self, target: Array, weights: Array) -> Array:
         return weights
 
-    def _measure_target(self, target: Array, weights: Array, module: nn.Module) -> None:
+    def _fit_target_scale(self, target: Array, weights: Array, module: nn.Module) -> None:
         """Learn the scale of the target from the training rows."""
 
     def _scaled_target(self, target: Array) -> Array:
         return target
 
     def _check_module(self, module: nn.Module, scores: Array) -> None:
-        """Refuse a module whose `scores` on a few rows are of the wrong kind."""
+        """Raise if the module's `scores` on a few rows are of the wrong kind."""
 
     def __sklearn_clone__(self) -> Any:
         with Detaching():
@@ -201,7 +213,7 @@ class Estimator(Parameters, ABC):
 
 
 def _check_unchanged(old: dict[str, Any], new: dict[str, Any]) -> None:
-    """A fit that goes on keeps its modules, so it could only ignore another design."""
+    """Raise if a continued fit would have to ignore new settings for its modules."""
     for name in old | new:
         was, now = old.get(name), new.get(name)
         # Two modules that print alike may hold other weights.
@@ -210,12 +222,12 @@ def _check_unchanged(old: dict[str, Any], new: dict[str, Any]) -> None:
             before = f"{was!r:.80}" if name in old else "not set"
             raise SettingError(
                 f"{name} was {before} when the modules were built, and warm_start and partial_fit "
-                "go on with those. To change it, fit a clone."
+                "continue with those. To change it, fit a clone."
             )
 
 
 def _rows_of(data: tuple[Any, Array], weights: Array, rows: Array) -> tuple[Any, ...]:
-    """Give some rows as the Trainer takes them, with weights of mean 1 unless all are equal."""
+    """Return some rows as the Trainer takes them, with weights of mean 1 unless all are equal."""
     chosen = data if len(rows) == len(weights) else tuple(part[rows] for part in data)
     weights = weights[rows]
     return chosen if weights.min() == weights.max() else (*chosen, weights / weights.mean())

@@ -1,4 +1,4 @@
-"""A scikit-learn classifier over the Trainer."""
+"""`Classifier`: a scikit-learn classifier that trains a PyTorch module."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -23,11 +23,19 @@ from treadle.sklearn.parameters import Auto, Scaling
 
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
-    """Train a PyTorch module to predict labels of any type, or several labels of 0 and 1.
+    """Train a PyTorch module to predict labels of any type, or multilabel targets of 0 and 1.
 
-    It takes `Regressor`'s arguments, and `class_weight`: `"balanced"`, or a dict from labels to
-    weights. The default loss is cross-entropy, and the default decay 0.3. The module gives logits:
-    one for each class, or a single one for two classes.
+    Args:
+        module: As for `Regressor`. It returns logits: one for each class, or a single one for two.
+        loss: Called as torch's functional losses are. By default cross-entropy, which is binary
+            for multilabel targets.
+        weight_decay: `"auto"` is 0.3 for AdamW, and otherwise the optimizer's default.
+        class_weight: `"balanced"`, or a dict from labels to weights.
+        epochs, batch_size, lr, optimizer, schedule: As for `Regressor`.
+        early_stopping, validation_fraction, patience: As for `Regressor`; the split is stratified.
+        scale, n_members, warm_start, callbacks, compile, device, verbose: As for `Regressor`.
+        random_state: As for `Regressor`.
+        **module__options: `module__width=64` calls `module` with `width=64`.
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns.
@@ -75,7 +83,12 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         self.class_weight = class_weight
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Make one pass over these rows. The first call needs `classes`: every label to come."""
+        """Train for one epoch on these rows, with no schedule or validation. Return the estimator.
+
+        Args:
+            X, y, sample_weight: As for `fit`. The first call's rows decide the scaling.
+            classes: Every label that will occur. The first call needs it.
+        """
         if self.class_weight == "balanced":
             raise SettingError(
                 "class_weight='balanced' needs all the labels, and partial_fit sees only some. "
@@ -86,26 +99,26 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return self._fit(X, y, sample_weight, partial=True, classes=classes)
 
     def predict(self, X: Any) -> Array:
-        """Give the likeliest label of each row, or a row of 0 and 1 if there are several labels."""
+        """Return the likeliest label for each row of `X`, or if multilabel a row of 0 and 1."""
         probabilities = self.predict_proba(X)
         if self._label_type is not None:
             return (probabilities > 0.5).astype(self._label_type)
         return self.classes_[probabilities.argmax(1)]
 
     def predict_proba(self, X: Any) -> Array:
-        """Give the probability of each of `classes_`, as a mean over the members."""
+        """Return the members' mean probabilities for `X`, of shape `(rows, len(classes_))`."""
         return np.exp(self.predict_log_proba(X))
 
     def predict_log_proba(self, X: Any) -> Array:
-        """Give the logarithm of `predict_proba`, which is finite even where that rounds to 0."""
+        """Return the log of `predict_proba(X)`, which is finite even where that rounds to 0."""
         scores = self._outputs(X)
         each = log_softmax(scores, -1) if self._label_type is None else log_expit(scores)
         return np.minimum(logsumexp(each, 0) - np.log(len(each)), 0)
 
     def _read_target(self, y: Any, rows: int, fresh: bool, classes: Any = None) -> Array:
         labels = checked_target(self, y, rows, None)
-        several = labels.ndim == 2 and labels.shape[1] > 1
-        if several:
+        multilabel = labels.ndim == 2 and labels.shape[1] > 1
+        if multilabel:
             if not np.isin(labels, (0, 1)).all():
                 raise DataError(
                     "y has several columns, so it must hold only 0 and 1. For several targets "
@@ -113,20 +126,22 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
                 )
             found = np.arange(labels.shape[1])
         else:
-            labels = _one_column(labels)
+            with as_data_errors():
+                labels = column_or_1d(labels, warn=True)
+                check_classification_targets(labels)
             found = np.unique(labels if classes is None else classes)
         if fresh:
             if len(found) < 2:
                 raise DataError(f"There is only one class, {found.tolist()}. Pass two or more.")
-            self.classes_, self._label_type = found, labels.dtype if several else None
-        if several != (self._label_type is not None) or (
-            (several or classes is not None) and not np.array_equal(found, self.classes_)
+            self.classes_, self._label_type = found, labels.dtype if multilabel else None
+        if multilabel != (self._label_type is not None) or (
+            (multilabel or classes is not None) and not np.array_equal(found, self.classes_)
         ):
             raise DataError(
                 f"The classes {found.tolist()} are not the same as on the last call, "
                 f"{self.classes_.tolist()}, or y has another form. Pass those, or fit a clone."
             )
-        return labels.astype(np.float64) if several else self._indices(labels)
+        return labels.astype(np.float64) if multilabel else self._indices(labels)
 
     def _indices(self, labels: Array) -> Array:
         known = {label: index for index, label in enumerate(self.classes_.tolist())}
@@ -149,7 +164,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
             return weights / np.where(totals > 0, totals, 1)
         if not isinstance(chosen, Mapping):
             raise SettingError(f"class_weight={chosen!r} must be 'balanced', a dict or None.")
-        # A fold may lack a class. But a stray key beside a class without one is a slip.
+        # A fold may lack a class. But an unknown key beside a class with no key is a typo.
         if (stray := chosen.keys() - set(labels)) and set(labels) - chosen.keys():
             raise SettingError(f"class_weight names {stray}, but the classes are {labels}.")
         each = [checks.number(f"class_weight[{key!r}]", chosen.get(key, 1)) for key in labels]
@@ -164,7 +179,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         softmax = (scores > 0).all() and np.allclose(scores.sum(1), 1)
         if softmax or isinstance(last_layer(module), nn.Sigmoid):
             raise ModelError(
-                "The module gives probabilities, but logits are needed. Remove its last softmax "
+                "The module returns probabilities, but logits are needed. Remove its last softmax "
                 "or sigmoid."
             )
 
@@ -172,10 +187,3 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
-
-
-def _one_column(labels: Array) -> Array:
-    with as_data_errors():
-        labels = column_or_1d(labels, warn=True)
-        check_classification_targets(labels)
-    return labels

@@ -1,4 +1,4 @@
-"""Check features, targets and weights, with errors that name the column and the remedy."""
+"""Validate features, targets and weights, with errors that name the column and the remedy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from treadle.errors import DataError
 
 @contextmanager
 def as_data_errors() -> Iterator[None]:
-    """Raise scikit-learn's complaints about data as treadle's, in the same words."""
+    """Re-raise scikit-learn's `ValueError`s as `DataError`s, with the same message."""
     try:
         yield
     except DataError:
@@ -24,8 +24,8 @@ def as_data_errors() -> Iterator[None]:
 
 
 def checked_features(estimator: Any, X: Any, reset: bool) -> Any:
-    """Give `X` as a finite array or CSR matrix. Its columns must match, unless `reset`."""
-    if isinstance(X, (list, tuple)):  # Whole numbers stay so, for an embedding.
+    """Return `X` as a finite array or CSR matrix. Its columns must match, unless `reset`."""
+    if isinstance(X, (list, tuple)):  # Integers stay integers, for an embedding.
         with as_data_errors():
             X = np.asarray(X)
     _refuse_text(X)
@@ -39,14 +39,14 @@ def checked_features(estimator: Any, X: Any, reset: bool) -> Any:
     if not finite.all():
         column = features.indices[finite.argmin()] if is_sparse else np.argwhere(~finite)[0, 1]
         raise DataError(
-            f"Column {_column_name(X, column)!r} of X contains NaN or infinity. Fill the gaps "
+            f"Column {_column_name(X, column)!r} of X contains NaN or infinity. Impute it "
             "first, with scikit-learn's SimpleImputer in a Pipeline."
         )
     return features
 
 
 def checked_target(estimator: Any, y: Any, rows: int, dtype: Any) -> NDArray[Any]:
-    """Give `y` as an array with no gaps."""
+    """Return `y` as an array with no missing values."""
     if y is None:
         name = type(estimator).__name__
         raise DataError(f"{name} requires y to be passed, but the target y is None.")
@@ -61,7 +61,7 @@ def checked_target(estimator: Any, y: Any, rows: int, dtype: Any) -> NDArray[Any
 
 
 def checked_weights(sample_weight: Any, rows: int) -> NDArray[Any]:
-    """Give a weight for each row. One number stands for all of them."""
+    """Return a weight for each row. A scalar applies to all of them."""
     with as_data_errors():
         weights = np.asarray(1 if sample_weight is None else sample_weight, np.float64)
     if weights.shape not in ((), (rows,)):
@@ -85,8 +85,8 @@ def _refuse_text(X: Any) -> None:
         for value in column:
             if dated or (isinstance(value, (str, bytes)) and not _is_number(value)):
                 raise DataError(
-                    f"Column {_column_name(X, place)!r} of X holds {str(value)!r:.40}, which is no "
-                    "number. Encode it first, with scikit-learn's OneHotEncoder or another "
+                    f"Column {_column_name(X, place)!r} of X holds {str(value)!r:.40}, which is "
+                    "not a number. Encode it first, with scikit-learn's OneHotEncoder or another "
                     "transformer in a ColumnTransformer."
                 )
 

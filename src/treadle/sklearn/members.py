@@ -1,4 +1,4 @@
-"""An estimator's modules, and what their trainers need to go on. It all rests on the CPU."""
+"""An estimator's modules, with the trainer state to continue them, kept on the CPU."""
 
 import warnings
 from collections.abc import Sequence
@@ -21,11 +21,12 @@ from treadle.sklearn.modules import MLP
 from treadle.sklearn.objective import Objective
 from treadle.trainer import Trainer
 
+# The parts of a trainer's state that a later fit continues from.
 KEPT = ("task", "optimizer", "modes", "status", "random", "history")
 
 
 class Members:
-    """Trains and runs one module or several. A trainer lives for one call, so this pickles.
+    """Trains and runs one module or several. Each call builds new trainers, so this pickles.
 
     A module that diverges is dropped.
     """
@@ -37,25 +38,25 @@ class Members:
         self._states: list[dict[str, Any]] = []
 
     def fit(self, task: Objective, settings: dict[str, Any], **arguments: Any) -> None:
-        """Go on training, with the Trainer's `settings` and the `arguments` of its `fit`."""
-        front: Any
+        """Continue training, with the Trainer's `settings` and the `arguments` of its `fit`."""
+        fitter: Any
         first = self.modules[0]
         task = task.placed(choose_device(settings["device"], first), floating_type(first))
         # Under torchrun, each process has its own fit.
         settings = settings | {"task": task, "parallel": False}
         try:
             if len(self.modules) == 1:
-                front = Trainer(first, seed=self.seeds[0], **settings)
+                fitter = Trainer(first, seed=self.seeds[0], **settings)
             else:
-                front = Ensemble(self.modules, seed=self.seeds, **settings)
-            trainers = getattr(front, "trainers", [front])
+                fitter = Ensemble(self.modules, seed=self.seeds, **settings)
+            trainers = getattr(fitter, "trainers", [fitter])
             for trainer, state in zip(trainers, self._states, strict=False):
-                _go_on(trainer, state)
-            front.fit(**arguments)
+                _restore(trainer, state)
+            fitter.fit(**arguments)
         finally:
             for module in self.modules:
                 module.to(CPU)
-        trainers = [trainers[at] for at in getattr(front, "healthy", [0])]
+        trainers = [trainers[at] for at in getattr(fitter, "healthy", [0])]
         self.modules = [trainer.model for trainer in trainers]
         self.seeds = [trainer.seed for trainer in trainers]
         self.histories = [trainer.history for trainer in trainers]
@@ -64,28 +65,28 @@ class Members:
     def predict(
         self, features: Any, task: Objective, device: str | torch.device, batch_size: int | None
     ) -> NDArray[np.float64]:
-        """Give the outputs, with the axes member, row and output."""
+        """Return the outputs, of shape `(members, rows, outputs)`."""
         try:
-            place = choose_device(device, self.modules[0])
+            chosen = choose_device(device, self.modules[0])
         except SettingError:
             message = f"device={device!r} cannot be used here, so predictions are made on the CPU."
             warnings.warn(message, TreadleWarning, stacklevel=4)
-            place = CPU
+            chosen = CPU
         outputs = []
-        task = task.placed(place, floating_type(self.modules[0]))
+        task = task.placed(chosen, floating_type(self.modules[0]))
         for module, seed in zip(self.modules, self.seeds, strict=True):
-            if place != CPU:
+            if chosen != CPU:
                 module = deep_copy(module)
             elif type(module) is MLP:  # In float32 a row's last digits depend on its batch.
                 module = deep_copy(module).double()
             trainer = Trainer(
-                module, task=task, compile=False, device=place, parallel=False, seed=seed
+                module, task=task, compile=False, device=chosen, parallel=False, seed=seed
             )
             outputs.append(trainer.predict((features,), batch_size=batch_size))
         return np.stack(outputs, dtype=np.float64)
 
 
-def _go_on(trainer: Trainer, state: dict[str, Any]) -> None:
+def _restore(trainer: Trainer, state: dict[str, Any]) -> None:
     """Load `state`, but keep the optimizer's settings, which `set_params` may have changed."""
     fresh, old = trainer.state_dict(["optimizer"])["optimizer"], state["optimizer"]
     moments = old["state"] if old["class"] == fresh["class"] else {}

@@ -1,4 +1,4 @@
-"""The default network, and the making of an estimator's module."""
+"""The default `MLP`, and how an estimator builds or copies its module."""
 
 import inspect
 from collections.abc import Mapping
@@ -11,14 +11,21 @@ from treadle.copies import deep_copy
 from treadle.errors import SettingError
 from treadle.optim import checks
 
-# How many times faster than a weight a feature's gain moves.
+# A feature's gain learns this many times faster than a weight.
 GAIN_SPEED = 5
 
 
 class MLP(nn.Module):
-    """The estimators' default network: `depth` hidden layers of `width` units, with ReLU.
+    """The estimators' default network: a multilayer perceptron with ReLU activations.
 
-    Each feature first gets a learnt gain, which soon mutes noise and sharpens what matters.
+    Each feature is first multiplied by a learned gain, which soon suppresses irrelevant ones.
+
+    Args:
+        n_features: The values in one sample, which is flattened.
+        n_outputs: The size of the output layer.
+        width: The units in each hidden layer.
+        depth: The number of hidden layers.
+        dropout: The dropout probability after each hidden layer.
 
     >>> MLP(n_features=6, n_outputs=2)(torch.ones(5, 2, 3)).shape
     torch.Size([5, 2])
@@ -61,20 +68,20 @@ def build_module(module: Any, options: Mapping[str, Any], sizes: Mapping[str, in
     if not callable(make):
         raise SettingError(f"module={module!r} must be an nn.Module, its class, or a function.")
     signature = inspect.signature(make)
-    fixed = getattr(make, "keywords", {})  # A partial has settled these.
+    fixed = getattr(make, "keywords", {})  # A partial has fixed these.
     wanted = {name: sizes[name] for name in sizes if name in signature.parameters.keys() - fixed}
     arguments = {**wanted, **options}
     try:
         signature.bind(**arguments)
     except TypeError as error:
         raise SettingError(
-            f"The module cannot be made: {error}. Its arguments are {list(signature.parameters)}; "
-            "give them as module__<name>."
+            f"The module cannot be built: {error}. Its arguments are {list(signature.parameters)}; "
+            "pass them as module__<name>."
         ) from error
     built = make(**arguments)
     if not isinstance(built, nn.Module):
-        raise SettingError(f"module gave a {type(built).__name__}. Return an nn.Module.")
-    # A factory may hand out layers that it shares with others, such as a pretrained backbone.
+        raise SettingError(f"module returned a {type(built).__name__}. Return an nn.Module.")
+    # A factory may return layers that it shares with others, such as a pretrained backbone.
     return built if module is None else _copied(built)
 
 
@@ -89,10 +96,10 @@ def _copied(module: nn.Module) -> nn.Module:
 
 
 def takes_indices(module: nn.Module) -> bool:
-    """Tell whether some features may be indices into an embedding."""
+    """Return whether some features may be indices into an embedding."""
     return any(isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) for layer in module.modules())
 
 
 def last_layer(module: nn.Module) -> nn.Module:
-    """Give the layer that makes the output, as far as `nn.Sequential` tells."""
+    """Return the output layer, looking only inside `nn.Sequential`s."""
     return last_layer(module[-1]) if isinstance(module, nn.Sequential) and len(module) else module

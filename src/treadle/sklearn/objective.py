@@ -1,9 +1,7 @@
-"""The estimators' task: a loss with a weight for each row."""
+"""The estimators' task: a loss with optional sample weights."""
 
-import copy
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,30 +11,30 @@ from treadle.copies import deep_copy
 from treadle.errors import ModelError, SettingError
 from treadle.model.task_modules import TaskModules
 from treadle.protocols import Output
-from treadle.tasks.losses import wrap_loss
+from treadle.tasks.losses import unreduced, wrap_loss
 
 
 class Objective:
     """Scores batches of `(features, target)` or `(features, target, weights)`.
 
-    Weights have a mean of 1 over the whole set, so that they need no rescaling in a batch: that
-    would take the weight from a rare class in every batch that has it.
+    Weights have a mean of 1 over the whole set, and are not renormalized in each batch: that
+    would underweight a rare class in every batch that has it.
 
     Args:
         loss: Called as torch's functional losses are.
-        outputs: How many values the module must give for each row.
-        exclusive: Whether they are scores of classes. One score can then serve for two.
+        outputs: How many values the module must return for each row.
+        exclusive: Whether they are logits of exclusive classes. One logit then suffices for two.
     """
 
     def __init__(self, loss: Callable[..., Tensor], outputs: int, exclusive: bool) -> None:
         self.loss = loss
-        self.unreduced = _unreduced(loss)
+        self.unreduced = unreduced(loss) if _has_reduction(loss) else None
         self.outputs = outputs
         self.exclusive = exclusive
         self._known = wrap_loss(loss)
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> "Objective":
-        """Give one whose loss suits such a model. The user's, a parameter, stays as it is."""
+        """Return a copy for a model of this device and dtype. The user's loss is unchanged."""
         own = deep_copy(self.loss) if TaskModules(self.loss, nn.Module()).roots else self.loss
         loss = wrap_loss(own)
         loss.to(device, torch.promote_types(dtype, torch.float32))
@@ -56,13 +54,13 @@ class Objective:
         return Output((terms * batch[2][:, None]).mean(), len(target))
 
     def predict(self, model: Any, batch: Any) -> Tensor:
-        """Give the module's output, with a row for each sample and a column for each output."""
+        """Return the module's output, of shape `(rows, outputs)`."""
         features = batch[0]
         scores = model(features)
         if isinstance(scores, (tuple, list)):
             scores = scores[0]
         if not isinstance(scores, Tensor):
-            raise ModelError(f"The module gave a {type(scores).__name__}. Return a tensor.")
+            raise ModelError(f"The module returned a {type(scores).__name__}. Return a tensor.")
         rows = features.shape[0]
         if scores.shape == (rows, self.outputs):
             return scores
@@ -78,10 +76,7 @@ class Objective:
         )
 
 
-def _unreduced(loss: Any) -> Callable[..., Tensor] | None:
+def _has_reduction(loss: Any) -> bool:
     if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
-        other: Any = copy.copy(loss)
-        other.reduction = "none"
-        return other
-    known = "reduction" in inspect.signature(loss).parameters
-    return partial(loss, reduction="none") if known else None
+        return True
+    return "reduction" in inspect.signature(loss).parameters

@@ -1,4 +1,4 @@
-"""The estimators' parameters: stored as given, and turned into the Trainer's when a fit begins."""
+"""The estimators' parameters: stored as given, and turned into Trainer arguments in `fit`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
@@ -19,7 +19,7 @@ Scaling = bool | Literal["auto", "features", "target"]
 PREFIX = "module__"
 
 # What "auto" stands for.
-PEAK_RATE, CONSTANT_RATE = 1e-2, 1e-3
+PEAK_LR, CONSTANT_LR = 1e-2, 1e-3
 BATCHES_PER_EPOCH, SMALLEST_BATCH, LARGEST_BATCH = 32, 32, 256
 PATIENCE = 10
 
@@ -75,11 +75,11 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
         self._module_options = self._checked_options(module__options)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Give the parameters, with any `module__<name>` that were set."""
+        """Return the parameters, with any `module__<name>`. `deep` is as in scikit-learn."""
         return super().get_params(deep) | self._module_options
 
     def set_params(self, **params: Any) -> Self:
-        """Set parameters, among them `module__<name>`."""
+        """Set `params`, which may include `module__<name>`, and return the estimator."""
         own = {name: params.pop(name) for name in self._get_param_names() if name in params}
         self._module_options = self._module_options | self._checked_options(params)
         return super().set_params(**own)
@@ -108,7 +108,7 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
             raise SettingError("validation_fraction must be below 1, to leave rows to train on.")
 
     def _scales(self, side: str, auto: bool) -> bool:
-        """Tell whether the `"features"` or the `"target"` are to be scaled."""
+        """Return whether the `"features"` or the `"target"` are to be scaled."""
         return auto if self.scale == "auto" else self.scale in (True, side)
 
     def _trainer_arguments(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
         schedule = None if partial else OneCycle() if self.schedule == "auto" else self.schedule
         lr, batch_size, patience = self.lr, self.batch_size, self.patience
         if lr == "auto":
-            lr = CONSTANT_RATE if schedule is None else PEAK_RATE
+            lr = CONSTANT_LR if schedule is None else PEAK_LR
         if batch_size == "auto":
             batch_size = min(max(rows // BATCHES_PER_EPOCH, SMALLEST_BATCH), LARGEST_BATCH)
         if patience == "auto":  # The loss stalls while a schedule is near its peak.

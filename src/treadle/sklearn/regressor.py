@@ -1,4 +1,4 @@
-"""A scikit-learn regressor over the Trainer."""
+"""`Regressor`: a scikit-learn regressor that trains a PyTorch module."""
 
 from typing import Any, Self
 
@@ -14,42 +14,42 @@ from treadle.sklearn.inputs import checked_target
 from treadle.sklearn.modules import last_layer
 from treadle.sklearn.objective import Objective
 
-# Losses of the difference alone, which mean the same on a standardised target.
+# Losses of the difference alone, which mean the same on a standardized target.
 DISTANCES = (
     F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss,
     nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss,
 )  # fmt: skip
-# Last layers that cannot reach all of a standardised target.
+# Last layers that cannot reach all of a standardized target.
 BOUNDED = (nn.ReLU, nn.Sigmoid, nn.Softmax, nn.Softplus, nn.Tanh)
 
 
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
-    """Train a PyTorch module to predict one number, or several.
+    """Train a PyTorch module to predict one number for each row, or several.
 
     Args:
-        module: An instance, which is copied; a class or a function, which gets `n_features` and
-            `n_outputs` if it names them; or `None` for `MLP`.
-        epochs: Passes over the data, at most.
+        module: An instance, which is copied; a class or a function, which is passed `n_features`
+            and `n_outputs` if it has those parameters; or `None` for `MLP`.
+        epochs: The maximum number of epochs.
         batch_size: `"auto"` is a 32nd of the rows, from 32 to 256; `None` is all of them.
-        lr: `"auto"` is a peak of 0.01 under a schedule, and 0.001 without one.
-        weight_decay: `"auto"` is 0.1 for AdamW, and otherwise the optimizer's own.
+        lr: The learning rate. `"auto"` is a peak of 0.01 under a schedule, and 0.001 without one.
+        weight_decay: `"auto"` is 0.1 for AdamW, and otherwise the optimizer's default.
         optimizer: A name, a class, a factory or a `td.Optimizer`.
-        schedule: `"auto"` is one cycle. `partial_fit` has none.
-        loss: Called as torch's functional losses are. By default the squared error.
+        schedule: The learning rate schedule. `"auto"` is one cycle. `partial_fit` uses none.
+        loss: Called as torch's functional losses are. By default the mean squared error.
         early_stopping: Whether to hold out `validation_fraction` of the rows, stop after
-            `patience` epochs without improvement on them, and end on the best weights. `"auto"`
-            does if that is 20 rows or more.
-        validation_fraction: The share to hold out.
+            `patience` epochs without improvement on them, and restore the best weights. `"auto"`
+            does so if that is 20 rows or more.
+        validation_fraction: The fraction of the rows to hold out.
         patience: `"auto"` is half of `epochs` under a schedule, and at least 10.
-        scale: Whether to scale the `"features"`, the `"target"`, both or neither. `"auto"` leaves
-            out what the module or the loss needs in its own units.
+        scale: Whether to scale the `"features"`, the `"target"`, both (`True`) or neither.
+            `"auto"` skips whatever the module or the loss needs in its original units.
         n_members: How many modules to train from different seeds, and average.
-        warm_start: Whether `fit` goes on from the latest fit.
-        callbacks: As for the Trainer, but no transforms.
-        compile: As for the Trainer.
+        warm_start: Whether `fit` continues from the latest fit.
+        callbacks: As for `td.Trainer`, but no transforms.
+        compile: As for `td.Trainer`.
         device: Where to train and predict. Between calls the modules are on the CPU.
-        verbose: Whether to show progress.
-        random_state: Drives the initial weights, the split, shuffling and dropout.
+        verbose: Whether to show a progress bar.
+        random_state: Seeds the initial weights, the split, shuffling and dropout.
         **module__options: `module__width=64` calls `module` with `width=64`.
 
     >>> X = np.linspace(1000, 1001, 50)[:, None]
@@ -59,11 +59,18 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     """
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Make one pass over these rows. The first call's rows decide the scaling."""
+        """Train for one epoch on these rows, with no schedule or validation. Return the estimator.
+
+        Args:
+            X, y, sample_weight: As for `fit`. The first call's rows decide the scaling.
+        """
         return self._fit(X, y, sample_weight, partial=True)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Give the members' mean, in the shape and units of `y`, and on request their deviation."""
+        """Return the members' mean prediction for `X`, in the shape and units of `y`.
+
+        With `return_std`, return the pair of that and the members' standard deviation.
+        """
         outputs = self._outputs(X)
         if self._target_scale is not None:
             outputs = outputs * self._target_scale.scale_ + self._target_scale.mean_
@@ -89,7 +96,7 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     def _objective(self, target: Array) -> Objective:
         return Objective(self.loss or F.mse_loss, target.shape[1], exclusive=False)
 
-    def _measure_target(self, target: Array, weights: Array, module: nn.Module) -> None:
+    def _fit_target_scale(self, target: Array, weights: Array, module: nn.Module) -> None:
         loss = getattr(self.loss, "func", self.loss or F.mse_loss)
         free = not isinstance(last_layer(module), BOUNDED)
         self._target_scale = None

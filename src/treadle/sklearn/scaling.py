@@ -1,4 +1,4 @@
-"""Bring features to a common scale, alike for dense and sparse input."""
+"""Scale features, with the same result for dense and sparse input."""
 
 from typing import Any
 
@@ -9,16 +9,16 @@ from sklearn.preprocessing import StandardScaler
 
 
 class FeatureScale:
-    """A centre and a scale for each feature, measured on the training rows.
+    """A center and a scale for each feature, measured on the training rows.
 
-    A feature is standardised, unless it is an indicator or mostly zero. Then it is only divided by
-    the typical size of its other values: dividing a rare category by its deviation would make it
-    dwarf all else, and centring would fill a sparse matrix.
+    A feature is standardized, unless it is an indicator or mostly zero. Then it is only divided by
+    the typical size of its other values: dividing a rare category by its standard deviation would
+    make it dwarf the rest, and centering would make a sparse matrix dense.
 
     Args:
         features: An array with a row for each sample, or a CSR matrix.
         weights: The weight of each row.
-        axis: The axis that has statistics for each place. `None` gives every place its own.
+        axis: The axis along which statistics differ. With `None`, they differ along all.
 
     >>> features = np.array([[10.0, 0], [10, 0], [30, 0], [30, 500]])
     >>> FeatureScale(features, None, None)(features)

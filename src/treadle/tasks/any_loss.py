@@ -1,4 +1,4 @@
-"""Any function as a loss."""
+"""Wrap a user's loss function, adapting the target's dtype and shape only where it must."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,12 @@ from treadle.data.rows import differentiable
 from treadle.internals.tracing import is_tracing
 from treadle.metrics.tally import Scores
 from treadle.nested import leaves, map_leaves
-from treadle.tasks.inspection import Broadcasts, ClassTargets, Meeting, differ_by_a_column
+from treadle.tasks.inspection import (
+    BroadcastDetector,
+    ClassTargets,
+    WouldBroadcast,
+    differ_by_a_column,
+)
 from treadle.undo import Undo
 
 LossFunction = Callable[..., Tensor]
@@ -20,12 +25,14 @@ NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
 
 
 class Loss:
-    """Any function of a prediction and a target. The engine finds out what it is a mean over.
+    """Any function of a prediction and a target. `treadle.weighting` finds its normalizer.
 
     Attributes:
-        takes_model_type: Whether the tensors of a partial must have the predictions' type.
-        learnt: What eager calls showed: the number of classes, whether the function broadcasts,
-            whether it can take float64 targets, and how a torch loss inside it takes the target.
+        scores: What it uses the prediction as, if that is known.
+        takes_model_type: Whether a partial's tensors must have the prediction's dtype.
+        learnt: What eager calls showed, for compiled calls and checkpoints: the number of classes,
+            whether it broadcasts, whether it accepts float64 targets, and how a torch loss inside
+            it uses the target.
     """
 
     scores: Scores | None = None
@@ -43,17 +50,17 @@ class Loss:
 
     @property
     def ignore_index(self) -> int | None:
-        """The target that does not count, as far as that is known yet."""
+        """The target value that it ignores, if that is known yet."""
         index: int | None = self.learnt.get("wrapped", {}).get("ignore_index")
         return index
 
     @property
     def shifts(self) -> bool:
-        """Whether it scores each place of a sequence on the next target."""
+        """Whether it scores each position of a sequence on the next token."""
         return bool(self.learnt.get("wrapped", {}).get("shifted"))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Bring the loss's own tensors, such as class weights, to the predictions' type."""
+        """Move the loss's own tensors, such as class weights, to match the predictions."""
 
         def move(tensor: Tensor) -> Tensor:
             if self.takes_model_type and tensor.is_floating_point():
@@ -65,7 +72,7 @@ class Loss:
             function.to(device, dtype)
         elif isinstance(function, partial):
             given = leaves(function.keywords)
-            # A list or a dict that is rebuilt would no longer be the one that the user changes.
+            # Rebuild only if needed: the user may change a list or dict among them in place.
             if self.takes_model_type or any(tensor.device != device for tensor in given):
                 keywords = map_leaves(move, function.keywords)
                 self.function = partial(function.func, *function.args, **keywords)
@@ -80,12 +87,12 @@ class Loss:
             if "broadcasts" not in self.learnt and not is_tracing():
                 undo = Undo([self.function, prediction, target], prediction.device)
                 try:
-                    with Meeting(prediction, target) as meeting:
+                    with BroadcastDetector(prediction, target) as detector:
                         loss, target = self._call(prediction, target)
-                    if meeting.met:
+                    if detector.met:
                         self.learnt["broadcasts"] = False
                     return loss, None, target
-                except Broadcasts:
+                except WouldBroadcast:
                     undo.restore()
                     self.learnt["broadcasts"] = True
             if self.learnt.get("broadcasts"):
@@ -107,7 +114,7 @@ class Loss:
             return self.function(prediction, target), target
         with ClassTargets(target) as seen:
             loss = self.function(prediction, target)
-        # A guard may have left a batch of padding unscored.
+        # The loss may have returned early on a batch of padding, so look again next time.
         if seen.shifted is not None or not (isinstance(loss, Tensor) and (loss == 0).all()):
             self.learnt["wrapped"] = {"ignore_index": seen.ignore_index, "shifted": seen.shifted}
         return loss, target
@@ -127,14 +134,14 @@ class Loss:
                 inputs = [tensor for tensor in leaves(tried) if tensor.requires_grad]
                 if inputs and isinstance(loss, Tensor) and loss.requires_grad:
                     torch.autograd.grad(loss.sum(), inputs, retain_graph=True, allow_unused=True)
-        except Broadcasts:
+        except WouldBroadcast:
             raise
-        except Exception:  # If the type is not the cause, the real call raises it again.
+        except Exception:  # If the dtype is not the cause, the real call raises it again.
             return False
         return True
 
     def of_samples(self, prediction: Any, target: Any, summed: bool) -> Tensor | None:
-        """Return the loss that each sample would have as a batch of its own, if that is known."""
+        """Return each sample's loss, as if it were a batch of its own, or `None` if unknown."""
         return None
 
     def check(self, target: Any) -> None:

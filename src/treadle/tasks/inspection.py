@@ -1,4 +1,7 @@
-"""See, in a real call, how a loss or a model that treadle does not know uses its arguments."""
+"""Observe, with `TorchFunctionMode`s, how a user's loss or model uses its arguments.
+
+Metrics and shape alignment follow what a real call does, never a name or a guess from values.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,13 +17,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from treadle.metrics.tally import Scores
 from treadle.nested import leaves
 
-# These keep each value once, so their result is still the target.
+# These only rearrange or convert values, so their result is still the target.
 _REARRANGING = frozenset({
     "view", "reshape", "flatten", "ravel", "contiguous", "squeeze", "unsqueeze", "transpose",
     "permute", "t", "T", "mT", "long", "to", "detach", "clone", "pad",
 })  # fmt: skip
-# Their other argument lends only a type or a shape.
-_LENDING = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+# These take only a dtype or a shape from their second argument.
+_LIKE_OTHER = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 _SCORES: dict[str, Scores] = {
     **dict.fromkeys(("sigmoid", "log_sigmoid", "softmax", "log_softmax"), "logits"),
     **dict.fromkeys(("cross_entropy", "nll_loss", "binary_cross_entropy_with_logits"), "logits"),
@@ -38,55 +41,27 @@ _RESHAPING = frozenset({
 })  # fmt: skip
 
 
-class ScoreUses(TorchFunctionMode):
-    """Sees what a prediction is taken for, by the functions that it or a view of it is given to.
+class PredictionUses(TorchFunctionMode):
+    """Records what a prediction is used as, and which of its axes holds the classes.
 
-    >>> prediction = torch.zeros(3, 1)
-    >>> with ScoreUses() as uses:
-    ...     _ = prediction.squeeze(1).sigmoid().log()
-    >>> uses.of(prediction)
-    'logits'
+    >>> prediction = torch.zeros(3, 3, 3)
+    >>> with PredictionUses() as uses:
+    ...     _ = F.cross_entropy(prediction.flatten(0, 1), torch.zeros(9, dtype=torch.int64))
+    >>> uses.scores(prediction), uses.class_axis(prediction)
+    ('logits', -1)
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._uses: list[tuple[StorageWeakRef, Scores]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := _name(func)) in _SCORES and args and (memory := _memory(args[0])) is not None:
-            self._uses.append((memory, _SCORES[name]))
-        return func(*args, **kwargs or {})
-
-    def of(self, prediction: Any) -> Scores | None:
-        """Return what it was taken for, if that was one thing."""
-        own = _memory(prediction)
-        found = {scores for memory, scores in self._uses if own is not None and memory == own}
-        return found.pop() if len(found) == 1 else None
-
-
-def _memory(value: Any) -> StorageWeakRef | None:
-    plain = type(value) is Tensor and value.layout == torch.strided
-    return StorageWeakRef(value.untyped_storage()) if plain else None
-
-
-class ClassAxis(TorchFunctionMode):
-    """Follows axes from tensor to tensor, to see which of a prediction's holds the classes.
-
-    >>> scores = torch.zeros(3, 3, 3)
-    >>> with ClassAxis() as axes:
-    ...     _ = F.cross_entropy(scores.flatten(0, 1) / 2, torch.zeros(9, dtype=torch.int64))
-    >>> axes.of(scores)
-    -1
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._marks = WeakIdKeyDictionary()  # For each tensor, an object for each axis.
+        self._scores: list[tuple[StorageWeakRef, Scores]] = []
+        self._axis_ids = WeakIdKeyDictionary()  # For each tensor, an object for each axis.
         self._in_loss: set[object] = set()
-        self._normalised: set[object] = set()
+        self._normalized: set[object] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name(func), kwargs or {}
+        if name in _SCORES and args and (storage := _storage(args[0])) is not None:
+            self._scores.append((storage, _SCORES[name]))
         result = func(*args, **kwargs)
         source = args[0] if args else kwargs.get("input")
         if not _has_axes(source):
@@ -95,30 +70,41 @@ class ClassAxis(TorchFunctionMode):
             self._in_loss.add(self._axes(source)[1])
         axis = args[1] if len(args) > 1 else kwargs.get("dim")
         if name in _ALONG_CLASSES and type(axis) is int:
-            self._normalised.add(self._axes(source)[axis])
-        if _has_axes(result) and result not in self._marks:
+            self._normalized.add(self._axes(source)[axis])
+        if _has_axes(result) and result not in self._axis_ids:
             sliced = name == "__getitem__" and not leaves(args[1], (Tensor, list))
             by_stride = sliced or name in _PERMUTING
             if by_stride or name in _RESHAPING or result.shape == source.shape:
-                known = dict(zip(_places(source, by_stride), self._axes(source), strict=True))
-                self._marks[result] = [
-                    known.get(at) or object() for at in _places(result, by_stride)
+                known = dict(zip(_layout(source, by_stride), self._axes(source), strict=True))
+                self._axis_ids[result] = [
+                    known.get(at) or object() for at in _layout(result, by_stride)
                 ]
         return result
 
     def _axes(self, tensor: Tensor) -> list[object]:
-        if len(self._marks.get(tensor, ())) != tensor.ndim:
-            self._marks[tensor] = [object() for _ in tensor.shape]
-        return cast(list[object], self._marks[tensor])
+        if len(self._axis_ids.get(tensor, ())) != tensor.ndim:
+            self._axis_ids[tensor] = [object() for _ in tensor.shape]
+        return cast(list[object], self._axis_ids[tensor])
 
-    def of(self, prediction: Any) -> int | None:
-        """Return 1 or -1, if just one of those two axes was seen to hold the classes."""
+    def scores(self, prediction: Any) -> Scores | None:
+        """Return what it and its views were used as, if that was only one thing."""
+        own = _storage(prediction)
+        found = {scores for storage, scores in self._scores if own is not None and storage == own}
+        return found.pop() if len(found) == 1 else None
+
+    def class_axis(self, prediction: Any) -> int | None:
+        """Return 1 or -1, if only one of those two axes was seen to hold the classes."""
         if not _has_axes(prediction) or prediction.ndim < 3:
             return None
-        for used in (self._in_loss, self._normalised):
+        for used in (self._in_loss, self._normalized):
             if found := [axis for axis in (1, -1) if self._axes(prediction)[axis] in used]:
                 return found[0] if len(found) == 1 else None
         return None
+
+
+def _storage(value: Any) -> StorageWeakRef | None:
+    plain = type(value) is Tensor and value.layout == torch.strided
+    return StorageWeakRef(value.untyped_storage()) if plain else None
 
 
 def _has_axes(value: Any) -> TypeGuard[Tensor]:
@@ -126,7 +112,7 @@ def _has_axes(value: Any) -> TypeGuard[Tensor]:
     return dense and value.ndim > 1
 
 
-def _places(tensor: Tensor, by_stride: bool) -> list[tuple[int, int]]:
+def _layout(tensor: Tensor, by_stride: bool) -> list[tuple[int, int]]:
     """Return the size of each axis, with its stride in memory or in row-major order."""
     shape = tensor.shape
     row_major = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -134,7 +120,7 @@ def _places(tensor: Tensor, by_stride: bool) -> list[tuple[int, int]]:
 
 
 class ClassTargets(TorchFunctionMode):
-    """Follows class indices into `cross_entropy` and `nll_loss`, so that metrics score as those do.
+    """Traces a target into `cross_entropy` or `nll_loss`, for its `ignore_index` and shift.
 
     >>> target = torch.tensor([[1, 2, 0]])
     >>> with ClassTargets(target) as seen:
@@ -155,7 +141,7 @@ class ClassTargets(TorchFunctionMode):
         given = args[scores] if len(args) > scores else None
         for shifted in [shifted for form, shifted in self._forms if form is given][:1]:
             name = _name(func)
-            if scores:  # They hand all their options on as keywords.
+            if scores:  # Both pass all their options as keywords.
                 self._ignored.add(kwargs["ignore_index"])
                 self._uses.add("next" if shifted else "own")
             elif name in _REARRANGING:
@@ -170,37 +156,37 @@ class ClassTargets(TorchFunctionMode):
 
     @property
     def ignore_index(self) -> int | None:
-        """The target that does not count, if there is just one."""
+        """The `ignore_index` that was used, if there was only one."""
         return next(iter(self._ignored)) if len(self._ignored) == 1 else None
 
     @property
     def shifted(self) -> bool | None:
-        """Whether each place is scored on the next target; `None` if no use was seen."""
+        """Whether each position is scored on the next token; `None` if no use was seen."""
         return self._uses == {"next"} if self._uses else None
 
 
-class Broadcasts(Exception):
+class WouldBroadcast(Exception):
     """The loss was about to pair each prediction with every target."""
 
 
-class Meeting(TorchFunctionMode):
-    """Raises `Broadcasts` if a prediction and a target meet while they differ by a column.
+class BroadcastDetector(TorchFunctionMode):
+    """Raises `WouldBroadcast` when an operation combines `(N, 1)` and `(N,)` into `(N, N)`.
 
     Attributes:
-        met: Whether they have met.
+        met: Whether any operation has taken both the prediction and the target.
     """
 
     def __init__(self, prediction: Tensor, target: Tensor) -> None:
         super().__init__()
         self._longer = prediction.ndim > target.ndim
-        # What each tensor was made from. It is held, so that its id is not used again.
+        # What each tensor was computed from. Holding it keeps its id from being reused.
         self._origins = {id(prediction): (prediction, {"prediction"})}
         self._origins[id(target)] = target, {"target"}
         self.met = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = _name(func)
-        tensors = leaves(args[:1] if name in _LENDING else (args, kwargs))
+        tensors = leaves(args[:1] if name in _LIKE_OTHER else (args, kwargs))
         known = [self._origins[id(tensor)] for tensor in tensors if id(tensor) in self._origins]
         predicted = [tensor for tensor, origin in known if "prediction" in origin]
         given = [tensor for tensor, origin in known if "prediction" not in origin]
@@ -208,18 +194,18 @@ class Meeting(TorchFunctionMode):
         self.met |= bool(pairs)
         wide = [a for a, b in pairs if b.ndim and a.shape == (*b.shape, 1)]
         if wide and (name.endswith("_loss") or name.startswith(("binary_cross", "kl_div"))):
-            raise Broadcasts
+            raise WouldBroadcast
         try:
             result = func(*args, **kwargs or {})
         except RuntimeError:
             if wide:
-                raise Broadcasts from None
+                raise WouldBroadcast from None
             raise
         made = leaves(result)
         for a in wide:
             crossed = a.numel() * a.shape[-2]
             if any(tensor.ndim == a.ndim and tensor.numel() == crossed for tensor in made):
-                raise Broadcasts
+                raise WouldBroadcast
         for tensor in made if known else ():
             self._origins[id(tensor)] = tensor, set().union(*(origin for _, origin in known))
         return result

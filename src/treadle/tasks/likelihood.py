@@ -1,4 +1,4 @@
-"""Fit a density by maximum likelihood."""
+"""Maximum-likelihood training of density models and normalizing flows."""
 
 import copy
 import math
@@ -18,20 +18,22 @@ from treadle.tasks.supervised import HALF_TYPES, Supervised
 
 
 class Likelihood:
-    """Minimise the mean negative log-likelihood, in nats. Logs `bits_per_dim` and `log_det`.
+    """A task that minimizes the mean negative log-likelihood, in nats.
 
-    The model (or its `log_prob` method, if it has one) gets the whole batch, and gives either the
-    log-density of each sample, `(N,)`, or as a flow does `(z, log_det)`. That `log_det` is a tensor
-    `(N,)`, or a list or dict with one for each layer; a scalar counts for every sample.
+    The model (or its `log_prob` method, if it has one) is called on the whole batch. It returns
+    either each sample's log-density, of shape `(N,)`, or `(z, log_det)` as a normalizing flow does.
+    `log_det` has shape `(N,)`, or is a list or dict with one for each layer; a scalar applies to
+    every sample. The task logs `bits_per_dim` and `log_det`.
 
     Args:
-        log_prob: `log_prob(model, batch)` takes the place of that call.
+        log_prob: `log_prob(model, batch)` replaces the call of the model.
         base: The distribution of a flow's `z`, or a function from `z` to its log-density. By
             default the standard normal.
-        dimensions: The number of dimensions, or `dimensions(batch)` for that of each sample. By
-            default the elements in one sample of the batch's first tensor.
+        dimensions: What `bits_per_dim` divides by: a number, or `dimensions(batch)` for each
+            sample's. By default the elements in one sample of the batch's first tensor.
         per_dimension: Whether the log-density is already divided by the dimensions.
-        prepare: `prepare(model, batches)` initialises the model from data, before its first fit.
+        prepare: `prepare(model, batches)` is a data-dependent initialization, run before the
+            first fit.
 
     >>> identity_flow = lambda x: (x, torch.zeros(len(x)))
     >>> output = Likelihood()(identity_flow, torch.zeros(5, 2))
@@ -63,7 +65,7 @@ class Likelihood:
         self._caller = Supervised()
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Bring a base distribution to the model's device. The one that was given stays."""
+        """Copy the base distribution to the model's device. The caller's object is unchanged."""
         self._moved = self.base, self.base if device.type == "cpu" else _moved(self.base, device)
 
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
@@ -80,15 +82,16 @@ class Likelihood:
             density, logs["log_det"] = self._flow_density(result[0], result[1], samples)
         else:
             raise ModelError(
-                f"The model gave a {type(result).__name__}, but td.Likelihood takes each sample's "
-                "log-density, or (z, log_det). Pass td.Likelihood(lambda model, batch: ...)."
+                f"The model returned a {type(result).__name__}, but td.Likelihood takes each "
+                "sample's log-density, or (z, log_det). Wrap it: "
+                "td.Likelihood(lambda model, batch: ...)."
             )
         losses = -density
         logs = {"bits_per_dim": (losses / self._dimensions(batch)).mean() / math.log(2)} | logs
         return Output(losses.mean(), samples, logs=logs, losses=losses)
 
     def _flow_density(self, latents: Any, log_det: Any, samples: int) -> tuple[Tensor, Any]:
-        """Give the log-density of each sample, and the mean log-determinant of each layer."""
+        """Return the log-density of each sample, and the mean log-determinant of each layer."""
         terms = [self._base_density(z).reshape(samples, -1).sum(1) for z in leaves(latents)]
         for layer in leaves(log_det, (Tensor, int, float)):
             constant = not isinstance(layer, Tensor) or layer.ndim == 0
@@ -127,11 +130,11 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 def _for_each_sample(values: Tensor, samples: int, name: str) -> Tensor:
-    # Any other shape could be a sum to take or a mean already taken, and a guess would be silent.
+    # Any other shape may need a sum or may already be a mean, and a wrong guess would be silent.
     if values.shape not in ((samples,), (samples, 1)) and (values.ndim or samples != 1):
         raise ModelError(
             f"The {name} has shape {tuple(values.shape)}, but the batch has {samples} samples. "
-            "Give one number for each sample: sum over the other axes, as in .flatten(1).sum(1)."
+            "Return one number for each sample: sum over the other axes, as in .flatten(1).sum(1)."
         )
     return values.reshape(samples)
 

@@ -1,9 +1,12 @@
-"""What treadle knows of torch's own losses."""
+"""Wrappers for torch's built-in losses, whose normalizers and valid targets are known.
+
+Pickled estimators refer to these classes, and to `Loss`, by this module's name.
+"""
 
 import copy
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +21,7 @@ from treadle.weighting.counts import counted_weight
 
 
 class TorchLoss(Loss):
-    """One of torch's own, which take one tensor of each."""
+    """A built-in loss, which takes one prediction tensor and one target tensor."""
 
     takes_model_type = True
 
@@ -38,7 +41,7 @@ class TorchLoss(Loss):
         return self.function(prediction, index), len(target) if target.ndim else 1, index
 
     def tensors(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
-        """Refuse anything but two tensors."""
+        """Return the arguments, or raise if either is not a tensor."""
         if not isinstance(target, Tensor):
             found = "no target" if target is None else f"{len(leaves(target))} targets"
             raise DataError(
@@ -47,24 +50,18 @@ class TorchLoss(Loss):
             )
         if not isinstance(prediction, Tensor):
             raise DataError(
-                f"The loss takes one tensor, but the model gave a {type(prediction).__name__}. "
+                f"The loss takes one tensor, but the model returned a {type(prediction).__name__}. "
                 "Say which part to use: td.Supervised(loss, output=...)."
             )
         return prediction, target
 
     def of_samples(self, prediction: Any, target: Any, summed: bool) -> Tensor | None:
-        unreduced: Any
-        if isinstance(self.function, nn.Module):
-            unreduced = copy.copy(self.function)
-            unreduced.reduction = "none"
-        else:
-            unreduced = partial(self.function, reduction="none")
         if prediction.ndim == 0 or len(prediction) != len(target):  # A squeezed batch of one.
             return None
         typed = target.to(prediction.dtype) if target.shape == prediction.shape else target
         if type(self) is TorchLoss:  # Margin losses take indices in any shape.
             typed = target
-        terms = unreduced(prediction, typed).reshape(len(target), -1)
+        terms = unreduced(self.function)(prediction, typed).reshape(len(target), -1)
         if summed or self.option("reduction") == "batchmean":
             return terms.sum(1)
         return terms.sum(1) / self._sample_weights(terms, typed)
@@ -117,7 +114,7 @@ class BinaryLoss(ElementLoss):
         if len(wrong):
             raise DataError(
                 f"The target holds {wrong[0].item():g}, but binary cross-entropy takes values "
-                "from 0 to 1. Code the two classes as 0 and 1."
+                "from 0 to 1. Encode the two classes as 0 and 1."
             )
 
 
@@ -162,8 +159,8 @@ class ClassLoss(TorchLoss):
         if eager and target.is_cpu and not target.is_floating_point():
             loss = self.function(prediction, index)  # Raises for an index out of range.
         else:
-            # A kernel would abort on a wrong index, or wrap it round. A NaN stops the update,
-            # and the host then calls `check`.
+            # A kernel would assert on an invalid index, or wrap it around. A NaN loss drops the
+            # update instead, and the loop then calls `check` for the message.
             wrong = self._wrong(target, classes)
             index = torch.where(wrong, 0, index)
             loss = self.function(prediction, index) + torch.where(wrong.any(), math.nan, 0.0)
@@ -240,7 +237,7 @@ _KINDS: dict[type[Loss], tuple[Any, ...]] = {
 
 
 def wrap_loss(function: LossFunction) -> Loss:
-    """Wrap a loss in what is known of it. One with a `forward` of its own counts as the user's.
+    """Return the wrapper for a loss. A subclass that overrides `forward` is a user's loss.
 
     >>> type(wrap_loss(partial(F.cross_entropy, ignore_index=0))).__name__
     'ClassLoss'
@@ -252,6 +249,15 @@ def wrap_loss(function: LossFunction) -> Loss:
         if any(plain is member or _inherits_forward(plain, member) for member in members):
             return kind(function)
     return Loss(function)
+
+
+def unreduced(function: LossFunction) -> LossFunction:
+    """Return a copy of a loss module or function with `reduction="none"`."""
+    if isinstance(function, nn.Module) and hasattr(function, "reduction"):
+        other: Any = copy.copy(function)
+        other.reduction = "none"
+        return cast(LossFunction, other)
+    return partial(function, reduction="none")
 
 
 def _inherits_forward(function: Any, base: Any) -> bool:

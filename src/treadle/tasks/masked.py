@@ -1,4 +1,4 @@
-"""Self-supervised pretraining: fill in the hidden patches of a series."""
+"""Self-supervised pretraining by masked reconstruction of a time series' patches."""
 
 from typing import Any
 
@@ -15,18 +15,19 @@ from treadle.weighting.weighted import LossTask, Outputs
 
 
 class MaskedReconstruction(LossTask, Stateful):
-    """Hide random patches of a series from the model, and score its output on those alone.
+    """A task that masks random patches of a time series, and scores the output on those alone.
 
-    The model takes `(batch, time, channels)`, or `(batch, time)`, and returns the same shape.
-    Each channel of each sample has its own mask. Patches are counted back from the latest value,
-    as `td.Patches` cuts them. Of a tuple, the first item is the series and the rest is ignored.
+    The model takes `(batch, time, channels)` or `(batch, time)`, and returns the same shape. Each
+    channel of each sample has its own mask. Patches are counted back from the latest value, as
+    `td.Patches` cuts them. If the batch is a tuple, its first item is the series and the rest is
+    ignored.
 
     Args:
-        patch_length: Values in a patch.
-        ratio: The share of patches to hide. At least one is hidden, and at least one shown.
-        loss: Compares the hidden values, `(batch, hidden patches, patch_length, channels)`.
-        fill: What hidden values are replaced by. By default the mean of the channel's visible
-            values, which gives nothing away and which `td.RevIN` turns into zero.
+        patch_length: The time steps in a patch.
+        ratio: The fraction of patches to mask. At least one is masked, and at least one visible.
+        loss: Compares the masked values, `(batch, masked patches, patch_length, channels)`.
+        fill: The value that replaces masked ones. By default the mean of the channel's visible
+            values, which leaks nothing and which `td.RevIN` turns into zero.
 
     >>> task = MaskedReconstruction(2, ratio=0.5, fill=0.0)
     >>> output = task(torch.nn.Identity(), torch.full((1, 8), 3.0))
@@ -57,31 +58,31 @@ class MaskedReconstruction(LossTask, Stateful):
         count = series.shape[1] // self.patch_length
         spare = series.shape[1] - count * self.patch_length
         patches = series[:, spare:].unflatten(1, (count, self.patch_length))
-        # The same number is hidden everywhere, so that every shape is fixed.
-        hidden_count = min(max(round(self.ratio * count), 1), count - 1)
+        # The same number is masked everywhere, so that shapes are static.
+        masked_count = min(max(round(self.ratio * count), 1), count - 1)
         noise = torch.rand(patches[:, :, :1].shape, device=series.device)
-        places = noise.argsort(1)[:, :hidden_count]
-        hidden = torch.zeros_like(noise, dtype=torch.bool).scatter(1, places, True)
-        hidden = hidden.expand_as(patches).flatten(1, 2)
+        indices = noise.argsort(1)[:, :masked_count]
+        masked = torch.zeros_like(noise, dtype=torch.bool).scatter(1, indices, True)
+        masked = masked.expand_as(patches).flatten(1, 2)
         if spare:
-            hidden = torch.cat([torch.zeros_like(hidden[:, :spare]), hidden], 1)
+            masked = torch.cat([torch.zeros_like(masked[:, :spare]), masked], 1)
 
         fill: Any = self.fill
         if fill is None:
-            visible = series.shape[1] - hidden_count * self.patch_length
-            fill = torch.where(hidden, 0, series).sum(1, keepdim=True) / visible
-        result = model(torch.where(hidden, fill, series), **model_kwargs)
+            visible = series.shape[1] - masked_count * self.patch_length
+            fill = torch.where(masked, 0, series).sum(1, keepdim=True) / visible
+        result = model(torch.where(masked, fill, series), **model_kwargs)
         if not isinstance(result, Tensor) or result.shape != series.shape:
             found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise ModelError(
-                f"The model must give back a series of shape {tuple(series.shape)}, but gave "
+                f"The model must return a series of shape {tuple(series.shape)}, but returned "
                 f"{found}. Give it a head that maps each patch to its values."
             )
 
-        places = places.expand(-1, -1, *patches.shape[2:])
+        indices = indices.expand(-1, -1, *patches.shape[2:])
         precise = torch.promote_types(result.dtype, torch.float32)
-        prediction = result[:, spare:].reshape(patches.shape).gather(1, places).to(precise)
-        return prediction, patches.gather(1, places)
+        prediction = result[:, spare:].reshape(patches.shape).gather(1, indices).to(precise)
+        return prediction, patches.gather(1, indices)
 
     def score(self, outputs: Outputs) -> Output:
         prediction = outputs[0]
@@ -89,7 +90,7 @@ class MaskedReconstruction(LossTask, Stateful):
         return Output(loss, weight, "sum" if self._loss.summed else "mean", prediction, target)
 
     def sample_losses(self, output: Output) -> Tensor | None:
-        """Give the loss of each sample behind `output`, if the loss is one of torch's."""
+        """Return each sample's loss in `output`, or `None` unless the loss is a torch built-in."""
         return self._loss.of_samples(output.prediction, output.target, output.reduction == "sum")
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,45 +14,48 @@ from treadle.metrics.tally import Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import Loss, LossFunction
-from treadle.tasks.inspection import ClassAxis, ClassTargets, ScoreUses
+from treadle.tasks.inspection import ClassTargets, PredictionUses
 from treadle.tasks.losses import ClassLoss, TorchLoss, wrap_loss
 from treadle.weighting.weighted import LossTask, Outputs
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 HALF_TYPES = (torch.float16, torch.bfloat16)
-# Hugging Face's mark for a label that does not count.
+# The label that Hugging Face's models ignore.
 IGNORED = -100
-# A loss, the prediction that it scored, and more.
+# A loss, the prediction that it scored, perhaps its weight, and the target.
 Scored = tuple[Any, ...]
 
 
 class Supervised(LossTask, Stateful):
-    """Minimise `loss(model(inputs), target)`.
+    """A task that minimizes `loss(model(inputs), target)`.
+
+    `td.Trainer(model, loss)` builds one. Pass your own in place of `loss` to set these options.
 
     Args:
-        loss: A function or module. Without one, the model's result carries the loss.
-        n_inputs: How many items of a flat batch are inputs; the rest are targets. By default all
+        loss: A function or module. With `None`, the model returns its own loss, as Hugging Face's
+            models do.
+        n_inputs: How many items of a tuple batch are inputs; the rest are targets. By default all
             but the last.
-        target: The key of the target in a dict batch. By default the one of `labels`, `label`,
-            `target`, `targets` and `y` that it has.
-        output: The part of the model's result that the loss and the metrics take: an index, a key
+        target: The key of the target in a dict batch. By default whichever of `labels`, `label`,
+            `target`, `targets` and `y` it has.
+        output: The part of the model's output that the loss and the metrics take: an index, a key
             or a function. By default a torch loss and the metrics take the first item of a tuple,
-            or the `logits`; a loss of your own takes it all.
-        weight: `weight(prediction, target)` gives the number of things that your own loss is a
-            mean over. With it, each batch's loss is taken as it is, and never tried on parts.
-        reduction: `"sum"` declares your own loss a sum, and `"mean"` declares that it is none.
-        scores: What classification metrics take the prediction for: `"logits"`,
-            `"probabilities"`, or `"values"` that estimate the target. By default, what the
-            loss is seen to take it for.
-        class_axis: 1 or -1: where classification metrics find the classes if both axes would fit
-            the target. By default, where the loss is seen to find them.
+            or the `logits`; a loss of your own takes the whole output.
+        weight: `weight(prediction, target)` returns what your own loss is a mean over, such as the
+            number of unmasked tokens. Gradient accumulation and evaluation then weight each batch
+            by it, and make no extra calls of the loss to check it.
+        reduction: `"sum"` or `"mean"` declares which of the two your own loss is.
+        scores: How classification metrics read the prediction: as `"logits"`, `"probabilities"`,
+            or `"values"` that estimate the target. By default, as the loss is seen to use it.
+        class_axis: 1 or -1: the prediction's class axis, for metrics, if both would fit the
+            target. By default the one that the loss is seen to use.
 
     >>> task = Supervised(torch.nn.functional.l1_loss)
     >>> task(nn.Identity(), (torch.tensor([[1.0], [3.0]]), torch.tensor([0.0, 0.0]))).loss
     tensor(2.)
     """
 
-    # Batches may come in float32 to a model of half precision.
+    # It casts inputs for a half-precision model, so batches and targets can stay in float32.
     narrows_inputs = True
 
     def __init__(
@@ -88,7 +91,7 @@ class Supervised(LossTask, Stateful):
         self.output = output
         self.weight = weight
         self.reduction = reduction
-        # Whether the result is the same, but for rounding, however the rows are batched.
+        # Whether the result is the same, up to rounding, however the rows are batched.
         plain = type(self) is Supervised and output is None and weight is None and not reduction
         self.row_wise = plain and isinstance(self.loss, TorchLoss)
         self.scores = scores or (self.loss.scores if self.loss else None)
@@ -100,17 +103,17 @@ class Supervised(LossTask, Stateful):
         self.exact_targets = type(self) is Supervised and type(self.loss) is Loss
         # Whether the latest batch held its inputs in one tuple or dict, beside the target.
         self.grouped = False
-        # Whether a model that carries its loss shifts the labels. Its first eager call shows that.
+        # Whether a model that returns its loss shifts the labels, as seen in its first eager call.
         self._shifts: bool | None = None
         self._input_type: torch.dtype | None = None
 
     @property
     def ignore_index(self) -> int | None:
-        """The target that does not count. A loss of your own shows it in its first call."""
+        """The target value that the loss ignores. For a custom loss, known after its first call."""
         return self.loss.ignore_index if self.loss else IGNORED
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Get ready for a model of this type on this device."""
+        """Prepare for a model of this dtype on this device, and move the loss's tensors there."""
         self._input_type = dtype if dtype in HALF_TYPES else None
         if self.loss is not None:
             self.loss.to(device, torch.promote_types(dtype, torch.float32))
@@ -122,13 +125,12 @@ class Supervised(LossTask, Stateful):
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
         if self.loss is not None:
             return super().__call__(model, batch, **model_kwargs)
-        loss, prediction, target = self._watched(self._carried_loss, model, batch, model_kwargs)
+        loss, prediction, target = self._inspected(self._model_loss, model, batch, model_kwargs)
         if self._shifts:
             prediction, target = _shifted(prediction, target, self.class_axis)
         weight = None if self.weight is None else self.weight(prediction, target)
-        return Output(
-            loss, weight, "sum" if self.reduction == "sum" else "mean", prediction, target
-        )
+        summed = self.reduction == "sum"
+        return Output(loss, weight, "sum" if summed else "mean", prediction, target)
 
     def outputs(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Outputs:
         inputs, target = self.split(batch)
@@ -148,22 +150,23 @@ class Supervised(LossTask, Stateful):
     def score(self, outputs: Outputs) -> Output:
         assert self.loss is not None
         scored = outputs[0]
-        loss, _, weight, target = self._watched(self._score, *outputs)
+        loss, _, weight, target = self._inspected(self._score, *outputs)
         if self.weight is not None:
             weight = self.weight(scored, target)
         summed = self.reduction == "sum" if self.reduction else self.loss.summed
         return Output(loss, weight, "sum" if summed else "mean", *self.compared((scored, target)))
 
-    def _watched(self, function: Callable[..., Scored], *arguments: Any) -> Scored:
+    def _inspected(self, function: Callable[..., Scored], *arguments: Any) -> Scored:
+        """Call `function`, and learn `scores` and `class_axis` from its first eager call."""
         if not self._watches or is_tracing():
             return function(*arguments)
-        with ScoreUses() as uses, ClassAxis() as axes:
+        with PredictionUses() as uses:
             result = function(*arguments)
         loss, prediction, *_, target = result
         prediction = prediction if self.loss is None else self._chosen(prediction, target)
-        self.scores = self.scores or uses.of(prediction)
-        self.class_axis = self.class_axis or axes.of(prediction)
-        # A guard may have left a batch of padding unscored.
+        self.scores = self.scores or uses.scores(prediction)
+        self.class_axis = self.class_axis or uses.class_axis(prediction)
+        # The loss may have returned early on a batch of padding, so look again next time.
         unseen = self.scores is None or self.class_axis is None
         self._watches = unseen and bool(torch.as_tensor(loss == 0).all())
         return result
@@ -192,7 +195,7 @@ class Supervised(LossTask, Stateful):
         return self.output is None and not isinstance(self.loss, TorchLoss)
 
     def split(self, batch: Any) -> tuple[Any, Any]:
-        """Give a batch's inputs (a tensor, positional or keyword arguments) and its target."""
+        """Return a batch's inputs (a tensor, a tuple or a dict) and its target, or `None`."""
         if type(batch) is tuple and len(batch) == 2 and self.n_inputs is None:
             return batch
         if isinstance(batch, (tuple, list)) and not isinstance(batch, nn.utils.rnn.PackedSequence):
@@ -214,7 +217,7 @@ class Supervised(LossTask, Stateful):
         return batch, None
 
     def call(self, model: Any, inputs: Any, model_kwargs: Mapping[str, Any]) -> Any:
-        """Pass inputs to the model: a tuple as positional arguments, a dict as keywords."""
+        """Return the model's output, passing a tuple as arguments and a dict as keywords."""
         if self._input_type is not None:
             narrow = self._input_type
             inputs = map_leaves(lambda t: t.to(narrow) if t.is_floating_point() else t, inputs)
@@ -222,7 +225,7 @@ class Supervised(LossTask, Stateful):
             return model(inputs, **model_kwargs)
         if isinstance(inputs, Mapping):
             return model(**inputs, **model_kwargs)
-        # A list is one input, and so is the tuple in which a loader gathers a batch's texts.
+        # A list is one input, and so is the tuple into which a DataLoader collates strings.
         if type(inputs) is tuple and not all(type(item) is str for item in inputs):
             return model(*inputs, **model_kwargs)
         return model(inputs, **model_kwargs)
@@ -233,7 +236,7 @@ class Supervised(LossTask, Stateful):
         if self.output is not None:
             if isinstance(result, Tensor):  # Indexing it would pick a sample.
                 raise ModelError(
-                    f"output={self.output!r} names a part of the model's result, but that is one "
+                    f"output={self.output!r} names a part of the model's output, but that is one "
                     "tensor. Leave `output` out."
                 )
             return result[self.output]
@@ -243,7 +246,7 @@ class Supervised(LossTask, Stateful):
             return result.get("logits", result)
         return result[0] if isinstance(result, (tuple, list)) else getattr(result, "logits", result)
 
-    def _carried_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Scored:
+    def _model_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Scored:
         target = self.split(batch)[1] if isinstance(batch, Mapping) else None
         seen = None
         if self._shifts is None and _is_sequences(target) and not is_tracing():
@@ -259,17 +262,17 @@ class Supervised(LossTask, Stateful):
             loss, prediction = getattr(result, "loss", result), getattr(result, "logits", None)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ModelError(
-                "No loss was given, and the model's result carries none. Pass one, as in "
+                "No loss was given, and the model does not return one. Pass one, as in "
                 "td.Trainer(model, F.cross_entropy), or put the labels in the batch."
             )
         if seen is not None:
             self._shifts = seen.shifted
-            if seen.shifted is None:  # The loss is out of sight, as in a fused kernel.
+            if seen.shifted is None:  # No torch loss was seen, as with a fused kernel.
                 self._shifts = _is_next_token_loss(loss, prediction, target)
         return loss, prediction, target
 
     def sample_losses(self, output: Output) -> Tensor | None:
-        """Give the loss of each sample behind `output`, if the loss is one of torch's."""
+        """Return each sample's loss in `output`, or `None` unless the loss is a torch built-in."""
         if self.loss is None:
             return None
         return self.loss.of_samples(output.prediction, output.target, output.reduction == "sum")
@@ -313,7 +316,7 @@ def _is_sequences(target: Any) -> bool:
 
 
 def _shifted(prediction: Any, target: Any, class_axis: int | None) -> Outputs:
-    """Pair the scores at each place with the next token, as the loss does."""
+    """Pair the scores at each position with the next token, as the loss does."""
     if not (_is_sequences(target) and isinstance(prediction, Tensor) and prediction.ndim == 3):
         return prediction, target
     if prediction.shape[:2] == target.shape and class_axis != 1:

@@ -1,4 +1,4 @@
-"""Watch a loss for the numbers that it divides by. Arithmetic, in `rules`, picks among them."""
+"""Record the reductions and divisions in a loss: the candidates for its normalizer."""
 
 import sys
 from collections import Counter
@@ -34,9 +34,9 @@ _FAMILIES = {
     if hasattr(owner, name)
 }
 
-# The weight of a loss over no target that is not zero, as with a penalty: it still makes an update.
-NEXT_TO_NOTHING = 1e-12
-# What must be watched for a kind of count, where that is more than its own family.
+# The weight of a nonzero loss with no targets, such as a bare penalty: it still makes an update.
+NEGLIGIBLE_WEIGHT = 1e-12
+# The families to record for a kind of count, where its own is not enough.
 _WATCHED = {
     "sum": ("sum", "divisor", "mean", "classes", "samples"),  # A loss may have reduction="sum".
     "total": ("mean", "divisor"),
@@ -47,19 +47,20 @@ _WATCHED = {
 
 
 class CountIndex(NamedTuple):
-    """Where a count is among those of its kind.
+    """Identifies one count among those of its kind, from one call of the loss to the next.
 
-    Eager code goes by the site, since calls come and go around it. A trace has no sites.
+    Eager code uses the call site, since branches may add or remove other counts. Traced code has no
+    call sites, and uses `from_end`.
 
     Attributes:
-        behind: How many come after it.
-        site: The instruction that makes it.
-        behind_at_site: How many of those after it are made there too.
+        from_end: How many counts of its kind follow it.
+        site: The function and bytecode offset of its call.
+        from_end_at_site: How many of those have the same site.
     """
 
-    behind: int = 0
+    from_end: int = 0
     site: str = ""
-    behind_at_site: int = 0
+    from_end_at_site: int = 0
 
 
 class Count(NamedTuple):
@@ -78,7 +79,7 @@ class Count(NamedTuple):
 
 
 class Counts(TorchFunctionMode):
-    """Lists the counts of some kinds, or of all, in the code that runs inside. It can be compiled.
+    """Records the counts of the given kinds (by default all) inside the block. It is traceable.
 
     >>> with Counts(["classes"]) as counts:
     ...     _ = F.cross_entropy(torch.zeros(3, 2), torch.tensor([0, -100, 1]))
@@ -96,10 +97,10 @@ class Counts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func in _FAMILIES and _FAMILIES[func] in self._families and isinstance(result, Tensor):
-            self._note(_FAMILIES[func], result, args, kwargs or {})
+            self._record(_FAMILIES[func], result, args, kwargs or {})
         return result
 
-    def _note(self, kind: str, result: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
+    def _record(self, kind: str, result: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
         given = [*args, *kwargs.values()]
         if kind == "product":
             if not result.ndim and any(type(each) in (int, float) and not each for each in given):
@@ -119,7 +120,7 @@ class Counts(TorchFunctionMode):
             kind = "samples"
         elif result.numel() != 1:
             kind = "axis"
-        # A checkpointed block, once traced, may add to no list.
+        # Dynamo forbids appending to a list inside an activation-checkpointed block.
         if not kind or (kind in ("axis", "scale") and kind not in self._kinds):
             return
         if kind == "classes":
@@ -128,46 +129,46 @@ class Counts(TorchFunctionMode):
             value = (~value.isnan()).sum()
         elif kind in ("mean", "axis", "samples"):
             value = value.numel() // max(result.numel(), 1)
-        node, site = (None, "") if is_tracing() else (result.grad_fn, _site())
+        node, site = (None, "") if is_tracing() else (result.grad_fn, _call_site())
         self.found.append(Count(kind, value, result, node, site))
 
     def of(self, kind: str) -> list[Count]:
-        """Return the counts of a kind. A `"total"` is the sum behind a mean, as of a mask."""
+        """Return the counts of a kind. A `"total"` is the sum inside a mean, such as a mask's."""
         if kind == "total":
             return [each._replace(value=each.result * each.value) for each in self.of("mean")]
         return [each for each in self.found if each.kind == kind]
 
-    def places(self, kind: str) -> list[tuple[CountIndex, Count]]:
-        """Return the counts of a kind with their places, the last first."""
+    def indexed(self, kind: str) -> list[tuple[CountIndex, Count]]:
+        """Return the counts of a kind with their indices, the last first."""
         found, seen = [], Counter[str]()
-        for behind, each in enumerate(reversed(self.of(kind))):
-            found.append((CountIndex(behind, each.site, seen[each.site]), each))
+        for from_end, each in enumerate(reversed(self.of(kind))):
+            found.append((CountIndex(from_end, each.site, seen[each.site]), each))
             seen[each.site] += 1
         return found
 
-    def weight(self, kind: str, place: CountIndex, loss: Tensor) -> Any:
-        """Return what `loss` is a mean over, or `None` if the call took another path."""
+    def weight(self, kind: str, index: CountIndex, loss: Tensor) -> Any:
+        """Return the value of one count, or `None` if this call of the loss did not make it."""
         if any(loss is zero for zero in self._zeros):  # As in `output.sum() * 0`.
             return 0
-        found, behind = self.of(kind), place.behind
-        if there := [each for each in found if each.site and each.site == place.site]:
-            found, behind = there, place.behind_at_site
-        if len(found) <= behind:
+        found, from_end = self.of(kind), index.from_end
+        if there := [each for each in found if each.site and each.site == index.site]:
+            found, from_end = there, index.from_end_at_site
+        if len(found) <= from_end:
             return 0 if not is_tracing() and loss == 0 else None
-        count = found[-1 - behind].value
+        count = found[-1 - from_end].value
         if not isinstance(count, Tensor):
             return count
         count = count.detach().reshape(())
         if kind not in ("sum", "total"):
             return count
-        # A divisor is often kept from zero, and then what it divides may still teach.
-        empty = torch.full_like(loss, NEXT_TO_NOTHING, dtype=torch.float32)
+        # A divisor is often clamped to 1, and its numerator may then still have a gradient.
+        empty = torch.full_like(loss, NEGLIGIBLE_WEIGHT, dtype=torch.float32)
         for each in self.of("divisor"):
             empty = torch.where((each.result.abs() > 0) & (each.value <= 1), 1, empty)
         return torch.where(count == 0, empty * (loss.abs() > 0), count).reshape(())
 
 
-def _site() -> str:
+def _call_site() -> str:
     frame: Any = sys._getframe(3)
     while frame.f_globals.get("__name__", "").startswith(("torch.", "treadle.tasks.inspection")):
         frame = frame.f_back
@@ -175,7 +176,7 @@ def _site() -> str:
 
 
 def counted_weight(index: Tensor, ignore_index: int, class_weights: Tensor | None) -> Tensor:
-    """Return what a class-index loss divides its sum by."""
+    """Return the denominator of `cross_entropy` or `nll_loss` with `reduction="mean"`."""
     counted = index != ignore_index
     if class_weights is None:
         return counted.sum() if is_tracing() else counted.count_nonzero()

@@ -1,8 +1,9 @@
-"""The large batch's gradient for a loss that does not split (Gao et al., 2021, "Scaling Deep
-Contrastive Learning Batch Size under Memory Limited Setup").
+"""Gradient caching: the large batch's gradient for a loss that couples samples.
 
-The loss is called once, on the joined outputs of all batches and ranks. Each batch then goes
-through the model as usual, and its backward pass starts from its share of that loss's gradient.
+The loss is called once, on the concatenated outputs of all micro-batches and ranks. Each
+micro-batch then goes through the model again, and its backward pass starts from its rows of that
+loss's gradient. See Gao et al. (2021), "Scaling Deep Contrastive Learning Batch Size under Memory
+Limited Setup".
 """
 
 from collections.abc import Sequence
@@ -23,25 +24,25 @@ JOINED_BYTES = 2**30
 
 
 class BatchOutputs(NamedTuple):
-    """The outputs of one batch, without a graph. A stand-in has no samples."""
+    """One micro-batch's detached outputs (`None` if too large). A padding batch has 0 samples."""
 
     outputs: Outputs | None
     samples: int | None
 
 
 def gather(own: list[BatchOutputs], group: Group, device: torch.device) -> list[BatchOutputs]:
-    """Return all ranks' pieces, in the order of the large batch."""
+    """All-gather the ranks' outputs, in the order of the large batch."""
     return in_order(group.all_gather(own), device)
 
 
 def in_order(ranks: list[list[BatchOutputs]], device: torch.device) -> list[BatchOutputs]:
-    """Interleave the ranks' pieces, since each rank has a share of every batch."""
+    """Interleave the ranks' outputs, since each rank has a shard of every micro-batch."""
     pieces = [piece for together in zip(*ranks, strict=True) for piece in together]
     return map_leaves(lambda tensor: tensor.to(device), pieces)
 
 
 def joined(pieces: Sequence[BatchOutputs]) -> Outputs:
-    """Return the outputs that the pieces would have as one batch."""
+    """Concatenate the micro-batches' outputs into those of one batch."""
     real = [piece for piece in pieces if piece.samples != 0]
     if any(piece.outputs is None for piece in real):
         raise NotByRows(f"they take more than {JOINED_BYTES / 2**30:g} GiB")
@@ -49,7 +50,7 @@ def joined(pieces: Sequence[BatchOutputs]) -> Outputs:
         raise NotByRows("the samples in a batch cannot be counted")
     outputs: list[Any] = [piece.outputs for piece in real]
     prediction, target = join(outputs, [piece.samples or 0 for piece in real])
-    # Among batches of one sample, a learnt temperature of shape (1,) looks like a row.
+    # Among batches of one sample, a learned temperature of shape (1,) looks like a row.
     columns = iter(zip(*(leaves(each[0]) for each in outputs), strict=False))
 
     def shared(whole: Tensor) -> Tensor:
@@ -61,15 +62,15 @@ def joined(pieces: Sequence[BatchOutputs]) -> Outputs:
 
 
 def fits(outputs: Outputs, batches: int) -> bool:
-    """Return whether so many batches' outputs, of this size, may be joined."""
+    """Return whether `batches` outputs of this size are within the limit for concatenation."""
     return size_in_bytes(outputs) * batches <= JOINED_BYTES
 
 
 class GradientCache:
-    """The loss of a window, and its gradient for each of this rank's batches.
+    """The loss of one update, and its gradient for each of this rank's micro-batches.
 
     Raises:
-        NotByRows: If the loss cannot be called on the joined outputs.
+        NotByRows: If the loss cannot be called on the concatenated outputs.
     """
 
     def __init__(
@@ -77,13 +78,13 @@ class GradientCache:
         summed: bool,
     ) -> None:  # fmt: skip
         self._task, self._summed, self._parameters = task, summed, parameters
-        pieces = [_with_leaves(piece) for piece in pieces]
+        pieces = [_requiring_grad(piece) for piece in pieces]
         self._total = sum(piece.samples or 0 for piece in pieces)
         own = pieces[group.rank :: group.world_size]
         start, outputs = autograd_clock(), joined(pieces)
         try:
             loss = task.score(outputs).loss
-        except Exception as error:  # A fault of its own comes again when the batches are weighted.
+        except Exception as error:  # A bug in the loss is raised again by the fallback.
             raise NotByRows(f"the loss fails on them with {error!r:.200}") from error
         if reaches_before(loss, start):
             raise NotByRows("the loss also reads activations that the model does not return")
@@ -96,10 +97,10 @@ class GradientCache:
         self._waiting = iter(own)
 
     def __call__(self, outputs: Outputs) -> Output:
-        """Return an output for the next batch which, weighted as any other, adds up to the loss."""
+        """Return the next micro-batch's output. Its backward pass uses the cached gradients."""
         first, samples = next(self._waiting)
         share = (samples or 0) / self._total
-        # Batches are averaged by their shares, unless they are summed.
+        # Accumulation multiplies a mean by the micro-batch's share, and a sum by 1.
         common, own = (share, 1.0) if self._summed else (1.0, 1 / share if share else 0.0)
         pairs = [(p, g * common) for p in self._parameters if (g := self._gradients[p]) is not None]
         for live, old in zip(leaves(outputs[0]), leaves(first and first[0]), strict=False):
@@ -114,7 +115,7 @@ class GradientCache:
         return Output(loss, samples, "sum" if self._summed else "mean", prediction, target)
 
 
-def _with_leaves(piece: BatchOutputs) -> BatchOutputs:
+def _requiring_grad(piece: BatchOutputs) -> BatchOutputs:
     if piece.outputs is None:
         return piece
     prediction, target = piece.outputs
@@ -125,15 +126,15 @@ def _with_leaves(piece: BatchOutputs) -> BatchOutputs:
 def _check_same(second: Tensor, first: Tensor) -> None:
     if second.shape != first.shape or (second - first).norm() > 0.01 * first.norm():
         raise ModelError(
-            "The loss is called once on the joined outputs of several batches, for which the model "
-            "runs twice on each, but it gave other outputs the second time. Keep its state in its "
-            "attributes, let no other thread draw random numbers, or weight each batch by itself: "
+            "This loss needs gradient caching, which runs the model twice on each batch, but the "
+            "model returned different outputs the second time. Keep its state in its attributes, "
+            "let no other thread draw random numbers, or weight each batch separately: "
             "td.Supervised(loss, weight=...)."
         )
 
 
 class _WithGradients(torch.autograd.Function):
-    """A value whose gradients for some tensors are given."""
+    """Returns `value`, with precomputed gradients with respect to `tensors`."""
 
     @staticmethod
     def forward(context: Any, value: Tensor, gradients: Any, *tensors: Tensor) -> Tensor:

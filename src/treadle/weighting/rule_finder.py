@@ -1,4 +1,4 @@
-"""Choose the trials that can show how a task's batches add up, and draw its rule from them."""
+"""Decide which trials to run on a loss, and derive its `Rule` from them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,21 +17,21 @@ from treadle.weighting import rules
 from treadle.weighting.rules import Rule
 from treadle.weighting.trials import Trials
 
-# A relative difference that is more than rounding, or an epsilon in a divisor, would explain.
+# The relative differences that rounding, or an epsilon in a divisor, may explain.
 TOLERANCE, TF32_TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-3, 3e-2
-# Only so many bytes of outputs are tried, and of weights have their gradients compared.
+# The most bytes of outputs in a trial, and of parameters whose gradients are compared.
 TRIED_BYTES = 2**26
-# After so many batches in which just one part had anything to score, a rule that fits is taken.
-MOST_VAGUE_TRIALS = 8
+# After this many batches in which only one part had targets, any rule that fits is accepted.
+MAX_INCONCLUSIVE_TRIALS = 8
 
 
 class Observation(NamedTuple):
-    """One real call.
+    """One real call of a task.
 
     Attributes:
-        rule: What that call shows by itself.
-        outputs: What the loss took, if it can be called by itself.
-        reads_activations: Whether the model's forward pass left something that the loss holds.
+        rule: The rule that this call alone suggests.
+        outputs: The loss's arguments, if the loss can be called separately from the model.
+        reads_activations: Whether the forward pass stored something that the loss can reach.
     """
 
     rule: Rule
@@ -42,12 +42,12 @@ class Observation(NamedTuple):
 
 
 class RuleFinder:
-    """Finds one task's rule.
+    """Finds one task's rule, from trials of the loss alone or of the model and the loss.
 
     Args:
-        held: The task, and whatever else it is called with.
+        held: The task and its other arguments, whose state each trial restores.
         of_outputs: Returns the loss of `(prediction, target)`.
-        of_batch: These return the loss of a batch: without autocast, then with it if it is on.
+        of_batch: Functions that return a batch's loss: without autocast, then with it if it is on.
     """
 
     def __init__(
@@ -56,37 +56,38 @@ class RuleFinder:
     ) -> None:  # fmt: skip
         self._model, self._held = model, held
         self._of_outputs, self._of_batch = of_outputs, of_batch
-        self._vague = 0
+        self._inconclusive = 0
 
     @property
     def device(self) -> torch.device:
-        """Where the model is."""
+        """The model's device."""
         return next(self._model.parameters(), torch.empty(0)).device
 
-    def learn(self, known: Rule, observation: Observation, reruns: bool, gradients: bool) -> Rule:
+    def learn(self, known: Rule, seen: Observation, reruns: bool, gradients: bool) -> Rule:
         """Return the rule that holds after this call.
 
         Args:
             reruns: Whether the model may be called again.
-            gradients: Whether there is room to compare its gradients too.
+            gradients: Whether there is memory to compare its gradients too.
         """
-        if not observation.rule.settled:
-            return known if known.settled else observation.rule
-        own = None if observation.outputs is None else self._loss_trials(observation)
+        if not seen.rule.settled:
+            return known if known.settled else seen.rule
+        own = None if seen.outputs is None else self._loss_trials(seen)
         rule, draws = None, False
-        for trials, *tolerances in self._trials(known, observation, own, reruns, gradients):
+        for trials, *tolerances in self._trials(known, seen, own, reruns, gradients):
             draws |= trials.drew_apart
-            if (rule := rules.by_arithmetic(trials, known, *tolerances)) is not None:
+            if (rule := rules.from_trials(trials, known, *tolerances)) is not None:
                 break
-        # With other draws in each call, the large batch is no one number either.
-        rule = rule or (observation.rule._replace(assumed=False) if draws else observation.rule)
+        # If each call draws different random numbers, the large batch has no exact loss either.
+        rule = rule or (seen.rule._replace(assumed=False) if draws else seen.rule)
         by_position = own is not None and own.by_position()
-        # What cannot be cut because it pairs samples by their places may well couple them.
+        # A loss that cannot be tried, and depends on the samples' order, may well couple them.
         rule = rule._replace(assumed=rule.assumed or (by_position is True and not rule.checked))
-        self._vague += rule.checked and not rule.settled
+        self._inconclusive += rule.checked and not rule.settled
         rule = rule._replace(
-            settled=rule.settled or (rule.checked and self._vague >= MOST_VAGUE_TRIALS),
-            reads_activations=observation.reads_activations,
+            settled=rule.settled
+            or (rule.checked and self._inconclusive >= MAX_INCONCLUSIVE_TRIALS),
+            reads_activations=seen.reads_activations,
             by_position=known.by_position or by_position is not False,
         )
         replaces = not known.settled or (rule.checked and rule.settled and known.splits)
@@ -95,42 +96,39 @@ class RuleFinder:
     def _trials(
         self,
         known: Rule,
-        observation: Observation,
+        seen: Observation,
         own: Trials | None,
         reruns: bool,
         gradients: bool,
     ) -> Iterator[tuple[Trials, float, float]]:
-        """Yield trials with their tolerances for losses and gradients, the most telling first."""
+        """Yield trials with their loss and gradient tolerances, the most conclusive first."""
         tolerance = TOLERANCE if self.device.type == "cpu" else TF32_TOLERANCE
         alone = [] if own is None else [(own, tolerance, 10 * tolerance)]
-        # An auxiliary loss or an activation would pass for a constant among the outputs' parts.
-        summary = own is not None and any(t.numel() == 1 for t in leaves(observation.outputs[0]))
-        if not (summary or observation.reads_activations):
+        # Without the model, an auxiliary loss or a stored activation would look like a constant.
+        has_scalar = own is not None and any(t.numel() == 1 for t in leaves(seen.outputs[0]))
+        model_first = has_scalar or seen.reads_activations
+        if not model_first:
             yield from alone
-        if reruns and observation.samples:
+        if reruns and seen.samples:
             if floating_type(self._model).itemsize < 4:
                 tolerance = HALF_TOLERANCE
-            elif known.checked:  # Among many checks, rounding will flip a ReLU or a route.
+            elif known.checked:  # Over many checks, rounding will flip a ReLU or an MoE route.
                 tolerance *= 10
             for function, values in zip(self._of_batch, (tolerance, HALF_TOLERANCE), strict=False):
-                for trials in self._model_trials(
-                    function, observation.batch, observation.samples, gradients
-                ):
+                for trials in self._model_trials(function, seen.batch, seen.samples, gradients):
                     yield trials, values, min(100 * values, 0.5)
-        if summary or observation.reads_activations:
+        if model_first:
             yield from alone
 
-    def _loss_trials(self, observation: Observation) -> Trials | None:
+    def _loss_trials(self, seen: Observation) -> Trials | None:
         # Mixup's partners have the same targets, but only in the whole batch.
-        prediction, target = detached(
-            map_leaves(lambda mixed: mixed.own, observation.outputs, Mixed)
-        )
+        prediction, target = detached(map_leaves(lambda mixed: mixed.own, seen.outputs, Mixed))
         with torch.inference_mode(False):
             tried = map_leaves(lambda t: differentiable(t.clone()), prediction), target
         # Outputs may have a row for each token or node.
         rows = {len(tensor) for tensor in leaves(tried) if tensor.ndim}
         count, undo = (
-            rows.pop() if len(rows) == 1 else observation.samples,
+            rows.pop() if len(rows) == 1 else seen.samples,
             Undo(self._held, self.device),
         )
         if not count or not undo.complete:
@@ -146,23 +144,28 @@ class RuleFinder:
         for weight in sorted(self._model.parameters(), key=torch.numel):
             if weight.requires_grad and (room := room - size_in_bytes(weight)) >= 0:
                 weights.append(weight)
-        # Not every kernel's dropout can be repeated sample by sample, so eval mode comes second.
+        # Not every kernel's dropout can be replayed for each sample, so eval mode comes second.
         for everything in (False, True) if self._model.training else (False,):
-            for inputs, forgets in [(weights, False)] * bool(weights) + [([], True), ([], False)]:
+            for inputs, drop_activations in [(weights, False)] * bool(weights) + [
+                ([], True),
+                ([], False),
+            ]:
                 with norm_layers_in_eval(self._model, everything):
                     undo = Undo([self._model, *self._held, batch], self.device)
                     if not undo.complete:
                         return
-                    trials = Trials(function, batch, samples, samples, undo, inputs, forgets)
-                trials.pure = False  # Only a call of the loss by itself can show that.
+                    trials = Trials(
+                        function, batch, samples, samples, undo, inputs, drop_activations
+                    )
+                trials.pure = False  # Only a call of the loss alone can show that.
                 yield trials
-                if trials.made:
+                if trials.calls:
                     break
 
 
 @contextmanager
 def norm_layers_in_eval(model: nn.Module, everything: bool = False) -> Iterator[None]:
-    """Keep normalisation layers, or all, from acting as in training. No `train` method runs."""
+    """Put normalization layers, or all layers, in eval mode without calling `train()`."""
     modules = [m for m in model.modules() if m.training and (everything or is_norm_layer(m))]
     for module in modules:
         module.training = False

@@ -1,4 +1,4 @@
-"""Settle by arithmetic whether a loss splits: compare a real batch's loss with its parts'."""
+"""Choose the weighting under which a batch's parts give its loss and gradient."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,25 +10,27 @@ from torch import Tensor
 from treadle.weighting.counts import Count, CountIndex, Counts
 from treadle.weighting.trials import Call, Trials
 
-# If several counts fit, as a mask that is all ones does, the one that can vary most is taken.
+# If several counts fit, as under a mask of all ones, the one that can vary most comes first.
 _KINDS = ("classes", "nanmean", "sum", "total", "divisor", "mean", "axis", "scale")
 
 
 class Rule(NamedTuple):
-    """How the losses of batches add up to the loss of all of them.
+    """How micro-batches' losses combine into the large batch's.
+
+    Checkpoints store the fields by position, so their order must not change.
 
     Attributes:
-        kind: `"summed"`, or what the loss is a mean over: `"samples"`, or a kind of `Counts`.
+        kind: `"summed"`, or the normalizer: `"samples"`, or a kind of `Counts`.
         place: Which count of that kind.
         splits: False if neither a mean nor a sum gives the whole batch's loss and gradient.
-        pure: Whether the loss was seen to go by its arguments alone, and to change nothing.
-        checked: Whether arithmetic bore it out.
-        assumed: Whether nothing did, neither arithmetic nor the way in which it was made.
-        settled: False until a batch has had something to score.
+        pure: Whether the loss was seen to depend only on its arguments, with no side effects.
+        checked: Whether trials confirmed the rule.
+        assumed: Whether neither trials nor the loss's last operation support it.
+        settled: False until a batch has had targets to score.
         reads_activations: Whether the loss reads results that the model does not return.
-        by_position: Whether the loss depends on where in the batch a sample is.
-        others: The counts that fitted too, each with its ratio to this one. If they part, the loss
-            may have terms that are means over different things.
+        by_position: Whether the loss depends on the order of the samples.
+        others: The counts that also fitted, each with its ratio to this one. If a ratio changes,
+            the loss may have terms with different normalizers.
     """
 
     kind: str = "samples"
@@ -44,7 +46,7 @@ class Rule(NamedTuple):
 
 
 def from_state(state: Sequence[Any]) -> Rule:
-    """Return the rule of which `to_state` made plain lists."""
+    """Invert `to_state`."""
     kind, place, *flags, others = state
     return Rule._make(
         [kind, CountIndex(*place), *flags, tuple((k, CountIndex(*p), r) for k, p, r in others)]
@@ -52,73 +54,69 @@ def from_state(state: Sequence[Any]) -> Rule:
 
 
 def to_state(rule: Rule) -> list[Any]:
-    """Return a rule as plain lists."""
-    return [
-        rule.kind,
-        [*rule.place],
-        *rule[2:-1],
-        [[k, [*p], ratio] for k, p, ratio in rule.others],
-    ]
+    """Return a rule as nested lists, for a checkpoint."""
+    others = [[kind, [*index], ratio] for kind, index, ratio in rule.others]
+    return [rule.kind, [*rule.place], *rule[2:-1], others]
 
 
 def agreed(rules: Sequence[Rule]) -> Rule:
-    """Return the one rule for ranks that have each found their own."""
+    """Return the most cautious of the settled rules that the ranks have found."""
     order = (*_KINDS, "samples", "summed").index
     return min(rules, key=lambda r: (not r.settled, r.splits, not r.checked, r.pure, order(r.kind)))
 
 
 def from_single_call(counts: Counts, loss: Tensor) -> Rule:
-    """Return the rule that one call shows: that of the reduction that the loss is, if any.
+    """Return an unchecked rule from the loss's last operation, if that is a reduction.
 
-    It is not settled if the call had nothing to score.
+    It is not settled if the call had no targets to score.
     """
     if loss == 0 or not loss.isfinite():
         kind = "mean" if counts.of("mean") else "divisor"
-        return _empty(counts, set()) or Rule(kind, settled=False)
+        return _zero_count_rule(counts, set()) or Rule(kind, settled=False)
     for kind in ("classes", "nanmean", "mean", "samples", "sum"):
-        for place, each in counts.places(kind):
+        for index, each in counts.indexed(kind):
             if each.result is loss and each.node is loss.grad_fn:
-                return Rule("summed" if kind == "sum" else kind, place)
+                return Rule("summed" if kind == "sum" else kind, index)
     return Rule(assumed=True)
 
 
-def _empty(counts: Counts, nodes: set[Any]) -> Rule | None:
-    """Return a rule by a count that is zero. A divisor is then zero too, or kept from that."""
-    divisors = [each for each in _constant(counts.of("divisor")) if _feeds(each, nodes, False)]
-    guarded = any(0 <= float(each.value) <= 1 for each in divisors)
+def _zero_count_rule(counts: Counts, nodes: set[Any]) -> Rule | None:
+    """Return an unsettled rule if a count is zero, and so a divisor is zero or clamped."""
+    divisors = [each for each in counts.of("divisor") if _is_constant(each)]
+    guarded = any(0 <= float(each.value) <= 1 for each in divisors if _feeds(each, nodes, False))
     for kind in _KINDS:
-        for place, each in counts.places(kind):
+        for index, each in counts.indexed(kind):
             used = guarded if kind in ("sum", "total") else _feeds(each, nodes, False)
-            if used and _constant([each]) and each.value == 0:
-                return Rule(kind, place, settled=False)
+            if used and _is_constant(each) and each.value == 0:
+                return Rule(kind, index, settled=False)
     return None
 
 
-def by_arithmetic(trials: Trials, known: Rule, values: float, gradients: float) -> Rule | None:
+def from_trials(trials: Trials, known: Rule, values: float, gradients: float) -> Rule | None:
     """Return the rule that the trials follow, or `None` if they cannot show it.
 
     Args:
         known: The rule so far, which stays if it fits.
         values, gradients: The relative differences that rounding may explain.
     """
-    if not trials.made:
+    if not trials.calls:
         return None
-    first = trials.made[0][0]
-    if (empty := _empty(first.counts, first.nodes)) is not None:
+    first = trials.calls[0][0]
+    if (empty := _zero_count_rule(first.counts, first.nodes)) is not None:
         return empty
-    sizes = [abs(call.loss.item()) / call.samples for trial in trials.made for call in trial]
+    sizes = [abs(call.loss.item()) / call.samples for trial in trials.calls for call in trial]
     margin = values * max(filter(math.isfinite, sizes), default=0.0)
     fitting = [
         rule
         for rule in [known] * known.checked + [*_candidates(first)]
-        if all(_values_agree(rule, trial, values, margin) for trial in trials.made)
+        if all(_values_agree(rule, trial, values, margin) for trial in trials.calls)
     ]
     for rule in fitting[:1]:
-        if rule.kind == "summed" and (given := _given_count(first, trials.constants())):
+        if rule.kind == "summed" and (given := _batch_constant_rule(first, trials.constants())):
             return given
-        splits = all(_gradients_agree(rule, trial, gradients) for trial in trials.made)
-        # If just one part has anything to score, a constant fits as well as a count.
-        settled = not splits or any(all(part.loss.abs() > 0 for part in t) for t in trials.made)
+        splits = all(_gradients_agree(rule, trial, gradients) for trial in trials.calls)
+        # If only one part has targets, a constant fits as well as a count.
+        settled = not splits or any(all(part.loss.abs() > 0 for part in t) for t in trials.calls)
         kinds = {"classes", "nanmean", "mean", "sum", "divisor"}
         kinds -= {"divisor"} if any(each.kind == "sum" for each in fitting) else set()
         others = {each[:2]: each for each in fitting if each.kind in kinds and each[:2] != rule[:2]}
@@ -128,32 +126,32 @@ def by_arithmetic(trials: Trials, known: Rule, values: float, gradients: float) 
     return None if trials.drew_apart else Rule(splits=False, checked=True)
 
 
-def _given_count(call: Call, constants: list[float]) -> Rule | None:
-    """Return a rule for a sum over a count that comes with the batch, and so seems a constant."""
-    for place, each in call.counts.places("divisor"):
+def _batch_constant_rule(call: Call, constants: list[float]) -> Rule | None:
+    """Return a rule for a sum divided by a scalar in the batch, which looks like a constant."""
+    for index, each in call.counts.indexed("divisor"):
         if _feeds(each, call.nodes, False) and float(each.value) in constants:
-            return Rule("divisor", place)
+            return Rule("divisor", index)
     return None
 
 
 def _candidates(call: Call) -> Iterator[Rule]:
     """Yield the rules that this call allows, the likeliest to hold for other batches first."""
     nodes = call.nodes
-    # A mean that is only logged is no count. A mask's share has no graph, but may be one.
+    # A mean that is only logged is no count. A division of a mask has no graph, but may be.
     divisions = call.counts.of("divisor") + call.counts.of("scale")
-    divisors = [each for each in _constant(divisions) if _feeds(each, nodes, True)]
+    divisors = [each for each in divisions if _is_constant(each) and _feeds(each, nodes, True)]
     for kind in _KINDS:
-        found = sorted(call.counts.places(kind), key=lambda x: x[1].node not in nodes)
-        for place, each in found:
+        found = sorted(call.counts.indexed(kind), key=lambda x: x[1].node not in nodes)
+        for index, each in found:
+            if not _is_constant(each):
+                continue
             if kind in ("sum", "total"):
                 near = (abs(float(d.value) / float(each.result) - 1) < 1e-3 for d in divisors)
-                likely = bool(_constant([each]) and each.result != 0 and any(near))
+                likely = bool(each.result != 0 and any(near))
             else:
-                likely = bool(_constant([each])) and _feeds(
-                    each, nodes, kind in ("divisor", "scale")
-                )
+                likely = _feeds(each, nodes, kind in ("divisor", "scale"))
             if likely:
-                yield Rule(kind, place)
+                yield Rule(kind, index)
     yield from (Rule("samples"), Rule("summed"))
 
 
@@ -178,7 +176,7 @@ def _gradients_agree(rule: Rule, trial: Sequence[Call], tolerance: float) -> boo
         terms = [share * part.gradients[at].to_dense() for share, part in shares]
         gaps.append(torch.dist(gradient.to_dense(), sum(terms[1:], terms[0])).item())
         sizes.append(sum(term.norm().item() for term in terms))
-    # A gradient that is zero but for rounding, as a bias's before a softmax, shows nothing.
+    # Ignore gradients that are zero up to rounding, such as a bias's before a softmax.
     floor = 0.01 * max(sizes, default=0.0)
     return not any(gap > tolerance * (size + floor) for gap, size in zip(gaps, sizes, strict=True))
 
@@ -197,9 +195,10 @@ def _shares(rule: Rule, trial: Sequence[Call]) -> list[tuple[float, Call]]:
 
 
 def _feeds(count: Count, nodes: set[Any], without_graph: bool) -> bool:
+    """Return whether a count is in the loss's graph. `without_graph` admits one with no node."""
     return not nodes or count.node in nodes or (without_graph and count.node is None)
 
 
-def _constant(counts: list[Count]) -> list[Count]:
-    """Keep those that the weights do not bear on. Dice is a mean too, but over its predictions."""
-    return [each for each in counts if not getattr(each.value, "requires_grad", False)]
+def _is_constant(count: Count) -> bool:
+    """Return whether a count is independent of the weights. Dice's denominator is not."""
+    return not getattr(count.value, "requires_grad", False)

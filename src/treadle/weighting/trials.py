@@ -1,4 +1,4 @@
-"""Call a loss on a real batch and on its parts, for `rules` to compare."""
+"""Call a loss on a real batch and on its parts, undoing each call, for `rules` to compare."""
 
 import math
 import warnings
@@ -17,7 +17,7 @@ from treadle.weighting.counts import Counts
 
 
 class Call(NamedTuple):
-    """The loss of some of a batch's samples, with what it counted and its autograd nodes."""
+    """The loss of some of a batch's samples, with its counts, gradients and autograd nodes."""
 
     samples: int
     loss: Tensor
@@ -27,33 +27,34 @@ class Call(NamedTuple):
 
 
 class Trials:
-    """Calls of a function that leave no trace. Each sample gets the same random draws in all.
+    """Calls `function` on a batch and its parts. A sample gets the same random numbers in each.
 
     Args:
-        undo: Puts back what each call changes.
-        inputs: The tensors whose gradients are to be compared.
-        forgets: Whether to drop the activations, for which there may be no room.
+        most: The most samples to use.
+        undo: Restores what each call changes.
+        inputs: The tensors whose gradients are compared.
+        drop_activations: Whether to save no activations for backward, since they may not fit.
 
     Attributes:
-        made: For each trial, the call on some samples and those on its two parts. It is empty if
-            the function works on nothing but a whole batch.
+        calls: Triples of the call on some samples and the calls on their two parts. It is empty
+            if the function only works on a whole batch.
         pure: Whether no call changed any state or drew a random number.
-        drew_apart: Whether the calls made draws that could not be matched to samples.
+        drew_apart: Whether some random numbers could not be matched to samples.
     """
 
     def __init__(
         self, function: Callable[[Any], Tensor], batch: Any, samples: int, most: int, undo: Undo,
-        inputs: Sequence[Tensor] = (), forgets: bool = False,
+        inputs: Sequence[Tensor] = (), drop_activations: bool = False,
     ) -> None:  # fmt: skip
         self._function, self._batch, self._samples = function, batch, samples
-        self.undo, self._inputs, self._forgets = undo, inputs, forgets
+        self._undo, self._inputs, self._drop_activations = undo, inputs, drop_activations
         self._draws: list[Tensor | None] = []
-        self.made: list[tuple[Call, Call, Call]] = []
+        self.calls: list[tuple[Call, Call, Call]] = []
         self.pure, self.drew_apart = True, False
 
         rows = list(range(min(samples, most)))
         third = math.ceil(len(rows) / 3)
-        # A lone sample is taken twice. Large parts are so alike that RMSE would pass for a mean.
+        # A lone sample is taken twice. On large parts alone, RMSE would look like a mean.
         cuts = [(rows[:third], rows[third:] or [0])] + [([0], [1])] * (len(rows) > 2)
         self._first: Call | None = None
         self._whole = cuts[0][0] + cuts[0][1]
@@ -62,10 +63,10 @@ class Trials:
             for first, second in cuts:
                 with suppress(Exception):  # The user's code need not work on so few samples.
                     both = whole if first + second == self._whole else self._call(first + second)
-                    self.made.append((both, self._call(first), self._call(second)))
+                    self.calls.append((both, self._call(first), self._call(second)))
 
     def by_position(self) -> bool | None:
-        """Return whether the order of the samples matters, or `None` if they cannot be moved."""
+        """Return whether the samples' order matters, or `None` if it cannot be changed."""
         if self._first is None:
             return None
         rows = self._whole
@@ -76,42 +77,42 @@ class Trials:
         return True
 
     def constants(self) -> list[float]:
-        """Return the single numbers in the batch, which its parts have too."""
+        """Return the batch's scalars, which are the same in its parts."""
         found = leaves(self._batch, (Tensor, int, float))
         return [float(each) for each in found if not isinstance(each, Tensor) or not each.ndim]
 
     def _call(self, rows: list[int]) -> Call:
         earlier = iter(self._draws)
 
-        def see(drawn: Any) -> None:
+        def on_draw(drawn: Any) -> None:
             if rows is self._whole:
                 self._draws.append(drawn.clone() if isinstance(drawn, Tensor) else None)
             else:
-                self.drew_apart |= not self._repeat(drawn, next(earlier, None), rows)
+                self.drew_apart |= not self._replay(drawn, next(earlier, None), rows)
 
-        with self.undo.trial(), torch.inference_mode(False), torch.enable_grad():
+        with self._undo.trial(), torch.inference_mode(False), torch.enable_grad():
             batch = take(self._batch, rows, self._samples)
             with (
-                forgetting() if self._forgets else nullcontext(),
-                AfterDraws(see),
+                no_saved_activations() if self._drop_activations else nullcontext(),
+                AfterDraws(on_draw),
                 Counts() as counts,
             ):
                 loss = self._function(batch)
-            self.drew_apart |= self.undo.drew(torch_too=False)
-            self.pure = self.pure and not (self.undo.drew() or self.undo.changed())
+            self.drew_apart |= self._undo.drew(torch_too=False)
+            self.pure = self.pure and not (self._undo.drew() or self._undo.changed())
             if self._inputs and loss.requires_grad:
                 gradients = torch.autograd.grad(loss, self._inputs, materialize_grads=True)
             else:
                 gradients = tuple(map(torch.zeros_like, self._inputs))
         return Call(len(rows), loss, counts, gradients, nodes_of(loss))
 
-    def _repeat(self, drawn: Any, first: Tensor | None, rows: list[int]) -> bool:
-        """Overwrite a draw with those samples' share of the first call's, if it has one."""
+    def _replay(self, drawn: Any, first: Tensor | None, rows: list[int]) -> bool:
+        """Overwrite `drawn` with these rows of the first call's draw. Return whether it could."""
         if first is None or not isinstance(drawn, Tensor):
             return False
         count = len(self._whole)
         if first.dtype == torch.int64 and first.ndim and first.max() < count:
-            return False  # They may stand for samples, as in a shuffle.
+            return False  # They may be sample indices, as in a shuffle.
         if drawn.shape != first.shape and first.ndim and len(first) % count == 0:
             first = first.unflatten(0, (count, -1))[rows].flatten(0, 1)
         if drawn.shape == first.shape:
@@ -119,10 +120,10 @@ class Trials:
         return drawn.shape == first.shape
 
 
-def forgetting() -> AbstractContextManager[Any]:
-    """Return a context whose autograd graph keeps no activations, and so takes no room."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, _forgotten)
+def no_saved_activations() -> AbstractContextManager[Any]:
+    """Return a context in which autograd builds its graph but saves no tensors."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_unpack)
 
 
-def _forgotten(_: None) -> Tensor:
+def _refuse_unpack(_: None) -> Tensor:
     raise RuntimeError("This trial keeps no activations.")

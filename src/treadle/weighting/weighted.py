@@ -1,4 +1,4 @@
-"""Run a task, and give its output the weight that it did not declare."""
+"""Run a task, and fill in `Output.weight` with its loss's normalizer if the task did not."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,18 +19,18 @@ from treadle.weighting import rules
 from treadle.weighting.counts import Counts
 from treadle.weighting.rule_finder import Observation, RuleFinder
 from treadle.weighting.rules import Rule
-from treadle.weighting.trials import forgetting
+from treadle.weighting.trials import no_saved_activations
 
 DECLARED = Rule("declared")
 Outputs = tuple[Any, Any]
 
 
 class LossTask(ABC):
-    """A task that runs the model and then a loss, which can therefore be called by itself.
+    """A task that runs the model and then a loss, so that the loss can be called separately.
 
     Attributes:
-        declares: Whether its outputs say what they are a mean over.
-        may_sum: False if the user has said that the loss is a mean.
+        declares: Whether it sets `Output.weight` itself.
+        may_sum: False if the user declared the loss a mean.
     """
 
     declares = False
@@ -41,16 +41,16 @@ class LossTask(ABC):
 
     @property
     def in_stages(self) -> bool:
-        """Whether a call is `outputs` and then `score`. A subclass may do more."""
+        """Whether a call is exactly `outputs` followed by `score`. A subclass may override it."""
         return type(self).__call__ is LossTask.__call__
 
     @abstractmethod
     def outputs(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Outputs:
-        """Return what the loss takes: the prediction and the target."""
+        """Run the model, and return the loss's arguments: `(prediction, target)`."""
 
     @abstractmethod
     def score(self, outputs: Outputs) -> Output:
-        """Call the loss."""
+        """Call the loss on `(prediction, target)`."""
 
     def compared(self, outputs: Outputs) -> Outputs:
         """Return the prediction and the target as metrics take them."""
@@ -59,13 +59,13 @@ class LossTask(ABC):
 
 @dataclass
 class CapturedOutput(Output):
-    """An output with what its loss took and gave, before any transform and without a graph."""
+    """An `Output` with its loss's detached arguments and value, from before any transform."""
 
     captured: Any = None
 
 
 def with_captured(output: Output, captured: tuple[Outputs, Tensor]) -> CapturedOutput:
-    """Return `output`, with its captured."""
+    """Return `output` as a `CapturedOutput`."""
     return CapturedOutput(
         output.loss, output.weight, output.reduction, output.prediction, output.target,
         output.logs, output.losses, captured,
@@ -73,20 +73,24 @@ def with_captured(output: Output, captured: tuple[Outputs, Tensor]) -> CapturedO
 
 
 class WeightedTask:
-    """A task in training or in evaluation, with the rule by which its batches add up.
+    """A task in training or in evaluation, with the `Rule` by which its batches are weighted.
 
     Args:
         function: What the task runs in this stage.
-        cast: Puts a function under autocast.
+        cast: Wraps a function in autocast.
+        keywords: The model's keyword arguments.
 
     Attributes:
-        staged: The task, if its loss can be called by itself.
-        samples_in: Counts the samples in a batch that the data has just yielded.
-        learns: Whether an eager call tries the loss, if the rule is not settled.
-        reruns: Whether this rank may call the model by itself.
-        compares_counts: Whether to negate the weight if the rule's other counts have parted.
-        kept_bytes: Outputs up to this size come back as `CapturedOutput`.
-        loss_override: Returns the loss of a batch's outputs in place of the task, or `None`.
+        rule: `DECLARED` if the task sets its own weight.
+        staged: The task, if its loss can be called separately from the model.
+        samples_in: Counts the samples in a batch that the data source has just yielded.
+        learns: Whether an eager call runs trials while the rule is not settled.
+        reruns: Whether this rank may call the model without the other ranks.
+        compares_counts: Whether to negate the weight, as a signal that a compiled step can return,
+            when a count in `rule.others` has changed its ratio.
+        kept_bytes: The loss's arguments are returned in a `CapturedOutput` up to this size.
+        loss_override: Called with the loss's arguments in place of the loss, unless it returns
+            `None`. Gradient caching uses it.
     """
 
     def __init__(
@@ -95,12 +99,12 @@ class WeightedTask:
     ) -> None:  # fmt: skip
         self._model, self._task, self._keywords = model, task, keywords
         self._compute = cast(function)
-        known = function is task and isinstance(task, LossTask)
-        self.rule = DECLARED if known and task.in_stages and task.declares else Rule(settled=False)
+        in_stages = function is task and isinstance(task, LossTask) and task.in_stages
+        self.rule = DECLARED if in_stages and task.declares else Rule(settled=False)
         self.staged: LossTask | None = None
-        if known and task.in_stages and not task.declares:
+        if in_stages and not task.declares:
             self.staged, self._outputs = task, cast(task.outputs)
-        self.samples_in: Callable[[Any], int | None] = _rows_of
+        self.samples_in: Callable[[Any], int | None] = _batch_length_or_none
         self.learns = self.reruns = True
         self.kept_bytes, self.compares_counts = 0, False
         self.loss_override: Callable[[Outputs], Output | None] | None = None
@@ -111,20 +115,20 @@ class WeightedTask:
         )  # fmt: skip
 
     def agree(self, found: list[Rule]) -> None:
-        """Take the one rule for ranks that have each found their own."""
+        """Adopt one rule, given those of all ranks."""
         self.rule = DECLARED if DECLARED in found else rules.agreed(found)
 
     def outputs(self, batch: Any) -> Outputs:
-        """Return what the loss of a `staged` task takes."""
+        """Run the model of a `staged` task, and return the loss's arguments."""
         return self._outputs(self._model, batch, **self._keywords)
 
     def __call__(self, batch: Any, given: Any) -> Output:
-        """Return the output for `batch`, which the transforms made of `given`."""
+        """Return the weighted output for `batch`. `given` is that batch before the transforms."""
         if self.rule is DECLARED:
             return as_output(self._compute(self._model, batch, **self._keywords))
         learning = self.learns and not self.rule.settled and not is_tracing()
         if learning:
-            outputs, reads = self._watched_outputs(batch)
+            outputs, reads = self._observed_outputs(batch)
         else:
             outputs = None if self.staged is None else self.outputs(batch)
         if outputs and self.loss_override and (output := self.loss_override(outputs)) is not None:
@@ -138,9 +142,8 @@ class WeightedTask:
             result = self._call(batch, outputs)
         output, loss = as_output(result), _loss_of(result)
         if learning:
-            observation = Observation(
-                _glance(counts, result), batch, self.samples_in(given), outputs, reads
-            )
+            rule = _single_call_rule(counts, result)
+            observation = Observation(rule, batch, self.samples_in(given), outputs, reads)
             self._learn(observation, self.reruns, gradients=False)
         if output.weight is not None or output.reduction == "sum":
             return output
@@ -148,8 +151,8 @@ class WeightedTask:
         weight: Any = None if kind in ("samples", "summed") else counts.weight(kind, place, loss)
         for other in others if weight is not None else ():
             if (count := counts.weight(other[0], other[1], loss)) is not None:
-                parted = abs(count - other[2] * abs(weight)) > 1e-3 * count + 1e-6
-                weight = weight - parted * (weight + abs(weight))
+                diverged = abs(count - other[2] * abs(weight)) > 1e-3 * count + 1e-6
+                weight = weight - diverged * (weight + abs(weight))
         output = Output(
             output.loss, weight, "sum" if kind == "summed" else "mean", output.prediction,
             output.target, output.logs, output.losses,
@@ -159,29 +162,31 @@ class WeightedTask:
         return output
 
     def probe(self, batch: Any, samples: int | None, gradients: bool) -> None:
-        """Settle the rule on `batch`, or check it again. The caller undoes what the model does."""
+        """Find or recheck the rule on `batch`. The caller undoes the model's side effects."""
 
-        def look() -> Observation:
-            outputs, reads = self._watched_outputs(batch)
-            # The loss may use up what the model has left for it.
+        def observe() -> Observation:
+            outputs, reads = self._observed_outputs(batch)
+            # The loss may consume what the forward pass stored for it.
             with self._loss_state().trial(), Counts() as counts:
                 result = self._call(batch, outputs)
-            return Observation(_glance(counts, result), batch, samples, detached(outputs), reads)
+            return Observation(
+                _single_call_rule(counts, result), batch, samples, detached(outputs), reads
+            )
 
         try:
-            with forgetting():
-                observation = look()
-        except RuntimeError:  # The model may differentiate as it runs.
-            observation = look()
+            with no_saved_activations():
+                observation = observe()
+        except RuntimeError:  # The forward pass may call autograd.
+            observation = observe()
         self._learn(observation, True, gradients)
 
     def _loss_state(self) -> Undo:
-        """Record what the user's loss holds, without what the task learns of it."""
+        """Snapshot the state of the user's loss, without what treadle's wrapper has learned."""
         held = vars(self.staged).values() if self.staged else ()
         return Undo([getattr(each, "function", each) for each in held], self._finder.device)
 
-    def _watched_outputs(self, batch: Any) -> tuple[Outputs | None, bool]:
-        """Return the outputs, and whether the model left anything else that the loss holds."""
+    def _observed_outputs(self, batch: Any) -> tuple[Outputs | None, bool]:
+        """Return the outputs, and whether the model stored anything that the loss can reach."""
         if self.staged is None:
             return None, False
         before = self._loss_state()
@@ -209,21 +214,21 @@ def _loss_of(result: Any) -> Tensor:
     return result.loss if isinstance(result, Output) else result
 
 
-def _glance(counts: Counts, result: Any) -> Rule:
+def _single_call_rule(counts: Counts, result: Any) -> Rule:
     output = as_output(result)
     declares = output.weight is not None or output.reduction == "sum"
     return DECLARED if declares else rules.from_single_call(counts, _loss_of(result))
 
 
 def samples_for(weight: Any, samples: int | None, alone: bool) -> Any:
-    """Return `weight`, or for `None` the samples. For a batch `alone`, any number will do."""
+    """Return `weight`, or else the sample count. A batch `alone` in its update needs neither."""
     if weight is not None or samples is not None:
         return samples if weight is None else weight
     if alone:
         return 1
     raise DataError(
         "Batches are weighted by their samples, but this one's cannot be counted: its parts differ "
-        "in length, or have none. Give the count with td.Output(loss, weight=...) or "
+        "in length, or have none. Pass the count with td.Output(loss, weight=...) or "
         "td.Supervised(loss, weight=...), or let a DataLoader make the batches."
     )
 
@@ -256,7 +261,7 @@ def as_output(result: Any) -> Output:
     )  # fmt: skip
 
 
-def _rows_of(batch: Any) -> int | None:
+def _batch_length_or_none(batch: Any) -> int | None:
     try:
         return batch_length(batch)
     except DataError:
