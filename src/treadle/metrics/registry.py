@@ -45,7 +45,7 @@ _TOP_K = re.compile(r"top_?([1-9]\d*)(_accuracy)?")
 
 def build_metrics(metrics: Any, spec: OutputSpec) -> dict[str, Metric]:
     """Return the metrics by name. Those that need the same accumulator share it."""
-    shared = cache(lambda kind: kind(spec))
+    shared: Callable[[Any], Any] = cache(lambda kind: kind(spec))
     chosen: dict[str, Metric] = {}
     for name, choice in _flatten(metrics):
         if not isinstance(name, str) or name in ("", "loss"):
