@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from treadle.data import Source, open_source
-from treadle.data.columns import Columns, check_columns, check_lone_rows
-from treadle.data.shard_marks import Everywhere, unmarked
-from treadle.data.streams import StreamSource
+from treadle.data.columns import Columns, check_columns
+from treadle.data.shard_marks import Everywhere
 from treadle.engine.events import Events, overriding
 from treadle.engine.forward import Forward
 from treadle.engine.precision import Precision
@@ -111,23 +110,17 @@ class Parts:
         exact = getattr(task, "exact_targets", None)
         unknown = exact is None or (exact and not all(wide[1:]))
         exact = exact and not unknown and (scored or name in ("train", "valid"))
+        training, in_fit = name == "train", like is not None or self.status.stage is not None
         source = open_source(
-            data, name=name, batch_size=batch_size, shuffle=shuffle, training=name == "train",
+            data, name=name, batch_size=batch_size, shuffle=shuffle, training=training,
             seed=derive_seed(self.seed, name), device=self.device, dtype=dtype,
             keep_float64=any(wide), window=self.accumulate, unknown_roles=unknown,
             exact=(lambda batch: task.split(batch)[1]) if exact else None,
+            columns=(like or self.status).columns, on_columns=partial(self._meet_columns, name),
+            skip_set_epoch=self.told if in_fit and not training else (),
         )  # fmt: skip
-        source.free_size = batch_size == "auto"
-        training, known = name == "train", (like or self.status).columns
-        check_columns(name, known, source.columns, retraining=training)
-        if known and not training:
-            check_lone_rows(name, known, unmarked(data))
         if training:
-            self.told = source.told_of_epochs() if isinstance(source, StreamSource) else set()
-        if isinstance(source, StreamSource):
-            source.on_columns = partial(self._meet_columns, name)
-            if not training and (like is not None or self.status.stage is not None):  # In a fit.
-                source.leave_alone(self.told)
+            self.told = set(source.set_epoch_ids)
         return source
 
     def _meet_columns(self, name: str, found: Columns) -> None:

@@ -22,7 +22,10 @@ class StepRunner(Stateful):
     Attributes:
         step: The step whose loss and outputs the loop reports.
         steps: All steps that an update may run.
+        phase: The name of the step that ran last, if there are several.
     """
+
+    phase: str | None = None
 
     def __init__(self, step: Step) -> None:
         self.step, self.steps = step, [step]
@@ -37,6 +40,10 @@ class StepRunner(Stateful):
         self.step.follow_param_groups()
         self.step.accumulation.check_loss(window, False, new_epoch)
         return self.step.update(window)
+
+    def rebuild(self, make: Callable[[Step], "StepRunner"]) -> "StepRunner":
+        """Return a new runner of the same steps, each run by what `make` returns for it."""
+        return make(self.step)
 
     def run_ahead(self) -> bool:
         """Take over some of the loop's `quiet_steps`, and return whether it did."""
@@ -69,6 +76,9 @@ class RunnerWrapper(StepRunner):
 
     def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
         return self.inner.update(window, disturbed, new_epoch)
+
+    def rebuild(self, make: Callable[[Step], StepRunner]) -> StepRunner:
+        return self.inner.rebuild(make)
 
     def plan(self, updates: int) -> None:
         self.inner.plan(updates)
