@@ -4,20 +4,20 @@ from unittest.mock import patch
 
 import torch
 
-from treadle.compile.backends import recipes
-from treadle.compile.internals import compiler
+from treadle.compile.backends import cpu, inductor
+from treadle.compile.internals import dynamo
 
 
 def compiled(function, whole=True):
     def backend(graph, examples):
-        with patch.object(recipes.log, "info", side_effect=AssertionError("The recipe failed.")):
-            return recipes.compile_graph(graph, examples, True, whole)
+        with patch.object(inductor.log, "info", side_effect=AssertionError("The recipe failed.")):
+            return cpu.BACKEND.compile(graph, examples, whole)
 
-    own = compiler.own_code(lambda *arguments: function(*arguments))
+    own = dynamo.own_code(lambda *arguments: function(*arguments))
     traced = torch.compile(own, backend=backend, fullgraph=True)
 
     def call(*arguments):
-        with compiler.dynamo_settings(whole):
+        with dynamo.dynamo_settings(whole):
             return traced(*arguments)
 
     return call

@@ -28,10 +28,11 @@ from toys import Wrapped
 import treadle as td
 from treadle import undo
 from treadle.compile import graph as graphs
-from treadle.compile.backends import cuda_graphs
+from treadle.compile.backends import cpu, cuda
+from treadle.compile.errors import Mismatch
 from treadle.compile.internals import compiler
 from treadle.compile.kernels import dropout
-from treadle.compile.verification import Mismatch, verify
+from treadle.compile.verification import verify
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -303,10 +304,10 @@ def test_a_cuda_graph_is_verified_before_a_replay_is_used(faulty, monkeypatch):
         self._copies, self._changed = targets, []
         self._graph = SimpleNamespace(replay=lambda: replays.append(self._compiled(*fixed)))
         self._results = [lambda _: replays[-1][0]]
-        self._recorded, self._refused = self._latest, False
+        self._captured, self._refused = self._latest, False
 
-    monkeypatch.setattr(cuda_graphs, "is_recordable", lambda *_: True)
-    monkeypatch.setattr(cuda_graphs.Recording, "_record", record)
+    monkeypatch.setattr(cpu.CPUBackend, "capturer", lambda *_: cuda.CUDAGraphReplay)
+    monkeypatch.setattr(cuda.CUDAGraphReplay, "_capture", record)
     monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
     tier = MODEL if faulty else WHOLE
     assert_compiled_means_the_same(nn.Linear(4, 3).double(), tier, optimizer="sgd")

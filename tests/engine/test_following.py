@@ -23,7 +23,7 @@ from tiered import (
 from torch import nn
 
 import treadle as td
-from treadle.compile.internals import compiler
+from treadle.compile.internals import dynamo
 
 
 class Scaled(nn.Module):
@@ -149,8 +149,8 @@ def test_parameters_that_join_late_or_never_are_followed():
 
 
 def test_the_guards_are_skipped_only_while_no_user_code_runs(quick_compiler, monkeypatch):
-    guarded, run = [], compiler.without_compiling
-    monkeypatch.setattr(compiler, "without_compiling", lambda *a: guarded.append(1) or run(*a))
+    guarded, run = [], dynamo.without_compiling
+    monkeypatch.setattr(dynamo, "without_compiling", lambda *a: guarded.append(1) or run(*a))
     fit(small(), rows(400), steps=100, compile=True)
     assert len(guarded) < 15
     fit(small(), [rows(4)], steps=100, compile=True)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle as td
-from treadle.compile.backends import cuda_graphs
+from treadle.compile.backends import cuda
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and --gpu")
 
@@ -83,7 +83,7 @@ def test_a_replay_gives_the_bits_of_a_plain_call(precision, replays, monkeypatch
     replayed = train(network(nn.Dropout(0.3)), compile=True, precision=precision)
     assert len(replays) > 20
     replays.clear()
-    monkeypatch.setattr(cuda_graphs, "MOST_MEMORY_SHARE", 0)
+    monkeypatch.setattr(cuda, "MOST_MEMORY_SHARE", 0)
     assert_alike(replayed, train(network(nn.Dropout(0.3)), compile=True, precision=precision), 0)
     assert not replays
 

@@ -1,10 +1,10 @@
-"""Decide which batches a compiled program serves, from their shapes alone."""
+"""Choose the dynamic dimensions of a program, and the batches that run eagerly, by shape alone."""
 
 from typing import Any
 
 from torch import Tensor
 
-from treadle.compile.internals.compiler import mark_varying
+from treadle.compile.internals.dynamo import mark_dynamic
 from treadle.nested import map_leaves
 from treadle.protocols import Stateful
 
@@ -30,7 +30,7 @@ class ShapePolicy(Stateful):
         self._odd: Shapes = ()
 
     def admits(self, tensors: list[Tensor]) -> bool:
-        """Take note of a batch's tensors, and tell whether the program is to run it."""
+        """Take note of a batch's tensors, and return whether the program is to run it."""
         shapes: Shapes = tuple([tensor.shape for tensor in tensors])
         if shapes == self.pattern:
             return True
@@ -42,7 +42,7 @@ class ShapePolicy(Stateful):
 
         pairs = [list(zip(a, b, strict=True)) for a, b in zip(self.pattern, shapes, strict=True)]
         masked = tuple(tuple(VARIES if old == VARIES else new for old, new in p) for p in pairs)
-        # Dynamo takes a size of 0 or 1 as fixed, which a varying dimension must not be.
+        # Dynamo takes a size of 0 or 1 as fixed, which a dynamic dimension must not be.
         if masked == self.pattern:
             return all(new > 1 for p in pairs for old, new in p if old == VARIES)
         only_rows_differ = all(a[1:] == b[1:] for a, b in zip(masked, self.pattern, strict=True))
@@ -54,7 +54,7 @@ class ShapePolicy(Stateful):
         return self.admits(tensors)
 
     def marked(self, batch: Any) -> Any:
-        """Give the batch with its varying dimensions marked for the compiler."""
+        """Return the batch with its dynamic dimensions marked for the compiler."""
         if self.pattern == self._first:
             return batch
         layouts = zip(self.pattern, self._first, strict=True)
@@ -64,7 +64,7 @@ class ShapePolicy(Stateful):
             sizes = {dim: max(first[dim], 2) for dim, size in enumerate(pattern) if size == VARIES}
             if sizes:
                 tensor = tensor.detach().requires_grad_(tensor.requires_grad)  # Not the user's own.
-                mark_varying(tensor, sizes)
+                mark_dynamic(tensor, sizes)
             return tensor
 
         return map_leaves(mark, batch)

@@ -7,11 +7,10 @@ from typing import Any
 from torch import nn
 
 from treadle.compile import cost_model
-from treadle.compile.backends.inductor import CannotCompile
 from treadle.compile.dynamic_shapes import ShapePolicy
+from treadle.compile.errors import CannotCompile, Mismatch
 from treadle.compile.function import CompiledFunction
 from treadle.compile.program import Programs
-from treadle.compile.verification import Mismatch
 from treadle.engine.forward import Forward
 from treadle.engine.runner import CompileSetting, Compute
 from treadle.internals import all_modules, has_forward_hooks

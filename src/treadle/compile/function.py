@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from treadle.compile.backends.inductor import CannotCompile, KeepsChanging, device_obstacle
+from treadle.compile.backends import device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
+from treadle.compile.errors import CannotCompile, KeepsChanging
 from treadle.compile.program import Program, Programs, Roots, UnguardedCall
 from treadle.nested import leaves
 

@@ -1,4 +1,8 @@
-"""One compiled graph, which refuses to run while it is due to be verified."""
+"""One compiled graph, which refuses to run while it is due to be verified.
+
+`Program` then runs it and the eager function on trial, undoes both, compares them, and calls it
+again. So a verified call has the bits of any other.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +14,7 @@ from torch import Tensor
 GROWTH = 16
 
 
-class Schedule:
+class VerificationSchedule:
     """When a verification is due: at calls 1, 2, 32, 512, 8,192 and so on.
 
     Attributes:
@@ -37,7 +41,7 @@ class Schedule:
         self.due = (self.calls + 1) * GROWTH - 1 if self.is_trusted else self.calls + 1
 
 
-class Graph(Schedule):
+class Graph(VerificationSchedule):
     """Compiled code, and what its trace showed.
 
     Attributes:

@@ -1,4 +1,7 @@
-"""A function compiled as one graph by `torch.compile`, and verified against eager mode."""
+"""A function compiled as one graph by `torch.compile`, and verified against eager mode.
+
+A graph break is a failure. It then comes before anything has run, so a fallback repeats no effect.
+"""
 
 import re
 from collections.abc import Callable, Hashable
@@ -9,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.compile.backends.inductor import MOST_MISSES, Backend, CannotCompile, KeepsChanging
+from treadle.compile.backends import backend_for
 from treadle.compile.effects import names_of, with_gradients
+from treadle.compile.errors import CannotCompile, KeepsChanging, Mismatch
 from treadle.compile.graph import Graph, Unverified
-from treadle.compile.internals import compiler
-from treadle.compile.internals.cross_entropy import traced_in_full
-from treadle.compile.kernels.dropout import hashed_masks
-from treadle.compile.verification import Mismatch, verify
+from treadle.compile.graph_compiler import MOST_MISSES, GraphCompiler
+from treadle.compile.internals import dynamo
+from treadle.compile.verification import verify
 from treadle.internals import has_global_module_hooks
-from treadle.internals.replacing import Replacing
+from treadle.internals.interception import uncompiled
 from treadle.internals.rng_state import python_state, set_python_state
 from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
@@ -56,11 +59,11 @@ class Program:
         bucket_bytes: int | None = None,
     ) -> None:
         self._device, self._trace_gradients = device, trace_gradients
-        self._function = compiler.own_code(_trace)
-        self._backend = Backend(
-            device.type == "cpu", trace_gradients, pure, may_collect, bucket_bytes
+        self._function = dynamo.own_code(_trace)
+        self._compiler = GraphCompiler(
+            backend_for(device.type), trace_gradients, pure, may_collect, bucket_bytes
         )
-        self._compiled = torch.compile(self._function, backend=self._backend, fullgraph=True)
+        self._compiled = torch.compile(self._function, backend=self._compiler, fullgraph=True)
         self._forwards: list[tuple[type, Any]] | None = None
         self.checks = 0
 
@@ -75,7 +78,7 @@ class Program:
         A pure call runs only a trusted graph, which does not depend on the loop's counters.
         """
         self._check_unguarded(roots)
-        backend, misses = self._backend, self._backend.misses
+        compiler, misses = self._compiler, self._compiler.misses
         drawn = python_state()  # Dynamo makes Python's random draws before it calls a graph.
         while True:
             try:
@@ -85,9 +88,9 @@ class Program:
                 graph, inputs = refusal.graph, refusal.inputs
             set_python_state(drawn)
             self._verify(graph, inputs, stage, arguments, roots)
-        if backend.misses == misses:
-            backend.misses = 0
-        latest, backend.latest = backend.latest, None
+        if compiler.misses == misses:
+            compiler.misses = 0
+        latest, compiler.latest = compiler.latest, None
         if latest is None or not (latest[0].pure and latest[0].steady and latest[0].is_trusted):
             return result, False, None
         # A Python number that goes in or comes out is computed by Dynamo's code around the graph.
@@ -110,17 +113,17 @@ class Program:
 
     def _guarded(self, stage: Stage, *arguments: Any) -> Any:
         """Run the graph whose guards hold, compiling one if there is none."""
-        backend = self._backend
-        backend.started, backend.arguments, backend.latest = False, arguments, None
+        compiler = self._compiler
+        compiler.started, compiler.arguments, compiler.latest = False, arguments, None
         try:
-            result = compiler.without_compiling(self._function, stage, *arguments)
+            result = dynamo.without_compiling(self._function, stage, *arguments)
             if result is _UNCOMPILED:
-                with compiler.dynamo_settings(self._trace_gradients), traced_in_full():
+                with dynamo.dynamo_settings(self._trace_gradients):
                     result = self._compiled(stage, *arguments)
         except Exception as error:
-            if backend.started or isinstance(error, Unverified):
+            if compiler.started or isinstance(error, Unverified):
                 raise
-            if backend.misses > MOST_MISSES:
+            if compiler.misses > MOST_MISSES:
                 raise KeepsChanging(
                     "the model or the loss depends on Python state that changes at every step, "
                     "such as a number (hold it in a td.Scalar) or a list that a hook adds to"
@@ -129,7 +132,7 @@ class Program:
             kind = type(cause) if isinstance(cause, CannotCompile) else CannotCompile
             raise kind(_first_line(cause)) from error
         finally:
-            backend.arguments = ()
+            compiler.arguments = ()
         return stage(*arguments) if result is _UNCOMPILED else result  # torch's compiler is off.
 
     def _verify(
@@ -145,22 +148,14 @@ class Program:
             return with_gradients(function, arguments, inputs, names)
 
         def reference() -> Any:
-            with hashed_masks() if self._device.type == "cpu" else Replacing({}):
+            with uncompiled(), backend_for(self._device.type).matching_draws():
                 return run(stage)
 
         graph.on_trial = True
         try:
             candidate = partial(run, partial(self._guarded, stage))
-            conclusive = verify(
-                reference,
-                candidate,
-                held,
-                inputs,
-                self._device,
-                batch,
-                graph.coarsest,
-                graph.changes,
-            )
+            facts = batch, graph.coarsest, graph.changes
+            conclusive = verify(reference, candidate, held, inputs, self._device, *facts)
         except CannotCompile:
             raise
         except Exception as error:
@@ -168,7 +163,7 @@ class Program:
                 stage(*arguments)  # If the fault is the model's or the data's, this raises it.
             raise Mismatch(f"in verification, {_first_line(error)}") from error
         finally:
-            graph.on_trial, self._backend.latest = False, None
+            graph.on_trial, self._compiler.latest = False, None
         graph.passed(conclusive)
         self.checks += 1
 
@@ -210,7 +205,7 @@ class UnguardedCall:
 
 
 def _rebuilder(result: Any, places: dict[int, int]) -> Callable[[list[Any]], Any]:
-    """Return the way from a call's tensors to a result like this one, skipping what is fixed."""
+    """Return a function from a call's tensors to a result like this one, skipping what is fixed."""
     if id(result) in places:
         return itemgetter(places[id(result)])
     if not leaves(result):

@@ -8,8 +8,9 @@ import torch
 
 from treadle import internals
 from treadle.compile import cost_model
-from treadle.compile.backends.inductor import CannotCompile, KeepsChanging, device_obstacle
+from treadle.compile.backends import device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
+from treadle.compile.errors import CannotCompile, KeepsChanging
 from treadle.compile.function import CompiledFunction, verified
 from treadle.compile.program import Programs
 from treadle.engine.runner import CompileSetting, StepRunner, Tier

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.compile.backends.inductor import CannotCompile
 from treadle.compile.effects import Changes, Effect, Effects, Trials, finite_norm
+from treadle.compile.errors import CannotCompile, Mismatch
 
 # A relative difference below this needs no measurement of eager's rounding.
 NEGLIGIBLE = 2**-11
@@ -25,10 +25,6 @@ UNSTEADY = 1e-3
 # How far the inputs of those runs move, in ulps of float32 or float64. A 16-bit type moves by one.
 ULPS = 8
 _ZERO = torch.zeros((), device="cpu")
-
-
-class Mismatch(CannotCompile):
-    """Compiled code failed its verification. Its results have been undone."""
 
 
 def verify(

@@ -61,13 +61,13 @@ def check_callbacks(callbacks: list[Any]) -> None:
 
 
 def listed(value: Any) -> list[Any] | None:
-    """Give the items of a list, range or array; or `None` for a single value."""
+    """Return the items of a list, range or array; or `None` for a single value."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
 
 
 def each(name: str, value: Any, count: int) -> list[Any]:
-    """Give a value for each member, from one for all or a list of them.
+    """Return a value for each member, from one for all or a list of them.
 
     >>> each("lr", 0.1, 2), each("lr", np.array([0.1, 0.2]), 2)
     ([0.1, 0.1], [0.1, 0.2])
@@ -81,7 +81,7 @@ def each(name: str, value: Any, count: int) -> list[Any]:
 
 
 def with_decay(recipe: Optimizer, decay: Any) -> Optimizer:
-    """Give a recipe with another decay. A group with a decay of its own keeps it."""
+    """Return a recipe with another decay. A group with a decay of its own keeps it."""
     own = copy.copy(recipe)
     own.options = recipe.options | {"weight_decay": checks.number("weight_decay", decay)}
     return own
@@ -107,7 +107,7 @@ def set_decay(optimizer: torch.optim.Optimizer, decay: Any) -> None:
 
 
 def member_run(run: Run | PathLike | None, at: int | str) -> Run | None:
-    """Give the run of one member: the same settings, in a folder inside."""
+    """Return the run of one member: the same settings, in a folder inside."""
     if run is None:
         return None
     own = copy.copy(run) if isinstance(run, Run) else Run(run)
@@ -128,7 +128,7 @@ def row_count(data: Any) -> int:
 
 
 def checked_rows(rows: Any, name: str, total: int) -> Rows:
-    """Give indices or a mask as indices into `total` samples.
+    """Return indices or a mask as indices into `total` samples.
 
     >>> checked_rows([True, False, True], "rows", 3)
     array([0, 2])

@@ -119,7 +119,7 @@ class Ensemble:
         return copies
 
     def _copied(self, at: int, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Give a member its own copy of whatever may hold state."""
+        """Return a member its own copy of whatever may hold state."""
         names = {"loss", "task", "metrics", "clip", "callbacks", "schedule"} & arguments.keys()
         made = {}
         if callable(maker := arguments.get("callbacks")) and not hasattr(maker, "before_fit"):
@@ -244,7 +244,7 @@ class Ensemble:
         return "reuse_features=True" if arguments.get("reuse_features") is True else None
 
     def evaluate(self, data: Any, **arguments: Any) -> "DataFrame":
-        """Give `Trainer.evaluate`'s results on `data`, in a row for each member."""
+        """Return `Trainer.evaluate`'s results on `data`, in a row for each member."""
         import pandas as pd
 
         data = list(data) if isinstance(data, Iterator) else data
@@ -254,7 +254,7 @@ class Ensemble:
     def predict(
         self, data: Any, *, reduce: Literal["mean", "std"] | None = "mean", **arguments: Any
     ) -> Any:
-        """Give the members' outputs, as NumPy arrays in the structure that the model returns.
+        """Return the members' outputs, as NumPy arrays in the structure that the model returns.
 
         Args:
             data: As for `Trainer.predict`.
@@ -280,7 +280,7 @@ class Ensemble:
         return joined if targets is None else (joined, targets)
 
     def state_dict(self) -> dict[str, Any]:
-        """Give every member's whole state. Tensors are live: copy them to keep them."""
+        """Return every member's whole state. Tensors are live: copy them to keep them."""
         failures = {str(at): str(error) for at, error in self.failures.items()}
         return {"members": [each.state_dict() for each in self.trainers], "failures": failures}
 
@@ -297,6 +297,6 @@ def _transforms_in(arguments: dict[str, Any]) -> dict[str, Transform]:
 
 
 def join_arrays(results: Sequence[Any], join: Callable[[Any], Any]) -> Any:
-    """Give the structure that `results` share, with `join` of their arrays in each place."""
+    """Return the structure that `results` share, with `join` of their arrays in each place."""
     columns = zip(*[leaves(result, np.ndarray) for result in results], strict=True)
     return map_leaves(lambda _: join(next(columns)), results[0], np.ndarray)

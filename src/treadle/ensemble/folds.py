@@ -18,7 +18,7 @@ Fold = tuple[Rows, Rows]
 
 
 def make_folds(data: Any, cv: Any, groups: Any, seed: int) -> list[Fold]:
-    """Give each fold's training rows and held-out rows."""
+    """Return each fold's training rows and held-out rows."""
     total = row_count(data)
     if groups is not None and not hasattr(cv, "split"):
         raise SettingError("groups needs a splitter that takes them: cv=GroupKFold(5).")
@@ -63,7 +63,7 @@ def _reach(data: Windows) -> tuple[int, int]:
 
 
 def _target(data: Any) -> Any:
-    """Give the labels that a stratifying splitter needs, where they are at hand."""
+    """Return the labels that a stratifying splitter needs, where they are at hand."""
     items = tensors_of(data) or data
     if isinstance(items, Mapping):
         items = None, *(items[key] for key in TARGET_KEYS if key in items)

@@ -55,7 +55,7 @@ class MemberRunner(RunnerWrapper):
         return self.parts.status.passes, batch, self.size_of(batch)
 
     def size_of(self, batch: int) -> int:
-        """Give the samples in a batch of any epoch; 0 past the last."""
+        """Return the samples in a batch of any epoch; 0 past the last."""
         order = cast(MemorySource, self.loop.source).order
         return order.edge(batch + 1) - order.edge(batch)
 

@@ -239,7 +239,7 @@ def _axis(name: str, value: Any) -> list[Any]:
 
 
 def _monitored(monitor: str, mode: Direction | None, arguments: dict[str, Any]) -> tuple[str, Any]:
-    """Give the monitor's full name and its direction, before anything is trained."""
+    """Return the monitor's full name and its direction, before anything is trained."""
     known: dict[str, Direction | None] = {"loss": "min"}
     known |= MetricSet(arguments.get("metrics")).directions
     for declared in ("log_directions", "metric_directions"):

@@ -157,7 +157,7 @@ class Stack:
                 holder[key] = self._own[name]
 
     def compute_loss(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """Give each member's loss on its batch, and the weight of that loss."""
+        """Return each member's loss on its batch, and the weight of that loss."""
 
         def stage(_: Tensors, batch: Any) -> tuple[Tensor, Tensor]:
             with VmapFixes() if self.mended else nullcontext():

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from treadle.compile.verification import Mismatch, verify
+from treadle.compile.errors import Mismatch
+from treadle.compile.verification import verify
 from treadle.engine.step import Step
 from treadle.ensemble.stack import Stack, Tensors, measurement, weight_of
 from treadle.internals.draws import RowMajorDraws

@@ -1,4 +1,4 @@
-"""Tell whether one mapped step can stand for each member's own, and if not, why."""
+"""Return whether one mapped step can stand for each member's own, and if not, why."""
 
 from functools import partial
 from types import FunctionType, MethodType
@@ -23,7 +23,7 @@ _DIALS = {"params", "lr", "lr_scale", "initial_lr", "weight_decay", "momentum", 
 
 
 def inner_transforms(step: Step) -> list[Transform]:
-    """Give the transforms that are mapped with the model: one copy serves all members."""
+    """Return the transforms that are mapped with the model: one copy serves all members."""
     hooks = ("on_batch", "on_output", "on_gradients")
     return [
         transform
@@ -108,7 +108,7 @@ def _options(step: Step) -> list[Any]:
 
 
 def alike(a: Any, b: Any, seen: set[tuple[int, int]] | None = None) -> bool:
-    """Tell whether two objects hold the same, at any depth. What cannot be told is not alike.
+    """Return whether two objects hold the same, at any depth. What cannot be told is not alike.
 
     >>> alike(nn.Dropout(0.1), nn.Dropout(0.1)), alike(nn.Dropout(0.1), nn.Dropout(0.2))
     (True, False)

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from treadle import internals
 from treadle.compile import cost_model
-from treadle.compile.backends.inductor import CannotCompile, device_obstacle
+from treadle.compile.backends import device_obstacle
+from treadle.compile.errors import CannotCompile, Mismatch
 from treadle.compile.function import CompiledFunction, verified
-from treadle.compile.graph import Schedule
-from treadle.compile.verification import Mismatch
+from treadle.compile.graph import VerificationSchedule
 from treadle.ensemble.fused import FusedAdam
 from treadle.ensemble.member import MemberRunner, Record
 from treadle.ensemble.stack import Stack
@@ -59,7 +59,7 @@ class VmapUpdates:
         self._usual_size = self._break_even = 0
         self._random = RandomStream(self._parts.seed, self._parts.device)
         self._draws = True
-        self._schedule, self._checked = Schedule(), 0
+        self._schedule, self._checked = VerificationSchedule(), 0
         self._adams: dict[tuple[str, ...], FusedAdam] = {}
 
     def serve(self, waiting: Waiting) -> list[int]:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.internals.interception import nodes_of
+
 Indices = Sequence[Tensor | None]
 # From this many float32 elements on, torch's own `index_put` adds with atomics too.
 _TORCH_GRAIN = 2**15
@@ -40,7 +42,7 @@ def _sum_again(shape: Sequence[int], indices: Indices, _: Any, incoming: Sequenc
 
 
 def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
-    """Stand in for ATen's `index_add`, whose usual form counts a negative index from the end."""
+    """Decompose `aten.index_add`, whose usual form counts a negative index from the end."""
     if not (tensor.ndim and source.ndim):
         return NotImplemented
     shape = [-1 if axis == dim % tensor.ndim else 1 for axis in range(tensor.ndim)]
@@ -73,20 +75,13 @@ def is_mask(index: Tensor) -> bool:
 
 
 def index_nodes(loss: Tensor) -> list[tuple[Any, tuple[int, ...], tuple[Tensor | None, ...]]]:
-    """Return each such node behind `loss`, with the tensor's shape and the indices.
+    """Return each `IndexBackward0` behind `loss`, with the tensor's shape and the indices.
 
     A node under activation checkpointing is left out: reading its indices would run the model.
     """
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = {None, *nodes}
-    for node in nodes:
-        for source, _ in node.next_functions:
-            if source not in seen:
-                seen.add(source)
-                nodes.append(source)
     return [
         (node, node._saved_self_sym_sizes, node._saved_indices)
-        for node in nodes
+        for node in nodes_of(loss)
         if node.name() == "IndexBackward0"
         and not any(saved.unpack_hook for saved in node._raw_saved_indices)
     ]

@@ -27,7 +27,7 @@ class Hyperparameters(NamedTuple):
 
 
 def hyperparameter_values(groups: list[Group]) -> list[tuple[float, ...]]:
-    """Give each group's present settings, in the order of `Hyperparameters`."""
+    """Return each group's present settings, in the order of `Hyperparameters`."""
     return [
         (group["lr"], group["weight_decay"], *group.get("betas", (group.get("momentum", 0), 0)))
         for group in groups

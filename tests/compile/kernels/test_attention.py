@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import treadle as td
-from treadle.compile.kernels import attention, products
+from treadle.compile.kernels import attention, matmul
 from treadle.compile.kernels.attention import narrow_attention
 
 sizes = st.integers(1, 5)
@@ -133,7 +133,7 @@ def assert_compiled_equals_a_plain_loop(shapes, monkeypatch):
 
 
 def test_a_compiled_encoder_equals_a_plain_loop(monkeypatch):
-    monkeypatch.setattr(products, "blas_is_slow", lambda: True)
+    monkeypatch.setattr(matmul, "blas_is_slow", lambda: True)
     assert_compiled_equals_a_plain_loop([(32, 33)] * 3, monkeypatch)
 
 

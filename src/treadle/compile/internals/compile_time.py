@@ -1,7 +1,7 @@
 """Shorten a compile, without changing the code that it generates.
 
-Inductor has no settings for most of this, so a few of its functions are replaced for the length of
-a compile.
+Inductor has no settings for most of this, so a few of its functions are replaced in the
+compiling thread. That halves a cold compile. After any failure the graph is compiled without them.
 """
 
 import ctypes
@@ -52,7 +52,7 @@ def patched(owner: Any, name: str, replace: Callable[[Any], Any]) -> AbstractCon
 
 
 def wrapper_options(small: bool) -> dict[str, Any]:
-    """Give the settings for a graph whose wrapper is C++ too."""
+    """Return the settings for a graph whose wrapper is C++ too."""
     return {
         "cpp_wrapper": True,
         "cpp_wrapper_build_separate": True,  # So that the wrapper and the kernels get a core each.
@@ -103,7 +103,7 @@ def shortcuts() -> Iterator[None]:
 
 
 def _can_build(usual: Callable[..., bool], instructions: Any, code: str) -> bool:
-    """Tell whether kernels can use a set of vector instructions.
+    """Return whether kernels can use a set of vector instructions.
 
     Inductor builds and loads six programs to learn that, chiefly in case torch's library lacks the
     vector functions that they call. Where torch itself runs on such vectors it has them, and only

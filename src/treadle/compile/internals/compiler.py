@@ -1,34 +1,18 @@
-"""The private names of Dynamo and Inductor that treadle uses."""
+"""The private names of Inductor that treadle uses."""
 
-import itertools
 import logging
 import sys
-import types
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.compile.internals import compile_time
-
-_programs = itertools.count()
-
-# Each of these makes Dynamo follow, or refuse, something that it would otherwise miss or change.
-_DYNAMO_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,  # Hooks added between steps.
-    "use_numpy_random_stream": True,  # NumPy's draws are not replaced by torch's.
-    "allow_unspec_int_on_nn_module": True,  # A counter costs one more compile, not one a step.
-    "suppress_errors": False,
-    "use_recursive_dict_tags_for_guards": False,  # With it, torch 2.11 misses changed attributes.
-}
-
 
 def has_cpp_compiler() -> bool:
-    """Tell whether Inductor finds a C++ compiler."""
+    """Return whether Inductor finds a C++ compiler."""
     from torch._inductor import cpp_builder
 
     try:
@@ -46,95 +30,6 @@ def mixes_openmp_runtimes() -> bool:
     from torch._inductor import cpp_builder
 
     return sys.platform == "linux" and cpp_builder.is_clang()
-
-
-def own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Copy a function with a code object, and a name, that nothing else has.
-
-    Dynamo counts recompiles by code object and remembers varying sizes by name, so programs that
-    shared either would spoil each other.
-    """
-    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_programs)}")
-    copy = types.FunctionType(code, function.__globals__, closure=function.__closure__)
-    weakref.finalize(copy, torch._C._dynamo.eval_frame.reset_code, code).atexit = False
-    return copy
-
-
-def one_compile_at_a_time() -> AbstractContextManager[Any]:
-    """Return torch's compile lock, which keeps other threads from compiling with our settings."""
-    from torch._dynamo.convert_frame import compile_lock
-
-    return compile_lock
-
-
-@contextmanager
-def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
-    """Set Dynamo up for one compile."""
-    config: Any = torch._dynamo.config
-    settings: dict[str, Any] = {**_DYNAMO_SETTINGS, "trace_autograd_ops": trace_gradients}
-    # Hugging Face adds this method, and GPT-2 calls it in each step. Dynamo refuses all logging.
-    if warning_once := getattr(logging.Logger, "warning_once", None):
-        settings["ignore_logger_methods"] = {*config.ignore_logger_methods, warning_once}
-    # torch 2.11 cannot write that setting into its own metrics, and would log a traceback.
-    quiet = _without_notice("torch._dynamo.metrics_context", "logging compilation metrics")
-    with one_compile_at_a_time(), config.patch(settings), quiet, compile_time.seldom_collecting():
-        depth = sys.getrecursionlimit()  # Inductor raises it, and leaves it so.
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(depth)
-
-
-def without_compiling(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Run what Dynamo has already made of a function if its guards hold, or else the function.
-
-    This is `torch._dynamo.run`, whose wrapper takes as long as a small model's guards.
-    """
-    set_handler = torch._C._dynamo.eval_frame.set_eval_frame
-    before = set_handler(False)
-    try:
-        return function(*arguments)
-    finally:
-        set_handler(before)
-
-
-def traced_code_is_pure() -> bool:
-    """Tell, from inside a backend, whether the graph is all that the traced code does."""
-    from torch._dynamo.variables.base import AttributeMutationExisting
-
-    draws = trace_output().random_calls
-    return not (draws or traced_code_collects() or _changes(AttributeMutationExisting))
-
-
-def traced_code_collects() -> bool:
-    """Tell, from inside a backend, whether the traced code changes a container that outlives it."""
-    from torch._dynamo.variables.base import ValueMutationExisting
-
-    return _changes(ValueMutationExisting)
-
-
-def traced_code_draws_privately() -> bool:
-    """Return, from inside a backend, whether the trace drew from a `random.Random` of its own.
-
-    Dynamo then repeats the same draw in every call.
-    """
-    return any(call[0].__name__ == "call_random_meth" for call in trace_output().random_calls)
-
-
-def _changes(kind: type) -> bool:
-    return any(
-        isinstance(variable.mutation_type, kind)
-        for variable in trace_output().side_effects._get_modified_vars()
-        # Entering a mode and leaving it counts as a change to the stack of modes.
-        if type(variable).__name__ != "TorchFunctionModeStackVariable"
-    )
-
-
-def trace_output() -> Any:
-    """Return, from inside a backend, Dynamo's record of the trace."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx().output
 
 
 class _Decompositions(dict[Any, Any]):
@@ -155,7 +50,7 @@ def inductor(
     rewrite: Callable[[torch.fx.Graph], None] | None,
     cache_tag: str,
 ) -> Callable[..., Any]:
-    """Compile a graph, backward pass included. `cache_tag` identifies the two before it."""
+    """Compile a graph, backward pass included. `cache_tag` identifies our rewrites."""
     from torch._functorch import config as functorch_config
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -178,7 +73,7 @@ def inductor(
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         functorch_config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=cached),
         # It calls such a kernel through the dispatcher, which is harmless.
-        _without_notice("torch._inductor.ir", "missing a c-shim"),
+        without_notice("torch._inductor.ir", "missing a c-shim"),
         # Random operations draw what they draw eagerly, or the results could not be verified.
         torch._inductor.config.patch(fallback_random=True),
     ):
@@ -191,20 +86,8 @@ def inductor(
         return compile_fx(graph, inputs, config_patches=options, decompositions=table)  # type: ignore[return-value]
 
 
-def split_into_buckets(backend: Callable[..., Any], bucket_bytes: int) -> Callable[..., Any]:
-    """Return a backend that compiles a graph in pieces, so that DDP's hooks run between them."""
-    from torch._dynamo.backends.distributed import DDPOptimizer
-
-    return DDPOptimizer(bucket_bytes, backend, bucket_bytes).compile_fn
-
-
-def is_restart(error: Exception) -> bool:
-    """Return whether an error is only a backend's request that Dynamo trace again."""
-    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
-
-
 @contextmanager
-def _without_notice(name: str, text: str) -> Iterator[None]:
+def without_notice(name: str, text: str) -> Iterator[None]:
     """Hide the messages of a logger that hold this text."""
 
     def matters(record: logging.LogRecord) -> bool:
@@ -229,18 +112,18 @@ def keep_eager(node: torch.fx.Node) -> None:
 
 
 def usual_size(size: Any) -> int:
-    """Give a traced size or, if it varies, the size that the code is tuned for."""
+    """Return a traced size or, if it is dynamic, the size that the code is tuned for."""
     return size if isinstance(size, int) else size.node.hint or 0
 
 
 def onednn_linear() -> Any:
-    """Give oneDNN's `x @ weight.T + bias`."""
+    """Return oneDNN's `x @ weight.T + bias`."""
     return torch.ops.mkldnn._linear_pointwise.default
 
 
 @cache
 def templated_product() -> Any:
-    """Give an operation `(left, right, bias)` that Inductor makes from its C++ template."""
+    """Return an operation `(left, right, bias)` that Inductor makes from its C++ template."""
     from torch._inductor.lowering import register_lowering
 
     def example(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
@@ -279,7 +162,7 @@ def _lower_product(left: Any, right: Any, bias: Any) -> Any:
 
 
 def template_options() -> dict[str, Any]:
-    """Give the settings of Inductor that `templated_product` needs."""
+    """Return the settings of Inductor that `templated_product` needs."""
     from torch._inductor import config, cpp_builder
 
     options: dict[str, Any] = {"epilogue_fusion": False}  # It fails on an operand's other rank.
@@ -293,11 +176,5 @@ def template_options() -> dict[str, Any]:
 
 
 def suggest_layout(tensor: Tensor) -> torch.memory_format:
-    """Give the memory format that torch's operations take a tensor to have."""
+    """Return the memory format that torch's operations take a tensor to have."""
     return torch._prims_common.suggest_memory_format(tensor)
-
-
-def mark_varying(tensor: Tensor, sizes: dict[int, int]) -> None:
-    """Ask for code that takes any size in these dimensions, tuned for the sizes given."""
-    torch._dynamo.maybe_mark_dynamic(tensor, list(sizes))
-    tensor._dynamo_hint_overrides = sizes  # type: ignore[attr-defined]

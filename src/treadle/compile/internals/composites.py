@@ -1,6 +1,6 @@
-"""Trace other code in the place of an operation that torch builds from simpler ones.
+"""Override a CompositeImplicitAutograd operator during a compile.
 
-Such an operation is taken apart before its gradient is, and so no decomposition ever meets it.
+torch expands such an operator before autograd sees it, so no decomposition ever meets it.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from treadle.compile.internals.compiler import usual_size
 
 @contextmanager
 def replaced(operation: Any, ours: Callable[..., Any]) -> Iterator[None]:
-    """Have the compiler trace `ours`, unless that answers `NotImplemented`."""
+    """Have the compiler trace `ours`, unless that returns `NotImplemented`."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     before = dict(operation.py_kernels)
     usual = before.get(key, partial(operation._op_dk, key))
@@ -44,11 +44,6 @@ def _either(ours: Any, usual: Any, *arguments: Any, **options: Any) -> Tensor:
 
 
 def laid_out_as(example: Tensor, result: Tensor) -> Tensor:
-    """Give a result the layout that later views were traced for. That alone moves no data."""
+    """Return a result in the layout that later views were traced for. That alone moves no data."""
     order = sorted(range(result.ndim), key=lambda dim: -usual_size(example.stride(dim)))
     return result.permute(order).contiguous().movedim(list(range(result.ndim)), order)
-
-
-def encoder_layer() -> Any:
-    """Give the operation that is all of an `nn.TransformerEncoderLayer` in evaluation."""
-    return torch.ops.aten._transformer_encoder_layer_fwd.default

@@ -20,7 +20,7 @@ MOST_BYTES = 2**19
 
 
 def buffers_on_stack() -> AbstractContextManager[Any]:
-    """Return a context in which `StackWrapper` serves the graphs that it is safe for."""
+    """Return a context in which `StackWrapper` is used for the graphs that it is safe for."""
     return patched(CppWrapperCpu, "create", lambda usual: partial(_create, usual))
 
 
@@ -62,7 +62,7 @@ class StackWrapper(CppWrapperCpuArrayRef):
 
 
 def _kind(buffer: Any) -> tuple[Any, ...]:
-    """Give what buffers have in common if one may take over the other's memory."""
+    """Return what buffers have in common if one may take over the other's memory."""
     return buffer.get_dtype(), V.graph.get_allocation_storage_size(buffer)
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from treadle.compile.internals import compiler
 from treadle.compile.kernels.dropout import keep_mask
-from treadle.compile.kernels.graphs import stored, surely
+from treadle.compile.kernels.fx_helpers import stored, surely
 
 OPERATION = torch.ops.aten.scaled_dot_product_attention.default
 LANES = 16
-# Each number of a head is written out, and a wider head is better served by matrix products.
+# Each number of a head is written out, and a wider head is faster as a matmul.
 NARROW = 8
 # Without dropout torch's own kernel keeps no weights, so only this many for a query are kept here.
 MOST_KEYS = 128
@@ -33,7 +33,7 @@ def narrow_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Stand in for `scaled_dot_product_attention`."""
+    """Decompose `scaled_dot_product_attention`."""
     if not _suits(query, key, value, attn_mask, dropout_p) or (is_causal and attn_mask is not None):
         return NotImplemented
     if is_causal:
@@ -98,7 +98,7 @@ def _attend(
     drop: float,
     keep: Tensor | None = None,
 ) -> list[Tensor]:
-    """Give the operands by lane, the weights, the factor that normalises them, and the output."""
+    """Return the operands by lane, the weights, the factor that normalises them, and the output."""
     shape = (*query.shape[:3], key.shape[2])
     query, key, value = map(_by_lane, (query * scale, key, value))
     scores = _pairs(query, key)
@@ -119,7 +119,7 @@ def _attend(
 
 
 def _read(weights: Tensor, drop: float) -> tuple[Tensor, Tensor]:
-    """Give the weights before and after dropout. A dropped one is stored with a minus sign."""
+    """Return the weights before and after dropout. A dropped one is stored with a minus sign."""
     return (weights.abs(), weights.relu()) if drop else (weights, weights)
 
 

@@ -1,13 +1,13 @@
-"""Other ways to write some convolutions, from which Inductor makes faster CPU code."""
+"""Decompositions that keep one-channel and 1-D convolutions in channels-last memory on a CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.compile.internals import compiler
-from treadle.compile.kernels.graphs import stored, surely
+from treadle.compile.kernels.fx_helpers import stored, surely
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -17,13 +17,13 @@ FEW_TAPS = 9
 
 
 def layout_from(*sources: Tensor) -> torch.memory_format:
-    """Give the layout of an image that torch works out from these."""
+    """Return the layout of an image that torch computes from these."""
     last = any(compiler.suggest_layout(source) == torch.channels_last for source in sources)
     return torch.channels_last if last else torch.contiguous_format
 
 
 def _taps(image: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes) -> Any:
-    """Give the shifted copies of a grey image that a small kernel's weights each multiply."""
+    """Return the shifted copies of a grey image that a small kernel's weights each multiply."""
     if image.ndim != 4 or image.dtype not in (torch.float32, torch.float64):
         return None
     high, wide = weight.shape[2:]
@@ -49,7 +49,7 @@ def grey_convolution(
 ) -> Any:
     """Convolve a one-channel image into channels-last memory, as the layers after it want.
 
-    The library cannot tell the layouts of such an image apart, and answers in the slow one.
+    oneDNN cannot tell the layouts of such an image apart, and answers in the slow one.
     """
     taps = None if transposed else _taps(image, weight, stride, padding, dilation)
     if taps is None:
@@ -84,7 +84,7 @@ def grey_convolution_backward(
 
 
 def _as_rows(stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool, extra: Sizes) -> Any:
-    """Give the geometry that does to an image of one row what this one does to a sequence."""
+    """Return the geometry that does to an image of one row what this one does to a sequence."""
     return [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra]
 
 
@@ -112,9 +112,3 @@ def convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *rest
         *rows, bias_sizes, *_as_rows(*geometry), groups, wanted
     )
     return *(None if each is None else each.squeeze(2).contiguous() for each in found), of_bias
-
-
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.convolution.default: convolution,
-    aten.convolution_backward.default: convolution_backward,
-}

@@ -1,8 +1,8 @@
-"""Bernoulli masks from a hash, for compiled steps on a CPU.
+"""Dropout and Bernoulli masks from a hash, for compiled steps on a CPU.
 
 torch draws a mask one element at a time from one generator, which can take longer than the rest
 of the step. A hash of a fresh key and the element's index is plain integer arithmetic: the
-compiler vectorises it and fuses it into its neighbours.
+compiler vectorises it and fuses it into its neighbours. Verification gives eager mode these masks.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,7 +43,7 @@ def keep_mask(
 
 
 def native_dropout(inputs: Tensor, drop: float, train: bool | None) -> Any:
-    """Stand in for ATen's `native_dropout`: return the output and the mask."""
+    """Decompose `aten.native_dropout`: return the output and the mask."""
     if not inputs.is_cpu:
         return NotImplemented
     if train is False or drop == 0:
@@ -55,7 +55,7 @@ def native_dropout(inputs: Tensor, drop: float, train: bool | None) -> Any:
 
 
 def bernoulli(like: Tensor, keep: float = 0.5, *, generator: Any = None) -> Any:
-    """Stand in for ATen's `bernoulli` with one probability."""
+    """Decompose `aten.bernoulli` with one probability."""
     if generator is not None or not like.is_cpu or not 0 <= keep <= 1:
         return NotImplemented
     return aten.copy.default(like, keep_mask(like.shape, keep))  # A new tensor, laid out alike.

@@ -1,20 +1,17 @@
 """Max pooling whose windows tile the image, as comparisons that fuse with their neighbours."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.compile.kernels.convolutions import FEW_TAPS, Sizes, layout_from
-from treadle.compile.kernels.graphs import stored, surely
-
-aten = torch.ops.aten
+from treadle.compile.kernels.fx_helpers import stored, surely
 
 
 def _tiles(image: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> bool:
-    """Tell whether a pooling's few-celled windows cover the image exactly once."""
+    """Return whether a pooling's few-celled windows cover the image exactly once."""
     return (
         image.ndim == 4
         and list(stride or kernel) == list(kernel)
@@ -33,7 +30,7 @@ def _places(image: Tensor) -> Tensor:
 
 
 def _like(image: Tensor, channels_last: Tensor) -> Tensor:
-    """Give a result the layout that torch promises for `image`. That alone moves no data."""
+    """Return a result in the layout that torch promises for `image`. That alone moves no data."""
     return channels_last.permute(0, 3, 1, 2).contiguous(memory_format=layout_from(image))
 
 
@@ -88,9 +85,3 @@ def tiled_pool_backward(
 
     chosen = spread(indices.permute(0, 2, 3, 1).int()) == _places(image)
     return _like(image, torch.where(chosen, spread(stored(gradient.permute(0, 2, 3, 1))), 0))
-
-
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.max_pool2d_with_indices.default: tiled_pool,
-    aten.max_pool2d_with_indices_backward.default: tiled_pool_backward,
-}

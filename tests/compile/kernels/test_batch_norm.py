@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.compile.kernels import normalisation
+from treadle.compile.kernels import batch_norm
 
 aten = torch.ops.aten
 shapes = st.lists(st.integers(1, 4), min_size=2, max_size=4).map(lambda sizes: (*sizes, 3))
@@ -16,12 +16,12 @@ def test_values_statistics_and_gradients_are_torchs(shape, has_weight, has_bias)
     weight, bias = weight if has_weight else None, bias if has_bias else None
     arguments = (inputs, weight, bias, *running, True, 0.1, 1e-5)
     expected = aten._native_batch_norm_legit_functional(*arguments)
-    torch.testing.assert_close(normalisation.batch_norm(*arguments), expected)
+    torch.testing.assert_close(batch_norm.batch_norm(*arguments), expected)
 
     wanted = [True, has_weight, has_bias]
     arguments = (gradient, inputs, weight, *running, *expected[1:3], True, 1e-5, wanted)
     torch.testing.assert_close(
-        normalisation.batch_norm_backward(*arguments), aten.native_batch_norm_backward(*arguments)
+        batch_norm.batch_norm_backward(*arguments), aten.native_batch_norm_backward(*arguments)
     )
 
 
@@ -37,7 +37,7 @@ def test_values_statistics_and_gradients_are_torchs(shape, has_weight, has_bias)
 def test_the_variance_is_accurate_in_float32(spoil):
     images = torch.randn(64, 3, 16, 16)
     spoil(images)
-    found = normalisation.batch_norm(images, None, None, *torch.zeros(2, 3), True, 1.0, 1e-5)[-1]
+    found = batch_norm.batch_norm(images, None, None, *torch.zeros(2, 3), True, 1.0, 1e-5)[-1]
     torch.testing.assert_close(found.double(), images.double().var((0, 2, 3)), rtol=1e-4, atol=1e-9)
 
 
@@ -51,4 +51,4 @@ def test_the_variance_is_accurate_in_float32(spoil):
 )
 def test_other_cases_are_left_alone(inputs, training):
     arguments = (inputs, None, None, *torch.ones(2, 3), training, 0.1, 1e-5)
-    assert normalisation.batch_norm(*arguments) is NotImplemented
+    assert batch_norm.batch_norm(*arguments) is NotImplemented

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from treadle.compile.kernels.activations import gelu, gelu_backward
+from treadle.compile.kernels.gelu import gelu, gelu_backward
 
 aten = torch.ops.aten
 

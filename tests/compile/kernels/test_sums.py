@@ -5,7 +5,7 @@ from compiling import compiled
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
-from treadle.compile.kernels import scatters
+from treadle.compile.kernels import sums
 from treadle.internals import ordered_sums
 
 ROWS, GRID = torch.tensor([2, -1, 2, 0]), torch.tensor([[1], [-2], [1]], dtype=torch.int32)
@@ -31,13 +31,13 @@ def test_sums_by_index_equal_torchs(indices, broadcast):
     values = torch.randn_like(torch.ops.aten.index(tensor, indices))
     values = values.sum() if broadcast else values
     expected = torch.ops.aten.index_put(tensor, indices, values, True)
-    torch.testing.assert_close(scatters.index_put(tensor, indices, values, True), expected)
+    torch.testing.assert_close(sums.index_put(tensor, indices, values, True), expected)
 
 
 def test_assignments_and_masks_are_left_alone():
     tensor, one = torch.zeros(4), torch.ones(())
-    assert scatters.index_put(tensor, [ROWS], one) is NotImplemented
-    assert scatters.index_put(tensor, [ROWS > 0], one, True) is NotImplemented
+    assert sums.index_put(tensor, [ROWS], one) is NotImplemented
+    assert sums.index_put(tensor, [ROWS > 0], one, True) is NotImplemented
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

@@ -1,4 +1,4 @@
-"""Edit a traced graph, and steer the code that Inductor makes of it."""
+"""Helpers that edit an FX graph, and steer the code that Inductor generates from it."""
 
 import operator
 from typing import Any
@@ -18,7 +18,7 @@ def add_call(graph: fx.Graph, operation: Any, *arguments: Any, **options: Any) -
 
 
 def size_of(graph: fx.Graph, tensor: fx.Node, dim: int) -> int | fx.Node:
-    """Give one size of a tensor: a number or, if it varies, an operation that reads it."""
+    """Return one size of a tensor: a number or, if it is dynamic, an operation that reads it."""
     size = tensor.meta["val"].shape[dim]
     if isinstance(size, int):
         return size
@@ -26,7 +26,7 @@ def size_of(graph: fx.Graph, tensor: fx.Node, dim: int) -> int | fx.Node:
 
 
 def surely(condition: Any) -> bool:
-    """Tell whether something holds of a size, whatever values a varying size takes."""
+    """Return whether something holds of a size, whatever values a dynamic size takes."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)

@@ -1,7 +1,8 @@
-"""Replay a compiled graph's kernels with one launch.
+"""The CUDA backend, which replays a compiled graph's kernels with one launch: a CUDA graph.
 
-A replay runs the same kernels on the same draws as a plain call, so when to record is free to
-depend on the state of the device.
+treadle captures it, not Inductor, so that it can decline when memory is short or an operator would
+synchronise. A replay runs the same kernels on the same draws as a plain call, so when to capture is
+free to depend on the state of the device.
 """
 
 import re
@@ -15,18 +16,29 @@ import torch
 from torch import Tensor, fx
 
 from treadle import internals
+from treadle.compile.backends.inductor import Compiled, InductorBackend
 from treadle.nested import leaves
 
-# A recording keeps a step's memory to itself, and eager updates and evaluation need as much again.
+# A capture keeps a step's memory to itself, and eager updates and evaluation need as much again.
 MOST_MEMORY_SHARE = 0.4
 # Operations that may use the host where torch cannot see it: a user's own, and other libraries'.
-_MAY_WAIT = re.compile(
+_MAY_SYNC = re.compile(
     r"^(?!aten::|prims::|inductor::)|linalg|cholesky|solve|geqrf|mqr|lu_|fft|ctc|::mode|unique|median|rnn"
 )
 
 
-def is_recordable(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
-    """Tell whether a graph from Dynamo has fixed sizes, and all its values on one GPU."""
+class CUDABackend(InductorBackend):
+    """Compiles to Triton, and captures a CUDA graph where it can."""
+
+    def capturer(self, graph: fx.Graph, examples: list[Any]) -> Callable[..., Compiled] | None:
+        return CUDAGraphReplay if examples and is_capturable(graph, examples) else None
+
+
+BACKEND = CUDABackend()
+
+
+def is_capturable(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
+    """Return whether a graph from Dynamo has fixed sizes, and all its values on one GPU."""
     values = leaves([node.meta.get("example_value") for node in graph.nodes])
     return all(isinstance(each, Tensor) for each in inputs) and all(
         each.device == inputs[0].device
@@ -37,19 +49,19 @@ def is_recordable(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
     )
 
 
-class Recording:
-    """Stands in for a compiled graph, and replays it as a CUDA graph once that is seen to be safe.
+class CUDAGraphReplay:
+    """Wraps a compiled graph, and replays it as a CUDA graph once that is seen to be safe.
 
-    The inputs at the places in `moving` are new at each call, and are copied to where the recording
-    reads them. It serves a call whose other inputs are where they were. It records only when
-    `may_record` allows, so that a replay is verified before its results are used.
+    The inputs at the positions in `moving` are new at each call, and are copied to static buffers.
+    A call is replayed if its other inputs are where they were at the capture. It captures only when
+    `may_capture` allows, so that a replay is verified before its results are used.
     """
 
     def __init__(
-        self, compiled: Callable[..., Any], moving: list[int], may_record: Callable[[], bool]
+        self, compiled: Callable[..., Any], moving: list[int], may_capture: Callable[[], bool]
     ) -> None:
-        self._compiled, self._moving, self._may_record = compiled, moving, may_record
-        self._recorded: list[int] | None = None
+        self._compiled, self._moving, self._may_capture = compiled, moving, may_capture
+        self._captured: list[int] | None = None
         self._latest: list[int] | None = None
         self._results: list[Callable[[Sequence[Tensor]], Any]] = []
         self._refused = False
@@ -59,11 +71,11 @@ class Recording:
         for place in self._moving:
             addresses[place] = 0
         settled, self._latest = addresses == self._latest, addresses
-        if settled and addresses != self._recorded and not self._refused and self._may_record():
+        if settled and addresses != self._captured and not self._refused and self._may_capture():
             with torch.cuda.device(inputs[0].device), suppress(RuntimeError):
-                self._refused = True  # Unless it is recorded. Nothing runs in either case.
-                self._record(inputs)
-        if self._refused or addresses != self._recorded:
+                self._refused = True  # Unless it is captured. Nothing runs in either case.
+                self._capture(inputs)
+        if self._refused or addresses != self._captured:
             return self._compiled(*inputs)
         if self._moving:
             internals.copy_each(self._copies, [inputs[place] for place in self._moving])
@@ -71,7 +83,7 @@ class Recording:
         torch.autograd.graph.increment_version([inputs[place] for place in self._changed])
         return [result(inputs) for result in self._results]
 
-    def _record(self, inputs: Sequence[Tensor]) -> None:
+    def _capture(self, inputs: Sequence[Tensor]) -> None:
         self._graph, self._results = torch.cuda.CUDAGraph(), []  # This frees the one before.
         copies = {place: inputs[place].clone() for place in self._moving}
         if _memory_is_short() or any(copies[at].stride() != inputs[at].stride() for at in copies):
@@ -80,18 +92,18 @@ class Recording:
         versions = list(map(internals.version, fixed))
         # Other threads, such as a loader's, may go on using the device.
         mode: Any = {"stream": torch.cuda.Stream(), "capture_error_mode": "thread_local"}
-        with torch.cuda.graph(self._graph, **mode), _without_waits():
+        with torch.cuda.graph(self._graph, **mode), _without_syncs():
             outputs = self._compiled(*fixed)
         changed = [at for at, each in enumerate(fixed) if internals.version(each) != versions[at]]
         differentiable = any(tensor.requires_grad for tensor in leaves([outputs, copies]))
         if not differentiable and copies.keys().isdisjoint(changed):
             self._results = [_result(output, fixed) for output in outputs]
             self._copies, self._changed = list(copies.values()), changed
-            self._recorded, self._refused = self._latest, False
+            self._captured, self._refused = self._latest, False
 
 
 def _result(output: Any, fixed: list[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
-    """Give the way from a call's inputs to this output, whose memory the next replay overwrites."""
+    """Return a function from a call's inputs to this output, which the next replay overwrites."""
     for place, tensor in enumerate(fixed):
         if output is tensor:  # As after `self.count += 1`.
             return itemgetter(place)
@@ -104,18 +116,18 @@ def _memory_is_short() -> bool:
 
 
 @contextmanager
-def _without_waits() -> Iterator[None]:
-    """Raise before the host would wait for the device, which would wreck a recording."""
+def _without_syncs() -> Iterator[None]:
+    """Raise before the host would wait for the device, which would wreck a capture."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # The mode is announced as a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
-        with internals.checking_operations(_refuse_hidden_waits):
+        with internals.checking_operations(_refuse_hidden_syncs):
             yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _refuse_hidden_waits(name: str) -> None:
-    if _MAY_WAIT.search(name):
-        raise RuntimeError(f"{name} cannot be recorded")
+def _refuse_hidden_syncs(name: str) -> None:
+    if _MAY_SYNC.search(name):
+        raise RuntimeError(f"{name} cannot be captured")

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import treadle as td
 from treadle.compile.internals import compile_time, compiler
-from treadle.compile.kernels import products
+from treadle.compile.kernels import matmul
 
 
 class Mixed(nn.Module):
@@ -30,12 +30,12 @@ class Mixed(nn.Module):
 def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
     targets = []
 
-    def choose(graph, choose_kernels=products.choose_kernels, **options):
+    def choose(graph, choose_kernels=matmul.choose_kernels, **options):
         choose_kernels(graph, **options)
         targets.extend(node.target for node in graph.nodes)
 
-    monkeypatch.setattr(products, "blas_is_slow", lambda: True)
-    monkeypatch.setattr(products, "choose_kernels", choose)
+    monkeypatch.setattr(matmul, "blas_is_slow", lambda: True)
+    monkeypatch.setattr(matmul, "choose_kernels", choose)
     model, batch = Mixed(), (torch.randn(34, 300), torch.randn(4, 3))
     twin = copy.deepcopy(model)
     optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
@@ -99,7 +99,7 @@ def test_onednn_gives_the_product_in_any_layout(sizes, turned):
     )
     bias = torch.randn(sizes[2])
     module = make_fx(lambda *given: torch.addmm(*given), tracing_mode="fake")(bias, left, right)
-    products.choose_kernels(module.graph)
+    matmul.choose_kernels(module.graph)
     module.recompile()
     assert compiler.onednn_linear() in [node.target for node in module.graph.nodes]
     expected = left @ right + bias
@@ -115,7 +115,7 @@ def test_onednn_takes_windows_that_overlap():
 
     given = torch.randn(128, 128), torch.randn(255)
     module = make_fx(correlate, tracing_mode="fake")(*given)
-    products.choose_kernels(module.graph)
+    matmul.choose_kernels(module.graph)
     module.recompile()
     assert compiler.onednn_linear() in [node.target for node in module.graph.nodes]
     torch.testing.assert_close(module(*given), correlate(*given), rtol=1e-5, atol=2e-4)

@@ -1,19 +1,17 @@
-"""Batch normalisation of images and sequences, in few passes that each thread makes over its own.
+"""BatchNorm for images and sequences on a CPU, in which each thread reads only its own samples.
 
 A convolution gives each thread some of the samples. Inductor would share a sum over the batch by
 channel, so that each thread read what another had just written, or leave it all to one thread.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.compile.kernels.graphs import stored
-
-aten = torch.ops.aten
+from treadle.compile.kernels.fx_helpers import stored
 
 
 def _applies(inputs: Tensor, training: bool) -> bool:
@@ -30,7 +28,7 @@ def _total(values: Tensor) -> Tensor:
 
 
 def _spread(channels: Tensor, inputs: Tensor) -> Tensor:
-    """Give a number for each channel, worked out once, in a shape that broadcasts."""
+    """Return a number for each channel, computed once, in a shape that broadcasts."""
     return stored(channels).view(-1, *[1] * (inputs.ndim - 2))
 
 
@@ -44,7 +42,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    """Give the output, the batch's mean and inverse deviation, and the new running statistics."""
+    """Return the output, the batch's mean and inverse std, and the new running statistics."""
     if not _applies(inputs, training):
         return NotImplemented
     count = _count(inputs)
@@ -78,7 +76,7 @@ def batch_norm_backward(
     eps: float,
     wanted: Sequence[bool],
 ) -> Any:
-    """Give the gradients of the inputs, the weight and the bias."""
+    """Return the gradients of the inputs, the weight and the bias."""
     if not _applies(inputs, training):
         return NotImplemented
     count = _count(inputs)
@@ -88,9 +86,3 @@ def batch_norm_backward(
     rest = gradient - explained - _spread(of_bias / count, inputs)
     of_inputs = rest * _spread(inverse if weight is None else inverse * weight, inputs)
     return of_inputs, of_weight if wanted[1] else None, of_bias if wanted[2] else None
-
-
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten._native_batch_norm_legit_functional.default: batch_norm,
-    aten.native_batch_norm_backward.default: batch_norm_backward,
-}

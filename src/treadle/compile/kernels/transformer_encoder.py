@@ -1,4 +1,4 @@
-"""Open up the one operation that `nn.TransformerEncoderLayer` runs in evaluation.
+"""Decompose the fused operator that `nn.TransformerEncoderLayer` runs in evaluation.
 
 Inductor would call torch's kernel for the whole layer, and so have nothing to improve.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 from treadle.compile.internals.composites import laid_out_as
 from treadle.compile.kernels.attention import narrow_attention
 
-# How torch says that a mask is of the keys of each sample, not of pairs of places.
+# How torch says that a mask is of the keys of each sample, not of pairs of positions.
 _KEY_PADDING = 1
 
 
@@ -38,9 +38,9 @@ def encoder_layer(
     mask: Tensor | None = None,
     mask_type: int | None = None,
 ) -> Any:
-    """Stand in for that operation.
+    """Decompose `aten._transformer_encoder_layer_fwd`.
 
-    A place that may attend to nothing gets what it gets in training, where the kernel gives NaN.
+    A position that may attend to nothing gets what it gets in training, where the kernel gives NaN.
     """
     if source.is_nested or source.dtype not in (torch.float32, torch.float64):
         return NotImplemented

@@ -1,7 +1,7 @@
-"""Choose a kernel for each matrix product of a graph, where torch's own is a poor one.
+"""Choose a kernel for each matrix multiplication of a graph, where the BLAS is slow.
 
 On AMD's processors, torch's BLAS leaves AVX-512 unused, and so reaches less than half of what the
-core can do. oneDNN does use it, but takes 10 µs to set out. Inductor's template has no such cost,
+core can do. oneDNN does use it, but takes 10 µs to start. Inductor's template has no such cost,
 but adds half a second to the compile. The choice goes by sizes alone, never by a timing.
 """
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from treadle.compile.internals import compiler
-from treadle.compile.kernels.graphs import add_call, size_of
+from treadle.compile.kernels.fx_helpers import add_call, size_of
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ LONG = 2**10
 
 
 def blas_is_slow() -> bool:
-    """Tell whether this is a processor that MKL does not serve in full."""
+    """Return whether this is a processor that MKL does not use in full."""
     facts: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -34,7 +34,7 @@ def blas_is_slow() -> bool:
 
 
 def choose_kernels(graph: fx.Graph, templates: bool = True) -> None:
-    """Give the large float32 products to oneDNN, and the largest of the rest to the template."""
+    """Send large float32 matmuls to oneDNN, and the largest of the rest to the C++ template."""
     small = {}
     for node in list(graph.nodes):
         if node.target not in (aten.mm.default, aten.addmm.default, aten.bmm.default):
@@ -93,9 +93,9 @@ def _use_onednn(graph: fx.Graph, node: fx.Node) -> None:
 
 
 def _better_transposed(left: Tensor, right: Tensor) -> bool:
-    """Tell whether `(right.T @ left.T).T` has fewer numbers to transpose in memory.
+    """Return whether `(right.T @ left.T).T` has fewer numbers to transpose in memory.
 
-    oneDNN wants both sides by rows. It turns the right one itself, at about half our cost.
+    oneDNN wants both sides by rows. It transposes the right one itself, at about half our cost.
     """
 
     def moved(left: Tensor, right: Tensor) -> float:

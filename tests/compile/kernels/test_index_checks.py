@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from compiling import compiled
 
-from treadle.compile.kernels.indexing import index_select
+from treadle.compile.kernels.index_checks import index_select
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.compile.kernels import convolutions, pooling, rewrites
+from treadle.compile.kernels import convolutions, matmul_loops, pooling, sums
 
 aten = torch.ops.aten
 sizes = st.integers(1, 7)
@@ -19,8 +19,8 @@ def randn(*shape):
 def test_thin_products(rows, inner, columns, turn_left, turn_right):
     left = randn(3, inner, rows).mT if turn_left else randn(3, rows, inner)
     right = randn(3, columns, inner).mT if turn_right else randn(3, inner, columns)
-    result = rewrites.thin_bmm(left, right)
-    if min(rows, inner, columns) > rewrites.THIN:
+    result = matmul_loops.thin_bmm(left, right)
+    if min(rows, inner, columns) > matmul_loops.THIN:
         assert result is NotImplemented
     else:
         torch.testing.assert_close(result, left @ right)
@@ -82,6 +82,6 @@ def test_other_pooling_is_left_alone(geometry):
 
 def test_only_a_large_matrix_that_is_stored_by_rows_is_summed_by_rows():
     matrix = torch.rand(300, 500)
-    assert rewrites.sum_by_rows(matrix).item() == pytest.approx(matrix.double().sum().item())
+    assert sums.sum_by_rows(matrix).item() == pytest.approx(matrix.double().sum().item())
     for other in (matrix.T, matrix[:8], matrix.view(-1, 4), matrix.flatten(), matrix > 0.5):
-        assert rewrites.sum_by_rows(other) is NotImplemented
+        assert sums.sum_by_rows(other) is NotImplemented

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from treadle.compile.kernels.encoders import encoder_layer
+from treadle.compile.kernels.transformer_encoder import encoder_layer
 
 
 def layer(heads=4, activation="gelu", norm_first=False):

@@ -1,10 +1,10 @@
-"""Keep a graph's images in channels-last memory, and its varying sizes varying."""
+"""An FX pass that keeps convolutions' gradients in channels-last memory."""
 
 import torch
 from torch import fx
 
 from treadle.compile.internals import compiler
-from treadle.compile.kernels.graphs import add_call
+from treadle.compile.kernels.fx_helpers import add_call
 
 aten = torch.ops.aten
 
@@ -21,8 +21,8 @@ def arrange_gradients(graph: fx.Graph) -> None:
         values = [image.meta["val"] for image in images]
         fixed = all(isinstance(size, int) for value in values for size in value.shape)
         if not fixed:
-            compiler.keep_eager(node)  # Inductor's own lowering would fix the sizes that vary.
-        # On a GPU, Inductor leaves convolutions of varying sizes in the model's layout.
+            compiler.keep_eager(node)  # Inductor's own lowering would specialise the sizes.
+        # On a GPU, Inductor leaves convolutions of dynamic sizes in the model's layout.
         if values[0].ndim == 4 and (fixed or values[0].is_cpu):
             _feed(graph, node, images, copies)
     # On a CPU the convolution itself would otherwise be given a second copy, in the same layout.
@@ -61,7 +61,7 @@ def _is_channels_last(image: fx.Node) -> bool:
 
 
 def _channels_last(graph: fx.Graph, image: fx.Node) -> fx.Node:
-    """Give the image that this is a copy of, if that is channels-last, or else a new copy."""
+    """Return the image that this is a copy of, if that is channels-last, or else a new copy."""
     source = image.all_input_nodes[0] if image.target is aten.clone.default else image
     if _is_channels_last(source):
         return source

@@ -5,7 +5,7 @@ empties the vector registers. These ratios of polynomials are minimax fits, whos
 is that of torch's own kernels: under 4e-7.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,14 +25,14 @@ _SLOPE = (
 
 
 def gelu(inputs: Tensor, *, approximate: str = "none") -> Any:
-    """Stand in for ATen's `gelu`."""
+    """Decompose `aten.gelu`."""
     if approximate != "none" or inputs.dtype != torch.float32:
         return NotImplemented
     return inputs * _rising(inputs, *_NORMAL_DISTRIBUTION)
 
 
 def gelu_backward(gradient: Tensor, inputs: Tensor, *, approximate: str = "none") -> Any:
-    """Stand in for ATen's `gelu_backward`."""
+    """Decompose `aten.gelu_backward`."""
     if approximate != "none" or inputs.dtype != torch.float32:
         return NotImplemented
     return gradient * _rising(inputs, *_SLOPE)
@@ -49,9 +49,3 @@ def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
     for coefficient in coefficients[2:]:
         total = total * x + coefficient
     return total
-
-
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten.gelu.default: gelu,
-    torch.ops.aten.gelu_backward.default: gelu_backward,
-}

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.compile.kernels import products
-from treadle.compile.kernels.slender import slender_addmm, slender_mm
+from treadle.compile.kernels import matmul
+from treadle.compile.kernels.matmul_loops import tall_mm, with_bias
 
 widths = st.sampled_from([16, 32, 48, 80])
 
@@ -12,7 +12,7 @@ widths = st.sampled_from([16, 32, 48, 80])
 @pytest.fixture(autouse=True, scope="module")
 def on_amd():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(products, "blas_is_slow", lambda: True)
+        patch.setattr(matmul, "blas_is_slow", lambda: True)
         yield
 
 
@@ -26,9 +26,9 @@ def test_a_layer_and_its_gradients(rows, one, other):
     for inputs, outputs in ((one, other), (other, one)):
         x, upstream = torch.randn(rows, inputs), torch.randn(rows, outputs)
         weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
-        assert_equals(slender_addmm(bias, x, weight.T), x.double() @ weight.double().T + bias)
-        assert_equals(slender_mm(upstream, weight), upstream.double() @ weight.double())
-        assert_equals(slender_mm(upstream.T, x), upstream.double().T @ x.double())
+        assert_equals(with_bias(tall_mm)(bias, x, weight.T), x.double() @ weight.double().T + bias)
+        assert_equals(tall_mm(upstream, weight), upstream.double() @ weight.double())
+        assert_equals(tall_mm(upstream.T, x), upstream.double().T @ x.double())
 
 
 @pytest.mark.parametrize(
@@ -36,10 +36,10 @@ def test_a_layer_and_its_gradients(rows, one, other):
     [(512, 16, 16), (2048, 64, 64), (2048, 16, 20), (2048, 4, 16), (16, 1031, 16), (16, 16, 2048)],
 )
 def test_other_sizes_are_left_alone(sizes):
-    assert slender_mm(torch.ones(sizes[:2]), torch.ones(sizes[1:])) is NotImplemented
+    assert tall_mm(torch.ones(sizes[:2]), torch.ones(sizes[1:])) is NotImplemented
 
 
 def test_other_types_and_factors_are_left_alone():
     x, weight = torch.ones(2048, 16), torch.ones(16, 16)
-    assert slender_mm(x.bfloat16(), weight.bfloat16()) is NotImplemented
-    assert slender_addmm(weight[0], x, weight, beta=2) is NotImplemented
+    assert tall_mm(x.bfloat16(), weight.bfloat16()) is NotImplemented
+    assert with_bias(tall_mm)(weight[0], x, weight, beta=2) is NotImplemented

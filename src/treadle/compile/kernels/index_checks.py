@@ -7,7 +7,6 @@ So is each integer divisor, since a zero there kills the process too.
 """
 
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,8 +14,8 @@ import torch
 from torch import Tensor, fx
 
 from treadle.compile.internals import compiler
-from treadle.compile.kernels.graphs import add_call, size_of
-from treadle.internals.ordered_sums import index_add, is_mask
+from treadle.compile.kernels.fx_helpers import add_call, size_of
+from treadle.internals.ordered_sums import is_mask
 
 aten = torch.ops.aten
 
@@ -119,7 +118,7 @@ def _unless(graph: fx.Graph, values: fx.Node, bad: fx.Node) -> fx.Node:
 
 
 def index_select(tensor: Tensor, dim: int, index: Tensor) -> Any:
-    """Stand in for ATen's `index_select`, whose usual form counts a negative index from the end."""
+    """Decompose `aten.index_select`, whose usual form counts a negative index from the end."""
     if not tensor.ndim:
         return NotImplemented
     index = torch.where(index < 0, tensor.shape[dim], index.long()).reshape(-1)
@@ -127,15 +126,8 @@ def index_select(tensor: Tensor, dim: int, index: Tensor) -> Any:
 
 
 def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
-    """Stand in for ATen's `index_copy`, whose usual form counts a negative index from the end."""
+    """Decompose `aten.index_copy`, whose usual form counts a negative index from the end."""
     if not (tensor.ndim and source.ndim):
         return NotImplemented
     index = torch.where(index < 0, tensor.shape[dim], index).reshape(-1)
     return aten.index_put(tensor, [None] * (dim % tensor.ndim) + [index], source).contiguous()
-
-
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.index_select.default: index_select,
-    aten.index_copy.default: index_copy,
-    aten.index_add.default: index_add,
-}

@@ -1,0 +1,155 @@
+"""The CPU backend: which decompositions, FX passes and settings Inductor gets there."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from treadle.compile.backends.inductor import Compiled, InductorBackend, cache_tag
+from treadle.compile.internals import compile_time, compiler, composites
+from treadle.compile.kernels import (
+    attention,
+    batch_norm,
+    channels_last,
+    convolutions,
+    dropout,
+    fx_helpers,
+    gelu,
+    index_checks,
+    matmul,
+    matmul_loops,
+    pooling,
+    scalars,
+    sums,
+    transformer_encoder,
+)
+from treadle.internals import ordered_sums
+from treadle.nested import leaves
+
+aten = torch.ops.aten
+Decompositions = dict[Any, Callable[..., Any]]
+
+# The most elements in any tensor of a small graph.
+SMALL_ELEMENTS = 2**15
+
+PLAIN: Decompositions = {
+    aten.index_select.default: index_checks.index_select,
+    aten.index_copy.default: index_checks.index_copy,
+    aten.index_add.default: ordered_sums.index_add,
+    **dropout.DECOMPOSITIONS,
+}
+THREADED: Decompositions = {
+    aten.index_put.default: sums.index_put,
+    aten._unsafe_index_put.default: sums.index_put,
+    aten._unsafe_masked_index_put_accumulate.default: sums.masked_index_put,
+}
+TUNED: Decompositions = {
+    aten.sum.default: sums.sum_by_rows,
+    aten.bmm.default: matmul_loops.thin_bmm,
+    aten.mm.default: matmul_loops.tall_mm,
+    aten.addmm.default: matmul_loops.with_bias(matmul_loops.tall_mm),
+    aten.gelu.default: gelu.gelu,
+    aten.gelu_backward.default: gelu.gelu_backward,
+    aten.convolution.default: convolutions.convolution,
+    aten.convolution_backward.default: convolutions.convolution_backward,
+    aten._native_batch_norm_legit_functional.default: batch_norm.batch_norm,
+    aten.native_batch_norm_backward.default: batch_norm.batch_norm_backward,
+    aten.max_pool2d_with_indices.default: pooling.tiled_pool,
+    aten.max_pool2d_with_indices_backward.default: pooling.tiled_pool_backward,
+    aten._transformer_encoder_layer_fwd.default: transformer_encoder.encoder_layer,
+}
+SMALL: Decompositions = {
+    aten.mm.default: matmul_loops.thin_mm,
+    aten.addmm.default: matmul_loops.with_bias(matmul_loops.thin_mm),
+}
+# Inductor's defaults, on which the index checks and the order of sums rest.
+_PLAIN_OPTIONS = {
+    "cpp.dynamic_threads": False,
+    "cpp.fallback_scatter_reduce_sum": True,
+    "memory_planning": False,  # Its pools free memory that `weight.data = ...` still points to.
+}
+_TUNED_OPTIONS = {
+    # Welford's one-pass variance is slower on a CPU than two passes, and no more accurate.
+    "cpp.use_two_step_variance_threshold": 2**62,
+    # Without AVX-512, a part of a vector is loaded through a copy; plain code is quicker.
+    "cpp.enable_loop_tail_vec": torch.backends.cpu.get_cpu_capability() == "AVX512",
+}
+
+
+class CPUBackend(InductorBackend):
+    """Compiles to C++."""
+
+    def obstacle(self) -> str | None:
+        if compiler.has_cpp_compiler():
+            return None
+        return "no C++ compiler was found; install g++, or name one in CXX"
+
+    def matching_draws(self) -> AbstractContextManager[Any]:
+        return dropout.hashed_masks()
+
+    def build(
+        self, graph: fx.GraphModule, examples: list[Any], whole: bool, tuned: bool
+    ) -> Compiled:
+        tuned = tuned and not _threads_may_be_withheld()
+        patch = tuned and compile_time.may_patch()
+        small = tuned and whole and is_small(graph.graph)
+        threads = 1 if small or compiler.mixes_openmp_runtimes() else torch.get_num_threads()
+        options: dict[str, Any] = {**_PLAIN_OPTIONS, "cpp.threads": threads}
+        decompositions = PLAIN | (THREADED if threads > 1 else {})
+        if tuned:
+            options |= _TUNED_OPTIONS
+            decompositions |= TUNED | (SMALL if small else {})
+        rewrite = partial(_run_passes, threaded=threads > 1, tuned=tuned, patch=patch)
+        with ExitStack() as patches:
+            if patch:
+                patches.enter_context(compile_time.shortcuts())
+                patches.enter_context(
+                    composites.replaced(attention.OPERATION, attention.narrow_attention)
+                )
+                options |= compiler.template_options() if matmul.blas_is_slow() else {}
+                options |= compile_time.wrapper_options(small) if whole else {}
+            if patch and small:
+                from treadle.compile.internals.stack_buffers import buffers_on_stack
+
+                patches.enter_context(buffers_on_stack())
+            tag = cache_tag(tuned, patch, matmul.blas_is_slow())
+            compiled = compiler.inductor(graph, examples, options, decompositions, rewrite, tag)
+        if whole and not small:
+            compile_time.release_memory()
+        return compiled
+
+
+BACKEND = CPUBackend()
+
+
+def is_small(graph: fx.Graph) -> bool:
+    """Return whether waking a thread, or allocating a tensor, takes as long as these kernels."""
+    values = leaves([node.meta.get("example_value") for node in graph.nodes])
+    return all(isinstance(size := each.numel(), int) and size <= SMALL_ELEMENTS for each in values)
+
+
+def _threads_may_be_withheld() -> bool:
+    """Return whether OpenMP may start fewer threads than torch asks for.
+
+    oneDNN shares out a product beforehand, and the share of a missing thread is never written.
+    """
+    limit = os.environ.get("OMP_THREAD_LIMIT", "").strip()
+    dynamic = os.environ.get("OMP_DYNAMIC", "").strip().lower() not in ("", "false", "0")
+    return (dynamic and torch.get_num_threads() > 1) or (
+        limit.isdigit() and int(limit) < torch.get_num_threads()
+    )
+
+
+def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> None:
+    fx_helpers.keep_offsets(graph)
+    if tuned:
+        scalars.share_scalars(graph)
+        scalars.hoist_invariants(graph)
+        channels_last.arrange_gradients(graph)
+    index_checks.check_indices(graph, threaded)
+    if tuned and matmul.blas_is_slow():
+        matmul.choose_kernels(graph, templates=patch)
