@@ -56,7 +56,6 @@ class StreamSource(Source):
         settable = (each for each in self._parts if callable(getattr(each, "set_epoch", None)))
         self._set_epoch_parts = [p for p in settable if id(p) not in settings.skip_set_epoch]
         self.set_epoch_ids = set(map(id, self._set_epoch_parts))
-        self.on_columns = settings.on_columns
         self._order_error: str | None = None  # Set by `require_order`.
 
         self._epoch: int | None = None
@@ -87,14 +86,6 @@ class StreamSource(Source):
             )
         if own_draws:
             self._settings = replace(self._settings, seed=group.rank_seed(self._settings.seed))
-
-    def told_of_epochs(self) -> set[int]:
-        """Return the ids of the loader, samplers and datasets whose `set_epoch` is called."""
-        return set(map(id, self._set_epoch_parts))
-
-    def leave_alone(self, ids: set[int]) -> None:
-        """Never call `set_epoch` on these objects, which the training data shares."""
-        self._set_epoch_parts = [each for each in self._set_epoch_parts if id(each) not in ids]
 
     def require_order(self, result: str, other_remedy: str) -> None:
         super().require_order(result, other_remedy)
@@ -236,8 +227,8 @@ class StreamSource(Source):
             for array in leaves(batch, ARRAYS) if self._settings.unknown_roles else ():
                 check_floats(array, self._settings)
             self._first_columns = columns_of(batch)
-            if self._first_columns and self.on_columns is not None:
-                self.on_columns(self._first_columns)
+            if self._first_columns and self._settings.on_columns is not None:
+                self._settings.on_columns(self._first_columns)
         elif self._first_columns:
             check_columns(self._settings.name, self._first_columns, columns_of(batch))
         return convert_batch(batch, self._settings)
