@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.memory import tensors_of
+from treadle.data.arrays import tensors_of
 from treadle.data.splitting import split
 from treadle.data.windows import Windows
 from treadle.ensemble.arguments import Rows, checked_rows, row_count

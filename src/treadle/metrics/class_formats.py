@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from treadle.errors import DataError, SettingError
-from treadle.metrics.pieces import same_squeezed_shape, upcast_half
-from treadle.metrics.tally import Chunk, OutputSpec, require_tensors
+from treadle.metrics.accumulator import Chunk, OutputSpec, require_tensors
+from treadle.metrics.chunks import same_squeezed_shape, upcast_half
 
 _SUM_TOLERANCE = 0.02  # Wide enough for probabilities that were rounded to bfloat16.
 _AXES = {1: "axis 1", -1: "last axis"}

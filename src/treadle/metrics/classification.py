@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.errors import DataError
+from treadle.metrics.accumulator import Accumulator
+from treadle.metrics.chunks import PredictionBuffer
 from treadle.metrics.class_formats import (
     ClassInputs,
     Multiclass,
@@ -18,9 +20,7 @@ from treadle.metrics.class_formats import (
     possible_formats,
     probabilities,
 )
-from treadle.metrics.pieces import PredictionBuffer
 from treadle.metrics.regression import ranks
-from treadle.metrics.tally import Accumulator
 
 
 class _Counts(Accumulator):

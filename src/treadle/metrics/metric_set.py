@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from treadle.errors import DataError, RunError, SettingError
-from treadle.metrics.pieces import merge_batches, plain
+from treadle.metrics.accumulator import Chunk, OutputSpec, Scores
+from treadle.metrics.chunks import merge_batches, plain
 from treadle.metrics.registry import build_metrics
-from treadle.metrics.tally import Chunk, OutputSpec, Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Direction, Stateful
 

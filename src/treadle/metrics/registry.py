@@ -8,8 +8,9 @@ from functools import cache, partial
 from typing import Any
 
 from treadle.errors import SettingError
+from treadle.metrics.accumulator import Accumulator, Metric, OutputSpec
+from treadle.metrics.chunks import PredictionBuffer, align, join
 from treadle.metrics.classification import ConfusionCounts, TopK, auroc
-from treadle.metrics.pieces import PredictionBuffer, align, join
 from treadle.metrics.regression import ErrorSums, Moments, spearman
 from treadle.metrics.sklearn_adapter import (
     SklearnMetric,
@@ -18,7 +19,6 @@ from treadle.metrics.sklearn_adapter import (
     parameters,
     unwrap,
 )
-from treadle.metrics.tally import Accumulator, Metric, OutputSpec
 from treadle.metrics.torchmetrics_adapter import TorchmetricsAdapter
 from treadle.protocols import Direction
 

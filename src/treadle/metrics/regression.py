@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from treadle.errors import DataError
-from treadle.metrics.pieces import PredictionBuffer, align, double
-from treadle.metrics.tally import Accumulator, require_tensors
+from treadle.metrics.accumulator import Accumulator, require_tensors
+from treadle.metrics.chunks import PredictionBuffer, align, double
 
 
 def columns(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,10 +10,10 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 
 from treadle.errors import DataError, SettingError
+from treadle.metrics.accumulator import OutputSpec, Scores, require_tensors
+from treadle.metrics.chunks import PredictionBuffer, same_squeezed_shape
 from treadle.metrics.class_formats import Multilabel, format_whole_set, probabilities
-from treadle.metrics.pieces import PredictionBuffer, same_squeezed_shape
 from treadle.metrics.regression import whole_columns
-from treadle.metrics.tally import OutputSpec, Scores, require_tensors
 from treadle.protocols import Direction
 
 Input = Literal["auto", "classes", "probabilities", "values"]

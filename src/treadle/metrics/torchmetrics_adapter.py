@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from treadle.metrics.accumulator import Accumulator, Chunk, OutputSpec, copy_to_cpu
+from treadle.metrics.chunks import align, double, upcast_half
 from treadle.metrics.class_formats import as_probabilities
-from treadle.metrics.pieces import align, double, upcast_half
-from treadle.metrics.tally import Accumulator, Chunk, OutputSpec, copy_to_cpu
 from treadle.nested import leaves, map_leaves
 
 if TYPE_CHECKING:

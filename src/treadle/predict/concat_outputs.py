@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.data.rows import NotByRows, map_fields
 from treadle.errors import ModelError
-from treadle.metrics.pieces import unsqueeze_to, upcast_half
+from treadle.metrics.chunks import unsqueeze_to, upcast_half
 from treadle.nested import leaves, map_leaves, named_items
 
 ARRAYS = (Tensor, np.ndarray)

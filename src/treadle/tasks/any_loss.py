@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from treadle.data.rounding import refuse_ruin
 from treadle.data.rows import differentiable
 from treadle.internals.tracing import is_tracing
-from treadle.metrics.tally import Scores
+from treadle.metrics.accumulator import Scores
 from treadle.nested import leaves, map_leaves
 from treadle.tasks.inspection import (
     BroadcastDetector,

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from treadle.metrics.tally import Scores
+from treadle.metrics.accumulator import Scores
 from treadle.nested import leaves
 
 # These only rearrange or convert values, so their result is still the target.

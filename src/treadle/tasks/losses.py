@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from treadle.errors import DataError
 from treadle.internals.tracing import is_tracing
-from treadle.metrics.tally import Scores
+from treadle.metrics.accumulator import Scores
 from treadle.nested import leaves
 from treadle.tasks.any_loss import Loss, LossFunction
 from treadle.weighting.counts import counted_weight

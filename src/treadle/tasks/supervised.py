@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from treadle.data.mixed import Mixed
 from treadle.errors import DataError, ModelError, SettingError
 from treadle.internals.tracing import is_tracing
-from treadle.metrics.tally import Scores
+from treadle.metrics.accumulator import Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import Loss, LossFunction

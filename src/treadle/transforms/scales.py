@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import DataError, ModelError
-from treadle.metrics.pieces import double
+from treadle.metrics.chunks import double
 from treadle.nested import leaves, map_leaves
 
 # A standard deviation below this fraction of the mean is only rounding error.

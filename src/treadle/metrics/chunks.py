@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import DataError
-from treadle.metrics.tally import Accumulator, Chunk, OutputSpec
+from treadle.metrics.accumulator import Accumulator, Chunk, OutputSpec
 from treadle.nested import leaves, map_leaves, sequence_like
 
 
