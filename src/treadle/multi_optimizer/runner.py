@@ -60,7 +60,7 @@ class PhaseStep(Step):
         self.refresh_parameters()
 
     def without_gradients(self) -> None:
-        if not self.idle:  # A frozen phase is no error while another one trains.
+        if not self.idle:  # A frozen phase is not an error while another one trains.
             super().without_gradients()
 
 

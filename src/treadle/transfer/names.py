@@ -24,7 +24,7 @@ def usual_head(model: nn.Module) -> list[str]:
     for name in USUAL_HEADS:
         if name in children:  # DistilBERT's head begins with a `pre_classifier`.
             return [each for each in (f"pre_{name}", name) if each in children]
-    if len(children) != 1:  # Only look inside a wrapper: an `fc` deep in a block is no head.
+    if len(children) != 1:  # Only look inside a wrapper: an `fc` deep in a block is not a head.
         return []
     [(name, child)] = children.items()
     return [f"{name}.{inner}" for inner in usual_head(child)]

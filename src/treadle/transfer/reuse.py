@@ -63,9 +63,7 @@ class FeatureReuse(Callback):
         self._train: FeatureCache | None = None
         self._valid: FeatureCache | None = None
         self._waiting: deque[tuple[Any, Tensor, list[int]]] = deque(maxlen=loop.parts.accumulate)
-        self._first_batch: tuple[Any, Tensor] | None = (
-            None  # An epoch's first batch, to be checked.
-        )
+        self._first_batch: tuple[Any, Tensor] | None = None  # This epoch's, until checked.
         self._exits = ExitStack()
         try:
             self._check_settings(setting)
@@ -155,16 +153,12 @@ class FeatureReuse(Callback):
 
     def _start(self) -> None:
         self._check_parts()
-        loop, first, sets = self._loop, self._data.peek(), [self._data]
-        if isinstance(loop.valid, IndexedSource) and _layout(loop.valid.source.peek()) == _layout(
-            first
-        ):
-            sets.append(loop.valid.source)
-        search = self._search = BackboneSearch(
-            loop.forward, first, self._parts.device, self._forced
-        )
+        first, sets, valid = self._data.peek(), [self._data], self._loop.valid
+        if isinstance(valid, IndexedSource) and _layout(valid.source.peek()) == _layout(first):
+            sets.append(valid.source)
+        search = BackboneSearch(self._loop.forward, first, self._parts.device, self._forced)
         chain, kept = search.choose(sum(each.samples or 0 for each in sets), self._limit)
-        self._chain = chain
+        self._search, self._chain = search, chain
         with search.require_pure(chain):
             stored = [FeatureCache(each, partial(search.compute, chain), kept) for each in sets]
             for each, features in () if self._forced else zip(sets, stored, strict=True):

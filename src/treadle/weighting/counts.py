@@ -109,7 +109,7 @@ class Counts(TorchFunctionMode):
         options = [each for each in given if isinstance(each, str)]
         value = given[1] if kind == "divisor" else given[0]
         if kind in ("divisor", "reciprocal"):
-            # Activations are often scaled by a constant, which is no count.
+            # Activations are often scaled by a constant, which is not a normalizer.
             single = value.numel() == 1 if isinstance(value, Tensor) else result.numel() == 1
             kind = ("divisor" if result.numel() == 1 else "scale") if single else ""
         elif "none" in options or (result.numel() != 1 and kind != "mean"):

@@ -84,9 +84,9 @@ class RuleFinder:
         # A loss that cannot be tried, and depends on the samples' order, may well couple them.
         rule = rule._replace(assumed=rule.assumed or (by_position is True and not rule.checked))
         self._inconclusive += rule.checked and not rule.settled
+        accepted = rule.checked and self._inconclusive >= MAX_INCONCLUSIVE_TRIALS
         rule = rule._replace(
-            settled=rule.settled
-            or (rule.checked and self._inconclusive >= MAX_INCONCLUSIVE_TRIALS),
+            settled=rule.settled or accepted,
             reads_activations=seen.reads_activations,
             by_position=known.by_position or by_position is not False,
         )
@@ -94,12 +94,7 @@ class RuleFinder:
         return rule if replaces else known
 
     def _trials(
-        self,
-        known: Rule,
-        seen: Observation,
-        own: Trials | None,
-        reruns: bool,
-        gradients: bool,
+        self, known: Rule, seen: Observation, own: Trials | None, reruns: bool, gradients: bool
     ) -> Iterator[tuple[Trials, float, float]]:
         """Yield trials with their loss and gradient tolerances, the most conclusive first."""
         tolerance = TOLERANCE if self.device.type == "cpu" else TF32_TOLERANCE
@@ -127,10 +122,8 @@ class RuleFinder:
             tried = map_leaves(lambda t: differentiable(t.clone()), prediction), target
         # Outputs may have a row for each token or node.
         rows = {len(tensor) for tensor in leaves(tried) if tensor.ndim}
-        count, undo = (
-            rows.pop() if len(rows) == 1 else seen.samples,
-            Undo(self._held, self.device),
-        )
+        count = rows.pop() if len(rows) == 1 else seen.samples
+        undo = Undo(self._held, self.device)
         if not count or not undo.complete:
             return None
         most = max(2, count * TRIED_BYTES // max(size_in_bytes(tried), 1))
@@ -144,19 +137,16 @@ class RuleFinder:
         for weight in sorted(self._model.parameters(), key=torch.numel):
             if weight.requires_grad and (room := room - size_in_bytes(weight)) >= 0:
                 weights.append(weight)
+        # With gradients if possible; else without activations, unless the model itself needs them.
+        attempts = [(weights, False)] * bool(weights) + [([], True), ([], False)]
         # Not every kernel's dropout can be replayed for each sample, so eval mode comes second.
         for everything in (False, True) if self._model.training else (False,):
-            for inputs, drop_activations in [(weights, False)] * bool(weights) + [
-                ([], True),
-                ([], False),
-            ]:
+            for inputs, drop in attempts:
                 with norm_layers_in_eval(self._model, everything):
                     undo = Undo([self._model, *self._held, batch], self.device)
                     if not undo.complete:
                         return
-                    trials = Trials(
-                        function, batch, samples, samples, undo, inputs, drop_activations
-                    )
+                    trials = Trials(function, batch, samples, samples, undo, inputs, drop)
                 trials.pure = False  # Only a call of the loss alone can show that.
                 yield trials
                 if trials.calls:

@@ -137,7 +137,7 @@ def _batch_constant_rule(call: Call, constants: list[float]) -> Rule | None:
 def _candidates(call: Call) -> Iterator[Rule]:
     """Yield the rules that this call allows, the likeliest to hold for other batches first."""
     nodes = call.nodes
-    # A mean that is only logged is no count. A division of a mask has no graph, but may be.
+    # Ignore what is only logged. A division of a mask has no graph, but may be the normalizer.
     divisions = call.counts.of("divisor") + call.counts.of("scale")
     divisors = [each for each in divisions if _is_constant(each) and _feeds(each, nodes, True)]
     for kind in _KINDS:

@@ -149,9 +149,10 @@ class WeightedTask:
             return output
         kind, place = self.rule[:2]
         weight: Any = None if kind in ("samples", "summed") else counts.weight(kind, place, loss)
-        for other in others if weight is not None else ():
-            if (count := counts.weight(other[0], other[1], loss)) is not None:
-                diverged = abs(count - other[2] * abs(weight)) > 1e-3 * count + 1e-6
+        for other_kind, other_place, ratio in others if weight is not None else ():
+            if (count := counts.weight(other_kind, other_place, loss)) is not None:
+                diverged = abs(count - ratio * abs(weight)) > 1e-3 * count + 1e-6
+                # `-abs(weight)` if they diverged, without a branch on a tensor.
                 weight = weight - diverged * (weight + abs(weight))
         output = Output(
             output.loss, weight, "sum" if kind == "summed" else "mean", output.prediction,
@@ -169,9 +170,8 @@ class WeightedTask:
             # The loss may consume what the forward pass stored for it.
             with self._loss_state().trial(), Counts() as counts:
                 result = self._call(batch, outputs)
-            return Observation(
-                _single_call_rule(counts, result), batch, samples, detached(outputs), reads
-            )
+            rule = _single_call_rule(counts, result)
+            return Observation(rule, batch, samples, detached(outputs), reads)
 
         try:
             with no_saved_activations():
