@@ -1,12 +1,25 @@
-"""Jobs that give the same result in one process and in many. One launch runs them all."""
+"""Jobs that give the same result in one process and on many ranks."""
 
 from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jobs import Samples, Stream, batches, fitted, make, network, outcome, place, rows, weights
+from jobs import (
+    Samples,
+    Stream,
+    assert_close,
+    batches,
+    fitted,
+    make,
+    network,
+    outcome,
+    place,
+    rows,
+    weights,
+)
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 import treadle as td
@@ -39,7 +52,7 @@ def class_weights_and_ignored_targets(parallel, folder):
 
 
 @job
-def a_wrapped_loss_on_a_share_of_padding(parallel, folder):
+def a_wrapped_loss_on_a_shard_of_padding(parallel, folder):
     def plain(scores, y):
         return F.cross_entropy(scores, y.flatten(), ignore_index=0)
 
@@ -146,7 +159,7 @@ def scaling_averaging_and_the_best_weights(parallel, folder):
 
 
 @job
-def snapshots_and_the_rate_finder(parallel, folder):
+def snapshots_and_the_lr_finder(parallel, folder):
     trainer = make(parallel)
     fitted(trainer, rows(), batch_size=8, epochs=1)
     trainer.snapshot("early")
@@ -216,12 +229,18 @@ def compiled(parallel, folder):
 
 @job
 def half_precision(parallel, folder):
-    trainer = make(parallel, precision="fp16", optimizer="sgd", lr=1e-3)
-    return fitted(trainer, rows(), batch_size=8, epochs=None, steps=2)["step"]
+    def trained(parallel):
+        trainer = make(parallel, precision="fp16", optimizer="sgd", lr=0.1, accumulate=2)
+        return fitted(trainer, rows(), batch_size=8, epochs=None, steps=2)
+
+    found, alone = trained(parallel), trained(False)
+    if parallel != "fsdp":
+        assert_close(found["weights"], alone["weights"], 1e-3)
+    return found["step"]
 
 
 @job
-def a_non_finite_share(parallel, folder):
+def a_non_finite_shard(parallel, folder):
     x, y = rows()
     x[11] = torch.nan
     skipping = make(parallel, callbacks=[td.SkipNonFinite()])
@@ -369,3 +388,137 @@ def a_callback_of_the_main_process_works_alone(parallel, folder):
 
     fitted(make(parallel, callbacks=[Scores()], run=folder), rows(), rows(), batch_size=8, epochs=4)
     return np.loadtxt(folder / "scores")
+
+
+class Experts(nn.Module):
+    """Each expert runs only if a row of the batch chooses it, and the last never does."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 3) for _ in range(5))
+
+    def forward(self, x):
+        scores, chosen = x.new_zeros(len(x), 3), x.argmax(1)
+        for number in chosen.unique().tolist():
+            scores = scores + self.experts[number](x) * (chosen == number)[:, None]
+        return scores
+
+
+@job
+def parameters_that_only_some_ranks_or_micro_batches_use(parallel, folder):
+    class Saliency(td.Callback):
+        def after_step(self, trainer):
+            trainer.model.experts[-1](torch.ones(4)).sum().backward()
+
+    # AdamW decays a weight whose gradient is zero, but not one that has none.
+    optimizer = partial(torch.optim.AdamW, weight_decay=0.5)
+    return [
+        fitted(make(parallel, Experts(), optimizer=optimizer, **options), rows(), batch_size=3)
+        for options in ({}, {"accumulate": 2, "callbacks": [Saliency()]})
+    ]
+
+
+@job
+def a_compiled_head_that_only_feeds_a_log(parallel, folder):
+    def task(model, batch):
+        aside = model["aside"](batch[0])
+        loss = F.cross_entropy(model["main"](batch[0]), batch[1])
+        return td.Output(loss, len(aside), logs={"aside": aside.mean()})
+
+    model = nn.ModuleDict({"main": network(), "aside": nn.Linear(4, 1)})
+    optimizer, compile = partial(torch.optim.AdamW, weight_decay=0.5), place()[1] > 1
+    trainer = make(
+        parallel, model, None, task=task, metrics=(), optimizer=optimizer, compile=compile
+    )
+    return fitted(trainer, rows(24), batch_size=6)
+
+
+@job
+def a_rank_whose_loss_has_no_graph(parallel, folder):
+    def task(model, batch):
+        x, y = (tensor[batch[1] > 0] for tensor in batch)
+        return td.Output(F.cross_entropy(model(x), y) if len(y) else torch.zeros(()), len(y))
+
+    x, y = rows(12)
+    y[:2], y[2:10], y[10:] = 1, 0, 2
+    trainer = make(parallel, loss=None, task=task, metrics=())
+    return fitted(trainer, (x, y), batch_size=6, shuffle=False)
+
+
+@job
+def layers_that_freeze_and_thaw_within_a_fit(parallel, folder):
+    class Alternate(td.Callback):
+        def before_step(self, trainer):
+            trainer.model[0].requires_grad_(trainer.state.step % 3 != 1)
+
+    return fitted(make(parallel, callbacks=[Alternate()]), rows(), batch_size=6)
+
+
+@job
+def gradients_of_every_type_and_layout(parallel, folder):
+    class Various(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution = nn.Conv2d(2, 3, (2, 1)).to(memory_format=torch.channels_last)
+            self.transposed = nn.Parameter(torch.randn(3, 4).T)
+            self.complex = nn.Parameter(torch.randn(4, 3, dtype=torch.complex64))
+            self.double_ = nn.Parameter(torch.randn(3, dtype=torch.float64))
+
+        def forward(self, x):
+            scores = self.convolution(x.view(-1, 2, 2, 1)).flatten(1) + x @ self.transposed
+            return scores + (x.cfloat() @ self.complex).abs() + self.double_.float()
+
+    class Looked(nn.Linear):
+        def forward(self, x):
+            return F.embedding(x[:, :3].argmax(1), self.weight, sparse=True) + self.bias
+
+    optimizer = partial(torch.optim.SGD, foreach=False)
+    return [
+        fitted(make(parallel, model, optimizer=optimizer, accumulate=2), rows(), batch_size=6)
+        for model in (Various(), Looked(3, 3))
+    ]
+
+
+@job
+def parameters_of_the_loss(parallel, folder):
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.temperature = nn.Parameter(torch.ones(()))
+
+        def forward(self, scores, y):
+            return F.cross_entropy(scores / self.temperature, y)
+
+    loss = Tempered()
+    return fitted(make(parallel, loss=loss), rows(), batch_size=6), loss.temperature.item()
+
+
+@job
+def a_loss_that_couples_samples(parallel, folder):
+    def contrastive(scores, y):
+        return F.cross_entropy(scores @ scores.T, torch.arange(len(y))) + F.cross_entropy(scores, y)
+
+    return [
+        fitted(make(parallel, loss=contrastive, accumulate=count), rows(24), batch_size=6)
+        for count in (1, 2)
+    ]
+
+
+@job
+def reentrant_checkpoints_of_a_shared_layer(parallel, folder):
+    class Twice(nn.Linear):
+        outside = False
+
+        def forward(self, x):
+            x = super().forward(x) if self.outside else x
+            for _ in range(2):
+                x = checkpoint(super().forward, x, use_reentrant=True).tanh()
+            return x
+
+    found = []
+    for outside in (False, True):
+        torch.manual_seed(0)
+        model = network(Twice(7, 7))
+        model[1].outside = outside
+        found.append(fitted(make(parallel, model), rows(), batch_size=6))
+    return found

@@ -1,7 +1,12 @@
-"""Run many small jobs in one launch, and the models and data that they use."""
+"""Run small jobs on several ranks, and the models and data that they use."""
 
+import os
+import signal
+import threading
 import traceback
 import warnings
+from contextlib import suppress
+from multiprocessing.connection import Client, Listener, wait
 
 import numpy as np
 import pytest
@@ -14,19 +19,97 @@ from torch.utils.data import Dataset, IterableDataset
 
 import treadle as td
 from treadle.compile.internals import compiler
+from treadle.distributed import reducer
+
+JOB_SECONDS = 300
+_RUNNING = {}
+
+
+def attempt(job, kind, folder):
+    """Return a job's result, or else its traceback.
+
+    The kind "buckets" is DDP with buckets so small that any model fills several.
+    """
+    compiler.inductor = without_building
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        if kind == "buckets":
+            patch.setattr(reducer, "BUCKET_BYTES", 16)
+        try:
+            return job("ddp" if kind == "buckets" else kind, folder)
+        except (Exception, SystemExit, pytest.fail.Exception):
+            return RuntimeError(traceback.format_exc())
+
+
+class Ranks:
+    """Processes that run one job after another, so that tests share their start-up."""
+
+    def __init__(self, size):
+        with Listener(backlog=size) as listener:
+            self._thread = threading.Thread(target=self._launch, args=(size, listener.address))
+            self._thread.start()
+            pipes = [listener.accept() for _ in range(size)]
+        _, self._pids, self._pipes = zip(*sorted((*p.recv(), p) for p in pipes), strict=True)
+
+    @staticmethod
+    def _launch(size, address):
+        with suppress(td.ParallelError):  # `kill` has been called.
+            td.launch(_serve, size, address)
+
+    def run(self, job, kind, folder):
+        """Return each rank's result. After an error, the others may be stuck, and are left out."""
+        for pipe in self._pipes:
+            pipe.send((job, kind, folder))
+        found, patience = {}, JOB_SECONDS
+        while (left := set(self._pipes) - set(found)) and (ready := wait(left, patience)):
+            found |= {pipe: pipe.recv() for pipe in ready}
+            patience = 3 if any(isinstance(r, Exception) for r in found.values()) else patience
+        return [found.get(pipe, TimeoutError("A rank did not finish.")) for pipe in self._pipes]
+
+    def kill(self):
+        for pid in self._pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def close(self):
+        for pipe in self._pipes:
+            pipe.close()
+        self._thread.join()
+
+
+def _serve(address):
+    with Client(address) as pipe, suppress(EOFError):
+        pipe.send((dist.get_rank(), os.getpid()))
+        while True:
+            pipe.send(attempt(*pipe.recv()))
+
+
+@pytest.fixture
+def on_ranks(request, tmp_path):
+    """A function that returns each rank's `job(parallel, folder)`. Import it into a test file."""
+
+    def run(job, size, kind, folder=tmp_path / "ranks"):
+        if size not in _RUNNING:
+            _RUNNING[size] = Ranks(size)
+            request.config.add_cleanup(_RUNNING[size].close)
+        try:
+            found = _RUNNING[size].run(job, kind, folder)
+            if errors := [str(each) for each in found if isinstance(each, Exception)]:
+                pytest.fail("\n".join(errors), pytrace=False)
+        except BaseException:
+            _RUNNING.pop(size).kill()
+            raise
+        return found
+
+    return run
 
 
 def run_all(jobs, kinds, folder):
-    """Give each job's result, or else its traceback."""
-    compiler.inductor = without_building
-    warnings.simplefilter("ignore")
+    """Return the results of many jobs, as the function of one `td.launch`."""
     results = {}
-    for parallel, name in [(kind, name) for kind, names in kinds.items() for name in names]:
-        torch.manual_seed(0)
-        try:
-            results[parallel, name] = jobs[name](parallel, folder / parallel / name)
-        except (Exception, SystemExit, pytest.fail.Exception):
-            results[parallel, name] = RuntimeError(traceback.format_exc())
+    for kind, name in [(kind, name) for kind, names in kinds.items() for name in names]:
+        results[kind, name] = attempt(jobs[name], kind, folder / kind / name)
         dist.barrier()
     return results
 

@@ -1,6 +1,10 @@
-"""Jobs for many processes that check themselves: resumes, refusals, signals and failures."""
+"""Jobs for many ranks that check themselves: resumes, refusals, signals and failures."""
 
+import contextlib
+import io
+import logging
 import os
+import re
 import signal
 import time
 import warnings
@@ -11,6 +15,7 @@ import torch
 import torch.distributed as dist
 from jobs import Samples, batches, fitted, make, network, outcome, place, rows, weights
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -22,6 +27,8 @@ from torch.utils.data import (
 
 import treadle as td
 from treadle.compile.internals import compiler
+from treadle.distributed import process_group
+from treadle.engine import timing
 
 JOBS = {}
 
@@ -109,12 +116,10 @@ def each_process_gets_its_own_attributes_back(parallel, folder):
     return found
 
 
-@job
 def a_run_of_one_process_goes_on_in_many(parallel, folder):
     return long_fit(parallel, folder, rows(), noisy=False)
 
 
-@job
 def a_run_of_many_is_left_for_one(parallel, folder):
     interrupted(parallel, folder, rows(), noisy=False)
 
@@ -144,9 +149,6 @@ def the_clock_of_one_decides_for_all(parallel, folder):
 
 @job
 def one_process_prints_and_writes(parallel, folder):
-    import contextlib
-    import io
-
     from treadle.checkpoint import files
 
     written, write = [], files.write_document
@@ -186,7 +188,7 @@ def draws_differ_while_weights_and_seeds_start_alike(parallel, folder):
 @job
 def a_frozen_batch_norm_keeps_its_bits(parallel, folder):
     trainer = make(parallel, network(nn.BatchNorm1d(7)))
-    fitted(trainer, rows(), batch_size=5)  # ShardedSource of the last batch would have one row.
+    fitted(trainer, rows(), batch_size=5)  # A shard of the last batch would have one row.
     before = weights(trainer)
     trainer.linear_probe(rows(), head="3", epochs=2, batch_size=5, progress=False)
     assert_same(
@@ -200,42 +202,19 @@ def a_frozen_batch_norm_keeps_its_bits(parallel, folder):
 def what_cannot_work_is_refused(parallel, folder):
     rank = place()[0]
     trainer = make(parallel)
-    with pytest.raises(td.DataError, match=r"not the same in every process.*td.Sharded\(train\)"):
+    with pytest.raises(td.DataError, match=r"not the same on every rank.*td.Sharded\(train\)"):
         trainer.fit(rows(seed=rank))
     part, _ = random_split(Samples(), [20, 3], torch.Generator().manual_seed(rank))
-    with pytest.raises(td.DataError, match="not the same in every process"):
+    with pytest.raises(td.DataError, match="not the same on every rank"):
         trainer.fit(DataLoader(part, 4))
     with pytest.raises(td.SettingError, match="lazy layers"):
         make(parallel, nn.LazyLinear(3))
     with pytest.raises(td.SettingError, match="different models"):
         make(parallel, nn.Linear(4, 3 + rank))
     assert make(False).processes == 1
-    if parallel != "fsdp":
-        tokens = torch.arange(8), torch.zeros(8).long()
-        with pytest.raises(td.ModelError, match="weight differs between the processes"):
-            make(parallel, nn.Embedding(8, 3, max_norm=0.1)).fit(tokens)
-        return
-    hooked = nn.Linear(4, 3)
-    hooked.weight.register_hook(torch.tril)
-    with pytest.raises(td.SettingError, match="gradient hook on weight"):
-        make(parallel, hooked)
-    model = network()
-    with pytest.raises(td.SettingError, match="built beforehand"):
-        make(parallel, model, optimizer=torch.optim.SGD(model.parameters()))
-    assert type(model[0].weight) is nn.Parameter
-    with pytest.raises(td.SettingError, match="LBFGS needs the whole model"):
-        make(parallel, optimizer="lbfgs")
-    with pytest.raises(td.SettingError, match="sharded already"):
-        make(parallel, trainer.model)
-
-    def penalised(model, batch):
-        return model(batch[0]).mean() + sum(p.square().sum() for p in model.parameters())
-
-    with pytest.raises(td.SettingError, match="reads the weights of a block"):
-        fitted(make(parallel, loss=None, task=penalised, metrics=()), rows())
-    fitted(make(td.FSDP(blocks=()), loss=None, task=penalised, metrics=()), rows())
-    with pytest.raises(td.SettingError, match="probe_step"):
-        fitted(make(parallel, callbacks=[td.Activations()]), rows())
+    tokens = torch.arange(8), torch.zeros(8).long()
+    with pytest.raises(td.ModelError, match="weight differs between the ranks"):
+        make(parallel, nn.Embedding(8, 3, max_norm=0.1)).fit(tokens)
 
 
 class Chosen(Dataset):
@@ -253,8 +232,6 @@ class Chosen(Dataset):
 
 @job
 def no_form_of_an_unseeded_split_trains(parallel, folder):
-    if parallel == "fsdp":  # The data takes the same way.
-        return None
     rank, size = place()
     x, y = rows(3000)
     drawn = torch.randperm(3000, generator=torch.Generator().manual_seed(rank))[:2400]
@@ -271,7 +248,7 @@ def no_form_of_an_unseeded_split_trains(parallel, folder):
         DataLoader(Samples(3000), 100, sampler=drawn.tolist()),
         batched(drawn),
     ):
-        with pytest.raises(td.DataError, match="not the same in every process"):
+        with pytest.raises(td.DataError, match="not the same on every rank"):
             make(parallel).fit(data, progress=False)
     everything = torch.randperm(600, generator=torch.Generator().manual_seed(rank)).tolist()
     kept = (
@@ -294,7 +271,7 @@ def a_loader_over_an_unseeded_split_is_told_from_shards(parallel, folder):
         yield DataLoader(Chosen(x[own], y[own], np.random.default_rng(rank)), 8)
 
     for loader in loaders(torch.randperm(40, generator=torch.Generator().manual_seed(rank))[:32]):
-        with pytest.raises(td.DataError, match="not the same in every process"):
+        with pytest.raises(td.DataError, match="not the same on every rank"):
             make(parallel).fit(loader)
     found = [fitted(make(parallel), each) for each in loaders(torch.arange(rank, 40, size))]
     found += [fitted(make(parallel), each) for each in loaders(torch.arange(32))]
@@ -320,8 +297,7 @@ def loggers_have_one_writer_and_any_process_can_report(parallel, folder):
     found = fitted(trainer, rows(), rows(5), batch_size=6)
     logged = pd.read_csv(folder / "logs.csv").query("name == 'valid_loss'")["value"]
     np.testing.assert_allclose(logged, [row["valid_loss"] for row in found["rows"]])
-    if parallel == "ddp":
-        assert "valid_loss" in td.report(folder, folder / "report.html").read_text()
+    assert "valid_loss" in td.report(folder, folder / "report.html").read_text()
 
 
 @job
@@ -335,7 +311,7 @@ def each_holds_its_part(parallel, folder):
 
 
 @job
-def an_update_takes_one_exchange(parallel, folder):
+def a_small_model_takes_one_all_reduce_in_an_update(parallel, folder):
     from treadle.distributed.process_group import DistributedGroup
 
     calls, all_reduce = [], DistributedGroup.all_reduce
@@ -346,7 +322,7 @@ def an_update_takes_one_exchange(parallel, folder):
 
 
 @job
-def all_fall_to_the_tier_of_one_that_cannot_compile(parallel, folder):
+def all_fall_back_to_the_tier_of_one_that_cannot_compile(parallel, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "has_cpp_compiler", lambda: place()[0] == 0)
         trainer = make(parallel, compile=True)
@@ -355,9 +331,102 @@ def all_fall_to_the_tier_of_one_that_cannot_compile(parallel, folder):
     return found
 
 
-def interrupt_the_launcher(folder):
-    press = At(2, lambda trainer: os.kill(os.getppid(), signal.SIGINT))
-    trainer = make("auto", run=folder, callbacks=[press])
+@job
+def throughput_counts_all_ranks(parallel, folder):
+    class Tokens:
+        weight_unit = "tokens"
+
+        def __call__(self, model, batch):
+            return td.Output(model(batch[0]).square().mean(), weight=5 * len(batch[0]))
+
+    class Clock(td.Callback):
+        """Has every epoch take two seconds."""
+
+        def before_epoch(self, trainer):
+            seconds["step"] += 2
+
+    seconds = dict.fromkeys(timing.ACTIVITIES, 0.0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing.Timing, "state_dict", lambda _: dict(seconds))
+        by_samples = make(parallel, callbacks=[Clock()])
+        by_tokens = make(parallel, loss=None, task=Tokens(), metrics=(), callbacks=[Clock()])
+        for trainer in (by_samples, by_tokens):
+            fitted(trainer, rows(19), batch_size=6)  # Its last batch leaves a rank with none.
+    assert by_samples.history.throughput["samples_per_second"].iloc[-1] == 19 / 2
+    assert by_tokens.history.throughput["tokens_per_second"].iloc[-1] == 19 * 5 / 2
+
+
+def buckets_are_sent_during_the_last_backward_pass(parallel, folder):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            events.extend("m" * (function is torch.ops.aten.mm.default))
+            return function(*arguments, **options or {})
+
+    def backward(*arguments, **options):
+        with Products():
+            plain_backward(*arguments, **options)
+        events.append("|")
+
+    def all_reduce(tensor, **options):
+        events.extend("B" * options.get("async_op", False))
+        return plain_all_reduce(tensor, **options)
+
+    plain_backward, plain_all_reduce = torch.autograd.backward, dist.all_reduce
+    for compile in (False, True):
+        events, model = [], network(nn.Tanh(), nn.Linear(7, 7))
+        trainer = make(parallel, model, accumulate=2, compile=compile)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.autograd, "backward", backward)
+            patch.setattr(dist, "all_reduce", all_reduce)
+            fitted(trainer, rows(24), batch_size=6)
+        assert trainer.explain().startswith("whole step compiled" if compile else "eager")
+        # In each update: a pass that sends nothing, then one with products between its buckets.
+        assert re.fullmatch(r"(m+\|(m+B+){2,}\|){4}", "".join(events)), "".join(events)
+
+
+def an_error_in_the_backward_pass_is_printed_and_releases_the_others(parallel, folder):
+    def fail(gradient):
+        if trainer.rank == 1 and trainer.state.step == 1:
+            raise MemoryError("out of memory")
+
+    trainer, printed = make(parallel), io.StringIO()
+    hook = trainer.model[0].weight.register_hook(fail)  # The first buckets have gone by then.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logging.getLogger("treadle"), "handlers", [logging.StreamHandler(printed)])
+        with pytest.raises(MemoryError if trainer.rank == 1 else td.ParallelError) as caught:
+            fitted(trainer, rows(), batch_size=6)
+    assert ("rank 1 failed with MemoryError" in printed.getvalue()) == (trainer.rank == 1)
+    dist.barrier()  # The others were released while the error, with its frames, was still held.
+    del caught
+    hook.remove()
+    return fitted(trainer, rows(), batch_size=6)
+
+
+def a_resume_adds_up_in_the_same_order(parallel, folder):
+    wanted = long_fit(parallel, folder / "unbroken", rows())
+    interrupted(parallel, folder / "resumed", rows())
+    assert_same(long_fit(parallel, folder / "resumed", rows()), wanted)
+    return wanted
+
+
+def collectives_stay_within_a_subgroup(parallel, folder):
+    rank, everyone = place()[0], process_group.join(timeout=60)
+    group, total = everyone.subgroup([[0], [1, 2]]), torch.tensor([rank + 1.0])
+    with everyone.together():
+        group.all_reduce(total)
+        first = torch.tensor([rank])
+        group.broadcast_tensors([first])
+        return group.rank, total.item(), first.item(), group.all_gather([rank] * 1000)[-1][0]
+
+
+def interrupt_the_launcher(folder, console=False):
+    def press(trainer):
+        os.kill(os.getppid(), signal.SIGINT)
+        if console:  # That of Windows sends Ctrl-C to every process that is attached to it.
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    trainer = make("auto", run=folder, callbacks=[At(2, press)])
     trainer.fit(DataLoader(Samples(), 6), epochs=10**6, progress=False)
 
 

@@ -1,10 +1,14 @@
 """The pieces that need no second process."""
 
 import copy
+import sys
+from datetime import timedelta
+from threading import Event
 
 import jobs
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -13,14 +17,15 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 import treadle as td
 from treadle.data import open_source
-from treadle.distributed.batch_shards import Portion, PortionOrder, UnpaddedBatches, can_cut, cut
+from treadle.distributed import process_group
+from treadle.distributed.batch_shards import Shard, ShardOrder, UnpaddedBatches, can_cut, cut
 from treadle.distributed.sync_batch_norm import SyncedBatchNorm
 from treadle.model.overrides import replaced
 from treadle.process_group import Group
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(2, 5), st.integers(1, 2))
-def test_the_shares_that_count_make_up_each_batch(rows, batch_size, size, least):
+def test_the_shards_that_count_make_up_each_batch(rows, batch_size, size, least):
     def opened():
         return open_source(
             torch.arange(rows), name="train", batch_size=batch_size, shuffle=True, training=True,
@@ -31,11 +36,11 @@ def test_the_shares_that_count_make_up_each_batch(rows, batch_size, size, least)
     joined = [[] for _ in whole]
     for rank in range(size):
         source = opened()
-        order = PortionOrder(source.order, Portion(rank, size, least))
+        order = ShardOrder(source.order, Shard(rank, size, least))
         source.narrow(lambda _, order=order: order)
-        for number, (share, batch) in enumerate(zip(source.epoch(3), whole, strict=True)):
-            assert len(share) >= min(least, len(batch))
-            joined[number] += share.tolist() if order.counts(number) else []
+        for number, (shard, batch) in enumerate(zip(source.epoch(3), whole, strict=True)):
+            assert len(shard) >= min(least, len(batch))
+            joined[number] += shard.tolist() if order.counts(number) else []
     assert joined == [batch.tolist() for batch in whole]
 
 
@@ -61,7 +66,7 @@ def test_the_batches_of_all_ranks_hold_each_sample_once(rows, size):
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": None}, {"affine": False}])
-def test_shared_batch_norm_equals_torchs(options):
+def test_synchronised_batch_norm_equals_torchs(options):
     layer = nn.BatchNorm2d(3, **options).double()
     reference = copy.deepcopy(layer)
     x = (torch.randn(4, 3, 2, 2, dtype=torch.float64) + 5).requires_grad_()
@@ -107,3 +112,53 @@ def test_a_recomputed_module_runs_again_with_the_same_draws():
 def test_bad_settings_are_named(mistake, message):
     with pytest.raises(td.SettingError, match=message):
         mistake()
+
+
+@pytest.fixture
+def world_of_one(monkeypatch):
+    """Starts the default process group when called, and runs the exit handlers at the end."""
+    at_exit = []
+    monkeypatch.setattr(process_group.atexit, "register", lambda *call: at_exit.append(call))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    yield lambda: process_group.start(dist.HashStore(), 0, 1)
+    for function, *arguments in reversed(at_exit):
+        function(*arguments)
+    assert not dist.is_initialized()
+
+
+@pytest.mark.skipif(dist.is_nccl_available(), reason="needs a build of torch without NCCL")
+def test_a_gpu_without_nccl_uses_gloo(world_of_one, monkeypatch):
+    chosen = []
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(process_group, "_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
+    world_of_one()
+    assert (dist.get_backend(), chosen) == ("gloo", [1])
+
+
+def test_a_group_outlives_its_world(world_of_one):
+    world_of_one()
+    group = process_group.DistributedGroup(timedelta(seconds=60))
+    group.all_reduce(torch.ones(1))
+    dist.destroy_process_group()
+    world_of_one()
+    group.abort()
+    assert group.broken
+
+
+def test_an_error_is_printed_before_an_abort_that_hangs(world_of_one, monkeypatch, caplog):
+    def hang(link):
+        printed.append(caplog.text)
+        released.wait()
+
+    world_of_one()
+    group, printed, released = process_group.DistributedGroup(timedelta(seconds=60)), [], Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(process_group, "ABORT_SECONDS", 0.2)
+        patch.setattr(process_group, "abort_process_group", hang)
+        patch.setattr(dist, "destroy_process_group", None)  # Under NCCL it is a collective.
+        with pytest.raises(MemoryError), group.together():
+            raise MemoryError("out of memory")
+    released.set()
+    assert "rank 0 failed with MemoryError: out of memory" in printed[0]

@@ -1,41 +1,31 @@
-"""Every job of `answers.py`, in real processes, against the same job in one."""
+"""Every job of `answers.py`, on real ranks, against the same job in one process."""
 
 import warnings
-from functools import cache
 
 import answers
 import jobs
 import pytest
+from jobs import on_ranks  # noqa: F401
 
-import treadle as td
-
-GROUPS = [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("fsdp", 3)]
-pytestmark = pytest.mark.timeout(400)
-
-
-def names_for(parallel):
-    return answers.SHARDABLE if parallel == "fsdp" else list(answers.JOBS)
-
-
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    @cache
-    def launch(size):
-        kinds = {parallel: names_for(parallel) for parallel, _ in GROUPS}
-        return td.launch(jobs.run_all, size, answers.JOBS, kinds, tmp_path_factory.mktemp("many"))
-
-    return launch
+# "ddp" sends a small model's gradients in one all-reduce, and "buckets" through torch's DDP.
+# Three ranks get uneven shards and dummy batches, so two add little under FSDP.
+ON_TWO = ["uneven_batches_with_accumulation_and_clipping", "class_weights_and_ignored_targets"]
+CASES = [
+    *((name, kind, size) for name in answers.JOBS for kind, size in (("ddp", 2), ("buckets", 3))),
+    *((name, "fsdp", 3) for name in answers.SHARDABLE),
+    *((name, kind, 2) for name in ON_TWO for kind in ("buckets", "fsdp")),
+    *((name, "ddp", 3) for name in ON_TWO),
+]
+ALONE = {}
 
 
-@pytest.mark.parametrize(
-    ("name", "parallel", "size"),
-    [(name, *group) for group in GROUPS for name in names_for(group[0])],
-)
-def test_many_processes_give_the_answer_of_one(launched, tmp_path, name, parallel, size):
-    found = jobs.results_of(launched(size), parallel, name)
-    with warnings.catch_warnings(action="ignore"):
-        wanted = answers.JOBS[name](parallel, tmp_path / "alone")
-    assert wanted is not None
-    jobs.assert_close(found[0], wanted, 1e-5)
+@pytest.mark.parametrize(("name", "kind", "size"), sorted(CASES))
+def test_many_ranks_give_the_answer_of_one(on_ranks, tmp_path, name, kind, size):  # noqa: F811
+    found = on_ranks(answers.JOBS[name], size, kind)
+    if name not in ALONE:
+        with warnings.catch_warnings(action="ignore"):
+            ALONE[name] = answers.JOBS[name]("ddp", tmp_path / "alone")
+    assert ALONE[name] is not None
+    jobs.assert_close(found[0], ALONE[name], 1e-5)
     for other in found[1:]:
         jobs.assert_close(other, found[0], 0)

@@ -1,61 +1,88 @@
-"""Resumes, signals and failures, in real processes."""
+"""Resumes, signals and failures, on real ranks."""
+
+# ruff: noqa: F811
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jobs
 import numpy as np
 import pytest
 import troubles
+from jobs import on_ranks  # noqa: F401
 
 import treadle as td
+from treadle.distributed import launch
 
-KINDS = ("ddp", "fsdp")
-pytestmark = pytest.mark.timeout(400)
+# These have to do with gradients or weights. The others go the same way under every strategy.
+PER_STRATEGY = [
+    "a_signal_to_one_saves_and_the_resume_is_bit_for_bit",
+    "each_process_gets_its_own_attributes_back",
+    "an_error_in_one_releases_the_others",
+    "the_clock_of_one_decides_for_all",
+    "one_process_prints_and_writes",
+    "draws_differ_while_weights_and_seeds_start_alike",
+    "a_frozen_batch_norm_keeps_its_bits",
+    "each_holds_its_part",
+    "all_fall_back_to_the_tier_of_one_that_cannot_compile",
+]
+CASES = [
+    *((job, 2, "ddp") for job in troubles.JOBS.values()),
+    *((troubles.JOBS[name], 2, "fsdp") for name in PER_STRATEGY),
+    (troubles.an_error_in_one_releases_the_others, 2, "buckets"),
+    (troubles.all_fall_back_to_the_tier_of_one_that_cannot_compile, 2, "buckets"),
+    (troubles.buckets_are_sent_during_the_last_backward_pass, 2, "buckets"),
+    (troubles.an_error_in_the_backward_pass_is_printed_and_releases_the_others, 3, "buckets"),
+    (troubles.a_resume_adds_up_in_the_same_order, 3, "buckets"),
+]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("troubles")
+@pytest.mark.parametrize(("job", "size", "kind"), CASES)
+def test_the_job_passes_and_the_ranks_agree(on_ranks, job, size, kind):
+    first, *others = on_ranks(job, size, kind)
+    troubles.assert_same(others, [first] * len(others))
 
 
-@pytest.fixture(scope="module")
-def results(folder):
-    for kind in KINDS:
-        place = folder / kind / "a_run_of_one_process_goes_on_in_many"
-        troubles.interrupted(kind, place, jobs.rows(), noisy=False)
-    return td.launch(
-        jobs.run_all, 2, troubles.JOBS, dict.fromkeys(KINDS, (*troubles.JOBS,)), folder
-    )
+def test_a_subgroup_has_ranks_and_collectives_of_its_own(on_ranks):
+    found = on_ranks(troubles.collectives_stay_within_a_subgroup, 3, "ddp")
+    assert found == [(0, 1, 0, 0), (0, 5, 1, 2), (1, 5, 1, 2)]
 
 
-@pytest.mark.parametrize("parallel", KINDS)
-@pytest.mark.parametrize("name", troubles.JOBS)
-def test_the_job_passes_and_the_processes_agree(results, name, parallel):
-    troubles.assert_same(*jobs.results_of(results, parallel, name))
-
-
-@pytest.mark.parametrize("parallel", KINDS)
-def test_a_run_goes_on_at_the_same_sample_in_another_number(results, folder, tmp_path, parallel):
-    wanted = troubles.long_fit("auto", tmp_path, jobs.rows(), noisy=False)
-    jobs.assert_close(results[0][parallel, "a_run_of_one_process_goes_on_in_many"], wanted, 1e-5)
-    left = folder / parallel / "a_run_of_many_is_left_for_one"
-    with pytest.warns(td.TreadleWarning, match="not bit for bit.*processes was '2"):
-        jobs.assert_close(troubles.long_fit("auto", left, jobs.rows(), noisy=False), wanted, 1e-5)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_run_resumes_at_the_same_sample_at_another_world_size(on_ranks, tmp_path, kind):
+    wanted = troubles.long_fit("auto", tmp_path / "unbroken", jobs.rows(), noisy=False)
+    troubles.interrupted(kind, tmp_path / "one", jobs.rows(), noisy=False)
+    found = on_ranks(troubles.a_run_of_one_process_goes_on_in_many, 2, kind, tmp_path / "one")
+    jobs.assert_close(found, [wanted] * 2, 1e-5)
+    on_ranks(troubles.a_run_of_many_is_left_for_one, 2, kind, tmp_path / "two")
+    with pytest.warns(td.TreadleWarning, match="not bit for bit.*was '2"):
+        found = troubles.long_fit("auto", tmp_path / "two", jobs.rows(), noisy=False)
+    jobs.assert_close(found, wanted, 1e-5)
 
 
 def test_launch_raises_the_error_of_the_process_that_failed():
     with pytest.raises(KeyError, match="its own") as caught:
         td.launch(troubles.crash, 2, "fsdp")  # The other is inside FSDP, waiting for weights.
-    assert "In process 1" in caught.value.__notes__[0]
+    assert "On rank 1" in caught.value.__notes__[0]
 
 
 def test_ctrl_c_reaches_the_workers_which_save(tmp_path):
     with pytest.raises(KeyboardInterrupt) as caught:
         td.launch(troubles.interrupt_the_launcher, 2, tmp_path)
     assert caught.value.code == 130
+    assert td.Run.open(tmp_path).checkpoint().info["ending"] == "interrupted"
+
+
+def test_ctrl_c_on_windows_leaves_the_workers_time_to_save(tmp_path, monkeypatch):
+    kill = os.kill  # On Windows, it ends a process whatever the signal.
+    monkeypatch.setattr(launch, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(os, "kill", lambda pid, number: kill(pid, signal.SIGKILL))
+    with pytest.raises(KeyboardInterrupt):
+        td.launch(troubles.interrupt_the_launcher, 1, tmp_path, True)
     assert td.Run.open(tmp_path).checkpoint().info["ending"] == "interrupted"
 
 

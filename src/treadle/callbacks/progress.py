@@ -1,4 +1,4 @@
-"""Show how a fit is going."""
+"""The progress bar and the table of epochs."""
 
 import math
 import shutil
@@ -22,9 +22,9 @@ _COUNTER = "{desc}step {n_fmt} [{elapsed}, {rate_fmt}{postfix}]"
 class Progress(Callback):
     """Print a table row for each epoch and, in a terminal or notebook, a bar.
 
-    The bar gives the time left, the speed, the mean loss of the last 50 updates, the latest
-    validation results and the rate.
-    A file or pipe gets the table alone. `fit(progress=True)` adds this.
+    The bar shows the time left, the updates a second, the throughput, the mean loss of the last 50
+    updates, the latest validation results, the learning rate and, on a GPU, the peak memory. A file
+    or pipe gets the table alone. Only rank 0 prints. `fit(progress=True)` adds this callback.
 
     >>> Progress().order  # Last, so that it shows what other callbacks did.
     1000
@@ -125,7 +125,14 @@ def _latest(trainer: TrainerView) -> str:
     values |= {name: value for name, value in metrics.items() if name.startswith("valid_")}
     if math.isfinite(trainer.state.lr):
         values["lr"] = trainer.state.lr
-    return ", ".join(f"{name}={value:.4g}" for name, value in values.items())
+    shown = [_throughput(name, value) for name, value in trainer.state.throughput.items()]
+    return ", ".join(shown + [f"{name}={value:.4g}" for name, value in values.items()])
+
+
+def _throughput(name: str, value: float) -> str:
+    if name == "peak_memory_mb":
+        return f"peak {value:,.0f} MB"
+    return f"{value:,.{0 if value >= 100 else 1}f} {name.removesuffix('_per_second')}/s"
 
 
 def _format(name: str, value: float) -> str:

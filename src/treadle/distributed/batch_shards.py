@@ -1,4 +1,4 @@
-"""Which rows of a batch fall to one process."""
+"""Split a batch into one shard for each rank."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -18,40 +18,40 @@ from treadle.nested import leaves
 
 
 @dataclass(frozen=True)
-class Portion:
-    """One process's part of every batch: `least` rows or more, or else none."""
+class Shard:
+    """One rank's shard of every batch: `least` rows or more, or else none."""
 
     rank: int
-    size: int
+    world_size: int
     least: int = 1
 
     def of(self, rows: int) -> tuple[slice, bool]:
-        """Give the rows, and whether they count. A process with none gets a stand-in.
+        """Return the rows, and whether they count. A rank with none gets a dummy batch.
 
-        >>> [Portion(rank, 3, least=2).of(5) for rank in range(3)]
+        >>> [Shard(rank, 3, least=2).of(5) for rank in range(3)]
         [(slice(0, 3, None), True), (slice(3, 5, None), True), (slice(0, 2, None), False)]
         """
-        takers = max(min(self.size, rows // self.least), 1)
-        if self.rank >= takers:
+        ranks = max(min(self.world_size, rows // self.least), 1)
+        if self.rank >= ranks:
             return slice(0, min(self.least, rows)), False
-        each, more = divmod(rows, takers)
+        each, more = divmod(rows, ranks)
         start = self.rank * each + min(self.rank, more)
         return slice(start, start + each + (self.rank < more)), True
 
 
-class PortionOrder(Order):
-    """An order with only one process's rows of each batch, so that no others are read."""
+class ShardOrder(Order):
+    """An order with only one rank's rows of each batch, so that no others are read."""
 
-    def __init__(self, whole: Order, portion: Portion) -> None:
+    def __init__(self, whole: Order, shard: Shard) -> None:
         self._whole = whole
         self.rows, self.batches = whole.rows, whole.batches
         self._last_edge = whole.edge(whole.batches - 1)
-        self._usual, self._usual_counts = portion.of(whole.size)
-        self._last, self._last_counts = portion.of(whole.rows - self._last_edge)
+        self._usual, self._usual_counts = shard.of(whole.size)
+        self._last, self._last_counts = shard.of(whole.rows - self._last_edge)
         self.size = self._usual.stop - self._usual.start
 
     def counts(self, batch: int) -> bool:
-        """Tell whether the rows of batch number `batch` are no stand-in."""
+        """Return whether the rows of batch number `batch` are real, and not a dummy batch."""
         return self._last_counts if batch == self.batches - 1 else self._usual_counts
 
     def of_epoch(self, epoch: int) -> Tensor:
@@ -69,7 +69,7 @@ class PortionOrder(Order):
 
 
 class UnpaddedBatches(BatchSampler):
-    """A `DistributedSampler`'s batches, without the repeats with which it evens out the ranks."""
+    """A `DistributedSampler`'s batches, without the samples that it repeats as padding."""
 
     def __init__(self, batcher: Any, least: int) -> None:
         super().__init__(batcher.sampler, batcher.batch_size, batcher.drop_last)
@@ -84,7 +84,7 @@ class UnpaddedBatches(BatchSampler):
 
 
 def real_samples(sampler: Any) -> int:
-    """Return how many of a `DistributedSampler`'s first indices are no repeats."""
+    """Return how many of a `DistributedSampler`'s indices come before its padding."""
     return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
 
 

@@ -1,4 +1,4 @@
-"""Keep the loops of all ranks on one path, whichever of them is asked to leave it."""
+"""Synchronise control flow: a stop, skip, checkpoint or signal on one rank acts on all."""
 
 import math
 import os
@@ -30,16 +30,16 @@ class Requests(NamedTuple):
 
 
 class SyncedControl(Control):
-    """Control flow for one of many ranks. A request waits until all of them have heard it.
+    """Control flow for one of many ranks. A request takes effect at the next `sync`.
 
-    They sync wherever a callback has run on any of them. An update with no callback takes no
-    collective but the gradients' all-reduce, which carries word of a tick or a waiting request.
+    The ranks sync wherever a callback has run on any of them. An update with no callback needs no
+    collective of its own: its all-reduce carries the `flags` for a tick and a pending request.
     """
 
     def __init__(self, status: Status, position: Position, events: Events, group: Group) -> None:
         super().__init__(status, position, events)
         self._events, self._group = events, group
-        self.signals: _HeldSignals = _HeldSignals(events)
+        self.signals: _DeferredSignals = _DeferredSignals(events)
         self.sync_due = True
         self._stop: str | None = None
         self._end_epoch = self._tick = False
@@ -97,14 +97,14 @@ class SyncedControl(Control):
         waiting = self._stop is not None or self._end_epoch or self.signals.pending is not None
         return [time.perf_counter() >= self.next_tick, waiting]
 
-    def receive(self, flags: list[float]) -> None:
-        """Take in the sums of all ranks' `flags`."""
-        self._tick = bool(flags[0])
-        self.sync_due |= bool(flags[1])
+    def receive(self, tick: bool, requests: bool) -> None:
+        """Take in whether each of the `flags` was set on any rank."""
+        self._tick = tick
+        self.sync_due |= requests
 
 
-class _HeldSignals(Signals):
-    """Keeps a signal back until all processes have heard of it, through a validation too."""
+class _DeferredSignals(Signals):
+    """Defers a signal until all ranks know of it, even during a validation."""
 
     pending: int | None = None
 

@@ -1,6 +1,7 @@
-"""Data parallelism in which every rank holds the whole model."""
+"""The DDP strategy: data parallelism in which every rank holds the whole model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,7 @@ from treadle.distributed.evaluation import DistributedEvaluation
 from treadle.distributed.gradient_sync import AllReduceSync
 from treadle.distributed.options import Options, choose
 from treadle.distributed.runners import DDPCompiler
-from treadle.distributed.sharding import ShardedSource, share
+from treadle.distributed.sharding import ShardedSource, shard
 from treadle.engine.control import Control
 from treadle.engine.events import Events
 from treadle.engine.gradients import GradientSync
@@ -30,7 +31,12 @@ from treadle.weighting.weighted import WeightedTask
 
 
 class DDPStrategy(Strategy):
-    """Each rank takes a shard of every batch, and the gradients are all-reduced."""
+    """Each rank takes a shard of every batch, and the gradients are all-reduced.
+
+    `group` is all ranks, which agree on control flow and start from the same weights. The data, the
+    gradients and the losses go by `data_group`. A subclass that spreads one replica over several
+    ranks, as tensor parallelism does, overrides that with `group.subgroup(...)`.
+    """
 
     name = "DDP"
 
@@ -40,6 +46,21 @@ class DDPStrategy(Strategy):
         super().__init__(model, choose(model, options.recompute, "recompute"))
         self.options, self.group, self.device = options, group, device
         self._world_size = group.world_size
+        self._syncs: list[AllReduceSync] = []
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        def close() -> None:
+            for sync in self._syncs:
+                sync.close()
+
+        earlier = len(self._syncs)  # A callback may run a fit inside another.
+        try:
+            with super().training(), self.data_group.on_abort(close):
+                yield
+        finally:
+            close()
+            del self._syncs[earlier:]
 
     def broadcast_weights(self, optimizer: Optimizer | None = None) -> None:
         inside = set(self.model.parameters())
@@ -47,14 +68,14 @@ class DDPStrategy(Strategy):
         own = [*self.model.parameters(), *self.model.buffers(), *others]
         if any(map(nn.parameter.is_lazy, own)):
             raise SettingError(
-                "The model has lazy layers, which each process would initialise differently. "
+                "The model has lazy layers, which each rank would initialise differently. "
                 "Call it on one batch before making the trainer."
             )
         forms = self.group.all_gather([(tensor.shape, tensor.dtype) for tensor in own])
         count = len(list(self.model.parameters()))
         if any(len(form) != len(own) or form[:count] != forms[0][:count] for form in forms):
-            raise SettingError("The processes have different models. Build the same one in each.")
-        # A buffer of another size is a cache that has grown with that process's batches.
+            raise SettingError("The ranks have different models. Build the same one in each.")
+        # A buffer of another size is a cache that has grown with that rank's batches.
         alike = [t for t, *each in zip(own, *forms, strict=True) if len(set(each)) == 1]
         self.group.broadcast_tensors(tensor for tensor in alike if not is_sharded(tensor))
 
@@ -64,8 +85,8 @@ class DDPStrategy(Strategy):
         training = name == "train"
         # BatchNorm cannot train on one sample.
         least = 2 if training and any(map(is_norm_layer, self.model.modules())) else 1
-        return share(
-            data, batch_size, opener, self.group, name=name, training=training, least=least,
+        return shard(
+            data, batch_size, opener, self.data_group, name=name, training=training, least=least,
             window=window, move=lambda tensor: tensor.to(self.device),
         )  # fmt: skip
 
@@ -76,17 +97,19 @@ class DDPStrategy(Strategy):
         return SyncedControl(status, position, events, self.group)
 
     def gradient_sync(self, source: Source, control: Control, pool_outputs: bool) -> GradientSync:
-        return AllReduceSync(
-            self.model, self.group, self.device, source, cast(SyncedControl, control), pool_outputs,
-            self.options.sync_batch_norm,
+        sync = AllReduceSync(
+            self.model, self.data_group, self.device, source, cast(SyncedControl, control),
+            pool_outputs, self.options.sync_batch_norm,
         )  # fmt: skip
+        self._syncs.append(sync)
+        return sync
 
     def whole_batch_loss(
         self, task: WeightedTask, source: Source
     ) -> Callable[[Output, Any], Output] | None:
         if not isinstance(source, ShardedSource) or source.whole:
             return None
-        return DistributedEvaluation(task, source, self.group).of_whole_batch
+        return DistributedEvaluation(task, source, self.data_group).of_whole_batch
 
     def describe(self) -> str:
         return f"{self._world_size} ({self.name})"

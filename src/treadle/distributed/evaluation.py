@@ -1,4 +1,4 @@
-"""Evaluate on many ranks, each with a share of every batch, as one process would."""
+"""Evaluate on many ranks, each with a shard of every batch, as one process would."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,7 @@ class DistributedEvaluation:
         task.kept_bytes = 0 if self._agreed else JOINED_BYTES // group.world_size
 
     def of_whole_batch(self, output: Output, batch: Any) -> Output:
-        """Return a share's output, to be weighted with the others. All ranks call it together."""
+        """Return a shard's output, to be weighted with the others. All ranks call it together."""
         task = self._task
         if not self._agreed:
             task.agree(self._group.all_gather(task.rule))

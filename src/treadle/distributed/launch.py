@@ -1,4 +1,4 @@
-"""Start local workers from Python."""
+"""`td.launch`: start local ranks from Python."""
 
 import multiprocessing
 import os
@@ -28,15 +28,26 @@ GRACE_SECONDS = 5.0
 
 
 def launch(function: Callable[..., T], processes: int, *arguments: Any) -> list[T]:
-    """Call `function(*arguments)` in new processes that form a group, and give each one's result.
+    """Call `function(*arguments)` on each rank of a new local process group.
 
-    A worker's error is raised here, once all of them have ended. Ctrl-C and SIGTERM are passed on
-    to the workers. They share this process's threads out among them.
+    It is `torchrun` for a notebook or a test. The ranks divide this process's threads among them.
+    Ctrl-C and SIGTERM reach every rank, so a fit saves its checkpoint before it exits.
 
     Args:
         function: One that a new process can import: at the top level of a module, or of a script
             that calls `launch` under `if __name__ == "__main__":`.
-        processes: How many.
+        processes: The world size.
+        *arguments: Passed to `function` on every rank, as a pickle.
+
+    Returns:
+        What `function` returned on each rank, in the order of the ranks.
+
+    Raises:
+        Exception: The error of the rank that failed first, once all ranks have ended.
+
+    >>> import torch.distributed as dist
+    >>> launch(dist.get_rank, 2)  # doctest: +SKIP
+    [0, 1]
     """
     if type(processes) is not int or processes < 1:
         raise SettingError(f"processes={processes!r} must be a whole number, 1 or more.")
@@ -66,7 +77,7 @@ def launch(function: Callable[..., T], processes: int, *arguments: Any) -> list[
                 workers[reader] = worker
             return _collect(workers)
         finally:
-            for ending in ("is_alive", "terminate", "kill"):
+            for ending in ("is_alive", "terminate", "kill"):  # The first only waits.
                 deadline = time.monotonic() + GRACE_SECONDS
                 for worker in workers.values():
                     getattr(worker, ending)()
@@ -75,7 +86,7 @@ def launch(function: Callable[..., T], processes: int, *arguments: Any) -> list[
 
 
 def _collect(workers: dict[Any, Any]) -> list[Any]:
-    """Give the results by rank, or raise the error that began the trouble."""
+    """Return the results by rank, or raise the error that caused the others."""
     ranks = {reader: rank for rank, reader in enumerate(workers)}
     results: dict[int, Any] = {}
     errors: list[BaseException] = []
@@ -87,7 +98,9 @@ def _collect(workers: dict[Any, Any]) -> list[Any]:
                 results[rank], error = pickle.loads(reader.recv_bytes())  # type: ignore[union-attr]
             except EOFError:
                 workers[reader].join(GRACE_SECONDS)
-                error = ParallelError(f"Process {rank} died, with {workers[reader].exitcode}.")
+                error = ParallelError(
+                    f"Rank {rank} died with exit code {workers[reader].exitcode}."
+                )
                 causes.append(error)
             if error is not None:
                 errors.append(error)
@@ -102,6 +115,9 @@ def _collect(workers: dict[Any, Any]) -> list[Any]:
 @contextmanager
 def _forwarding_signals(workers: dict[Any, Any]) -> Iterator[None]:
     def forward(number: int, frame: object) -> None:
+        # A Windows console sends Ctrl-C to the workers itself, and `os.kill` there would end them.
+        if number == signal.SIGINT and sys.platform == "win32":
+            return
         for worker in workers.values():
             if worker.is_alive():
                 os.kill(worker.pid, number)
@@ -117,7 +133,7 @@ def _forwarding_signals(workers: dict[Any, Any]) -> Iterator[None]:
 
 
 def _work(folder: str, rank: int, size: int, threads: int, writer: Connection) -> None:
-    if os.name == "posix":
+    if sys.platform != "win32":
         os.setpgrp()  # A terminal's Ctrl-C would otherwise come twice, which means "at once".
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
@@ -137,12 +153,12 @@ def _work(folder: str, rank: int, size: int, threads: int, writer: Connection) -
 
 def _report(error: BaseException, rank: int) -> bytes:
     trace = "".join(traceback.format_exception(error))
-    error.add_note(f"In process {rank}:\n{trace}")
+    error.add_note(f"On rank {rank}:\n{trace}")
     try:
         message = pickle.dumps((None, error))
         pickle.loads(message)
-    except Exception:  # Its class or its arguments cannot travel.
-        return pickle.dumps((None, RuntimeError(f"Process {rank} failed:\n{trace}")))
+    except Exception:  # Its class or its arguments cannot be pickled.
+        return pickle.dumps((None, RuntimeError(f"Rank {rank} failed:\n{trace}")))
     return message
 
 

@@ -1,7 +1,7 @@
-"""Tell shards from the parts of an unseeded split, which put validation rows into training.
+"""Detect an unseeded split, with which one rank would train on another's validation rows.
 
-Shards hold other samples in each process. What each process has drawn for itself from one set has
-many samples in common with the others' parts.
+True shards have no samples in common. Subsets that each rank has drawn for itself from one data set
+have many.
 """
 
 import math
@@ -34,7 +34,7 @@ WATCHED_ROWS = 2**17
 
 
 def samples_differ(dataset: Any, group: Group) -> bool:
-    """Tell whether a few samples of a map-style Dataset are known to differ between processes."""
+    """Return whether a few samples of a map-style Dataset are known to differ between ranks."""
     rows = spread(len(dataset), HASHED_SAMPLES).tolist()
     first, second = _read(dataset, rows), _read(dataset, rows)
     found = group.all_gather(first if first == second else [])
@@ -42,7 +42,7 @@ def samples_differ(dataset: Any, group: Group) -> bool:
 
 
 def indices_overlap(dataset: Any, sampler: Any, group: Group) -> bool:
-    """Tell whether the row numbers that a `Subset` or a sampler lists are partly the same."""
+    """Return whether the row numbers that a `Subset` or a sampler lists are partly the same."""
     chooser = sampler if type(sampler) is SubsetRandomSampler else dataset
     listed = isinstance(chooser, SubsetRandomSampler | Subset)
     parts = _distinct(group.all_gather(list(map(int, chooser.indices)) if listed else []))
@@ -50,7 +50,7 @@ def indices_overlap(dataset: Any, sampler: Any, group: Group) -> bool:
 
 
 def samples_overlap(dataset: Any, group: Group) -> bool:
-    """Tell whether the processes' map-style Datasets hold partly the same samples.
+    """Return whether the ranks' map-style Datasets hold partly the same samples.
 
     Two draws of `8 * sqrt(n)` from the same `n` samples have about 64 in common.
     """
@@ -58,11 +58,11 @@ def samples_overlap(dataset: Any, group: Group) -> bool:
     count = min(max(8 * math.isqrt(total), LEAST_SAMPLES), len(dataset))
     rows = np.random.default_rng(0).choice(total, count, replace=False)
     found = group.all_gather((_read(dataset, sorted(rows.tolist())), count / total))
-    return _overlap(_distinct([sums for sums, _ in found]), max(share for _, share in found))
+    return _overlap(_distinct([sums for sums, _ in found]), max(read for _, read in found))
 
 
-class RowWatch:
-    """Compares the rows of batches that differ between the processes, as they come."""
+class OverlapCheck:
+    """Compares the rows of batches that differ between the ranks, as they come."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -70,31 +70,31 @@ class RowWatch:
         self._batches = 0
 
     def add(self, batch: Any) -> bool:
-        """Take in a batch or `None`. Tells of an overlap, looking each time the count doubles."""
+        """Add a batch or `None`. Return whether rows overlap, checking at powers of two."""
         if leaves(batch) and len(self._sums) < WATCHED_ROWS:
             self._sums += _row_checksums(batch)
         self._batches += 1
         return self._batches.bit_count() == 1 and self.overlaps()
 
     def overlaps(self) -> bool:
-        """Tell whether the rows so far overlap. A few are equal by chance."""
+        """Return whether the rows so far overlap. A few are equal by chance."""
         return bool(self._batches) and _overlap(self._group.all_gather(self._sums), chance=10)
 
 
 def _distinct(parts: list[list[int]]) -> list[list[int]]:
-    """Processes with the very same data may share it out further, by a `DistributedSampler`."""
+    """Drop duplicates: a `DistributedSampler` may go on to shard data that is identical."""
     return [list(part) for part in {tuple(part) for part in parts}]
 
 
-def _overlap(parts: list[list[int]], share_read: float = 1.0, chance: int = 0) -> bool:
+def _overlap(parts: list[list[int]], fraction_read: float = 1.0, chance: int = 0) -> bool:
     total, distinct = sum(map(len, parts)), sum(len(set(part)) for part in parts)
     shared = distinct - len(set().union(*parts))
     # True shards share equal rows about as often as each repeats them.
-    return shared > total * share_read / 20 + len(parts) * (2 * (total - distinct) + chance)
+    return shared > total * fraction_read / 20 + len(parts) * (2 * (total - distinct) + chance)
 
 
 def _read(dataset: Any, rows: list[int]) -> list[int]:
-    """Give a checksum of each of these samples, all under the same random draws."""
+    """Return a checksum of each of these samples, all read from the same RNG state."""
     sums = []
     with ExitStack() as undo:
         generators = private_generators([dataset])

@@ -1,4 +1,4 @@
-"""Share data out among processes, so that every sample counts once."""
+"""Shard data among the ranks, so that every sample counts once."""
 
 import warnings
 from collections import deque
@@ -25,15 +25,15 @@ from treadle.data.shard_marks import Everywhere, Sharded, unmarked
 from treadle.data.source import Order, Source
 from treadle.data.streams import StreamSource
 from treadle.distributed.batch_shards import (
-    Portion,
-    PortionOrder,
+    Shard,
+    ShardOrder,
     UnpaddedBatches,
     can_cut,
     cut,
     real_samples,
 )
 from treadle.distributed.shard_overlap import (
-    RowWatch,
+    OverlapCheck,
     indices_overlap,
     samples_differ,
     samples_overlap,
@@ -43,15 +43,15 @@ from treadle.internals.loading import fresh_copy, yields_collated
 from treadle.nested import leaves, map_leaves
 from treadle.process_group import Group
 
-# The results of an evaluation's batches are pooled in groups of up to so many, or so large.
+# The results of an evaluation's batches are all-gathered in groups of up to so many, or so large.
 POOLED_BATCHES = 64
 POOLED_VALUES = 2**20
 DIGESTED = (Tensor, str, bytes, int, float)
 Opener = Callable[[Any, Any], Source]
 
 
-def share(data: Any, batch_size: Any, opener: Opener, group: Group, **options: Any) -> Source:
-    """Give this process's view of `data`. `options` are those of `ShardedSource`."""
+def shard(data: Any, batch_size: Any, opener: Opener, group: Group, **options: Any) -> Source:
+    """Return this rank's view of `data`. `options` are those of `ShardedSource`."""
     if group.world_size == 1:
         return opener(data, batch_size)
     whole = isinstance(data, Everywhere)
@@ -72,7 +72,7 @@ def share(data: Any, batch_size: Any, opener: Opener, group: Group, **options: A
         total = DEFAULT_BATCH_SIZE if batch_size == "auto" else batch_size
         if total < group.world_size:
             raise SettingError(
-                f"batch_size={total} leaves none for some of {group.world_size} processes."
+                f"batch_size={total} leaves none for some of {group.world_size} ranks. Raise it."
             )
         batch_size = len(range(group.rank, total, group.world_size))
     source = opener(data, batch_size)
@@ -80,15 +80,15 @@ def share(data: Any, batch_size: Any, opener: Opener, group: Group, **options: A
 
 
 class ShardedSource(Source):
-    """One process's share of each batch. All processes yield the same number of batches.
+    """One rank's shard of each batch. All ranks yield the same number of batches.
 
-    Where a process has no share, it gets a stand-in that does not count, since the model may
-    talk to the others as it runs.
+    A rank with no shard gets a dummy batch that does not count, since the model may call
+    collectives as it runs.
 
     Args:
-        own: Whether the user has said that each process has data of its own.
-        whole: Whether to yield every process's batches whole, in place of shares.
-        least: The fewest rows that a share may have.
+        own: Whether the user has said that each rank has data of its own.
+        whole: Whether to yield every rank's batches whole, in place of shards.
+        least: The fewest rows that a shard may have.
         window: How many of the latest batches `counts` and `samples_in` are asked about.
     """
 
@@ -98,15 +98,15 @@ class ShardedSource(Source):
     ) -> None:  # fmt: skip
         self._source, self._group, self.whole = source, group, whole
         self._name, self._move = name, move
-        self._portion = Portion(group.rank, group.world_size, least)
-        self._stand_ins: deque[Any] = deque(maxlen=window)
+        self._shard = Shard(group.rank, group.world_size, least)
+        self._dummies: deque[Any] = deque(maxlen=window)
         self._recent = Recent(window)
         self._sampler = _distributed_sampler(data)
         self._padded = self._sampler is not None and type(data.batch_sampler) is not UnpaddedBatches
         self.in_memory, self.shuffled = source.in_memory, source.shuffled
         self.columns, self.stacks = source.columns, source.stacks
 
-        self._prints, lengths = zip(
+        self._fingerprints, lengths = zip(
             *group.all_gather((source.fingerprint(), source.batches)), strict=True
         )
         self._own = self._differed = own or self._compare(data) or self._sampler is not None
@@ -114,11 +114,13 @@ class ShardedSource(Source):
         self.samples = None if self._own else source.samples
         # Other data may yet turn out to go by the rank, so its batches are compared as they come.
         self._known = not self._own and (source.ordered or _is_plain_loader(data))
-        self._order: PortionOrder | None = None
+        self._order: ShardOrder | None = None
         # A sampler that goes through all of a Dataset splits nothing.
         complete = isinstance(data, DataLoader) and is_map_style(data.dataset) and not self._own
         complete = complete and all(group.all_gather((source.samples or 0) >= len(data.dataset)))
-        self._watch = None if own or complete or self._sampler is not None else RowWatch(group)
+        self._overlap = (
+            None if own or complete or self._sampler is not None else OverlapCheck(group)
+        )
         if self._known and source.ordered and not whole:
             source.narrow(self._narrow)
         if isinstance(source, StreamSource):
@@ -127,9 +129,9 @@ class ShardedSource(Source):
             source.join(group, same=not self._own, own_draws=own_draws)
 
     def _compare(self, data: Any) -> bool:
-        """Tell whether the processes' data differs, and refuse it if that is by accident."""
-        group, first = self._group, self._prints[0]
-        differs = any(each != first for each in self._prints)
+        """Return whether the ranks' data differs, and refuse it if that is by accident."""
+        group, first = self._group, self._fingerprints[0]
+        differs = any(each != first for each in self._fingerprints)
         dataset = data.dataset if isinstance(data, DataLoader | Batches) else data
         indexed = not self._source.in_memory and (dataset is not data or self._source.ordered)
         indexed = indexed and is_map_style(dataset)
@@ -145,29 +147,29 @@ class ShardedSource(Source):
 
     def _refuse(self) -> NoReturn:
         raise DataError(
-            f"`{self._name}` is not the same in every process. Seed whatever makes, shuffles or "
+            f"`{self._name}` is not the same on every rank. Seed whatever makes, shuffles or "
             f"splits it; or, if each has its own part on purpose, pass td.Sharded({self._name})."
         )
 
     def _narrow(self, whole: Order) -> Order:
-        self._order = PortionOrder(whole, self._portion)
+        self._order = ShardOrder(whole, self._shard)
         return self._order
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
-        return self._shares(self._source.epoch(epoch, start), start)
+        return self._shards(self._source.epoch(epoch, start), start)
 
     def once(self) -> Generator[Any, None, None]:
-        return self._shares(self._source.once(), 0)
+        return self._shards(self._source.once(), 0)
 
     def peek(self) -> None:
-        return None  # A look would be one process's alone.
+        return None  # Only one rank would take it.
 
     def rows(self, epoch: int, batch: int) -> list[int] | None:
         return None if self._order is None else self._source.rows(epoch, batch)
 
     def explain(self) -> str:
-        """Say how the data is shared out."""
-        return "each has its own batches" if self._differed else "each takes a share of every batch"
+        """Say how the data is sharded."""
+        return "each has its own batches" if self._differed else "each takes a shard of every batch"
 
     def samples_in(self, batch: Any) -> int | None:
         return self._recent.get(batch)
@@ -179,17 +181,17 @@ class ShardedSource(Source):
         self._source.require_order(result, other_remedy)
 
     def counts(self, batch: Any) -> bool:
-        return not any(batch is each for each in self._stand_ins)
+        return not any(batch is each for each in self._dummies)
 
     def chunks(self, light: bool = True) -> Iterator[Any]:
         return self._source.chunks(light)
 
     def fingerprint(self) -> dict[str, Any]:
-        first = self._prints[0]
+        first = self._fingerprints[0]
         if self._sampler is not None:  # As the one loader that they make up together.
             size, rows = first["batch size"] * self._group.world_size, len(self._sampler.dataset)
             return first | {"batch size": size, "rows": rows, "shuffle": self._sampler.shuffle}
-        return {"shards": list(self._prints)} if self._own else first
+        return {"shards": list(self._fingerprints)} if self._own else first
 
     def state_dict(self) -> dict[str, Any]:
         return self._source.state_dict()
@@ -199,7 +201,7 @@ class ShardedSource(Source):
         if self._known:
             self._count_batches()
         if state.get("epoch"):  # The first pass is over.
-            self._watch = None
+            self._overlap = None
 
     @contextmanager
     def pooled(self, take: Callable[..., None]) -> Iterator[Callable[..., None]]:
@@ -212,8 +214,8 @@ class ShardedSource(Source):
             values = sum(tensor.numel() for tensor in leaves(results))
             limit = min(POOLED_VALUES * len(waiting) // max(values, 1), POOLED_BATCHES)
             waiting.clear()
-            for shares in zip(*results, strict=True):
-                for result in filter(None, shares):
+            for shards in zip(*results, strict=True):
+                for result in filter(None, shards):
                     take(*result)
 
         def offer(*result: Any) -> None:
@@ -224,31 +226,34 @@ class ShardedSource(Source):
         yield take if self.whole else offer
         flush()
 
-    def _shares(
+    def _shards(
         self, batches: Generator[Any, None, None], start: int
     ) -> Generator[Any, None, None]:
-        if self._watch is not None:  # After a pass that was cut short, rows would come again.
-            self._watch = RowWatch(self._group)
+        if self._overlap is not None:  # After a pass that was cut short, rows would come again.
+            self._overlap = OverlapCheck(self._group)
         with closing(batches):
             for number in count(start):
                 found = self._next(batches, number)
                 if number == start:
                     self._count_batches()
                 if not found and number == 0:
-                    raise DataError(f"`{self._name}` gave no batches in any process.")
+                    raise DataError(f"`{self._name}` gave no batches on any rank.")
                 if not found:
-                    watch, self._watch = self._watch, None  # One pass has shown all that it can.
-                    if watch is not None and watch.overlaps():
+                    check, self._overlap = (
+                        self._overlap,
+                        None,
+                    )  # One pass has shown all that it can.
+                    if check is not None and check.overlaps():
                         self._refuse()
                     return
                 for (batch, samples, _), self._latest_counts in found:
                     self._recent.add(batch, samples)
                     if not self._latest_counts:
-                        self._stand_ins.append(batch)
+                        self._dummies.append(batch)
                     yield batch
 
     def _count_batches(self) -> None:
-        """Take up the length of the epoch that has begun. All processes must call it."""
+        """Find the length of the epoch that has begun. All ranks must call it."""
         own = self._source.batches
         lengths = [own] if self._known else self._group.all_gather(own)
         self.batches = None if None in lengths else max(each or 0 for each in lengths)
@@ -265,41 +270,41 @@ class ShardedSource(Source):
         if len(set(marks)) == 1 and mark != "":
             return [] if drawn is None else [self._cut(drawn, number)]
         self._differed = True
-        if self._watch is not None and self._watch.add(drawn and drawn.batch):
+        if self._overlap is not None and self._overlap.add(drawn and drawn.batch):
             self._refuse()
         if drawn is not None and not self.whole and None not in marks:
             return [(drawn, True)]
-        lender = next(rank for rank, each in enumerate(marks) if each is not None)
-        lent = self._group.all_gather(drawn if self.whole or self._group.rank == lender else None)
+        donor = next(rank for rank, each in enumerate(marks) if each is not None)
+        donated = self._group.all_gather(drawn if self.whole or self._group.rank == donor else None)
         if self.whole:
-            return [(map_leaves(self._move, each), True) for each in lent if each is not None]
-        return [(map_leaves(self._move, lent[lender]), False) if drawn is None else (drawn, True)]
+            return [(map_leaves(self._move, each), True) for each in donated if each is not None]
+        return [(map_leaves(self._move, donated[donor]), False) if drawn is None else (drawn, True)]
 
     def _cut(self, drawn: Drawn, number: int) -> tuple[Drawn, bool]:
         if self.whole or self._order is not None:
             return drawn, self._order is None or self._order.counts(number)
         batch, rows = drawn.batch, drawn.samples
         if rows is not None and can_cut(batch, rows):
-            own, counts = self._portion.of(rows)
+            own, counts = self._shard.of(rows)
             return Drawn(cut(batch, own, rows), own.stop - own.start), counts
         warnings.warn(
-            f"The batches of `{self._name}` cannot be cut along their first axis, so the processes "
+            f"The batches of `{self._name}` cannot be cut along their first axis, so the ranks "
             "take turns and gain no speed. Pass td.Batches(dataset, collate=...), or give each "
-            "process its own batches with td.Sharded.",
+            "rank its own batches with td.Sharded.",
             TreadleWarning,
             stacklevel=2,
         )
         return drawn, number % self._group.world_size == self._group.rank
 
     def _without_padding(self, drawn: Drawn, number: int) -> Drawn | None:
-        """Drop the repeat with which a `DistributedSampler` evens out the processes."""
+        """Drop the sample that a `DistributedSampler` repeats as padding."""
         if not self._padded:
             return drawn
         batch, rows = drawn.batch, drawn.samples
-        left = real_samples(self._sampler) - number * self._prints[0]["batch size"]
+        left = real_samples(self._sampler) - number * self._fingerprints[0]["batch size"]
         if left <= 0:
             return None
-        if rows is not None and self._portion.least <= left < rows and can_cut(batch, rows):
+        if rows is not None and self._shard.least <= left < rows and can_cut(batch, rows):
             return Drawn(cut(batch, slice(left), rows), left)
         return drawn
 
@@ -316,7 +321,7 @@ def _distributed_sampler(data: Any) -> Any:
 
 
 def _is_plain_loader(data: Any) -> bool:
-    """Tell whether a loader's samples are sure to be the same in every process."""
+    """Return whether a loader's samples are sure to be the same on every rank."""
     plain = isinstance(data, DataLoader) and type(data.sampler) in (
         SequentialSampler,
         RandomSampler,

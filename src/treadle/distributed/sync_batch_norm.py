@@ -1,4 +1,4 @@
-"""BatchNorm over the shards of all ranks."""
+"""Synchronised BatchNorm on any device; torch's own `SyncBatchNorm` needs a GPU."""
 
 from functools import partial
 from typing import Any
@@ -14,11 +14,11 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class SyncedBatchNorm:
-    """BatchNorm over the shares of all processes, on any device.
+    """Normalises by the statistics of all ranks' shards together.
 
     Attributes:
         forwards: The forward pass for each BatchNorm layer of the model.
-        counts: Whether this process's present batch is a real share, and no stand-in.
+        counts: Whether this rank's current batch is real, and not a dummy batch.
     """
 
     def __init__(self, model: nn.Module, group: Group, wanted: bool) -> None:
@@ -27,7 +27,7 @@ class SyncedBatchNorm:
         plain = {kind.forward for kind in BATCH_NORMS}
         if odd := [type(layer).__name__ for layer in layers if type(layer).forward not in plain]:
             raise SettingError(
-                f"{odd[0]} has a forward of its own, which BatchNorm across processes would "
+                f"{odd[0]} has a forward of its own, which synchronised BatchNorm would "
                 "replace. Build it around a plain BatchNorm layer, or leave out sync_batch_norm."
             )
         self.forwards: Forwards = {layer: partial(self._normalise, layer) for layer in layers}
@@ -42,11 +42,11 @@ class SyncedBatchNorm:
         variance, mean = variance.double(), mean.double()
         own = torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
         own = own * (values.numel() // values.shape[1] * self.counts)
-        count, total, squares = _Sum.apply(own, self._group)
+        count, total, squares = _AllReduce.apply(own, self._group)
         mean = total / count
         variance = (squares / count - mean.square()).clamp(min=0)
         if layer.training and layer.running_mean is not None:
-            _track(layer, mean, variance * count / (count - 1).clamp(min=1))
+            _update_running_stats(layer, mean, variance * count / (count - 1).clamp(min=1))
         shape = (-1, *[1] * (values.ndim - 2))
         scale = (variance + layer.eps).rsqrt().to(values.dtype)
         scale = scale if layer.weight is None else scale * layer.weight
@@ -55,15 +55,15 @@ class SyncedBatchNorm:
 
 
 @torch.no_grad()
-def _track(layer: Any, mean: Tensor, variance: Tensor) -> None:
+def _update_running_stats(layer: Any, mean: Tensor, variance: Tensor) -> None:
     layer.num_batches_tracked += 1
-    share = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
-    layer.running_mean.lerp_(mean.to(layer.running_mean), share)
-    layer.running_var.lerp_(variance.to(layer.running_var), share)
+    momentum = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
+    layer.running_mean.lerp_(mean.to(layer.running_mean), momentum)
+    layer.running_var.lerp_(variance.to(layer.running_var), momentum)
 
 
-class _Sum(torch.autograd.Function):
-    """A sum over the processes, through which each one's loss reaches the others' inputs."""
+class _AllReduce(torch.autograd.Function):
+    """A differentiable all-reduce, through which each rank's loss reaches the others' inputs."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, group: Group) -> Tensor:
@@ -74,4 +74,4 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(gradients[0], context.group), None
+        return _AllReduce.apply(gradients[0], context.group), None

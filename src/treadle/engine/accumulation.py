@@ -1,16 +1,24 @@
-"""Gradient accumulation: turn the batches of one update, on all ranks, into the large batch."""
+"""Gradient accumulation: make one update's micro-batches, on all ranks, equal the large batch.
+
+Each micro-batch's gradients are multiplied by its loss's weight (its samples, tokens or class
+weights), and the sum is divided by the total weight. Weighting after the backward pass keeps
+float16 gradients in range, and lets the NaN gradients of a mean over nothing be dropped. A loss
+that couples samples is instead called once on the joined outputs, through the gradient cache.
+"""
 
 import itertools
 import math
 from bisect import bisect
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from treadle.data.async_to_host import AsyncToHost
 from treadle.data.rows import NotByRows, detached, join, size_in_bytes
-from treadle.engine.gradients import BatchGradients, GradientSync, StepView, Sums
+from treadle.engine.gradients import BatchGradients, Gradients, GradientSync, StepView, Sums
 from treadle.engine.rollback import Saved
 from treadle.errors import ModelError
 from treadle.internals.interception import uncompiled
@@ -25,18 +33,18 @@ from treadle.weighting.gradient_cache import BatchOutputs, GradientCache
 from treadle.weighting.rule_finder import norm_layers_in_eval
 from treadle.weighting.weighted import DECLARED, Outputs, samples_for
 
-# Up to this size, every update's outputs are joined to check that its loss did split.
+# Up to this size, every update's outputs are joined to check that its loss is decomposable.
 CHECKED_BYTES = 2**24
 # Weights and batches up to this size leave room for a trial on more samples than a batch has.
 TINY_BYTES = 2**20
 
 
 class Accumulation(Stateful):
-    """Weights each batch by what its loss is a mean over, or else calls the loss on all of them.
+    """The gradient accumulation of one step, and the checks of the rule that weights its loss.
 
     Attributes:
-        batch: The batch that is in the model.
-        stacks: Whether two batches joined are known to be the larger batch.
+        batch: The micro-batch that is in the model.
+        stacks: Whether two batches concatenated are known to equal the larger batch.
     """
 
     _like: Tensor  # A loss, for its type and device.
@@ -46,8 +54,11 @@ class Accumulation(Stateful):
         self._sync = sync
         self.batch: Any = None
         self.stacks = False
-        self._windows, self._parted, self._agreed = 0, False, self._task.rule
+        self._windows, self._agreed = 0, self._task.rule
+        self._counts_differ = False  # The candidates for the loss's weight have disagreed.
         self._joins = True  # Until joining has failed, for a loss that does not need it.
+        self._totals: Gradients | None = None  # Set while the last micro-batch is in the model.
+        self._read_weight: Callable[[], Any] | None = None
 
     @property
     def _batches(self) -> int:
@@ -67,10 +78,10 @@ class Accumulation(Stateful):
         due = due and before.checked and before.splits and not self._calls_once()
         if not ((several and due) or (not before.settled and (several or compiled))):
             return False
-        self._examine(window, 1 if before.settled else len(window))
+        self._find_rule(window, 1 if before.settled else len(window))
         return task.rule != before
 
-    def _examine(self, window: list[Any], most: int) -> None:
+    def _find_rule(self, window: list[Any], most: int) -> None:
         """Try the loss on up to so many batches, and agree with the other ranks on its rule."""
         task, sync = self._task, self._sync
         batches = [(batch, task.samples_in(batch)) for batch in window]
@@ -96,7 +107,7 @@ class Accumulation(Stateful):
                 self._try(joined, sum(counts), roomy=tiny)
 
     def _try(self, batch: Any, samples: int | None, roomy: bool) -> bool:
-        """Run the task with no trace, so that it learns its rule. Return whether that can be."""
+        """Run the task so that it learns its rule, and undo that. Return whether it could be."""
         forward = self._step.forward
         if self._task.rule is DECLARED or not self._task.rule.splits:
             return True
@@ -132,21 +143,21 @@ class Accumulation(Stateful):
     def _reduced(self, window: list[Any], saved: Saved) -> Sums:
         rule, several = self._task.rule, len(window) * self._sync.group.world_size > 1
         if several and (obstacle := self._obstacle()):
-            self._check(obstacle)
+            self._require_decomposable(obstacle)
         if several and self._calls_once():
             with uncompiled():  # Both passes must make the same draws.
                 sums, doubt = self._joined(window), False
         else:
             sums, pieces, losses = self._weighted(window, compiled=True)
             joins = several and bool(self._task.kept_bytes)
-            doubt = not self._split(pieces, losses) if joins else several and self._parted
+            doubt = not self._adds_up(pieces, losses) if joins else several and self._counts_differ
         if (whole := self._sync.reduce(self._step, sums, saved, doubt)) is not None:
             return whole
         self._step.buffers.restore(saved)
         if self._task.kept_bytes:
             self._adopt([rule._replace(pure=False)])
         else:
-            self._examine(window, len(window))
+            self._find_rule(window, len(window))
             self._adopt([self._task.rule._replace(others=())])
         return self._reduced(window, saved)
 
@@ -169,59 +180,99 @@ class Accumulation(Stateful):
     def _weighted(
         self, window: list[Any], compiled: bool
     ) -> tuple[Sums, list[BatchOutputs], LossMeter]:
-        step, sync, meter, factor = self._step, self._sync, LossMeter(), 1.0
-        totals: dict[str, Tensor] = {}
+        """Run each micro-batch. Return their sums, and the outputs and losses that check them."""
+        step, sync, meter, losses = self._step, self._sync, LossMeter(), LossMeter()
+        totals: Gradients = {}
         outputs: list[Output] = []
-        pieces, losses, self._parted = [], LossMeter(), False
-        for index, self.batch in enumerate(window, 1):
-            batch, counts = self.batch, sync.counts(self.batch)
-            with sync.micro_batch(batch, index == len(window)):
-                part = (
-                    step.run(step.forward_backward, batch)
-                    if compiled
-                    else step.forward_backward(batch)
-                )
-            self._like, weight = part.loss, part.weight.item()  # Waits for the device.
-            weight = self.weight_of(None if weight == math.inf else weight, len(window))
+        pieces, common, self._counts_differ = [], 1.0, False
+
+        def record(known: tuple[float, bool], loss: Tensor, logs: dict[str, Any]) -> None:
+            meter.add(loss.item(), *known, read_logs(logs))
+
+        to_host = AsyncToHost(record, self._device, False)
+        for index, batch in enumerate(window, 1):
+            last, counts = index == len(window), sync.counts(batch)
+            part, weight = self._micro_step(batch, totals if last else None, compiled)
+            weight = self.weight_of(weight, len(window))
             if counts:
-                meter.add(part.loss.item(), weight, part.summed, read_logs(part.logs))
+                to_host.add((weight, part.summed), part.loss, part.logs)
                 outputs += part.outputs
             if self._task.kept_bytes:
                 kept, loss = part.captured or (None, part.loss)
                 pieces.append(BatchOutputs(kept, self._task.samples_in(batch) if counts else 0))
                 losses.add(loss.item(), weight, part.summed, {"size": abs(loss.item())})
-            share = 1.0 if sync.reduces_in_backward or (part.summed and weight) else weight
-            if not sync.whole_model:  # Sharded gradients are added up where they lie.
-                totals = part.gradients
-            elif len(window) == 1 and share:
-                totals, factor = part.gradients, share
+            gradients, factor = part.gradients, self._factor(weight, part.summed)
+            if last:
+                sync.after_last_backward(step, gradients, factor, totals)
+            if not sync.whole_model:  # FSDP accumulates by itself.
+                totals = gradients
+            elif len(window) == 1 and factor:
+                totals, common = gradients, factor
             else:
-                self._add(totals, part.gradients, share)
-                part.gradients.clear()
+                self._add(totals, gradients, factor)
+                gradients.clear()
         self.batch = None
-        return Sums(meter, totals, factor, outputs), pieces, losses
+        to_host.flush()
+        return Sums(meter, totals, common, outputs), pieces, losses
+
+    def _micro_step(
+        self, batch: Any, totals: Gradients | None, compiled: bool
+    ) -> tuple[BatchGradients, Any]:
+        """Return a micro-batch's gradients, and the weight that its output gave."""
+        step = self._step
+        self.batch, self._totals, self._read_weight = batch, totals, None
+        try:
+            with self._sync.micro_batch(batch, totals is not None):
+                stage = step.forward_backward
+                part = step.run(stage, batch) if compiled else stage(batch)
+        finally:
+            self._totals = None
+        self._like = part.loss
+        if self._read_weight is not None:
+            return part, self._read_weight()
+        weight = part.weight.item()  # Waits for the device: the backward pass was compiled too.
+        return part, None if weight == math.inf else weight
+
+    def before_backward(self, output: Output) -> Tensor:
+        """Return the loss to differentiate. The step calls this unless it is being traced."""
+        sync = self._sync
+        if self.batch is None:
+            return output.loss
+        self._read_weight = read = _reader(output.weight)
+        if sync.reduces_in_backward:
+            return sync.weigh(output, self.weight_of(read(), 1))
+        if self._totals is None:
+            return output.loss
+
+        def factor() -> float:
+            return self._factor(self.weight_of(read(), 1), output.reduction == "sum")
+
+        return sync.before_last_backward(self._step, output.loss, factor, self._totals)
 
     def weight_of(self, weight: Any, batches: int) -> float:
         """Return the weight of the batch in the model, given what its output says."""
         if self._task.rule.others and weight is not None and weight < 0:
-            weight, self._parted = -weight, True
+            weight, self._counts_differ = -weight, True
         samples = self._task.samples_in(self.batch) if weight is None else None
         alone = batches * self._sync.group.world_size == 1
         return float(samples_for(weight, samples, alone)) * self._sync.counts(self.batch)
 
-    def _add(self, totals: dict[str, Tensor], gradients: dict[str, Tensor], share: float) -> None:
+    def _factor(self, weight: float, summed: bool) -> float:
+        return 1.0 if self._sync.reduces_in_backward or (summed and weight) else weight
+
+    def _add(self, totals: Gradients, gradients: Gradients, factor: float) -> None:
         for name, gradient in gradients.items():
             if name in totals:
-                if share:  # The gradient of a mean over nothing may be NaN.
-                    totals[name].add_(gradient, alpha=share)
+                if factor:  # The gradient of a mean over nothing may be NaN.
+                    totals[name].add_(gradient, alpha=factor)
             elif gradient.is_sparse:
-                totals |= {name: gradient * share} if share else {}
+                totals |= {name: gradient * factor} if factor else {}
             else:
                 total = torch.empty_like(self._step.parameters[name])
-                totals[name] = torch.mul(gradient, share, out=total) if share else total.zero_()
+                totals[name] = torch.mul(gradient, factor, out=total) if factor else total.zero_()
 
     @torch.no_grad()
-    def _split(self, own: list[BatchOutputs], losses: LossMeter) -> bool:
+    def _adds_up(self, own: list[BatchOutputs], losses: LossMeter) -> bool:
         """Return whether the batches' losses added up to the loss of their joined outputs."""
         assert self._task.staged is not None
         ranks = self._sync.group.all_gather((own, losses.state_dict()))
@@ -242,13 +293,13 @@ class Accumulation(Stateful):
 
     def _joined(self, window: list[Any]) -> Sums:
         forward = self._step.forward
-        if len(window) == 1:  # One pass serves, since its graph can wait for the other ranks.
+        if len(window) == 1:  # One pass is enough, since its graph can wait for the other ranks.
 
             def loss_override(outputs: Outputs) -> Output | None:
                 cache = self._cache([self._piece(outputs, window[0], 1)])
                 return None if cache is None else cache(outputs)
 
-            return self._with(loss_override, window)
+            return self._with_loss(loss_override, window)
 
         held = [forward.model, *forward.batch_transforms, window]
         pieces, undo = [], Undo(held, self._device)
@@ -265,12 +316,12 @@ class Accumulation(Stateful):
             after = Undo(held, self._device) if before_loss.changed() else RandomState(self._device)
         finally:
             undo.restore()
-        sums = self._with(cache, window)
+        sums = self._with_loss(cache, window)
         if cache is not None:
             after.restore()
         return sums
 
-    def _with(self, loss_override: Any, window: list[Any]) -> Sums:
+    def _with_loss(self, loss_override: Any, window: list[Any]) -> Sums:
         self._task.loss_override = loss_override
         try:
             return self._weighted(window, compiled=loss_override is None)[0]
@@ -291,12 +342,12 @@ class Accumulation(Stateful):
         try:
             return GradientCache(task.staged, pieces, group, trainable, task.rule.kind == "summed")
         except NotByRows as obstacle:
-            self._check(f"the outputs cannot be joined: {obstacle}")
+            self._require_decomposable(f"the outputs cannot be joined: {obstacle}")
         self._joins = False
         self._adopt([task.rule])
         return None
 
-    def _check(self, obstacle: str) -> None:
+    def _require_decomposable(self, obstacle: str) -> None:
         """Refuse to weight the batches of a loss that is not known to split."""
         rule = self._task.rule
         if rule.splits and not rule.assumed:
@@ -305,7 +356,7 @@ class Accumulation(Stateful):
         if rule.assumed:
             cause = "could not be tried on parts of a batch"
         raise ModelError(
-            f"The loss {cause}, so gradient accumulation and many processes cannot add up its "
+            f"The loss {cause}, so gradient accumulation and data parallelism cannot add up its "
             f"batches; and {obstacle}. Say what each batch's loss is a mean over, to average them: "
             "td.Supervised(loss, weight=...) or td.Output(loss, weight=...). For the gradient of a "
             "loss that couples samples, pass it as a loss of (prediction, target) whose tensors "
@@ -332,3 +383,19 @@ class Accumulation(Stateful):
         if self._task.rule is not DECLARED:
             self._adopt([rules.from_state(state["rule"])])
             self._task.learns = self._batches == 1
+
+
+def _reader(weight: Any) -> Callable[[], Any]:
+    """Return a function that reads a loss's weight, and waits for no work that is queued later."""
+    if not isinstance(weight, Tensor):
+        return lambda: weight
+    if not weight.is_cuda:
+        return weight.item
+    copy = weight.detach().to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(weight.device).record_event()
+
+    def read() -> float:
+        copied.synchronize()
+        return copy.item()
+
+    return read

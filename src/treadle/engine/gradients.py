@@ -1,4 +1,4 @@
-"""Take gradients, measure them, and reduce them over the batches and ranks of an update."""
+"""The backward pass, the gradient norm, and the interface that reduces gradients over ranks."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -37,8 +37,8 @@ class Backward:
         if is_tracing():
             found: Any = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
         else:
-            # `backward` serves hooks and re-entrant checkpoints, and lays each gradient out as
-            # its parameter is, which the fused optimizers rely on.
+            # Only `backward` runs hooks and re-entrant checkpoints, and gives each gradient its
+            # parameter's strides, which the fused optimizers rely on.
             self._order.impose(loss)
             loss.backward(inputs=list(trainable.values()) if self._exclusive else None)
             found = [parameter.grad for parameter in trainable.values()]
@@ -57,7 +57,7 @@ def global_norm(tensors: Iterable[Tensor]) -> Tensor:
 
 
 class BatchGradients(NamedTuple):
-    """The gradients of one batch or of several, with their loss and what that is a mean over."""
+    """The gradients of one batch or of several, with their loss and its weight (its count)."""
 
     gradients: Gradients
     loss: Tensor
@@ -69,7 +69,7 @@ class BatchGradients(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Some batches added up. Times `factor`, their gradients are weighted as their losses are."""
+    """Accumulated micro-batches. The weighted sum of their gradients is `factor * gradients`."""
 
     meter: LossMeter
     gradients: Gradients
@@ -90,7 +90,7 @@ class StepView(Protocol):
 
 
 class GradientSync:
-    """The part of a `Strategy` that works inside one step. This one serves a single process.
+    """The part of a `Strategy` that works inside one step. This one is for a single process.
 
     Attributes:
         reduces_in_backward: Whether the backward pass mixes the ranks' gradients, so that each
@@ -104,11 +104,11 @@ class GradientSync:
     norm = staticmethod(global_norm)
 
     def counts(self, batch: Any) -> bool:
-        """Return whether a batch is real, and no placeholder for a rank that has none."""
+        """Return whether a batch is real, and not the dummy batch of a rank that has none."""
         return True
 
     def micro_batch(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
-        """Return the context of one batch's forward and backward pass."""
+        """Return the context of one micro-batch's forward and backward pass."""
         return nullcontext()
 
     def call_model(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -119,8 +119,24 @@ class GradientSync:
         """Return the loss to differentiate, if `reduces_in_backward`."""
         return output.loss
 
+    def before_last_backward(
+        self, step: StepView, loss: Tensor, factor: Callable[[], float], totals: Gradients
+    ) -> Tensor:
+        """Return the loss of an update's last micro-batch, ready to all-reduce as it goes backward.
+
+        Args:
+            factor: Returns what its gradients are to be multiplied by. It may wait for the device.
+            totals: The weighted sum of the earlier ones' gradients.
+        """
+        return loss
+
+    def after_last_backward(
+        self, step: StepView, gradients: Gradients, factor: float, totals: Gradients
+    ) -> None:
+        """Remove from the last micro-batch's `gradients`, and from `totals`, all that is sent."""
+
     def reduce(self, step: StepView, sums: Sums, saved: Saved, doubt: bool) -> Sums | None:
-        """Return the large batch's loss and gradients, unless any rank has a `doubt`."""
+        """Return the large batch's loss and gradients, unless any rank doubts the weighting."""
         if doubt:
             return None
         meter = sums.meter

@@ -1,0 +1,22 @@
+"""What the nodes of an autograd graph will do in the backward pass."""
+
+from typing import Any
+
+from torch.autograd.function import BackwardCFunction
+
+_MAY_BE_SPARSE = {
+    "EmbeddingBackward0": "_saved_sparse",
+    "EmbeddingBagBackward0": "_saved_sparse",
+    "GatherBackward0": "_saved_sparse_grad",
+}
+
+
+def is_custom(node: Any) -> bool:
+    """Return whether a node runs a custom `autograd.Function`, other than a compiled graph."""
+    return isinstance(node, BackwardCFunction) and type(node).__name__ != "CompiledFunctionBackward"
+
+
+def is_sparse(node: Any) -> bool:
+    """Return whether a node makes a sparse gradient."""
+    flag = _MAY_BE_SPARSE.get(type(node).__name__)
+    return flag is not None and bool(getattr(node, flag))
