@@ -7,7 +7,7 @@ too, which saves two more. Those of a larger model go through DDP during the bac
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple, cast
@@ -75,9 +75,12 @@ class AllReduceSync(GradientSync):
     def counts(self, batch: Any) -> bool:
         return self._source.counts(batch)
 
-    @contextmanager
-    def micro_batch(self, batch: Any, last: bool) -> Iterator[None]:
+    def micro_batch(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
         self.batch_norm.counts = self.counts(batch)
+        return self._running()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         try:
             with replaced(self.batch_norm.forwards):
                 yield
@@ -147,7 +150,8 @@ class AllReduceSync(GradientSync):
         # FSDP has averaged over the ranks what they had weighted.
         scale = self.group.world_size / divisor
         found |= {name: g.mul_(scale) for name, g in loose.items() if weight and is_sharded(g)}
-        logs, pooled = {}, []
+        logs: dict[str, Any] = {}
+        pooled: list[Output] = []
         if any_extras:
             logs, pooled = self._gather_extras(step, extras, own.weight, found, divisor)
         whole = LossMeter()
@@ -177,7 +181,7 @@ class AllReduceSync(GradientSync):
             if p.requires_grad and not (p in sparse or p.is_complex() or is_sharded(p))
         }
         # Weighted sums would overflow float16, which the flat buffer widens.
-        bucketed = {
+        bucketed: dict[str, Tensor] = {
             name: p
             for name, p in flat.items()
             if type(p) is nn.Parameter

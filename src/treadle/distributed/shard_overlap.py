@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, SubsetRandomSampler
 
+from treadle.data import batch_length
 from treadle.data.digests import (
     HASHED_SAMPLES,
     HASHED_TYPES,
@@ -22,7 +23,6 @@ from treadle.data.digests import (
     tensor_bytes,
     twin_of,
 )
-from treadle.data.source import batch_length
 from treadle.distributed.batch_shards import can_cut
 from treadle.generators import move_to, position, restart
 from treadle.nested import leaves

@@ -204,8 +204,9 @@ class Accumulation(Stateful):
             gradients, factor = part.gradients, self._factor(weight, part.summed)
             if last:
                 sync.after_last_backward(step, gradients, factor, totals)
-            if not sync.whole_model:  # FSDP accumulates by itself.
-                totals = gradients
+            if not sync.whole_model:  # The loss was weighted, and shards leave no room for a copy.
+                totals |= {n: totals[n].add_(g) if n in totals else g for n, g in gradients.items()}
+                gradients.clear()
             elif len(window) == 1 and factor:
                 totals, common = gradients, factor
             else:
