@@ -153,7 +153,7 @@ def test_a_stream_is_fine_tuned_by_steps():
             return iter([DATA] * 3)
 
     trainer = toys.trainer(Net(), lr=0.1)
-    with pytest.raises(td.SettingError, match="Give freeze_steps="):
+    with pytest.raises(td.SettingError, match="freeze_steps= and steps="):
         trainer.fine_tune(Stream(), steps=4, progress=False)
     seen = []
     look = toys.callback(after_step=lambda trainer: seen.append(len(trainable(trainer.model))))

@@ -144,7 +144,7 @@ def test_outputs_of_other_widths_are_refused():
     model = nn.Linear(3, 3).double()
     batches = [(X[:6, None].repeat(1, n, 1), Y[:6, None].repeat(1, n, 1)) for n in (1, 2)]
     trainer = td.Trainer(model, lambda p, y: F.mse_loss(p, y).sqrt(), accumulate=2)
-    with pytest.raises(td.ModelError, match=r"give the shapes.*weight="):
+    with pytest.raises(td.ModelError, match=r"the shapes.*weight="):
         trainer.fit(batches, progress=False)
 
 

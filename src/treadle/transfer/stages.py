@@ -83,7 +83,7 @@ def fine_tune(
         try:
             stage(**{unit: probing}, lr=lr)
         except SettingError as error:  # `steps` is for the last stage, so it would not help.
-            error.args = (str(error).replace("Give steps=.", "Give freeze_steps= and steps=."),)
+            error.args = (str(error).replace(" steps=.", " freeze_steps= and steps=."),)
             raise
     with scaled_lrs(parts.optimizer, scales) if scales else nullcontext():
         for layer in stack[1:-1] if gradual else ():
