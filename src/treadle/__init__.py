@@ -10,7 +10,7 @@ from treadle.checkpoint.export import export
 from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.weights import load_weights
 from treadle.data import Batches, Windows, split
-from treadle.data.shard_marks import Sharded
+from treadle.data.sharded import Sharded
 from treadle.diagnose.activations import Activations
 from treadle.diagnose.hooks import forward_hooks
 from treadle.diagnose.lr_finder import RateSweep

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.compile.tiers import CompiledRunner
-from treadle.data.rows import size_in_bytes
+from treadle.data.batch_ops import size_in_bytes
 from treadle.engine.loop import Loop
 from treadle.engine.runner import RunnerWrapper, StepRunner
 from treadle.engine.step import StepResult

@@ -10,7 +10,7 @@
 from treadle.data.arrays import RowView
 from treadle.data.counting import batch_length
 from treadle.data.datasets import Batches
-from treadle.data.opening import is_batched, open_source
+from treadle.data.factory import is_batched, open_source
 from treadle.data.source import Source
 from treadle.data.splitting import split
 from treadle.data.windows import Windows

@@ -16,7 +16,7 @@ from treadle.nested import leaves, named_items
 ARRAYS = (Tensor, np.ndarray)
 
 
-class Drawn(NamedTuple):
+class CollatedBatch(NamedTuple):
     """A batch, with what was observed while collating it.
 
     Attributes:
@@ -43,17 +43,17 @@ class CountingCollate:
 
     collate: Callable[[Any], Any]
 
-    def __call__(self, samples: Any) -> Drawn:
+    def __call__(self, samples: Any) -> CollatedBatch:
         if type(samples) is not list:  # A Dataset's `__getitems__` may return anything.
-            return Drawn(self.collate(samples))
+            return CollatedBatch(self.collate(samples))
         present = [each for each in samples if each is not None]
         own = leaves(present[:1], ARRAYS)
         batch = self.collate(samples)
         unstacked = not set(map(id, own)).isdisjoint(map(id, leaves(batch, ARRAYS)))
-        return Drawn(batch, len(present), unstacked)
+        return CollatedBatch(batch, len(present), unstacked)
 
 
-class Recent:
+class SampleCounts:
     """The sample counts of the latest `size` batches, looked up by identity."""
 
     def __init__(self, size: int) -> None:
@@ -103,7 +103,7 @@ def count_samples(batch: Any, collated: int | None = None) -> int | None:
     return collated if time_major or listed else count
 
 
-def normalize_batch(collated: Drawn) -> Any:
+def normalize_batch(collated: CollatedBatch) -> Any:
     """Return the batch with its fields in a tuple, and a sequence of samples as a list.
 
     A model gets a tuple as separate arguments and a list as one. Collate functions use either type
@@ -111,7 +111,7 @@ def normalize_batch(collated: Drawn) -> Any:
 
     >>> import torch
     >>> ragged, labels = (torch.zeros(5), torch.zeros(3)), torch.zeros(2)
-    >>> batch = normalize_batch(Drawn([ragged, labels]))
+    >>> batch = normalize_batch(CollatedBatch([ragged, labels]))
     >>> type(batch), type(batch[0])
     (<class 'tuple'>, <class 'list'>)
     """

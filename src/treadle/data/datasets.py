@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, defau
 
 from treadle.data.arrays import from_numpy, is_numbers
 from treadle.data.counting import ARRAYS, CountingCollate
-from treadle.data.digests import describe_content
+from treadle.data.fingerprints import describe_content
 from treadle.data.source import OrderedSource, Settings
 from treadle.data.streams import Opened, StreamSource, iterate, iterate_with_rng
 from treadle.data.tables import NUMERIC_KINDS

@@ -21,9 +21,9 @@ from torch.utils.data import (
 )
 
 from treadle.data.arrays import RowView, are_rows, tensors_of
-from treadle.data.counting import CountingCollate, Drawn, batch_length
+from treadle.data.counting import CollatedBatch, CountingCollate, batch_length
 from treadle.data.datasets import fetches_singly
-from treadle.data.digests import describe_content
+from treadle.data.fingerprints import describe_content
 from treadle.data.source import Settings
 from treadle.data.streams import Opened, StreamSource, parts_of
 from treadle.errors import DataError, TreadleWarning
@@ -158,11 +158,13 @@ class LoaderSource(StreamSource):
         options = {"batch_sampler": [[0] * count], "generator": None, "persistent_workers": False}
         return next(iter(fresh_copy(self._loader(), **options)))
 
-    def _convert(self, collated: Drawn) -> Any:
+    def _convert(self, collated: CollatedBatch) -> Any:
         batch = collated.batch
         if self._data.collate_fn is default_collate and type(batch) is list:
             # `default_collate` turns a sample's tuples into lists.
-            collated = Drawn(tuple([tuple(item) if type(item) is list else item for item in batch]))
+            collated = CollatedBatch(
+                tuple([tuple(item) if type(item) is list else item for item in batch])
+            )
         return super()._convert(collated)
 
     def _inexact_reason(self) -> str | None:

@@ -17,7 +17,7 @@ from treadle.data import transfers
 from treadle.data.arrays import Reader, is_array, open_reader, pandas_types, table_types, tensors_of
 from treadle.data.columns import column_names, columns_of
 from treadle.data.convert import exact_parts, place
-from treadle.data.digests import describe_array
+from treadle.data.fingerprints import describe_array
 from treadle.data.rounding import check_floats, check_integers
 from treadle.data.source import OrderedSource, Settings
 from treadle.data.tables import check_row_labels

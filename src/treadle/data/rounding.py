@@ -41,13 +41,13 @@ def check_integers(table: Any, name: str, settings: Settings) -> None:
 
 
 def check_floats(array: Any, settings: Settings) -> None:
-    """Apply `refuse_ruin` to an array that will be cast but may not be a model input."""
+    """Apply `check_float32_cast` to an array that will be cast but may not be a model input."""
     if _rounds(settings):
         remedy = "set takes_float64 = True on your task or transform to get them as they are"
-        refuse_ruin(array, f"`{settings.name}`", remedy)
+        check_float32_cast(array, f"`{settings.name}`", remedy)
 
 
-def refuse_ruin(array: Any, name: str, remedy: str) -> None:
+def check_float32_cast(array: Any, name: str, remedy: str) -> None:
     """Raise if float32 would lose the differences between large float64 values."""
     if array.dtype not in (torch.float64, np.float64) or not array.ndim:
         return

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.data.batch_ops import take
 from treadle.data.columns import Columns
 from treadle.data.counting import batch_length, count_samples
-from treadle.data.rows import take
 from treadle.errors import DataError
 from treadle.protocols import Stateful
 from treadle.randomness import derive_seed

@@ -14,8 +14,8 @@ from torch.utils.data import Subset
 
 from treadle.data.arrays import RowView, pandas_types, sparse_types, tensors_of
 from treadle.data.datasets import Batches, is_map_style
+from treadle.data.factory import is_in_memory
 from treadle.data.memory import count_rows, map_arrays
-from treadle.data.opening import is_in_memory
 from treadle.data.windows import Windows
 from treadle.errors import DataError, SettingError
 from treadle.randomness import RandomStream, derive_seed

@@ -13,12 +13,18 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from treadle.data.batch_ops import BatchAxisError
 from treadle.data.columns import Columns, check_columns, columns_of
 from treadle.data.convert import convert_batch
-from treadle.data.counting import ARRAYS, Drawn, Recent, count_samples, normalize_batch
-from treadle.data.digests import digest, private_generators
+from treadle.data.counting import (
+    ARRAYS,
+    CollatedBatch,
+    SampleCounts,
+    count_samples,
+    normalize_batch,
+)
+from treadle.data.fingerprints import digest, private_generators
 from treadle.data.rounding import check_floats
-from treadle.data.rows import NotByRows
 from treadle.data.samplers import AscendingSampler, SamplerState, has_known_order
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
@@ -27,7 +33,7 @@ from treadle.nested import leaves
 from treadle.process_group import Group
 from treadle.randomness import RandomStream, derive_seed, seeded
 
-# An iterator of batches (bare, or as `Drawn`), and how many of them to skip.
+# An iterator of batches (bare, or as `CollatedBatch`), and how many of them to skip.
 Opened = tuple[Iterator[Any], int]
 # A stream of unknown length that begins with this many `None`s may never end.
 MAX_EMPTY_BATCHES = 10_000
@@ -67,7 +73,7 @@ class StreamSource(Source):
         self._latest: Any = None
         self._digest: str | None = None
         self._first_columns: Columns | None = None
-        self._recent = Recent(settings.window)
+        self._recent = SampleCounts(settings.window)
         self._resuming = self._collated = False
         self._may_end_early = False  # The saved position may lie beyond the epoch's end.
         self._is_shard = False  # Other ranks may have more batches.
@@ -165,10 +171,10 @@ class StreamSource(Source):
                 if (collated := self._repeat_first_sample(count)) is not None:
                     return self._convert(collated)
             if any(tensor.shape.count(samples) > 1 for tensor in leaves(batch)):
-                raise NotByRows("several axes of the batch could hold its samples")
+                raise BatchAxisError("several axes of the batch could hold its samples")
         return super().resized(batch, samples, count)
 
-    def _repeat_first_sample(self, count: int) -> Drawn | None:
+    def _repeat_first_sample(self, count: int) -> CollatedBatch | None:
         """Collate `count` copies of the first sample, if it can be read by index."""
         return None
 
@@ -221,7 +227,7 @@ class StreamSource(Source):
     def _iterate(self) -> Iterator[Any]:
         return iterate(self._data)
 
-    def _convert(self, collated: Drawn) -> Any:
+    def _convert(self, collated: CollatedBatch) -> Any:
         batch = normalize_batch(collated)
         if self._first_columns is None:
             for array in leaves(batch, ARRAYS) if self._settings.unknown_roles else ():
@@ -278,11 +284,11 @@ class StreamSource(Source):
                 "depends on a counter or other state of its own"
             )
 
-    def _next_batch(self, iterator: Iterator[Any]) -> Drawn | None:
+    def _next_batch(self, iterator: Iterator[Any]) -> CollatedBatch | None:
         """Return the next non-empty batch, or `None` at the end of the epoch."""
         with self._random:
             for item in iterator:
-                collated = item if isinstance(item, Drawn) else Drawn(item)
+                collated = item if isinstance(item, CollatedBatch) else CollatedBatch(item)
                 if not collated.is_empty:
                     self._finished = False
                     return collated

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import BatchSampler
 
 from treadle.data.arrays import imported_types
+from treadle.data.batch_ops import lists_samples, take
 from treadle.data.counting import are_alike
-from treadle.data.rows import lists_samples, take
 from treadle.data.source import Order
 from treadle.nested import leaves
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.data import Source
-from treadle.data.rows import NotByRows
+from treadle.data.batch_ops import BatchAxisError
 from treadle.process_group import Group
 from treadle.protocols import Output
 from treadle.weighting import gradient_cache
@@ -40,7 +40,7 @@ class DistributedEvaluation:
         )
         try:
             whole = gradient_cache.joined(gradient_cache.gather([piece], self._group, own.device))
-        except NotByRows:
+        except BatchAxisError:
             return output
         # Whatever an output transform added to the loss stays.
         return replace(output, loss=output.loss - own + task.staged.score(whole).loss)

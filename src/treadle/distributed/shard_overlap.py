@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.utils.data import Subset, SubsetRandomSampler
 
 from treadle.data import batch_length
-from treadle.data.digests import (
+from treadle.data.fingerprints import (
     HASHED_SAMPLES,
     HASHED_TYPES,
     digest,
     private_generators,
+    shallow_copy,
     spread,
     tensor_bytes,
-    twin_of,
 )
 from treadle.distributed.batch_shards import can_cut
 from treadle.generators import move_to, position, restart
@@ -101,7 +101,7 @@ def _read(dataset: Any, rows: list[int]) -> list[int]:
         for generator in generators:
             undo.callback(move_to, generator, position(generator))
         try:
-            twin = twin_of(dataset)
+            twin = shallow_copy(dataset)
             for row in rows:
                 for generator in generators:
                     restart(generator)

@@ -17,11 +17,11 @@ from torch.utils.data import (
 )
 
 from treadle.data.convert import BatchObject
-from treadle.data.counting import Drawn, Recent
+from treadle.data.counting import CollatedBatch, SampleCounts
 from treadle.data.datasets import DEFAULT_BATCH_SIZE, Batches, is_map_style
-from treadle.data.digests import digest
-from treadle.data.opening import is_batched
-from treadle.data.shard_marks import Everywhere, Sharded, unmarked
+from treadle.data.factory import is_batched
+from treadle.data.fingerprints import digest
+from treadle.data.sharded import Replicated, Sharded, unmarked
 from treadle.data.source import Order, Source
 from treadle.data.streams import StreamSource
 from treadle.distributed.batch_shards import (
@@ -54,8 +54,8 @@ def shard(data: Any, batch_size: Any, opener: Opener, group: Group, **options: A
     """Return this rank's view of `data`. `options` are those of `ShardedSource`."""
     if group.world_size == 1:
         return opener(data, batch_size)
-    whole = isinstance(data, Everywhere)
-    while isinstance(data, Everywhere):
+    whole = isinstance(data, Replicated)
+    while isinstance(data, Replicated):
         data = data.data
     own, data = isinstance(data, Sharded), unmarked(data)
     sampler = _distributed_sampler(data)
@@ -100,7 +100,7 @@ class ShardedSource(Source):
         self._name, self._move = name, move
         self._shard = Shard(group.rank, group.world_size, least)
         self._dummies: deque[Any] = deque(maxlen=window)
-        self._recent = Recent(window)
+        self._recent = SampleCounts(window)
         self._sampler = _distributed_sampler(data)
         self._padded = self._sampler is not None and type(data.batch_sampler) is not UnpaddedBatches
         self.in_memory, self.shuffled = source.in_memory, source.shuffled
@@ -258,10 +258,10 @@ class ShardedSource(Source):
         lengths = [own] if self._known else self._group.all_gather(own)
         self.batches = None if None in lengths else max(each or 0 for each in lengths)
 
-    def _next(self, batches: Iterator[Any], number: int) -> list[tuple[Drawn, bool]]:
+    def _next(self, batches: Iterator[Any], number: int) -> list[tuple[CollatedBatch, bool]]:
         """Return what to yield for the next batch, each with whether it counts; none at the end."""
         batch = next(batches, None)
-        drawn = None if batch is None else Drawn(batch, self._source.samples_in(batch))
+        drawn = None if batch is None else CollatedBatch(batch, self._source.samples_in(batch))
         if self._known:
             return [] if drawn is None else [self._cut(drawn, number)]
         drawn = drawn and self._without_padding(drawn, number)
@@ -280,13 +280,13 @@ class ShardedSource(Source):
             return [(map_leaves(self._move, each), True) for each in donated if each is not None]
         return [(map_leaves(self._move, donated[donor]), False) if drawn is None else (drawn, True)]
 
-    def _cut(self, drawn: Drawn, number: int) -> tuple[Drawn, bool]:
+    def _cut(self, drawn: CollatedBatch, number: int) -> tuple[CollatedBatch, bool]:
         if self.whole or self._order is not None:
             return drawn, self._order is None or self._order.counts(number)
         batch, rows = drawn.batch, drawn.samples
         if rows is not None and can_cut(batch, rows):
             own, counts = self._shard.of(rows)
-            return Drawn(cut(batch, own, rows), own.stop - own.start), counts
+            return CollatedBatch(cut(batch, own, rows), own.stop - own.start), counts
         warnings.warn(
             f"The batches of `{self._name}` cannot be cut along their first axis, so the ranks "
             "take turns and gain no speed. Pass td.Batches(dataset, collate=...), or give each "
@@ -296,7 +296,7 @@ class ShardedSource(Source):
         )
         return drawn, number % self._group.world_size == self._group.rank
 
-    def _without_padding(self, drawn: Drawn, number: int) -> Drawn | None:
+    def _without_padding(self, drawn: CollatedBatch, number: int) -> CollatedBatch | None:
         """Drop the sample that a `DistributedSampler` repeats as padding."""
         if not self._padded:
             return drawn
@@ -305,7 +305,7 @@ class ShardedSource(Source):
         if left <= 0:
             return None
         if rows is not None and self._shard.least <= left < rows and can_cut(batch, rows):
-            return Drawn(cut(batch, slice(left), rows), left)
+            return CollatedBatch(cut(batch, slice(left), rows), left)
         return drawn
 
 

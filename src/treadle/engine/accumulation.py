@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.async_to_host import AsyncToHost
-from treadle.data.rows import NotByRows, detached, join, size_in_bytes
+from treadle.data.batch_ops import BatchAxisError, detached, join, size_in_bytes
 from treadle.engine.gradients import BatchGradients, Gradients, GradientSync, StepView, Sums
 from treadle.engine.rollback import Saved
 from treadle.errors import ModelError
@@ -342,7 +342,7 @@ class Accumulation(Stateful):
         pieces = gradient_cache.gather(own, group, self._device)
         try:
             return GradientCache(task.staged, pieces, group, trainable, task.rule.kind == "summed")
-        except NotByRows as obstacle:
+        except BatchAxisError as obstacle:
             self._require_decomposable(f"the outputs cannot be joined: {obstacle}")
         self._joins = False
         self._adopt([task.rule])

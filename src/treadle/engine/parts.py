@@ -10,7 +10,7 @@ from torch import nn
 
 from treadle.data import Source, open_source
 from treadle.data.columns import Columns, check_columns
-from treadle.data.shard_marks import Everywhere
+from treadle.data.sharded import Replicated
 from treadle.engine.events import Events, overriding
 from treadle.engine.forward import Forward
 from treadle.engine.precision import Precision
@@ -140,7 +140,7 @@ class Parts:
     ) -> Source:
         """Return this rank's shard of what `open` returns. All ranks call it together."""
         if name != "train" and hasattr(self.task, "finish_evaluation"):  # It keeps its own sums.
-            data = Everywhere(data)
+            data = Replicated(data)
         opener = partial(self.open, name=name, shuffle=shuffle, like=like, scored=scored)
         return self.strategy.shard_data(
             data, batch_size, lambda own, size: opener(own, batch_size=size), name=name,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from treadle.data.shard_marks import Everywhere, unmarked
+from treadle.data.sharded import Replicated, unmarked
 from treadle.data.streams import is_one_shot
 from treadle.engine.events import overriding
 from treadle.engine.fit import FitSettings
@@ -87,7 +87,7 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Any]:
         parts, settings = self._parts, self._settings
-        whole, data = Everywhere(settings.train), unmarked(settings.train)
+        whole, data = Replicated(settings.train), unmarked(settings.train)
         if is_one_shot(data):
             raise DataError(
                 f"{self._reader}.prepare reads the training data before the fit, but `train` is a "

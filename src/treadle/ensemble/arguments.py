@@ -13,8 +13,8 @@ from treadle.callbacks.checks import checked_callbacks
 from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.storage.run import Run
 from treadle.data.datasets import is_map_style
+from treadle.data.factory import is_batched, is_in_memory
 from treadle.data.memory import count_rows
-from treadle.data.opening import is_batched, is_in_memory
 from treadle.data.splitting import select
 from treadle.engine.events import overriding
 from treadle.errors import DataError, SettingError

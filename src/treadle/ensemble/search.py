@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from treadle.copies import deep_copy
-from treadle.data.opening import is_batched
+from treadle.data.factory import is_batched
 from treadle.data.splitting import select
 from treadle.ensemble.arguments import Rows, listed, member_run, row_count
 from treadle.ensemble.core import Ensemble, join_arrays

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.data.rows import NotByRows, map_fields
+from treadle.data.batch_ops import BatchAxisError, map_fields
 from treadle.errors import ModelError
 from treadle.metrics.chunks import unsqueeze_to, upcast_half
 from treadle.nested import leaves, map_leaves, named_items
@@ -80,7 +80,7 @@ class Concatenator:
                 value, rows = self._probe
                 return join_batches([*self._each(), value], [*self._rows, rows], slice(-1))
             return join_batches(self._parts, self._rows) if self._parts else self._whole()
-        except NotByRows:
+        except BatchAxisError:
             raise ModelError(
                 "The model's outputs have other keys, or another number of items, from one batch "
                 "to the next. Give them one structure, or collect them in a callback's after_batch."

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.data.rounding import refuse_ruin
-from treadle.data.rows import differentiable
+from treadle.data.batch_ops import differentiable
+from treadle.data.rounding import check_float32_cast
 from treadle.internals.tracing import is_tracing
 from treadle.metrics.accumulator import Scores
 from treadle.nested import leaves, map_leaves
@@ -105,7 +105,7 @@ class Loss:
             if "float64" not in self.learnt and not is_tracing():
                 works = self._works_on(prediction, target)
                 for tensor in () if works else leaves(target):
-                    refuse_ruin(tensor, "The target", "call .float() on it inside the loss")
+                    check_float32_cast(tensor, "The target", "call .float() on it inside the loss")
                 self.learnt["float64"] = works
             if not self.learnt.get("float64"):
                 target = map_leaves(self._narrowed, target)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from treadle.checkpoint.store import Place, Store
-from treadle.data.shard_marks import unmarked
+from treadle.data.sharded import unmarked
 from treadle.engine import evaluation
 from treadle.engine.parts import Parts
 from treadle.errors import DataError, SettingError

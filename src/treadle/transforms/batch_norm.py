@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data import open_source
-from treadle.data.shard_marks import Everywhere
+from treadle.data.sharded import Replicated
 from treadle.distributed.sync_batch_norm import BATCH_NORMS
 from treadle.errors import DataError
 from treadle.model.weights import floating_type
@@ -79,7 +79,7 @@ def recompute_batch_norm(
             cleanup.callback(setattr, layer, "training", layer.training)
             cleanup.callback(setattr, layer, "momentum", layer.momentum)
         first = next(batches)
-        unsharded = Everywhere(chain([first], batches))  # All ranks compute the same statistics.
+        unsharded = Replicated(chain([first], batches))  # All ranks compute the same statistics.
         if len(leaves(first)) == 1:
             trainer.predict(unsharded, model_kwargs=model_kwargs)
         else:

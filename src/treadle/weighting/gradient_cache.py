@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.data.rows import NotByRows, differentiable, join, size_in_bytes
+from treadle.data.batch_ops import BatchAxisError, differentiable, join, size_in_bytes
 from treadle.errors import ModelError
 from treadle.internals.interception import autograd_clock, reaches_before
 from treadle.nested import leaves, map_leaves
@@ -45,9 +45,9 @@ def joined(pieces: Sequence[BatchOutputs]) -> Outputs:
     """Concatenate the micro-batches' outputs into those of one batch."""
     real = [piece for piece in pieces if piece.samples != 0]
     if any(piece.outputs is None for piece in real):
-        raise NotByRows(f"they take more than {JOINED_BYTES / 2**30:g} GiB")
+        raise BatchAxisError(f"they take more than {JOINED_BYTES / 2**30:g} GiB")
     if any(piece.samples is None for piece in real):
-        raise NotByRows("the samples in a batch cannot be counted")
+        raise BatchAxisError("the samples in a batch cannot be counted")
     outputs: list[Any] = [piece.outputs for piece in real]
     prediction, target = join(outputs, [piece.samples or 0 for piece in real])
     # Among batches of one sample, a learned temperature of shape (1,) looks like a row.
@@ -70,7 +70,7 @@ class GradientCache:
     """The loss of one update, and its gradient for each of this rank's micro-batches.
 
     Raises:
-        NotByRows: If the loss cannot be called on the concatenated outputs.
+        BatchAxisError: If the loss cannot be called on the concatenated outputs.
     """
 
     def __init__(
@@ -85,9 +85,9 @@ class GradientCache:
         try:
             loss = task.score(outputs).loss
         except Exception as error:  # A bug in the loss is raised again by the fallback.
-            raise NotByRows(f"the loss fails on them with {error!r:.200}") from error
+            raise BatchAxisError(f"the loss fails on them with {error!r:.200}") from error
         if reaches_before(loss, start):
-            raise NotByRows("the loss also reads activations that the model does not return")
+            raise BatchAxisError("the loss also reads activations that the model does not return")
         self._loss = loss.detach().reshape(())
         inputs = [t for piece in own for t in leaves(piece.outputs) if t.requires_grad]
         found: Sequence[Tensor | None] = [None] * (len(inputs) + len(parameters))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treadle.data.batch_ops import detached, differentiable, size_in_bytes
 from treadle.data.mixed import Mixed
-from treadle.data.rows import detached, differentiable, size_in_bytes
 from treadle.internals import is_norm_layer
 from treadle.model.weights import floating_type
 from treadle.nested import leaves, map_leaves

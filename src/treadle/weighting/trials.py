@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.data.rows import take
+from treadle.data.batch_ops import take
 from treadle.internals.interception import AfterDraws, nodes_of
 from treadle.nested import leaves
 from treadle.undo import Undo

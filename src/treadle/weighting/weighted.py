@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data import batch_length
-from treadle.data.rows import detached, size_in_bytes
+from treadle.data.batch_ops import detached, size_in_bytes
 from treadle.errors import DataError, ModelError
 from treadle.internals.tracing import is_tracing
 from treadle.protocols import Output

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from treadle.checkpoint.weights import plain_key
 from treadle.data import Source
-from treadle.data.digests import tensor_bytes
+from treadle.data.fingerprints import tensor_bytes
 from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.optim.learning_rates import base_lr, leading_group

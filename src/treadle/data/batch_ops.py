@@ -14,7 +14,7 @@ from treadle.nested import leaves, named_items, sequence_like, with_items
 _CONSTANTS = (type(None), bool, int, float, str)
 
 
-class NotByRows(Exception):
+class BatchAxisError(Exception):
     """Part of a batch or output has no identifiable batch dimension. The message says which."""
 
 
@@ -68,18 +68,18 @@ def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) ->
         clone = copy.copy(value)
         vars(clone).update(take(vars(value), rows, count, False))
         return clone
-    raise NotByRows(f"a {type(value).__name__} does not hold {count} samples")
+    raise BatchAxisError(f"a {type(value).__name__} does not hold {count} samples")
 
 
 def join(parts: Sequence[Any], counts: Sequence[int], outermost: bool = True) -> Any:
-    """Concatenate the outputs of batches of `counts` samples, or raise `NotByRows`.
+    """Concatenate the outputs of batches of `counts` samples, or raise `BatchAxisError`.
 
     >>> join([(torch.zeros(1, 2), 7), (torch.ones(2, 2), 7)], [1, 2])[0].shape
     torch.Size([3, 2])
     """
     first = parts[0]
     if any(type(part) is not type(first) for part in parts):
-        raise NotByRows("the batches have outputs of different types")
+        raise BatchAxisError("the batches have outputs of different types")
     if isinstance(first, Tensor):
         return _join_tensors(parts, counts)
     if isinstance(first, tuple | list) and all(
@@ -101,7 +101,7 @@ def map_fields(function: Callable[[Sequence[Any]], Any], parts: Sequence[Any]) -
         every = [named_items(part) or {} for part in parts]
         if all(each.keys() == named.keys() for each in every):
             return with_items(first, {k: function([each[k] for each in every]) for k in named})
-    raise NotByRows(f"the batches' {type(first).__name__}s differ")
+    raise BatchAxisError(f"the batches' {type(first).__name__}s differ")
 
 
 def _join_tensors(parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
@@ -112,7 +112,7 @@ def _join_tensors(parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
     if all(part.equal(parts[0]) for part in parts):  # Such as a learnt temperature.
         return parts[0]
     shapes = [tuple(part.shape) for part in parts]
-    raise NotByRows(f"batches of {list(counts)!s:.60} samples have the shapes {shapes!s:.120}")
+    raise BatchAxisError(f"batches of {list(counts)!s:.60} samples have the shapes {shapes!s:.120}")
 
 
 def lists_samples(items: Sequence[Any], count: int, outermost: bool) -> bool:

@@ -22,12 +22,12 @@ class Sharded:
 
 
 @dataclass(frozen=True)
-class Everywhere:
+class Replicated:
     """Mark data as replicated: every rank gets every batch in full."""
 
     data: Any
 
 
 def unmarked(data: Any) -> Any:
-    """Return the data inside `Sharded` or `Everywhere`."""
-    return unmarked(data.data) if isinstance(data, Sharded | Everywhere) else data
+    """Return the data inside `Sharded` or `Replicated`."""
+    return unmarked(data.data) if isinstance(data, Sharded | Replicated) else data

@@ -84,7 +84,7 @@ def describe_content(dataset: Any, settings: Settings) -> dict[str, Any]:
     if isinstance(dataset, IterableDataset) or any(map(_is_stateful, _reachable(dataset))):
         return {}
     try:
-        clone = twin_of(dataset)
+        clone = shallow_copy(dataset)
         first, second = _sample_digest(clone, settings), _sample_digest(clone, settings)
     except Exception:  # It may take other keys than numbers, or work in a loader's workers only.
         return {}
@@ -97,11 +97,11 @@ def _sample_digest(dataset: Any, settings: Settings) -> str:
         return digest([digest(dataset[row], HASHED_TYPES) for row in rows], (str,))
 
 
-def twin_of(dataset: Any) -> Any:
+def shallow_copy(dataset: Any) -> Any:
     """Return a shallow copy, so that a file opened lazily is not inherited by forked workers."""
     clone = copy.copy(dataset)
     if "dataset" in getattr(clone, "__dict__", ()):
-        vars(clone)["dataset"] = twin_of(clone.dataset)
+        vars(clone)["dataset"] = shallow_copy(clone.dataset)
     return clone
 
 

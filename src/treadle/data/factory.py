@@ -21,7 +21,7 @@ from treadle.data.datasets import (
 )
 from treadle.data.loaders import open_loader
 from treadle.data.memory import MemorySource, TensorDatasetSource
-from treadle.data.shard_marks import unmarked
+from treadle.data.sharded import unmarked
 from treadle.data.source import Settings, Source
 from treadle.data.streams import IteratorSource, is_one_shot
 from treadle.data.windows import Windows

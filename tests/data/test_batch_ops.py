@@ -7,7 +7,7 @@ from data.sources import plain
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.data.rows import NotByRows, join, take
+from treadle.data.batch_ops import BatchAxisError, join, take
 
 Pair = namedtuple("Pair", "first second")
 
@@ -31,5 +31,5 @@ def test_joining_the_parts_of_a_batch_restores_it(cuts):
     ],
 )
 def test_outputs_without_a_batch_axis_are_not_joined(parts):
-    with pytest.raises(NotByRows):
+    with pytest.raises(BatchAxisError):
         join(parts, [2, 3])
