@@ -259,7 +259,7 @@ def test_a_scalar_never_recompiles():
 def test_what_needs_a_length_asks_for_steps(schedule, needs):
     assert Schedulers(make(), schedule, 0.5, plan()).needs_length == needs
     if needs:
-        with pytest.raises(SettingError, match="Pass steps="):
+        with pytest.raises(SettingError, match="Give steps="):
             Schedulers(make(), schedule, 0.5, plan(None))
     else:
         Schedulers(make(), schedule, 0.5, plan(None)).apply(1000, 500)

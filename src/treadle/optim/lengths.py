@@ -46,7 +46,7 @@ class LengthConverter:
         if self._plan.steps is None:
             raise SettingError(
                 f"{self._schedule!r} needs the number of updates in the fit, but the data has no "
-                "length. Pass steps=."
+                "length. Give steps=."
             )
         self.needs_length = True
         return max(self._plan.steps, 1)

@@ -105,7 +105,7 @@ class Schedulers(Stateful):
         return lr
 
     def begin_epoch(self, step: int, batches: int | None, accumulate: int) -> None:
-        """Tell the schedules that an epoch of so many `batches` begins at the fit's `step`."""
+        """Notify the schedules that an epoch of so many `batches` begins at the fit's `step`."""
         for value in self._all.values():
             value.curve.begin_epoch(step, batches and math.ceil(batches / accumulate))
 
