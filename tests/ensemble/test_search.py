@@ -23,7 +23,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import treadle as td
-from treadle.ensemble.folds import set_aside
+from treadle.ensemble.folds import holdout_split
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(62, 3))
@@ -188,11 +188,11 @@ def test_a_swept_decay_spares_exempt_groups_and_never_goes_unused():
 
 def test_rows_set_aside_share_no_group_and_no_window_with_those_trained_on():
     rows, groups = np.arange(10, 70), np.arange(80) % 10
-    kept, aside = set_aside(np.zeros(80), rows, 0.2, groups, seed=0)
+    kept, aside = holdout_split(np.zeros(80), rows, 0.2, groups, seed=0)
     assert sorted([*kept, *aside]) == rows.tolist()
     assert len(set(groups[aside])) == 2
     assert set(groups[aside]).isdisjoint(groups[kept])
     windows = td.Windows(np.arange(100.0), 5, 3)
-    kept, aside = set_aside(windows, rows, 0.2, None, seed=0)
+    kept, aside = holdout_split(windows, rows, 0.2, None, seed=0)
     assert aside.tolist() == list(range(58, 70))
     assert windows[kept[-1]][1].max() + 1 == windows[aside[0]][1].min()

@@ -1,4 +1,4 @@
-"""Check an ensemble's arguments, and give each member its share of them."""
+"""Check an ensemble's arguments, and divide them among the members."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -49,7 +49,7 @@ def check_models(models: Any, optimizer: Any) -> list[nn.Module]:
 
 
 def check_callbacks(callbacks: list[Any]) -> None:
-    """Refuse a callback that serves two members and has state, which would mix theirs."""
+    """Refuse a stateful callback that two members share."""
     owners: dict[int, int] = {}
     for at, own in enumerate(callbacks):
         for item in checked_callbacks(own or ()):
@@ -81,7 +81,7 @@ def each(name: str, value: Any, count: int) -> list[Any]:
 
 
 def with_decay(recipe: Optimizer, decay: Any) -> Optimizer:
-    """Return a recipe with another decay. A group with a decay of its own keeps it."""
+    """Return a `td.Optimizer` with another weight decay. A group's own decay stays."""
     own = copy.copy(recipe)
     own.options = recipe.options | {"weight_decay": checks.number("weight_decay", decay)}
     return own
@@ -145,8 +145,8 @@ def checked_rows(rows: Any, name: str, total: int) -> Rows:
     return index.astype(np.int64)
 
 
-def parts_of(data: Any, rows: Sequence[Any], name: str, count: int) -> list[Any]:
-    """Give each member its rows of `data`. Members with the same rows share one copy."""
+def select_rows(data: Any, rows: Sequence[Any], name: str, count: int) -> list[Any]:
+    """Return each member's rows of `data`. Members with the same rows share one copy."""
     total, parts = row_count(data), {}
     given = list(rows) if isinstance(rows, Iterable) else [rows]
     chosen = [

@@ -1,4 +1,4 @@
-"""Many models of one architecture, with the trainer's arguments and verbs."""
+"""`Ensemble`: many models of one architecture, with the trainer's arguments and methods."""
 
 import os
 import warnings
@@ -19,13 +19,13 @@ from treadle.ensemble.arguments import (
     check_models,
     each,
     member_run,
-    parts_of,
+    select_rows,
     set_decay,
     with_decay,
 )
 from treadle.ensemble.fits import Fits
 from treadle.ensemble.member import Member
-from treadle.ensemble.member_losses import Shared, pairs_in
+from treadle.ensemble.member_state import SharedState, pairs_in
 from treadle.ensemble.vmap_compatibility import alike
 from treadle.errors import DataError, NonFiniteError, SettingError, TreadleWarning
 from treadle.history import History
@@ -47,17 +47,17 @@ class Ensemble:
     Args:
         models: The members, each with initial weights of its own.
         loss: As for a `Trainer`. It is copied for each member, as are a task and callbacks.
-        lr: A rate, or one for each member.
-        weight_decay: A decay, or one for each member, in place of the optimizer's own.
+        lr: A learning rate, or one for each member.
+        weight_decay: A weight decay, or one for each member, in place of the optimizer's own.
         seed: One from which the members' seeds are derived, or one for each member.
-        callbacks: Callbacks and transforms, or a function that gives them for a member's number.
+        callbacks: Callbacks and transforms, or a function that makes them from a member's index.
         run: A folder or a `td.Run`. The members' runs are `member-0`, `member-1`, ... inside it.
         vectorize: `False` trains the members one after another.
         **arguments: The other arguments of a `Trainer`.
 
     Attributes:
         trainers: Each member's own `Trainer`.
-        failures: The errors of the members that diverged in the latest fit, by number.
+        failures: The errors of the members that diverged in the latest fit, by index.
 
     >>> x = torch.linspace(-1, 1, 64)[:, None]
     >>> models = [nn.Linear(1, 1) for _ in range(3)]
@@ -119,7 +119,7 @@ class Ensemble:
         return copies
 
     def _copied(self, at: int, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Return a member its own copy of whatever may hold state."""
+        """Return the arguments, with one member's own copy of whatever may hold state."""
         names = {"loss", "task", "metrics", "clip", "callbacks", "schedule"} & arguments.keys()
         made = {}
         if callable(maker := arguments.get("callbacks")) and not hasattr(maker, "before_fit"):
@@ -151,12 +151,12 @@ class Ensemble:
 
     @property
     def histories(self) -> list[History]:
-        """Each member's record of every fit so far."""
+        """Each member's `History` of every fit so far."""
         return [trainer.history for trainer in self.trainers]
 
     @property
     def healthy(self) -> list[int]:
-        """The numbers of the members that did not diverge in the latest fit."""
+        """The indices of the members that did not diverge in the latest fit."""
         return [at for at in range(len(self.trainers)) if at not in self.failures]
 
     def explain(self) -> str:
@@ -181,9 +181,19 @@ class Ensemble:
             valid: Data to score every member on after each epoch.
             rows: For each member, the rows of `train` that it trains on: indices or a mask.
             valid_rows: For each member, the rows of `train` that it is scored on.
-            lr: A rate for this call only, or one for each member.
+            lr: A learning rate for this call only, or one for each member.
             progress: Whether to show a bar in a terminal.
             **arguments: The other arguments of `Trainer.fit`.
+
+        Returns:
+            Each member's `History`.
+
+        >>> x = torch.randn(8, 1)
+        >>> ensemble = Ensemble([nn.Linear(1, 1), nn.Linear(1, 1)], nn.MSELoss())
+        >>> halves = [range(4), range(4, 8)]
+        >>> histories = ensemble.fit((x, 2 * x), rows=halves, epochs=3, progress=False)
+        >>> [len(history.rows) for history in histories]
+        [3, 3]
         """
         count = len(self.trainers)
         if valid is not None and valid_rows is not None:
@@ -195,10 +205,10 @@ class Ensemble:
             )
         if isinstance(arguments.get("callbacks"), Iterator):
             arguments["callbacks"] = list(arguments["callbacks"])
-        trains = [train] * count if rows is None else parts_of(train, rows, "rows", count)
+        trains = [train] * count if rows is None else select_rows(train, rows, "rows", count)
         valids = [valid] * count
         if valid_rows is not None:
-            valids = parts_of(train, valid_rows, "valid_rows", count)
+            valids = select_rows(train, valid_rows, "valid_rows", count)
         copies = self._for_each(arguments)
         calls = [
             copies[at] | {"train": trains[at], "valid": valids[at], "lr": rate, "progress": False}
@@ -207,12 +217,12 @@ class Ensemble:
         for trainer, memo in zip(self.trainers, self._memos, strict=True):
             trainer.mirror(pairs := pairs_in(memo))
         given = self._given | _transforms_in(arguments)
-        fits = Fits(self.trainers, calls, progress, Shared(given, self.models, pairs))
+        fits = Fits(self.trainers, calls, progress, SharedState(given, self.models, pairs))
         try:
-            if reason := self._reason_for_turns(arguments):
-                fits.in_turn(reason)
+            if reason := self._why_sequential(arguments):
+                fits.run_sequentially(reason)
             else:
-                fits.together()
+                fits.run_vectorized()
         finally:
             self.failures, self._explanation = fits.failures, fits.explanation
         if len(self.failures) == count:
@@ -225,12 +235,21 @@ class Ensemble:
     def fit_one_cycle(
         self, train: Any, valid: Any = None, *, pct_start: float = 0.3, **arguments: Any
     ) -> list[History]:
-        """Run `fit` under `td.OneCycle(pct_start=pct_start)`, peaking at each member's rate."""
+        """Run `fit` under a one-cycle schedule that peaks at each member's learning rate.
+
+        Args:
+            train, valid: As for `fit`.
+            pct_start: The fraction of the updates during which the learning rate rises.
+            **arguments: The other arguments of `fit`, except `schedule`.
+
+        Returns:
+            Each member's `History`.
+        """
         if "schedule" in arguments:
             raise SettingError("fit_one_cycle brings its own schedule. To pass one, call fit.")
         return self.fit(train, valid, schedule=OneCycle(pct_start=pct_start), **arguments)
 
-    def _reason_for_turns(self, arguments: dict[str, Any]) -> str | None:
+    def _why_sequential(self, arguments: dict[str, Any]) -> str | None:
         schedule = arguments.get("schedule")
         if not self.vectorize:
             return "vectorize=False"
@@ -244,7 +263,16 @@ class Ensemble:
         return "reuse_features=True" if arguments.get("reuse_features") is True else None
 
     def evaluate(self, data: Any, **arguments: Any) -> "DataFrame":
-        """Return `Trainer.evaluate`'s results on `data`, in a row for each member."""
+        """Return `Trainer.evaluate`'s results as a DataFrame, with a row for each member.
+
+        Args:
+            data: As for `Trainer.evaluate`.
+            **arguments: The other arguments of `Trainer.evaluate`.
+
+        >>> ensemble = Ensemble([nn.Linear(1, 1), nn.Linear(1, 1)], nn.MSELoss())
+        >>> ensemble.evaluate((torch.ones(4, 1), torch.ones(4, 1)))["loss"].shape
+        (2,)
+        """
         import pandas as pd
 
         data = list(data) if isinstance(data, Iterator) else data
@@ -261,6 +289,10 @@ class Ensemble:
             reduce: `"mean"` or `"std"` (the population's) over the members that did not diverge;
                 or `None` for every member, along a new first axis.
             **arguments: The other arguments of `Trainer.predict`.
+
+        >>> ensemble = Ensemble([nn.Linear(1, 3), nn.Linear(1, 3)], nn.MSELoss())
+        >>> ensemble.predict(torch.ones(4, 1), reduce=None).shape
+        (2, 4, 3)
         """
         if reduce not in ("mean", "std", None):
             raise SettingError(f"reduce={reduce!r} is unknown. Pass 'mean', 'std' or None.")
@@ -285,7 +317,7 @@ class Ensemble:
         return {"members": [each.state_dict() for each in self.trainers], "failures": failures}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a state that `state_dict` gave."""
+        """Restore every member from `state`, which `state_dict` returned."""
         states = each("The state's members", state["members"], len(self.trainers))
         for trainer, own in zip(self.trainers, states, strict=True):
             trainer.load_state_dict(own)

@@ -1,4 +1,4 @@
-"""Run the members' fits side by side."""
+"""Run the members' fits: one after another, or interleaved with vectorized updates."""
 
 import sys
 from collections.abc import Callable, Generator, Sequence
@@ -9,13 +9,13 @@ from typing import Any
 from treadle.engine.events import Events
 from treadle.engine.signals import Signals
 from treadle.ensemble.member import Member, MemberRunner
-from treadle.ensemble.member_losses import Shared
+from treadle.ensemble.member_state import SharedState
 from treadle.ensemble.vmap_updates import VmapUpdates
 from treadle.errors import NonFiniteError
 
 
-class _Relay(Signals):
-    """Handlers for all members. With these in place, their loops set none."""
+class _SignalRelay(Signals):
+    """Passes signals on to all members, whose own loops then install no handlers."""
 
     def __init__(self, member: Member, runners: list[MemberRunner]) -> None:
         super().__init__(Events(member))
@@ -31,22 +31,22 @@ class Fits:
     """One call of `Trainer.fit` for each member. A member that diverges ends only its own.
 
     Attributes:
-        failures: The errors of those that diverged, by number.
+        failures: The errors of those that diverged, by index.
         explanation: How the members are trained, and why.
     """
 
     def __init__(
-        self, members: Sequence[Member], calls: list[dict[str, Any]], bar: bool, shared: Shared
+        self, members: Sequence[Member], calls: list[dict[str, Any]], bar: bool, shared: SharedState
     ) -> None:
         self.failures: dict[int, NonFiniteError] = {}
         self.explanation = "no update has been made yet"
         self._members, self._calls, self._shared = members, calls, shared
         self._shows_bar = bar and sys.stdout is not None
         self._runners: list[MemberRunner] = []
-        self._signals = _Relay(members[0], self._runners)
+        self._signals = _SignalRelay(members[0], self._runners)
         self._paused: dict[int, Generator[Any, None, None]] = {}
 
-    def in_turn(self, reason: str) -> None:
+    def run_sequentially(self, reason: str) -> None:
         """Run each fit to its end, one after another."""
         self.explanation = f"member by member: {reason}"
         with self._bar(len(self._members), "member") as bar:
@@ -54,34 +54,31 @@ class Fits:
                 self._attempt(at, partial(member.fit, **self._calls[at]))
                 bar.update()
 
-    def together(self) -> None:
+    def run_vectorized(self) -> None:
         """Run each fit up to its next pause, make the updates that they wait for, and so on."""
         runners = self._runners
         with self._signals, ExitStack() as exits:
             for at, member in enumerate(self._members):
-                member.enlisted = runners
-                exits.callback(setattr, member, "enlisted", None)
-                exits.push(partial(self._abandon, at))
+                member.member_runners = runners
+                exits.callback(setattr, member, "member_runners", None)
+                exits.push(partial(self._close, at))
                 self._calls[at]["reuse_features"] = False
                 self._paused[at] = member.steps(**self._calls[at])
                 self._resume(at)
             updates = VmapUpdates(runners)
-            bar = exits.enter_context(
-                self._bar(sum(x.loop.plan.steps or 0 for x in runners), "update")
-            )
+            exits.callback(lambda: setattr(self, "explanation", updates.explain()))
+            total = sum(runner.loop.plan.steps or 0 for runner in runners)
+            bar = exits.enter_context(self._bar(total, "update"))
             while self._paused and self._signals.received is None:
-                waiting = {at: runners[at] for at in self._paused}
+                paused = {at: runners[at] for at in self._paused}
                 if self._shared.changed:
-                    going = updates.disband(waiting, "the fit changes a closure or a global")
+                    going = updates.fall_back(paused, "the fit changes a closure or a global")
                 else:
-                    going = updates.serve(waiting)
-                self.explanation = updates.explanation
+                    going = updates.advance(paused)
                 for at in going:
                     self._resume(at)
-                bar.update(
-                    sum(x.parts.status.step - x.loop.plan.first_step for x in runners) - bar.n
-                )
-            self.explanation = updates.explanation
+                done = sum(each.parts.status.step - each.loop.plan.first_step for each in runners)
+                bar.update(done - bar.n)
 
     def _resume(self, at: int) -> None:
         fit = self._paused.pop(at)
@@ -90,7 +87,7 @@ class Fits:
                 self._paused[at] = fit
                 return
 
-    def _abandon(self, at: int, kind: object, error: BaseException | None, _: object) -> None:
+    def _close(self, at: int, kind: object, error: BaseException | None, _: object) -> None:
         """End a paused fit: with a checkpoint after a signal, or else with the others' error."""
         if (fit := self._paused.pop(at, None)) is None:
             return
@@ -99,14 +96,14 @@ class Fits:
         with closing(fit), suppress(SystemExit, KeyboardInterrupt, type(error or SystemExit())):
             if signals.received is not None and obeyed and not signals.forced:
                 runner.loop.control.signals.received = signals.received
-                with self._shared.turn_of(at):
+                with self._shared.values_of(at):
                     next(fit, None)
             elif error is not None:  # It may have come in mid-update, so nothing is saved.
                 fit.throw(error)
 
     def _attempt(self, at: int, work: Callable[[], Any]) -> Any:
         try:
-            with self._shared.turn_of(at):
+            with self._shared.values_of(at):
                 return work()
         except NonFiniteError as error:
             self.failures[at] = error.with_traceback(None)

@@ -1,4 +1,4 @@
-"""Part the rows of a data set into folds that do not leak into each other."""
+"""Split the rows of a dataset into cross-validation folds that do not leak into each other."""
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
@@ -36,7 +36,9 @@ def make_folds(data: Any, cv: Any, groups: Any, seed: int) -> list[Fold]:
     for at, (train, test) in enumerate(pairs):
         fold = checked_rows(train, f"Fold {at}", total), checked_rows(test, f"Fold {at}", total)
         if len(both := np.intersect1d(*fold)):
-            raise DataError(f"Fold {at} both trains on row {both[0]} and holds it out. Part them.")
+            raise DataError(
+                f"Fold {at} both trains on row {both[0]} and holds it out. Make the two sets of rows disjoint."
+            )
         if isinstance(data, Windows):
             _check_windows(data, at, *fold)
         folds.append(fold)
@@ -73,8 +75,8 @@ def _target(data: Any) -> Any:
     return np.asarray(labels.detach().cpu() if hasattr(labels, "detach") else labels)
 
 
-def set_aside(data: Any, rows: Rows, share: float, groups: Any, seed: int) -> Fold:
-    """Part training rows from rows to validate on, without a leak from one into the other."""
+def holdout_split(data: Any, rows: Rows, share: float, groups: Any, seed: int) -> Fold:
+    """Split rows into training and validation rows, without a leak from one into the other."""
     kept, aside = split(rows, share, seed=seed)
     if groups is not None:
         names, own = np.unique(np.asarray(groups)[rows], return_inverse=True)

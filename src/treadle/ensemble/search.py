@@ -1,4 +1,4 @@
-"""Cross-validation and grids of settings, each trained as one ensemble."""
+"""Cross-validation and hyperparameter sweeps, each trained as one ensemble."""
 
 import inspect
 import itertools
@@ -14,7 +14,7 @@ from treadle.data.factory import is_batched
 from treadle.data.splitting import select
 from treadle.ensemble.arguments import Rows, listed, member_run, row_count
 from treadle.ensemble.core import Ensemble, join_arrays
-from treadle.ensemble.folds import Fold, make_folds, set_aside
+from treadle.ensemble.folds import Fold, holdout_split, make_folds
 from treadle.errors import NonFiniteError, SettingError
 from treadle.metrics import MetricSet
 from treadle.model.provenance import loaded_keys, note_loaded
@@ -42,6 +42,12 @@ class CrossValidation:
             NaN if none did.
         folds: Each fold's training rows and held-out rows.
         ensemble: The members, one for each fold.
+
+    >>> import torch
+    >>> x = torch.randn(12, 1)
+    >>> found = cross_validate(nn.Linear(1, 1), nn.MSELoss(), (x, x), cv=3, progress=False)
+    >>> found.scores.shape, list(found.summary)
+    ((3, 1), ['mean', 'std'])
     """
 
     scores: "DataFrame"
@@ -51,7 +57,7 @@ class CrossValidation:
 
     @property
     def summary(self) -> "DataFrame":
-        """The `mean` and the sample deviation `std` of each score over the folds."""
+        """The `mean` and the sample standard deviation `std` of each score over the folds."""
         import pandas as pd
 
         mean, std = self.scores.mean(skipna=False), self.scores.std(skipna=False)
@@ -66,12 +72,19 @@ class Sweep:
     """What `sweep` found.
 
     Attributes:
-        table: A row for each rate and decay, the best first: the mean of each score over seeds
-            and folds, and the monitor's deviation. NaN if any of its members diverged.
+        table: A row for each learning rate and weight decay, the best first: the mean of each
+            score over seeds and folds, and the monitor's standard deviation. NaN if any of its
+            members diverged.
         scores: A row for each member.
         best: The best `lr` and `weight_decay`.
         trainer: The best model's trainer, which predicts through any scaling.
         ensemble: The members, in the order of `scores`.
+
+    >>> import torch
+    >>> data = torch.ones(8, 1), torch.ones(8, 1)
+    >>> found = sweep(nn.Linear(1, 1), nn.MSELoss(), data, data, lr=[0.01, 0.1], progress=False)
+    >>> list(found.table)
+    ['lr', 'valid_loss', 'valid_loss_std']
     """
 
     table: "DataFrame"
@@ -108,10 +121,13 @@ def cross_validate(
         data: Arrays, DataFrames or a map-style Dataset.
         cv: A number of shuffled folds, a scikit-learn splitter, or pairs of row numbers.
         groups: For a splitter that takes them.
-        holdout: The share of each fold's training rows to validate on, as early stopping needs.
+        holdout: The fraction of each fold's training rows to validate on, as early stopping needs.
         seed: Drives the folds, the initial weights and the training.
         **arguments: Those of `Ensemble` and of `fit`. A `td.Standardize` among the callbacks is
             fitted inside each fold.
+
+    Returns:
+        The scores of each fold, the out-of-fold predictions and the trained members.
 
     >>> import torch
     >>> x = torch.linspace(-1, 1, 60)[:, None]
@@ -160,7 +176,7 @@ def sweep(
     mode: Direction | None = None,
     **arguments: Any,
 ) -> Sweep:
-    """Train every combination of rate, decay and seed, and find the best rate and decay.
+    """Train every combination of learning rate, weight decay and seed, and rank the settings.
 
     With `valid`, the best model is the best seed's at the best setting. With `cv`, each
     combination is trained on every fold, and the best setting then once more on all of `train`.
@@ -170,13 +186,16 @@ def sweep(
         loss: As for a `Trainer`; `None` with a `task`.
         train: The training data.
         valid: The data that members are compared on, unless there is `cv`.
-        lr: The rates to try.
-        weight_decay: The decays to try.
+        lr: The learning rates to try.
+        weight_decay: The weight decays to try.
         seed: The seeds to average over.
         cv: As in `cross_validate`, and so are `groups` and `holdout`.
         monitor: `"valid_loss"` or `"valid_<metric>"`.
         mode: `"min"` or `"max"`. By default the metric's own direction.
         **arguments: Those of `Ensemble` and of `fit`.
+
+    Returns:
+        The ranked table of settings, the best of them, and its trained model.
 
     >>> import torch
     >>> x = torch.linspace(-1, 1, 60)[:, None]
@@ -216,7 +235,7 @@ def sweep(
     table[f"{monitor}_std"] = by_setting[monitor].agg(lambda column: column.std(skipna=False))
     table = table.sort_values(monitor, ascending=direction == "min", kind="stable")
     if np.isnan(table[monitor].iloc[0]):
-        raise NonFiniteError(f"{monitor} is NaN at every setting. Try lower rates.")
+        raise NonFiniteError(f"{monitor} is NaN at every setting. Try lower learning rates.")
     best = dict(zip(varied, settings[table.index[0]], strict=True))
 
     if folds:
@@ -275,7 +294,7 @@ def _trained(
     valid_rows = None
     if rows is not None and holdout is not None:
         pairs = zip(rows, seeds, strict=True)
-        parts = [set_aside(train, own, holdout, groups, seed) for own, seed in pairs]
+        parts = [holdout_split(train, own, holdout, groups, seed) for own, seed in pairs]
         rows, valid_rows = [first for first, _ in parts], [second for _, second in parts]
     ensemble.fit(train, valid, rows=rows, valid_rows=valid_rows, **fitting)
     return ensemble

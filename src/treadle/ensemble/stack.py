@@ -35,20 +35,20 @@ class _Rebindable(TraceableOptimizer):
 
 
 class Stack:
-    """Maps a copy of one member's `Step` over tensors with an axis of members in front.
+    """Maps a copy of one member's `Step` over tensors with a leading dimension of members.
 
-    Eagerly, the model, the loss and the judging of the gradients are mapped, and each member's
+    Eagerly, the model, the loss, clipping and the finite check are mapped, and each member's
     own optimizer makes its update. For the compiler, `update` maps all of `Step.optimizer_step`.
 
     Attributes:
         step: The copy. Under `vmap`, the stacked tensors stand in for its model's own.
         tensors: The parameters and buffers, by name.
         summed: Whether the loss is a sum.
-        mended: Whether the model has layers that need `VmapFixes`.
+        needs_fixes: Whether the model has layers that need `VmapFixes`.
         randomness: That of `vmap`: whether the members' random draws are the same.
-        gradients: Where `measure_and_judge` leaves them, each laid out as its parameter is.
+        gradients: Where `forward_backward` leaves them, each laid out as its parameter is.
         states: The optimizer's state, if it is one whose update can be traced.
-        hyperparameters: Each member's rates, decays and momenta, for `update`.
+        hyperparameters: Each member's learning rates, weight decays and momenta, for `update`.
     """
 
     def __init__(self, like: Step, width: int, device: torch.device) -> None:
@@ -62,7 +62,7 @@ class Stack:
         self.step.update_transforms, self.step.updated_state = [], []
         self.step.buffers = Buffers(model, [])  # One task serves all members.
         self.width = width
-        self.summed = self.mended = False
+        self.summed = self.needs_fixes = False
         self.randomness = "different"
         self._own = tensors_of(model)
         names = {id(tensor): name for name, tensor in self._own.items()}
@@ -79,15 +79,15 @@ class Stack:
         # by element is much quicker if the weight and its state lie the same way.
         known = self.step.traceable is not None
         linear = {id(m.weight) for m in model.modules() if known and isinstance(m, nn.Linear)}
-        self._turned = {name for name, tensor in self._own.items() if id(tensor) in linear}
-        self.tensors = {name: self._room_for(name, tensor) for name, tensor in self._own.items()}
+        self._transposed = {name for name, tensor in self._own.items() if id(tensor) in linear}
+        self.tensors = {name: self._allocate(name, tensor) for name, tensor in self._own.items()}
         for name in self._trainable:
             self.tensors[name].requires_grad_()
         self._views = self._by_member(self.tensors)
-        self.gradients = {name: self._room_for(name, self._own[name]) for name in self._trainable}
+        self.gradients = {name: self._allocate(name, self._own[name]) for name in self._trainable}
         self.gradient_views = self._by_member(self.gradients)
         self.states: States = {
-            name: {key: self._room_for(name, tensor) for key, tensor in state.items()}
+            name: {key: self._allocate(name, tensor) for key, tensor in state.items()}
             for name, state in (_states(self.step) if known else {}).items()
         }
         self._state_views = {name: self._by_member(state) for name, state in self.states.items()}
@@ -103,8 +103,8 @@ class Stack:
         self.hyperparameters = torch.zeros(shape, dtype=dtype, device=device)
         self._traceable.bind(self.tensors, self.states, self.hyperparameters)
 
-    def _room_for(self, name: str, tensor: Tensor) -> Tensor:
-        if name in self._turned and tensor.ndim == 2:
+    def _allocate(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self._transposed and tensor.ndim == 2:
             return tensor.detach().new_empty(self.width, *tensor.mT.shape).mT.detach()
         # Fused optimizers walk a parameter, its gradient and its state in memory order.
         strides = (tensor.numel(), *torch.empty_like(tensor).stride())
@@ -115,20 +115,20 @@ class Stack:
 
     @contextmanager
     def holding(self, steps: dict[int, Step]) -> Iterator[None]:
-        """Take in these members, by place, and afterwards give them back what has changed.
+        """Make these members' tensors views of the stack for a block, then copy the values back.
 
-        Any other place holds a copy of the first of them, whose results nobody reads.
+        Any other member's row holds a copy of the first of them, whose results nobody reads.
         """
         lent = []
-        for place in range(self.width):
-            step = steps.get(place) or next(iter(steps.values()))
+        for member in range(self.width):
+            step = steps.get(member) or next(iter(steps.values()))
             tensors = tensors_of(step.forward.model)
-            pairs = [(own, self._views[place][name]) for name, own in tensors.items()]
+            pairs = [(own, self._views[member][name]) for name, own in tensors.items()]
             for name, state in _states(step).items() if self.states else ():
-                pairs += [(own, self._state_views[name][place][key]) for key, own in state.items()]
+                pairs += [(own, self._state_views[name][member][key]) for key, own in state.items()]
             for own, view in pairs:
                 view.copy_(storage := own.data)
-                lent += [(own, storage, view)] if place in steps else []
+                lent += [(own, storage, view)] if member in steps else []
         try:
             for own, _, view in lent:
                 own.data = view
@@ -160,7 +160,7 @@ class Stack:
         """Return each member's loss on its batch, and the weight of that loss."""
 
         def stage(_: Tensors, batch: Any) -> tuple[Tensor, Tensor]:
-            with VmapFixes() if self.mended else nullcontext():
+            with VmapFixes() if self.needs_fixes else nullcontext():
                 output = self.step.compute_loss(batch)
             if output.logs:
                 raise NotImplementedError("the task gives logs")
@@ -169,7 +169,7 @@ class Stack:
 
         return self._map(stage, self.tensors, batch)
 
-    def _measure(self, batch: Any) -> tuple[Gradients, Tensor, Tensor]:
+    def _gradients_of(self, batch: Any) -> tuple[Gradients, Tensor, Tensor]:
         loss, weight = self.compute_loss(batch)
         # Members share nothing, so the gradient of the sum holds each one's own.
         named = self.step.backward(loss.sum(), {n: self.tensors[n] for n in self._trainable})
@@ -179,41 +179,41 @@ class Stack:
         """Copy the buffers, which a forward pass may change."""
         return {name: self.tensors[name].clone() for name in self._buffers}
 
-    def restore_buffers(self, saved: Tensors, place: int | slice = slice(None)) -> None:
+    def restore_buffers(self, saved: Tensors, member: int | slice = slice(None)) -> None:
         """Put back one member's buffers, or everyone's."""
         for name, old in saved.items():
-            self.tensors[name][place] = old[place]
+            self.tensors[name][member] = old[member]
 
-    def measure_and_judge(self, batch: Any) -> tuple[Tensor, list[str]]:
+    def forward_backward(self, batch: Any) -> tuple[Tensor, tuple[str, ...]]:
         """Return each member's `StepResult.numbers`, and the names of the gradients found."""
         changes = bool(self.step.gradient_transforms)
 
         def stage(_: Tensors, *measured: Any) -> tuple[Gradients, Any]:
-            gradients, _healthy, report = self.step.unscale_and_check(measurement(*measured))
-            return gradients if changes else {}, report.numbers
+            gradients, _finite, result = self.step.unscale_and_check(batch_gradients(*measured))
+            return gradients if changes else {}, result.numbers
 
         # Each tensor that enters or leaves `vmap` takes time.
         read = self.tensors if changes else {name: self.tensors[name] for name in self._buffers}
         with as_if_tracing():
-            gradients, loss, weight = self._measure(batch)
+            gradients, loss, weight = self._gradients_of(batch)
             with torch.no_grad():
                 changed, numbers = self._map(stage, read, gradients, loss, weight)
         gradients = changed if changes else gradients
         for name, gradient in gradients.items():
             self.gradients[name].copy_(gradient)
-        return numbers, list(gradients)
+        return numbers, tuple(gradients)
 
     def update(self, batch: Any) -> Tensor:
-        """Make each member's update if it is finite, and give its numbers. For the compiler."""
+        """Make each member's update if it is finite, and return its numbers. For the compiler."""
 
         def stage(
             tensors: Tensors, states: States, hyperparameters: Tensor, saved: Any, *rest: Any
         ) -> Any:
             self._traceable.bind(tensors, states, hyperparameters)
-            return self.step.optimizer_step(measurement(*rest), saved).numbers
+            return self.step.optimizer_step(batch_gradients(*rest), saved).numbers
 
         saved = self._map(lambda _: self.step.buffers.save(), self.tensors)
-        measured = self._measure(batch)
+        measured = self._gradients_of(batch)
         with torch.no_grad():
             numbers = self._map(
                 stage, self.tensors, self.states, self.hyperparameters, saved, *measured
@@ -230,7 +230,7 @@ def weight_of(output: Output, batch: Any) -> Tensor:
     return torch.full_like(output.loss, weight)
 
 
-def measurement(gradients: Gradients, loss: Tensor, weight: Tensor) -> BatchGradients:
+def batch_gradients(gradients: Gradients, loss: Tensor, weight: Tensor) -> BatchGradients:
     """Return what `Step.unscale_and_check` takes, for one batch without logs."""
     return BatchGradients(gradients, loss, weight, False, {}, [])
 

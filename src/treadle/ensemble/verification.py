@@ -1,4 +1,4 @@
-"""Compare a mapped step with a member's own, on the batch that is about to be used."""
+"""Verify a step under `vmap` against a member's own, on the batch that is about to be used."""
 
 import math
 import sys
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from treadle.compile.errors import Mismatch
 from treadle.compile.verification import verify
 from treadle.engine.step import Step
-from treadle.ensemble.stack import Stack, Tensors, measurement, weight_of
+from treadle.ensemble.stack import Stack, Tensors, batch_gradients, weight_of
 from treadle.internals.draws import RowMajorDraws
 from treadle.nested import leaves, map_leaves
 from treadle.randomness import seeded
@@ -36,8 +36,8 @@ class _NoAutogradReads(TorchFunctionMode):
         return result
 
 
-def check_mapping(stack: Stack, batch: Any, place: int, step: Step, own_batch: Any) -> bool:
-    """Raise `Mismatch` unless the member at `place` gets the same mapped as from its own `step`.
+def verify_vmap(stack: Stack, batch: Any, member: int, step: Step, own_batch: Any) -> bool:
+    """Raise `Mismatch` unless `member` gets the same under `vmap` as from its own `step`.
 
     That covers the loss, its weight, the gradients and the buffers, and changes none of them. Both
     sides draw the same random numbers. Return false if a batch that is not finite left it open.
@@ -51,7 +51,7 @@ def check_mapping(stack: Stack, batch: Any, place: int, step: Step, own_batch: A
 
     alone, mapped = (
         partial(run, _alone, step, own_batch),
-        partial(run, _mapped, stack, batch, place),
+        partial(run, _mapped, stack, batch, member),
     )
     return verify(alone, mapped, (), weights + rows, device, perturbed=rows)
 
@@ -64,7 +64,7 @@ def _alone(step: Step, batch: Any) -> dict[str, Any]:
         found, weight = step.backward(output.loss, step.parameters), weight_of(output, batch)
         with torch.no_grad():
             gradients, _, report = step.unscale_and_check(
-                measurement(found, output.loss.detach(), weight)
+                batch_gradients(found, output.loss.detach(), weight)
             )
             buffers = {name: b.clone() for name, b in step.forward.model.named_buffers()}
     finally:
@@ -72,17 +72,17 @@ def _alone(step: Step, batch: Any) -> dict[str, Any]:
     return _named(report.numbers, gradients, buffers)
 
 
-def _mapped(stack: Stack, batch: Any, place: int) -> dict[str, Any]:
+def _mapped(stack: Stack, batch: Any, member: int) -> dict[str, Any]:
     saved = stack.save_buffers()
     try:
         stack.randomness = "same"
-        numbers, names = stack.measure_and_judge(map_leaves(torch.clone, batch))
-        gradients = {name: stack.gradient_views[place][name] for name in names}
-        buffers = {name: tensor[place] for name, tensor in stack.save_buffers().items()}
+        numbers, names = stack.forward_backward(map_leaves(torch.clone, batch))
+        gradients = {name: stack.gradient_views[member][name] for name in names}
+        buffers = {name: tensor[member] for name, tensor in stack.save_buffers().items()}
     finally:
         stack.randomness = "different"
         stack.restore_buffers(saved)
-    return _named(numbers[place], gradients, buffers)
+    return _named(numbers[member], gradients, buffers)
 
 
 def _named(numbers: Any, gradients: Tensors, buffers: Tensors) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Return whether one mapped step can stand for each member's own, and if not, why."""
+"""Decide whether one step under `vmap` can replace each member's own, and if not, say why."""
 
 from functools import partial
 from types import FunctionType, MethodType
@@ -17,13 +17,13 @@ from treadle.protocols import Transform
 from treadle.transfer.reuse import FeatureReuse
 from treadle.transforms.scaling import Standardize
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 # What each member may have its own value of, even in a compiled step.
-_DIALS = {"params", "lr", "lr_scale", "initial_lr", "weight_decay", "momentum", "betas"}
+_HYPERPARAMETERS = {"params", "lr", "lr_scale", "initial_lr", "weight_decay", "momentum", "betas"}
 
 
 def inner_transforms(step: Step) -> list[Transform]:
-    """Return the transforms that are mapped with the model: one copy serves all members."""
+    """Return the transforms that are mapped with the model: all members share one copy."""
     hooks = ("on_batch", "on_output", "on_gradients")
     return [
         transform
@@ -33,7 +33,7 @@ def inner_transforms(step: Step) -> list[Transform]:
 
 
 def obstacle(runner: MemberRunner) -> str | None:
-    """Say what keeps a member's updates from being made together with others."""
+    """Return why a member's updates cannot be vectorized, if so."""
     parts, step = runner.parts, runner.step
     if type(step) is not Step:
         return "the task has phases"
@@ -74,7 +74,7 @@ def difference(one: Step, other: Step) -> str | None:
         if kinds[0] != kinds[1] or _layout(a) != _layout(b):
             return f"the layer {name!r}" if name else "their class or shapes"
         ours, theirs = vars(a), vars(b)
-        for key in sorted((ours.keys() | theirs.keys()) - _BOOKKEEPING):
+        for key in sorted((ours.keys() | theirs.keys()) - _MODULE_INTERNALS):
             if not alike(ours.get(key), theirs.get(key)):
                 return f"the attribute {f'{name}.{key}'.lstrip('.')!r}"
     if not alike(one.forward.task, other.forward.task):
@@ -100,7 +100,7 @@ def _options(step: Step) -> list[Any]:
     groups = [
         (
             [(step.names[id(p)], *optimizer.state.get(p, ())) for p in group["params"]],
-            {key: value for key, value in group.items() if key not in _DIALS},
+            {key: value for key, value in group.items() if key not in _HYPERPARAMETERS},
         )
         for group in optimizer.param_groups
     ]

@@ -1,4 +1,4 @@
-"""Mend the layers that go wrong under `vmap`.
+"""Fix the layers that go wrong under `vmap`.
 
 It joins the members' embedding tables into one. There `padding_idx` would hold for the first member
 alone, and an index out of range would read the next member's table. And on CUDA, choosing cuDNN's

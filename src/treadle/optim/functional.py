@@ -1,8 +1,8 @@
-"""Optimizer updates in a form that compiles into one graph with the gradients.
+"""Traceable optimizer steps, which compile into one graph with the backward pass.
 
-`Optimizer.step` does not trace there, and the functions that it calls branch on settings that must
-be tensors here. These rules work on the optimizer's own state, so an update may be made either way
-at any time. They use only operations that `vmap` has rules for.
+`Optimizer.step` does not trace there, and the functions that it calls branch on hyperparameters that
+must be tensors here. These rules work on the optimizer's own state, so any update may be eager or
+compiled. They use only operators that `vmap` has batching rules for.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,8 +13,6 @@ from torch import Tensor, optim
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
-# In the order that torch's fused kernel takes them.
-ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
 
 
 class Hyperparameters(NamedTuple):
@@ -34,79 +32,77 @@ def hyperparameter_values(groups: list[Group]) -> list[tuple[float, ...]]:
     ]
 
 
-def _blend(average: Tensor, value: Tensor, keep: Any) -> Tensor:
+def _ema(average: Tensor, value: Tensor, keep: Any) -> Tensor:
     """Move a running average toward a value, in place."""
     return average.add_((value - average) * (1 - keep))
 
 
-def _blend_square(average: Tensor, value: Tensor, keep: Any) -> Tensor:
+def _ema_of_square(average: Tensor, value: Tensor, keep: Any) -> Tensor:
     return average.mul_(keep).add_((1 - keep) * value * value)
 
 
-def _count(state: State, hyperparameters: Hyperparameters) -> Tensor:
+def _count(state: State, hyper: Hyperparameters) -> Tensor:
     """Count an update, and return the count in the hyperparameters' type, which is wider."""
-    return state["step"].add_(1).to(hyperparameters.lr.dtype)
+    return state["step"].add_(1).to(hyper.lr.dtype)
 
 
 # Each rule updates one parameter's state, and returns what to subtract from the parameter.
 
 
-def _sgd(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
+def _sgd(grad: Tensor, state: State, group: Group, hyper: Hyperparameters) -> Any:
     velocity = state.get("momentum_buffer")
     if velocity is not None:
         # Dynamo drops an in-place operation on a float64 scalar if its result is unused.
-        velocity = velocity.mul_(hyperparameters.momentum).add_(grad, alpha=1 - group["dampening"])
-        grad = grad + hyperparameters.momentum * velocity if group["nesterov"] else velocity
-    return hyperparameters.lr * grad
+        velocity = velocity.mul_(hyper.momentum).add_(grad, alpha=1 - group["dampening"])
+        grad = grad + hyper.momentum * velocity if group["nesterov"] else velocity
+    return hyper.lr * grad
 
 
-def _adam(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
-    step = _count(state, hyperparameters)
-    mean = _blend(state["exp_avg"], grad, hyperparameters.momentum)
-    square = _blend_square(state["exp_avg_sq"], grad, hyperparameters.beta2)
+def _adam(grad: Tensor, state: State, group: Group, hyper: Hyperparameters) -> Any:
+    step = _count(state, hyper)
+    mean = _ema(state["exp_avg"], grad, hyper.momentum)
+    square = _ema_of_square(state["exp_avg_sq"], grad, hyper.beta2)
     if group["amsgrad"]:
         square = state["max_exp_avg_sq"].copy_(state["max_exp_avg_sq"].maximum(square))
-    spread = square.sqrt() / (1 - hyperparameters.beta2**step).sqrt() + group["eps"]
-    return hyperparameters.lr / (1 - hyperparameters.momentum**step) * (mean / spread)
+    denominator = square.sqrt() / (1 - hyper.beta2**step).sqrt() + group["eps"]
+    return hyper.lr / (1 - hyper.momentum**step) * (mean / denominator)
 
 
-def _nadam(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
-    step = _count(state, hyperparameters)
+def _nadam(grad: Tensor, state: State, group: Group, hyper: Hyperparameters) -> Any:
+    step = _count(state, hyper)
     now, then = (
-        hyperparameters.momentum * (1 - 0.5 * 0.96 ** (at * group["momentum_decay"]))
+        hyper.momentum * (1 - 0.5 * 0.96 ** (at * group["momentum_decay"]))
         for at in (step, step + 1)
     )
     product = state["mu_product"].mul_(now).to(step.dtype)
-    mean = _blend(state["exp_avg"], grad, hyperparameters.momentum)
-    square = _blend_square(state["exp_avg_sq"], grad, hyperparameters.beta2)
-    spread = (square / (1 - hyperparameters.beta2**step)).sqrt() + group["eps"]
+    mean = _ema(state["exp_avg"], grad, hyper.momentum)
+    square = _ema_of_square(state["exp_avg_sq"], grad, hyper.beta2)
+    denominator = (square / (1 - hyper.beta2**step)).sqrt() + group["eps"]
     of_grad, of_mean = (1 - now) / (1 - product), then / (1 - product * then)
-    return hyperparameters.lr * ((of_grad * grad + of_mean * mean) / spread)
+    return hyper.lr * ((of_grad * grad + of_mean * mean) / denominator)
 
 
-def _rmsprop(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
-    _count(state, hyperparameters)
-    square = _blend_square(state["square_avg"], grad, group["alpha"])
+def _rmsprop(grad: Tensor, state: State, group: Group, hyper: Hyperparameters) -> Any:
+    _count(state, hyper)
+    square = _ema_of_square(state["square_avg"], grad, group["alpha"])
     if group["centered"]:
-        square = square - _blend(state["grad_avg"], grad, group["alpha"]).square()
+        square = square - _ema(state["grad_avg"], grad, group["alpha"]).square()
     change = grad / (square.sqrt() + group["eps"])
     velocity = state.get("momentum_buffer")
-    return hyperparameters.lr * (
-        change if velocity is None else velocity.mul_(hyperparameters.momentum).add_(change)
-    )
+    return hyper.lr * (change if velocity is None else velocity.mul_(hyper.momentum).add_(change))
 
 
-def _adagrad(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
-    lr = hyperparameters.lr / (1 + (_count(state, hyperparameters) - 1) * group["lr_decay"])
+def _adagrad(grad: Tensor, state: State, group: Group, hyper: Hyperparameters) -> Any:
+    lr = hyper.lr / (1 + (_count(state, hyper) - 1) * group["lr_decay"])
     return lr * (grad / (state["sum"].add_(grad * grad).sqrt() + group["eps"]))
 
 
-def _adadelta(grad: Tensor, state: State, group: Group, hyperparameters: Hyperparameters) -> Any:
-    _count(state, hyperparameters)
-    spread = (_blend_square(state["square_avg"], grad, group["rho"]) + group["eps"]).sqrt()
-    change = (state["acc_delta"] + group["eps"]).sqrt() / spread * grad
-    _blend_square(state["acc_delta"], change, group["rho"])
-    return hyperparameters.lr * change
+def _adadelta(grad: Tensor, state: State, group: Group, hyper: Hyperparameters) -> Any:
+    _count(state, hyper)
+    denominator = (_ema_of_square(state["square_avg"], grad, group["rho"]) + group["eps"]).sqrt()
+    change = (state["acc_delta"] + group["eps"]).sqrt() / denominator * grad
+    _ema_of_square(state["acc_delta"], change, group["rho"])
+    return hyper.lr * change
 
 
 def _real(tensor: Any) -> Any:
@@ -148,7 +144,7 @@ class TraceableOptimizer:
         self._values: list[tuple[float, ...]] = []
 
     def refresh(self, optimizer: optim.Optimizer, names: Mapping[int, str]) -> set[str]:
-        """Take up the optimizer's present groups and state; `names` goes by parameter `id`.
+        """Read the optimizer's current groups and state; `names` goes by parameter `id`.
 
         Returns the trainable parameters whose state `optimizer.step` has yet to make.
         """
@@ -175,7 +171,7 @@ class TraceableOptimizer:
         return unready
 
     def read_groups(self) -> None:
-        """Bring the groups' present rates, decays and momenta into the tensor that is traced."""
+        """Bring the groups' current hyperparameters into the tensor that is traced."""
         values = hyperparameter_values(self._groups)
         # A tensor among the values may have been changed in place.
         if values != self._values or isinstance(values[0][0], Tensor):
@@ -186,7 +182,7 @@ class TraceableOptimizer:
                 )
 
     def tensors(self, gradients: Mapping[str, Tensor]) -> list[Tensor]:
-        """List all that `step` changes when given these gradients."""
+        """Return all tensors that `step` changes when given these gradients."""
         return [
             tensor
             for members in self._members
@@ -199,13 +195,13 @@ class TraceableOptimizer:
     def step(self, gradients: Mapping[str, Tensor]) -> None:
         """Update the parameters that have a gradient, and their state."""
         for index, (group, members) in enumerate(zip(self._groups, self._members, strict=True)):
-            hyperparameters = Hyperparameters(*self._hyperparameters[index].unbind())
+            hyper = Hyperparameters(*self._hyperparameters[index].unbind())
             for name in [name for name in members if name in gradients]:
                 param, grad = _real(members[name][0]), _real(gradients[name])
                 state = {key: _real(value) for key, value in members[name][1].items()}
                 grad = -grad if group["maximize"] else grad
                 if group.get("decoupled_weight_decay", False):
-                    param.mul_(1 - hyperparameters.lr * hyperparameters.weight_decay)
+                    param.mul_(1 - hyper.lr * hyper.weight_decay)
                 else:
-                    grad = grad + hyperparameters.weight_decay * param
-                param.sub_(self._rule(grad, state, group, hyperparameters))
+                    grad = grad + hyper.weight_decay * param
+                param.sub_(self._rule(grad, state, group, hyper))

@@ -1,46 +1,93 @@
-"""Call torch's fused Adam kernel directly. On a small model `step` takes five times as long."""
+"""The eager optimizer step, without the overhead of `Optimizer.step` where that is safe.
 
-from collections.abc import Mapping
+For a small model, `step` spends far longer finding its tensors than updating them. So fused Adam's
+kernel is called directly, and any other optimizer is called without its idle profiler wrapper.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from treadle import internals
-from treadle.optim.functional import ADAM_STATE
+
+Tensors = Mapping[str, Tensor]
+# For each parameter group: the kernel's lists of tensors, and the group.
+KernelCalls = list[tuple[list[list[Tensor]], dict[str, Any]]]
+# In the order that torch's fused kernel takes them.
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
 
 
-def is_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
-    """Tell whether the optimizer's `step` does nothing but call that kernel."""
-    return (
-        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        and all(group["fused"] for group in optimizer.param_groups)
-        and not internals.has_step_hooks(optimizer)
-    )
+def prepare_step(
+    optimizer: optim.Optimizer, parameters: Tensors, gradients: Tensors
+) -> Callable[[], None]:
+    """Return a function that does what `optimizer.step()` would with these gradients, by name.
 
-
-def step_fused(optimizer: torch.optim.Optimizer, gradients: Mapping[int, Tensor]) -> bool:
-    """Make the update from gradients by parameter `id`, or tell that `step` is needed.
-
-    It is for a parameter's first update, and for a group of several types or devices.
+    It may be called again after the gradients or the hyperparameters have changed in place.
     """
-    if not is_fused_adam(optimizer) or "step" in vars(optimizer):
-        return False
-    calls: list[tuple[list[list[Tensor]], dict[str, Any]]] = []
+    if (calls := _fused_adam_calls(optimizer, parameters, gradients)) is not None:
+        return partial(_run_kernels, calls)
+
+    def step() -> None:
+        set_gradients(parameters, gradients)
+        try:
+            internals.step_without_profiling(optimizer)
+        finally:
+            set_gradients(parameters, {})
+
+    return step
+
+
+def set_gradients(parameters: Tensors, gradients: Tensors) -> None:
+    """Put the gradients in each parameter's `grad`, and clear all others."""
+    for name, parameter in parameters.items():
+        gradient = gradients.get(name)
+        # Fused optimizers walk memory in order, and a transform may have changed the layout.
+        dense = gradient is not None and gradient.layout == torch.strided
+        if gradient is not None and dense and gradient.stride() != parameter.stride():
+            gradient = torch.empty_like(parameter).copy_(gradient)
+        parameter.grad = gradient
+
+
+def _fused_adam_calls(
+    optimizer: optim.Optimizer, parameters: Tensors, gradients: Tensors
+) -> KernelCalls | None:
+    """Return `None` if `step` would do more than call the kernel once for each group."""
+    if type(optimizer) not in (optim.Adam, optim.AdamW) or "step" in vars(optimizer):
+        return None
+    if internals.has_step_hooks(optimizer):
+        return None
+    by_id = {id(parameters[name]): gradient for name, gradient in gradients.items()}
+    calls: KernelCalls = []
     for group in optimizer.param_groups:
-        if not (parameters := [p for p in group["params"] if id(p) in gradients]):
+        if not (held := [p for p in group["params"] if id(p) in by_id]):
             continue
-        states = [optimizer.state.get(parameter) for parameter in parameters]
+        grads, states = [by_id[id(p)] for p in held], [optimizer.state.get(p) for p in held]
         kinds = {
-            (type(p), p.dtype, p.device, gradients[id(p)].stride() == p.stride())
-            for p in parameters
+            (type(p), p.dtype, p.device, not grad.is_sparse and grad.stride() == p.stride())
+            for p, grad in zip(held, grads, strict=True)
         }
-        first = parameters[0]
-        if not all(states) or kinds != {(nn.Parameter, first.dtype, first.device, True)}:
-            return False
-        held = [[state[key] for state in states if state and key in state] for key in ADAM_STATE]
-        calls.append(([parameters, [gradients[id(p)] for p in parameters], *held], group))
+        uniform = kinds == {(nn.Parameter, held[0].dtype, held[0].device, True)}
+        if not (group["fused"] and uniform and all(states)):
+            return None
+        moments = [
+            [state[key] for state in states if state and key in state] for key in _ADAM_STATE
+        ]
+        calls.append(([held, grads, *moments], group))
+    return calls
+
+
+def _run_kernels(calls: KernelCalls) -> None:
     for operands, group in calls:
         internals.count_up(operands[-1])
         internals.fused_adam(operands, group)
-    return True
+
+
+def step_fused(optimizer: optim.Optimizer, gradients: Mapping[Any, Tensor]) -> bool:
+    """Return whether the kernel made the update, from gradients by parameter `id`."""
+    held: Any = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+    if (calls := _fused_adam_calls(optimizer, held, gradients)) is not None:
+        _run_kernels(calls)
+    return calls is not None

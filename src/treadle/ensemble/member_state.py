@@ -1,4 +1,4 @@
-"""Keep the members' losses apart, while the user's callbacks name the one that was given."""
+"""Keep the state of the members' losses and transforms apart, though user code names just one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,7 +66,7 @@ def _fill(holder: Any, contents: list[Any]) -> None:
             holder[key] = value
 
 
-class Shared:
+class SharedState:
     """Gives each member its own values of what no copy separates: closures, globals, classes."""
 
     def __init__(self, roots: dict[str, Any], models: list[nn.Module], pairs: Pairs) -> None:
@@ -84,7 +84,7 @@ class Shared:
         return bool(self._own)
 
     @contextmanager
-    def turn_of(self, member: int) -> Iterator[None]:
+    def values_of(self, member: int) -> Iterator[None]:
         """Run a block with the values as this member left them."""
         if self._own:
             now = self._read()
