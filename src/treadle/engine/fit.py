@@ -14,6 +14,7 @@ from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
 from treadle.engine.runner import StepRunner
 from treadle.engine.status import Position
+from treadle.engine.throughput import Throughput
 from treadle.errors import DataError, SettingError
 from treadle.metrics import MetricSet
 from treadle.metrics.loss_meter import LossMeter
@@ -93,6 +94,7 @@ class FitState(Stateful):
         self.position = Position(unprepared=True)
         self.control = parts.strategy.control(parts.status, self.position, parts.events)
         self.meter, self.log_buffer = LossMeter(), LogBuffer(parts.events)
+        self.throughput = Throughput(parts, self.source)
         self.reloaded = False
         self._batches: Generator[Any, None, None] | None = None
         self._events_seen = -1

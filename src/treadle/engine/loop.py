@@ -196,6 +196,7 @@ class Loop(FitState):
         applied, loss, weight, norm = result.numbers.tolist()  # Waits for the device.
         if weight == SAMPLES:  # With one batch in each update, a count bears only on reports.
             weight = self.source.samples_in(window[0]) or 1
+        self.throughput.add(window, weight)
         if not applied:
             self._skip_or_raise(Failure(self, window, loss, norm, self.rng_state), weight)
             return False
@@ -227,6 +228,7 @@ class Loop(FitState):
     def tick(self) -> None:
         """After one or more updates, see to whatever goes by the clock."""
         if ticked := self.control.tick():
+            self.parts.status.throughput = self.throughput.measure()
             self.parts.events.emit("on_tick")
         if ticked or self.checkpointer.period:
             self.control.checkpoint_due = True
@@ -308,7 +310,8 @@ class Loop(FitState):
         row |= results
         if parts.events.listeners["on_non_finite"] or parts.precision.scale is not None:
             row["skipped"] = position.skipped
-        parts.history.add_epoch(row | {"seconds": self._seconds()})
+        status.throughput = self.throughput.measure(restart=True)
+        parts.history.add_epoch(row | {"seconds": self._seconds()}, status.throughput)
         self.schedulers.observe(results)
 
         self.meter = LossMeter()

@@ -33,12 +33,14 @@ class Status(Stateful):
     output: Any = None
     stop_reason: str | None = None
     error: BaseException | None = None
+    throughput: dict[str, float] = field(default_factory=dict)
 
     def view(self) -> State:
         """Return a read-only record of this moment."""
         return State(
             self.step, self.epoch, self.loss, self.lr, MappingProxyType(self.metrics),
             self.stage, self.batch, self.output, self.stop_reason, self.error,
+            MappingProxyType(self.throughput),
         )  # fmt: skip
 
     def state_dict(self) -> dict[str, Any]:

@@ -111,8 +111,8 @@ class Step:
         for hook in self.forward_hooks if eager else ():
             hook(output)
         loss, scale = output.loss, self.forward.precision.scale
-        if self.sync.reduces_in_backward:
-            loss = self.sync.weigh(output, self.accumulation.weight_of(output.weight, 1))
+        if eager:
+            loss = self.accumulation.before_backward(output)
         gradients = self.backward(loss if scale is None else loss * scale, self.parameters)
         return _detached(output, gradients, self.keep_outputs)
 
