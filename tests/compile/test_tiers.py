@@ -247,3 +247,21 @@ def test_guards_are_skipped_between_epochs_and_change_no_result(accumulate, monk
     assert trainer.explain().startswith(WHOLE)
     assert_same(model, twin)
     assert 0 < len(guarded) < steps / 2
+
+
+@quick
+def test_a_head_that_the_loss_ignores_gets_no_gradient_and_so_no_decay():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.used, self.ignored = nn.Linear(4, 4), nn.Linear(4, 3), nn.Linear(4, 3)
+
+        def forward(self, x):
+            return self.used(self.body(x)), self.ignored(self.body(x))
+
+    model = TwoHeads().double()
+    before = model.ignored.weight.clone()
+    assert_compiled_means_the_same(
+        model, MODEL, loss=lambda heads, y: F.cross_entropy(heads[0], y), optimizer=OwnAdamW
+    )
+    assert torch.equal(model.ignored.weight, before)

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from treadle.engine.gradients import BatchGradients
 from treadle.engine.step import StepResult
-from treadle.internals.hooks import apart_from_hooks
 from treadle.introspection import home_of
-from treadle.nested import leaves, map_leaves, named_items
+from treadle.nested import named_items
 from treadle.undo import Undo
 
 
@@ -124,35 +123,6 @@ class Trials(Undo):
                     was = start[id(was)][1] if id(was) in start else was
                     for name, each in _flatten(label, value):
                         yield (id(holder), f"the change in {name}"), _effect(each, was)
-
-
-def with_gradients(
-    function: Callable[..., Any], arguments: Any, inputs: Sequence[Tensor], names: dict[int, str]
-) -> dict[str, Any]:
-    """Return a function's result, and the gradients that a backward pass through it would give.
-
-    That pass starts from the result's loss, if it has one. No hook and no `.grad` sees it.
-    """
-    sources = {id(each): each for each in inputs if each.requires_grad}
-
-    def cut(tensor: Tensor) -> Tensor:  # The graph that made an argument is still needed.
-        if tensor.grad_fn is None:
-            return tensor
-        leaf = sources[id(tensor)] = tensor.detach().requires_grad_()
-        return leaf.clone() if leaf.is_contiguous() else leaf.view_as(leaf)
-
-    arguments, generator = map_leaves(cut, arguments), torch.Generator().manual_seed(0)
-    # Taken first, since compiled code that assigns to a weight's `data` gives it a new one.
-    edges = list(map(torch.autograd.graph.get_gradient_edge, sources.values()))
-    with apart_from_hooks(list(sources.values())):
-        result = function(*arguments)
-        ends = [each for each in leaves(getattr(result, "loss", result)) if each.requires_grad]
-        # Large enough that a float16 gradient does not underflow.
-        seeds = [256 * (torch.rand(e.shape, generator=generator, device="cpu") + 1) for e in ends]
-        seeds = [seed.to(end) for seed, end in zip(seeds, ends, strict=True)]
-        found = torch.autograd.grad(ends, edges, seeds, allow_unused=True) if ends and edges else ()
-    labels = [names.get(key, f"input {at}").strip("'") for at, key in enumerate(sources)]
-    return {"output": result, "gradient of": dict(zip(labels, found, strict=False))}
 
 
 def _attributes(item: Any, names: list[str]) -> list[Any]:

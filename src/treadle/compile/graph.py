@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.nested import leaves
+
 # A graph is verified at its first two calls, and then whenever its calls have grown this much.
 GROWTH = 16
 
@@ -49,6 +51,7 @@ class Graph(VerificationSchedule):
         steady: Whether it read nothing that the training loop changes as it goes.
         coarsest: The least precise floating type in it.
         changes: The Python objects that it changes, each with the attributes that it assigns.
+        unused: The indices, among its tensor inputs, of those that eager mode gives no gradient.
         on_trial: Whether its results are about to be compared and undone.
     """
 
@@ -58,14 +61,22 @@ class Graph(VerificationSchedule):
         super().__init__()
         self.pure, self.steady, self.coarsest = pure, steady, coarsest
         self.changes: list[tuple[Any, list[str]]] = []
+        self.unused: set[int] = set()
         self.on_trial = False
 
     def admit(self, inputs: Sequence[Any]) -> None:
         """Count a call, or refuse it."""
         if not self.on_trial:
             if self.calls >= self.due:
-                raise Unverified(self, [each for each in inputs if isinstance(each, Tensor)])
+                raise Unverified(self, leaves(inputs))
             self.calls += 1
+
+    def run(self, inputs: Sequence[Any]) -> Any:
+        """Call the compiled code, whose backward pass would give zeros to the `unused` inputs."""
+        if self.unused:
+            unused = {id(each) for at, each in enumerate(leaves(inputs)) if at in self.unused}
+            inputs = [each.detach() if id(each) in unused else each for each in inputs]
+        return self.compiled(*inputs)
 
     def may_change(self) -> bool:
         """Return whether it may now start to run another way. That is verified as a new graph."""

@@ -97,7 +97,7 @@ class GraphCompiler:
                 raise KeepsChanging("two of its tensors have come to share their memory")
             graph.admit(inputs)
             self.started = True
-            outputs = graph.compiled(*inputs)
+            outputs = graph.run(inputs)
             self.latest = graph, inputs, outputs
             return outputs
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from treadle.compile.backends import backend_for
-from treadle.compile.effects import names_of, with_gradients
+from treadle.compile.backward import with_gradients
+from treadle.compile.effects import names_of
 from treadle.compile.errors import CannotCompile, KeepsChanging, Mismatch
 from treadle.compile.graph import Graph, Unverified
 from treadle.compile.graph_compiler import MOST_MISSES, GraphCompiler
@@ -145,7 +146,10 @@ class Program:
         def run(function: Stage) -> Any:
             if self._trace_gradients:
                 return function(*arguments)
-            return with_gradients(function, arguments, inputs, names)
+            compared, unused = with_gradients(function, arguments, inputs, names)
+            if function is stage:
+                graph.unused = unused
+            return compared
 
         def reference() -> Any:
             with uncompiled(), backend_for(self._device.type).matching_draws():

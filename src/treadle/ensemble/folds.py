@@ -37,7 +37,7 @@ def make_folds(data: Any, cv: Any, groups: Any, seed: int) -> list[Fold]:
         fold = checked_rows(train, f"Fold {at}", total), checked_rows(test, f"Fold {at}", total)
         if len(both := np.intersect1d(*fold)):
             raise DataError(
-                f"Fold {at} both trains on row {both[0]} and holds it out. Make the two sets of rows disjoint."
+                f"Fold {at} both trains on row {both[0]} and holds it out. Make them disjoint."
             )
         if isinstance(data, Windows):
             _check_windows(data, at, *fold)

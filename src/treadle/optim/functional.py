@@ -1,7 +1,7 @@
 """Traceable optimizer steps, which compile into one graph with the backward pass.
 
-`Optimizer.step` does not trace there, and the functions that it calls branch on hyperparameters that
-must be tensors here. These rules work on the optimizer's own state, so any update may be eager or
+`Optimizer.step` does not trace there, and the functions that it calls branch on values that must
+be tensors here. These rules work on the optimizer's own state, so any update may be eager or
 compiled. They use only operators that `vmap` has batching rules for.
 """
 
