@@ -39,12 +39,16 @@ def _parameters(model: nn.Module) -> dict[str, Tensor]:
 def _copy(tensor: Tensor, previous: Tensor | None) -> Tensor:
     if (lazy := lazy_copy(tensor)) is not None:
         return lazy
-    copy = host_copy(tensor)
-    return previous if previous is not None and _same_bits(copy, previous) else copy
+    on_host = tensor.cpu()
+    if previous is not None and _same_bits(on_host, previous):
+        return previous
+    return host_copy(tensor) if tensor.is_cpu else on_host
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:
     alike = first.dtype == second.dtype and first.shape == second.shape and first.numel() > 1
     if not (alike and is_dense_on_cpu(first) and is_dense_on_cpu(second)):
         return False
-    return torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (first, second)))
+    return torch.equal(
+        *(t.resolve_conj().contiguous().view(-1).view(torch.uint8) for t in (first, second))
+    )
