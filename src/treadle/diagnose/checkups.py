@@ -13,7 +13,7 @@ import torch
 from treadle.callbacks.checks import checked_callbacks
 from treadle.checkpoint.files import PathLike, as_path
 from treadle.data import Source, is_batched
-from treadle.diagnose.traces import Subject, is_logger, scratch
+from treadle.diagnose.trial import Subject, is_logger, scratch
 from treadle.engine.parts import Parts
 from treadle.engine.timing import ACTIVITIES
 from treadle.optim import checks

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from treadle.data import Source
 from treadle.diagnose.hooks import Choices, choose, forward_hooks, named_modules
-from treadle.diagnose.traces import Subject, scratch
+from treadle.diagnose.trial import Subject, scratch
 from treadle.engine.error_hints import explain_error
 from treadle.engine.eval_mode import evaluating
 from treadle.engine.forward import Forward

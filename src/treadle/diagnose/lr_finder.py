@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle.checkpoint.files import PathLike
-from treadle.diagnose.traces import Subject, scratch
+from treadle.diagnose.trial import Subject, scratch
 from treadle.engine.parts import Parts
 from treadle.errors import ModelError, SettingError
 from treadle.optim import checks

@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.checkpoint.state.copying import is_lazy
 from treadle.copies import host_copy
 from treadle.diagnose.hooks import Choices, forward_hooks
-from treadle.diagnose.traces import early_parts, passing_through
+from treadle.diagnose.trial import early_parts, passing_through
 from treadle.engine.error_hints import explain_error
 from treadle.engine.gradients import Backward, Gradients
 from treadle.engine.loop import Loop
