@@ -1,4 +1,8 @@
-"""Seeded streams of random draws that leave the caller's generators alone."""
+"""Seed, save and restore the global RNG state of torch, NumPy and Python.
+
+Training, each data source and evaluation draw from a `RandomStream` of their own. So validating or
+loading more often does not change the weights, and the caller's RNG state stays as it was.
+"""
 
 import hashlib
 import random
@@ -9,7 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from treadle.internals.rng_state import numpy_state, python_state, set_numpy_state, set_python_state
+from treadle.internals.rng_state import (
+    numpy_bits,
+    numpy_state,
+    python_state,
+    set_numpy_state,
+    set_python_state,
+)
 
 CPU = torch.device("cpu")
 
@@ -24,6 +34,24 @@ def derive_seed(seed: int, *purpose: object) -> int:
     return int.from_bytes(digest.digest()) >> 1
 
 
+class RandomState:
+    """The global RNG state of torch, NumPy and Python at one moment."""
+
+    def __init__(self, device: torch.device = CPU) -> None:
+        self._torch = {each: torch_state(each) for each in _with_cpu(device)}
+        self._numpy, self._python = numpy_state(), python_state()
+
+    def changed(self, torch_too: bool = True) -> bool:
+        """Return whether anything has been drawn since."""
+        if torch_too and any(not torch_state(d).equal(old) for d, old in self._torch.items()):
+            return True
+        return python_state() != self._python or not equal(numpy_state()[1], self._numpy[1])
+
+    def restore(self) -> None:
+        """Go back to that moment."""
+        _set_state(self._torch, self._numpy, self._python)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """Seed the global generators for one block. It is cheaper than a new `RandomStream`.
@@ -34,25 +62,20 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     ...     first == (torch.rand(1), np.random.rand(), random.random())
     True
     """
-    devices = _with_cpu(device)
-    states = [torch_state(each) for each in devices]
-    numpy, python = numpy_state(), python_state()
+    before = RandomState(device)
     try:
-        _seed_generators(seed, devices)
+        _seed_generators(seed, _with_cpu(device))
         yield
     finally:
-        for each, state in zip(devices, states, strict=True):
-            set_torch_state(each, state)
-        set_numpy_state(*numpy)
-        set_python_state(python)
+        before.restore()
 
 
 class MT19937(np.random.MT19937):
-    """Tells a stream's NumPy generator from the caller's. NumPy needs it to keep this name."""
+    """Marks a NumPy bit generator as a stream's. NumPy needs it to keep this name."""
 
 
 class RandomStream:
-    """States of its own for the global generators of torch, NumPy and Python.
+    """A private RNG state for the global generators of torch, NumPy and Python.
 
     Inside `with stream:` every global draw comes from the stream, which goes on where it left
     off. Outside, the generators are as the caller left them.
@@ -95,15 +118,27 @@ class RandomStream:
         self._inside = not self._inside
 
     def mark(self) -> Any:
-        """Inside the stream, return its RNG state in a form that is cheap enough for each step."""
-        return [torch_state(device) for device in self._devices], python_state()
+        """Inside the stream, return its RNG state in about a microsecond, for `rewind`.
+
+        It lacks the second of a pair of NumPy's normal draws, which takes longer to read.
+        """
+        states = {CPU: torch.default_generator.get_state()}
+        for device in self._devices[1:]:
+            states[device] = torch_state(device)
+        return states, numpy_bits(), python_state()
+
+    def rewind(self, mark: Any) -> bool:
+        """Inside the stream, go back to a `mark`. Return whether torch has drawn since."""
+        drew = any(not torch_state(device).equal(old) for device, old in mark[0].items())
+        _set_state(*mark)
+        return drew
 
     def reseed(self, seed: int) -> None:
         """Start afresh from `seed`. Call it inside the stream; it is cheaper than a new one."""
         _seed_generators(seed, self._devices)
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the stream's position, from inside or outside."""
+        """Return the stream's RNG state, from inside or outside."""
         if not self._inside:
             with self:
                 return self.state_dict()
@@ -114,7 +149,7 @@ class RandomStream:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Move the stream to a position that `state_dict` gave."""
+        """Set the stream's RNG state, from inside or outside."""
         if not self._inside:
             with self:
                 return self.load_state_dict(state)
@@ -128,6 +163,13 @@ class RandomStream:
 
 def _with_cpu(device: torch.device) -> list[torch.device]:
     return [CPU] if device.type == "cpu" else [CPU, device]
+
+
+def _set_state(states: dict[torch.device, torch.Tensor], numpy: Any, python: Any) -> None:
+    for device, state in states.items():
+        set_torch_state(device, state)
+    set_numpy_state(*numpy)
+    set_python_state(python)
 
 
 def _seed_generators(seed: int, devices: list[torch.device]) -> None:
@@ -146,8 +188,21 @@ def torch_state(device: torch.device) -> torch.Tensor:
 
 
 def set_torch_state(device: torch.device, state: torch.Tensor) -> None:
-    """Move a device's global generator."""
+    """Set the state of a device's global generator."""
     if device.type == "cpu":
         torch.default_generator.set_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Return whether two tensors, arrays or RNG states are equal. NaN equals NaN."""
+    if isinstance(first, torch.Tensor):
+        return bool(((first == second) | ((first != first) & (second != second))).all())
+    if isinstance(first, np.ndarray):
+        return first.tobytes() == second.tobytes()
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(equal(first[k], second[k]) for k in first)
+    if isinstance(first, tuple) and first and isinstance(first[0], str):  # NumPy's legacy state.
+        return all(map(equal, first, second))
+    return bool(first == second)

@@ -1,14 +1,18 @@
-"""Call the user's code once more than a plain loop would, and leave no trace of that call."""
+"""Run the user's code once more than a plain loop would, and then restore all that it changed.
+
+`Undo` is the one way to do that. Only the rollback of a non-finite update, which every step pays
+for, has cheaper means: `OptimizerBackup` and the step's copy of the buffers.
+"""
 
 import logging
 import operator
-import random
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,42 +23,27 @@ from torch.utils.data import DataLoader, Dataset
 from treadle.generators import can_be_moved, move_to, position
 from treadle.internals import version
 from treadle.internals.interception import BeforeWrites, set_version
-from treadle.introspection import is_users, names_in, slots_of
-from treadle.randomness import CPU, set_torch_state, torch_state
+from treadle.introspection import (
+    ABSENT,
+    BINDINGS,
+    home_of,
+    is_users,
+    is_wrapper,
+    set_attribute,
+    slots_of,
+    variables_of,
+    walk,
+)
+from treadle.randomness import CPU, equal
+from treadle.randomness import RandomState as RandomState
 
 # Larger tensors are copied only when they are about to be written to; larger arrays never.
 COPIED_VALUES = 2**18
 MOST_OBJECTS = 500_000
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-_LEFT_ALONE = (ModuleType, logging.Logger, Dataset, DataLoader)
-_ONE_WAY = (Iterator, threading.Thread)
+# A lazy module's first call changes its class.
+_SKIPPED = ModuleType, logging.Logger, Dataset, DataLoader, nn.modules.lazy.LazyModuleMixin
 # A closure may reach the loop through `trainer`, and a hook FSDP or the compiler.
-_MACHINERY = ("treadle.", "torch.distributed.", "torch._")
-_OWN_PARTS = (
-    "treadle.tasks.", "treadle.transforms.", "treadle.optim.scalar", "treadle.sklearn.",
-    "treadle.multi_optimizer.phases",
-)  # fmt: skip
-
-
-class RandomState:
-    """The global RNG state of torch, NumPy and Python at one moment."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._torch = {each: torch_state(each) for each in {CPU, device}}
-        self._numpy, self._python = np.random.get_state(), random.getstate()
-
-    def changed(self, torch_too: bool = True) -> bool:
-        """Return whether anything has been drawn since."""
-        if torch_too and any(not torch_state(d).equal(old) for d, old in self._torch.items()):
-            return True
-        return random.getstate() != self._python or not _equal(np.random.get_state(), self._numpy)
-
-    def restore(self) -> None:
-        """Go back to that moment."""
-        for device, state in self._torch.items():
-            set_torch_state(device, state)
-        np.random.set_state(self._numpy)
-        random.setstate(self._python)
+_MACHINERY = "treadle.", "torch.distributed.", "torch._"
 
 
 class Undo:
@@ -64,7 +53,7 @@ class Undo:
     functions name, generators, arrays and tensors.
 
     Attributes:
-        complete: False if the roots reach what cannot be put back: an iterator, an open file or a
+        complete: False if the roots reach what cannot be restored: an iterator, an open file or a
             thread. Code that holds such a thing must not be called for a trial.
         random: The global RNG state.
 
@@ -84,14 +73,9 @@ class Undo:
         self._tensors: list[tuple[Tensor, Tensor, int]] = []
         self._values: list[tuple[Any, Any]] = []
         self._large: dict[int, list[Tensor]] = {}
-        seen: dict[int, Any] = {}
-        waiting = list(roots)
-        while waiting and len(seen) < MOST_OBJECTS:
-            item = waiting.pop()
-            if type(item) not in _ATOMS and id(item) not in seen:
-                seen[id(item)] = item
-                waiting += self._note(item)
-        self.complete &= not waiting
+        objects = walk(enumerate(roots), lambda _, item: enumerate(self._note(item)), {})
+        if next(islice(objects, MOST_OBJECTS, None), None):
+            self.complete = False
 
     def recording(self) -> AbstractContextManager[Any]:
         """Return a context in which writes to large tensors are recorded too."""
@@ -107,11 +91,11 @@ class Undo:
             self.restore()
 
     def changed(self) -> bool:
-        """Return whether any of the state has changed, the generators' aside."""
+        """Return whether any of the state has changed, other than RNG state."""
         return (
             any(not _identical(read(), old) for read, _, old in self._slots)
             or any(not _same_memory(tensor, data) for tensor, data, _ in self._tensors)
-            or any(not _equal(live, old) for live, old in self._values)
+            or any(not equal(live, old) for live, old in self._values)
         )
 
     def gained(self) -> bool:
@@ -125,12 +109,12 @@ class Undo:
         return False
 
     def drew(self, torch_too: bool = True) -> bool:
-        """Return whether any generator, global or private, has moved."""
+        """Return whether any generator, global or private, has advanced."""
         own = [(g, old) for g, old in self._generators if torch_too or type(old) is not Tensor]
-        return self.random.changed(torch_too) or any(not _equal(position(g), o) for g, o in own)
+        return self.random.changed(torch_too) or any(not equal(position(g), o) for g, o in own)
 
     def restore(self) -> None:
-        """Put everything back."""
+        """Restore everything."""
         for read, write, old in self._slots:
             if not _identical(read(), old):
                 write(old)
@@ -152,7 +136,7 @@ class Undo:
     def _note(self, item: Any) -> Iterable[Any]:
         """Record one object's own state, and return the objects that it holds."""
         if isinstance(item, dict):
-            return self._slot(lambda: [*item, *item.values()], partial(_refill_dict, item))
+            return self._slot(partial(_flat, item), partial(_refill_dict, item))
         if isinstance(item, list | set | deque):
             return self._slot(partial(list, item), partial(_refill, item))
         if isinstance(item, tuple | frozenset):
@@ -165,25 +149,22 @@ class Undo:
         elif can_be_moved(item):
             self._generators.append((item, position(item)))
         elif isinstance(item, FunctionType):
-            return self._note_function(item)
-        elif isinstance(item, MethodType):
-            return item.__self__, item.__func__
-        elif isinstance(item, partial):
-            return item.func, item.args, item.keywords
-        elif isinstance(item, staticmethod | classmethod | property):
-            return [item.fget if isinstance(item, property) else item.__func__]
+            return [vars(item), *self._note_variables(item)]
+        elif isinstance(item, BINDINGS):
+            return variables_of(item).values()
         elif isinstance(item, type):
-            return self._note_class(item)
-        elif isinstance(item, _ONE_WAY):
+            return [*self._note_variables(item), *item.__bases__] if is_users(home_of(item)) else ()
+        elif isinstance(item, Iterator | threading.Thread):
             self.complete = False
         elif hasattr(item, "__self__") and not hasattr(item, "__dict__"):  # As `seen.append` is.
             return [item.__self__]
-        elif not _is_left_alone(item):
-            held = [getattr(item, "__dict__", None), type(item)]
-            for name in filter(partial(hasattr, item), slots_of(type(item))):
-                held += self._slot(partial(_attribute, item, name), partial(_set, item, name))
-            return held
+        elif not _is_skipped(item):
+            slots = self._note_variables(item) if slots_of(type(item)) else ()
+            return [getattr(item, "__dict__", None), type(item), *slots]
         return ()
+
+    def _note_variables(self, owner: Any) -> list[Any]:
+        return self._slot(lambda: _flat(variables_of(owner)), partial(_reassign, owner))
 
     def _note_tensor(self, tensor: Tensor) -> None:
         if not _is_plain(tensor) or tensor.is_inference():
@@ -200,66 +181,24 @@ class Undo:
             for data in self._large.pop(tensor.untyped_storage().data_ptr(), ()):
                 self._values += [] if 0 in data.stride() else [(data, data.clone())]
 
-    def _note_function(self, function: FunctionType) -> list[Any]:
-        held: list[Any] = [function.__defaults__, function.__kwdefaults__, vars(function)]
-        for cell in function.__closure__ or ():
-            held += self._slot(partial(_contents, cell), partial(_fill, cell))
-        if is_users(function.__module__):
-            held += self._note_names(
-                function.__globals__, dict.fromkeys(names_in(function.__code__)), None
-            )
-        return held
-
-    def _note_class(self, kind: type) -> list[Any]:
-        if not is_users(kind.__module__):
-            return []
-        return [*self._note_names(vars(kind), list(vars(kind)), kind), *kind.__bases__]
-
-    def _note_names(self, space: Any, names: Iterable[str], owner: type | None) -> list[Any]:
-        present = [name for name in names if name in space]
-
-        def write(values: list[Any]) -> None:
-            put = space.__setitem__ if owner is None else partial(setattr, owner)
-            for name, value in zip(present, values, strict=True):
-                if space.get(name) is not value:
-                    put(name, value)
-
-        return self._slot(lambda: [space.get(name) for name in present], write)
-
 
 def _is_plain(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return plain and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
 
 
-def _is_left_alone(item: Any) -> bool:
-    if isinstance(item, nn.modules.lazy.LazyModuleMixin):  # Its first call changes its class.
-        return True
-    home = str(type(item).__module__)
-    machinery = home.startswith(_MACHINERY) and not home.startswith(_OWN_PARTS)
-    return (machinery and not isinstance(item, nn.Module)) or isinstance(item, _LEFT_ALONE)
+def _is_skipped(item: Any) -> bool:
+    home = home_of(item)
+    holds_state = isinstance(item, nn.Module) or is_wrapper(item) or home == "treadle.optim.scalar"
+    return (home.startswith(_MACHINERY) and not holds_state) or isinstance(item, _SKIPPED)
 
 
-def _attribute(item: Any, name: str) -> list[Any]:
-    return [getattr(item, name, None)]
+def _flat(mapping: dict[Any, Any]) -> list[Any]:
+    return [*mapping, *mapping.values()]
 
 
-def _set(item: Any, name: str, values: list[Any]) -> None:
-    object.__setattr__(item, name, values[0])
-
-
-def _contents(cell: Any) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:  # The variable is yet to be assigned.
-        return []
-
-
-def _fill(cell: Any, contents: list[Any]) -> None:
-    if contents:
-        cell.cell_contents = contents[0]
-    else:
-        del cell.cell_contents
+def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(flat, flat[len(flat) // 2 :], strict=False)
 
 
 def _refill(container: Any, items: list[Any]) -> None:
@@ -269,9 +208,15 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 def _refill_dict(mapping: dict[Any, Any], flat: list[Any]) -> None:
     mapping.clear()
-    half = len(flat) // 2
-    for key, value in zip(flat[:half], flat[half:], strict=True):
+    for key, value in _pairs(flat):  # A Counter's `update` would count the pairs.
         mapping[key] = value
+
+
+def _reassign(owner: Any, flat: list[Any]) -> None:
+    now = variables_of(owner)
+    for name, value in (dict.fromkeys(now, ABSENT) | dict(_pairs(flat))).items():
+        if now.get(name, ABSENT) is not value:
+            set_attribute(owner, name, value)
 
 
 def _identical(first: list[Any], second: list[Any]) -> bool:
@@ -280,15 +225,3 @@ def _identical(first: list[Any], second: list[Any]) -> bool:
 
 def _same_memory(tensor: Tensor, data: Tensor) -> bool:
     return tensor.data_ptr() == data.data_ptr() and tensor.shape == data.shape
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor):
-        return bool(((first == second) | ((first != first) & (second != second))).all())
-    if isinstance(first, np.ndarray):
-        return first.tobytes() == second.tobytes()
-    if isinstance(first, dict):
-        return all(_equal(value, second[key]) for key, value in first.items())
-    if isinstance(first, tuple) and first and isinstance(first[0], str):  # NumPy's legacy state.
-        return all(map(_equal, first, second))
-    return bool(first == second)

@@ -1,10 +1,10 @@
-"""Say where the NaN or infinity of a failed update arose."""
+"""Build the error for a non-finite update, which says where the NaN or infinity arose."""
 
 import logging
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -33,7 +33,7 @@ class _Found(NamedTuple):
 
 
 def non_finite_error(failure: Failure, refusal: NonFiniteError | None = None) -> NonFiniteError:
-    """Describe an update that was dropped. `refusal` is a callback's, to drop any more."""
+    """Return the error for a skipped update. `refusal` is a callback's, at its limit of skips."""
     try:
         fault, cause, rows = _search(failure)
     except Exception as error:  # Such as a lack of memory, which must not hide the real fault.
@@ -57,75 +57,66 @@ def _search(failure: Failure) -> _Found:
     if not failure.fit.parts.strategy.whole_model:
         return _unknown(failure, "needs the whole model, which is sharded")
     window, clean = failure.window, not holds_non_finite(failure.window)
-    replay = Replay(failure.fit, clean)
-    outcome, states, exact = replay.with_its_draws(window, compiled=False)
-    if not clean and outcome.fault is not None:
-        found = _in_data(failure, outcome.fault, lambda mended: replay.run(mended, states).fault)
-        if found is not None:
-            return found
-    doubtful = replay.uses_torch_draws(states) or not _agrees(outcome, failure)
-    if doubtful and failure.fit.runner.tier != "eager":
+    replay = Replay(failure, clean)
+    outcome = replay.run(window)
+    if not clean and outcome.fault and (found := _in_data(failure, outcome.fault, replay)):
+        return found
+    # Compiled code draws other dropout masks than eager code, and rounds differently.
+    if failure.fit.runner.tier != "eager" and (replay.torch_drew or not _agrees(outcome, failure)):
         log.warning("treadle: an update was not finite; compiling a replay of it to find out why")
-        outcome, _, exact = replay.with_its_draws(window, compiled=True)
+        outcome = replay.run(window, compiled=True)
     if outcome.fault is None or not _agrees(outcome, failure):
-        why = "did not fail in that way" if exact else "could not recover its random draws"
+        why = "did not fail in that way" if outcome.exact else "could not recover its random draws"
         return _unknown(failure, why)
-    cause = _cause(outcome.fault, failure)
-    return _Found(outcome.fault, cause if exact else f"{cause} (in a replay with other draws)")
+    caveat = "" if outcome.exact else " (in a replay with other draws)"
+    return _Found(outcome.fault, _cause(outcome.fault, failure) + caveat)
 
 
 def _agrees(outcome: Outcome, failure: Failure) -> bool:
     return outcome.fault is not None and math.isfinite(outcome.loss) == math.isfinite(failure.loss)
 
 
-def _in_data(
-    failure: Failure, fault: Fault, fault_of: Callable[[list[Any]], Fault | None]
-) -> _Found | None:
-    """Find the array whose mending changes the fault. A mask, or a gap that is filled, is none."""
-    mended: set[int] = set()
+def _in_data(failure: Failure, fault: Fault, replay: Replay) -> _Found | None:
+    """Find the tensor whose filling changes the fault: not a mask, nor a gap the model fills."""
+    filled: set[int] = set()
 
-    def mend(value: float, tensor: Tensor) -> Tensor:
-        if id(tensor) not in mended:
+    def fill(value: float, tensor: Tensor) -> Tensor:
+        if id(tensor) not in filled:
             return tensor
         dense = tensor.to_dense().nan_to_num(value, value, value)
         return dense.to_sparse() if tensor.is_sparse else dense
 
     for index in range(max(len(leaves(batch)) for batch in failure.window)):
         tensors = [leaves(batch)[index : index + 1] for batch in failure.window]
-        if spoilt := {at: each[0] for at, each in enumerate(tensors) if holds_non_finite(each)}:
-            mended |= set(map(id, spoilt.values()))
+        if bad := {at: each[0] for at, each in enumerate(tensors) if holds_non_finite(each)}:
+            filled |= set(map(id, bad.values()))
             # A half suits a logarithm or a probability, and zero a class index.
-            windows = (map_leaves(partial(mend, value), failure.window) for value in (0.5, 0.0))
-            if any(fault_of(window) != fault for window in windows):
-                return _describe_data(failure, spoilt)
+            windows = (map_leaves(partial(fill, value), failure.window) for value in (0.5, 0.0))
+            if any(replay.run(window).fault != fault for window in windows):
+                return _describe_data(failure, bad)
     return None
 
 
-def _describe_data(failure: Failure, spoilt: dict[int, Tensor]) -> _Found:
-    first, epoch = (
-        failure.fit.position.batches - len(failure.window),
-        failure.fit.parts.status.passes - 1,
-    )
+def _describe_data(failure: Failure, bad: dict[int, Tensor]) -> _Found:
+    fit = failure.fit
+    first, epoch = fit.position.batches - len(failure.window), fit.parts.status.passes - 1
     rows: list[int] = []
-    for at, tensor in spoilt.items():
-        known = failure.fit.source.rows(epoch, first + at)
+    for at, tensor in bad.items():
+        known = fit.source.rows(epoch, first + at)
         if known is not None and tensor.shape[:1] == (len(known),):
-            rows += [
-                row for row, values in zip(known, tensor, strict=True) if holds_non_finite(values)
-            ]
+            rows += compress(known, map(holds_non_finite, tensor))
     rows.sort()
-    at, tensor = next(iter(spoilt.items()))
+    at, tensor = next(iter(bad.items()))
     place = f"batch {first + at + 1} of the epoch"
     if rows:
         more = f" and {len(rows) - SHOWN_ROWS} more" if len(rows) > SHOWN_ROWS else ""
         listed = ", ".join(map(str, rows[:SHOWN_ROWS]))
         place = f"row{'s' * (len(rows) > 1)} {listed}{more} of the training data (counted from 0)"
-    split = getattr(failure.fit.forward.task, "split", None)
+    split = getattr(fit.forward.task, "split", None)
     targets = leaves(split(failure.window[at])[1]) if callable(split) else []
     fault = Fault("target" if any(each is tensor for each in targets) else "input")
-    return _Found(
-        fault, f"the {fault.origin} holds NaN or infinite values in {place}", rows or None
-    )
+    cause = f"the {fault.origin} holds NaN or infinite values in {place}"
+    return _Found(fault, cause, rows or None)
 
 
 def _cause(fault: Fault, failure: Failure) -> str:

@@ -1,22 +1,21 @@
-"""Send the coming update's batch through the model beforehand, and leave no trace."""
+"""Run an extra eager forward and backward pass on the current batch, without side effects."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from treadle.checkpoint.state.copying import is_lazy
-from treadle.copies import host_copy
 from treadle.diagnose.hooks import Choices, forward_hooks
-from treadle.diagnose.trial import early_parts, passing_through
+from treadle.diagnose.trial import StepUndo
 from treadle.engine.error_hints import explain_error
 from treadle.engine.gradients import Backward, Gradients
 from treadle.engine.loop import Loop
 from treadle.engine.parts import Parts
 from treadle.engine.step import Step
 from treadle.errors import SettingError
+from treadle.internals.interception import uncompiled
 from treadle.nested import leaves, map_leaves
 from treadle.optim.groups import held_by
 from treadle.protocols import TrainerView
@@ -29,7 +28,7 @@ class _Probed(Protocol):
 def sample(
     trainer: TrainerView, modules: Choices, note: Callable[[str, Tensor], None]
 ) -> dict[str, Tensor]:
-    """Probe the step, showing `note` the first floating output of each chosen module's calls."""
+    """Probe the step, and call `note` with each chosen module's first floating output."""
 
     def hook(name: str, module: object, inputs: object, output: object) -> None:
         floating = (t for t in leaves(output) if t.is_floating_point() and t.numel())
@@ -51,19 +50,8 @@ def probe(loop: Loop) -> dict[str, Tensor]:
             "probe_step needs a training batch and a model without lazy layers. Call it in "
             "before_step or after_step."
         )
-    draws = parts.random.state_dict()
     gradients: dict[str, Tensor] = {}
-    with ExitStack() as undo:
-        undo.enter_context(passing_through(parts))
-        for part in early_parts(parts):
-            if hasattr(part, "state_dict"):
-                undo.callback(part.load_state_dict, host_copy(part.state_dict()))
-        # A forward pass may write to its weights, as a data-dependent initialisation does.
-        for parameter in parts.model.parameters():
-            undo.callback(parameter.data.copy_, parameter.detach().clone())
-        parts.random.load_state_dict(draws)
-        undo.enter_context(torch.enable_grad())
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+    with StepUndo(parts).trial(), torch.enable_grad(), uncompiled():
         for step in loop.runner.steps:
             gradients |= _gradients(parts, step)
     return gradients

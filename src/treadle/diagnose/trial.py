@@ -1,4 +1,4 @@
-"""Put back what running a model, or reading data, changes outside the trainer's own state."""
+"""Run a diagnosis so that the model, the trainer and the data end up as they began."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -9,21 +9,48 @@ from typing import Any, Protocol
 from torch import nn
 
 from treadle.checkpoint.state.copying import is_lazy
-from treadle.checkpoint.state.extra_state import undone
+from treadle.copies import host_copy
 from treadle.data import Batches, is_batched
 from treadle.data.samplers import samplers_in
 from treadle.data.streams import is_one_shot, parts_of
 from treadle.engine.events import overriding
 from treadle.engine.parts import Parts
 from treadle.errors import DataError, SettingError, TreadleWarning
-from treadle.generators import generators_of, move_to, position
+from treadle.generators import generators_of
 from treadle.optim.groups import held_by
 from treadle.protocols import Callback, Transform
 from treadle.undo import Undo
 
 
+class StepUndo(Undo):
+    """An `Undo` of the gradients, of `more`, and of all that runs before the optimizer."""
+
+    def __init__(self, parts: Parts, *more: Any) -> None:
+        code: list[Any] = [parts.task, *early_transforms(parts)]
+        # A `state_dict` may reach what `Undo` cannot. Before a fit, it may not work yet.
+        stateful = (each for each in code if parts.status.stage and hasattr(each, "state_dict"))
+        self._states = [(each, host_copy(each.state_dict())) for each in stateful]
+        modules = nn.ModuleList([parts.model, *parts.modes.task.roots.values()])
+        self._gradients = {p: p.grad for p in (*modules.parameters(), *held_by(parts.optimizer))}
+        super().__init__([modules, *code, *more], parts.device)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        for parameter in self._gradients:  # A backward pass would add to them in place.
+            parameter.grad = None
+        with super().trial():
+            yield
+
+    def restore(self) -> None:
+        for each, state in self._states:
+            each.load_state_dict(host_copy(state))
+        super().restore()
+        for parameter, gradient in self._gradients.items():
+            parameter.grad = gradient
+
+
 class Subject(Protocol):
-    """The verbs of the trainer that a diagnosis uses."""
+    """The trainer's methods that a diagnosis uses."""
 
     def trial(self, *, callbacks: bool = ...) -> Any: ...
     def remove_callback(self, callback: Any) -> None: ...
@@ -38,7 +65,7 @@ class Subject(Protocol):
 def scratch(
     trainer: Subject, parts: Parts, verb: str, data: dict[str, Any], *, callbacks: bool = False
 ) -> Iterator[None]:
-    """Run a trial that never compiles, that no logger hears of, and that winds `data` back."""
+    """Run a trial without compiling or logging, and then restore the RNG state of `data`."""
     if is_lazy(parts.model):
         raise SettingError(
             f"The model has lazy layers, whose weights {verb} would make for good. Call the model "
@@ -46,9 +73,9 @@ def scratch(
         )
     with ExitStack() as undo:
         for name, each in data.items():
-            _keep_data(undo, parts, verb, name, each)
+            _restore_data_later(undo, parts, verb, name, each)
         undo.enter_context(trainer.trial(callbacks=callbacks))
-        undo.enter_context(passing_through(parts))
+        undo.enter_context(StepUndo(parts).trial())
         undo.callback(setattr, parts, "runners", parts.runners)
         parts.runners = replace(parts.runners, setting=False)
         for logger in filter(is_logger, parts.events.callbacks):
@@ -61,28 +88,13 @@ def is_logger(callback: Callback) -> bool:
     return bool(overriding([callback], "on_log")) and not isinstance(callback, Transform)
 
 
-@contextmanager
-def passing_through(parts: Parts) -> Iterator[None]:
-    """Put back the modules' buffers, attributes and gradients, and every random generator."""
-    with ExitStack() as undo:
-        modules = nn.ModuleList([parts.model, *parts.modes.task.roots.values()])
-        undo.enter_context(undone([modules, *early_parts(parts)], parts.device))
-        for parameter in {*modules.parameters(), *held_by(parts.optimizer)}:
-            undo.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
-        yield
+def early_transforms(parts: Parts) -> list[Transform]:
+    """Return the transforms that run before the optimizer."""
+    hooks = "on_batch", "on_output", "on_gradients"
+    return [t for t in parts.events.transforms if any(overriding([t], name) for name in hooks)]
 
 
-def early_parts(parts: Parts) -> list[Any]:
-    """List what runs on the way from a batch to its loss, besides the model."""
-    transforms = parts.events.transforms
-    tasks = getattr(parts.task, "subtasks", {}).values()
-    found = [parts.task, *tasks, *overriding(transforms, "on_batch")]
-    found += overriding(transforms, "on_output")
-    return found + [m for each in found if isinstance(each, nn.Module) for m in each.children()]
-
-
-def _keep_data(undo: ExitStack, parts: Parts, verb: str, name: str, data: Any) -> None:
+def _restore_data_later(undo: ExitStack, parts: Parts, verb: str, name: str, data: Any) -> None:
     if is_one_shot(data):
         raise DataError(
             f"`{name}` is a {type(data).__name__}, which can be read only once, so a fit would "
@@ -91,14 +103,13 @@ def _keep_data(undo: ExitStack, parts: Parts, verb: str, name: str, data: Any) -
         )
     if getattr(data, "persistent_workers", False):
         warnings.warn(
-            f"`{name}` has persistent workers, whose random draws cannot be put back after {verb}. "
-            "If they make any, give the fit a new DataLoader.",
+            f"`{name}` has persistent workers, whose RNG state cannot be restored after {verb}. "
+            "If they draw random numbers, give the fit a new DataLoader.",
             TreadleWarning,
             stacklevel=6,
         )
-    for holder in (data, getattr(data, "dataset", None), getattr(data, "sampler", None)):
-        for generator in generators_of(holder).values():
-            undo.callback(move_to, generator, position(generator))
+    holders = data, getattr(data, "dataset", None), getattr(data, "sampler", None)
+    undo.callback(Undo(map(generators_of, holders)).restore)
     if isinstance(data, Batches) or (isinstance(data, Iterable) and is_batched(data)):
         undo.callback(Undo(samplers_in(parts_of(data))).restore)
         source = parts.open(data, name, "auto")

@@ -158,24 +158,3 @@ class Work(TorchDispatchMode):
 def output_sizes(node: Any) -> list[int]:
     """Count the elements in each result of the operation behind an autograd node."""
     return [torch.Size(result.shape).numel() for result in node._input_metadata]
-
-
-# An accelerator's generator has a seed and an offset. The CPU's is an MT19937, whose state begins
-# with the seed, the words left (plus one), the next word's index and the words, in 8 bytes each.
-COUNTER_STATE_BYTES = 16
-_TWISTER_STATE_BYTES = 5056
-
-
-def twister_of(state: Tensor) -> tuple[list[int], int] | None:
-    """Give the words in a CPU generator's state, and how many of them are used up."""
-    if state.numel() != _TWISTER_STATE_BYTES:
-        return None
-    return state.view(torch.int64)[3:627].tolist(), 625 - int(state.view(torch.int32)[2])
-
-
-def with_twister(state: Tensor, words: list[int], used: int) -> Tensor:
-    """Give a CPU generator's state with these words in the place of its own."""
-    state = state.clone()
-    state.view(torch.int32)[2] = 625 - used
-    state.view(torch.int64)[2:627] = torch.tensor([used, *words], device="cpu")
-    return state

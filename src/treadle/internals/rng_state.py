@@ -1,12 +1,13 @@
 """Save and restore the global generators of Python and NumPy as plain memory.
 
 Their own `getstate` and `get_state` make an object of each of 624 words. That takes 7 and 25 µs,
-which a small model would pay for every batch. These states serve within one process only.
+which a small model would pay for every batch. These states are valid in one process only.
 """
 
 import ctypes
 import random
 import struct
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -40,24 +41,34 @@ def python_state(generator: Any = _PYTHON) -> Any:
 
 
 def set_python_state(state: Any) -> None:
-    """Move Python's global generator."""
+    """Set the state of Python's global generator."""
     if _AS_KNOWN:
         _PYTHON_MEMORY.raw, _PYTHON.gauss_next = state
     else:
         _PYTHON.setstate(state)
 
 
+@lru_cache(8)  # It keeps the generator alive, and so its memory.
+def _numpy_memory(bits: Any) -> Any:
+    return _Memory.from_address(bits.ctypes.state_address)
+
+
+def numpy_bits() -> tuple[Any, Any]:
+    """Return NumPy's global bit generator and its state, perhaps less a cached normal draw."""
+    bits = np.random.mtrand.get_bit_generator()
+    if isinstance(bits, np.random.MT19937):
+        return bits, _numpy_memory(bits).raw
+    return bits, np.random.get_state(legacy=False)
+
+
 def numpy_state() -> tuple[Any, Any]:
-    """Give the bit generator behind NumPy's global draws, and the state of those."""
-    bits: Any = np.random.mtrand.get_bit_generator()
-    if not isinstance(bits, np.random.MT19937):
-        return bits, np.random.get_state(legacy=False)
-    memory = _Memory.from_address(bits.ctypes.state_address)
-    before = memory.raw
+    """Return NumPy's global bit generator, and the whole state of NumPy's global draws."""
+    bits, state = numpy_bits()
+    if not isinstance(state, bytes):
+        return bits, state
     # Normal draws come in pairs, and only a draw tells whether the second of one is waiting.
     normal = np.random.standard_normal()
-    state: Any = before
-    if memory.raw == before:
+    if _numpy_memory(bits).raw == state:
         state = np.random.get_state(legacy=False)
         state |= {"has_gauss": 1, "gauss": normal}
         state["state"]["key"] = state["state"]["key"].tolist()  # It is read back ten times faster.
@@ -66,9 +77,9 @@ def numpy_state() -> tuple[Any, Any]:
 
 
 def set_numpy_state(bits: Any, state: Any) -> None:
-    """Put back what `numpy_state` gave. Without a `state`, `bits` goes on from where it is."""
+    """Restore what `numpy_state` returned. Without a `state`, `bits` continues as it is."""
     np.random.mtrand.set_bit_generator(bits)
     if isinstance(state, bytes):
-        _Memory.from_address(bits.ctypes.state_address).raw = state
+        _numpy_memory(bits).raw = state
     elif state is not None:
         np.random.set_state(state)

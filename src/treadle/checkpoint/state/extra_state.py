@@ -1,7 +1,6 @@
-"""State that a model holds outside its `state_dict`."""
+"""Save a model's non-persistent buffers and private generators, which `state_dict` omits."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,12 +9,10 @@ from torch import Tensor, nn
 from treadle.generators import Generator, generators_of, move_to, position
 from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.protocols import Stateful
-from treadle.randomness import seeded
-from treadle.undo import Undo
 
 
 class ExtraState(Stateful):
-    """A model's non-persistent buffers and its own random generators, which a resume needs."""
+    """The part `"unlisted"` of a checkpoint. It is saved whether or not a fit has changed it."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -51,10 +48,3 @@ class ExtraState(Stateful):
         for key, generator in self._generators().items():
             if key in state["generators"]:
                 move_to(generator, state["generators"][key])
-
-
-@contextmanager
-def undone(code: Any, device: torch.device) -> Iterator[None]:
-    """Run a block with seeded draws, and then put back all that it changed in `code`."""
-    with Undo([code], device).trial(), seeded(0, device):
-        yield
