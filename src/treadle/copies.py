@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from treadle.internals.copy_on_write import address
 from treadle.nested import leaves
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ def identity(tensor: Tensor) -> tuple[object, ...]:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
         return (id(tensor),)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), view
+    return tensor.device, address(tensor) if tensor.is_cpu else tensor.data_ptr(), view
 
 
 def host_copy(state: T) -> T:

@@ -34,8 +34,7 @@ from treadle.introspection import (
     variables_of,
     walk,
 )
-from treadle.randomness import CPU, equal
-from treadle.randomness import RandomState as RandomState
+from treadle.randomness import CPU, RandomState, equal
 
 # Larger tensors are copied only when they are about to be written to; larger arrays never.
 COPIED_VALUES = 2**18
@@ -72,7 +71,8 @@ class Undo:
         self._generators: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor, int]] = []
         self._values: list[tuple[Any, Any]] = []
-        self._large: dict[int, list[Tensor]] = {}
+        # By storage: the address of a copy-on-write tensor changes with its first write.
+        self._large: dict[torch.UntypedStorage, list[Tensor]] = {}
         objects = walk(enumerate(roots), lambda _, item: enumerate(self._note(item)), {})
         if next(islice(objects, MOST_OBJECTS, None), None):
             self.complete = False
@@ -172,13 +172,13 @@ class Undo:
         data = tensor.data
         self._tensors.append((tensor, data, version(tensor)))
         if tensor.numel() > COPIED_VALUES:
-            self._large.setdefault(data.untyped_storage().data_ptr(), []).append(data)
+            self._large.setdefault(data.untyped_storage(), []).append(data)
         elif 0 not in data.stride():
             self._values.append((data, data.clone()))
 
     def _before_write(self, tensor: Tensor) -> None:
         if _is_plain(tensor):
-            for data in self._large.pop(tensor.untyped_storage().data_ptr(), ()):
+            for data in self._large.pop(tensor.untyped_storage(), ()):
                 self._values += [] if 0 in data.stride() else [(data, data.clone())]
 
 
@@ -224,4 +224,5 @@ def _identical(first: list[Any], second: list[Any]) -> bool:
 
 
 def _same_memory(tensor: Tensor, data: Tensor) -> bool:
-    return tensor.data_ptr() == data.data_ptr() and tensor.shape == data.shape
+    same_view = tensor.shape == data.shape and tensor.storage_offset() == data.storage_offset()
+    return same_view and tensor.untyped_storage() is data.untyped_storage()

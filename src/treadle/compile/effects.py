@@ -62,7 +62,7 @@ class Trials(Undo):
             if type(tensor) not in (Tensor, nn.Parameter):
                 _same(tensor, old)  # If a subclass cannot do this, let it raise before any trial.
             elif self._large:
-                self._large.pop(tensor.untyped_storage().data_ptr(), None)
+                self._large.pop(tensor.untyped_storage(), None)
 
     def run(
         self, function: Callable[[], Any], moved: Iterable[tuple[Tensor, Tensor]] = ()

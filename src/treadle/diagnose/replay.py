@@ -15,14 +15,12 @@ from torch import Tensor, nn
 from treadle.compile.compiler import Compiler
 from treadle.diagnose.trial import StepUndo, early_transforms
 from treadle.engine.events import overriding
-from treadle.engine.forward import Forward
 from treadle.engine.gradients import Gradients, GradientSync, global_norm
 from treadle.engine.loop import Failure
 from treadle.engine.runner import Runners, StepRunner
 from treadle.engine.step import Step
 from treadle.errors import Origin
 from treadle.internals.interception import uncompiled
-from treadle.multi_optimizer.runner import runner_for
 from treadle.nested import leaves, map_leaves
 from treadle.optim import needs_closure
 from treadle.optim.guarded import OptimizerBackup
@@ -160,7 +158,7 @@ class Replay:
                 self.torch_drew = self._parts.random.rewind(self._rng_state)
             result = runner.update(map_leaves(torch.clone, window), True)
             applied, loss, _, _ = result.numbers.tolist()
-            fault = self._fault(loss)._replace(phase=getattr(runner, "phase", None))
+            fault = self._fault(loss)._replace(phase=runner.phase)
             fell_back = any(isinstance(p, Exception) for p in self._compiler.programs.values())
             return Outcome(None if applied else fault, loss, not (self._undo.drew() or fell_back))
 
@@ -174,17 +172,17 @@ class Replay:
 
     def _twin(self, compiled: bool) -> StepRunner:
         """Build the update anew, so that the fit's own programs and choices stay as they are."""
-        parts, transforms, forward = self._parts, self._transforms, copy.copy(self._fit.forward)
-        forward.batch_transforms = overriding(transforms, "on_batch")
-        forward.output_transforms = overriding(transforms, "on_output")
         runners = self._compiler if compiled else Runners()
 
-        def make(own: Forward, optimizer: torch.optim.Optimizer, kind: type[Step]) -> StepRunner:
-            own.training.samples_in = self._fit.runner.step.forward.training.samples_in
-            step = kind(own, optimizer, transforms, parts.accumulate, GradientSync())
-            return runners.for_step(step)
+        def make(step: Step) -> StepRunner:
+            forward, transforms = copy.copy(step.forward), self._transforms
+            forward.batch_transforms = overriding(transforms, "on_batch")
+            forward.output_transforms = overriding(transforms, "on_output")
+            return runners.for_step(
+                type(step)(forward, step.optimizer, transforms, step.accumulate, GradientSync())
+            )
 
-        twin = runner_for(parts, forward, make)
+        twin = self._fit.runner.rebuild(make)
         twin.load_state_dict(self._fit.runner.state_dict())
         return twin
 

@@ -26,8 +26,8 @@ from treadle.metrics.logs import read_logs
 from treadle.metrics.loss_meter import LossMeter
 from treadle.nested import map_leaves
 from treadle.protocols import Output, Stateful
-from treadle.randomness import seeded
-from treadle.undo import RandomState, Undo
+from treadle.randomness import RandomState, seeded
+from treadle.undo import Undo
 from treadle.weighting import gradient_cache, rules
 from treadle.weighting.gradient_cache import BatchOutputs, GradientCache
 from treadle.weighting.rule_finder import norm_layers_in_eval

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from treadle.checkpoint.state.attributes import Changes
+from treadle.checkpoint.state.tracking import Changes
 from treadle.compile.compiler import Compiler
 from treadle.distributed.options import ParallelSetting, options_for
 from treadle.distributed.process_group import join
