@@ -1,4 +1,4 @@
-"""The runners of a trainer that may compile."""
+"""`Compiler`: makes a trainer's compiled runners for training and for evaluation."""
 
 from dataclasses import dataclass, field
 

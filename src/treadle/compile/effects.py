@@ -1,4 +1,4 @@
-"""Run a function on trial, and list all that it returned and changed, as named tensors."""
+"""For verification: run a function, list all that it returned and changed, and undo it."""
 
 import math
 from collections import deque

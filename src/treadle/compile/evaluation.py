@@ -36,7 +36,7 @@ def may_compile(setting: CompileSetting, model: nn.Module, count: int | None, pa
 
 
 def _must_stay_eager(module: nn.Module) -> bool:
-    # Such an nn.TransformerEncoder gives zeros at padded places, but not once it is compiled.
+    # Such an nn.TransformerEncoder gives zeros at padded positions, but not once compiled.
     skips_padding = vars(module).get("use_nested_tensor", False)
     # Outside training, a hook is nearly always there to collect something.
     return skips_padding or has_forward_hooks(module)
@@ -47,7 +47,7 @@ class CompiledPass:
 
     Which batches are compiled follows from this pass alone, and never from the programs that
     earlier ones left. So a set scores the same each time, in a resumed run as in an unbroken one.
-    The first batch is eager: a task learns from it, and bad input meets a plain traceback.
+    The first batch is eager: a task learns from it, and bad input gets a plain traceback.
 
     Args:
         count: The batches in the pass. If that is unknown, those seen so far stand for it.

@@ -54,7 +54,7 @@ class CompiledFunction:
         """
         tensors, unguarded = leaves(arguments), self.unguarded
         if unguarded is not None and assume == self._assumed and unguarded.accepts(tensors):
-            return unguarded(tensors)
+            return unguarded.run(tensors)
         self.unguarded, self.pure = None, False
         if self.shapes is not None:
             if not self.shapes.admits(tensors):

@@ -200,7 +200,8 @@ class UnguardedCall:
         layouts = [(tensor.shape, tensor.stride()) for tensor in tensors]
         return layouts == self._layouts and self._graph.calls < self._graph.due
 
-    def __call__(self, tensors: list[Tensor]) -> Any:
+    def run(self, tensors: list[Tensor]) -> Any:
+        """Return the function's result for these arguments, which `accepts` has approved."""
         graph, inputs = self._graph, self._inputs
         graph.calls += 1
         for slot, index in self._moves:

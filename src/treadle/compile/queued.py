@@ -1,4 +1,7 @@
-"""On an accelerator, queue updates without waiting for their results, and read those in groups."""
+"""On an accelerator, queue updates without waiting for their results, and read those in groups.
+
+Each update is still one call: unrolling would multiply the compile time, and may round otherwise.
+"""
 
 import time
 from array import array
@@ -31,7 +34,7 @@ def queued(loop: Loop, runner: StepRunner, every_result: bool) -> StepRunner:
 
 
 class _Queued(NamedTuple):
-    """An update, with its place in the epoch, its schedules' values and its RNG states."""
+    """An update, with its position in the epoch, its schedules' values and its RNG states."""
 
     result: StepResult
     window: list[Any]

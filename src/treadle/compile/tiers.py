@@ -1,4 +1,14 @@
-"""`CompiledRunner`: choose how much of the step is compiled, and fall back when that fails."""
+"""`CompiledRunner`: choose how much of the step is compiled, and fall back when that fails.
+
+| Tier | Stages compiled |
+|---|---|
+| step | `update`; with accumulation or many ranks, `forward_backward` and `optimizer_step` |
+| model | `compute_loss`, which autograd differentiates; the optimizer is eager |
+| eager | None |
+
+Dynamo's guards are skipped while nothing can have changed: the trace had no side effects and read
+nothing that the loop changes, the data is in memory, and no user code has run.
+"""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +22,7 @@ from treadle.compile.backends import device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
 from treadle.compile.errors import CannotCompile, KeepsChanging
 from treadle.compile.function import CompiledFunction, verified
-from treadle.compile.program import Programs
+from treadle.compile.program import Programs, UnguardedCall
 from treadle.engine.runner import CompileSetting, StepRunner, Tier
 from treadle.engine.step import Step, StepResult
 from treadle.errors import TreadleError
@@ -33,14 +43,14 @@ log = logging.getLogger("treadle")
 class CompiledRunner(StepRunner):
     """Runs a fit's updates in the fastest tier that is right for them.
 
-    The first update is always eager. It makes the optimizer's state and any lazy parameters,
-    shows how much work an update is, and meets bad input with a plain traceback.
+    The first update is always eager. It creates the optimizer's state and any lazy parameters,
+    feeds the cost model, and gives a plain traceback for bad input.
 
     Attributes:
         reason: Why this is the tier.
         obstacle: Why nothing can be compiled, if a subclass knows of a reason.
         break_even: Updates from which compiling pays; `None` until the first has been measured.
-        functions: The compiled functions of this tier, by what they stand in for.
+        functions: The compiled functions of this tier, by the stage or module that each replaces.
         pure: Whether the latest update was one program, with no effect on anything in Python.
     """
 
@@ -54,6 +64,7 @@ class CompiledRunner(StepRunner):
         self.setting, self.programs, self.shapes = setting, programs, ShapePolicy()
         self._programs, self._shapes, self._device = programs, self.shapes, step.device
         self._in_use: set[Any] = set()
+        self._unguarded: UnguardedCall | None = None  # Of the whole update.
         self._stages: tuple[Stage, ...] = ()
         self._tier: Tier = "eager"
         self.reason = "compile=False" if setting is False else "no update has been made yet"
@@ -85,9 +96,8 @@ class CompiledRunner(StepRunner):
 
     def _estimate(self, output: Output) -> None:
         if self.break_even is None:
-            self.break_even = cost_model.break_even(
-                cost_model.work_behind(output.loss), self.step.device, self.step.accumulate
-            )
+            work, step = cost_model.work_behind(output.loss), self.step
+            self.break_even = cost_model.break_even(work, step.device, step.accumulate)
 
     def explain(self) -> str:
         tier = f"{TITLES[self._tier]}: {self.reason}{verified(self.functions.values())}"
@@ -114,13 +124,17 @@ class CompiledRunner(StepRunner):
             self.step.buffers.restore(saved)
 
     def _update(self, window: list[Any], disturbed: bool) -> StepResult:
-        step, functions = self.step, self.functions.values()
+        step, unguarded = self.step, self._unguarded
+        # The hot path. The rest would come to the same call, but slows a small update.
+        if unguarded and not disturbed and unguarded.accepts(tensors := leaves(window[0])):
+            step.traceable.read_groups()  # type: ignore[union-attr]
+            return unguarded.run(tensors)
+        functions = self.functions.values()
         # Kept outputs go to metrics, which may be the user's code.
         self._skips_guards = self._tier == "step" and not disturbed and not step.keep_outputs
-        self.pure = self._eager_for_now = False
+        self._unguarded, self.pure, self._eager_for_now = None, False, False
         if self._skips_guards and functions and all(each.unguarded for each in functions):
-            assert step.traceable is not None
-            step.traceable.read_groups()
+            step.traceable.read_groups()  # type: ignore[union-attr]
         else:
             self._prepare()
         result: StepResult = self._run(step.update, window)
@@ -153,6 +167,7 @@ class CompiledRunner(StepRunner):
 
     def _follow_stages(self) -> None:
         if (stages := self.stages()) != self._stages or self._fell:
+            self._unguarded = None
             self._stages, self.functions = stages, {each: self._compile(each) for each in stages}
 
     def _prepare(self) -> None:
@@ -173,6 +188,7 @@ class CompiledRunner(StepRunner):
         self._follow_stages()
 
     def _check_guards_again(self) -> None:
+        self._unguarded = None
         for function in self.functions.values():
             function.unguarded = None
 
@@ -209,7 +225,8 @@ class CompiledRunner(StepRunner):
         except CannotCompile as error:
             reason, hopeless = f"cannot compile: {error}", isinstance(error, KeepsChanging)
         else:
-            self.pure = whole and function.pure
+            if whole:
+                self._unguarded, self.pure = function.unguarded, function.pure
             if function.unguarded is None:  # It may have changed what the other stage reads.
                 self._check_guards_again()
             return result

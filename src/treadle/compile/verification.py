@@ -1,4 +1,4 @@
-"""Compare a faster way with the eager one, from the same state, before its results are used.
+"""Verification: compare compiled or vectorized code with eager mode, from the same state.
 
 Two results agree if they are as close as eager code comes to itself when its inputs move by a few
 ulps. That follows the model's conditioning and its precision, which no fixed tolerance does.

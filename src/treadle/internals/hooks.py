@@ -1,4 +1,4 @@
-"""Differentiate without anything of the user's taking note."""
+"""Run a backward pass that none of the user's hooks sees."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

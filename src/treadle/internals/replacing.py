@@ -1,4 +1,4 @@
-"""Run other code in the place of some of torch's operations, in one thread and for one block."""
+"""A dispatch mode that overrides some ATen operators, in one thread and for one block."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
