@@ -11,6 +11,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, closing
 from unittest.mock import patch
@@ -23,14 +24,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import treadle as td
 from benchmarks.race import heading, keep_freed_memory, row, speed
-from benchmarks.workloads import WORKLOADS
 from treadle.distributed import reducer
 
 RANKS = 2
-ROUNDS = 9
+ROUNDS = 7
 WARM_UP = 4  # Updates: an eager one, the compile, and two verifications.
 LINK = "2gbit"
 BY_HAND = "hand-written DDP"
+CONTENDERS = {"treadle, eager": {}, "treadle, compiled": {"compile": True}}
+WITHOUT_OVERLAP = {"treadle, eager, without overlap": {"bucket_bytes": 2**40}}
 TARGETS = {"treadle, eager": "1.05x", "treadle, compiled": "0.8x"}
 
 
@@ -66,11 +68,16 @@ def with_treadle(model, loss, data, batch_size, compile=False, bucket_bytes=redu
         yield from steps
 
 
-def race(title, workload, contenders, updates):
-    """Time so many updates of each contender in turn, and print their times over the loop's."""
-    model, *rest = workload
+def race(where, contenders):
+    """Time an update of each contender in turn, and print their times over the loop's."""
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    torch.manual_seed(0)
+    model, *rest = transformer()
     loops = {BY_HAND: by_hand(copy.deepcopy(model), *rest)}
-    loops |= {name: with_treadle(copy.deepcopy(model), *rest, **how) for name, how in contenders}
+    loops |= {
+        name: with_treadle(copy.deepcopy(model), *rest, **how) for name, how in contenders.items()
+    }
     times = {name: [] for name in loops}
     with ExitStack() as stack:
         for loop in loops.values():
@@ -78,38 +85,14 @@ def race(title, workload, contenders, updates):
         for _, (name, loop) in itertools.product(range(ROUNDS), loops.items()):
             dist.barrier()
             started = time.perf_counter()
-            list(itertools.islice(loop, updates))
-            times[name].append((time.perf_counter() - started) / updates)
+            next(loop)
+            times[name].append(time.perf_counter() - started)
     if dist.get_rank() == 0:
+        title = f"A transformer of 28M parameters, {where}"
         heading(title, "ms an update", "time (quartiles)", "target: at most")
         for name, seconds in times.items():
             ratio = speed(seconds, times[BY_HAND])[1]
-            row(name, f"{statistics.median(seconds) * 1e3:,.2f}", ratio, TARGETS.get(name, ""))
-
-
-def large(where):
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    torch.manual_seed(0)
-    contenders = [
-        ("treadle, eager", {}),
-        ("treadle, compiled", {"compile": True}),
-        ("treadle, eager, one all-reduce and no overlap", {"bucket_bytes": 2**40}),
-    ]
-    race(f"A transformer of 28M parameters, {where}", transformer(), contenders, updates=1)
-
-
-def one_host():
-    large("on one host")
-    small = WORKLOADS["mlp"]
-    model = small.model()
-    # One byte less than the model, so that it goes through DDP in a single bucket.
-    limit = sum(parameter.nbytes for parameter in model.parameters()) - 1
-    contenders = [
-        ("treadle, one all-reduce", {}),
-        ("treadle, through DDP", {"bucket_bytes": limit}),
-    ]
-    race("`mlp`, eager, on one host", (model, small.loss, small.data(), 64), contenders, 200)
+            row(name, f"{statistics.median(seconds) * 1e3:,.0f}", ratio, TARGETS.get(name, ""))
 
 
 def two_hosts():
@@ -129,14 +112,16 @@ def two_hosts():
         ends = [f"name link{rank} netns {host.pid}" for rank, host in enumerate(hosts)]
         subprocess.run(f"ip link add {ends[0]} type veth peer {ends[1]}".split(), check=True)
         for host in hosts:
-            host.stdin.close()
+            host.stdin.write(b"go\n")
+            host.stdin.flush()
         if any(host.wait() for host in hosts):
             raise RuntimeError("A rank on the slow link failed.")
 
 
 def host(rank):
     """Be one of the two hosts, inside its network namespace."""
-    sys.stdin.read()  # Until the link is there.
+    os.read(0, 3)  # Until the link is there. The pipe then closes only if the parent dies.
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
     link = f"link{rank}"
     for command in (
         "ip link set lo up",
@@ -147,12 +132,12 @@ def host(rank):
         subprocess.run(command.split(), check=True)
     os.environ["GLOO_SOCKET_IFNAME"] = link
     dist.init_process_group("gloo", "tcp://192.0.2.1:29500", rank=rank, world_size=RANKS)
-    large(f"on two hosts with a {LINK}/s link")
+    race(f"on two hosts with a {LINK}/s link", CONTENDERS | WITHOUT_OVERLAP)
     dist.destroy_process_group()
 
 
 def main():
-    td.launch(one_host, RANKS)
+    td.launch(race, RANKS, "on one host", CONTENDERS)
     two_hosts()
 
 

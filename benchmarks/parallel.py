@@ -1,8 +1,9 @@
-"""Two one-thread processes against a hand-written DDP loop, and the memory that FSDP holds."""
+"""Small models on two ranks against a hand-written DDP loop, and the memory that FSDP holds."""
 
 import copy
 import statistics
 import time
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ import treadle as td
 from benchmarks.peak import peak_megabytes
 from benchmarks.race import heading, keep_freed_memory, row, speed
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS
+from treadle.distributed import reducer
 
 PROCESSES = 2
 ROUNDS = 7
@@ -23,7 +25,7 @@ MEMORY_TARGET = 0.6
 
 
 def by_hand(model, loss, data):
-    """Give a function for one epoch of the loop that an expert would write."""
+    """Return a function for one epoch of the loop that an expert would write."""
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     generator = torch.Generator().manual_seed(0)
@@ -44,8 +46,14 @@ def with_treadle(model, loss, data, compile):
     return lambda: trainer.fit(data, batch_size=BATCH_SIZE, progress=False)
 
 
+def through_ddp(model, loss, data):
+    """Return an eager epoch as it would be without the single all-reduce for small models."""
+    limit = sum(parameter.nbytes for parameter in model.parameters()) - 1
+    return patch.object(reducer, "BUCKET_BYTES", limit)(with_treadle(model, loss, data, False))
+
+
 def race(name):
-    """Give each contender's seconds for each update, in epochs that take turns."""
+    """Return each contender's seconds for each update, in epochs that take turns."""
     torch.set_num_threads(1)
     keep_freed_memory()
     torch.manual_seed(0)
@@ -55,6 +63,7 @@ def race(name):
         "hand-written DDP": by_hand(copy.deepcopy(model), workload.loss, data),
         "treadle, eager": with_treadle(copy.deepcopy(model), workload.loss, data, False),
         "treadle, compiled": with_treadle(copy.deepcopy(model), workload.loss, data, True),
+        "treadle, eager, through DDP": through_ddp(copy.deepcopy(model), workload.loss, data),
     }
     times = {contender: [] for contender in epochs}
     for _ in range(ROUNDS + 1):

@@ -77,7 +77,7 @@ class DDPStrategy(Strategy):
             raise SettingError("The ranks have different models. Build the same one in each.")
         # A buffer of another size is a cache that has grown with that rank's batches.
         alike = [t for t, *each in zip(own, *forms, strict=True) if len(set(each)) == 1]
-        self.group.broadcast_tensors(tensor for tensor in alike if not is_sharded(tensor))
+        self.group.broadcast_tensors(t for t in alike if not (is_sharded(t) or t.is_meta))
 
     def shard_data(
         self, data: Any, batch_size: Any, opener: Opener, *, name: str, window: int
