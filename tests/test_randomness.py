@@ -57,3 +57,13 @@ def test_a_block_that_replaces_numpys_generator_is_undone_too():
     with seeded(0):
         np.random.mtrand.set_bit_generator(np.random.PCG64(0))
     assert np.random.rand() == np.random.RandomState(5).rand()
+
+
+@given(st.lists(st.sampled_from(DRAWS[:-1])), st.lists(st.sampled_from(DRAWS), min_size=1))
+def test_the_draws_after_a_mark_come_again(before, after):
+    with (stream := RandomStream(0)):
+        for draw in before:
+            draw(*GLOBAL)
+        mark, drawn = stream.mark(), [draw(*GLOBAL) for draw in after]
+        assert stream.rewind(mark) == (DRAWS[0] in after)
+        assert [draw(*GLOBAL) for draw in after] == drawn

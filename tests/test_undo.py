@@ -82,3 +82,18 @@ def test_a_graph_that_saved_a_tensor_outlives_a_trial_that_writes_to_it():
 @pytest.mark.parametrize("held", [itertools.count(), (n for n in range(3))])
 def test_an_iterator_cannot_be_put_back(held):
     assert not Undo([lambda: next(held)]).complete
+
+
+def test_slots_defaults_and_class_attributes_that_a_trial_creates_are_removed():
+    class Slotted:
+        __slots__ = ("made",)
+
+        def __call__(self, scale=1):
+            self.made = Slotted.cache = scale
+            Slotted.__call__.__defaults__ = (2,)
+
+    with Undo([held := Slotted()]).trial():
+        held()
+    assert not hasattr(held, "made")
+    assert not hasattr(Slotted, "cache")
+    assert Slotted.__call__.__defaults__ == (1,)

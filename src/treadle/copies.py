@@ -28,7 +28,7 @@ def identity(tensor: Tensor) -> tuple[object, ...]:
 
 
 def host_copy(state: T) -> T:
-    """Give a copy that later training cannot change, and that takes none of a device's memory.
+    """Return a deep copy whose tensors are on the CPU. Tied tensors stay tied.
 
     >>> weight = torch.ones(1)
     >>> copied = host_copy({"tied": [weight, weight.detach()]})["tied"]

@@ -1,4 +1,4 @@
-"""Random generators that a user's object holds, whether torch's, NumPy's or Python's."""
+"""Get and set the state of a random generator, whether torch's, NumPy's or Python's."""
 
 import random
 from typing import Any
@@ -10,18 +10,18 @@ Generator = torch.Generator | np.random.Generator | np.random.RandomState | rand
 
 
 def generators_of(holder: Any) -> dict[str, Generator]:
-    """Give the random generators among an object's attributes."""
+    """Return the random generators among an object's attributes."""
     found = getattr(holder, "__dict__", {}).items()
     return {name: value for name, value in found if can_be_moved(value)}
 
 
 def can_be_moved(value: Any) -> bool:
-    """Tell whether `value` is a generator that has a state."""
+    """Return whether `value` is a generator that has a state."""
     return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
 
 
 def is_private(value: Any) -> bool:
-    """Tell whether `value` is a generator that has a state, and is not a library's global one."""
+    """Return whether `value` is a generator that has a state, and is not a library's global one."""
     draws: list[Any] = [random.random, np.random.random_sample]
     return can_be_moved(value) and all(
         value is not each for each in (torch.default_generator, *(draw.__self__ for draw in draws))
@@ -29,14 +29,14 @@ def is_private(value: Any) -> bool:
 
 
 def position(generator: Generator) -> Any:
-    """Give the state of a generator of torch, NumPy or Python."""
+    """Return the state of a generator of torch, NumPy or Python."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def move_to(generator: Generator, state: Any) -> None:
-    """Give a generator a state from `position`."""
+    """Set a generator's state to one that `position` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -46,7 +46,7 @@ def move_to(generator: Generator, state: Any) -> None:
 
 
 def restart(generator: Generator) -> None:
-    """Put a generator where one of its kind begins with the seed 0."""
+    """Seed a generator with 0."""
     if isinstance(generator, np.random.Generator):
         move_to(generator, type(generator.bit_generator)(0).state)
     elif isinstance(generator, torch.Generator):

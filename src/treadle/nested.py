@@ -1,4 +1,4 @@
-"""Reach the tensors inside tuples, lists, mappings and dataclasses."""
+"""List and map the tensors inside tuples, lists, mappings and dataclasses."""
 
 import copy
 import dataclasses
@@ -26,7 +26,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -
 
 
 def named_items(value: Any) -> Mapping[Any, Any] | None:
-    """Give a mapping, or the fields of a dataclass. Anything else has none."""
+    """Return a mapping, or the fields of a dataclass. Anything else has none."""
     if value is None or isinstance(value, (int, float, str)):  # Far quicker than what follows.
         return None
     if isinstance(value, Mapping):
@@ -37,7 +37,7 @@ def named_items(value: Any) -> Mapping[Any, Any] | None:
 
 
 def with_items(value: Any, items: dict[Any, Any]) -> Any:
-    """Give a copy of a mapping or a dataclass, with these in place of its `named_items`."""
+    """Return a copy of a mapping or a dataclass, with these in place of its `named_items`."""
     if type(value) is dict or (
         isinstance(value, Mapping) and not isinstance(value, MutableMapping)
     ):
@@ -52,13 +52,13 @@ def with_items(value: Any, items: dict[Any, Any]) -> Any:
 
 
 def sequence_like(value: Sequence[Any], items: list[Any]) -> Any:
-    """Give `items` in a list, a tuple or a named tuple of the type of `value`."""
+    """Return `items` in a list, a tuple or a named tuple of the type of `value`."""
     kind: Any = type(value)
     return kind(*items) if hasattr(value, "_fields") else kind(items)
 
 
 def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
-    """List the instances of `kind` in `value`, in the order that `map_leaves` visits them.
+    """Return the instances of `kind` in `value`, in the order that `map_leaves` visits them.
 
     >>> leaves({"a": (1, 2.0), "b": [3]}, int)
     [1, 3]

@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 
 def derive_seed(seed: int, *purpose: object) -> int:
-    """Give a 63-bit seed for one purpose, unrelated to the seed for any other.
+    """Return a 63-bit seed for one purpose, unrelated to the seed for any other.
 
     >>> derive_seed(0, "shuffle", 1) == derive_seed(0, "shuffle", 2)
     False
@@ -181,7 +181,7 @@ def _seed_generators(seed: int, devices: list[torch.device]) -> None:
 
 
 def torch_state(device: torch.device) -> torch.Tensor:
-    """Give the state of a device's global generator."""
+    """Return the state of a device's global generator."""
     if device.type == "cpu":
         return torch.default_generator.get_state()
     return torch.get_device_module(device).get_rng_state(device)

@@ -1,4 +1,4 @@
-"""Pick out a model's modules by name, pattern, type, instance or function."""
+"""Select a model's modules by name, pattern, type, instance or function."""
 
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -13,14 +13,14 @@ Choices = Choice | Sequence[Choice]
 
 
 def matching(named: Mapping[str, nn.Module], choices: Choices, kind: str) -> dict[str, nn.Module]:
-    """Give those of `named` that any choice fits. Each must fit one; `kind` says what they are.
+    """Return those of `named` that any choice matches. `kind` describes them in an error.
 
     >>> matching({"a": nn.ReLU(), "b": nn.Tanh(), "c": nn.ELU()}, [nn.ELU, "a*"], "of the model")
     {'a': ReLU(), 'c': ELU(alpha=1.0)}
     """
     chosen: set[str] = set()
     for choice in choices if isinstance(choices, list | tuple | nn.ModuleList) else [choices]:
-        found = {name for name, module in named.items() if _fits(choice, name, module)}
+        found = {name for name, module in named.items() if _matches(choice, name, module)}
         if not found:
             raise SettingError(
                 f"{choice!r:.80} matches no module {kind}. Choose from {list(named)!r:.400}, by "
@@ -30,7 +30,7 @@ def matching(named: Mapping[str, nn.Module], choices: Choices, kind: str) -> dic
     return {name: module for name, module in named.items() if name in chosen}
 
 
-def _fits(choice: Any, name: str, module: nn.Module) -> bool:
+def _matches(choice: Any, name: str, module: nn.Module) -> bool:
     if isinstance(choice, str):
         return name == choice or fnmatchcase(name, choice)
     if isinstance(choice, type):

@@ -150,6 +150,24 @@ def test_the_draws_of_python_and_numpy(draw):
     assert (error.origin, error.name) == ("module", "1")
 
 
+def test_the_draws_are_recovered_however_many_an_update_makes():
+    def fail_rarely(x):
+        torch.rand(random.randrange(50))
+        return x / (torch.rand(()) > 0.02)
+
+    error = failure(toys.trainer(mlp(3, Apply(fail_rarely))))
+    assert (error.origin, error.name) == ("module", "1")
+    assert "other draws" not in str(error)
+
+
+def test_a_private_generator_is_said_to_give_other_draws():
+    generator, reference = np.random.default_rng(0), np.random.default_rng(0)
+    error = failure(toys.trainer(mlp(3, Apply(lambda x: x * generator.random() / 0))))
+    assert (error.origin, error.name) == ("module", "1")
+    assert "in a replay with other draws" in str(error)
+    assert generator.random() == reference.random(2)[1]
+
+
 def test_a_fault_that_does_not_come_again_is_not_guessed_at():
     calls = iter(range(100))
     error = failure(

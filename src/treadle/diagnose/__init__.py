@@ -1,1 +1,1 @@
-"""Ways to see into a model and its training, none of which changes the result."""
+"""The learning rate finder, activation statistics, NaN origins, summaries and profiles."""

@@ -1,4 +1,4 @@
-"""Sample what each layer puts out, and how it learns."""
+"""A callback that records each layer's activation, gradient and update statistics."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Activations(Callback):
     """Record each layer's outputs, gradient norm and update-to-weight ratio during training.
 
-    A sampled batch goes through the model once more, eagerly and without a trace. So the step
+    A sampled batch goes through the model once more, eagerly and without side effects. So the step
     stays compiled, and training gives the same bits with and without this callback.
 
     Args:
@@ -53,14 +53,14 @@ class Activations(Callback):
         self.keep = checks.count("keep", keep, low=2)
         self.record = ActivationRecord()
         self.every = self._interval = checks.count("every", every, low=1)
-        self._forget_sample()
+        self._clear_sample()
 
     def before_fit(self, trainer: TrainerView) -> None:
         choose(trainer.model, self.modules)
-        self._set_pace()
+        self._set_interval()
 
     def before_step(self, trainer: TrainerView) -> None:
-        self._forget_sample()
+        self._clear_sample()
         model = trainer.model
         if is_lazy(model):  # Only the update itself may make the weights.
             return
@@ -87,17 +87,17 @@ class Activations(Callback):
             trainer.log(f"activations/{name}/histogram", _for_loggers(counts))
         if self._sampled:
             self.every = self._interval
-        self._forget_sample()
+        self._clear_sample()
 
     def after_fit(self, trainer: TrainerView) -> None:
-        self._forget_sample()
+        self._clear_sample()
 
     def state_dict(self) -> dict[str, Any]:
         return self.record.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.record = ActivationRecord.from_state(state)
-        self._set_pace()
+        self._set_interval()
 
     @property
     def frame(self) -> "DataFrame":
@@ -105,10 +105,10 @@ class Activations(Callback):
         return self.record.frame
 
     def plot(self, path: PathLike | None = None, *, layers: Names = None) -> "Figure":
-        """Draw each layer's mean and standard deviation. `record` has the other plots."""
+        """Return `record.plot(path, layers=layers)`: each layer's mean and standard deviation."""
         return self.record.plot(path, layers=layers)
 
-    def _set_pace(self) -> None:
+    def _set_interval(self) -> None:
         """An empty record takes the very next update, which shows the initialisation."""
         self.every = self._interval if self.record.layers else 1
 
@@ -122,7 +122,7 @@ class Activations(Callback):
         moved = global_norm(p.detach() - old for p, old in before.items())
         return float(moved / global_norm(before.values()))
 
-    def _forget_sample(self) -> None:
+    def _clear_sample(self) -> None:
         self._sampled = False
         self._outputs: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self._gradient_norms: dict[str, Tensor] = {}
@@ -130,7 +130,7 @@ class Activations(Callback):
 
 
 def _reduced(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the mean with the sum of squared deviations, and the counts, still on the device."""
+    """Return the mean with the sum of squared deviations, and the counts, still on the device."""
     values = values.detach()
     values = values if values.layout == torch.strided else values.values()
     values = values.to(torch.promote_types(values.dtype, torch.float32))
@@ -143,7 +143,7 @@ def _reduced(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _pooled(calls: list[tuple[Tensor, Tensor]]) -> tuple[float, float, list[int]]:
-    """Give the mean, deviation and counts of all calls of one module together."""
+    """Return the mean, deviation and counts of all calls of one module together."""
     means, squares = np.array(torch.stack([moments for moments, _ in calls]).tolist()).T
     counts = torch.stack([counts for _, counts in calls]).cpu().numpy()
     sizes = counts.sum(1)
@@ -154,7 +154,7 @@ def _pooled(calls: list[tuple[Tensor, Tensor]]) -> tuple[float, float, list[int]
 
 
 def _for_loggers(counts: list[int]) -> PooledHistogram:
-    """Give the histogram with each value taken to lie in the middle of its bin."""
+    """Return the histogram with each value taken to lie in the middle of its bin."""
     width = TOP / BINS
     middles = (np.arange(BINS) + 0.5) * width
     used = middles[np.nonzero(np.array(counts))]

@@ -1,4 +1,4 @@
-"""Short trials to make before a long run: does it all work, and where does the time go?"""
+"""`Trainer.debug_run` and `Trainer.profile`: short fits that are undone afterwards."""
 
 import tempfile
 from collections.abc import Iterator
@@ -73,7 +73,7 @@ def profile(
                         on_trace_ready=lambda done: done.export_chrome_trace(str(path))
                     )
                 )
-            trainer.fit(train, valid, **_quiet(arguments))
+            trainer.fit(train, valid, **_without_loggers(arguments))
         after = parts.timing.state_dict()
         seconds: dict[str, float] = {name: after[name] - before[name] for name in ACTIVITIES}
         startup = seconds.pop("startup")
@@ -95,7 +95,7 @@ def debug_run(
             size = "auto" if is_batched(valid) else size
             valid = _FirstBatches(parts.open(valid, "valid", size, like=like), batches)
         # The fit keeps its planned length, so that schedules are checked as they will be used.
-        trainer.fit(train, valid, **_quiet(arguments, _StopAfter(batches)))
+        trainer.fit(train, valid, **_without_loggers(arguments, _StopAfter(batches)))
         # The state also holds the scores of earlier fits and evaluations.
         row = next(reversed(parts.history.rows), {})
         results = {name: value for name, value in parts.status.metrics.items() if name in row}
@@ -103,8 +103,8 @@ def debug_run(
     return results
 
 
-def _quiet(arguments: dict[str, Any], *more: Callback) -> dict[str, Any]:
-    """Give the arguments of a fit with no loggers and, unless it is asked for, no bar."""
+def _without_loggers(arguments: dict[str, Any], *more: Callback) -> dict[str, Any]:
+    """Return the arguments of a fit with no loggers and, by default, no progress bar."""
     given = checked_callbacks(arguments.get("callbacks", ()))
     kept = [item for item in given if not is_logger(item)]
     return {"progress": False} | arguments | {"callbacks": [*kept, *more]}

@@ -1,4 +1,4 @@
-"""The figures of activations and of a rate sweep. Import it where a plot is asked for."""
+"""Plot activations and learning rate sweeps. Import it lazily, as matplotlib loads slowly."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -33,7 +33,7 @@ def plot_layers(
     figure.set_figwidth(figure.get_figwidth() + 1.5)  # For the legend.
     names = [name for name in layers if not np.isnan(layers[name][keys[0]]).all()]
     colors: Any = colormaps["tab10"].colors  # type: ignore[attr-defined]
-    if len(layers) > len(colors):  # Then the colour tells the depth.
+    if len(layers) > len(colors):  # Then the colour shows the depth.
         colors = colormaps["turbo"](np.linspace(0.05, 0.95, len(layers)))
     color_of = dict(zip(layers, colors, strict=False))  # The same in each figure.
     for panel, key in zip(axes, keys, strict=True):
@@ -86,7 +86,7 @@ def plot_sweep(
     scale: str,
     path: PathLike | None,
 ) -> Figure:
-    """Draw the loss against the rate, with the suggestions marked."""
+    """Draw the loss against the learning rate, with the suggestions marked."""
     figure, [panel] = panels(1)
     figure.set_size_inches(6, 3.6)
     panel.plot(rates, losses, color="C0", alpha=0.3, linewidth=1, label="each batch")

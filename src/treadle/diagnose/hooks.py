@@ -1,4 +1,4 @@
-"""Choose a model's layers, and listen to them for a while."""
+"""Select a model's layers, and register forward hooks on them for one block."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ ROOT = "model"
 
 
 def choose(model: nn.Module, modules: Choices) -> dict[str, nn.Module]:
-    """Give the chosen modules by name, in the model's order. `None` chooses every layer.
+    """Return the chosen modules by name, in the model's order. `None` chooses every layer.
 
     >>> model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.ReLU(), nn.Linear(2, 1)))
     >>> list(choose(model, None)), list(choose(model, ["0", nn.ReLU])), list(choose(model, "1.*"))
@@ -34,7 +34,7 @@ def choose(model: nn.Module, modules: Choices) -> dict[str, nn.Module]:
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Give every module by name, the model included, but not those that only compute a weight."""
+    """Return every module by name, the model included, but not parametrizations."""
     root = f"({ROOT})" if ROOT in dict(model.named_children()) else ROOT
     modules = model.named_modules()
     return {name or root: m for name, m in modules if "parametrizations" not in name.split(".")}
@@ -44,7 +44,8 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 def forward_hooks(model: nn.Module, hook: Hook, modules: Choices = None) -> Iterator[None]:
     """Call `hook(name, module, inputs, output)` after each chosen module, within the block.
 
-    As in torch, a result other than `None` replaces the output.
+    The hooks are removed when the block ends. As in torch, a result other than `None` replaces
+    the output.
 
     Args:
         model: The model that the modules are in.

@@ -1,4 +1,4 @@
-"""What a model is made of, and what its layers put out."""
+"""`Trainer.summary` and `Trainer.layer_outputs`: a model's layers, shapes and outputs."""
 
 import html
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from treadle.copies import host_copy
 from treadle.data import Source
 from treadle.diagnose.hooks import Choices, choose, forward_hooks, named_modules
 from treadle.diagnose.trial import Subject, scratch
@@ -18,6 +18,7 @@ from treadle.engine.eval_mode import evaluating
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
 from treadle.errors import ModelError
+from treadle.internals.interception import uncompiled
 from treadle.nested import leaves, map_leaves
 from treadle.predict.predict import predict
 from treadle.predict.predictor import Predictor
@@ -40,7 +41,11 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """A model's layers, with their output shapes and parameters. It prints as a table."""
+    """A model's layers, with their output shapes and parameters. It prints as a table.
+
+    Attributes:
+        rows: Each layer's name, type, output shape, parameters and frozen parameters.
+    """
 
     rows: list[Layer]
 
@@ -99,7 +104,7 @@ def summarise(
 def _output_shapes(
     trainer: Subject, parts: Parts, data: Any, batch_size: Any, model_kwargs: Any
 ) -> dict[str, str]:
-    """Describe what each module gives for the first batch of training data."""
+    """Return each module's output shapes for the first batch of training data."""
     shapes: dict[str, list[str]] = {}
 
     def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -115,7 +120,7 @@ def _output_shapes(
             closing(parts.open(data, "data", batch_size).once()) as batches,
             evaluating(parts, parts.seed),
             forward_hooks(parts.model, note, nn.Module),
-            torch.compiler.set_stance("force_eager"),
+            uncompiled(),
         ):
             batch = next(batches)
             try:
@@ -128,13 +133,15 @@ def _output_shapes(
 def layer_outputs(
     parts: Parts, forward: Forward, source: Source, layers: Choices, all_inputs: bool
 ) -> dict[str, Any]:
-    """Give what each chosen module puts out for every sample, in NumPy."""
+    """Return each chosen module's output for every sample, in NumPy."""
     calls: dict[str, list[Any]] = {}
     predictor = Predictor(forward, all_inputs, False)
 
     def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         output = map_leaves(_padded, output, PackedSequence)
-        calls.setdefault(name, []).append(map_leaves(_host_copy, output))
+        calls.setdefault(name, []).append(
+            map_leaves(host_copy, output)
+        )  # A later layer may work in place.
 
     def outputs(batch: Any) -> tuple[Any, None]:
         calls.clear()
@@ -146,18 +153,13 @@ def layer_outputs(
             )
         return {name: each[0] if len(each) == 1 else each for name, each in calls.items()}, None
 
-    with forward_hooks(parts.model, note, layers), torch.compiler.set_stance("force_eager"):
+    with forward_hooks(parts.model, note, layers), uncompiled():
         seed = derive_seed(parts.seed, "layer outputs")
         return predict(parts, forward, source, outputs, seed)[0]
 
 
 def _padded(sequences: PackedSequence) -> Tensor:
     return pad_packed_sequence(sequences, batch_first=True)[0]
-
-
-def _host_copy(tensor: Tensor) -> Tensor:
-    """A copy even on the CPU, since a later layer may work in place."""
-    return tensor.detach().to("cpu", copy=True)
 
 
 def _runner(forward: Forward) -> Callable[[Any], Any]:

@@ -1,4 +1,4 @@
-"""Raise the rate step by step, and suggest one from how the loss answers."""
+"""The learning rate finder: raise it at each step, and suggest one from the loss curve."""
 
 import math
 from collections.abc import Callable
@@ -28,7 +28,7 @@ LEAST_ERRORS = 6.0
 LEAST_SHARE = 0.01
 # A stretch is over when the loss wins back this share of its whole range.
 REBOUND = 0.25
-# A sweep spends one update at each rate, so it bears rates this many times higher than a fit does.
+# With one update at each learning rate, a sweep bears one this many times higher than a fit does.
 CAUTION = 3
 MOST_FAILURES = 3
 
@@ -42,12 +42,18 @@ class Descent(NamedTuple):
 
 
 class RateSweep:
-    """The loss at each rate of a sweep, and the rates that it suggests.
+    """The result of `Trainer.find_lr`: the loss at each learning rate, and the suggested ones.
 
     A curve with no usable descent can still be plotted, but its suggestions raise `ModelError`.
 
+    Args:
+        rates: The learning rate of each update, rising.
+        losses: The loss of each update.
+        smoothing: The decay of the loss's exponential moving average, from 0 to below 1.
+        scale: `"exponential"` for a logarithmic axis in the plot, or `"linear"`.
+
     Attributes:
-        rates, losses, smoothed: A number for each update.
+        rates, losses, smoothed: Arrays with a number for each update.
 
     >>> rates = np.logspace(-6, 0, 61)
     >>> sweep = RateSweep(rates, np.interp(np.log10(rates), [-4, -1, 0], [2, 1, 9]), smoothing=0)
@@ -64,18 +70,18 @@ class RateSweep:
     ) -> None:
         self.rates = np.asarray(rates, np.float64)
         self.losses = np.asarray(losses, np.float64)
-        self.smoothed = smooth(self.losses, smoothing)
+        self.smoothed = np.fromiter(map(_smoother(smoothing), self.losses.tolist()), np.float64)
         self._smoothing, self._scale = smoothing, scale
         self._stretch = _longest_descent(self.losses, self.smoothed, smoothing)
 
     @property
     def suggestion(self) -> float:
-        """The rate to try first, which is `valley`."""
+        """The learning rate to try first, which is `valley`."""
         return self.valley
 
     @property
     def valley(self) -> float:
-        """A rate early in the longest falling stretch: a third of that half-way down it."""
+        """A third of the learning rate half-way down the longest falling stretch of the loss."""
         top, edge, low = self._descent()
         halfway = (self.smoothed[edge] + self.smoothed[low]) / 2
         index = np.flatnonzero(self.smoothed[:low] > halfway)[-1] + 1
@@ -83,7 +89,7 @@ class RateSweep:
 
     @property
     def steepest(self) -> float:
-        """The rate at which that stretch falls fastest."""
+        """The learning rate at which that stretch falls fastest."""
         _, edge, low = self._descent()
         rates, losses = self.rates[edge : low + 1], self.smoothed[edge : low + 1]
         span = min(5, len(losses) - 1)  # From one update to the next, noise would decide.
@@ -91,7 +97,7 @@ class RateSweep:
 
     @property
     def minimum(self) -> float:
-        """A tenth of the rate at the lowest smoothed loss."""
+        """A tenth of the learning rate at the lowest smoothed loss."""
         self._descent()
         first = _settled(len(self.rates))
         return float(self.rates[first + self.smoothed[first:].argmin()] / 10)
@@ -104,7 +110,7 @@ class RateSweep:
         return pd.DataFrame({"lr": self.rates, "loss": self.losses, "smoothed": self.smoothed})
 
     def plot(self, path: PathLike | None = None) -> "Figure":
-        """Draw the loss against the rate with the suggestions marked, and save it to any `path`."""
+        """Return a figure of the loss against the learning rate, and save it to any `path`."""
         from treadle.diagnose.figures import plot_sweep
 
         scale = "log" if self._scale == "exponential" else "linear"
@@ -112,7 +118,7 @@ class RateSweep:
 
     def __repr__(self) -> str:
         marks = ", ".join(f"{name}={rate:.2g}" for name, rate in self._marks().items())
-        return f"RateSweep({marks or self._complaint()})"
+        return f"RateSweep({marks or self._no_descent()})"
 
     def _repr_png_(self) -> bytes:
         return self.plot()._repr_png_()  # type: ignore[attr-defined]
@@ -123,28 +129,21 @@ class RateSweep:
 
     def _descent(self) -> Descent:
         if self._stretch is None:
-            raise ModelError(self._complaint())
+            raise ModelError(self._no_descent())
         return self._stretch
 
-    def _complaint(self) -> str:
+    def _no_descent(self) -> str:
         return (
-            f"No usable descent: in {len(self.rates)} updates at rates from {self.rates[0]:.2g} to "
-            f"{self.rates[-1]:.2g}, the loss never fell by more than its noise. Look at plot(), "
-            "and try another range, more steps or a larger batch. If the model is untrained, "
-            "check that the targets belong to the inputs and that both are scaled."
+            f"No usable descent: in {len(self.rates)} updates at learning rates from "
+            f"{self.rates[0]:.2g} to {self.rates[-1]:.2g}, the loss never fell by more than its "
+            "noise. Look at plot(), and try another range, more steps or a larger batch. If the "
+            "model is untrained, check that "
+            "the targets belong to the inputs and that both are scaled."
         )
 
 
-def smooth(losses: NDArray[np.float64], smoothing: float) -> NDArray[np.float64]:
-    """Give the exponential moving average, corrected for its start from zero.
-
-    >>> smooth(np.array([3.0, 0.0]), 0.5)
-    array([3., 1.])
-    """
-    return np.fromiter(map(_smoother(smoothing), losses.tolist()), np.float64)
-
-
 def _smoother(smoothing: float) -> Callable[[float], float]:
+    """Return a running exponential moving average, with bias correction."""
     total = weight = 0.0
 
     def add(loss: float) -> float:
@@ -167,11 +166,11 @@ def find_lr(
     divergence: float | None,
     **arguments: Any,
 ) -> RateSweep:
-    """Train at rising rates, in a trial."""
+    """Train at rising learning rates, and undo it."""
     start, end = checks.positive("start", start), checks.positive("end", end)
     steps, smoothing = checks.count("steps", steps, 2), checks.number("smoothing", smoothing, 0, 1)
     if start >= end:
-        raise SettingError(f"start={start:g} must be below end={end:g}: the rate rises.")
+        raise SettingError(f"start={start:g} must be below end={end:g}: the sweep rises.")
     if scale not in ("exponential", "linear"):
         raise SettingError(f"scale={scale!r} is unknown. Pass 'exponential' or 'linear'.")
     if divergence is not None:
@@ -184,7 +183,7 @@ def find_lr(
 
 
 class _Sweeper(Callback):
-    """Sets each update's rate, notes its loss, and stops once that has diverged."""
+    """Sets each update's learning rate, records its loss, and stops once that has diverged."""
 
     def __init__(self, rates: NDArray[Any], smoothing: float, divergence: float | None) -> None:
         self.losses: list[float] = []

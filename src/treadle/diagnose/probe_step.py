@@ -40,7 +40,7 @@ def sample(
 
 
 def probe(loop: Loop) -> dict[str, Tensor]:
-    """Give the gradients of the latest training batch, by parameter name, working eagerly.
+    """Return the gradients of the latest training batch, by parameter name, working eagerly.
 
     The random draws are those that the next eager update will make.
     """

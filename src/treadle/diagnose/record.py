@@ -1,4 +1,4 @@
-"""The statistics that `Activations` has gathered. They need no model to be read or drawn."""
+"""Store and plot the statistics that `Activations` gathers. No model is needed for that."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -22,9 +22,13 @@ Names = str | Sequence[str] | None
 
 
 class ActivationRecord:
-    """For each layer and sampled step, the `COLUMNS` and a histogram of absolute values.
+    """Statistics of each layer at each sampled step, and a histogram of its absolute outputs.
 
-    Each plot takes `layers` (names or patterns; all by default), and a `path` to save to.
+    The columns are `step`; the outputs' `mean`, `std` and `dead` (the fraction within 0.25 of
+    zero); and the parameters' `grad_norm` and `update_ratio` (update norm over weight norm).
+
+    Each plot takes `layers` (names or patterns; all by default) and a `path` to save to, and
+    returns a matplotlib figure.
 
     >>> record = ActivationRecord()
     >>> record.add("relu", [1, 0.5, 0.25, 0.75, np.nan, np.nan], [3] + [0] * 38 + [1], keep=10)
@@ -38,17 +42,17 @@ class ActivationRecord:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        """Rebuild the record from the state of an `Activations`, as a checkpoint holds it."""
+        """Return the record in the `state` of an `Activations`, as a checkpoint holds it."""
         record = cls()
         record._rows = {name: np.array(rows) for name, rows in state["layers"].items()}
         return record
 
     def state_dict(self) -> dict[str, Any]:
-        """Give everything on record."""
+        """Return everything on record."""
         return {"layers": dict(self._rows)}
 
     def add(self, layer: str, columns: Sequence[float], counts: Sequence[float], keep: int) -> None:
-        """Add a sample. Beyond `keep` of them, drop the one that leaves the smallest gap."""
+        """Add a `layer`'s `columns` and histogram `counts`. Thin its samples out to `keep`."""
         rows = self._rows.get(layer, np.zeros((0, len(COLUMNS) + BINS)))
         rows = np.vstack([rows[rows[:, 0] < columns[0]], [*columns, *counts]])
         while len(rows) > keep:
@@ -61,17 +65,17 @@ class ActivationRecord:
         return list(self._rows)
 
     def columns(self, layer: str) -> dict[str, NDArray[Any]]:
-        """Give one layer's samples, as an array for each of the `COLUMNS`."""
+        """Return one `layer`'s samples, as an array for each column."""
         columns = dict(zip(COLUMNS, self._of(layer).T.copy(), strict=False))
         return columns | {"step": columns["step"].astype(np.int64)}
 
     def histogram(self, layer: str) -> NDArray[np.int64]:
-        """Give one layer's counts, shaped (samples, 40). The last bin holds all from 9.75 up."""
+        """Return one `layer`'s counts, shaped (samples, 40). The last bin is 9.75 and up."""
         return self._of(layer)[:, len(COLUMNS) :].astype(np.int64)
 
     @property
     def frame(self) -> "DataFrame":
-        """A row for each layer and sampled step: `layer` and the `COLUMNS`."""
+        """A row for each layer and sampled step: `layer` and the columns."""
         import pandas as pd
 
         frames = [pd.DataFrame({"layer": name} | self.columns(name)) for name in self._rows]
@@ -84,7 +88,7 @@ class ActivationRecord:
         return self._lines(("mean", "std"), path, layers)
 
     def plot_dead(self, path: PathLike | None = None, *, layers: Names = None) -> "Figure":
-        """Draw the share of each layer's outputs that lie within 0.25 of zero."""
+        """Draw the fraction of each layer's outputs that lie within 0.25 of zero."""
         return self._lines(("dead",), path, layers)
 
     def plot_gradients(self, path: PathLike | None = None, *, layers: Names = None) -> "Figure":

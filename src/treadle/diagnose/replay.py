@@ -188,7 +188,7 @@ class Replay:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Tell whether a tensor is free of NaN and infinities. A lazy or sparse one counts as such."""
+    """Return whether a tensor is finite. A lazy, sparse or nested one is taken to be."""
     return nn.parameter.is_lazy(tensor) or not _is_plain(tensor) or bool(tensor.isfinite().all())
 
 

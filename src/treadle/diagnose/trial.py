@@ -84,7 +84,7 @@ def scratch(
 
 
 def is_logger(callback: Callback) -> bool:
-    """Tell whether a callback takes logs. What it did with them could not be undone."""
+    """Return whether a callback takes logs. What it did with them could not be undone."""
     return bool(overriding([callback], "on_log")) and not isinstance(callback, Transform)
 
 

@@ -13,7 +13,7 @@ _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Give each tensor's 2-norm, in one call."""
+    """Return each tensor's 2-norm, in one call."""
     return torch._foreach_norm(list(tensors))
 
 
@@ -23,12 +23,12 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
-    """Give the live dict in which a module keeps its own buffers."""
+    """Return the live dict in which a module keeps its own buffers."""
     return module._buffers
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    """Give the live dict in which a module keeps its own parameters."""
+    """Return the live dict in which a module keeps its own parameters."""
     return module._parameters
 
 
@@ -38,7 +38,7 @@ def set_worker_info(info: Any) -> None:
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    """List a model's modules, each after its parent, in a fifth of the time of `modules()`."""
+    """Return a model's modules, parents first, in a fifth of the time of `modules()`."""
     found = [model]
     for module in found:
         if module._modules:
@@ -47,13 +47,12 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def has_module_hooks(module: nn.Module) -> bool:
-    """Tell whether anything is to run around this module's forward or backward pass."""
+    """Return whether anything is to run around this module's forward or backward pass."""
     return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def checking_operations(check: Callable[[str], None]) -> AbstractContextManager[Any]:
-    """Give a context in which `check` gets the name of each operation before it runs."""
-    from torch.utils._python_dispatch import TorchDispatchMode
+    """Return a context in which `check` gets the name of each operation before it runs."""
 
     class Mode(TorchDispatchMode):
         def __torch_dispatch__(
@@ -84,17 +83,17 @@ def fused_adam(operands: Sequence[list[Tensor]], group: dict[str, Any]) -> None:
 
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
-    """Name the module's own buffers that its `state_dict` leaves out."""
+    """Return the names of the module's own non-persistent buffers."""
     return module._non_persistent_buffers_set
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
-    """Tell whether `register_hook` or `register_post_accumulate_grad_hook` is in force."""
+    """Return whether `register_hook` or `register_post_accumulate_grad_hook` is active."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    """Tell whether anything is to run before or after this module's `forward`."""
+    """Return whether anything is to run before or after this module's `forward`."""
     shared = nn.modules.module
     everywhere = shared._global_forward_hooks, shared._global_forward_pre_hooks
     return any((module._forward_hooks, module._forward_pre_hooks, *everywhere))
@@ -106,12 +105,12 @@ def has_global_module_hooks() -> bool:
 
 
 def version(tensor: Tensor) -> int:
-    """Give a number that grows whenever the tensor is changed in place."""
+    """Return the tensor's version counter, which each in-place operation increases."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Tell whether anything is to run before or after `optimizer.step`."""
+    """Return whether anything is to run before or after `optimizer.step`."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
     return bool(
@@ -123,7 +122,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def step_without_profiling(optimizer: torch.optim.Optimizer) -> None:
-    """Call `optimizer.step`, passing over its wrapper for hooks and the profiler when that is idle.
+    """Call `optimizer.step`, skipping its wrapper for hooks and the profiler when that is idle.
 
     The wrapper takes a twentieth of a small model's update.
     """
@@ -136,7 +135,7 @@ def step_without_profiling(optimizer: torch.optim.Optimizer) -> None:
 
 
 def is_norm_layer(module: nn.Module) -> bool:
-    """Tell whether a module is a normalisation layer that can keep running statistics."""
+    """Return whether a module is a normalisation layer that can keep running statistics."""
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 

@@ -52,7 +52,7 @@ class _Mode(TorchDispatchMode):
 
 
 class BeforeWrites(_Mode):
-    """Shows `see` each tensor that an operation is about to change in place."""
+    """Calls `see` with each tensor that an operation is about to change in place."""
 
     def __init__(self, see: Callable[[Tensor], None]) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class BeforeWrites(_Mode):
 
 
 class AfterDraws(_Mode):
-    """Shows `see` the result of each random operation, which it may overwrite."""
+    """Calls `see` with the result of each random operation, which it may overwrite."""
 
     def __init__(self, see: Callable[[Any], None]) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class AfterDraws(_Mode):
 
 
 def set_version(tensor: Tensor, version: int) -> None:
-    """Set the count of in-place changes, by which autograd knows a saved tensor to be intact."""
+    """Set the version counter, by which autograd knows a saved tensor to be intact."""
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 

@@ -1,4 +1,4 @@
-"""What treadle needs to know of `DataLoader`'s insides."""
+"""The private attributes of `DataLoader` that treadle uses."""
 
 import copy
 from typing import Any
@@ -25,5 +25,5 @@ def has_workers(loader: Any) -> bool:
 
 
 def stop_workers(loader: Any) -> None:
-    """Let go of a loader's persistent workers, so that its next pass starts new ones."""
+    """Release a loader's persistent workers, so that its next pass starts new ones."""
     loader._iterator = None

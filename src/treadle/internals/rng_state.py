@@ -33,7 +33,7 @@ _PYTHON_MEMORY = _memory_of(_PYTHON)
 
 
 def python_state(generator: Any = _PYTHON) -> Any:
-    """Give the state of a `random.Random`, for `set_python_state`."""
+    """Return the state of a `random.Random`, for `set_python_state`."""
     if not _AS_KNOWN:
         return generator.getstate()
     memory = _PYTHON_MEMORY if generator is _PYTHON else _memory_of(generator)

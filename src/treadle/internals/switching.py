@@ -81,7 +81,7 @@ def reversibly(
     """Call `switch` before the block and `switch_back` after it, and leave no rounding error.
 
     `tensors` are those that the two may change. Only what `switch` writes to is copied. The
-    context gives whether it changed any.
+    context yields whether it changed any.
     """
     tensors = tuple(t for t in tensors if not (nn.parameter.is_lazy(t) or t.is_inference()))
     memory = [(t, t.data) for t in tensors if type(t.data) is Tensor and t.layout is torch.strided]

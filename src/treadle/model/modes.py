@@ -1,4 +1,4 @@
-"""Which modules are in train mode, and when."""
+"""Decide which modules are in train mode and which in eval mode, during and after a fit."""
 
 import os
 import threading
@@ -51,14 +51,14 @@ class Modes(Stateful):
 
     def train(self) -> None:
         """Set the modes for a fit."""
-        with TURN.lock:  # An evaluation in another thread must first put its modes back.
+        with TURN.lock:  # An evaluation in another thread must first restore its modes.
             self.fitting = threading.get_ident()
         modules = dict(self._model.named_modules())
         if self._model.training:
             self.chosen = [
                 name for name in modules if name and modules[name.rpartition(".")[0]].training
             ]
-        # Since an earlier fit, a module may have been thawed, replaced or set to train.
+        # Since an earlier fit, a module may have been unfrozen, replaced or set to train.
         self.chosen = [
             name
             for name in self.chosen
@@ -176,7 +176,7 @@ class Modes(Stateful):
 
 
 def _stays_frozen(name: str, modules: dict[str, nn.Module]) -> bool:
-    """A module with no parameters, such as a dropout, thaws once all those around it have."""
+    """A module with no parameters, such as a dropout, unfreezes with all those around it."""
     if name not in modules:
         return False
     if list(modules[name].parameters()):

@@ -1,4 +1,4 @@
-"""Give layers another forward pass for a while. Their classes and keys stay as they are."""
+"""Override modules' `forward` for one block. Their classes and keys stay as they are."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -30,7 +30,7 @@ def replaced(forwards: Forwards) -> Iterator[None]:
 
 
 def recomputing(modules: list[nn.Module]) -> Forwards:
-    """Give forward passes that keep no activations, and run again in the backward pass."""
+    """Return each module's `forward` with activation checkpointing."""
     return {module: partial(_recompute, module, module.forward) for module in modules}
 
 

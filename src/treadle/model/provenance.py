@@ -1,4 +1,4 @@
-"""Remember which of a model's tensors were loaded, so that no initialisation undoes that."""
+"""Record which of a model's tensors were loaded, so that no initialisation undoes that."""
 
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary

@@ -1,4 +1,4 @@
-"""Keep the optimizer up with layers that are replaced, added or removed."""
+"""Update the optimizer's parameter groups when layers are replaced, added or removed."""
 
 from itertools import chain
 from operator import is_, methodcaller
@@ -8,6 +8,7 @@ from torch import nn
 
 from treadle.errors import SettingError
 from treadle.internals import parameter_slots
+from treadle.internals.module_attributes import layer_slots
 from treadle.optim import needs_closure
 from treadle.optim.groups import held_by
 from treadle.optim.optimizers import members_of
@@ -19,7 +20,7 @@ class Structure:
     """A model's modules and parameters, to see at little cost whether they are still the same."""
 
     def __init__(self, model: nn.Module) -> None:
-        held = ((parameter_slots(module), vars(module)["_modules"]) for module in model.modules())
+        held = ((parameter_slots(module), layer_slots(module)) for module in model.modules())
         self._slots = [*chain.from_iterable(held)]
         self._known = self._members()
 
@@ -41,15 +42,15 @@ def sync_param_groups(optimizer: torch.optim.Optimizer, before: Named, now: Name
     known, present = {*before.values(), *held_by(optimizer)}, set(now.values())
     new = {name: parameter for name, parameter in now.items() if parameter not in known}
     groups = optimizer.param_groups
-    homes = {p: group for group in groups for p in group["params"]}
+    group_of = {p: group for group in groups for p in group["params"]}
     # What replaces a parameter that the optimizer was not given is left out too.
-    new = {name: p for name, p in new.items() if name not in before or before[name] in homes}
+    new = {name: p for name, p in new.items() if name not in before or before[name] in group_of}
     fixed = members_of(optimizer) != [optimizer] or needs_closure(optimizer)
-    homeless = [name for name in new if fixed or (name not in before and len(groups) > 1)]
-    new = {name: p for name, p in new.items() if name not in homeless or p.requires_grad}
-    if homeless := [name for name in homeless if name in new]:
+    ungrouped = [name for name in new if fixed or (name not in before and len(groups) > 1)]
+    new = {name: p for name, p in new.items() if name not in ungrouped or p.requires_grad}
+    if ungrouped := [name for name in ungrouped if name in new]:
         raise SettingError(
-            f"The model has gained the parameters {homeless!r:.200}, which the optimizer does not "
+            f"The model has gained the parameters {ungrouped!r:.200}, which the optimizer does not "
             "hold, so they would not train. Add them with optimizer.add_param_group, or make a new "
             "one with trainer.configure(optimizer=...)."
         )
@@ -57,7 +58,7 @@ def sync_param_groups(optimizer: torch.optim.Optimizer, before: Named, now: Name
         return
     places = {parameter: place for place, parameter in enumerate(now.values())}
     for name, parameter in new.items():
-        group = homes[before[name]] if name in before else groups[0]
+        group = group_of[before[name]] if name in before else groups[0]
         later = (
             at
             for at, p in enumerate(group["params"])
@@ -66,8 +67,8 @@ def sync_param_groups(optimizer: torch.optim.Optimizer, before: Named, now: Name
         index = next(later, len(group["params"]))
         group["params"].insert(index, parameter)
         group.get("param_names", []).insert(index, name)
-    for gone in (set(before.values()) - present) & homes.keys():
-        group = homes[gone]
+    for gone in (set(before.values()) - present) & group_of.keys():
+        group = group_of[gone]
         index = [id(parameter) for parameter in group["params"]].index(id(gone))
         del group["params"][index], group.get("param_names", [])[index : index + 1]
         optimizer.state.pop(gone, None)

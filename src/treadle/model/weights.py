@@ -1,4 +1,4 @@
-"""Reach a model's tensors, and tell cheaply whether they have been replaced."""
+"""List a model's tensors, and check cheaply whether their values have been replaced."""
 
 import torch
 from torch import Tensor, nn
@@ -7,13 +7,13 @@ SAMPLE_SIZE = 64
 
 
 def floating_type(model: nn.Module) -> torch.dtype:
-    """Give the type of the model's first floating parameter."""
+    """Return the dtype of the model's first floating parameter."""
     floating = (p.dtype for p in model.parameters() if p.is_floating_point())
     return next(floating, torch.get_default_dtype())
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Give the parameters and buffers by name."""
+    """Return the parameters and buffers by name."""
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
@@ -28,5 +28,5 @@ def samples_of(model: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
 
 
 def same_samples(before: dict[str, Tensor], now: dict[str, Tensor]) -> bool:
-    """Tell whether each of the earlier samples is still there."""
+    """Return whether each of the earlier samples is still there."""
     return all(name in now and now[name].equal(old.to(now[name])) for name, old in before.items())

@@ -1,4 +1,4 @@
-"""What a fit can change that decides whether a state loads: layers, tensors, parameter groups."""
+"""Describe and restore the layers, tensor shapes and parameter groups that a fit can change."""
 
 from typing import Any
 
@@ -72,7 +72,7 @@ def _shaped(tensor: Tensor | None, form: str | None, device: torch.device, train
 
 
 def groups_of(optimizer: torch.optim.Optimizer, names: dict[Tensor, str]) -> list[list[str]]:
-    """Name the parameters of each group. Those without a name are numbered."""
+    """Return the names of the parameters of each group. Those without a name are numbered."""
     groups = [group["params"] for group in merge_split_groups(optimizer.param_groups)]
     named = _with_numbers(optimizer, names)
     return [[named[parameter] for parameter in group] for group in groups]
