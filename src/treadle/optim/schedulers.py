@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.errors import SettingError
+from treadle.introspection import is_treadles
 from treadle.optim import checks
 from treadle.optim.groups import held_by
 from treadle.optim.learning_rates import base_lr, leading_group, set_base_lr
@@ -159,7 +160,7 @@ class Schedulers(Stateful):
         self._descriptions[name] = repr(schedule)
         self.calls_user_code |= (
             isinstance(schedule, FunctionSchedule | TorchSchedule)
-            or not type(schedule).__module__.startswith("treadle.")
+            or not is_treadles(type(schedule))
             or not (isinstance(key, Scalar) or name in ("lr", "momentum", "weight_decay"))
         )
         self.can_go_back &= not isinstance(schedule, TorchSchedule) or schedule.every == "epoch"

@@ -15,6 +15,7 @@ from treadle.engine.events import overriding
 from treadle.engine.loop import Loop
 from treadle.errors import SettingError
 from treadle.internals import has_forward_hooks, version
+from treadle.introspection import is_treadles
 from treadle.nested import leaves, map_leaves
 from treadle.optim import checks, needs_closure
 from treadle.optim.scalar import Scalar
@@ -124,7 +125,7 @@ class FeatureReuse(Callback):
         if self._forced:
             return
         for callback in parts.events.callbacks:
-            if not type(callback).__module__.startswith("treadle."):
+            if not is_treadles(type(callback)):
                 raise NoReuse(f"the callback {type(callback).__name__} may change the model")
         schedule = self._loop.settings.schedule
         driven = schedule if isinstance(schedule, Mapping) else ()
