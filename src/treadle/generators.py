@@ -12,10 +12,10 @@ Generator = torch.Generator | np.random.Generator | np.random.RandomState | rand
 def generators_of(holder: Any) -> dict[str, Generator]:
     """Return the random generators among an object's attributes."""
     found = getattr(holder, "__dict__", {}).items()
-    return {name: value for name, value in found if can_be_moved(value)}
+    return {name: value for name, value in found if is_generator(value)}
 
 
-def can_be_moved(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
     """Return whether `value` is a generator that has a state."""
     return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
 
@@ -23,20 +23,20 @@ def can_be_moved(value: Any) -> bool:
 def is_private(value: Any) -> bool:
     """Return whether `value` is a generator that has a state, and is not a library's global one."""
     draws: list[Any] = [random.random, np.random.random_sample]
-    return can_be_moved(value) and all(
+    return is_generator(value) and all(
         value is not each for each in (torch.default_generator, *(draw.__self__ for draw in draws))
     )
 
 
-def position(generator: Generator) -> Any:
+def get_state(generator: Generator) -> Any:
     """Return the state of a generator of torch, NumPy or Python."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def move_to(generator: Generator, state: Any) -> None:
-    """Set a generator's state to one that `position` returned."""
+def set_state(generator: Generator, state: Any) -> None:
+    """Set a generator's state to one that `get_state` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -45,10 +45,10 @@ def move_to(generator: Generator, state: Any) -> None:
         generator.set_state(state)
 
 
-def restart(generator: Generator) -> None:
+def reseed(generator: Generator) -> None:
     """Seed a generator with 0."""
     if isinstance(generator, np.random.Generator):
-        move_to(generator, type(generator.bit_generator)(0).state)
+        set_state(generator, type(generator.bit_generator)(0).state)
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(0)
     else:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from treadle.generators import can_be_moved, move_to, position
+from treadle.generators import get_state, is_generator, set_state
 from treadle.internals import version
 from treadle.internals.interception import BeforeWrites, set_version
 from treadle.introspection import (
@@ -111,7 +111,7 @@ class Undo:
     def drew(self, torch_too: bool = True) -> bool:
         """Return whether any generator, global or private, has advanced."""
         own = [(g, old) for g, old in self._generators if torch_too or type(old) is not Tensor]
-        return self.random.changed(torch_too) or any(not equal(position(g), o) for g, o in own)
+        return self.random.changed(torch_too) or any(not equal(get_state(g), o) for g, o in own)
 
     def restore(self) -> None:
         """Restore everything."""
@@ -126,7 +126,7 @@ class Undo:
             if version(tensor) != writes:
                 set_version(tensor, writes)
         for generator, state in self._generators:
-            move_to(generator, state)
+            set_state(generator, state)
         self.random.restore()
 
     def _slot(self, read: Callable[[], list[Any]], write: Callable[[Any], Any]) -> list[Any]:
@@ -146,8 +146,8 @@ class Undo:
         elif isinstance(item, np.ndarray):
             if item.flags.writeable and item.size <= COPIED_VALUES and item.dtype != object:
                 self._values.append((item, item.copy()))
-        elif can_be_moved(item):
-            self._generators.append((item, position(item)))
+        elif is_generator(item):
+            self._generators.append((item, get_state(item)))
         elif isinstance(item, FunctionType):
             return [vars(item), *self._note_variables(item)]
         elif isinstance(item, BINDINGS):

@@ -28,7 +28,7 @@ from treadle.data.rounding import check_floats
 from treadle.data.samplers import AscendingSampler, SamplerState, has_known_order
 from treadle.data.source import Settings, Source
 from treadle.errors import DataError, TreadleWarning
-from treadle.generators import move_to, position
+from treadle.generators import get_state, set_state
 from treadle.nested import leaves
 from treadle.process_group import Group
 from treadle.randomness import RandomStream, derive_seed, seeded
@@ -110,7 +110,7 @@ class StreamSource(Source):
         as_left = epoch == self._epoch and start == self._taken
         # Validation or the model may also have used these RNGs, which a replay does not repeat.
         private = self._generators[self._num_sampler_generators :] if as_left else []
-        left = list(map(position, private))
+        left = list(map(get_state, private))
         self._skipped = [at for at in self._skipped if at < start and epoch == self._epoch]
         skipped = list(self._skipped)
         with self._random:
@@ -121,7 +121,7 @@ class StreamSource(Source):
         self._may_end_early = False
         self._skipped = skipped  # A replay meets them again.
         for generator, state in zip(private, left, strict=True):
-            move_to(generator, state)
+            set_state(generator, state)
         self._epoch, self._taken, self._finished, self._resuming = epoch, start, False, False
 
         upcoming = self._next_batch(iterator)
@@ -311,13 +311,13 @@ class StreamSource(Source):
         return self._digest if self._latest is None else digest(self._latest)
 
     def _generator_states(self) -> list[Any]:
-        return list(map(position, self._generators))
+        return list(map(get_state, self._generators))
 
     def _set_generators(self, states: list[Any]) -> None:
         if len(states) != len(self._generators):  # A Dataset may make its own as it is read.
             states = states[: self._num_sampler_generators]
         for generator, state in zip(self._generators, states, strict=False):
-            move_to(generator, state)
+            set_state(generator, state)
 
     def _warn_inexact(self, reason: str) -> None:
         warnings.warn(

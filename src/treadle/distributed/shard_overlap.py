@@ -24,7 +24,7 @@ from treadle.data.fingerprints import (
     tensor_bytes,
 )
 from treadle.distributed.batch_shards import can_cut
-from treadle.generators import move_to, position, restart
+from treadle.generators import get_state, reseed, set_state
 from treadle.nested import leaves
 from treadle.process_group import Group
 from treadle.randomness import seeded
@@ -99,12 +99,12 @@ def _read(dataset: Any, rows: list[int]) -> list[int]:
     with ExitStack() as undo:
         generators = private_generators([dataset])
         for generator in generators:
-            undo.callback(move_to, generator, position(generator))
+            undo.callback(set_state, generator, get_state(generator))
         try:
             twin = shallow_copy(dataset)
             for row in rows:
                 for generator in generators:
-                    restart(generator)
+                    reseed(generator)
                 with seeded(0):
                     sums.append(int(digest(twin[row], HASHED_TYPES), 16))
         except Exception:  # It may take other keys than numbers, or work in workers only.

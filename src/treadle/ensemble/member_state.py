@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint.state.holders import UNSTORABLE, Reading, Survey, put
-from treadle.checkpoint.state.plain_values import unpack
+from treadle.checkpoint.state.attribute_scan import UNSTORABLE, AttributeScan, Reading, put
+from treadle.checkpoint.state.packing import unpack
 from treadle.checkpoint.state.scalar_search import find_scalars, holder_of_scalar
 from treadle.copies import host_copy
 from treadle.introspection import is_users
@@ -99,7 +99,7 @@ class SharedState:
                 self._own[member] = self._read(copy=True)
 
     def _read(self, copy: bool = False) -> dict[Any, tuple[Any, Reading]]:
-        holders = Survey(self._roots, self._apart).holders.values()
+        holders = AttributeScan(self._roots, self._apart).holders.values()
         return {
             (id(owner), name): (owner, r._replace(packed=host_copy(r.packed)) if copy else r)
             for owner, readings, _ in (*holders, *map(holder_of_scalar, self._scalars))

@@ -22,7 +22,7 @@ from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.store import Place, Store
 from treadle.checkpoint.weights import LoadReport
 from treadle.compile.queued import queued
-from treadle.diagnose import checkups, inspection, lr_finder, probe_step
+from treadle.diagnose import dry_runs, inspection, lr_finder, probe_step
 from treadle.diagnose.hooks import Choices
 from treadle.distributed.options import ParallelSetting
 from treadle.engine.fit import FitSettings
@@ -537,11 +537,11 @@ class Trainer:
         (['train_loss', 'valid_loss'], 0)
         """
         self._fitter.require_idle("debug_run")
-        return checkups.debug_run(self, self._parts, train, valid, batches, arguments)
+        return dry_runs.debug_run(self, self._parts, train, valid, batches, arguments)
 
     def profile(
         self, train: Any, valid: Any = None, *, trace: PathLike | None = None, **arguments: Any
-    ) -> checkups.Profile:
+    ) -> dry_runs.Profile:
         """Time a fit, then undo it.
 
         Args:
@@ -559,7 +559,7 @@ class Trainer:
         """
         self._fitter.require_idle("profile")
         trace = None if self.rank else trace
-        return checkups.profile(self, self._parts, train, valid, trace, arguments)
+        return dry_runs.profile(self, self._parts, train, valid, trace, arguments)
 
     @exclusive
     def layer_outputs(

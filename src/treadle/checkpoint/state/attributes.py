@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from treadle.checkpoint.state import structure
-from treadle.checkpoint.state.holders import HOOK, UNSTORABLE, Holder, Reading, place_of, put
-from treadle.checkpoint.state.plain_values import NotPlainError, digest, unpack
+from treadle.checkpoint.state.attribute_scan import HOOK, UNSTORABLE, Holder, Reading, place_of, put
+from treadle.checkpoint.state.packing import NotPlainError, digest, unpack
 from treadle.checkpoint.state.structure import GROUPS, LAYERS, STRUCTURE, TENSORS
 from treadle.checkpoint.state.tracking import Changes, Key, parameter_names
 from treadle.engine.parts import Parts

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.generators import Generator, generators_of, move_to, position
+from treadle.generators import Generator, generators_of, get_state, set_state
 from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.protocols import Stateful
 
@@ -30,7 +30,7 @@ class ExtraState(Stateful):
         held = {key: slots.get(name) for key, slots, name in self._buffers()}
         return {
             "buffers": {key: t if t is None else t.detach() for key, t in held.items()},
-            "generators": {key: position(each) for key, each in self._generators().items()},
+            "generators": {key: get_state(each) for key, each in self._generators().items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -47,4 +47,4 @@ class ExtraState(Stateful):
                 slots[name] = value.to(own, copy=True)
         for key, generator in self._generators().items():
             if key in state["generators"]:
-                move_to(generator, state["generators"][key])
+                set_state(generator, state["generators"][key])

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.checkpoint.state.holders import Holder, Reading
+from treadle.checkpoint.state.attribute_scan import Holder, Reading
 from treadle.introspection import (
     CONTAINERS,
     attributes_of,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from treadle.checkpoint.state.plain_values import NotPlainError
+from treadle.checkpoint.state.packing import NotPlainError
 from treadle.internals import buffer_slots, parameter_slots, unsaved_buffer_names
 from treadle.internals.module_attributes import layer_slots, pruned_names
 from treadle.optim.split_groups import merge_split_groups

@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from treadle.checkpoint.state import structure
-from treadle.checkpoint.state.holders import UNSTORABLE, Holder, Reading, Survey
-from treadle.checkpoint.state.plain_values import digest
+from treadle.checkpoint.state.attribute_scan import UNSTORABLE, AttributeScan, Holder, Reading
+from treadle.checkpoint.state.packing import digest
 from treadle.checkpoint.state.scalar_search import find_scalars, holder_of_scalar
 from treadle.checkpoint.state.structure import GROUPS, LAYERS, TENSORS
 from treadle.engine.checkpointer import Checkpointer
@@ -77,7 +77,7 @@ class Changes:
     def scan(self, parts: Parts) -> dict[str, Holder]:
         """Read all attributes. During a fit, those that differ from its start become state."""
         roots = _trained(parts)
-        holders = Survey(roots, self._saved_elsewhere(parts)).holders
+        holders = AttributeScan(roots, self._saved_elsewhere(parts)).holders
         if parts.strategy.whole_model:
             _read_structure(parts, holders)
         for path, scalar in self.scalars.items():

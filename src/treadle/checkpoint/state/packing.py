@@ -18,7 +18,7 @@ from torch import Tensor
 from treadle.checkpoint.format.codec import FACTORIES
 from treadle.checkpoint.format.tensor_files import holds_values, raw_bytes
 from treadle.copies import ATOMS
-from treadle.generators import is_private, move_to, position
+from treadle.generators import get_state, is_private, set_state
 
 COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, torch.Size)}
 MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
@@ -66,7 +66,7 @@ def pack(value: Any, inner: list[Any] | None = None, nested: bool = False) -> An
     elif isinstance(value, Enum) and not nested:
         return "enum", kind.__name__, value.name
     elif is_private(value) and not nested:
-        return "generator", kind.__name__, position(value), str(getattr(value, "device", "cpu"))
+        return "generator", kind.__name__, get_state(value), str(getattr(value, "device", "cpu"))
     raise NotPlainError
 
 
@@ -120,7 +120,7 @@ def unpack(packed: Any, device: torch.device, targets: Iterator[Any], like: Any 
         case ("generator", kind, state, place):
             fits = in_place and type(like).__name__ == kind
             generator = like if fits else _generator(kind, state, place)
-            move_to(generator, state)
+            set_state(generator, state)
             return generator
     raise NotPlainError
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from treadle.checkpoint.state.plain_values import LONGEST, NotPlainError, digest, pack
+from treadle.checkpoint.state.packing import LONGEST, NotPlainError, digest, pack
 from treadle.copies import ATOMS, host_copy
 from treadle.generators import is_private
 from treadle.internals import buffer_slots, unsaved_buffer_names
@@ -81,7 +81,7 @@ class Holder(NamedTuple):
         )
 
 
-class Survey:
+class AttributeScan:
     """Reads the attributes of some objects, and of the user's objects that those hold.
 
     Args:
