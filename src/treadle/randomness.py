@@ -54,7 +54,7 @@ class RandomState:
 
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Seed the global generators for one block. It is cheaper than a new `RandomStream`.
+    """Seed the global RNG state for one block. It is cheaper than a new `RandomStream`.
 
     >>> with seeded(1):
     ...     first = torch.rand(1), np.random.rand(), random.random()
@@ -75,10 +75,10 @@ class MT19937(np.random.MT19937):
 
 
 class RandomStream:
-    """A private RNG state for the global generators of torch, NumPy and Python.
+    """A private copy of the global RNG state of torch, NumPy and Python.
 
     Inside `with stream:` every global draw comes from the stream, which goes on where it left
-    off. Outside, the generators are as the caller left them.
+    off. Outside, the RNG state is as the caller left it.
 
     >>> with RandomStream(1):
     ...     first = torch.rand(1), np.random.rand(), random.random()

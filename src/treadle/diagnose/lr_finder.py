@@ -210,7 +210,7 @@ class _Sweeper(Callback):
         self._failures += 1  # One may be a bad batch. Several in a row are bad weights.
         if self._failures < MOST_FAILURES:
             trainer.skip_step()
-        elif self.losses:  # Otherwise the rate is not to blame, and the fit's error says what is.
+        elif self.losses:  # Otherwise the sweep is not to blame, and the error says what is.
             trainer.skip_step()
             trainer.stop("the loss is not finite")
 

@@ -1,4 +1,4 @@
-"""Save and restore the global generators of Python and NumPy as plain memory.
+"""Save and restore the global RNG state of Python and NumPy as plain memory.
 
 Their own `getstate` and `get_state` make an object of each of 624 words. That takes 7 and 25 µs,
 which a small model would pay for every batch. These states are valid in one process only.
