@@ -54,6 +54,7 @@ from treadle.optim import (
 from treadle.protocols import Callback, Output, Plan, State, Task, TrainerView, Transform
 from treadle.report.findings import Finding, findings
 from treadle.report.page import report
+from treadle.tasks.causal_lm import CausalLM
 from treadle.tasks.likelihood import Likelihood
 from treadle.tasks.masked import MaskedReconstruction
 from treadle.tasks.supervised import Supervised
@@ -79,6 +80,7 @@ __all__ = [
     "Batches",
     "CSVLogger",
     "Callback",
+    "CausalLM",
     "ClipNorm",
     "ClipValue",
     "Cosine",

@@ -86,7 +86,7 @@ def evaluate(
             with source.pooled(count) as pool:
                 run_pass(parts, forward, source, forward, score, passes)
                 to_host.flush()
-            found = {**meter.everything, **metrics.compute()}
+            found = forward.summarize({**meter.everything, **metrics.compute()})
             found = {"loss": meter.loss} | {k: v for k, v in found.items() if k != "loss"}
             if hasattr(task, "finish_evaluation"):
                 more = strategy.call_model(task.finish_evaluation, parts.model, scalars(found))
@@ -152,7 +152,8 @@ def run_pass(
     batches, count = evaluation_batches(parts, forward, source)
     undisturbed = isinstance(source, MemorySource) and not events.listeners["after_batch"]
     stage = str(status.stage)
-    compute = parts.runners.for_evaluation(compute, forward, stage, count, passes, undisturbed)
+    if not hasattr(forward.task, "preprocess"):
+        compute = parts.runners.for_evaluation(compute, forward, stage, count, passes, undisturbed)
     warm_allocator()
     with closing(batches):
         for index, batch in enumerate(batches):

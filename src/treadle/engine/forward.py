@@ -26,6 +26,7 @@ class Forward:
 
     Attributes:
         training, evaluation: The task in each mode, with what its loss is a mean over.
+        preprocess: The part of the task that is never compiled, if it has one.
         step: The updates done, for a task that asks for them; otherwise `None`.
         per_sample: Whether a task that can work out each sample's loss on request is to do so.
     """
@@ -69,6 +70,9 @@ class Forward:
             WeightedTask(self.model, task, each, self.cast, self.model_kwargs)
             for each in (train, evaluate)
         )
+        # It comes after any batch transform, and those are compiled with the step.
+        own = None if self.batch_transforms else getattr(task, "preprocess", None)
+        self.preprocess = own and partial(self.cast(own), self.model, **self.model_kwargs)
         self.step = None
         for each in (train, evaluate):
             if type(each) is partial and each.keywords.get("step") is self._counter:
@@ -102,6 +106,11 @@ class Forward:
     def transform(self, batch: Any, training: bool) -> Any:
         """Return the batch as the task will see it."""
         return transformed(batch, self.batch_transforms, training)
+
+    def summarize(self, results: dict[str, Any]) -> dict[str, Any]:
+        """Return the results of many batches, with any that the task derives from them."""
+        derive = getattr(self.task, "summarize", None)
+        return results | derive(results) if derive else results
 
     def check(self, batch: Any) -> None:
         """Let the task raise for values in `batch` that it cannot take."""

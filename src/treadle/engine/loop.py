@@ -301,7 +301,7 @@ class Loop(FitState):
             position.logged = True
             self.log_buffer.write()
             parts.events.log_all("train_", trained)
-        trained = self.meter.logs | trained
+        trained = self.forward.summarize(self.meter.logs | trained)
         results = {"train_loss": trained["loss"]} | {f"train_{k}": v for k, v in trained.items()}
         status.metrics = status.metrics | results
         results |= {f"valid_{name}": value for name, value in self._validate().items()}
@@ -466,6 +466,8 @@ class Loop(FitState):
     def explain(self) -> str:
         """Say how the updates are run, and why."""
         runs = self.runner.explain() if self._ready else "no update has been made yet"
+        if hasattr(self.parts.task, "explain"):
+            runs += f"\n{self.parts.task.explain()}"
         return runs + self.parts.strategy.explain(self.source)
 
 

@@ -1,0 +1,62 @@
+"""Send the large matrix products of eager updates to oneDNN, where torch's BLAS is much slower."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.compile.internals.compiler import onednn_linear
+from treadle.compile.kernels.matmul import blas_is_slow
+from treadle.internals.interception import _Mode
+
+aten = torch.ops.aten
+LEAST_WEIGHTS = 2**18  # In some matrix of the model.
+LEAST_SIDE = 64
+# Intercepting an operation costs about what oneDNN saves on this many multiplications.
+MULTIPLICATIONS_PER_OPERATION = 2**22
+
+
+def may_pay(model: nn.Module) -> bool:
+    """Return whether the processor and the model make it worth a try."""
+    matrices = (p for p in model.parameters() if not nn.parameter.is_lazy(p) and _is_matrix(p.data))
+    return blas_is_slow() and any(each.numel() >= LEAST_WEIGHTS for each in matrices)
+
+
+class FastProducts(_Mode):
+    """Runs a block with its large products on oneDNN, and counts whether that repays the cost."""
+
+    operations = multiplications = 0
+
+    @property
+    def paid(self) -> bool:
+        """Whether the block gained. It goes by sizes, never by a timing."""
+        return self.multiplications > MULTIPLICATIONS_PER_OPERATION * self.operations
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operations += 1
+        if (func is aten.mm.default or func is aten.addmm.default) and not kwargs:
+            *bias, left, right = args
+            if _suits(left, right) and all(b.shape == right.shape[1:] for b in bias):
+                self.multiplications += left.numel() * right.shape[1]
+                return linear(left, right.T, bias[0].contiguous() if bias else None)
+        return func(*args, **kwargs or {})
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `F.linear` of two matrices, from the faster library. It is not differentiable."""
+    if blas_is_slow() and _suits(rows, weight.T):
+        return onednn_linear()(rows, weight, bias, "none", [], "")
+    return nn.functional.linear(rows, weight, bias)
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return plain and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.ndim == 2
+
+
+def _suits(left: Tensor, right: Tensor) -> bool:
+    """oneDNN reads the left side by rows, and the right side by rows or by columns."""
+    if not (_is_matrix(left) and _is_matrix(right)) or left.shape[1] != right.shape[0]:
+        return False
+    dense = left.is_contiguous() and (right.is_contiguous() or right.T.is_contiguous())
+    return dense and min(*left.shape, right.shape[1]) >= LEAST_SIDE

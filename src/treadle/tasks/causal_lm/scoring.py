@@ -1,0 +1,79 @@
+"""Call a language model on a batch, with or without each shortcut."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from treadle.errors import ModelError
+from treadle.model.overrides import replaced
+from treadle.tasks.causal_lm.batches import IGNORED, Tokens
+from treadle.tasks.causal_lm.cross_entropy import Scores, from_hidden, from_logits
+
+
+class Call(NamedTuple):
+    """How to score one batch.
+
+    Attributes:
+        options: Further keyword arguments of the model.
+        head: The name of the output layer, if it is bypassed.
+        own_loss: Whether the model gets the labels, and its loss is the one to train on.
+    """
+
+    tokens: Tokens
+    options: dict[str, Any]
+    head: str | None = None
+    own_loss: bool = False
+
+
+def takes(model: nn.Module, name: str) -> bool:
+    """Return whether `forward` names an argument. Hugging Face's wrappers pass all of them on."""
+    parameters = inspect.signature(model.forward).parameters
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return name in parameters or (passes_on and hasattr(getattr(model, "config", None), "to_dict"))
+
+
+def bypassing(model: nn.Module, head: str | None) -> AbstractContextManager[None]:
+    """Return a context in which the output layer passes the hidden states on as they are."""
+    return replaced({} if head is None else {model.get_submodule(head): _unchanged})
+
+
+def _unchanged(hidden: Tensor) -> Tensor:
+    return hidden
+
+
+def run(model: nn.Module, call: Call) -> tuple[Tensor, Tensor | None]:
+    """Return the model's logits, and its own loss if that is wanted and it has one."""
+    tokens, keywords = call.tokens, call.tokens.keywords | call.options
+    if call.own_loss:
+        keywords["labels"] = F.pad(tokens.targets[:, :-1], (1, 0), value=IGNORED)
+    result = model(tokens.ids, **keywords)
+    if isinstance(result, Mapping):
+        logits, loss = result.get("logits"), result.get("loss")
+    elif isinstance(result, tuple | list):
+        logits = next((each for each in result if getattr(each, "ndim", 0) == 3), None)
+        loss = next((each for each in result if getattr(each, "ndim", 1) == 0), None)
+    else:
+        logits, loss = getattr(result, "logits", result), getattr(result, "loss", None)
+    rows, length = tokens.ids.shape
+    fits = isinstance(logits, Tensor) and logits.ndim == 3 and logits.shape[0] == rows
+    if not (fits and isinstance(logits, Tensor) and logits.shape[1] >= length):
+        raise ModelError(
+            f"td.CausalLM needs logits of shape ({rows}, {length}, vocabulary), but the model "
+            f"returned {getattr(logits, 'shape', type(result).__name__)}. Return those of every "
+            "position, alone or as `logits`."
+        )
+    # Prompt tuning puts positions of its own in front.
+    return logits if logits.shape[1] == length else logits[:, -length:], loss
+
+
+def score(model: nn.Module, call: Call, smoothing: float) -> tuple[Scores, Tensor | None]:
+    """Return the scores and any loss of the model's own. Call it within `bypassing`."""
+    logits, loss = run(model, call)
+    if call.head is None:
+        return from_logits(logits, call.tokens.targets, smoothing), loss
+    head: Any = model.get_submodule(call.head)
+    return from_hidden(logits, head, call.tokens.targets, smoothing), loss
