@@ -35,6 +35,9 @@ BENCHMARKS = {
 }
 # These run only when they are named.
 LONG = {
+    "lora-gpt2": "fine_tuning:gpt2",
+    "lora-llama": "fine_tuning:llama",
+    "bert": "fine_tuning:bert",
     "forecasting": "forecasting:main",
     "long-jobs": "jobs:long",
     "transformer-no-dropout": "races:transformer_without_dropout",
