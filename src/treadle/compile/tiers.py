@@ -20,6 +20,7 @@ from treadle import internals
 from treadle.compile import cost_model
 from treadle.compile.backends import device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
+from treadle.compile.eager_products import FastProducts, may_pay
 from treadle.compile.errors import CannotCompile, KeepsChanging
 from treadle.compile.function import CompiledFunction, verified
 from treadle.compile.program import Programs, UnguardedCall
@@ -75,6 +76,8 @@ class CompiledRunner(StepRunner):
         self._chosen = setting is False
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
         self._eager_for_now = self._skips_guards = self._fell = False
+        # Whether eager updates use oneDNN. The first shows whether that pays.
+        self._fast_products = None if setting and may_pay(step.forward.model) else False
         step.dispatch = self._run
         if setting is not False:
             step.forward_hooks.append(self._estimate)
@@ -137,7 +140,12 @@ class CompiledRunner(StepRunner):
             step.traceable.read_groups()  # type: ignore[union-attr]
         else:
             self._prepare()
-        result: StepResult = self._run(step.update, window)
+        if self._fast_products is not False and self._tier == "eager":
+            with FastProducts() as products:
+                result: StepResult = self._run(step.update, window)
+            self._fast_products = self._fast_products or products.paid
+        else:
+            result = self._run(step.update, window)
         if self._fell:  # One line, even for a fallback through two tiers.
             self._fell = False
             log.warning("treadle: %s", self.explain())
@@ -207,7 +215,7 @@ class CompiledRunner(StepRunner):
         if self._tier != "step":
             return (step.compute_loss,) if self._tier == "model" else ()
         # With accumulation the model is compiled once, and not for each micro-batch.
-        if self.two_stage or step.accumulate > 1:
+        if self.two_stage or step.accumulate > 1 or step.forward.preprocess:
             return step.forward_backward, step.optimizer_step
         return (step.update,)
 
@@ -215,9 +223,18 @@ class CompiledRunner(StepRunner):
         """Call a stage of the step: compiled, if this tier compiles it."""
         step, function = self.step, self.functions.get(stage)
         if function is None or self._eager_for_now:
-            if not self._chosen and stage == step.forward_backward:
+            if not self._chosen and stage == step.forward_backward and not step.forward.preprocess:
                 self.shapes.admits(leaves(arguments))
             return stage(*arguments)
+        if step.forward.preprocess and stage != step.optimizer_step:
+            self._check_guards_again()
+            batch, context = step.forward.preprocess(*arguments)
+            with context:
+                return self._run_compiled(function, stage, batch)
+        return self._run_compiled(function, stage, *arguments)
+
+    def _run_compiled(self, function: CompiledFunction, stage: Stage, *arguments: Any) -> Any:
+        step = self.step
         whole = stage == step.update
         assume = None if not self._skips_guards else whole or self._assumed(stage, arguments[0])
         try:
@@ -277,6 +294,7 @@ class CompiledRunner(StepRunner):
             "chosen": self._chosen,
             "break_even": self.break_even,
             "unused": sorted(self._unused),
+            "fast_products": self._fast_products,
             "shapes": self.shapes.state_dict(),
         }
         return super().state_dict() | {"tiers": tiers}
@@ -287,6 +305,8 @@ class CompiledRunner(StepRunner):
         if not (own := state.get("tiers")):  # It is an eager runner's.
             return
         self.break_even, self._unused = own["break_even"], set(own["unused"])
+        if self._fast_products is not False:
+            self._fast_products = own.get("fast_products", False)
         if not state.get("resharded"):  # Otherwise this rank's batches are now of another size.
             self.shapes.load_state_dict(own["shapes"])
         if self.setting is not False and own["reason"] != "compile=False":

@@ -85,7 +85,7 @@ class Ensemble:
         if many and arguments.get("parallel") is not False:
             raise SettingError(
                 "An Ensemble runs in one process, but this is one of several. Start the script "
-                "with python, not torchrun, or pass parallel=False for an ensemble in each process."
+                "with python, not torchrun, or pass parallel=False for an ensemble on each rank."
             )
         members = check_models(models, arguments.get("optimizer"))
         count = len(members)

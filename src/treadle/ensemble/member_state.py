@@ -67,7 +67,7 @@ def _fill(holder: Any, contents: list[Any]) -> None:
 
 
 class SharedState:
-    """Gives each member its own values of what no copy separates: closures, globals, classes."""
+    """Keeps each member's own values of what no copy separates: closures, globals, classes."""
 
     def __init__(self, roots: dict[str, Any], models: list[nn.Module], pairs: Pairs) -> None:
         kinds = dict.fromkeys(type(module) for module in models[0].modules())

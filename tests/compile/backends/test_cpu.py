@@ -14,6 +14,7 @@ from torch._inductor import codecache, cpp_builder
 from torch._inductor.codegen import cpp
 
 from treadle.compile.internals import compile_time, compiler
+from treadle.compile.kernels import matmul
 
 
 def model():
@@ -106,6 +107,12 @@ left, right = torch.rand(256, 256), torch.rand(256, 256)
 found = compiled(torch.mm, whole=False)(left, right)
 torch.testing.assert_close(found, (left.double() @ right.double()).float())
 """
+
+
+def test_nothing_is_sent_to_onednn_when_openmp_may_start_fewer_threads(monkeypatch):
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert not matmul.blas_is_slow()
 
 
 def test_a_product_is_whole_when_openmp_starts_fewer_threads():

@@ -1,6 +1,5 @@
 """The CPU backend: which decompositions, FX passes and settings Inductor gets there."""
 
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -94,7 +93,7 @@ class CPUBackend(InductorBackend):
     def build(
         self, graph: fx.GraphModule, examples: list[Any], whole: bool, tuned: bool
     ) -> Compiled:
-        tuned = tuned and not _threads_may_be_withheld()
+        tuned = tuned and not matmul.threads_may_be_withheld()
         patch = tuned and compile_time.may_patch()
         small = tuned and whole and is_small(graph.graph)
         threads = 1 if small or compiler.mixes_openmp_runtimes() else torch.get_num_threads()
@@ -130,18 +129,6 @@ def is_small(graph: fx.Graph) -> bool:
     """Return whether waking a thread, or allocating a tensor, takes as long as these kernels."""
     values = leaves([node.meta.get("example_value") for node in graph.nodes])
     return all(isinstance(size := each.numel(), int) and size <= SMALL_ELEMENTS for each in values)
-
-
-def _threads_may_be_withheld() -> bool:
-    """Return whether OpenMP may start fewer threads than torch asks for.
-
-    oneDNN shares out a product beforehand, and the share of a missing thread is never written.
-    """
-    limit = os.environ.get("OMP_THREAD_LIMIT", "").strip()
-    dynamic = os.environ.get("OMP_DYNAMIC", "").strip().lower() not in ("", "false", "0")
-    return (dynamic and torch.get_num_threads() > 1) or (
-        limit.isdigit() and int(limit) < torch.get_num_threads()
-    )
 
 
 def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> None:

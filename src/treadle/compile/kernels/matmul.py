@@ -5,6 +5,7 @@ core can do. oneDNN does use it, but takes 10 µs to start. Inductor's template 
 but adds half a second to the compile. The choice goes by sizes alone, never by a timing.
 """
 
+import os
 from functools import partial
 from typing import Any
 
@@ -26,11 +27,24 @@ LONG = 2**10
 
 
 def blas_is_slow() -> bool:
-    """Return whether this is a processor that MKL does not use in full."""
+    """Return whether MKL does not use this processor in full, and oneDNN can replace it."""
     facts: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return wide and libraries and "AMD" in facts.get("cpu_name", "")
+    amd = "AMD" in facts.get("cpu_name", "")
+    return wide and libraries and amd and not threads_may_be_withheld()
+
+
+def threads_may_be_withheld() -> bool:
+    """Return whether OpenMP may start fewer threads than torch asks for.
+
+    oneDNN divides a matmul beforehand, and the share of a missing thread is never written.
+    """
+    limit = os.environ.get("OMP_THREAD_LIMIT", "").strip()
+    dynamic = os.environ.get("OMP_DYNAMIC", "").strip().lower() not in ("", "false", "0")
+    return (dynamic and torch.get_num_threads() > 1) or (
+        limit.isdigit() and int(limit) < torch.get_num_threads()
+    )
 
 
 def choose_kernels(graph: fx.Graph, templates: bool = True) -> None:
