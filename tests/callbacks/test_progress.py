@@ -15,6 +15,7 @@ from treadle.protocols import Plan
 def fit(progress, *, total=600, resume_at=0, reason=None, extra=None):
     """Send `progress` the events of 3 epochs of 200 steps."""
     state = SimpleNamespace(step=0, epoch=0, lr=0.01, metrics={}, stop_reason=None)
+    state.throughput = {"samples_per_second": 1920.4, "peak_memory_mb": 512.2}
     plan = Plan(0, 0, total, 3, 200, {"valid_loss": "min"})
     trainer = SimpleNamespace(state=state, plan=plan, history=History())
     progress.before_fit(trainer)
@@ -37,7 +38,7 @@ def fit(progress, *, total=600, resume_at=0, reason=None, extra=None):
 
 def in_terminal(monkeypatch, **options):
     pty = pytest.importorskip("pty")
-    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("COLUMNS", "160")
     reader, writer = pty.openpty()
     chunks = []
 
@@ -99,6 +100,8 @@ def test_a_terminal_gets_a_bar_that_leaves_only_the_table(monkeypatch):
         "300/600",
         "left",
         "step/s",
+        "1,920 samples/s",
+        "peak 512 MB",
         "loss=1.5",
         "valid_loss=0.25, lr=0.01",
     ]:

@@ -130,9 +130,10 @@ class Reducer:
         self, loss: Tensor, unused: set[str], factor: Callable[[], float], totals: Gradients
     ) -> Tensor:
         # DDP takes any backward pass for a use of a parameter, and then insists on a gradient.
-        for name in unused:
+        self._unused = {name for name in unused if self.parameters[name].grad is None}
+        for name in self._unused:
             self.parameters[name].grad = torch.zeros_like(self.parameters[name])
-        self.used, self._unused, self._factor, self._totals = set(), unused, factor, totals
+        self.used, self._factor, self._totals = set(), factor, totals
         return self._ddp(loss)
 
     def _all_reduce(self, _: None, bucket):  # type: ignore[no-untyped-def]

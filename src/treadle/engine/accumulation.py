@@ -58,7 +58,7 @@ class Accumulation(Stateful):
         self._counts_differ = False  # The candidates for the loss's weight have disagreed.
         self._joins = True  # Until joining has failed, for a loss that does not need it.
         self._totals: Gradients | None = None  # Set while the last micro-batch is in the model.
-        self._read_weight: Callable[[], Any] | None = None
+        self._eager: tuple[Tensor, Callable[[], Any]] | None = None  # A loss, and its weight.
 
     @property
     def _batches(self) -> int:
@@ -221,7 +221,7 @@ class Accumulation(Stateful):
     ) -> tuple[BatchGradients, Any]:
         """Return a micro-batch's gradients, and the weight that its output gave."""
         step = self._step
-        self.batch, self._totals, self._read_weight = batch, totals, None
+        self.batch, self._totals, self._eager = batch, totals, None
         try:
             with self._sync.micro_batch(batch, totals is not None):
                 stage = step.forward_backward
@@ -229,8 +229,9 @@ class Accumulation(Stateful):
         finally:
             self._totals = None
         self._like = part.loss
-        if self._read_weight is not None:
-            return part, self._read_weight()
+        # Another eager loss than this one comes from the verification of a compiled graph.
+        if self._eager is not None and self._eager[0].data_ptr() == part.loss.data_ptr():
+            return part, self._eager[1]()
         weight = part.weight.item()  # Waits for the device: the backward pass was compiled too.
         return part, None if weight == math.inf else weight
 
@@ -239,7 +240,8 @@ class Accumulation(Stateful):
         sync = self._sync
         if self.batch is None:
             return output.loss
-        self._read_weight = read = _reader(output.weight)
+        read = _reader(output.weight, output.loss.dtype)
+        self._eager = output.loss.detach(), read
         if sync.reduces_in_backward:
             return sync.weigh(output, self.weight_of(read(), 1))
         if self._totals is None:
@@ -386,10 +388,12 @@ class Accumulation(Stateful):
             self._task.learns = self._batches == 1
 
 
-def _reader(weight: Any) -> Callable[[], Any]:
+def _reader(weight: Any, dtype: torch.dtype) -> Callable[[], Any]:
     """Return a function that reads a loss's weight, and waits for no work that is queued later."""
-    if not isinstance(weight, Tensor):
+    if weight is None or type(weight) is int:
         return lambda: weight
+    if not isinstance(weight, Tensor):  # Rounded, as it is by a compiled step.
+        weight = torch.tensor(weight, dtype=dtype, device="cpu")
     if not weight.is_cuda:
         return weight.item
     copy = weight.detach().to("cpu", non_blocking=True)
