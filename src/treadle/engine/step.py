@@ -14,11 +14,10 @@ from treadle.engine.forward import Forward
 from treadle.engine.gradients import Backward, BatchGradients, Gradients, GradientSync
 from treadle.engine.rollback import Buffers, Saved, only_if, with_task
 from treadle.errors import ModelError
-from treadle.internals import step_without_profiling
 from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import RULES, TraceableOptimizer
-from treadle.optim.fused import step_fused
+from treadle.optim.fused import prepare_step, set_gradients
 from treadle.optim.groups import held_by
 from treadle.optim.guarded import GuardedOptimizer, NotFinite
 from treadle.protocols import Output, Transform
@@ -103,7 +102,9 @@ class Step:
     def forward_backward(self, batch: Any) -> BatchGradients:
         """Return the gradients of one batch, still scaled if the loss is."""
         if eager := not is_tracing():
-            self.set_gradients({})  # As `zero_grad` does: other code may have left some.
+            set_gradients(
+                self.parameters, {}
+            )  # As `zero_grad` does: other code may have left some.
         if self.forward.training.loss_override is None:
             output = self.run(self.compute_loss, batch)
         else:  # The loss has been called on the whole window's outputs, which is never compiled.
@@ -129,7 +130,7 @@ class Step:
             if is_tracing() and self.traceable is not None:
                 self.traceable.step(gradients)
             else:
-                self.call_optimizer(gradients)
+                prepare_step(self.optimizer, self.parameters, gradients)()
             self.after_update()
 
         def changed() -> list[Tensor]:
@@ -180,31 +181,6 @@ class Step:
             "NumPy or torch.no_grad())."
         )
 
-    def call_optimizer(self, gradients: Gradients) -> None:
-        """Make the optimizer's own eager update."""
-        by_id = {id(self.parameters[name]): gradient for name, gradient in gradients.items()}
-        if not any(g.is_sparse for g in by_id.values()) and step_fused(self.optimizer, by_id):
-            return
-        self.set_gradients(gradients)
-        try:
-            step_without_profiling(self.optimizer)
-        finally:
-            self.set_gradients({})
-
-    def set_gradients(self, gradients: Gradients) -> None:
-        """Put the gradients in each parameter's `grad`, and clear all others."""
-        for name, parameter in self.parameters.items():
-            gradient = gradients.get(name)
-            # Fused optimizers walk memory in order, and a transform may have changed the layout.
-            if (
-                self.gradient_transforms
-                and gradient is not None
-                and not gradient.is_sparse
-                and gradient.stride() != parameter.stride()
-            ):
-                gradient = torch.empty_like(parameter).copy_(gradient)
-            parameter.grad = gradient
-
     def after_update(self) -> None:
         """Run the transforms that follow the optimizer, such as an EMA."""
         for transform in self.update_transforms:
@@ -222,7 +198,7 @@ class Step:
             results.append(result)
             if not finite:
                 raise NotFinite
-            self.set_gradients(gradients)
+            set_gradients(self.parameters, gradients)
             return batch.loss
 
         try:
@@ -232,7 +208,7 @@ class Step:
             results[-1].numbers[0] = 0
             return results[-1]
         finally:
-            self.set_gradients({})
+            set_gradients(self.parameters, {})
         with torch.no_grad():
             self.after_update()
         return results[0]

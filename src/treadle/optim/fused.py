@@ -83,11 +83,3 @@ def _run_kernels(calls: KernelCalls) -> None:
     for operands, group in calls:
         internals.count_up(operands[-1])
         internals.fused_adam(operands, group)
-
-
-def step_fused(optimizer: optim.Optimizer, gradients: Mapping[Any, Tensor]) -> bool:
-    """Return whether the kernel made the update, from gradients by parameter `id`."""
-    held: Any = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-    if (calls := _fused_adam_calls(optimizer, held, gradients)) is not None:
-        _run_kernels(calls)
-    return calls is not None
