@@ -169,7 +169,6 @@ def test_sparse_gradients_are_refused_where_they_would_fail(spec, message):
     ("make", "message"),
     [
         (lambda: "adamww", "Did you mean 'adamw'"),
-        (lambda: "muon", "only supports 2D"),
         (lambda: 3, "it produced a int"),
         (lambda: torch.optim.SGD(mlp().parameters()), "none of this model's parameters"),
         (lambda: Optimizer(weightdecay=0.1), "Did you mean 'weight_decay'"),

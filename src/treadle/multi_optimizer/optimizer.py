@@ -1,7 +1,6 @@
 """Build an optimizer for each phase, and present them to the trainer as one."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -9,45 +8,10 @@ from torch import Tensor, nn
 from treadle.engine.strategy import Strategy
 from treadle.errors import SettingError
 from treadle.multi_optimizer.phases import Phases
-from treadle.optim import OptimizerSpec, base_lr, build_optimizer, needs_closure, set_base_lr
-from treadle.optim.groups import held_by, select
-from treadle.optim.split_groups import ORIGIN
+from treadle.optim import OptimizerSpec, build_optimizer, needs_closure
+from treadle.optim.combined import Combined
+from treadle.optim.groups import held_by, select_any
 from treadle.protocols import Task
-
-
-class Combined(torch.optim.Optimizer):
-    """Shares its members' parameter groups and state, so schedulers and checkpoints need only it.
-
-    Each group's `lr_scale` keeps the ratios between the members' learning rates.
-
-    Attributes:
-        members: Each phase's optimizer, by the phase's name. Only they are stepped.
-    """
-
-    def __init__(self, members: Mapping[str, torch.optim.Optimizer], lr: float | None) -> None:
-        self.members = dict(members)
-        self._owners = [member for member in members.values() for _ in member.param_groups]
-        lrs = [base_lr(member) for member in members.values()]
-        lr = next(filter(None, lrs), 0.0) if lr is None else lr
-        for member, own in zip(members.values(), lrs, strict=True):
-            for group in member.param_groups:
-                group["lr_scale"] *= own / lr if lr else 1.0
-        super().__init__([g for each in members.values() for g in each.param_groups], {"lr": lr})
-        for member in members.values():
-            self.state.update(member.state)
-        self.share()
-        set_base_lr(self, lr)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self.share()  # torch has replaced the groups and the state with new objects.
-
-    def share(self) -> None:
-        """Point each member at the shared state and at its groups, which may have been split."""
-        for member in self.members.values():
-            member.param_groups, member.state = [], self.state
-        for index, group in enumerate(self.param_groups):
-            self._owners[group.get(ORIGIN, [index])[0]].param_groups.append(group)
 
 
 def optimizer_for(
@@ -60,7 +24,7 @@ def optimizer_for(
     members = {}
     owners: dict[Tensor, str] = {}
     for name, phase in task.phases.items():
-        chosen = phase_parameters(model, phase.parameters)
+        chosen = select_any(model, phase.parameters)
         if shared := [key for key, p in model.named_parameters() if p in chosen and p in owners]:
             raise SettingError(
                 f"The phases {owners[model.get_parameter(shared[0])]!r} and {name!r} both train "
@@ -85,12 +49,6 @@ def optimizer_for(
                 f"{phase.parameters!r}. Build one for each phase, from that phase's parameters."
             )
     return Combined(members, lr)
-
-
-def phase_parameters(model: nn.Module, patterns: str | Sequence[str]) -> set[Tensor]:
-    """Return the parameters that any of the patterns matches."""
-    listed: Any = patterns if isinstance(patterns, list | tuple) else [patterns]
-    return {parameter for pattern in listed for parameter in select(model, pattern)}
 
 
 def _part_of(module: nn.Module, chosen: Collection[Tensor]) -> nn.Module:

@@ -14,9 +14,9 @@ from treadle.engine.runner import StepRunner, Tier
 from treadle.engine.status import Status
 from treadle.engine.step import Step, StepResult
 from treadle.errors import SettingError
-from treadle.multi_optimizer.optimizer import Combined, phase_parameters
 from treadle.multi_optimizer.phases import Phases
-from treadle.optim.groups import held_by
+from treadle.optim.combined import Combined
+from treadle.optim.groups import held_by, select_any
 from treadle.optim.guarded import OptimizerBackup
 
 MakeRunner = Callable[[Forward, Optimizer, type[Step]], StepRunner]
@@ -25,9 +25,9 @@ MakeRunner = Callable[[Forward, Optimizer, type[Step]], StepRunner]
 def check_phases(parts: Parts) -> None:
     """Raise if the optimizer was not built for the task's phases."""
     phases = parts.task.phases if isinstance(parts.task, Phases) else {}
-    members = parts.optimizer.members if isinstance(parts.optimizer, Combined) else {}
+    members = parts.optimizer.members if type(parts.optimizer) is Combined else {}
     if phases.keys() != members.keys() or not all(
-        phase_parameters(parts.model, phase.parameters)
+        select_any(parts.model, phase.parameters)
         .union(parts.strategy.task_parameters(phase.task).values())
         .issuperset(held_by(members[name]))
         for name, phase in phases.items()

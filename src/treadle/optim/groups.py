@@ -28,6 +28,12 @@ def held_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def members_of(optimizer: Optimizer) -> list[Optimizer]:
+    """Return the optimizers that make the updates: those that it combines, or else itself."""
+    members = getattr(optimizer, "members", {}).values()
+    return [each for member in members for each in members_of(member)] or [optimizer]
+
+
 def sparse_weights(model: nn.Module) -> set[Tensor]:
     """Return the parameters whose gradients are sparse."""
     kinds = (nn.Embedding, nn.EmbeddingBag)
@@ -59,6 +65,12 @@ def select(model: nn.Module, pattern: str) -> list[nn.Parameter]:
             + "."
         )
     return list(found)
+
+
+def select_any(model: nn.Module, patterns: str | Sequence[str]) -> set[Tensor]:
+    """Return the parameters that any of the patterns matches."""
+    listed: Any = patterns if isinstance(patterns, list | tuple) else [patterns]
+    return {parameter for pattern in listed for parameter in select(model, pattern)}
 
 
 def layer_scales(

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from treadle.errors import SettingError
 from treadle.optim import checks
+from treadle.optim.groups import members_of
 from treadle.optim.overflow import check_lr
 
 Group = dict[str, Any]
@@ -45,7 +46,8 @@ def set_base_lr(optimizer: Optimizer, lr: float) -> None:
         _add_scales(optimizer.param_groups, base_lr(optimizer))
     for group in optimizer.param_groups:
         check_lr(group, lr * group["lr_scale"])
-    optimizer.defaults["lr"] = lr  # For groups that are added later.
+    for each in (optimizer, *members_of(optimizer)):
+        each.defaults["lr"] = lr  # For groups that are added later, and for `adopt_lrs`.
     for group in optimizer.param_groups:
         group["lr"] = lr * group["lr_scale"]
 

@@ -1,23 +1,28 @@
-"""Build a torch optimizer from a name, a class, a factory or a `td.Optimizer`."""
+"""Build a torch optimizer from a name, a class, a factory, a `td.Optimizer` or a list."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.errors import SettingError
+from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import checks
+from treadle.optim.assignment import check_members, embeddings, suited_to
+from treadle.optim.combined import MultiOptimizer
 from treadle.optim.groups import (
     Layers,
     held_by,
     layer_scales,
+    members_of,
     norms_and_biases,
     select,
+    select_any,
     sparse_weights,
 )
-from treadle.optim.learning_rates import Group, adopt_lrs
+from treadle.optim.learning_rates import Group, adopt_lrs, base_lr, set_base_lr
 
 _BY_NAME: dict[str, type[torch.optim.Optimizer]] = {
     name.lower(): kind
@@ -36,6 +41,8 @@ class Optimizer:
 
     Args:
         kind: The name of any optimizer in `torch.optim`, or an optimizer class.
+        parameters: The parameters to train: a module's name, a glob, or a list of those. By
+            default all; in a list of optimizers, those that the others leave.
         groups: Options, including `lr_scale`, for the parameters that each glob pattern matches.
             Where patterns overlap, the later one's options win.
         layer_decay: Layer-wise learning rate decay: each layer's learning rate is this multiple
@@ -53,10 +60,13 @@ class Optimizer:
     [0.05, 0.1]
     """
 
+    parameters: str | Sequence[str] | None = None  # An older pickle lacks it.
+
     def __init__(
         self,
         kind: str | type[torch.optim.Optimizer] = "adamw",
         *,
+        parameters: str | Sequence[str] | None = None,
         groups: Mapping[str, Mapping[str, Any]] | None = None,
         layer_decay: float | None = None,
         layers: Layers | None = None,
@@ -64,6 +74,7 @@ class Optimizer:
         **options: Any,
     ) -> None:
         self.kind = _find_class(kind)
+        self.parameters = parameters
         self.groups = _checked_groups({} if groups is None else groups)
         if layer_decay is not None:
             layer_decay = checks.positive("layer_decay", layer_decay, high=1.0)
@@ -82,8 +93,8 @@ class Optimizer:
             self._check_options(options, list(accepted)[1:])
 
     def __repr__(self) -> str:
-        settings = {"groups": self.groups, "layer_decay": self.layer_decay, "layers": self.layers}
-        shown: dict[str, Any] = {name: value for name, value in settings.items() if value}
+        names = "parameters", "groups", "layer_decay", "layers"
+        shown = {name: value for name in names if (value := getattr(self, name))}
         if not self.decay_norms_and_biases:
             shown["decay_norms_and_biases"] = False
         shown.update(sorted(self.options.items()))
@@ -91,9 +102,9 @@ class Optimizer:
         return f"Optimizer({self.kind.__name__!r}{arguments})"
 
     def _build(
-        self, model: nn.Module, lr: float | None, others: Sequence[nn.Parameter]
+        self, model: nn.Module, lr: float | None, parameters: Sequence[nn.Parameter]
     ) -> torch.optim.Optimizer:
-        groups = self._make_groups(model, others)
+        groups = self._make_groups(model, parameters)
         options = self.options if lr is None else {**self.options, "lr": lr}
         eps = getattr(inspect.signature(self.kind).parameters.get("eps"), "default", None)
         trained = {p.dtype for p in model.parameters() if p.requires_grad}
@@ -110,8 +121,8 @@ class Optimizer:
             self._check_options(chosen, [*optimizer.defaults, "lr_scale", "name"])
         return optimizer
 
-    def _make_groups(self, model: nn.Module, others: Sequence[nn.Parameter]) -> list[Group]:
-        both = nn.ModuleList([model, nn.ParameterList(others)])
+    def _make_groups(self, model: nn.Module, parameters: Sequence[nn.Parameter]) -> list[Group]:
+        both = nn.ModuleList([model, nn.ParameterList(parameters)])
         chosen: dict[Tensor, Group] = {p: {"lr_scale": 1.0} for p in both.parameters()}
         for pattern, options in self.groups.items():
             for parameter in select(model, pattern):
@@ -124,10 +135,24 @@ class Optimizer:
                 chosen[parameter]["weight_decay"] = 0.0
 
         groups: dict[str, Group] = {}
-        for tensor in [*_parameters(model, issubclass(self.kind, torch.optim.Muon)), *others]:
+        for tensor in parameters:
             key = repr(sorted(chosen[tensor].items()))
             groups.setdefault(key, {"params": [], **chosen[tensor]})["params"].append(tensor)
         return list(groups.values())
+
+    def _adamw(self) -> "Optimizer":
+        """Return an AdamW with those of these settings that mean the same to it."""
+
+        def shared(options: Mapping[str, Any]) -> dict[str, Any]:
+            return {k: options[k] for k in ("lr", "lr_scale", "weight_decay") if k in options}
+
+        return Optimizer(
+            groups={pattern: shared(options) for pattern, options in self.groups.items()},
+            layer_decay=self.layer_decay,
+            layers=self.layers,
+            decay_norms_and_biases=self.decay_norms_and_biases,
+            **shared(self.options),
+        )
 
     def _check_options(self, options: Mapping[str, Any], known: list[str]) -> None:
         for name in options:
@@ -137,7 +162,8 @@ class Optimizer:
                 )
 
 
-OptimizerSpec = str | Optimizer | torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
+OneOptimizer = str | Optimizer | torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
+OptimizerSpec = OneOptimizer | Sequence[OneOptimizer]
 
 
 def build_optimizer(
@@ -151,7 +177,8 @@ def build_optimizer(
     Frozen parameters are included, so that they train once they are unfrozen.
 
     Args:
-        spec: A name, a class, a factory `params -> optimizer`, an instance or a `td.Optimizer`.
+        spec: A name, a class, a factory `params -> optimizer`, an instance, a `td.Optimizer`, or
+            a list of those.
         model: The model to train, already on its device.
         lr: The base learning rate. `None` keeps the optimizer's own.
         others: Parameters to train besides the model's, unless `spec` is an instance.
@@ -160,32 +187,114 @@ def build_optimizer(
     0.01
     """
     lr = None if lr is None else checks.number("lr", lr)
-    if isinstance(spec, (str, type)):
-        spec = Optimizer(spec)
-    optimizer: object
+    given = spec if isinstance(spec, list | tuple) else [spec]
+    specs = [Optimizer(each) if isinstance(each, str | type) else each for each in given]
+    if not specs:
+        raise SettingError("optimizer is an empty list. Pass at least one, such as 'adamw'.")
+    if len(specs) > 1:
+        return _build_several(specs, model, lr, others)
+    only, parameters = specs[0], _parameters(model)
+    if not (isinstance(only, Optimizer) and issubclass(only.kind, torch.optim.Muon)):
+        if isinstance(only, Optimizer) and only.parameters is not None:
+            chosen = select_any(model, only.parameters)
+            parameters = [p for p in parameters if p in chosen]
+        return _check_holds(_build_one(only, model, lr, parameters, others), model.parameters())
+    trained = [p for p in model.parameters() if p.requires_grad]
+    if only.parameters is not None or any(p.ndim != 2 for p in trained):
+        return _build_several([only, only._adamw()], model, lr, others, spare=1)
+    # A model of matrices alone needs no second optimizer, and its stored runs have none.
+    if not embeddings(model).isdisjoint(trained):
+        warnings.warn(
+            "All trainable parameters are matrices, so Muon takes them all, embeddings included. "
+            "To leave those to AdamW, as is usual, pass optimizer=['muon', 'adamw'].",
+            TreadleWarning,
+            stacklevel=5,
+        )
+    return _build_one(only, model, lr, [p for p in (*parameters, *others) if p.ndim == 2])
+
+
+def _build_several(
+    specs: list[Any],
+    model: nn.Module,
+    lr: float | None,
+    others: Sequence[nn.Parameter],
+    spare: int | None = None,
+) -> torch.optim.Optimizer:
+    """Let each take from what is left, the most specific first. The `spare` may get nothing."""
+    wanted = {at: _wanted(spec, model) for at, spec in enumerate(specs)}
+    named = {at for at, spec in enumerate(specs) if getattr(spec, "parameters", None) is not None}
+    fixed = named | {at for at, spec in enumerate(specs) if isinstance(spec, torch.optim.Optimizer)}
+    unset = [isinstance(spec, Optimizer) and "lr" not in spec.options for spec in specs]
+    left, built = [*_parameters(model), *others], {}
+    for at in sorted(wanted, key=lambda at: (at not in fixed, wanted[at] is None)):
+        pool, chosen = _parameters(model) if at in fixed else left, wanted[at]
+        if own := [p for p in pool if chosen is None or p in chosen]:
+            built[at] = _build_one(specs[at], model, lr if unset[at] else None, own)
+            taken = set(held_by(built[at]))
+            left = [p for p in left if p not in taken]
+        elif at != spare:
+            raise SettingError(
+                f"No parameter is left for {specs[at]!r:.80}. Muon takes only hidden matrices, "
+                "and SparseAdam only sparse embeddings. To divide the others, name them: "
+                "[td.Optimizer('sgd', parameters='encoder'), 'adamw']."
+            )
+    members = [_check_holds(built[at], [*model.parameters(), *others]) for at in sorted(built)]
+    if closures := [type(each).__name__ for each in members if needs_closure(each)]:
+        raise SettingError(
+            f"{closures[0]} needs a closure, and so cannot share a backward pass with other "
+            "optimizers. Use it alone, in a fit of its own."
+        )
+    check_members(members, model)
+    if lr is not None and not unset[0] and (first := base_lr(members[0])):
+        for at in (at for at in built if not unset[at]):  # They keep their ratios to the first.
+            set_base_lr(built[at], lr * (base_lr(built[at]) / first))
+    return MultiOptimizer(members, lr)
+
+
+def _wanted(spec: object, model: nn.Module) -> set[Tensor] | None:
+    """Return the parameters that one optimizer of a list asks for, or None if it takes any."""
+    if not isinstance(spec, Optimizer):
+        return None
+    suited = suited_to(spec.kind, model)
+    if spec.parameters is None:
+        return suited
+    named = select_any(model, spec.parameters)
+    return named if suited is None else named & suited
+
+
+def _build_one(
+    spec: object,
+    model: nn.Module,
+    lr: float | None,
+    parameters: list[nn.Parameter],
+    others: Sequence[nn.Parameter] = (),
+) -> torch.optim.Optimizer:
+    optimizer = spec
     if isinstance(spec, Optimizer):
-        optimizer = spec._build(model, lr, others)
+        optimizer = spec._build(model, lr, [*parameters, *others])
     elif callable(spec) and not isinstance(spec, nn.Module):
-        optimizer = spec(_parameters(model))
+        optimizer = spec(list(parameters))
         # A factory may add them itself, and must not then be given them too.
         held = set(held_by(optimizer)) if isinstance(optimizer, torch.optim.Optimizer) else ()
         if others and not any(parameter in held for parameter in others):
-            optimizer = spec([*_parameters(model), *others])
-    else:
-        optimizer = spec
+            optimizer = spec([*parameters, *others])
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise SettingError(
-            "optimizer must be a name, a class, a td.Optimizer, a torch optimizer or a function "
-            f"that returns one, but it produced a {type(optimizer).__name__}. A wrapper must "
-            "derive from torch.optim.Optimizer, as schedulefree.AdamWScheduleFree does."
+            "optimizer must be a name, a class, a td.Optimizer, a torch optimizer, a function "
+            f"that returns one, or a list of those, but it produced a {type(optimizer).__name__}. "
+            "A wrapper must derive from torch.optim.Optimizer, as schedulefree's optimizers do."
         )
-    if set(held_by(optimizer)).isdisjoint(model.parameters()):
+    _check_sparse(optimizer, model)
+    adopt_lrs(optimizer, lr)
+    return optimizer
+
+
+def _check_holds(optimizer: torch.optim.Optimizer, own: Iterable[Tensor]) -> torch.optim.Optimizer:
+    if set(held_by(optimizer)).isdisjoint(own):
         raise SettingError(
             f"The {type(optimizer).__name__} optimizer holds none of this model's parameters. "
             "Build it from model.parameters(), after any copying of the model."
         )
-    _check_sparse(optimizer, model)
-    adopt_lrs(optimizer, lr)
     return optimizer
 
 
@@ -197,11 +306,6 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     """
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
-
-
-def members_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
-    """Return the optimizers that make the updates: those that it combines, or else itself."""
-    return list(getattr(optimizer, "members", {"": optimizer}).values())
 
 
 def with_modes(optimizer: torch.optim.Optimizer) -> list[Any]:
@@ -246,13 +350,10 @@ def _checked_groups(groups: object) -> dict[str, Group]:
     return checked
 
 
-def _parameters(model: nn.Module, matrices_only: bool = False) -> list[nn.Parameter]:
+def _parameters(model: nn.Module) -> list[nn.Parameter]:
     """Return the trainable parameters, and the frozen ones that could be unfrozen."""
     parameters = [
-        p
-        for p in model.parameters()
-        if p.requires_grad
-        or ((p.is_floating_point() or p.is_complex()) and (not matrices_only or p.ndim == 2))
+        p for p in model.parameters() if p.requires_grad or p.is_floating_point() or p.is_complex()
     ]
     if not parameters:
         raise SettingError(

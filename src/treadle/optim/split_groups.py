@@ -7,10 +7,9 @@ from itertools import groupby
 from torch import Tensor
 from torch.optim import Optimizer
 
+from treadle.optim.combined import ORIGIN, set_groups
 from treadle.optim.learning_rates import Group, base_lr, set_base_lr
 
-# The key under which a piece holds the index and `lr_scale` of its original group.
-ORIGIN = "cut_from"
 _PER_PARAMETER = ("params", "param_names")
 
 
@@ -36,18 +35,13 @@ def scaled_lrs(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> Iterator
             lists = {key: group[key][start:end] for key in _PER_PARAMETER if key in group}
             pieces.append(group | lists | {"lr_scale": own * scale, ORIGIN: [index, own]})
             start = end
-    _set_groups(optimizer, pieces, lr)
+    set_groups(optimizer, pieces)
+    set_base_lr(optimizer, lr)
     try:
         yield
     finally:
-        _set_groups(optimizer, merge_split_groups(optimizer.param_groups), lr)
-
-
-def _set_groups(optimizer: Optimizer, groups: list[Group], lr: float) -> None:
-    optimizer.param_groups = groups
-    if hasattr(optimizer, "share"):  # It combines several optimizers, which hold the groups too.
-        optimizer.share()
-    set_base_lr(optimizer, lr)
+        set_groups(optimizer, merge_split_groups(optimizer.param_groups))
+        set_base_lr(optimizer, lr)
 
 
 def merge_split_groups(groups: list[Group]) -> list[Group]:

@@ -15,7 +15,6 @@ from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import base_lr, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers, held_by, matches
-from treadle.optim.optimizers import members_of
 from treadle.optim.split_groups import scaled_lrs
 from treadle.transfer.freezing import adapted_base, freeze, make_trainable, unfreeze
 from treadle.transfer.names import HEAD, Patterns, parameters_in, resolve, usual_head
@@ -63,7 +62,7 @@ def fine_tune(
             )
         scales = {p: decay**depth for depth, layer in enumerate(stack) for p in layer}
 
-    if members_of(parts.optimizer) == [parts.optimizer]:  # Several pick their own parameters.
+    if not hasattr(parts.task, "subtasks"):  # Those name their own parameters.
         _warn_of_untrained(model, parts.optimizer, base)
 
     begun = False
