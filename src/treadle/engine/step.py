@@ -104,7 +104,7 @@ class Step:
         if eager := not is_tracing():
             set_gradients(
                 self.parameters, {}
-            )  # As `zero_grad` does: other code may have left some.
+            )  # Other code may have left some.
         if self.forward.training.loss_override is None:
             output = self.run(self.compute_loss, batch)
         else:  # The loss has been called on the whole window's outputs, which is never compiled.
