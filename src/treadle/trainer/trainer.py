@@ -76,7 +76,7 @@ class Trainer:
             output carries its loss, or with a `task`.
         task: Instead of `loss`: `task(model, batch)`, which returns the loss or a `td.Output`.
         optimizer: A name from `torch.optim`, a class, a factory `params -> Optimizer`, a
-            `td.Optimizer` recipe or a built optimizer.
+            `td.Optimizer` recipe or a built optimizer. A list is several optimizers on one loss.
         lr: The learning rate; by default the optimizer's own.
         metrics: Names such as `"accuracy"`, torchmetrics objects or functions of
             `(prediction, target)`.
