@@ -8,6 +8,7 @@ import re
 import signal
 import time
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -212,6 +213,10 @@ def what_cannot_work_is_refused(parallel, folder):
     with pytest.raises(td.SettingError, match="different models"):
         make(parallel, nn.Linear(4, 3 + rank))
     assert make(False).processes == 1
+    uncountable = td.Sharded([SimpleNamespace(x=torch.ones(3, 4))] * 2)
+    trainer = make(parallel, loss=None, task=lambda model, batch: model(batch.x).mean(), metrics=())
+    with pytest.raises(td.DataError, match="cannot be counted"):
+        fitted(trainer, uncountable)
     tokens = torch.arange(8), torch.zeros(8).long()
     with pytest.raises(td.ModelError, match="weight differs between the ranks"):
         make(parallel, nn.Embedding(8, 3, max_norm=0.1)).fit(tokens)
