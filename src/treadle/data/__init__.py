@@ -4,7 +4,9 @@
 
 - `memory`: arrays, tensors and DataFrames, batched by indexing.
 - `datasets`: a Dataset, which treadle batches.
+- `huggingface`: a Hugging Face dataset, without the columns that the model does not take.
 - `loaders`, `streams`: a DataLoader or another iterable, which batches itself.
+- `zipped`: a tuple or dict of any of these, with a batch of each in every step.
 """
 
 from treadle.data.arrays import RowView

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from treadle.data.counting import ZippedCount
 from treadle.nested import leaves, named_items, sequence_like, with_items
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -42,9 +43,13 @@ def differentiable(tensor: Tensor) -> Tensor:
 def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) -> Any:
     """Return copies of the samples at `rows`, out of the `count` in `value`. Scalars are kept.
 
+    For a `ZippedCount`, the rows are its units.
+
     >>> take((torch.eye(3), ["a", "b", "c"], torch.tensor(0.5)), [2], 3)
     (tensor([[0., 0., 1.]]), ['c'], tensor(0.5000))
     """
+    if isinstance(count, ZippedCount):
+        return _take_units(value, rows, count)
     if isinstance(value, Tensor) and value.numel() == 1 and count not in value.shape:
         return value.clone()
     if isinstance(value, Tensor) and count in value.shape and value.layout == torch.strided:
@@ -69,6 +74,17 @@ def take(value: Any, rows: Sequence[int], count: int, outermost: bool = True) ->
         vars(clone).update(take(vars(value), rows, count, False))
         return clone
     raise BatchAxisError(f"a {type(value).__name__} does not hold {count} samples")
+
+
+def _take_units(value: Any, units: Sequence[int], count: ZippedCount) -> Any:
+    items = value.values() if isinstance(value, dict) else value
+    parts = [
+        take(item, [unit * size + at for unit in units for at in range(size)], samples)
+        for item, size, samples in zip(items, count.proportions, count.counts, strict=True)
+    ]
+    if isinstance(value, dict):
+        return dict(zip(value, parts, strict=True))
+    return sequence_like(value, parts)
 
 
 def join(parts: Sequence[Any], counts: Sequence[int], outermost: bool = True) -> Any:

@@ -1,7 +1,8 @@
 """Count the samples in a batch, and tell a list of samples from a list of fields."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,6 +52,43 @@ class CountingCollate:
         batch = self.collate(samples)
         unstacked = not set(map(id, own)).isdisjoint(map(id, leaves(batch, ARRAYS)))
         return CollatedBatch(batch, len(present), unstacked)
+
+
+class ZippedCount(int):
+    """The samples in a batch from several loaders, with the `counts` of each.
+
+    The loss has a mean for each loader, so parts of the batch add up to it only if they keep its
+    `proportions`. It is therefore split into `units`, the most such parts that it has.
+
+    >>> count = ZippedCount([4, 12])
+    >>> count, count.units, count.proportions
+    (16, 4, [1, 3])
+    """
+
+    counts: list[int]
+    units: int
+    proportions: list[int]
+
+    def __new__(cls, counts: Sequence[int]) -> "ZippedCount":
+        self = super().__new__(cls, sum(counts))
+        self.counts, self.units = list(counts), math.gcd(*counts)
+        self.proportions = [each // self.units for each in counts]
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ZippedCount, (self.counts,)
+
+
+def units_in(samples: int) -> int:
+    """Return how many parts a batch of so many samples can be split into."""
+    return samples.units if isinstance(samples, ZippedCount) else samples
+
+
+def samples_of(units: int, whole: int) -> int:
+    """Return the samples in some of the units of a batch that has `whole` samples."""
+    if isinstance(whole, ZippedCount):
+        return ZippedCount([units * each for each in whole.proportions])
+    return units
 
 
 class SampleCounts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
-from treadle.data.arrays import from_numpy, is_numbers
-from treadle.data.counting import ARRAYS, CountingCollate
+from treadle.data.arrays import from_numpy, imported_types, is_numbers
+from treadle.data.counting import ARRAYS, CollatedBatch, CountingCollate
 from treadle.data.fingerprints import describe_content
-from treadle.data.source import OrderedSource, Settings
+from treadle.data.lengths import GroupedOrder, check_grouping, read_lengths
+from treadle.data.source import Order, OrderedSource, Settings, describe_dropping, no_full_batch
 from treadle.data.streams import Opened, StreamSource, iterate, iterate_with_rng
 from treadle.data.tables import NUMERIC_KINDS
 from treadle.data.workers import read_in_workers
@@ -21,6 +23,8 @@ from treadle.nested import leaves
 from treadle.randomness import RandomStream, derive_seed
 
 DEFAULT_BATCH_SIZE = 64
+# Returns the batch of the samples at some indices.
+Read = Callable[[Sequence[Any]], CollatedBatch]
 
 
 @dataclass(frozen=True)
@@ -31,24 +35,37 @@ class Batches:
     its batches do not depend on the number of workers.
 
     Args:
-        dataset: A map-style Dataset, an IterableDataset, or a list of samples.
+        dataset: A map-style Dataset, an IterableDataset (torch's or Hugging Face's), or a list of
+            samples.
         collate: Turns a list of samples into a batch, like `collate_fn`. By default they are
             stacked. A batch for which it returns `None` is skipped.
         workers: The number of worker processes, like `num_workers`; 0 loads in this process.
         batch_sampler: Yields each batch's indices, replacing the batch size and shuffling.
+        group_by_length: Train on batches of samples of similar length, which need less padding.
+            `True` measures a sample's `input_ids`, or its first item, or itself. Or pass the key of
+            a sequence or of a length, a function of a sample, or the lengths of all samples.
+            Evaluation and prediction keep the Dataset's order.
 
     >>> import torch
     >>> from torch.nn.utils.rnn import pad_sequence
     >>> texts = [torch.ones(length) for length in (2, 5, 3)]
     >>> train = Batches(texts, collate=lambda samples: pad_sequence(samples, batch_first=True))
+    >>> grouped = Batches(texts, train.collate, group_by_length=True)
     """
 
     dataset: Any
     collate: Callable[[list[Any]], Any] | None = None
     workers: int = 0
     batch_sampler: Iterable[Sequence[Any]] | None = None
+    group_by_length: Any = False
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether training batches are grouped by length."""
+        return self.group_by_length is not False and self.group_by_length is not None
 
     def __post_init__(self) -> None:
+        check_not_splits(self.dataset, "dataset")
         if not (is_map_style(self.dataset) or isinstance(self.dataset, IterableDataset)):
             raise DataError(
                 f"td.Batches needs a Dataset, but got a {type(self.dataset).__name__}. Pass an "
@@ -60,6 +77,13 @@ class Batches:
             raise SettingError(f"collate={self.collate!r} must be a function of a list of samples.")
         if self.batch_sampler is not None and isinstance(self.dataset, IterableDataset):
             raise SettingError("An IterableDataset has no indices to sample. Drop batch_sampler.")
+        if self.is_grouped:
+            if self.batch_sampler is not None or isinstance(self.dataset, IterableDataset):
+                raise SettingError(
+                    "group_by_length chooses the samples of each batch, which a batch_sampler or "
+                    "an IterableDataset does itself. Pass a map-style Dataset and no batch_sampler."
+                )
+            check_grouping(self.group_by_length, len(self.dataset))
 
 
 class DatasetSource(StreamSource, OrderedSource):
@@ -68,12 +92,23 @@ class DatasetSource(StreamSource, OrderedSource):
     kind = "Dataset"
 
     def __init__(self, data: Batches, settings: Settings) -> None:
+        self._data = data
         self._set_order(len(data.dataset), settings)
         super().__init__(data, settings)
+        self._read = self._reader()
         self.stacks = data.collate is None and fetches_singly(data.dataset)
         self.ordered = data.batch_sampler is None
         if self.ordered:
             self.samples, self.shuffled = self.order.rows, settings.shuffle
+
+    def _make_order(self, rows: int, settings: Settings) -> Order:
+        data = self._data
+        if not (data.is_grouped and settings.training and rows):
+            return Order(rows, settings)
+        return GroupedOrder(read_lengths(data.dataset, data.group_by_length, settings), settings)
+
+    def _reader(self) -> Read:
+        return partial(read_batch, self._data.dataset, self._data.collate or stack_samples)
 
     def fingerprint(self) -> dict[str, Any]:
         content = describe_content(self._data.dataset, self._settings)
@@ -86,7 +121,10 @@ class DatasetSource(StreamSource, OrderedSource):
         return None if own else self.order.of_batch(epoch, batch)
 
     def _repeat_first_sample(self, count: int) -> Any:
-        return _BatchFetcher(self._data, self._random)[0, [0] * count]
+        return self._fetcher(self._random)[0, [0] * count]
+
+    def _fetcher(self, random: RandomStream) -> "_BatchFetcher":
+        return _BatchFetcher(self._data.dataset, self._read, random)
 
     def _count_batches(self) -> int | None:
         sampler = self._data.batch_sampler
@@ -124,9 +162,9 @@ class DatasetSource(StreamSource, OrderedSource):
             for number, indices in enumerate(self._indices(epoch, made), made)
         )
         if not self._data.workers:
-            return map(_BatchFetcher(self._data, self._random).__getitem__, jobs), start - first
+            return map(self._fetcher(self._random).__getitem__, jobs), start - first
         # A worker must not touch the accelerator's RNG.
-        fetcher = _BatchFetcher(self._data, RandomStream(0))
+        fetcher = self._fetcher(RandomStream(0))
         workers = self._data.workers
         loader = DataLoader(fetcher, None, sampler=jobs, num_workers=workers, collate_fn=_as_is)
         return iter(loader), start - first
@@ -154,6 +192,7 @@ class IterableDatasetSource(StreamSource):
     def __init__(self, data: Batches, settings: Settings) -> None:
         super().__init__(data, settings)
         self.stacks = data.collate is None
+        self._collate: Callable[[list[Any]], Any] = data.collate or stack_samples
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"read_once": not self._may_end_early}
@@ -169,7 +208,8 @@ class IterableDatasetSource(StreamSource):
 
     def fingerprint(self) -> dict[str, Any]:
         size, workers = self._settings.batch_size, self._data.workers
-        return {"kind": self.kind, "batch size": size, "workers": workers}
+        described = {"kind": self.kind, "batch size": size, "workers": workers}
+        return described | describe_dropping(self._settings)
 
     def _iterate(self) -> Iterator[Any]:
         data, size, name = self._data, self._settings.batch_size, self._settings.name
@@ -179,28 +219,45 @@ class IterableDatasetSource(StreamSource):
             samples = iterate(data.dataset)
 
         # Looking two samples ahead shows whether the last batch would have exactly one.
-        ahead = 2 if self._settings.training and size != 1 else 0
+        dropping = self._settings.drop_last and size is not None
+        ahead = 2 if self._settings.training and size != 1 and not dropping else 0
         held: list[Any] = []
+        first = True
         while held := held + list(islice(samples, size and size + ahead - len(held))):
             count = size if size and len(held) == size + ahead else len(held)
-            yield CountingCollate(data.collate or stack_samples)(held[:count])
-            held = held[count:]
+            if dropping and count != size:
+                if first and not self._is_shard:
+                    raise no_full_batch(self._settings, count)
+                return
+            yield CountingCollate(self._collate)(held[:count])
+            held, first = held[count:], False
 
 
 class _BatchFetcher(Dataset[Any]):
     """Loads and collates the batch for a seed and indices, in this process or in a worker."""
 
-    def __init__(self, data: Batches, random: RandomStream) -> None:
-        self.dataset = data.dataset
-        self._collate = CountingCollate(data.collate or stack_samples)
-        self._random = random
+    def __init__(self, dataset: Any, read: Read, random: RandomStream) -> None:
+        self.dataset, self._read, self._random = dataset, read, random
 
     def __getitem__(self, job: tuple[int, Sequence[Any]]) -> Any:
         seed, indices = job
         self._random.reseed(seed)
-        if fetch := getattr(self.dataset, "__getitems__", None):
-            return self._collate(fetch(indices))
-        return self._collate([self.dataset[index] for index in indices])
+        return self._read(indices)
+
+
+def read_batch(dataset: Any, collate: Callable[[Any], Any], indices: Any) -> CollatedBatch:
+    """Load the samples at `indices`, and collate them."""
+    fetch = getattr(dataset, "__getitems__", None)
+    return CountingCollate(collate)(fetch(indices) if fetch else [dataset[at] for at in indices])
+
+
+def check_not_splits(data: Any, name: str) -> None:
+    """Raise if `data` is a Hugging Face dict of splits."""
+    if isinstance(data, imported_types("datasets", "DatasetDict", "IterableDatasetDict")):
+        raise DataError(
+            f"`{name}` is a {type(data).__name__}, with the splits {list(data)}. Pass one of "
+            f"them, such as dataset[{next(iter(data), 'train')!r}]."
+        )
 
 
 def is_map_style(data: Any) -> bool:

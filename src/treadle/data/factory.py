@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from numbers import Integral
 from types import MappingProxyType
 from typing import Any, Literal
@@ -17,16 +18,20 @@ from treadle.data.datasets import (
     Batches,
     DatasetSource,
     IterableDatasetSource,
+    check_not_splits,
     is_map_style,
 )
+from treadle.data.huggingface import HuggingFaceSource, HuggingFaceStreamSource, is_huggingface
 from treadle.data.loaders import open_loader
 from treadle.data.memory import MemorySource, TensorDatasetSource
 from treadle.data.sharded import unmarked
 from treadle.data.source import Settings, Source
 from treadle.data.streams import IteratorSource, is_one_shot
 from treadle.data.windows import Windows
+from treadle.data.zipped import ZippedSource, members_of
 from treadle.errors import DataError, SettingError
 from treadle.nested import leaves
+from treadle.randomness import derive_seed
 
 
 def open_source(
@@ -54,32 +59,67 @@ def open_source(
     [tensor([0, 1, 0]), tensor([1, 1])]
     """
     data = unmarked(data)
+    check_not_splits(data, name)
     settings = Settings(name, _check_size(batch_size), shuffle, training, seed, **options)
-    if is_in_memory(data) or isinstance(data, Windows):
-        source: Source = MemorySource(data, settings)
+    if type(settings.drop_last) is not bool:
+        raise SettingError(f"drop_last={settings.drop_last!r} must be True or False.")
+    source = _open(data, settings, sized=batch_size != "auto")
+    if type(source) is MemorySource:
         check_columns(name, columns, source.columns, retraining=training)
         if columns and not training:
             check_lone_rows(name, columns, data)
-    else:
-        _check_form(data, name)
-        if is_batched(data) and batch_size != "auto":
-            raise SettingError(
-                f"batch_size={batch_size!r} was given, but `{name}` is already batched (it is a "
-                f"{type(data).__name__}). Leave batch_size out, or pass arrays or a Dataset."
-            )
-        source = _open_iterable(data, settings)
     source.free_size = batch_size == "auto"
     return source
+
+
+def _open(data: Any, settings: Settings, sized: bool) -> Source:
+    """Return the source for `data`. `sized` says that the user has given a batch size."""
+    zipped = bool(members_of(data))
+    if isinstance(data, Windows) or (is_in_memory(data) and not zipped):
+        return MemorySource(data, settings)
+    _check_form(data, settings.name)
+    if is_batched(data) and (sized or settings.drop_last):
+        option = "batch_size" if sized else "drop_last"
+        raise SettingError(
+            f"{option}={getattr(settings, option)!r} was given, but `{settings.name}` is already "
+            f"batched (it is a {type(data).__name__}). Leave {option} out, or pass arrays or a "
+            "Dataset."
+        )
+    return _open_zipped(data, settings) if zipped else _open_iterable(data, settings)
+
+
+def _open_zipped(data: Any, settings: Settings) -> Source:
+    if settings.consumer is not None and settings.consumer.needs_one_loader():
+        raise DataError(
+            f"`{settings.name}` holds several loaders or Datasets, but the loss takes the inputs "
+            "and the target of one. To use a batch of each in a step, pass task=, a function of "
+            "(model, batches). To pair Datasets row by row, use torch.utils.data.StackDataset."
+        )
+    sources = []
+    for key, member in members_of(data).items():
+        name, seed = f"{settings.name}[{key!r}]", derive_seed(settings.seed, "loader", str(key))
+        check_not_splits(member, name)
+        if unmarked(member) is not member:
+            raise DataError(f"`{name}` is wrapped in td.Sharded. Wrap all of `{settings.name}`.")
+        # Each has its own columns, and none goes straight to the model.
+        own = replace(settings, name=name, seed=seed, on_columns=None, exact=None, consumer=None)
+        if is_batched(member):  # The batch size and `drop_last` are for the others.
+            own = replace(own, drop_last=False)
+        sources.append(_open(member, own, sized=False))
+    return ZippedSource(data, sources, settings)
 
 
 def _open_iterable(data: Any, settings: Settings) -> Source:
     if is_batched(data) and not isinstance(data, Batches):
         return IteratorSource(data, settings) if is_one_shot(data) else open_loader(data, settings)
     batches = data if isinstance(data, Batches) else Batches(data)
-    if isinstance(batches.dataset, IterableDataset):
+    streams = isinstance(batches.dataset, IterableDataset)
+    if is_huggingface(batches.dataset):
+        return (HuggingFaceStreamSource if streams else HuggingFaceSource)(batches, settings)
+    if streams:
         return IterableDatasetSource(batches, settings)
     plain = batches.collate is None and batches.batch_sampler is None and not batches.workers
-    if plain and tensors_of(batches.dataset):
+    if plain and not batches.is_grouped and tensors_of(batches.dataset):
         return TensorDatasetSource(batches.dataset, settings)
     return DatasetSource(batches, settings)
 
@@ -101,6 +141,8 @@ def is_batched(data: Any) -> bool:
     (False, True)
     """
     data = unmarked(data)
+    if members := members_of(data):
+        return all(map(is_batched, members.values()))
     if isinstance(data, Batches):
         return data.batch_sampler is not None
     if is_in_memory(data) or isinstance(data, IterableDataset):

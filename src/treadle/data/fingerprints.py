@@ -20,6 +20,8 @@ from treadle.generators import Generator, is_private
 from treadle.nested import leaves
 from treadle.randomness import seeded
 
+# A key that runs of earlier versions do not have.
+TABLE_CHECKSUM = "checksum of the table"
 HASHED_SAMPLES = 8
 HASHED_TYPES = (torch.Tensor, np.ndarray, np.generic, int, float, str)
 # Deep enough for a Subset of a Dataset with a chain of augmentations.
@@ -89,6 +91,16 @@ def describe_content(dataset: Any, settings: Settings) -> dict[str, Any]:
     except Exception:  # It may take other keys than numbers, or work in a loader's workers only.
         return {}
     return {f"content of {settings.name}": first} if first == second else {}
+
+
+def with_newer_keys(stored: Any, found: Any) -> Any:
+    """Return a stored fingerprint, with any key of `found` that its version did not record."""
+    if isinstance(stored, list) and isinstance(found, list) and len(stored) == len(found):
+        return list(map(with_newer_keys, stored, found))
+    if not (isinstance(stored, dict) and isinstance(found, dict)):
+        return stored
+    newer = {key: found[key] for key in found if key == TABLE_CHECKSUM}
+    return newer | {key: with_newer_keys(each, found.get(key)) for key, each in stored.items()}
 
 
 def _sample_digest(dataset: Any, settings: Settings) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 from treadle.data.batch_ops import take
 from treadle.data.columns import Columns
 from treadle.data.counting import batch_length, count_samples
+from treadle.data.model_inputs import Consumer
 from treadle.errors import DataError
 from treadle.protocols import Stateful
 from treadle.randomness import derive_seed
@@ -37,6 +38,8 @@ class Settings:
             values that the cast would corrupt raise an error.
         on_columns: Called with the column names in a stream's first batch, if it has tables.
         skip_set_epoch: The `set_epoch_ids` of the training data, while a fit is using it.
+        drop_last: Whether to leave out each epoch's last batch if it is incomplete.
+        consumer: What the batches go to, if that is known.
     """
 
     name: str
@@ -52,6 +55,8 @@ class Settings:
     unknown_roles: bool = False
     on_columns: Callable[[Columns], None] | None = None
     skip_set_epoch: Collection[int] = ()
+    drop_last: bool = False
+    consumer: Consumer | None = None
 
 
 class Source(Stateful, ABC):
@@ -152,16 +157,23 @@ class Order:
         self.rows = rows
         self.size = min(settings.batch_size or rows, rows)
         self.batches = -(-rows // self.size)
-        # BatchNorm cannot train on one sample, so a lone last one joins the batch before it.
-        if settings.training and rows % self.size == 1:
-            self.batches -= 1
+        self._end = rows
+        if settings.drop_last:
+            if rows < (settings.batch_size or 0):
+                raise no_full_batch(settings, rows)
+            self.batches, self._end = rows // self.size, rows - rows % self.size
+        elif settings.training and rows % self.size == 1:
+            self.batches -= 1  # BatchNorm cannot train on one sample, so it joins the batch before.
 
     def of_epoch(self, epoch: int) -> Tensor:
-        """Return all row indices in the order of `epoch`."""
+        """Return all row indices in the order of `epoch`. Any that are dropped come last."""
         if not self._settings.shuffle:
             return torch.arange(self.rows, device="cpu")
-        generator = torch.Generator().manual_seed(derive_seed(self._settings.seed, "order", epoch))
-        return torch.randperm(self.rows, generator=generator, device="cpu")
+        return self._permutation(self.rows, "order", epoch)
+
+    def _permutation(self, count: int, purpose: str, epoch: int) -> Tensor:
+        generator = torch.Generator().manual_seed(derive_seed(self._settings.seed, purpose, epoch))
+        return torch.randperm(count, generator=generator, device="cpu")
 
     def of_batch(self, epoch: int, batch: int) -> list[int]:
         """Return the row indices of one batch of `epoch`."""
@@ -169,11 +181,25 @@ class Order:
 
     def edge(self, batch: int) -> int:
         """Return the offset in the epoch's order at which `batch` starts."""
-        return batch * self.size if batch < self.batches else self.rows
+        return batch * self.size if batch < self.batches else self._end
 
     def fingerprint(self) -> dict[str, Any]:
         """Return what the order depends on, other than the seed."""
-        return {"rows": self.rows, "batch size": self.size, "shuffle": self._settings.shuffle}
+        described = {"rows": self.rows, "batch size": self.size, "shuffle": self._settings.shuffle}
+        return described | describe_dropping(self._settings)
+
+
+def describe_dropping(settings: Settings) -> dict[str, Any]:
+    """Return `drop_last` for a fingerprint, only if it is set: older runs have no such key."""
+    return {"drop_last": True} if settings.drop_last else {}
+
+
+def no_full_batch(settings: Settings, samples: int) -> DataError:
+    """Return the error for data that `drop_last` would leave nothing of."""
+    return DataError(
+        f"`{settings.name}` has {samples} samples, fewer than batch_size={settings.batch_size}, so "
+        "drop_last=True would drop them all. Lower batch_size, or leave drop_last out."
+    )
 
 
 class OrderedSource(Source):
@@ -187,5 +213,8 @@ class OrderedSource(Source):
         self.order, self._shard = change(self.order), change
 
     def _set_order(self, rows: int, settings: Settings) -> None:
-        order = Order(rows, settings)
+        order = self._make_order(rows, settings)
         self.order = order if self._shard is None else self._shard(order)
+
+    def _make_order(self, rows: int, settings: Settings) -> Order:
+        return Order(rows, settings)

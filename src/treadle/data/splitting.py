@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Subset
 
-from treadle.data.arrays import RowView, pandas_types, sparse_types, tensors_of
-from treadle.data.datasets import Batches, is_map_style
+from treadle.data.arrays import RowView, imported_types, pandas_types, sparse_types, tensors_of
+from treadle.data.arrow import read_column
+from treadle.data.datasets import Batches, check_not_splits, is_map_style
 from treadle.data.factory import is_in_memory
+from treadle.data.huggingface import is_huggingface
+from treadle.data.lengths import are_lengths
 from treadle.data.memory import count_rows, map_arrays
 from treadle.data.windows import Windows
 from treadle.errors import DataError, SettingError
@@ -31,17 +34,19 @@ def split(
         valid: The fraction to hold out, or a number of samples.
         seed: The random seed. The same seed makes the same split.
         stratify: Keep the class proportions in both sets. `True` takes the labels from the last
-            item of the data; or pass a label for each sample.
+            item of the data, or from the label column of a Hugging Face dataset. Or pass the name
+            of such a column, or a label for each sample.
 
     Returns:
-        `(train, valid)`, each with the structure of `data`. A Dataset becomes two `Subset`s, and a
-        memory map becomes lazy views.
+        `(train, valid)`, each with the structure of `data`. A Dataset becomes two `Subset`s, a
+        Hugging Face dataset two of its kind, and a memory map lazy views.
 
     >>> x, y = np.zeros((10, 3)), np.array([0, 1] * 5)
     >>> (x_train, y_train), (x_valid, y_valid) = split((x, y), stratify=True)
     >>> x_train.shape, sorted(y_valid.tolist())
     ((8, 3), [0, 1])
     """
+    check_not_splits(data, "data")
     if isinstance(data, Windows):
         raise DataError(
             "Windows overlap, so a random split would train on the validation targets. Split them "
@@ -52,8 +57,14 @@ def split(
             raise DataError(
                 "A batch_sampler's indices would not fit the parts. Split the Dataset first."
             )
-        first, second = split(data.dataset, valid, seed=seed, stratify=stratify)
-        return replace(data, dataset=first), replace(data, dataset=second)
+        held = _held_out(data.dataset, valid, seed, stratify)
+    else:
+        held = _held_out(data, valid, seed, stratify)
+    return select(data, np.flatnonzero(~held)), select(data, np.flatnonzero(held))
+
+
+def _held_out(data: Any, valid: Any, seed: int, stratify: Any) -> NDArray[np.bool_]:
+    """Return a mask of the validation rows."""
     if not (is_in_memory(data) or is_map_style(data)):
         raise DataError(
             f"td.split needs arrays or a map-style Dataset, but `data` is a {type(data).__name__}."
@@ -69,11 +80,13 @@ def split(
     if stratify is False or stratify is None:
         held[order[:count]] = True
     else:
-        if stratify is not True and is_in_memory(data):
+        if (stratify is True or isinstance(stratify, str)) and is_huggingface(data):
+            stratify = _label_column(data, stratify)
+        elif stratify is not True and is_in_memory(data):
             count_rows({"data": data, "stratify": stratify}, "split's arguments")
         classes = _classes(_targets(data, seed) if stratify is True else stratify, rows)
         held[_stratified(order, classes, count)] = True
-    return select(data, np.flatnonzero(~held)), select(data, np.flatnonzero(held))
+    return held
 
 
 def _count_held_out(valid: Any, rows: int) -> int:
@@ -104,6 +117,31 @@ def _targets(data: Any, seed: int) -> Any:
         return _last_item(tensors)[:]
     with RandomStream(seed):  # Loading a sample may use the global RNGs.
         return [np.asarray(_last_item(data[row])) for row in range(len(data))]
+
+
+def _label_column(data: Any, name: Any) -> Any:
+    """Return a column of a Hugging Face dataset: for `True`, the one that holds the labels."""
+    if type(data) is Subset:
+        return np.asarray(_label_column(data.dataset, name))[list(data.indices)]
+    names = [name]
+    if name is True:
+        kind = imported_types("datasets", "ClassLabel")
+        names = [each for each in ("label", "labels") if each in data.column_names]
+        names = names or [key for key, each in data.features.items() if isinstance(each, kind)]
+    if len(names) != 1 or names[0] not in data.column_names:
+        raise SettingError(
+            f"stratify={name!r} does not single out one of the columns {data.column_names}. Pass "
+            "the name of the column that holds the labels."
+        )
+    if (labels := read_column(data, names[0])) is not None:
+        return labels
+    labels = data.select_columns(names).with_format(None)[:][names[0]]
+    if len({len(each) if isinstance(each, list) else None for each in labels}) > 1:
+        raise DataError(
+            f"The column {names[0]!r} holds lists of different lengths, not a class for each "
+            "sample. Pass another column or the classes as stratify, or leave it out."
+        )
+    return labels
 
 
 def _last_item(data: Any) -> Any:
@@ -151,6 +189,12 @@ def _stratified(order: NDArray[Any], classes: NDArray[Any], count: int) -> NDArr
 
 def select(data: Any, rows: NDArray[Any]) -> Any:
     """Return some rows of arrays or of a map-style Dataset, with the structure of `data`."""
+    if isinstance(data, Batches):
+        by = data.group_by_length
+        by = np.asarray(by)[rows] if are_lengths(by) else by
+        return replace(data, dataset=select(data.dataset, rows), group_by_length=by)
+    if type(data) in imported_types("datasets", "Dataset"):
+        return data.select(rows)
     if is_in_memory(data) or isinstance(data, list):
         return map_arrays(lambda array, _: _select_rows(array, rows), data, "data")
     return Subset(data, rows.tolist())

@@ -108,9 +108,8 @@ class StreamSource(Source):
         if epoch == self._epoch and self._finished and past:
             return
         as_left = epoch == self._epoch and start == self._taken
-        # Validation or the model may also have used these RNGs, which a replay does not repeat.
-        private = self._generators[self._num_sampler_generators :] if as_left else []
-        left = list(map(get_state, private))
+        # Other loaders or the model may also have used these RNGs, which a replay does not repeat.
+        left = [(each, get_state(each)) for each in self._generators] if as_left else []
         self._skipped = [at for at in self._skipped if at < start and epoch == self._epoch]
         skipped = list(self._skipped)
         with self._random:
@@ -120,7 +119,8 @@ class StreamSource(Source):
         self._replay(iterator, behind, compare=as_left)
         self._may_end_early = False
         self._skipped = skipped  # A replay meets them again.
-        for generator, state in zip(private, left, strict=True):
+        # Without a replay, a sampler has yet to make the draws that lead up to `start`.
+        for generator, state in left[0 if behind else self._num_sampler_generators :]:
             set_state(generator, state)
         self._epoch, self._taken, self._finished, self._resuming = epoch, start, False, False
 
@@ -380,6 +380,8 @@ class IteratorSource(StreamSource):
 
 def is_one_shot(data: Any) -> bool:
     """Return whether `data` is an iterator whose `__iter__` does nothing that could restart it."""
+    if isinstance(data, tuple | dict):  # Of several loaders.
+        return any(map(is_one_shot, data.values() if isinstance(data, dict) else data))
     if not isinstance(data, Iterator):
         return False
     code = getattr(type(data).__iter__, "__code__", None)

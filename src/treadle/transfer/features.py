@@ -1,6 +1,7 @@
 """The feature cache, and the row indices by which each batch finds its features."""
 
 from collections.abc import Callable, Generator, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -56,7 +57,9 @@ class FeatureCache:
 
     def __init__(self, data: MemorySource, compute: Callable[[Any], Any], kept: list[bool]) -> None:
         self._tables: list[Tensor | None] = []
-        for batch, rows in _with_rows(data, 0, 0):
+        dropped = data.order.of_epoch(0)[data.order.edge(data.order.batches) :]  # By `drop_last`.
+        rest = [(data.take(dropped), dropped)] if len(dropped) else []
+        for batch, rows in chain(_with_rows(data, 0, 0), rest):
             output = compute(batch)
             tensors = leaves(output)
             if not self._tables:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.batch_ops import take
+from treadle.data.counting import units_in
 from treadle.internals.interception import AfterDraws, nodes_of
 from treadle.nested import leaves
 from treadle.undo import Undo
@@ -52,7 +53,7 @@ class Trials:
         self.calls: list[tuple[Call, Call, Call]] = []
         self.pure, self.drew_apart = True, False
 
-        rows = list(range(min(samples, most)))
+        rows = list(range(min(units_in(samples), most)))
         third = math.ceil(len(rows) / 3)
         # A lone sample is taken twice. On large parts alone, RMSE would look like a mean.
         cuts = [(rows[:third], rows[third:] or [0])] + [([0], [1])] * (len(rows) > 2)

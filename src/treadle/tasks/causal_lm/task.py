@@ -45,6 +45,8 @@ class CausalLM(Stateful):
     """
 
     ignore_index = IGNORED
+    # The keys of a dict batch that it reads itself. It passes all others to the model.
+    batch_keys = ("input_ids", "labels", "attention_mask", "position_ids")
     weight_unit = "tokens"
     log_directions: ClassVar = {"nll": "min", "perplexity": "min", "accuracy": "max"}
 
