@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from treadle.compile.internals.compiler import onednn_linear
 from treadle.compile.kernels.matmul import blas_is_slow
+from treadle.internals import is_compiled
 from treadle.internals.interception import _Mode
 
 aten = torch.ops.aten
@@ -19,7 +20,9 @@ MULTIPLICATIONS_PER_OPERATION = 2**22
 def may_pay(model: nn.Module) -> bool:
     """Return whether the processor and the model make it worth a try."""
     matrices = (p for p in model.parameters() if not nn.parameter.is_lazy(p) and _is_matrix(p.data))
-    return blas_is_slow() and any(each.numel() >= LEAST_WEIGHTS for each in matrices)
+    large = blas_is_slow() and any(each.numel() >= LEAST_WEIGHTS for each in matrices)
+    # A module that the user has compiled would run eagerly here.
+    return large and not any(map(is_compiled, model.modules()))
 
 
 class FastProducts(_Mode):

@@ -140,12 +140,7 @@ class CompiledRunner(StepRunner):
             step.traceable.read_groups()  # type: ignore[union-attr]
         else:
             self._prepare()
-        if self._fast_products is not False and self._tier == "eager":
-            with FastProducts() as products:
-                result: StepResult = self._run(step.update, window)
-            self._fast_products = self._fast_products or products.paid
-        else:
-            result = self._run(step.update, window)
+        result: StepResult = self._run(step.update, window)
         if self._fell:  # One line, even for a fallback through two tiers.
             self._fell = False
             log.warning("treadle: %s", self.explain())
@@ -225,6 +220,8 @@ class CompiledRunner(StepRunner):
         if function is None or self._eager_for_now:
             if not self._chosen and stage == step.forward_backward and not step.forward.preprocess:
                 self.shapes.admits(leaves(arguments))
+            if self._fast_products is not False and stage == step.forward_backward:
+                return self._run_on_onednn(stage, *arguments)
             return stage(*arguments)
         if step.forward.preprocess and stage != step.optimizer_step:
             self._check_guards_again()
@@ -232,6 +229,15 @@ class CompiledRunner(StepRunner):
             with context:
                 return self._run_compiled(function, stage, batch)
         return self._run_compiled(function, stage, *arguments)
+
+    def _run_on_onednn(self, stage: Stage, batch: Any) -> Any:
+        """Ranks may differ in this, so the optimizer, which must round alike on all, stays out."""
+        if self._tier != "eager":
+            return stage(batch)
+        with FastProducts() as products:
+            result = stage(batch)
+        self._fast_products = self._fast_products or products.paid
+        return result
 
     def _run_compiled(self, function: CompiledFunction, stage: Stage, *arguments: Any) -> Any:
         step = self.step

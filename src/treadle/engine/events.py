@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from treadle.engine.timing import Timing
+from treadle.introspection import is_treadles
 from treadle.metrics.logs import scalars
 from treadle.metrics.loss_meter import Logs, LossMeter
 from treadle.process_group import Group
@@ -63,7 +64,7 @@ class Events:
 
     def call(self, callback: Callback, event: str, *details: Any) -> None:
         """Call one callback."""
-        users = self.around and not type(callback).__module__.startswith("treadle.")
+        users = self.around and not is_treadles(type(callback))
         if not (users or callback.main_process_only):
             getattr(callback, event)(self._trainer, *details)
             return

@@ -102,9 +102,7 @@ class Step:
     def forward_backward(self, batch: Any) -> BatchGradients:
         """Return the gradients of one batch, still scaled if the loss is."""
         if eager := not is_tracing():
-            set_gradients(
-                self.parameters, {}
-            )  # Other code may have left some.
+            set_gradients(self.parameters, {})  # Other code may have left some.
         if self.forward.training.loss_override is None:
             output = self.run(self.compute_loss, batch)
         else:  # The loss has been called on the whole window's outputs, which is never compiled.

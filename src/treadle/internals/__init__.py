@@ -46,6 +46,11 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return found
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Return whether `torch.compile` made this module, or its `compile` method was called."""
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
 def has_module_hooks(module: nn.Module) -> bool:
     """Return whether anything is to run around this module's forward or backward pass."""
     return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
