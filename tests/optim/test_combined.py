@@ -117,7 +117,18 @@ class Crash(td.Callback):
             raise ZeroDivisionError
 
 
-@pytest.mark.parametrize("spec", [(SGD, ADAM), "muon"])
+class Counting(optim.SGD):
+    """Its updates depend on an attribute that its state dict lacks."""
+
+    count = 0
+
+    def step(self):
+        self.count += 1
+        if self.count % 3:
+            super().step()
+
+
+@pytest.mark.parametrize("spec", [(SGD, Counting), "muon"])
 def test_fine_tuning_resumes_bit_for_bit(spec, tmp_path):
     def tune(folder, crash=None):
         trainer = make(spec, run=td.Run(tmp_path / folder, resume=True, save_every=1))

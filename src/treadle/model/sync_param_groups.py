@@ -10,8 +10,7 @@ from treadle.errors import SettingError
 from treadle.internals import parameter_slots
 from treadle.internals.module_attributes import layer_slots
 from treadle.optim import needs_closure
-from treadle.optim.groups import held_by
-from treadle.optim.optimizers import members_of
+from treadle.optim.groups import held_by, members_of
 
 Named = dict[str, nn.Parameter]
 

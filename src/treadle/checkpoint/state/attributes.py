@@ -1,6 +1,7 @@
 """Save and load the Scalars, and the attributes of the user's objects, that fits have changed."""
 
 import json
+import re
 import warnings
 from collections.abc import Collection
 from contextlib import suppress
@@ -214,7 +215,9 @@ class Attributes(Stateful):
 def without(state: dict[str, Any], root: str) -> dict[str, Any]:
     """Return `state` less the attributes of the task or the optimizer. Their structure stays."""
     return {
-        kind: [e for e in each if e["path"].split(".")[0] != root or e.get("name") in STRUCTURE]
+        kind: [
+            e for e in each if re.split("[.#]", e["path"])[0] != root or e.get("name") in STRUCTURE
+        ]
         for kind, each in state.items()
     }
 

@@ -23,7 +23,7 @@ from treadle.internals import buffer_slots, unsaved_buffer_names
 from treadle.internals.module_attributes import layer_slots
 from treadle.introspection import is_treadles, is_wrapper
 from treadle.nested import leaves
-from treadle.optim.groups import held_by
+from treadle.optim.groups import held_by, members_of
 from treadle.optim.scalar import Scalar
 
 # So much of the attributes' tensors is copied at the start of a fit, for `reset` to go back to.
@@ -153,6 +153,9 @@ def parameter_names(parts: Parts) -> dict[Tensor, str]:
 
 def _roots(parts: Parts, callbacks: Iterable[Any]) -> dict[str, Any]:
     roots = {"model": parts.model, "task": parts.task, "optimizer": parts.optimizer}
+    for index, member in enumerate(members_of(parts.optimizer)):
+        if member is not parts.optimizer:
+            roots[f"optimizer#{index}"] = member
     for callback in callbacks:
         name = type(callback).__name__
         while name in roots:
