@@ -22,7 +22,7 @@ from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.store import Place, Store
 from treadle.checkpoint.weights import LoadReport
 from treadle.compile.queued import queued
-from treadle.diagnose import dry_runs, inspection, lr_finder, probe_step
+from treadle.diagnose import batch_size_finder, dry_runs, inspection, lr_finder, probe_step
 from treadle.diagnose.hooks import Choices
 from treadle.distributed.options import ParallelSetting
 from treadle.engine.fit import FitSettings
@@ -493,6 +493,31 @@ class Trainer:
             self, self._parts, train, start, end, steps, scale, smoothing, divergence,
             batch_size=batch_size, shuffle=shuffle, model_kwargs=model_kwargs,
         )  # fmt: skip
+
+    def find_batch_size(
+        self,
+        train: Any,
+        *,
+        largest: int = 65536,
+        memory: int | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Return the largest batch size that fits in memory. The trial updates are undone.
+
+        Args:
+            train, model_kwargs: As in `fit`, but the data must not be batched already.
+            largest: The largest size to try. None above the number of samples is tried.
+            memory: On a CPU: the bytes that training may take. By default half of those free.
+
+        >>> import torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        >>> trainer.find_batch_size((torch.ones(4, 1), torch.ones(4, 1)))
+        4
+        """
+        self._fitter.require_idle("find_batch_size")
+        return batch_size_finder.find_batch_size(
+            self, self._parts, train, largest, memory, model_kwargs=model_kwargs
+        )
 
     @exclusive
     def summary(
