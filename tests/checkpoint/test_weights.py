@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from treadle.checkpoint.format.checkpoint import write_checkpoint
+from treadle.checkpoint.format.checkpoint import read_checkpoint
+from treadle.checkpoint.format.writer import write_checkpoint
 from treadle.checkpoint.storage.folder import RunFolder
 from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.weight_files import read_foreign
@@ -33,7 +34,8 @@ def test_every_source(tmp_path):
     torch.save({"model": weights, "loss": np.float32(1)}, tmp_path / "a.pt")
     torch.save({"state_dict": weights, "loss": torch.ones(1)}, tmp_path / "a.ckpt")
     torch.save({"model_state_dict": weights, "model": "mlp"}, tmp_path / "a.pth")
-    checkpoint = write_checkpoint(tmp_path / "checkpoint", weights, None, {})
+    write_checkpoint(tmp_path / "checkpoint", weights, None, {})
+    checkpoint = read_checkpoint(tmp_path / "checkpoint")
     with RunFolder(Run(tmp_path / "run"), {}) as folder:
         folder.save(weights, None, {"step": 0})
     for source in [*tmp_path.iterdir(), weights, checkpoint]:

@@ -6,14 +6,14 @@ import json
 import os
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import RunError, SettingError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # How a file system says that it lacks an operation.
 UNSUPPORTED = errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP
 
@@ -66,6 +66,12 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def rename(path: Path, new: Path) -> None:
+    """Rename a file or a folder, atomically and durably."""
+    path.replace(new)
+    flush(new.parent)
+
+
 def make_folder(path: Path) -> None:
     """Create a folder and its parents, durably."""
     if not path.is_dir():
@@ -81,15 +87,14 @@ def partial_path(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Return a hidden file to write, which then durably takes the place of `path`."""
+    """Yield a hidden file to write, which then durably takes the place of `path`."""
     partial = partial_path(path)
     with reporting("write", path):
         make_folder(path.parent)
         try:
             yield partial
             flush(partial)
-            partial.replace(path)
-            flush(path.parent)
+            rename(partial, path)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -120,7 +125,7 @@ def seal(fields: dict[str, Any], indent: int | None = None) -> bytes:
 
 
 def is_sealed(text: bytes) -> bool:
-    """Return whether `text` is, to the byte, something that `seal` gave."""
+    """Return whether `text` is, to the byte, something that `seal` returned."""
     return text.startswith(_opening(text[len(_opening(b"")) :]))
 
 
@@ -128,15 +133,16 @@ def _opening(rest: bytes) -> bytes:
     return b'{"crc32": "%08x", ' % zlib.crc32(rest)
 
 
-def write_document(path: Path, kind: str, fields: dict[str, Any]) -> None:
+def write_document(
+    path: Path, kind: str, fields: dict[str, Any], publish: Callable[[Path, Path], None] = rename
+) -> None:
     """Write a sealed, versioned document so that `path` is always the old one or the new one."""
     partial = partial_path(path)
     header = {"format": f"treadle {kind}", "version": FORMAT_VERSION}
     try:
         partial.write_bytes(seal(header | fields, indent=1))
         flush(partial)
-        partial.replace(path)
-        flush(path.parent)
+        publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

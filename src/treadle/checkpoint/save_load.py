@@ -1,6 +1,7 @@
 """`Trainer.save` and `Trainer.load`, for treadle's files and those of other training loops."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,19 +10,26 @@ from torch import Tensor
 
 from treadle.checkpoint import files
 from treadle.checkpoint.files import PathLike
-from treadle.checkpoint.format.checkpoint import Checkpoint, write_checkpoint
+from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.format.codec import decode, encode
-from treadle.checkpoint.format.tensor_files import fits_safetensors, write_tensors
+from treadle.checkpoint.format.layout import writers
+from treadle.checkpoint.format.tensor_files import fits_safetensors, whole_tensors, write_tensors
+from treadle.checkpoint.format.writer import on_every_rank, write_checkpoint
 from treadle.checkpoint.resume.description import IMPLEMENTATION
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
 from treadle.checkpoint.state.copying import StateDict, at_rest, copied, evaluation_state, is_lazy
 from treadle.checkpoint.storage.reader import RUN_FILE, history_at
 from treadle.checkpoint.storage.retention import CHECKPOINTS
-from treadle.checkpoint.weight_files import TORCH_SUFFIXES, open_checkpoint, read_foreign
+from treadle.checkpoint.weight_files import (
+    TORCH_SUFFIXES,
+    is_foreign,
+    open_checkpoint,
+    read_foreign,
+)
 from treadle.checkpoint.weights import LoadReport, match_weights
 from treadle.copies import host_copy
-from treadle.distributed.dtensor import sharded_like
+from treadle.distributed.dtensor import gathered
 from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.engine.status import Status
@@ -30,6 +38,7 @@ from treadle.history import History
 from treadle.internals.switching import load_state, replacing_weights
 from treadle.optim.learning_rates import adopt_lrs
 from treadle.optim.optimizers import clear_state
+from treadle.process_group import Group
 
 
 class Saved(NamedTuple):
@@ -52,44 +61,58 @@ def save(parts: Parts, fit: FitState | None, path: PathLike, optimizer: bool) ->
         del state["optimizer"]
     bare = path.suffix.lower() == ".safetensors"
     weights, state = ranks.gather(parts, evaluation_state(parts), {} if bare else state)
-    return parts.group.broadcast(lambda: _write(path, weights, state, parts.status))
+    group = writers(weights, parts.group)
+    write = partial(_write, path, weights, state, parts.status, group)
+    return write() if group is parts.group else parts.group.broadcast(write)
 
 
-def _write(path: Path, weights: StateDict, state: StateDict, status: Status) -> Path:
+def _write(path: Path, weights: StateDict, state: StateDict, status: Status, group: Group) -> Path:
     if path.suffix.lower() == ".safetensors":
         if odd := [key for key, value in weights.items() if not fits_safetensors(value)]:
             raise RunError(f"safetensors cannot hold {odd[0]}. Save under a name with no suffix.")
-        with files.replacing(path) as partial:
-            write_tensors(partial, weights)
+        on_every_rank(group, partial(_write_weights, path, weights, group.rank))
     elif path.suffix.lower() in TORCH_SUFFIXES:
-        tensors: list[Tensor] = []
-
-        def store(tensor: Tensor) -> int:
-            tensors.append(tensor)
-            return len(tensors) - 1
-
-        own = {"version": files.FORMAT_VERSION, "state": encode(state, store), "tensors": tensors}
-        with files.replacing(path) as partial, partial.open("wb") as file:
-            torch.save({"model": weights, "epoch": status.epoch, "treadle": own}, file)
+        if group.world_size > 1:
+            weights, state = gathered((weights, state), keep=not group.rank)
+        group.broadcast(partial(_write_torch_file, path, weights, state, status.epoch))
     else:
         info = {"step": status.step, "epoch": status.epoch, "metrics": dict(status.metrics)}
-        write_checkpoint(path, weights, state, info)
+        write_checkpoint(path, weights, state, info, group)
     return path
 
 
-def read(source: PathLike | Checkpoint) -> Saved:
-    """Read a file, a checkpoint, or the newest checkpoint of a run."""
+def _write_weights(path: Path, weights: StateDict, rank: int) -> None:
+    with whole_tensors(weights) as values:
+        if not rank:
+            with files.replacing(path) as draft:
+                write_tensors(draft, weights, values)
+
+
+def _write_torch_file(path: Path, weights: StateDict, state: StateDict, epoch: int) -> None:
+    tensors: list[Tensor] = []
+
+    def store(tensor: Tensor, place: object) -> int:
+        tensors.append(tensor)
+        return len(tensors) - 1
+
+    own = {"version": files.FORMAT_VERSION, "state": encode(state, store), "tensors": tensors}
+    with files.replacing(path) as draft, draft.open("wb") as file:
+        torch.save({"model": weights, "epoch": epoch, "treadle": own}, file)
+
+
+def read(source: PathLike | Checkpoint, like: Tensor | None) -> Saved:
+    """Read a file, a checkpoint, or a run's newest one. `like` is as in `Checkpoint.weights`."""
     if not isinstance(source, Checkpoint):
         path = files.as_path(source, "What is loaded", "a path or a checkpoint")
-        if path.is_file():
+        if is_foreign(path):
             return _read_file(path)
     checkpoint = open_checkpoint(source)
-    state, folder = at_rest(checkpoint.state()), checkpoint.path.parent
+    state, folder = at_rest(checkpoint.state(like)), checkpoint.path.parent
     if "history" in checkpoint.info:  # That is in its run, from which it may have been copied.
         in_run = folder.name == CHECKPOINTS and (folder.parent / RUN_FILE).exists()
         history = history_at(folder.parent, checkpoint) if in_run else History()
         state["history"] = history.state_dict()
-    return Saved(checkpoint.weights(), state, checkpoint.path)
+    return Saved(checkpoint.weights(like), state, checkpoint.path)
 
 
 def load(
@@ -118,8 +141,7 @@ def load(
         _restore(parts, state, unused, saved.origin)
         # The saved modes say what form a whole state's weights are in. Others are of train mode.
         with nullcontext() if whole else replacing_weights(parts.model):
-            now = parts.model.state_dict()
-            load_state(parts.model, now | {k: sharded_like(v, now[k]) for k, v in weights.items()})
+            load_state(parts.model, parts.model.state_dict() | weights)
         parts.status.initialised |= "task" not in state  # Bare weights are trained ones.
         if "optimizer" not in state:
             clear_state(parts.optimizer)

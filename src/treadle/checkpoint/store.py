@@ -4,12 +4,14 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from treadle.checkpoint import save_load, snapshots
+from treadle.checkpoint.backend import LOCAL
 from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.resume.checkpointer import RunCheckpointer
@@ -19,7 +21,7 @@ from treadle.checkpoint.state.tracking import StateTracker
 from treadle.checkpoint.storage import retention
 from treadle.checkpoint.weights import LoadReport, Source, match_weights
 from treadle.copies import host_copy
-from treadle.distributed.dtensor import sharded_like
+from treadle.distributed.dtensor import first_shard
 from treadle.engine.checkpointer import Checkpointer
 from treadle.engine.eval_mode import swapped_data
 from treadle.engine.parts import Parts
@@ -50,7 +52,7 @@ class Store:
 
     def load(self, place: Place, optimizer: bool, strict: bool) -> LoadReport:
         """Load a checkpoint or a file."""
-        saved = save_load.read(self._locate(place))
+        saved = self._read(place)
         self._parts.group.all_gather(None)  # A barrier: all ranks read it before any removes it.
         self.shelf.keep_initial()
         report = save_load.load(self._parts, saved, self.shelf.unused, optimizer, strict)
@@ -101,7 +103,7 @@ class Store:
         if isinstance(place, str) and (place == INITIAL or place in self.shelf.named):
             state, weights, *_ = self.shelf.get(place)
         else:
-            weights, state, _ = save_load.read(self._locate(place))
+            weights, state, _ = self._read(place)
         save_load.check_essential(self._parts, state, str(getattr(place, "path", place)))
         events, override = self._parts.events, WeightsOverride(self._parts.model, weights)
         trained = self._parts.modes.task.trained_in(state.get("task"))
@@ -116,6 +118,9 @@ class Store:
             undo.callback(lambda: events.use(c for c in events.callbacks if c is not override))
             yield
 
+    def _read(self, place: Place) -> save_load.Saved:
+        return save_load.read(self._locate(place), first_shard(self._parts.model))
+
     def _locate(self, place: Place) -> PathLike | Checkpoint:
         """Return the run's checkpoint of this name or step, or else the path that `place` is."""
         if isinstance(place, Integral):  # As from a column of the history.
@@ -124,11 +129,15 @@ class Store:
             return place
         names: list[str] = []
         if self.folder is not None:
+            folder, storage, group = self.folder, LOCAL, self._parts.group
             if self.checkpointer:
                 self.checkpointer.flush()
-            names = ["newest", "best", *retention.by_name(retention.read_all(self.folder))]
+                storage = self.checkpointer.run.storage
+            names = ["newest", "best", *retention.by_name(retention.read_all(folder, storage))]
             if isinstance(place, int) or place in names:
-                return retention.find(self.folder, place)
+                find = partial(retention.find, folder, place, storage)
+                # It verifies every file, of which each rank needs only its shards.
+                return find() if self._parts.strategy.whole_model else group.broadcast(find)
         if isinstance(place, str):
             path = Path(place).expanduser()
             if path.exists() or path.suffix or len(path.parts) > 1:
@@ -150,7 +159,7 @@ class WeightsOverride(Transform):
         own = dict(model.named_parameters()) | dict(model.named_buffers())
         # Copies, since a model may write to its buffers even in eval mode.
         self._weights = {
-            name: sharded_like(weights[name], tensor).to(tensor.device, tensor.dtype, copy=True)
+            name: weights[name].to(tensor.device, tensor.dtype, copy=True)
             for name, tensor in own.items()
             if name in weights
         }

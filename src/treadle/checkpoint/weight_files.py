@@ -1,5 +1,6 @@
 """Read weights from files and folders, treadle's or not, without running code from them."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint.files import PathLike, as_path
-from treadle.checkpoint.format.checkpoint import Checkpoint, read_checkpoint
+from treadle.checkpoint.format.checkpoint import MANIFEST, STATE, Checkpoint, read_checkpoint
 from treadle.checkpoint.format.tensor_files import read_tensors
 from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun
 from treadle.checkpoint.storage.retention import checkpoint_paths
@@ -22,6 +23,7 @@ from treadle.errors import RunError
 WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict")
 OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_states", "optim", "opt")
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
+HUGGING_FACE_FILES = ("model.safetensors", "pytorch_model.bin")
 
 Source = PathLike | Checkpoint | Mapping[str, Any]
 
@@ -52,13 +54,22 @@ def open_checkpoint(source: PathLike | Checkpoint) -> Checkpoint:
     return StoredRun(path).checkpoint() if is_run else read_checkpoint(path)
 
 
+def is_foreign(path: Path) -> bool:
+    """Return whether `path` is a single file, or a folder as `save_pretrained` writes."""
+    is_own = any((path / name).exists() for name in (RUN_FILE, MANIFEST, STATE))
+    return path.is_file() or (not is_own and _entry_file(path) is not None)
+
+
 def read_foreign(path: PathLike) -> ForeignFile:
-    """Read a safetensors file or one from `torch.save`, without running code from it."""
+    """Read a safetensors file (memory-mapped), one from `torch.save`, or a Hugging Face folder."""
     path = as_path(path)
+    path = _entry_file(path) or path
+    if path.name.endswith(".index.json"):
+        return ForeignFile(_read_indexed(path))
     if not path.is_file():
         raise RunError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     if path.suffix.lower() == ".safetensors":
-        return ForeignFile(read_tensors(path))
+        return ForeignFile(read_tensors(path, mapped=True))
     if path.suffix.lower() not in TORCH_SUFFIXES:
         raise RunError(
             f"{path} is not a weights file: its name should end in .safetensors, "
@@ -76,6 +87,27 @@ def read_foreign(path: PathLike) -> ForeignFile:
     except Exception as error:  # A damaged pickle can fail in any way.
         raise RunError(f"{path} is damaged, or is not from torch.save: {error!r}.") from error
     return _unpack(content, str(path))
+
+
+def _entry_file(folder: Path) -> Path | None:
+    paths = (folder / f"{name}{end}" for name in HUGGING_FACE_FILES for end in ("", ".index.json"))
+    return next(filter(Path.is_file, paths), None)
+
+
+def _read_indexed(index: Path) -> dict[str, Any]:
+    """Read the weights that a Hugging Face index spreads over the files beside it."""
+    try:
+        homes: dict[str, str] = dict(json.loads(index.read_bytes())["weight_map"])
+        paths = {name: index.with_name(name) for name in homes.values()}
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise RunError(f"{index} is not an index of the files beside it: {error!r}.") from error
+    if nested := [name for name in paths if name.endswith(".json") or paths[name].is_dir()]:
+        raise RunError(f"{index} names {nested[0]}, which is not a weights file.")
+    contents = {name: read_foreign(path).weights for name, path in paths.items()}
+    for key, name in homes.items():
+        if key not in contents[name]:
+            raise RunError(f"{paths[name]} lacks {key}, which {index.name} says that it holds.")
+    return {key: contents[name][key] for key, name in homes.items()}
 
 
 def _check_archive(path: Path) -> None:
@@ -96,16 +128,16 @@ def _numpy_numbers() -> list[Any]:
     return [rebuild, (rebuild, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]
 
 
-def read_weights(source: Source) -> tuple[dict[str, Any], str]:
-    """Return the weights in `source`, and its name for messages."""
+def read_weights(source: Source, like: Tensor | None = None) -> tuple[dict[str, Any], str]:
+    """Return the weights in `source`, and its name. `like` is as in `Checkpoint.weights`."""
     if isinstance(source, Mapping):
         return _unpack(source, "the mapping").weights, "the mapping"
     if not isinstance(source, Checkpoint):
         path = as_path(source, "source", "a path, a checkpoint or a state dict")
-        if path.is_file():
+        if is_foreign(path):
             return read_foreign(path).weights, str(path)
         source = open_checkpoint(path)
-    return source.weights(), str(source.path)
+    return source.weights(like), str(source.path)
 
 
 def _unpack(content: Any, origin: str) -> ForeignFile:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from treadle.checkpoint.weight_files import Source as Source
 from treadle.checkpoint.weight_files import read_weights as read_weights
 from treadle.copies import deep_copy
+from treadle.distributed.dtensor import first_shard, sharded_like, whole
 from treadle.errors import RunError, SettingError
 from treadle.internals.switching import load_state, replacing_weights
 from treadle.model.provenance import note_loaded
@@ -63,8 +64,8 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     Args:
         model: The model to change in place.
         source: A `.safetensors` file; a `.pt`, `.pth`, `.ckpt` or `.bin` file, which is read
-            without running code from it; a checkpoint; a run folder, for its newest checkpoint;
-            or a mapping.
+            without running code from it; a Hugging Face folder; a checkpoint; a run folder, for
+            its newest checkpoint; or a mapping.
         strict: Whether a missing, unexpected or mismatched key is an error. Matching nothing is
             an error either way.
 
@@ -100,7 +101,7 @@ def match_weights(
     model: nn.Module, source: Source, *, strict: bool = True, origin: str | None = None
 ) -> tuple[dict[str, Any], LoadReport]:
     """Return what `load_weights` would load, under the model's keys. `origin` names the source."""
-    weights, read_from = read_weights(source)
+    weights, read_from = read_weights(source, first_shard(model))
     origin = origin or read_from
     own = model.state_dict(keep_vars=True)
     matched, unexpected = _match_keys(weights, own)
@@ -134,7 +135,7 @@ def match_weights(
                 f"{key} is on the meta device, in the model or in {origin}, so no values can be "
                 "copied. Give a model memory first, with model.to_empty(device=...)."
             )
-    return values, report
+    return {key: sharded_like(value, own[key]) for key, value in values.items()}, report
 
 
 def _resized(model: nn.Module, values: dict[str, Any], keys: Collection[str]) -> list[str]:
@@ -200,7 +201,9 @@ def _fill_tied(values: dict[str, Any], own: Mapping[str, Any], origin: str) -> N
     for keys in ties.values():
         given = [key for key in keys if key in values]
         for key in given[1:]:
-            first, other = values[given[0]], values[key]
+            if values[key] is values[given[0]]:
+                continue
+            first, other = whole(values[given[0]]), whole(values[key])
             if not torch.allclose(first, other.to(first), rtol=0, atol=0, equal_nan=True):
                 raise RunError(
                     f"{given[0]} and {key} are tied in the model but differ in {origin}. "

@@ -1,13 +1,15 @@
-"""Tensors of which each process holds a slice, beside ordinary ones."""
+"""Handle FSDP's `DTensor`s, whose first axis is sharded over the ranks, like plain tensors."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from treadle.copies import identity
 from treadle.nested import map_leaves
 
 
@@ -18,40 +20,62 @@ def is_sharded(value: Any) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """Return the memory of `tensor` that this process holds."""
+    """Return the part of `tensor` that this rank holds."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def sharded_like(value: Any, model: Any) -> Any:
-    """Return this process's slice of a whole tensor if `model` is sharded, and else `value`."""
-    if not is_sharded(model) or is_sharded(value) or getattr(value, "shape", None) != model.shape:
-        return value
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
+def whole(tensor: Any) -> Tensor:
+    """Return all of `tensor`. If it is sharded, all ranks call this together."""
+    if not is_sharded(tensor):
+        return tensor
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
 
 
-def joined(state: Any, keep: bool) -> Any:
-    """Make each sharded tensor whole on the host, one at a time. All processes must call it.
+def first_shard(model: nn.Module) -> Tensor | None:
+    """Return a sharded parameter, which shows how to shard others; `None` for a plain model."""
+    return next(filter(is_sharded, model.parameters()), None)
 
-    Without `keep`, this process only helps, and gets empty tensors.
+
+def shard(tensor: Tensor, like: Any) -> Tensor:
+    """Return `tensor` sharded over the ranks of `like`. Only this rank's rows are read."""
+    from torch.distributed.tensor import DTensor
+
+    mesh = like.device_mesh
+    rows = math.ceil(len(tensor) / mesh.size(mesh.ndim - 1))
+    start = rows * mesh.get_local_rank(mesh.ndim - 1)
+    own = tensor.detach()[start : start + rows].clone(memory_format=torch.contiguous_format)
+    stride = torch.empty(tensor.shape, device="meta").stride()
+    return DTensor.from_local(own, mesh, like.placements, shape=tensor.shape, stride=stride)
+
+
+def sharded_like(value: Any, target: Any) -> Any:
+    """Return `value` sharded if it is a whole tensor for a sharded `target`; else as it is."""
+    fits = is_sharded(target) and getattr(value, "shape", None) == target.shape
+    return shard(value, target) if fits and not is_sharded(value) else value
+
+
+def gathered(state: Any, keep: bool) -> Any:
+    """Make each sharded tensor whole on the host, one at a time. All ranks call it together.
+
+    Without `keep`, this rank only sends its shards, and gets empty tensors.
     """
     made: dict[object, Tensor] = {}
 
-    def join(tensor: Any) -> Tensor:
+    def gather(tensor: Tensor) -> Tensor:
         if not is_sharded(tensor):
             return tensor
-        whole = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
-        # Tied weights, and the model's beside those that it serves, are kept once.
-        place = tensor.to_local().data_ptr(), tensor.shape
-        return made.setdefault(place, whole.cpu()) if keep else torch.empty(0, device="cpu")
+        full = whole(tensor)
+        # Tied weights, and the training weights that are also the evaluation ones, are kept once.
+        view = identity(local(tensor.detach())), tensor.shape
+        return made.setdefault(view, full.cpu()) if keep else torch.empty(0, device="cpu")
 
-    return map_leaves(join, state)
+    return map_leaves(gather, state)
 
 
 def sharded_norm(tensors: Sequence[Any]) -> Tensor:
-    """Return the 2-norm of all elements of sharded tensors, the same in every process."""
+    """Return the 2-norm of all elements of sharded tensors, the same on every rank."""
     norms = [torch.linalg.vector_norm(tensor.to_local()) for tensor in tensors]
     squares = torch.stack(norms).double().square().sum()
-    dist.all_reduce(squares, group=tensors[0].device_mesh.get_group())
+    mesh = tensors[0].device_mesh
+    dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))
     return squares.sqrt().to(norms[0].dtype)

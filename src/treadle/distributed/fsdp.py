@@ -16,7 +16,7 @@ from treadle.compile.program import Program, Programs
 from treadle.data import Source
 from treadle.distributed.control_sync import SyncedControl
 from treadle.distributed.ddp import DDPStrategy
-from treadle.distributed.dtensor import is_sharded, joined, sharded_like, sharded_norm
+from treadle.distributed.dtensor import first_shard, is_sharded, sharded_like, sharded_norm, whole
 from treadle.distributed.gradient_sync import AllReduceSync
 from treadle.distributed.options import FSDP, choose, is_called
 from treadle.distributed.runners import DDPRunner
@@ -27,7 +27,7 @@ from treadle.engine.step import Step, StepResult
 from treadle.errors import SettingError
 from treadle.internals import has_gradient_hooks
 from treadle.model.overrides import replaced
-from treadle.nested import leaves
+from treadle.nested import leaves, map_leaves
 from treadle.protocols import Task
 
 T = TypeVar("T")
@@ -141,9 +141,13 @@ class FSDPStrategy(DDPStrategy):
     def gradient_sync(self, source: Source, control: Control, pool_outputs: bool) -> GradientSync:
         return FSDPSync(self, source, cast(SyncedControl, control), pool_outputs)
 
-    def gather_state(self, state: Any) -> Any:
+    def state_to_save(self, state: Any) -> Any:
         self._require_all_ranks()
-        return joined(state, keep=not self.group.rank)
+        # A checkpoint's shards are rows. What else a callback computed, such as a norm, goes whole.
+        placements = cast(Any, first_shard(self.model)).placements
+        return map_leaves(
+            lambda t: t if getattr(t, "placements", 0) == placements else whole(t), state
+        )
 
     def local_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         own = self.model.state_dict()

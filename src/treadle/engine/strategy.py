@@ -90,12 +90,12 @@ class Strategy:
         """Return what corrects a shard's loss in evaluation, if ranks score separate shards."""
         return None
 
-    def gather_state(self, state: Any) -> Any:
-        """Return what rank 0 is to save of a state. All ranks call it together."""
+    def state_to_save(self, state: Any) -> Any:
+        """Return a state in the form that this rank saves. All ranks call it together."""
         return state
 
     def local_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return this rank's part of the model's weights, which were loaded whole."""
+        """Return this rank's part of the model's weights, which may have been read whole."""
         return weights
 
     def describe(self) -> str:

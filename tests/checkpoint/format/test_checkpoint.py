@@ -8,13 +8,19 @@ from safetensors.torch import load_file
 from torch import nn
 
 from treadle.checkpoint import files
-from treadle.checkpoint.format.checkpoint import OWN_FILES, read_checkpoint, write_checkpoint
+from treadle.checkpoint.format.checkpoint import OWN_FILES, read_checkpoint
+from treadle.checkpoint.format.writer import write_checkpoint
 from treadle.errors import RunError
+
+
+def saved(path, *contents):
+    write_checkpoint(path, *contents)
+    return read_checkpoint(path)
 
 
 def write(path, step):
     weights, state = {"w": torch.full((3,), float(step))}, {"m": torch.ones(2), "step": step}
-    return write_checkpoint(path, weights, state, {"step": step, "loss": float("inf")})
+    return saved(path, weights, state, {"step": step, "loss": float("inf")})
 
 
 def names(folder):
@@ -25,7 +31,7 @@ def test_plain_pytorch_loads_tied_weights_and_they_are_written_once(tmp_path):
     model = nn.Sequential(nn.Embedding(100, 50), nn.Linear(50, 100), nn.BatchNorm1d(100))
     model[1].weight = model[0].weight
     weights = model.state_dict()
-    checkpoint = write_checkpoint(tmp_path / "c", weights, {"model": model.state_dict()}, {})
+    checkpoint = saved(tmp_path / "c", weights, {"model": model.state_dict()}, {})
     torch.testing.assert_close(load_file(tmp_path / "c/model.safetensors"), dict(weights))
     torch.testing.assert_close(checkpoint.state()["model"], weights)
     assert (tmp_path / "c/state.safetensors").stat().st_size < 100
@@ -33,7 +39,7 @@ def test_plain_pytorch_loads_tied_weights_and_they_are_written_once(tmp_path):
 
 def test_weights_that_safetensors_cannot_hold(tmp_path):
     weights = {"graph": torch.eye(2).to_sparse(), "_extra_state": {"n": 1}, "w": torch.ones(1)}
-    torch.testing.assert_close(write_checkpoint(tmp_path, weights, None, {}).weights(), weights)
+    torch.testing.assert_close(saved(tmp_path, weights, None, {}).weights(), weights)
 
 
 def test_loaded_tensors_do_not_depend_on_the_file(tmp_path):
@@ -72,7 +78,7 @@ def test_other_things_are_never_replaced(tmp_path, target):
     ("owner", "function", "call"),
     [(Path, "open", n) for n in range(1, 8)]
     + [(os, "fsync", n) for n in range(5)]
-    + [(Path, "rename", n) for n in range(2)],
+    + [(Path, "rename", 0), (Path, "replace", 0), (Path, "replace", 1)],
 )
 def test_a_full_disk_leaves_the_old_one_and_no_litter(tmp_path, monkeypatch, owner, function, call):
     write(tmp_path / "c", 1)
@@ -107,7 +113,7 @@ def test_any_damage_is_named(tmp_path, name):
 
 
 def test_a_newer_format(tmp_path):
-    manifest = files.seal({"format": "treadle checkpoint", "version": 2})
+    manifest = files.seal({"format": "treadle checkpoint", "version": 99})
     (tmp_path / "checkpoint.json").write_bytes(manifest)
-    with pytest.raises(RunError, match=r"checkpoint\.json is in format 2, newer .* Upgrade"):
+    with pytest.raises(RunError, match=r"checkpoint\.json is in format 99, newer .* Upgrade"):
         read_checkpoint(tmp_path)

@@ -8,8 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.checkpoint.format.checkpoint import write_checkpoint
+from treadle.checkpoint.format.checkpoint import read_checkpoint
 from treadle.checkpoint.format.codec import decode, encode
+from treadle.checkpoint.format.writer import write_checkpoint
 from treadle.errors import RunError
 
 keys = st.text(max_size=3) | st.integers() | st.just("$")
@@ -26,7 +27,11 @@ def through_json(value):
 
 @pytest.fixture
 def through_disk(tmp_path):
-    return lambda value: write_checkpoint(tmp_path / "saved", {}, value, {}).state()
+    def save_and_load(value):
+        write_checkpoint(tmp_path / "saved", {}, value, {})
+        return read_checkpoint(tmp_path / "saved").state()
+
+    return save_and_load
 
 
 @given(states)

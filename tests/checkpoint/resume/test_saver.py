@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import treadle as td
-from treadle.checkpoint.format import checkpoint
+from treadle.checkpoint.format import writer
 from treadle.checkpoint.resume import saver
 
 DATA = toys.classes(22)
@@ -97,7 +97,7 @@ def test_a_full_disk_is_an_error_and_the_checkpoint_before_serves(tmp_path, monk
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    fill = at_step(3, lambda: monkeypatch.setattr(checkpoint, "write_tensors", full))
+    fill = at_step(3, lambda: monkeypatch.setattr(writer, "write_tensors", full))
     with pytest.raises(td.RunError, match="No space left"):
         toys.fit(runs.trainer(tmp_path, run={"save_every": 1}), DATA, epochs=5, callbacks=[fill])
     monkeypatch.undo()

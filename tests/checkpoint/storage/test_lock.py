@@ -10,7 +10,7 @@ import runs_by_trainer as runs
 import toys
 
 import treadle as td
-from treadle.checkpoint.format.checkpoint import remove_checkpoint, sweep
+from treadle.checkpoint.format.writer import remove_checkpoint, sweep
 from treadle.checkpoint.storage import lock
 from treadle.checkpoint.storage.lock import WriterLock
 

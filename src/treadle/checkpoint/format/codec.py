@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint.format.tensor_files import DTYPE_NAMES, holds_values, raw_bytes
+from treadle.distributed.dtensor import is_sharded
 from treadle.errors import RunError
 
 TAG = "$"
@@ -21,7 +22,7 @@ MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 Place = tuple[object, ...]
-Store = Callable[[Tensor], Any]
+Store = Callable[[Tensor, Place], Any]
 
 
 def encode(value: Any, store: Store | None = None, place: Place = ()) -> Any:
@@ -29,8 +30,8 @@ def encode(value: Any, store: Store | None = None, place: Place = ()) -> Any:
 
     Args:
         value: A state.
-        store: Takes each dense tensor and gives a JSON reference to it. Without it, tensors and
-            arrays are refused.
+        store: Takes each dense tensor and its place, and returns a JSON reference to it. Without
+            it, tensors and arrays are refused.
         place: Where `value` lies in a larger state, for error messages.
 
     >>> encode({"betas": (0.9, 0.999), "best": float("inf")})["betas"]
@@ -43,7 +44,7 @@ def encode(value: Any, store: Store | None = None, place: Place = ()) -> Any:
 
 
 def decode(data: Any, fetch: Callable[[Any], Tensor] | None = None) -> Any:
-    """Undo `encode`. `fetch` gives the tensor for a reference that `store` made.
+    """Undo `encode`. `fetch` returns the tensor for a reference that `store` made.
 
     >>> decode(encode({1: (b"x", 2**70)}))
     {1: (b'x', 1180591620717411303424)}
@@ -145,7 +146,9 @@ def _encode_numpy(value: Any, store: Store | None, place: Place) -> dict[str, An
 
 def _encode_tensor(tensor: Tensor, store: Store, place: Place) -> dict[str, Any]:
     if not holds_values(tensor):
-        raise _refusal("a meta, lazy, quantized, nested or distributed tensor", place, store)
+        raise _refusal(
+            "a meta, lazy, quantized or nested tensor, or one of a subclass", place, store
+        )
     if tensor.layout == torch.sparse_coo:
         # Coalescing would change the order of later sums, and so their rounding. These two
         # methods are torch's documented way to read the entries as they are.
@@ -163,8 +166,8 @@ def _encode_tensor(tensor: Tensor, store: Store, place: Place) -> dict[str, Any]
         data = _encode_tensor(raw_bytes(tensor), store, place)
         dtype = str(tensor.dtype).removeprefix("torch.")
         return {TAG: "raw", "dtype": dtype, "shape": list(tensor.shape), "data": data}
-    encoded = {TAG: "tensor", "at": store(tensor)}
-    if not tensor.is_contiguous():
+    encoded = {TAG: "tensor", "at": store(tensor, place)}
+    if not tensor.is_contiguous() and not is_sharded(tensor):
         # A fused optimizer needs its state laid out like the parameter, channels-last included.
         encoded["order"] = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
     return encoded

@@ -7,6 +7,7 @@ lie in `steps.bin`. The history at any earlier time is the log up to that time's
 import json
 import warnings
 import zlib
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -44,7 +45,7 @@ def read_history(
     Args:
         run: The run's folder.
         marker: A point that the log is known to have reached.
-        to_end: Go on for as long as the log is whole: a crash may have torn what follows.
+        to_end: Continue for as long as the log is intact: a crash may have torn what follows.
         info: That of the checkpoint whose moment is wanted, which may lie before its marker.
     """
     history, damaged = _replay(run, marker or START, to_end)
@@ -140,7 +141,7 @@ def cut(history: History, steps: int, epochs: int) -> None:
     """Keep the first `steps` step rows and `epochs` epoch rows."""
     state = history.state_dict()
     built_in = History().step_columns()
-    state["rows"] = state["rows"][:epochs]
+    state["rows"], state["throughput"] = state["rows"][:epochs], state["throughput"][:epochs]
     state["steps"] = {
         name: column[:steps]
         for name, column in state["steps"].items()
@@ -159,7 +160,10 @@ def _changes(stored: History, history: History) -> list[Change]:
         block = b"".join(np.asarray(columns[name], _dtype(name)).tobytes() for name in columns)
         entry = {"steps": added, "columns": list(columns), "steps_crc32": zlib.crc32(block)}
         changes.append((entry, block))
-    changes += [({"epoch": row}, b"") for row in history.rows[epochs:]]
+    changes += [
+        ({"epoch": row} | ({"throughput": speed} if speed else {}), b"")
+        for row, speed in zip_longest(history.rows[epochs:], history.throughput_rows[epochs:])
+    ]
     if history.best_step != stored.best_step:
         changes.append(({"best": history.best_step}, b""))
     return changes
@@ -175,7 +179,7 @@ def _apply(history: History, entry: dict[str, Any], block: bytes | memoryview) -
                 }
             )
         case {"epoch": row}:
-            history.add_epoch(row)
+            history.add_epoch(row, entry.get("throughput"))
         case {"best": step}:
             history.best_step = step
         case {"cut": {"steps": steps, "epochs": epochs}}:

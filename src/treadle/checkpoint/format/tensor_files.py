@@ -1,13 +1,16 @@
 """Write and read safetensors files."""
 
 import json
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from treadle.distributed.dtensor import is_sharded, whole
 from treadle.errors import RunError
 
 DTYPE_NAMES = {
@@ -31,7 +34,9 @@ DTYPE_NAMES = {
 
 
 def holds_values(tensor: Tensor) -> bool:
-    """Tell an ordinary tensor from a meta, lazy, quantized, nested or distributed one."""
+    """Return whether a tensor is a plain or a sharded one: not meta, lazy, quantized or nested."""
+    if is_sharded(tensor):
+        return tensor.dtype in DTYPE_NAMES
     return not (
         torch.nn.parameter.is_lazy(tensor)
         or tensor.is_meta
@@ -58,35 +63,56 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+@contextmanager
+def whole_tensors(tensors: Mapping[str, Tensor]) -> Iterator[Iterator[Tensor]]:
+    """Yield `values` for `write_tensors`, which all-gather any shards one tensor at a time.
+
+    All ranks enter this together, and take part to the end even if they write nothing, or fail to.
+    """
+    values = (whole(tensors[name]) for name in _in_file_order(tensors))
+    try:
+        yield values
+    except (OSError, RunError):
+        deque(values, 0)
+        raise
+    deque(values, 0)
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], values: Iterable[Tensor] | None = None
+) -> None:
     """Write a safetensors file straight from the tensors' memory, one tensor at a time.
 
     The library's own writer refuses tied and strided tensors, and first copies all of a GPU's
     tensors to the host.
     """
-    # Widest first, so that every tensor is aligned in the file.
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+    names = _in_file_order(tensors)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
         tensor = tensors[name]
-        start, end = end, end + tensor.nbytes
+        start, end = end, end + tensor.numel() * tensor.element_size()
         dtype = DTYPE_NAMES[tensor.dtype]
         header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("xb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(raw_bytes(tensors[name]).numpy().data)
+        for tensor in values or (tensors[name] for name in names):
+            file.write(raw_bytes(tensor).numpy().data)
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Read a safetensors file into memory of its own: the file may change or go afterwards."""
+def _in_file_order(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Put the widest first, so that every tensor is aligned in the file."""
+    return sorted(tensors, key=lambda name: -tensors[name].element_size())
+
+
+def read_tensors(path: Path, mapped: bool = False) -> dict[str, Tensor]:
+    """Read a safetensors file into memory or, for values that are soon copied, memory-map it."""
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     try:
-        return {name: mapped.clone() for name, mapped in load_file(path).items()}
+        return {name: t if mapped else t.clone() for name, t in load_file(path).items()}
     except (OSError, SafetensorError) as error:
         raise RunError(f"{path} cannot be read as a safetensors file: {error}.") from error

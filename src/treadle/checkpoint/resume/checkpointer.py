@@ -27,11 +27,11 @@ from treadle.checkpoint.state.attributes import Attributes
 from treadle.checkpoint.state.copying import at_rest
 from treadle.checkpoint.state.tracking import StateTracker
 from treadle.checkpoint.storage import retention
-from treadle.checkpoint.storage.folder import already_holds_a_run, check_name
+from treadle.checkpoint.storage.folder import RunFolder, already_holds_a_run, check_name
 from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun, history_at
 from treadle.checkpoint.storage.run import Run
-from treadle.checkpoint.storage.shared_folder import Folder, open_folder
 from treadle.checkpoint.weights import match_weights
+from treadle.distributed.dtensor import first_shard
 from treadle.engine.checkpointer import Ending
 from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
@@ -58,20 +58,22 @@ class RunCheckpointer(StateTracker):
         self.run = run = run if isinstance(run, Run) else Run(run)
         self.seed: int | None = None
         self._began_with = __version__  # The release that made the run.
-        if (run.path / RUN_FILE).exists():
+        if run.storage.fetch(run.path / RUN_FILE).exists():
             if not run.resume:
                 raise already_holds_a_run(run.path)
             stored = StoredRun(run).description
             versions = stored.get("versions", {})
             self.seed = stored.get("seed")
             self._began_with = versions.get("first treadle", versions.get("treadle", __version__))
-        self.unloaded = self.seed is not None and bool(retention.checkpoint_paths(run.path))
+        self.unloaded = self.seed is not None and bool(
+            retention.checkpoint_paths(run.path, run.storage)
+        )
         every = run.save_every
         if callable(every):
             self.period = 1
         elif isinstance(every, Interval) and every.unit == "steps":
             self.period = int(every.amount)
-        self._folder: Folder | None = None
+        self._folder: RunFolder | None = None
         self._stored: dict[int, Checkpoint] = {}  # The last checkpoint of each earlier fit.
         self._settings: changes.Settings = {}  # Those of the latest fit.
         self._next_index = 0  # The number of the next fit.
@@ -95,8 +97,8 @@ class RunCheckpointer(StateTracker):
                 if reloaded and (self._saver or self._checkpoint in folder.checkpoints()[-1:]):
                     # A callback restored the best weights, so the newest checkpoint gets those.
                     folder.record(fit.parts.history)
-                    weights, state, info = capture(fit.parts, fit, {})
-                    folder.save(weights, at_rest(state), info)
+                    contents = capture(fit.parts, fit, {})
+                    contents._replace(state=at_rest(contents.state)).save(folder)
             except Exception as error:
                 self._outcome = {"ending": "crashed", "reason": f"{type(error).__name__}: {error}"}
                 raise
@@ -114,7 +116,7 @@ class RunCheckpointer(StateTracker):
 
     def resume(self, fit: FitState) -> bool:
         super().resume(fit)
-        folder, checkpoint = cast(Folder, self._folder), self._checkpoint
+        folder, checkpoint = cast(RunFolder, self._folder), self._checkpoint
         if checkpoint is not None:
             self._load(fit, checkpoint)
         elif self._skipping:
@@ -130,7 +132,7 @@ class RunCheckpointer(StateTracker):
 
         description = self._description(fit.parts) | {"outcome": None}
         self._outcome = {"ending": "interrupted", "reason": None}
-        stored = folder.description
+        stored = folder.description()
         if fit.parts.group.broadcast(lambda: stored | description != stored):
             folder.describe(description)
         fit_info = {
@@ -178,7 +180,7 @@ class RunCheckpointer(StateTracker):
             # If stored fits lie ahead, the script wrote this checkpoint before it was restarted.
             if self._next_index > max(self._stored, default=-1):
                 folder.record(parts.history)
-                folder.save(*capture(parts, None, {}), name)
+                capture(parts, None, {}).save(folder, name)
 
     def record_test(self, parts: Parts, at: object, results: dict[str, Any]) -> None:
         """Add a test's scores to the run's description, unless it has them from before a resume."""
@@ -188,18 +190,18 @@ class RunCheckpointer(StateTracker):
             "results": {name: value for name, value in results.items() if name != "losses"},
         }
         with self._writing(parts) as folder:
-            tests = folder.description.get("tests", [])
+            tests = folder.description().get("tests", [])
             if repr(entry) not in map(repr, tests):  # NaN equals nothing.
                 folder.describe({"tests": [*tests, entry]})
 
     @contextmanager
-    def _writing(self, parts: Parts) -> Iterator[Folder]:
+    def _writing(self, parts: Parts) -> Iterator[RunFolder]:
         """Hold the folder's lock, unless the fit in progress does."""
         if self._folder is not None and self._folder.is_open:
             yield self._folder
             return
         if self._folder is None:
-            folder = open_folder(self.run, self._description(parts), parts.group)
+            folder = RunFolder(self.run, self._description(parts), parts.group)
         else:
             folder = self._folder
             folder.open()
@@ -299,9 +301,9 @@ class RunCheckpointer(StateTracker):
 
     def _load(self, fit: FitState, checkpoint: Checkpoint) -> None:
         try:
-            state = checkpoint.state()
+            state = checkpoint.state(first_shard(fit.parts.model))
         except DamagedError as error:
-            if self._index == max(self._stored):  # It was whole a moment ago.
+            if self._index == max(self._stored):  # It was intact a moment ago.
                 raise
             _warn(f"Skipped the checkpoint {checkpoint.path.name}: {error}")
             self._load_later_fit(fit.parts)
@@ -316,7 +318,7 @@ class RunCheckpointer(StateTracker):
             state["attributes"] = Attributes(fit.parts).to_resume(
                 state["attributes"], None if self._approximate else keep_edits
             )
-        trainer_state.restore(fit.parts, fit, state)
+        trainer_state.restore(fit.parts, fit, state, adopt=True)
         self._approximate = False
 
     def _load_later_fit(self, parts: Parts) -> None:
@@ -333,18 +335,18 @@ class RunCheckpointer(StateTracker):
         try:
             weights, _ = match_weights(parts.model, checkpoint, strict=False)
             trainer_state.restore(parts, None, {"model": parts.model.state_dict() | weights})
-            parts.status.load_state_dict(checkpoint.state()["status"])
+            parts.status.load_state_dict(checkpoint.state(first_shard(parts.model))["status"])
             parts.history.load_state_dict(history_at(self.run.path, checkpoint).state_dict())
         except RunError as error:  # The fit that resumes has all that it needs without this.
             _warn(str(error))
 
 
-def _stored_fits(folder: Folder) -> dict[int, Checkpoint]:
-    """Return the last checkpoint of each stored fit. That of the latest is whole."""
+def _stored_fits(folder: RunFolder) -> dict[int, Checkpoint]:
+    """Return the last checkpoint of each stored fit. That of the latest is intact."""
     newest = folder.newest()
     fits = [checkpoint for checkpoint in folder.checkpoints() if "fit" in checkpoint.info]
     if fits and newest is not None and fits[-1].path != newest.path:
-        whole = retention.first_whole([each.path for each in reversed(fits)], Checkpoint.verify)
+        whole = retention.first_intact([each.path for each in reversed(fits)], newest.storage)
         while fits[-1].path != whole.path:
             fits.pop()
     return retention.last_of_fits(fits)

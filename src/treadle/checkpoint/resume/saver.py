@@ -12,10 +12,11 @@ from torch.nn.parameter import is_lazy
 from treadle.checkpoint.format.codec import encode
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
-from treadle.checkpoint.state.copying import StateDict, copied, evaluation_state, size
+from treadle.checkpoint.state.copying import StateDict, copied, evaluation_state, frozen_keys, size
 from treadle.checkpoint.storage import retention
+from treadle.checkpoint.storage.folder import RunFolder
 from treadle.checkpoint.storage.run import Run
-from treadle.checkpoint.storage.shared_folder import Folder
+from treadle.distributed.dtensor import local
 from treadle.engine.checkpointer import Ending
 from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
@@ -36,11 +37,16 @@ log = logging.getLogger("treadle")
 
 
 class Contents(NamedTuple):
-    """One checkpoint: the evaluation weights, the training state and the manifest's `info`."""
+    """One checkpoint, as the arguments of `RunFolder.save`."""
 
     weights: StateDict
     state: StateDict
     info: dict[str, Any]
+    frozen: list[str]
+
+    def save(self, folder: RunFolder, name: str | None = None) -> None:
+        """Add it to a run."""
+        folder.save(self.weights, self.state, self.info, name, self.frozen)
 
 
 def capture(parts: Parts, fit: FitState | None, fit_info: dict[str, Any]) -> Contents:
@@ -53,7 +59,8 @@ def capture(parts: Parts, fit: FitState | None, fit_info: dict[str, Any]) -> Con
         "extent": [history.step_count, len(history.rows), history.best_step],
     }
     state = _stored_state(parts, fit)
-    return Contents(*ranks.gather(parts, evaluation_state(parts), state), info | fit_info)
+    weights, state = ranks.gather(parts, evaluation_state(parts), state)
+    return Contents(weights, state, info | fit_info, frozen_keys(parts))
 
 
 def _stored_state(parts: Parts, fit: FitState | None) -> StateDict:
@@ -73,7 +80,9 @@ class Saver:
         ended: Whether the fit's last checkpoint has been written.
     """
 
-    def __init__(self, run: Run, folder: Folder, fit: FitState, fit_info: dict[str, Any]) -> None:
+    def __init__(
+        self, run: Run, folder: RunFolder, fit: FitState, fit_info: dict[str, Any]
+    ) -> None:
         self._group, self._names = fit.parts.group, fit.control.checkpoint_names
         self.saved = self.ended = False
         self._run, self._folder, self._fit, self._fit_info = run, folder, fit, fit_info
@@ -102,9 +111,9 @@ class Saver:
         self._seen = parts.status.step, parts.status.epoch, len(parts.history.rows)
         new_row = self._seen[2] > before[2]
         # Only now does all state exist.
-        if not self._checked and self.trained and parts.strategy.whole_model:
+        if not self._checked and self.trained:
             self._checked = True
-            encode(_stored_state(parts, self._fit), lambda tensor: None)
+            encode(_stored_state(parts, self._fit), lambda tensor, place: None)
 
         score = self._score() if new_row else {}
         if force or ending or self._names or self._is_due(before, now, new_row):
@@ -160,7 +169,7 @@ class Saver:
 
     def _save_once(self, contents: Contents) -> None:
         if self._group.broadcast(lambda: bool(contents.state)):
-            self._folder.save(*contents)
+            contents.save(self._folder)
             contents.state.clear()
 
     def _is_due(self, before: tuple[int, int, int], now: float, new_row: bool) -> bool:
@@ -217,18 +226,19 @@ class Saver:
         if not self._size:
             held = [contents.state["model"], contents.state["optimizer"]]
             self._size = self._group.broadcast(lambda: size(held))
-        if self._size > HELD_BYTES:
+        # Rank 0 must be able to write it alone, after an error or for a callback.
+        if self._size > HELD_BYTES or not self._parts.strategy.whole_model:
             self._write(contents)
             return
         state = copied(contents.state | {"evaluation": contents.weights})
-        self._held.append(Contents(state.pop("evaluation"), state, contents.info))
+        self._held.append(contents._replace(weights=state.pop("evaluation"), state=state))
 
     def _write(self, contents: Contents | None = None, names: Sequence[str | None] = ()) -> None:
         started = self._group.broadcast(time.monotonic)
         self.flush()
         if contents is not None:
             for name in names or [None]:
-                self._folder.save(*contents, name)
+                contents.save(self._folder, name)
                 contents.info.pop("score", None)  # One state takes one place among the best.
         self.saved = True
         self._saved_at = self._group.broadcast(time.monotonic)
@@ -253,10 +263,9 @@ def watched_metric(run: Run, fit: FitState) -> Improvement | None:
 
 
 def _nan_parameters(parts: Parts) -> set[str]:
-    if not parts.strategy.whole_model:  # Each rank would see another shard, and they must agree.
-        return set()
     trained = ((n, p) for n, p in parts.model.named_parameters() if p.requires_grad)
-    return {name for name, p in trained if not is_lazy(p) and p.isnan().any()}
+    names = {name for name, p in trained if not is_lazy(p) and local(p).isnan().any()}
+    return names if parts.strategy.whole_model else names.union(*parts.group.all_gather(names))
 
 
 def _signed(info: dict[str, Any]) -> float:

@@ -33,10 +33,19 @@ def is_lazy(model: nn.Module) -> bool:
 
 def evaluation_state(parts: Parts) -> StateDict:
     """Return the weights that evaluation uses, averages included, under the plain model's keys."""
-    model = parts.model
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
-    return {plain_key(key): value for key, value in exported_state(parts, model).items()}
+    state = exported_state(parts, _unwrapped(parts.model))
+    return {plain_key(key): value for key, value in state.items()}
+
+
+def frozen_keys(parts: Parts) -> list[str]:
+    """Return the keys in `evaluation_state` of the parameters that do not train."""
+    named = _unwrapped(parts.model).named_parameters(remove_duplicate=False)
+    return [plain_key(key) for key, parameter in named if not parameter.requires_grad]
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return model.get_submodule("module") if wrapped else model
 
 
 def at_rest(state: StateDict) -> StateDict:

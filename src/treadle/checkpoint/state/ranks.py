@@ -15,13 +15,13 @@ PER_RANK = (
 
 
 def gather(parts: Parts, weights: StateDict, state: StateDict) -> tuple[StateDict, StateDict]:
-    """Return what rank 0 is to write. All ranks call it together."""
+    """Return what this rank saves, with every rank's own parts. All ranks call it together."""
     if parts.group.world_size > 1:
         own = {
             "/".join(path): _holder(state, path)[path[-1]] for path in PER_RANK if path[0] in state
         }
         state = state | {"ranks": parts.group.all_gather(own)}
-    return parts.strategy.gather_state((weights, state))
+    return parts.strategy.state_to_save((weights, state))
 
 
 def select_own(parts: Parts, state: StateDict) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.checkpoint.state.attributes import Attributes, without
 from treadle.checkpoint.state.extra_state import ExtraState
-from treadle.distributed.dtensor import sharded_like
+from treadle.distributed.dtensor import is_sharded, sharded_like
 from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError
@@ -33,11 +33,14 @@ def collect(parts: Parts, fit: FitState | None, names: Collection[str] | None) -
     return {name: part.state_dict() for name, part in holders if names is None or name in names}
 
 
-def restore(parts: Parts, fit: FitState | None, state: dict[str, Any]) -> None:
-    """Load whichever parts `state` has. Afterwards the trainer shares no memory with it."""
+def restore(parts: Parts, fit: FitState | None, state: dict[str, Any], adopt: bool = False) -> None:
+    """Load whichever parts `state` has. Afterwards the trainer shares no memory with it.
+
+    With `adopt` the optimizer keeps the shards in `state`, for which there may be room only once.
+    """
     if "optimizer" not in state and {"attributes", "status"} <= state.keys():
         state = state | {"attributes": without(state["attributes"], "optimizer")}
-    holders = _holders(parts, fit)
+    holders = _holders(parts, fit) | {"optimizer": _OptimizerState(parts, adopt)}
     # A change of mode may move weights, and a loss may hold the model: so the model's come after.
     for name in dict.fromkeys(["attributes", "modes", "task", *holders]):
         if name == "model" and name in state:
@@ -85,9 +88,9 @@ def _holders(parts: Parts, fit: FitState | None) -> dict[str, Any]:
 class _OptimizerState(Stateful):
     """The optimizer's state, with any parameters that it trains outside the model."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, adopt: bool = False) -> None:
         self._parts, self._optimizer = parts, parts.optimizer
-        self._model = parts.model
+        self._model, self._adopt = parts.model, adopt
 
     def _held(self) -> list[Tensor]:
         return held_by(self._optimizer)
@@ -103,7 +106,8 @@ class _OptimizerState(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = with_task_parameters(self._parts, state)
         # torch keeps the very tensors that it is given, and would go on to change them.
-        own = map_leaves(torch.clone, {k: state[k] for k in state.keys() - {"outside", "class"}})
+        own = {key: state[key] for key in state.keys() - {"outside", "class"}}
+        own = map_leaves(lambda t: t if self._adopt and is_sharded(t) else t.clone(), own)
         saved_ids = [index for group in own["param_groups"] for index in group["params"]]
         for index, parameter in zip(saved_ids, self._held(), strict=False):
             entry = own["state"].get(index, {})

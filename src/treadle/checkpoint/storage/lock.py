@@ -58,7 +58,7 @@ class WriterLock:
         if self._claim is None or _read(self._claim) is None:
             raise RunError(
                 f"{self._folder} was removed, or taken over by another process while this one was "
-                "suspended, so this one writes no more. Go on with run=Run(path, resume=True)."
+                "suspended, so this one writes no more. Continue with run=Run(path, resume=True)."
             )
 
     def release(self) -> None:

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint import files
+from treadle.checkpoint.backend import LOCAL, Storage
 from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.format.codec import decode
-from treadle.checkpoint.format.history_log import read_history
+from treadle.checkpoint.format.history_log import HISTORY_FILES, read_history
 from treadle.checkpoint.storage import retention
 from treadle.errors import RunError
 from treadle.history import History
@@ -26,8 +27,17 @@ def read_description(run: Path) -> dict[str, Any]:
     return decode(files.read_document(run / RUN_FILE, "run")["description"])
 
 
+def fetch_history(run: Path, storage: Storage) -> Path:
+    """Return `run`, once the history's files can be read there."""
+    with files.reporting("read", run):
+        for name in HISTORY_FILES:
+            storage.fetch(run / name)
+    return run
+
+
 def history_at(run: Path, checkpoint: Checkpoint) -> History:
     """Return the history as it was at the moment that one of a run's checkpoints holds."""
+    fetch_history(run, checkpoint.storage)
     return read_history(run, checkpoint.info["history"], info=checkpoint.info)
 
 
@@ -39,12 +49,14 @@ class StoredRun:
     Attributes:
         path: The folder.
         description: The settings, versions, seed and model summary.
+        storage: Where its files come from.
     """
 
     def __init__(self, path: PathLike) -> None:
         self.path = folder_of(path)
+        self.storage: Storage = getattr(path, "storage", LOCAL)
         with files.reporting("read", self.path):
-            if not (self.path / RUN_FILE).is_file():
+            if not self.storage.fetch(self.path / RUN_FILE).is_file():
                 reason = f"it has no {RUN_FILE}" if self.path.exists() else "it does not exist"
                 if inside := sorted(file.parent.name for file in self.path.glob(f"*/{RUN_FILE}")):
                     reason += f". Name a run inside it, such as {inside[0]!r}"
@@ -65,21 +77,21 @@ class StoredRun:
     @property
     def history(self) -> History:
         """The history as far as it was written, which may be beyond the newest checkpoint."""
-        checkpoints = retention.read_all(self.path, warn=False)
+        checkpoints = retention.read_all(self.path, self.storage, warn=False)
         marker = checkpoints[-1].info["history"] if checkpoints else None
-        return read_history(self.path, marker, to_end=True)
+        return read_history(fetch_history(self.path, self.storage), marker, to_end=True)
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints, oldest first."""
-        return retention.read_all(self.path)
+        return retention.read_all(self.path, self.storage)
 
     def checkpoint(self, which: str | int = "newest") -> Checkpoint:
         """Return the `"newest"` or `"best"` checkpoint, or the one with this name or step.
 
-        A damaged one gives way to the next newest or best, with a warning.
+        If it is damaged, the next newest or best is returned, with a warning.
         """
-        return retention.find(self.path, which)
+        return retention.find(self.path, which, self.storage)
 
     def history_at(self, checkpoint: Checkpoint) -> History:
         """Return the history as it was when one of this run's checkpoints was saved."""

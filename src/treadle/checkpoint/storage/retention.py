@@ -4,49 +4,56 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from treadle.checkpoint import files
+from treadle.checkpoint.backend import LOCAL, Storage
 from treadle.checkpoint.files import DamagedError
-from treadle.checkpoint.format.checkpoint import OWN_FILES, Checkpoint, read_checkpoint
+from treadle.checkpoint.format.checkpoint import OWN_FILES, Checkpoint, frozen_path, read_checkpoint
+from treadle.checkpoint.format.layout import FROZEN
 from treadle.errors import RunError, TreadleWarning
 
 CHECKPOINTS = "checkpoints"
 KEPT_FITS = 5
 FOLDER_NAME = re.compile(r"([0-9]{6,})-step-[0-9]+(\.damaged)?")
+FROZEN_NAME = re.compile(r"weights-[0-9a-f]{16}")
 
 
-def next_path(run: Path, step: int) -> Path:
+def next_path(run: Path, step: int, storage: Storage) -> Path:
     """Name the next checkpoint. A sequence number leads, as steps repeat and can go back."""
-    number = max((number for number, _ in _numbered(run)), default=0) + 1
+    number = max((number for number, _ in _numbered(run, storage)), default=0) + 1
     return run / CHECKPOINTS / f"{number:06d}-step-{step}"
 
 
-def checkpoint_paths(run: Path) -> list[Path]:
-    """List the checkpoints' folders, whole or not, oldest first."""
-    return [path for _, path in _numbered(run) if not path.suffix and not _is_vacated(path)]
+def checkpoint_paths(run: Path, storage: Storage = LOCAL) -> list[Path]:
+    """List the checkpoints' folders, intact or not, oldest first."""
+    return [
+        path for _, path in _numbered(run, storage) if not path.suffix and not _is_vacated(path)
+    ]
 
 
-def read_all(run: Path, *, warn: bool = True, known: Sequence[Checkpoint] = ()) -> list[Checkpoint]:
+def read_all(
+    run: Path, storage: Storage, *, warn: bool = True, known: Sequence[Checkpoint] = ()
+) -> list[Checkpoint]:
     """Open every checkpoint whose manifest can be read, oldest first, reusing those `known`."""
     found, opened = [], {checkpoint.path: checkpoint for checkpoint in known}
-    for path in checkpoint_paths(run):
+    for path in checkpoint_paths(run, storage):
         try:
-            found.append(opened.get(path) or read_checkpoint(path))
+            found.append(opened.get(path) or read_checkpoint(path, storage))
         except DamagedError as error:
             if warn and path.exists():  # Otherwise the writer has just cleaned it up.
                 _warn_skipped(path, error)
     return found
 
 
-def first_whole(paths: Sequence[Path], verify: Callable[[Checkpoint], None]) -> Checkpoint:
-    """Return the first of these checkpoints that `verify` passes, and warn of each before it."""
+def first_intact(paths: Sequence[Path], storage: Storage) -> Checkpoint:
+    """Return the first of these checkpoints that is intact, and warn of each before it."""
     failures: dict[Path, DamagedError] = {}
     for path in paths:
         try:
-            checkpoint = read_checkpoint(path)
-            verify(checkpoint)
+            checkpoint = read_checkpoint(path, storage)
+            checkpoint.verify()
         except DamagedError as error:
             failures[path] = error
             continue
@@ -95,12 +102,19 @@ def expendable(checkpoints: Sequence[Checkpoint], keep: int, best: int) -> list[
     return [checkpoint for checkpoint in checkpoints if checkpoint.path not in paths]
 
 
-def find(run: Path, which: str | int) -> Checkpoint:
+def unused_frozen(run: Path, checkpoints: Sequence[Checkpoint], storage: Storage) -> list[Path]:
+    """Return the folders of frozen weights that none of these checkpoints refers to."""
+    used = {frozen_path(run, checkpoint.frozen) for checkpoint in checkpoints}
+    stored = [path for path in storage.list(run / FROZEN) if FROZEN_NAME.fullmatch(path.name)]
+    return [path for path in stored if path not in used and not _is_vacated(path)]
+
+
+def find(run: Path, which: str | int, storage: Storage) -> Checkpoint:
     """Return a run's `"newest"` or `"best"` checkpoint, or the one with this name or step."""
     if which == "newest":
-        checkpoints, paths = [], checkpoint_paths(run)[::-1]
+        checkpoints, paths = [], checkpoint_paths(run, storage)[::-1]
     else:
-        checkpoints = read_all(run)
+        checkpoints = read_all(run, storage)
         if which == "best":
             matches = next(iter(rankings(checkpoints)), [])
         elif isinstance(which, str):
@@ -109,7 +123,7 @@ def find(run: Path, which: str | int) -> Checkpoint:
             matches = [each for each in reversed(checkpoints) if each.info["step"] == which]
         paths = [checkpoint.path for checkpoint in matches]
     if paths:
-        return first_whole(paths, Checkpoint.verify)
+        return first_intact(paths, storage)
     if not checkpoints:
         raise RunError(f"The run in {run} has no checkpoint yet.")
     raise RunError(
@@ -119,10 +133,10 @@ def find(run: Path, which: str | int) -> Checkpoint:
     )
 
 
-def _numbered(run: Path) -> list[tuple[int, Path]]:
+def _numbered(run: Path, storage: Storage) -> list[tuple[int, Path]]:
     folder = run / CHECKPOINTS
     with files.reporting("read", folder):
-        paths = list(folder.iterdir()) if folder.is_dir() else []
+        paths = storage.list(folder)
     named = [(FOLDER_NAME.fullmatch(path.name), path) for path in paths]
     return sorted((int(match[1]), path) for match, path in named if match)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from numbers import Integral
 
+from treadle.checkpoint.backend import LOCAL, Storage
 from treadle.checkpoint.files import PathLike, as_path
 from treadle.checkpoint.storage.reader import StoredRun
 from treadle.errors import SettingError
@@ -42,6 +43,8 @@ class Run:
     >>> Run("runs/digits", resume=True, save_every="2 epochs").save_every
     Interval(amount=2, unit='epochs')
     """
+
+    storage: Storage = LOCAL
 
     def __init__(
         self,
