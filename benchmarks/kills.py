@@ -1,10 +1,13 @@
 """Kill a training process at random moments, restart it until it ends, and compare the result.
 
-    python benchmarks/kills.py --kills 200 [--compile]
+    python benchmarks/kills.py --kills 200 [--compile] [--ranks 3]
 
 The run has dropout, BatchNorm, a shuffling loader with a worker, accumulation, one cycle and EMA,
 and saves after every update, so that many kills land in a save. Each attempt is a fork of this
 process, which has imported torch and done nothing else.
+
+With `--ranks`, FSDP shards a model that was built on the meta device and has a frozen layer. One
+rank is killed first, and the others a moment later.
 """
 
 import argparse
@@ -13,13 +16,16 @@ import math
 import multiprocessing
 import os
 import random
+import secrets
 import signal
+import socket
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -46,7 +52,7 @@ class Noisy(Dataset):
         return self.x[index] + 0.1 * noise, self.x[index, :3].argmax()
 
 
-class StepResult(td.Callback):
+class Signal(td.Callback):
     """Tell the parent of each update."""
 
     def __init__(self, updates) -> None:
@@ -56,46 +62,65 @@ class StepResult(td.Callback):
         self.updates.release()
 
 
-def train(folder: Path, epochs: int, compile: bool, updates) -> None:
+def build(sharded: bool) -> nn.Module:
+    with torch.device("meta" if sharded else "cpu"):
+        layers = [nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3)]
+        if sharded:
+            layers[1:1] = nn.Linear(8, 2500).requires_grad_(False), nn.Linear(2500, 8)
+        return nn.Sequential(*layers)
+
+
+def train(folder: Path, epochs: int, options, updates, rank: int, store: Path) -> None:
     """The user's script: the same text starts the run and resumes it."""
     os.setsid()  # The kill takes the loader's worker too.
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3)
+    if sharded := options.ranks > 1:
+        loopback = {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback.pop()
+        dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=options.ranks)
     trainer = td.Trainer(
-        nn.Sequential(*layers), F.cross_entropy, lr=0.01, metrics=["accuracy"], accumulate=2,
-        callbacks=[td.EMA(0.9), StepResult(updates)], compile=compile, device="cpu",
-        run=td.Run(folder, resume=True, save_every=1),
+        build(sharded), F.cross_entropy, lr=0.01, metrics=["accuracy"], accumulate=2,
+        callbacks=[td.EMA(0.9), *[Signal(updates)] * (rank == 0)], compile=options.compile,
+        device="cpu", parallel="fsdp", run=td.Run(folder, resume=True, save_every=1),
     )  # fmt: skip
     data = Noisy()
-    loader = DataLoader(data, batch_size=8, shuffle=True, num_workers=1)
+    loader = DataLoader(data, batch_size=8, shuffle=True, num_workers=0 if sharded else 1)
     trainer.fit_one_cycle(loader, (data.x, data.x[:, :3].argmax(1)), epochs=epochs, progress=False)
-    if compile and not trainer.explain().startswith("whole step"):
+    if options.compile and not trainer.explain().startswith("model" if sharded else "whole step"):
         raise SystemExit(f"Not compiled: {trainer.explain()}")
+    if sharded:
+        dist.barrier()
 
 
-def attempt(folder: Path, epochs: int, compile: bool, chance: random.Random | None) -> bool:
-    """Run the script, and with `chance` kill it. Tells whether it was killed."""
-    updates = FORK.Semaphore(0)
-    process = FORK.Process(target=train, args=(folder, epochs, compile, updates))
-    process.start()
+def attempt(folder: Path, epochs: int, options, chance: random.Random | None) -> bool:
+    """Run the script, and with `chance` kill it. Return whether it was killed."""
+    updates, store = FORK.Semaphore(0), folder.with_name(f"store-{secrets.token_hex(8)}")
+    ranks = [
+        FORK.Process(target=train, args=(folder, epochs, options, updates, rank, store))
+        for rank in range(options.ranks)
+    ]
+    for process in ranks:
+        process.start()
     if chance is not None:
         for _ in range(chance.randint(0, MOST_UPDATES)):  # With none, it is killed as it resumes.
-            while not updates.acquire(timeout=0.1) and process.is_alive():
+            while not updates.acquire(timeout=0.1) and ranks[0].is_alive():
                 pass
-        time.sleep(chance.uniform(0, LONGEST_DELAY))
-        if process.is_alive():
-            (os.killpg if os.getpgid(process.pid) == process.pid else os.kill)(
-                process.pid, signal.SIGKILL
-            )
-    process.join()
-    if process.exitcode not in (0, -signal.SIGKILL):
-        raise SystemExit(f"An attempt failed with the status {process.exitcode}.")
-    return process.exitcode != 0
+        for process in chance.sample(ranks, len(ranks)):
+            time.sleep(chance.uniform(0, LONGEST_DELAY))
+            if process.is_alive():
+                kill = os.killpg if os.getpgid(process.pid) == process.pid else os.kill
+                kill(process.pid, signal.SIGKILL)
+    for process in ranks:
+        process.join()
+    codes = {process.exitcode for process in ranks}
+    if codes != {0} and -signal.SIGKILL not in codes:  # A rank fails when another is killed.
+        raise SystemExit(f"An attempt failed with the statuses {codes}.")
+    return codes != {0}
 
 
 def saved_step(folder: Path) -> int:
-    """Give the newest checkpoint's step, having checked that every checkpoint is whole."""
+    """Return the newest checkpoint's step, having checked that every checkpoint is intact."""
     checkpoints = td.Run.open(folder).checkpoints if (folder / "run.json").exists() else []
     for checkpoint in checkpoints:
         checkpoint.verify()
@@ -103,7 +128,7 @@ def saved_step(folder: Path) -> int:
 
 
 def result(folder: Path) -> dict[str, object]:
-    """Give the bytes of a run's weights, averages and history, times aside."""
+    """Return the bytes of a run's weights, averages and history, times aside."""
     run = td.Run.open(folder)
     newest, history = run.checkpoint(), run.history
     groups = {
@@ -124,17 +149,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    for module in ("torch._dynamo", "torch._inductor.compile_fx")[: 1 + options.compile]:
+    modules = ["torch._dynamo", *["torch._inductor.compile_fx"] * options.compile]
+    modules += ["torch.distributed.fsdp", "torch.distributed.checkpoint"] * (options.ranks > 1)
+    torch.set_num_threads(1)  # A fork cannot use the thread pool of its parent.
+    for module in modules:
         importlib.import_module(module)  # Once here, and not in every attempt.
 
     epochs = 1 + math.ceil(options.kills * (MOST_UPDATES + 2) / UPDATES_PER_EPOCH)
     chance, kills, in_saves, reached = random.Random(options.seed), 0, 0, 0
     with tempfile.TemporaryDirectory() as root:
         unbroken, broken = Path(root, "unbroken"), Path(root, "broken")
-        attempt(unbroken, epochs, options.compile, None)
-        while attempt(broken, epochs, options.compile, chance if kills < options.kills else None):
+        attempt(unbroken, epochs, options, None)
+        while attempt(broken, epochs, options, chance if kills < options.kills else None):
             kills += 1
             in_saves += any(broken.glob("checkpoints/.*"))
             before, reached = reached, saved_step(broken)

@@ -62,6 +62,7 @@ def save(parts: Parts, fit: FitState | None, path: PathLike, optimizer: bool) ->
     bare = path.suffix.lower() == ".safetensors"
     weights, state = ranks.gather(parts, evaluation_state(parts), {} if bare else state)
     group = writers(weights, parts.group)
+    path = parts.group.all_gather(path)[0]
     write = partial(_write, path, weights, state, parts.status, group)
     return write() if group is parts.group else parts.group.broadcast(write)
 
@@ -232,7 +233,8 @@ def _checked_optimizer_state(
         raise refuse(f"its groups have {sizes} tensors, not {own_sizes}")
     merged = []
     for group, own in zip(groups, own_groups, strict=True):
-        numbers = {key for key in optimizer.defaults if type(own[key]) in (int, float, tuple)}
+        options = [key for key in optimizer.defaults if key in own]
+        numbers = {key for key in options if type(own[key]) in (int, float, tuple)}
         if lacking := sorted(numbers - group.keys()):
             raise refuse(f"it lacks {', '.join(lacking)}")
         for index, parameter in zip(group["params"], own["params"], strict=True):
@@ -240,7 +242,7 @@ def _checked_optimizer_state(
                 if _cannot_belong(value, parameter):
                     raise refuse(f"{key} is {list(value.shape)}, not {list(parameter.shape)}")
         flags = {key: own[key] for key in IMPLEMENTATION[2:] if key in own}
-        merged.append({key: own[key] for key in optimizer.defaults} | group | flags)
+        merged.append({key: own[key] for key in options} | group | flags)
     return saved | {"param_groups": merged}
 
 

@@ -1,5 +1,6 @@
 """Match stored weights with a model's keys, and load them."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
@@ -9,9 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.checkpoint.files import as_path
+from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.weight_files import Source as Source
+from treadle.checkpoint.weight_files import is_foreign, open_checkpoint
 from treadle.checkpoint.weight_files import read_weights as read_weights
 from treadle.copies import deep_copy
+from treadle.distributed import meta_init
 from treadle.distributed.dtensor import first_shard, sharded_like, whole
 from treadle.errors import RunError, SettingError
 from treadle.internals.switching import load_state, replacing_weights
@@ -61,6 +66,9 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     profilers' counters. Tied weights stay tied, and one of their names is enough. A file's weights
     are loaded in train mode, since some layers merge weights in eval mode.
 
+    Under FSDP each rank reads only its shards. A model on the meta device is checked now, and takes
+    the values when a `Trainer` gives it memory, so that no rank ever holds all of them.
+
     Args:
         model: The model to change in place.
         source: A `.safetensors` file; a `.pt`, `.pth`, `.ckpt` or `.bin` file, which is read
@@ -77,9 +85,24 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     1 loaded; 1 missing (bias)
     """
     check_model(model)
-    values, report = match_weights(model, source, strict=strict)
+    if isinstance(source, str | os.PathLike) and not is_foreign(as_path(source)):
+        source = open_checkpoint(source)  # A run may have a newer one by the time it is read.
+    own = model.state_dict(keep_vars=True)
+    hollow = all(_is_meta(parameter) for parameter in model.parameters())
+    weights, origin = read_weights(
+        source, next(model.parameters(), None) if hollow else first_shard(model)
+    )
+    values, report = _match(model, weights, strict, origin)
+    if not isinstance(source, Checkpoint):
+        _check_real(values, origin)
+    if later := [key for key in values if _is_meta(own[key])]:
+        keys = {id(value): key for key, value in weights.items()}
+        meta_init.defer(
+            model, {key: keys[id(values[key])] for key in later}, _reader(source, weights)
+        )
+    now = {key: value for key, value in values.items() if key not in later}
     with nullcontext() if isinstance(source, Mapping) else replacing_weights(model):
-        load_state(model, values, strict=False)
+        load_state(model, now, strict=False)
     note_loaded(model, values)
     return report
 
@@ -103,6 +126,36 @@ def match_weights(
     """Return what `load_weights` would load, under the model's keys. `origin` names the source."""
     weights, read_from = read_weights(source, first_shard(model))
     origin = origin or read_from
+    values, report = _match(model, weights, strict, origin)
+    _check_real(values, origin)
+    own = model.state_dict(keep_vars=True)
+    if hollow := [key for key in values if _is_meta(own[key])]:
+        raise RunError(
+            f"The model's {hollow[0]} is on the meta device, so no values can be copied. Use "
+            "td.load_weights, or give the model to a td.Trainer first."
+        )
+    return values, report
+
+
+def _reader(source: Source, weights: dict[str, Any]) -> meta_init.Read:
+    """Return what gives the weights to a model that is now on the meta device."""
+    if isinstance(source, Checkpoint):  # Its shards have not been read.
+        return lambda like: source.weights(like)  # Unlike a method, `deepcopy` shares it.
+    return lambda like: weights
+
+
+def _check_real(values: dict[str, Any], origin: str) -> None:
+    if hollow := [key for key, value in values.items() if _is_meta(value)]:
+        raise RunError(f"{hollow[0]} is on the meta device in {origin}, and so has no values.")
+
+
+def _is_meta(value: Any) -> bool:
+    return _shape(value) is not None and value.is_meta
+
+
+def _match(
+    model: nn.Module, weights: dict[str, Any], strict: bool, origin: str
+) -> tuple[dict[str, Any], LoadReport]:
     own = model.state_dict(keep_vars=True)
     matched, unexpected = _match_keys(weights, own)
     mismatched = {
@@ -129,12 +182,6 @@ def match_weights(
             f"The weights in {origin} do not fit the model, which is unchanged: "
             f"{str(report).replace('loaded', 'match', 1)}. Pass strict=False to load what matches."
         )
-    for key, value in values.items():
-        if isinstance(value, Tensor) and (value.is_meta or getattr(own[key], "is_meta", False)):
-            raise RunError(
-                f"{key} is on the meta device, in the model or in {origin}, so no values can be "
-                "copied. Give a model memory first, with model.to_empty(device=...)."
-            )
     return {key: sharded_like(value, own[key]) for key, value in values.items()}, report
 
 
@@ -201,7 +248,7 @@ def _fill_tied(values: dict[str, Any], own: Mapping[str, Any], origin: str) -> N
     for keys in ties.values():
         given = [key for key in keys if key in values]
         for key in given[1:]:
-            if values[key] is values[given[0]]:
+            if values[key] is values[given[0]] or values[key].is_meta:
                 continue
             first, other = whole(values[given[0]]), whole(values[key])
             if not torch.allclose(first, other.to(first), rtol=0, atol=0, equal_nan=True):

@@ -68,9 +68,6 @@ class Program:
         self._forwards: list[tuple[type, Any]] | None = None
         self.checks = 0
 
-    def __call__(self, stage: Stage, *arguments: Any, roots: Roots) -> Any:
-        return self.run(stage, arguments, roots, False)[0]
-
     def run(
         self, stage: Stage, arguments: tuple[Any, ...], roots: Roots, repeatable: bool
     ) -> tuple[Any, bool, "UnguardedCall | None"]:

@@ -63,8 +63,6 @@ class CompiledRunner(StepRunner):
     def __init__(self, step: Step, setting: CompileSetting, programs: Programs) -> None:
         super().__init__(step)
         self.setting, self.programs, self.shapes = setting, programs, ShapePolicy()
-        self._programs, self._shapes, self._device = programs, self.shapes, step.device
-        self._in_use: set[Any] = set()
         self._unguarded: UnguardedCall | None = None  # Of the whole update.
         self._stages: tuple[Stage, ...] = ()
         self._tier: Tier = "eager"
@@ -85,17 +83,6 @@ class CompiledRunner(StepRunner):
     @property
     def tier(self) -> Tier:
         return self._tier
-
-    @property
-    def _reason(self) -> str:
-        return self.reason
-
-    @_reason.setter
-    def _reason(self, reason: str) -> None:
-        self.reason = reason
-
-    def _fall(self, tier: Tier, reason: str) -> None:
-        self.fall_back(tier, reason)
 
     def _estimate(self, output: Output) -> None:
         if self.break_even is None:

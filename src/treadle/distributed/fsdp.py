@@ -1,128 +1,130 @@
-"""Data parallelism in which the model is sharded by FSDP2."""
+"""The FSDP strategy: data parallelism in which torch's FSDP2 shards the model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from treadle.compile.backends.inductor import CannotCompile
-from treadle.compile.compiler import Compiler
-from treadle.compile.dynamic_shapes import VARIES
-from treadle.compile.program import Program, Programs
 from treadle.data import Source
+from treadle.distributed import meta_init
 from treadle.distributed.control_sync import SyncedControl
 from treadle.distributed.ddp import DDPStrategy
-from treadle.distributed.dtensor import first_shard, is_sharded, sharded_like, sharded_norm, whole
-from treadle.distributed.gradient_sync import AllReduceSync
+from treadle.distributed.dtensor import is_sharded, sharded_like, whole
+from treadle.distributed.fsdp_step import FSDPCompiler, FSDPSync, ShardedModel
+from treadle.distributed.mesh import device_mesh
 from treadle.distributed.options import FSDP, choose, is_called
-from treadle.distributed.runners import DDPRunner
 from treadle.engine.control import Control
-from treadle.engine.gradients import GradientSync, global_norm
-from treadle.engine.runner import CompileSetting, Compute, Runners, StepRunner
-from treadle.engine.step import Step, StepResult
+from treadle.engine.gradients import GradientSync
+from treadle.engine.runner import Runners
 from treadle.errors import SettingError
-from treadle.internals import has_gradient_hooks
-from treadle.model.overrides import replaced
+from treadle.internals import has_gradient_hooks, is_norm_layer
+from treadle.internals.sharding import is_view, release_freed_memory
+from treadle.model.weights import floating_type
 from treadle.nested import leaves, map_leaves
-from treadle.protocols import Task
+from treadle.optim.groups import held_by, members_of
+from treadle.process_group import Group
 
 T = TypeVar("T")
 # These need whole tensors: for their rule, or for the operations that torch writes it in.
 UNSHARDABLE = ("LBFGS", "Adafactor", "Muon", "Rprop", "SparseAdam")
+LARGE_BYTES = 2**27
 
 
 class FSDPStrategy(DDPStrategy):
-    """A model sharded by FSDP2.
+    """Each rank holds some rows of every weight, of its gradient and of its optimizer state.
 
-    Its root is a module around whatever function uses the model, so that a task may call any of
-    the model's methods.
+    Scalar parameters, and those of the loss, are replicated and all-reduced as under DDP.
 
     Attributes:
-        blocks: The modules that are made whole one at a time. All other weights are the root's.
+        template: An empty tensor that is sharded as the weights are.
     """
 
     name, whole_model = "FSDP", False
     options: FSDP
 
-    def shard(self) -> None:
-        """Replace the model's parameters with shards."""
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+    def __init__(self, model: nn.Module, options: FSDP, group: Group, device: torch.device) -> None:
+        from torch.distributed.tensor import DTensor, Replicate, Shard
 
-        model, options = self.model, self.options
-        if scalars := [name for name, p in model.named_parameters() if not p.ndim]:
-            raise SettingError(
-                f"FSDP cannot shard the scalar {scalars[0]}. Give it the shape (1,)."
-            )
+        super().__init__(model, options, group, device)
         if hooked := [name for name, p in model.named_parameters() if has_gradient_hooks(p)]:
             raise SettingError(
                 f"FSDP replaces the model's parameters, so the gradient hook on {hooked[0]} would "
                 "be lost. Use a td.Transform's on_gradients, or parallel='ddp'."
             )
+        size = sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p))
+        if device.type == "cpu" and size > LARGE_BYTES:
+            # glibc would keep FSDP's freed buffers, until a rank took more than without sharding.
+            release_freed_memory(2**18)
+        shard_size = options.shard_size or group.world_size
+        self._mesh = mesh = device_mesh(device, shard_size, options.timeout)
+        placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
+        self.template = DTensor.from_local(torch.empty(0, device=device), mesh, placements)
+        self._sharded: ShardedModel | None = None
+
+    def shard(self, values: list[meta_init.Value]) -> None:
+        """Replace the model's parameters with shards, and its meta tensors with their `values`."""
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        model, options = self.model, self.options
         uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
         chosen = options.blocks
         candidates = _members(model) if chosen is None else choose(model, chosen, "blocks")
-        self.blocks = [block for block in candidates if _owns_its_weights(block, uses)]
-        mesh = init_device_mesh(self.device.type, (self.group.world_size,))
-        self._root: Any = _Root(model)
-        for block in self.blocks:
-            fully_shard(block, mesh=mesh, reshard_after_forward=options.reshard)
-        fully_shard(self._root, mesh=mesh, reshard_after_forward=False)
+        blocks = [block for block in candidates if _owns_its_weights(block, uses)]
+        scalars = {parameter for parameter in uses if not parameter.ndim}
+        for scalar in (each for each in scalars if not each.is_meta):
+            scalar.data = scalar.data.to(self.device)
+        apply = partial(fully_shard, mesh=self._mesh, ignored_params=scalars)
+
+        dtype, norms = floating_type(model), []
+        if options.param_dtype not in (None, dtype):
+            model.register_forward_pre_hook(partial(_cast, options.param_dtype), with_kwargs=True)
+            model.register_forward_hook(lambda module, _, output: _cast(dtype, module, output)[0])
+            # BatchNorm needs its weights in the type of its running statistics.
+            norms = [m for m in model.modules() if is_norm_layer(m) and list(m.buffers())]
+            norms = [norm for norm in norms if _owns_its_weights(norm, uses)]
+            blocks = [block for block in blocks if block not in norms]
+        for norm in norms:
+            apply(norm, reshard_after_forward=False)
+        reduce_dtype = options.reduce_dtype or (torch.float32 if options.param_dtype else None)
+        policy = MixedPrecisionPolicy(options.param_dtype, reduce_dtype)
+        for block in blocks:
+            block.register_forward_hook(_without_views)
+            apply(block, reshard_after_forward=options.reshard, mp_policy=policy)
+        self._sharded = ShardedModel(model, blocks, norms, self.group)
+        apply(self._sharded, reshard_after_forward=False, mp_policy=policy)
+        meta_init.assign(values)
+        if options.param_dtype:
+            self._sharded.fix_gradient_types()
 
     def call_model(self, function: Callable[..., T], *arguments: Any) -> T:
         self._require_all_ranks()
-        results: list[T] = []
-
-        def loss() -> Any:  # FSDP hooks the backward pass onto what the root returns.
-            results.append(function(*arguments))
-            if is_sharded(found := getattr(results[0], "loss", None)):
-                raise SettingError(
-                    "The loss reads the weights of a block from outside it, where FSDP has only a "
-                    "slice of them. Leave that block out of td.FSDP(blocks=...), or for a penalty "
-                    "use the optimizer's weight_decay."
-                )
-            return found
-
-        try:
-            self._root(loss)
-        finally:
-            if not (results and torch.is_grad_enabled()):
-                self.reshard()
-        return results.pop()
-
-    def reshard(self) -> None:
-        """Free whatever is whole, so that the model shows its sharded parameters again."""
-        for module in (self._root, *self.blocks):
-            module.reshard()  # type: ignore[operator]
-
-    def reduce_gradients(self, now: bool) -> None:
-        """Say whether the next backward pass ends an update, or only adds to it."""
-        self._root.set_requires_gradient_sync(now)
+        return cast(ShardedModel, self._sharded).call(function, *arguments)
 
     def check(self, task: Any, optimizer: Any) -> None:
         if hasattr(task, "subtasks"):
             self.require_whole_model("A task with phases")
         if getattr(task, "prepare", None) is not None:
             self.require_whole_model("A task's prepare")
-        if not isinstance(optimizer, torch.optim.Optimizer):
+        for each in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+            for member in members_of(each) if isinstance(each, torch.optim.Optimizer) else ():
+                if type(member).__name__ in UNSHARDABLE:
+                    self.require_whole_model(type(member).__name__)
+        if self._sharded is None:
             return
-        if type(optimizer).__name__ in UNSHARDABLE:
-            self.require_whole_model(type(optimizer).__name__)
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if not all(map(is_sharded, held)):
-            raise SettingError(
-                "FSDP replaces the model's parameters, and the optimizer holds others: it was "
-                "built beforehand, or trains something that the model lacked when it was sharded. "
-                "Pass a name, a class or a factory `params -> optimizer`, and a complete model."
-            )
+        held = set(held_by(optimizer))
+        for name, parameter in self.model.named_parameters():
+            if parameter in held and parameter.ndim and not is_sharded(parameter):
+                raise SettingError(
+                    f"The model gained {name} after FSDP had sharded it. Complete the model "
+                    "before making the trainer."
+                )
 
     def require_whole_model(self, feature: str) -> None:
         raise SettingError(
-            f"{feature} needs the whole model in each process, and FSDP has sharded it. Use "
+            f"{feature} needs the whole model on each rank, and FSDP has sharded it. Use "
             "parallel='ddp', or load the run into a single process."
         )
 
@@ -132,130 +134,50 @@ class FSDPStrategy(DDPStrategy):
                 "Running or saving the model from a main_process_only callback"
             )
 
-    def task_parameters(self, task: Task) -> dict[str, nn.Parameter]:
-        return {}  # FSDP reduces only its own.
-
     def runners(self, runners: Runners) -> Runners:
         return FSDPCompiler(runners.setting)
 
     def gradient_sync(self, source: Source, control: Control, pool_outputs: bool) -> GradientSync:
-        return FSDPSync(self, source, cast(SyncedControl, control), pool_outputs)
+        return FSDPSync(
+            cast(ShardedModel, self._sharded),
+            self.options,
+            self.data_group,
+            self.device,
+            source,
+            cast(SyncedControl, control),
+            pool_outputs,
+        )
 
     def state_to_save(self, state: Any) -> Any:
         self._require_all_ranks()
-        # A checkpoint's shards are rows. What else a callback computed, such as a norm, goes whole.
-        placements = cast(Any, first_shard(self.model)).placements
+        rows = self.template.placements
+        # Shards are saved as rows. What else a callback has computed, such as a norm, goes whole.
         return map_leaves(
-            lambda t: t if getattr(t, "placements", 0) == placements else whole(t), state
+            lambda t: t if getattr(t, "placements", rows) == rows else whole(t), state
         )
 
     def local_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         own = self.model.state_dict()
         return {name: sharded_like(value, own.get(name)) for name, value in weights.items()}
 
-
-class FSDPSync(AllReduceSync):
-    """FSDP reduce-scatters the gradients itself, in the backward pass."""
-
-    whole_model = False
-
-    def __init__(
-        self, strategy: FSDPStrategy, source: Source, control: SyncedControl, pool_outputs: bool
-    ) -> None:
-        super().__init__(
-            strategy.model, strategy.group, strategy.device, source, control, pool_outputs,
-            strategy.options.sync_batch_norm,
-        )  # fmt: skip
-        self.strategy = strategy
-
-    @staticmethod
-    def norm(tensors: Iterable[Tensor]) -> Tensor:
-        listed = list(tensors)
-        return sharded_norm(listed) if is_sharded(listed[0]) else global_norm(listed)
-
-    def micro_batch(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
-        self.strategy.reduce_gradients(last)
-        return super().micro_batch(batch, last)
-
-    def call_model(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.strategy.call_model(function, *arguments)
+    def describe(self) -> str:
+        if self._mesh.ndim == 1:
+            return super().describe()
+        return f"{self._mesh.size()} (HSDP, {self._mesh.size(0)} x {self._mesh.size(1)})"
 
 
-class FSDPCompiler(Compiler):
-    """The runners of a sharded model, whose evaluation is eager."""
-
-    def for_step(self, step: Step) -> StepRunner:
-        return FSDPRunner(step, self.setting, self.programs)
-
-    def for_evaluation(self, compute: Compute, *_: Any, **__: Any) -> Compute:
-        return compute
+def _cast(dtype: Any, module: nn.Module, *values: Any) -> Any:
+    return map_leaves(lambda t: t.to(dtype) if t.is_floating_point() else t, values)
 
 
-class FSDPRunner(DDPRunner):
-    """Compiles each of FSDP's blocks. The transfers between them, and the optimizer, are eager."""
-
-    def __init__(self, step: Step, setting: CompileSetting, programs: Programs) -> None:
-        step.traceable = None
-        super().__init__(step, setting, programs)
-        self._strategy = cast(FSDPSync, step.sync).strategy
-        if not self._strategy.blocks:
-            self.obstacle = "FSDP compiles block by block, and the model has none"
-
-    def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
-        if not isinstance(self.step.optimizer, torch.optim.Adam):  # No other fuses on slices.
-            for group in self.step.optimizer.param_groups:
-                group.update({"fused": False} if group.get("fused") else {})
-        try:
-            return super().update(window, disturbed, new_epoch)
-        finally:
-            self._strategy.reshard()
-
-    def _raise_eagerly(self, window: list[Any]) -> None:
-        """The other ranks would take no part."""
-
-    def plan(self, updates: int) -> None:
-        super().plan(updates)
-        if self.tier == "model":
-            self._reason = "FSDP transfers weights between its blocks, so each is compiled alone"
-
-    def _run(self, stage: Callable[..., Any], *arguments: Any) -> Any:
-        if stage != self.step.forward_backward or not self._shapes.admits(leaves(arguments)):
-            return stage(*arguments)
-        # Inside a block Dynamo would choose which sizes vary, by what this process has seen.
-        if self.tier == "eager" or any(VARIES in shape for shape in self._shapes.pattern):
-            return stage(*arguments)
-        blocks = self._strategy.blocks
-        with replaced({block: partial(self._run_block, block, block.forward) for block in blocks}):
-            return stage(*arguments)
-
-    def _run_block(self, block: Any, forward: Any, *inputs: Any, **named: Any) -> Any:
-        key = ("block", id(block), self._shapes.pattern)
-        if key not in self._programs:
-            self._programs[key] = Program(self._device, trace_gradients=False)
-        program = self._programs[key]
-        if isinstance(program, Program) and self.tier != "eager":
-            try:
-                self._in_use.add(program)
-                return program(_call, forward, inputs, named, roots=lambda: [block])
-            except CannotCompile as failure:
-                self._fall("eager", f"cannot compile: {failure}")
-        return forward(*inputs, **named)
-
-
-def _call(forward: Callable[..., Any], inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    return forward(*inputs, **named)
-
-
-class _Root(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
+def _without_views(block: nn.Module, inputs: Any, output: Any) -> Any:
+    """Copy views: an in-place change to one would drop the hook that FSDP's backward pass needs."""
+    views = {t: t.clone() for t in leaves(output) if t.requires_grad and is_view(t)}
+    return map_leaves(lambda tensor: views.get(tensor, tensor), output) if views else None
 
 
 def _members(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
+    """Yield the members of each outermost `ModuleList` or `Sequential`."""
     listed = listed or isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         if listed and is_called(child):
@@ -265,5 +187,6 @@ def _members(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
 
 
 def _owns_its_weights(block: nn.Module, uses: Counter[nn.Parameter]) -> bool:
+    """Return whether it has weights, none of them tied to one outside. Those go to the root."""
     own = Counter(p for _, p in block.named_parameters(remove_duplicate=False))
     return bool(own) and all(uses[parameter] == count for parameter, count in own.items())

@@ -77,7 +77,7 @@ def build_parts(
         seed = drawn if resumed_seed is None else resumed_seed
     seed = group.all_gather(int(seed))[0]
     task = build_task(loss, task, model, place)
-    strategy = make_strategy(model, options, group, place, task, optimizer)
+    strategy = make_strategy(model, options, group, place, task, optimizer, seed)
     parts = Parts(
         model=model,
         task=task,

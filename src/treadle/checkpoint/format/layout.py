@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint.format.codec import Place, encode
-from treadle.checkpoint.format.tensor_files import fits_safetensors, raw_bytes
+from treadle.checkpoint.format.tensor_files import as_buffer, fits_safetensors, raw_bytes
 from treadle.copies import identity
 from treadle.distributed.dtensor import is_sharded, local
 from treadle.errors import RunError
@@ -106,7 +106,7 @@ def lay_out(
 def digest(tensors: Mapping[str, Tensor], group: Group) -> str:
     """Return a name for these tensors' keys, shapes and values, from a checksum of each."""
     own = [
-        (key, str(t.dtype), list(t.shape), zlib.crc32(raw_bytes(local(t)).numpy().data))
+        (key, str(t.dtype), list(t.shape), zlib.crc32(as_buffer(local(t))))
         for key, t in tensors.items()
     ]
     return hashlib.sha256(repr(group.all_gather(own)).encode()).hexdigest()[:16]

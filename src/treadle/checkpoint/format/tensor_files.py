@@ -1,5 +1,6 @@
 """Write and read safetensors files."""
 
+import ctypes
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from treadle.distributed.dtensor import is_sharded, whole
 from treadle.errors import RunError
+from treadle.internals.copy_on_write import address
 
 DTYPE_NAMES = {
     torch.float64: "F64",
@@ -63,6 +65,16 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
+def as_buffer(tensor: Tensor) -> Any:
+    """Return `raw_bytes` as a buffer to read. `numpy()` would make a lazy copy real."""
+    raw = raw_bytes(tensor)
+    if not raw.numel():
+        return b""
+    buffer: Any = (ctypes.c_char * raw.numel()).from_address(address(raw))
+    buffer.owner = raw  # Keeps the memory alive.
+    return buffer
+
+
 @contextmanager
 def whole_tensors(tensors: Mapping[str, Tensor]) -> Iterator[Iterator[Tensor]]:
     """Yield `values` for `write_tensors`, which all-gather any shards one tensor at a time.
@@ -99,7 +111,7 @@ def write_tensors(
     with path.open("xb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in values or (tensors[name] for name in names):
-            file.write(raw_bytes(tensor).numpy().data)
+            file.write(as_buffer(tensor))
 
 
 def _in_file_order(tensors: Mapping[str, Tensor]) -> list[str]:

@@ -10,7 +10,7 @@ from torch import nn
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.storage.reader import StoredRun
 from treadle.errors import RunError
-from treadle.optim.split_groups import ORIGIN
+from treadle.optim.combined import ORIGIN
 from treadle.tasks.supervised import Supervised
 from treadle.transforms.clipping import ClipNorm, ClipValue
 

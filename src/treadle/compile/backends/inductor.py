@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.compile.errors import CannotCompile as CannotCompile
 from treadle.compile.internals import compile_time, compiler, dynamo
 from treadle.compile.kernels import channels_last
 from treadle.internals import ordered_sums

@@ -1,0 +1,39 @@
+"""The private names of torch, transformers and glibc that initialising and sharding need."""
+
+import ctypes
+import platform
+import sys
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+_M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
+
+
+def reset_method(module: nn.Module) -> Callable[[nn.Module], object] | None:
+    """Return the function of a module's class that initialises it, if there is one."""
+    kind = type(module)  # Some wrappers forward an instance's attributes.
+    return getattr(kind, "reset_parameters", None) or getattr(kind, "_reset_parameters", None)
+
+
+def hugging_face_initialiser(module: nn.Module) -> Callable[[nn.Module], object] | None:
+    """Return the function that a transformers model applies to each of its submodules."""
+    library = sys.modules.get("transformers.modeling_utils")
+    is_model = library is not None and isinstance(module, library.PreTrainedModel)
+    return module._init_weights if is_model else None  # type: ignore[return-value]
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return how often a tensor was changed in place. The meta device counts that too."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Return whether autograd takes `tensor` for a view of another."""
+    return tensor._base is not None
+
+
+def release_freed_memory(least_bytes: int) -> None:
+    """From now on, have glibc return each block of this size to the system as it is freed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, least_bytes)

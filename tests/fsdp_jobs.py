@@ -1,0 +1,199 @@
+"""What the ranks run for `distributed/test_fsdp.py`."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from jobs import fitted, make, network, place, rows, weights
+from torch import nn
+
+import treadle as td
+from treadle.distributed import meta_init
+
+
+def layout(kind, **options):
+    if kind == "ddp":
+        return td.DDP(**options)
+    return td.FSDP(shard_size=2 if kind == "hsdp" else None, **options)
+
+
+class Reader(nn.Module):
+    """It has tied weights, a scalar, a buffer outside its state dict, and rows for two ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(3, 4), nn.Linear(4, 3, bias=False)
+        self.head.weight = self.embed.weight
+        self.blocks = nn.Sequential(nn.Linear(4, 2), nn.Tanh(), nn.Linear(2, 4))
+        self.scale = nn.Parameter(torch.empty(()))
+        self.register_buffer("shift", torch.empty(4), persistent=False)
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.embed(tokens) + self.shift)) * self.scale
+
+
+def start_reader(module):
+    if isinstance(module, Reader):
+        module.scale.fill_(0.5)
+        module.shift = torch.arange(4.0)
+
+
+def reader(kind, source=None, **options):
+    with torch.device("meta"):
+        model = Reader()
+    if source:
+        td.load_weights(model, source)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(meta_init, "CHUNK_BYTES", 64)
+        return make(layout(kind, init=start_reader), model, **options)
+
+
+TOKENS = rows()[1], rows(seed=2)[1]
+
+
+def from_the_meta_device(kind, folder):
+    run = td.Run(folder, resume=True)
+    options = {"accumulate": 2, "clip": 0.5, "run": run}
+    initial = weights(trainer := reader(kind, callbacks=[td.EMA(0.5)], **options))
+    fitted(trainer, TOKENS, TOKENS, batch_size=5, epochs=1)
+    resumed = reader(kind, callbacks=[td.EMA(0.5)], **options)
+    found = fitted(resumed, TOKENS, TOKENS, batch_size=5, epochs=2)
+    assert resumed.model.head.weight is resumed.model.embed.weight
+    return initial, found, weights(reader(kind, folder))
+
+
+def from_a_file(kind, folder):
+    trainer = reader(kind, folder)
+    found = weights(trainer)
+    fitted(trainer, TOKENS, epochs=1)
+    td.load_weights(trainer.model, folder)
+    return found, weights(trainer)
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.bias = nn.Parameter(torch.ones(())), nn.Parameter(torch.zeros(3))
+
+    def forward(self, scores, target):
+        return F.cross_entropy(scores * self.temperature + self.bias, target)
+
+
+def a_loss_with_parameters(kind, folder):
+    found = []
+    for reshard in (True, False):
+        trainer = make(td.FSDP(reshard=reshard), loss=(loss := Tempered()), accumulate=2, clip=0.2)
+        found += [fitted(trainer, rows(), batch_size=5), loss.bias.detach().numpy()]
+        assert loss.temperature != 1
+    return found
+
+
+def a_built_optimizer_with_state(kind, folder):
+    model = network()
+    groups = [{"params": model[0].parameters(), "lr": 0.3}, {"params": model[2].parameters()}]
+    optimizer = torch.optim.SGD(groups, lr=0.1, momentum=0.9, weight_decay=0.01)
+    F.cross_entropy(model(rows()[0]), rows()[1]).backward()
+    optimizer.step()
+    trainer = make(kind, model, optimizer=optimizer, lr=None)
+    assert trainer.optimizer is optimizer
+    return fitted(trainer, rows(), batch_size=8)
+
+
+def an_in_place_change_to_a_blocks_output(kind, folder):
+    torch.manual_seed(0)
+    layers = nn.Unflatten(1, (2, 2)), nn.Linear(2, 5), nn.Linear(5, 5), nn.ReLU(inplace=True)
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(10, 3))
+    return fitted(make(kind, model), rows(), batch_size=8)
+
+
+def adapters(kind, folder):
+    import peft
+
+    def trainer():
+        with torch.device("meta"):
+            base = nn.Sequential(nn.Linear(4, 3000), nn.Tanh(), nn.Linear(3000, 3))
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0", "2"]))
+        options = {"optimizer": "sgd", "callbacks": [td.KeepBest()]}
+        return make(kind, model, run=td.Run(folder, resume=True), **options)
+
+    before = weights(first := trainer())
+    fitted(first, rows(), rows(), batch_size=8, epochs=1)
+    found = fitted(trainer(), rows(), rows(), batch_size=8, epochs=2)
+    same = [name for name in before if np.array_equal(before[name], found["weights"][name])]
+    assert same == [name for name in before if "lora" not in name]
+    return found, len(list((folder / "frozen").iterdir()))
+
+
+def mixed_precision(kind, folder):
+    seen = set()
+    model = network(nn.BatchNorm1d(7))
+    model[-1].register_forward_hook(
+        lambda m, x, y: seen.add((m.weight.dtype, y.dtype)), prepend=True
+    )
+    options = {"optimizer": "sgd", "lr": 0.1}
+    trainer = make(td.FSDP(param_dtype=torch.bfloat16), model, **options)
+    found = fitted(trainer, rows(), rows(), batch_size=12)["weights"]
+    assert seen == {(torch.bfloat16, torch.bfloat16)}
+    assert trainer.predict(rows()[0]).dtype == np.float32
+    thawed = make(td.FSDP(param_dtype=torch.bfloat16), **options)
+    before = weights(thawed)["0.weight"]
+    thawed.fine_tune(rows(), head="2", epochs=1, progress=False)
+    assert not np.array_equal(weights(thawed)["0.weight"], before)
+    full = make("fsdp", network(nn.BatchNorm1d(7)), **options)
+    return found, fitted(full, rows(), rows(), batch_size=12)["weights"]
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data *= torch.ones(3, 4).tril()
+        return super().forward(x)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.one, self.other = nn.Linear(4, 3), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return (self.one if place()[0] else self.other)(x)
+
+
+def refusals(kind, folder):
+    refused = partial(pytest.raises, td.SettingError)
+    hooked = nn.Linear(4, 3)
+    hooked.weight.register_hook(torch.tril)
+    with refused(match="gradient hook on weight"):
+        make(kind, hooked)
+    with refused(match="LBFGS needs the whole model"):
+        make(kind, optimizer="lbfgs")
+    with refused(match="Muon needs the whole model"):
+        make(kind, network(nn.Linear(7, 7)), optimizer="muon")
+    with refused(match="shard_size=3.*world size, which is 2"):
+        make(td.FSDP(shard_size=3))
+    trainer = make(kind)
+    with refused(match="sharded already"):
+        make(kind, trainer.model)
+    trainer.model[2] = nn.Linear(7, 3)
+    with refused(match=r"gained 2\.weight after FSDP"):
+        fitted(trainer, rows())
+
+    def penalised(model, batch):
+        return model(batch[0]).mean() + sum(p.square().sum() for p in model.parameters())
+
+    with refused(match="reads the weights of a block"):
+        fitted(make(kind, loss=None, task=penalised, metrics=()), rows())
+    fitted(make(td.FSDP(blocks=()), loss=None, task=penalised, metrics=()), rows())
+    with refused(match="probe_step"):
+        fitted(make(kind, callbacks=[td.Activations()]), rows())
+    for model, data in (
+        (nn.Embedding(3, 3, max_norm=0.1), TOKENS),
+        (nn.Sequential(Masked(4, 3)), rows()),
+    ):
+        with pytest.raises(td.ModelError, match=r"forward pass changes (0\.)?weight"):
+            fitted(make(kind, model), data)
+    with pytest.raises(td.ModelError, match=r"Only some ranks have a gradient for one\.weight"):
+        fitted(make(kind, Routed()), rows())
+    dist.barrier()
