@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +78,17 @@ class ZippedCount(int):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ZippedCount, (self.counts,)
+
+
+def check_proportions(samples: Iterable[int | None]) -> None:
+    """Raise if batches from several loaders differ in proportions, so that no weights fit all."""
+    counts: list[Any] = list(takewhile(lambda each: isinstance(each, ZippedCount), samples))
+    if any(each.proportions != counts[0].proportions for each in counts):
+        raise DataError(
+            f"The loaders gave batches of {[each.counts for each in counts]} samples to one "
+            "update. They are out of proportion, so gradient accumulation cannot equal the large "
+            "batch. Set drop_last=True, or weight each batch yourself: td.Output(loss, weight=...)."
+        )
 
 
 def units_in(samples: int) -> int:

@@ -97,7 +97,6 @@ class ZippedSource(Source):
 
     def _zip(self, open_pass: Callable[[int, int], Pass], starts: list[list[int]], at: int) -> Pass:
         members = range(len(self._sources))
-        proportions = None
         passes = [open_pass(member, at) for member in members]
         try:
             for step in count(at):
@@ -120,13 +119,8 @@ class ZippedSource(Source):
                     found[member] = batch
                 self._count_batches()
                 batches = [found[member] for member in members]
-                samples = self._count_samples(batches)
-                # One weight stands for all members only while they keep their proportions.
-                if step == at or step % self._settings.window == 0 or not self._settings.training:
-                    proportions = samples and samples.proportions
-                alike = samples and samples.proportions == proportions
                 batch = self._combine(batches)
-                self._recent.add(batch, samples if alike else None)
+                self._recent.add(batch, self._count_samples(batches))
                 yield batch
         finally:
             for each in passes:
