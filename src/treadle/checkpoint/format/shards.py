@@ -31,7 +31,9 @@ class ShardWriter:
     """
 
     def __init__(self, folder: Path, tensors: Mapping[str, Tensor], rank: int) -> None:
-        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+        from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
+        from torch.distributed.checkpoint.planner import SavePlan
 
         own = {
             key: tensor.detach().contiguous()
@@ -49,13 +51,13 @@ class ShardWriter:
             before += size
 
         self._folder = folder
-        self._writer = dcp.HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
+        self._writer = HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
         self._writer.sync_files = False  # The storage does that, in the background.
         self._writer.per_thread_copy_ahead = 0  # It would use GPU 0 from every rank's thread.
-        self._planner: Any = dcp.DefaultSavePlanner(flatten_state_dict=False)
+        self._planner: Any = DefaultSavePlanner(flatten_state_dict=False)
         self._planner.set_up_planner(own)
         # The writer names a rank's files after its plan's position.
-        plans = [dcp.SavePlan([])] * rank + [self._planner.create_local_plan()]
+        plans = [SavePlan([])] * rank + [self._planner.create_local_plan()]
         self._plan = self._writer.prepare_global_plan(plans)[rank]
         self._names: set[str] = set()
         if not copies:
@@ -81,10 +83,11 @@ def read_shards(folder: Path, targets: dict[str, Any], check: Callable[[str], ob
 
     `check` is called with the name of each file before values are read from it.
     """
-    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 
-    reader = dcp.HuggingFaceStorageReader(str(folder))
-    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+    reader = HuggingFaceStorageReader(str(folder))
+    planner = DefaultLoadPlanner(flatten_state_dict=False)
     metadata = reader.read_metadata()
     planner.set_up_planner(targets, metadata)
     plan = planner.create_local_plan()

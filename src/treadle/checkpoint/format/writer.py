@@ -133,7 +133,7 @@ class Draft:
         return self._folder / SHARDS / f"rank-{rank}.json"
 
     def _collect_receipts(self) -> dict[str, dict[str, int]]:
-        fingerprints, started = {}, time.monotonic()
+        fingerprints, started = dict[str, dict[str, int]](), time.monotonic()
         for rank in range(1, self._world_size):
             path = self._receipt(rank)
             while not (self._storage.fetch(path).exists() and files.is_sealed(path.read_bytes())):
@@ -196,7 +196,8 @@ def on_every_rank(group: Group, function: Callable[[], object]) -> None:
     except RunError as error:
         group.all_gather(error)
         raise
-    for failure in filter(None, group.all_gather(None)):
+    failures: list[RunError | None] = group.all_gather(None)
+    for failure in filter(None, failures):
         raise failure
 
 

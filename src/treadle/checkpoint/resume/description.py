@@ -1,4 +1,4 @@
-"""Describe a fit so that a resume, in another process, can tell what has changed."""
+"""Describe a fit so that a resume, in a new process, can tell what has changed."""
 
 import hashlib
 import inspect
