@@ -22,6 +22,7 @@ USES = [
     ("onnx", lambda: td.export(torch.nn.ReLU(), torch.ones(2), "model.onnx")),
     ("tensorboard", td.TensorBoardLogger),
     ("wandb", td.WandbLogger),
+    ("mlflow", td.MLflowLogger),
     ("optuna", lambda: td.OptunaPruning(None)),
 ]
 

@@ -30,8 +30,10 @@ from treadle.errors import (
 )
 from treadle.history import History
 from treadle.loggers.csv_file import CSVLogger
+from treadle.loggers.images import to_image
 from treadle.loggers.layers import LayerHistograms
 from treadle.loggers.logger import Logger
+from treadle.loggers.mlflow_tracking import MLflowLogger
 from treadle.loggers.tensorboard_files import TensorBoardLogger
 from treadle.loggers.weights_and_biases import WandbLogger
 from treadle.metrics import from_sklearn
@@ -99,6 +101,7 @@ __all__ = [
     "Linear",
     "Logger",
     "Lookahead",
+    "MLflowLogger",
     "MaskedReconstruction",
     "Mixup",
     "ModelError",
@@ -155,5 +158,6 @@ __all__ = [
     "report",
     "split",
     "sweep",
+    "to_image",
     "transfer_weights",
 ]

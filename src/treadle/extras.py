@@ -10,6 +10,7 @@ EXTRAS = {
     "onnx": {"onnx": "onnx", "onnxscript": "onnxscript"},
     "tensorboard": {"tensorboard": "tensorboard>=2.16"},
     "wandb": {"wandb": "wandb>=0.20"},
+    "mlflow": {"mlflow": "mlflow-skinny>=3"},
     "optuna": {"optuna": "optuna>=4"},
 }
 

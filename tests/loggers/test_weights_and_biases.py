@@ -61,6 +61,7 @@ def test_everything_arrives(tmp_path):
     trainer = toys.trainer(callbacks=callbacks, lr=0.01, run=tmp_path)
     history = toys.fit(trainer, DATA, DATA, epochs=4)
     trainer.log("picture", Figure((2, 1), dpi=50))
+    trainer.log("tensor", torch.rand(3, 8, 9))
     logger.close()
 
     run = next(records(tmp_path, "run"))
@@ -75,6 +76,7 @@ def test_everything_arrives(tmp_path):
         found = series(tmp_path, f"{name}.values")
         assert [(step, sum(counts)) for step, counts in found] == [(2, count), (4, count)]
     assert series(tmp_path, "picture.width") == [(4, 100)]
+    assert series(tmp_path, "tensor.width") == [(4, 9)]
     (artifact,) = records(tmp_path, "artifact")
     uploaded = load_file(artifact.manifest.contents[0].local_path)
     torch.testing.assert_close(uploaded, dict(trainer.model.state_dict()), rtol=0, atol=0)

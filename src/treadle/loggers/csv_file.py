@@ -20,7 +20,7 @@ _START = re.compile(rb'(\d+),"((?:[^"]|"")*)",')  # The `csv` module refuses to 
 class CSVLogger(FileLogger):
     """Write a line for each value, with the columns `step`, `name`, `value` and `text`.
 
-    Numbers go in `value`. `text` has strings, JSON for settings and histograms, and for a figure
+    Numbers go in `value`. `text` has strings, JSON for settings and histograms, and for an image
     the path of its PNG file.
 
     Args:

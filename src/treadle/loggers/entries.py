@@ -1,18 +1,18 @@
 """Turn logged values into the entries that a logger writes."""
 
-import io
 import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.loggers.images import png_of
 from treadle.metrics.histograms import PooledHistogram
 from treadle.metrics.logs import read_logs
 
 
 class Picture(NamedTuple):
-    """A figure as it looked when it was logged."""
+    """An image or a figure as it looked when it was logged."""
 
     png: bytes
     width: int
@@ -37,10 +37,7 @@ def entries_of(step: int, name: str, value: Any) -> list[Entry]:
         return [Entry(step, name, value)]
     if isinstance(value, Mapping):
         return [e for key, item in value.items() for e in entries_of(step, f"{name}/{key}", item)]
-    if hasattr(value, "savefig"):
-        buffer = io.BytesIO()
-        value.savefig(buffer, format="png")
-        png = buffer.getvalue()
+    if png := png_of(name, value):
         return [Entry(step, name, Picture(png, *struct.unpack(">II", png[16:24])))]
     read = read_logs({name: np.array(value) if isinstance(value, list | tuple) else value})[name]
     if isinstance(read, PooledHistogram):

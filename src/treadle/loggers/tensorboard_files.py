@@ -22,7 +22,7 @@ HEAD, TAIL = 12, 4
 
 
 class TensorBoardLogger(FileLogger):
-    """Write scalars, histograms, figures, text and the settings for TensorBoard.
+    """Write scalars, histograms, images, text and the settings for TensorBoard.
 
     Args:
         path: The folder. By default, `tensorboard` in the run folder.

@@ -10,6 +10,7 @@ from treadle.checkpoint.files import PathLike
 from treadle.errors import RunError
 from treadle.history import epoch_columns
 from treadle.report.findings import examine
+from treadle.report.images import logged_images
 from treadle.report.record import Row, RunRecord, read_runs
 from treadle.report.text import compare_settings, format_duration, format_value, is_detail
 
@@ -81,6 +82,7 @@ def _render(runs: list[RunRecord]) -> str:
             "color": figures.color(index),
             "findings": examine(run),
             "pictures": figures.activation_pictures(run),
+            "images": logged_images(run),
             "rows": _table_rows(run),
             "columns": epoch_columns(run.history.rows),
         }

@@ -30,6 +30,7 @@ from treadle.engine.loop import Loop
 from treadle.engine.runner import CompileSetting, StepRunner
 from treadle.errors import SettingError
 from treadle.history import History
+from treadle.loggers.images import store_images
 from treadle.model.modes import TURN
 from treadle.multi_optimizer.runner import runner_for
 from treadle.optim import OneCycle, OptimizerSpec, ScheduleSpec, set_base_lr
@@ -850,9 +851,13 @@ class Trainer:
 
         Args:
             name: What it is logged as, at the present step.
-            value: A number, a string, a matplotlib figure, an array (logged as a histogram), or a
-                dict of them.
+            value: A number, a string, an image, a matplotlib figure, an array (logged as a
+                histogram), or a dict of them. An image is a PIL image, or an array with a channel
+                axis and values in `uint8` or from 0 to 1; `td.to_image` converts any other. Images
+                and figures also go to the run's report.
         """
+        if (folder := self.run_folder) is not None and not self.rank:
+            store_images(folder, self._parts.status.step, str(name), value)
         self._parts.events.emit("on_log", name, value)
 
     # Changing the setup
