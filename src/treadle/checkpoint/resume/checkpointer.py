@@ -31,6 +31,7 @@ from treadle.checkpoint.storage.folder import RunFolder, already_holds_a_run, ch
 from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun, history_at
 from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.weights import match_weights
+from treadle.data.fingerprints import with_newer_keys
 from treadle.distributed.dtensor import first_shard
 from treadle.engine.checkpointer import Ending
 from treadle.engine.fit import FitState
@@ -239,7 +240,7 @@ class RunCheckpointer(StateTracker):
             return
 
         info = checkpoint.info
-        stored = info["settings"]
+        stored = with_newer_keys(info["settings"], found)
         if info["machine"]["torch"] != torch.__version__:
             stored = changes.across_versions(stored, found)
         own = set(fit.parts.modes.task.parameters().values())
