@@ -22,6 +22,15 @@ class Storage:
         """Return `path`, having copied the stored file there if there is one and no local one."""
         return path
 
+    def claim(self, folder: Path) -> bool:
+        """Make a new folder, atomically. Return whether it was this call that made it."""
+        files.make_folder(folder.parent)
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            return False
+        return True
+
     def put(self, path: Path, final: Path) -> None:
         """Store the file that is now at `path` durably. It will be asked for as `final`."""
         files.flush(path)

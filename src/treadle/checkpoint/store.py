@@ -40,6 +40,8 @@ class Store:
     """
 
     def __init__(self, parts: Parts, checkpointer: RunCheckpointer | None) -> None:
+        if checkpointer and checkpointer.run.numbered:
+            checkpointer.run = checkpointer.run.take_number(parts.group)
         self.checkpointer = checkpointer
         self.folder = checkpointer.run.path if checkpointer else None
         self.shelf = SnapshotStore(parts)

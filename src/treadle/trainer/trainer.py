@@ -978,6 +978,8 @@ class Trainer:
         """The settings of the fit in progress, in JSON's types. They say nothing of the data."""
         found = describe_fit(self._fitter.running("settings"))
         del found["data"]
+        if self._store.checkpointer and self._store.checkpointer.run.config:
+            found["config"] = self._store.checkpointer.run.config
         return found | {"model": type(self.model).__name__, "frozen": len(found["frozen"])}
 
     @property

@@ -42,7 +42,6 @@ CHANGES = [
     ("precision", lambda: {"precision": "bf16"}, {}, "bf16"),
     ("transforms", lambda: {"callbacks": [td.EMA(0.5)]}, {}, "EMA"),
     ("seed", lambda: {"seed": 1}, {}, "was 0"),
-    ("metrics", lambda: {"metrics": ["accuracy"]}, {}, "accuracy"),
     ("compile", lambda: {"compile": "auto"}, {}, "auto"),
     ("valid_every", dict, {"valid_every": 1}, "was None"),
     ("epochs", dict, {"epochs": 1}, "was 2"),

@@ -12,8 +12,11 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from treadle.checkpoint.config import refused_changes
 from treadle.checkpoint.files import DamagedError, PathLike
 from treadle.checkpoint.format.checkpoint import Checkpoint
+from treadle.checkpoint.launches import with_this_launch
+from treadle.checkpoint.redaction import redact
 from treadle.checkpoint.resume import changes
 from treadle.checkpoint.resume.description import (
     describe_fit,
@@ -59,12 +62,13 @@ class RunCheckpointer(StateTracker):
         self.run = run = run if isinstance(run, Run) else Run(run)
         self.seed: int | None = None
         self._began_with = __version__  # The release that made the run.
-        if run.storage.fetch(run.path / RUN_FILE).exists():
+        self._config: dict[str, Any] | None = None  # That of the stored run.
+        if not run.numbered and run.storage.fetch(run.path / RUN_FILE).exists():
             if not run.resume:
                 raise already_holds_a_run(run.path)
             stored = StoredRun(run).description
             versions = stored.get("versions", {})
-            self.seed = stored.get("seed")
+            self.seed, self._config = stored.get("seed"), stored.get("config")
             self._began_with = versions.get("first treadle", versions.get("treadle", __version__))
         self.unloaded = self.seed is not None and bool(
             retention.checkpoint_paths(run.path, run.storage)
@@ -101,7 +105,8 @@ class RunCheckpointer(StateTracker):
                     contents = capture(fit.parts, fit, {})
                     contents._replace(state=at_rest(contents.state)).save(folder)
             except Exception as error:
-                self._outcome = {"ending": "crashed", "reason": f"{type(error).__name__}: {error}"}
+                reason = redact(f"{type(error).__name__}: {error}")
+                self._outcome = {"ending": "crashed", "reason": reason}
                 raise
             finally:
                 saver, self._saver = self._saver, None
@@ -134,6 +139,9 @@ class RunCheckpointer(StateTracker):
         description = self._description(fit.parts) | {"outcome": None}
         self._outcome = {"ending": "interrupted", "reason": None}
         stored = folder.description()
+        description["launches"] = fit.parts.group.broadcast(
+            lambda: with_this_launch(stored.get("launches", []), self.run.secrets)
+        )
         if fit.parts.group.broadcast(lambda: stored | description != stored):
             folder.describe(description)
         fit_info = {
@@ -228,6 +236,7 @@ class RunCheckpointer(StateTracker):
             "versions": versions,
             "model": model,
             "settings": self._settings,
+            "config": self.run.config,
         }
 
     def _match_stored_fit(self, fit: FitState) -> None:
@@ -264,6 +273,13 @@ class RunCheckpointer(StateTracker):
             refused.remove("optimizer")  # Its defaults have changed since.
             changed = "; ".join(differences(stored["optimizer"], found["optimizer"], "optimizer"))
             _warn(f"The run is from treadle 0.1, and resumes with today's settings: {changed}.")
+        if set(stored["metrics"]) <= set(found["metrics"]):
+            refused.discard("metrics")
+        if self._config is not None:
+            edits = refused_changes(self._config, self.run.config or {}, self.run.allow)
+            stored = stored | {name: old for name, (old, _) in edits.items()}
+            found = found | {name: new for name, (_, new) in edits.items()}
+            refused |= edits.keys()
         if refused:
             raise changes.refusal(self.run.path, stored, found, refused, why)
         reopened = self._changed & changes.LENGTHS or "stop" in self.run.allow

@@ -75,6 +75,16 @@ class StoredRun:
         return self.description.get("settings", {})
 
     @property
+    def config(self) -> dict[str, Any]:
+        """The `config` that the run was given, in JSON's types."""
+        return self.description.get("config") or {}
+
+    @property
+    def launches(self) -> list[dict[str, Any]]:
+        """The `command`, git `commit` and `dirty` flag of the start, and of resumes that differ."""
+        return self.description.get("launches", [])
+
+    @property
     def history(self) -> History:
         """The history as far as it was written, which may be beyond the newest checkpoint."""
         checkpoints = retention.read_all(self.path, self.storage, warn=False)

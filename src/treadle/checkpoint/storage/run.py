@@ -1,14 +1,19 @@
 """`Run`: where a run is stored, how often it is checkpointed, and which checkpoints are kept."""
 
+import copy
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from itertools import count
 from numbers import Integral
+from pathlib import Path
 
 from treadle.checkpoint.backend import LOCAL, Storage
-from treadle.checkpoint.files import PathLike, as_path
+from treadle.checkpoint.config import CONFIG, plain_config
+from treadle.checkpoint.files import PathLike, as_path, reporting
 from treadle.checkpoint.storage.reader import StoredRun
 from treadle.errors import SettingError
 from treadle.intervals import Interval, parse_interval
+from treadle.process_group import Group
 from treadle.protocols import Direction, State
 
 SAVE_EVERY = (
@@ -18,7 +23,7 @@ SAVE_EVERY = (
 ALLOWABLE = (
     "model", "frozen", "data", "batch_size", "shuffle", "loss", "optimizer", "lr", "schedule",
     "metrics", "train_metrics", "accumulate", "clip", "transforms", "precision", "compile", "seed",
-    "epochs", "steps", "valid_every", "model_kwargs", "attributes", "machine", "stop",
+    "epochs", "steps", "valid_every", "model_kwargs", "attributes", "machine", "stop", CONFIG,
 )  # fmt: skip
 
 
@@ -29,6 +34,11 @@ class Run:
         path: The folder. Other files in it are left alone.
         resume: Whether to resume the run in the folder, if there is one. Otherwise a folder that
             holds a run is an error.
+        config: Your own settings, as a mapping, a dataclass or a namespace. They are recorded,
+            sent to the loggers, and compared on a resume. The attribute is a copy in JSON's types,
+            without passwords and tokens.
+        numbered: Whether each trainer gets a new folder: `path-1`, `path-2` and so on. The
+            attribute `path` is then the latest trainer's.
         save_every: A number of updates; `"500 steps"`, `"2 epochs"`, `"30s"`, `"10 min"` or `"1h"`;
             a `timedelta`; or a function of the trainer's state. `None` leaves it to treadle. The
             attribute is an `Interval`, the function or `None`.
@@ -38,7 +48,8 @@ class Run:
         monitor: The metric that ranks them; by default `"valid_loss"`.
         mode: `"min"` or `"max"`, where the metric's name does not tell.
         allow: What may differ from the stored run on a resume, by the names in its error
-            message. `"stop"` continues a fit that stopped early.
+            message. `"stop"` continues a fit that stopped early. `"config.name"` is one key of the
+            config, and `"config"` all of them.
 
     >>> Run("runs/digits", resume=True, save_every="2 epochs").save_every
     Interval(amount=2, unit='epochs')
@@ -51,6 +62,8 @@ class Run:
         path: PathLike,
         resume: bool = False,
         *,
+        config: object = None,
+        numbered: bool = False,
         save_every: int | str | timedelta | Interval | Callable[[State], bool] | None = None,
         keep: int = 2,
         best: int = 1,
@@ -67,7 +80,14 @@ class Run:
         _require(isinstance(allow, Iterable), "allow", "a list of names", allow)
         names = (allow,) if isinstance(allow, str) else tuple(allow)
         _require(all(isinstance(name, str) for name in names), "allow", "a list of names", allow)
-        _require(set(names) <= set(ALLOWABLE), "allow", f"among {list(ALLOWABLE)}", allow)
+        fixed = {name for name in names if not name.startswith(f"{CONFIG}.")}
+        _require(fixed <= set(ALLOWABLE), "allow", f"among {list(ALLOWABLE)}", allow)
+        _require(numbered in (True, False), "numbered", "True or False", numbered)
+        if numbered and resume:
+            raise SettingError(
+                "A numbered run is always new, so it cannot resume. Name the one to resume, as in "
+                "Run('runs/name-2', resume=True)."
+            )
 
         # The script may change directory later.
         self.path = as_path(path, "Run's path", "a folder").absolute()
@@ -82,12 +102,32 @@ class Run:
         self.monitor = monitor
         self.mode = mode
         self.allow = frozenset(names)
+        self.secrets: set[str] = set()  # To be left out of the recorded command line too.
+        self.config = None if config is None else plain_config(config, self.secrets)
+        self.numbered = bool(numbered)
+        self._stem = self.path.name
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, resume={self.resume})"
+
+    def take_number(self, group: Group) -> "Run":
+        """Move to the next free number, which rank 0 claims, and return a copy that stays there."""
+
+        def claim() -> Path:
+            parent, prefix = self.path.parent, f"{self._stem}-"
+            with reporting("make a run folder in", parent):
+                names = [each.name for each in self.storage.list(parent)]
+                ends = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+                first = max((int(end) for end in ends if end.isdecimal()), default=0) + 1
+                paths = (parent / f"{prefix}{number}" for number in count(first))
+                return next(filter(self.storage.claim, paths))
+
+        taken = copy.copy(self)
+        self.path = taken.path = self.path.with_name(group.broadcast(claim).name)
+        return taken
 
     @staticmethod
     def open(path: PathLike) -> StoredRun:
@@ -97,7 +137,8 @@ class Run:
             path: The run's folder.
 
         Returns:
-            A read-only view, with `settings`, `history`, `checkpoints` and `checkpoint(which)`.
+            A read-only view, with `settings`, `config`, `launches`, `history`, `checkpoints` and
+            `checkpoint(which)`.
 
         >>> import tempfile, torch, treadle as td
         >>> with tempfile.TemporaryDirectory() as folder:
