@@ -6,6 +6,8 @@ import treadle as td
 
 
 def numbered_runs(parallel, folder):
-    trainers = [toys.trainer(run=td.Run(folder / "a", numbered=True), parallel=parallel) for _ in "ab"]
+    trainers = [
+        toys.trainer(run=td.Run(folder / "a", numbered=True), parallel=parallel) for _ in "ab"
+    ]
     toys.fit(trainers[0], toys.classes())
     return [trainer.run_folder.name for trainer in trainers]

@@ -58,6 +58,23 @@ def test_runs_are_sorted_with_missing_values_last():
     assert "Sort by: name, status" in treadle("runs", "runs", "--sort", "colour").stderr
 
 
+def test_the_config_keys_that_differ_are_columns():
+    for name, width in {"a": 100, "b": "auto", "c": 9.000001}.items():
+        train(td.Run(f"runs/{name}", config={"net": {"width": width}, "data": "<digits>"}))
+    table = treadle("runs", "runs", "--sort", "config.net.width").stdout
+    assert [line.split()[2] for line in table.splitlines()] == [
+        "config.net.width", "9.000001", "100", "auto"
+    ]  # fmt: skip
+    assert "config.data" not in table
+    assert json.loads(treadle("runs", "runs", "--json").stdout)[0]["config.net.width"] == 100
+    assert re.search(
+        r"config.data +<digits>.*launch / command", treadle("show", "runs/a").stdout, re.S
+    )
+    page = td.report(["runs/a", "runs/b"]).read_text("utf-8")
+    assert "<th>net.width</th>" in page
+    assert "<dt>config.data</dt><dd>&lt;digits&gt;</dd>" in page
+
+
 def test_a_damaged_run_does_not_hide_the_others():
     train("runs/a"), train("runs/b")
     Path("runs/a/run.json").write_text("{")

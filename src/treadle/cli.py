@@ -14,9 +14,9 @@ from treadle.demo import demo
 from treadle.errors import RunError, SettingError, TreadleError
 from treadle.history import epoch_columns
 from treadle.report.findings import examine
-from treadle.report.page import report, score_columns
+from treadle.report.page import config_columns, report, score_columns
 from treadle.report.record import RunRecord, find_runs
-from treadle.report.text import format_duration, format_value, is_detail, printable
+from treadle.report.text import format_briefly, format_duration, format_value, is_detail, printable
 
 LEADING = ("name", "status", "epochs", "steps", "best_epoch")
 TRAILING = ("lr", "seconds", "updated")
@@ -49,21 +49,24 @@ def list_runs(
     reverse: Annotated[bool, typer.Option("--reverse", help="Largest first.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """List the runs in a folder, each with its best epoch's scores."""
+    """List the runs in a folder, with their best scores and the config keys that differ."""
     with _plain_errors():
         folder = folder.expanduser()
         summaries = _summaries(folder)
-        columns = [*LEADING, *score_columns(summaries), *TRAILING]
-        if sort not in columns:
+        varied = config_columns([row for row in summaries if row["status"] != "unreadable"])
+        columns = [*LEADING[:2], *varied, *LEADING[2:], *score_columns(summaries), *TRAILING]
+        if sort not in columns and not any(sort in row for row in summaries):
             raise SettingError(f"There is no column {sort!r}. Sort by: {', '.join(columns)}.")
         known = [row for row in summaries if _finite_or_none(row.get(sort)) is not None]
         unknown = [row for row in summaries if _finite_or_none(row.get(sort)) is None]
-        rows = sorted(known, key=lambda row: row[sort], reverse=reverse) + unknown
+        rows = sorted(known, key=lambda row: _sort_key(row[sort]), reverse=reverse) + unknown
         if as_json:
             strict = [{name: _finite_or_none(row.get(name)) for name in columns} for row in rows]
             typer.echo(json.dumps(strict, indent=1, allow_nan=False))
         else:
-            _print_table([columns, *([row.get(name) for name in columns] for row in rows)], 2)
+            rows = [row | {name: format_briefly(row.get(name)) for name in varied} for row in rows]
+            cells = [[row.get(name) for name in columns] for row in rows]
+            _print_table([columns, *cells], 2 + len(varied))
 
 
 @app.command("show")
@@ -125,13 +128,19 @@ def _summaries(folder: Path) -> list[dict[str, Any]]:
     for path in find_runs(folder):
         name = folder.resolve().name if path == folder else path.relative_to(folder).as_posix()
         try:
-            summaries.append(RunRecord(path, name).summary())
+            record = RunRecord(path, name)
+            summaries.append(record.summary() | record.config)
         except RunError as error:
             _print_error(error)
             summaries.append({"name": name, "status": "unreadable"})
     if all(summary["status"] == "unreadable" for summary in summaries):
         raise typer.Exit(1)
     return summaries
+
+
+def _sort_key(value: Any) -> tuple[bool, Any]:
+    """Put numbers before other values, since a config key may hold both."""
+    return (False, value) if isinstance(value, int | float) else (True, str(value))
 
 
 def _finite_or_none(value: Any) -> Any:

@@ -113,7 +113,10 @@ def test_a_change_is_refused_by_name_until_it_is_allowed(tmp_path):
 def test_a_config_a_metric_and_a_logger_can_be_added_but_a_metric_not_dropped(tmp_path):
     train(tmp_path, metrics=["accuracy"])
     more = {"metrics": ["f1", "accuracy"], "callbacks": [Settings()]}
-    resumed, whole = train(tmp_path, {"a": 1}, 2, **more), train(tmp_path / "whole", epochs=2, **more)
+    resumed, whole = (
+        train(tmp_path, {"a": 1}, 2, **more),
+        train(tmp_path / "whole", epochs=2, **more),
+    )
     assert torch.equal(toys.weights(resumed.model), toys.weights(whole.model))
     assert resumed.history.rows[-1]["valid_f1"] == whole.history.rows[-1]["valid_f1"]
     with pytest.raises(td.RunError, match=r"allow=\['metrics'\]"):
@@ -140,6 +143,7 @@ def test_no_secret_is_recorded_and_a_new_one_resumes(tmp_path, monkeypatch):
     def crash(_):
         raise OSError("cannot reach https://me:hunter2@example.org")
 
+    sys.argv[sys.argv.index("hunter2")] = "hunter3"
     with pytest.raises(OSError, match="cannot reach"):
         train(tmp_path, config("hunter3"), 2, callbacks=[toys.callback(after_step=crash)])
     td.report(tmp_path, tmp_path / "report.html")

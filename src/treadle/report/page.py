@@ -1,6 +1,6 @@
 """One self-contained HTML page for a run, or for several compared."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,13 @@ from treadle.history import epoch_columns
 from treadle.report.findings import examine
 from treadle.report.images import logged_images
 from treadle.report.record import Row, RunRecord, read_runs
-from treadle.report.text import compare_settings, format_duration, format_value, is_detail
+from treadle.report.text import (
+    compare_settings,
+    format_briefly,
+    format_duration,
+    format_value,
+    is_detail,
+)
 
 OPENING = b"<!doctype html>\n<!-- treadle report -->\n"
 MOST_ROWS = 100
@@ -48,6 +54,12 @@ def score_columns(summaries: Iterable[dict[str, Any]]) -> list[str]:
     return [name for name in names if name.startswith(("train_", "valid_", "test_"))]
 
 
+def config_columns(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """List the config keys whose values are not the same in all of these rows."""
+    names = dict.fromkeys(name for row in rows for name in row if name.startswith("config."))
+    return [name for name in names if any(row.get(name) != rows[0].get(name) for row in rows)]
+
+
 def _check_replaceable(path: Path) -> None:
     with files.reporting("read", path):
         if not path.exists():
@@ -73,6 +85,7 @@ def _render(runs: list[RunRecord]) -> str:
         autoescape=True, undefined=StrictUndefined, finalize=finalize, trim_blocks=True
     )
     environment.filters["duration"] = format_duration
+    environment.filters["brief"] = format_briefly
     environment.tests["detail"] = is_detail
     template = package_files("treadle.report").joinpath("page.html").read_text(encoding="utf-8")
     entries = [
@@ -93,6 +106,7 @@ def _render(runs: list[RunRecord]) -> str:
     return environment.from_string(template).render(
         runs=entries,
         scores=score_columns(run.scores | run.tests for run in runs),
+        varied=config_columns([run.config for run in runs]),
         curves=pictures,
         left_out=left_out,
         colors=figures.COLORS,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint import files
+from treadle.checkpoint.config import flatten
 from treadle.checkpoint.files import DamagedError, PathLike
 from treadle.checkpoint.format.checkpoint import STATE, Checkpoint
 from treadle.checkpoint.format.codec import decode
@@ -42,6 +43,8 @@ class RunRecord:
         name: What the run is called: by default, its folder's name.
         history: As far as it was written.
         description: The settings, versions, seed and model summary.
+        config: The user's settings, by dotted names such as `config.model.width`.
+        launches: The command and git commit of the start, and of each resume that differed.
         checkpoints: Oldest first.
     """
 
@@ -50,6 +53,9 @@ class RunRecord:
         self.path = stored.path
         self.name = name or self.path.name
         self.description, self.settings = stored.description, stored.settings
+        # The names are as short as those that the command line takes.
+        self.config = {k.replace(".init_args.", "."): v for k, v in flatten(stored.config).items()}
+        self.launches = stored.launches
         self.history: History = stored.history
         self.checkpoints = stored.checkpoints
 
@@ -118,11 +124,11 @@ class RunRecord:
 
     @property
     def flat_settings(self) -> dict[str, str]:
-        """The settings, the model's size and the libraries' versions, one to a line."""
+        """The config, settings, model size, versions and launches, one to a line."""
         model = self.description.get("model", {}) | self.settings.get("model", {})
-        return flatten_settings(
-            self.settings | {"model": model, "version of": self.description.get("versions")}
-        )
+        more = {"version of": self.description.get("versions"), "launch": self.launches}
+        config = {name: str(value) for name, value in self.config.items()}
+        return config | flatten_settings(self.settings | {"model": model} | more)
 
     @cached_property
     def measurements(self) -> Measurements:

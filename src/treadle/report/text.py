@@ -34,6 +34,16 @@ def format_value(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else printable(value)
 
 
+def format_briefly(value: object, width: int = 40) -> str:
+    """Return a config's value for a table cell: with all its digits, but without a long middle.
+
+    >>> format_briefly(0.123456), format_briefly("data/images/large.npz", 11)
+    ('0.123456', 'data...npz')
+    """
+    text, end = ABSENT if value is None else printable(value), (width - 3) // 2
+    return text if len(text) <= width else f"{text[:end]}...{text[1 - end :]}"
+
+
 def format_duration(seconds: float) -> str:
     """Return a length of time in the unit that suits it.
 
