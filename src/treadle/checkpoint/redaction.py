@@ -43,7 +43,7 @@ def is_secret(name: str, value: object) -> bool:
         return is_text and not _VOCABULARY.search(words)
     if words.endswith(" pass"):  # Not a `forward_pass`.
         return bool(re.fullmatch(r"( (db|user|smtp|ftp|proxy|admin))? pass", words))
-    return bool(_SECRET_NAME.search(words))
+    return " storage options" in words or bool(_SECRET_NAME.search(words))
 
 
 def redact(text: str) -> str:
