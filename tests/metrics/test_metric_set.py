@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
-from treadle.errors import DataError, RunError, SettingError
+from treadle.errors import DataError, SettingError
 from treadle.metrics import MetricSet, metric_set
 from treadle.nested import leaves
 
@@ -67,10 +67,8 @@ def test_bad_results_and_inputs(score):
     ones = torch.ones(4)
     with pytest.raises(SettingError, match="scores is 'odds'"):
         score("f1", ones, ones, scores="odds")
-    with pytest.raises(SettingError, match=r"'sub' gave values of shape \(4,\)"):
-        score(torch.sub, ones, ones)
-    with pytest.raises(SettingError, match="'parts' gave a dict"):
-        score({"parts": lambda prediction, target: {}}, ones, ones)
+    with pytest.raises(SettingError, match="'parts/text' gave a str"):
+        score({"parts": lambda prediction, target: {"text": "good"}}, ones, ones)
     with pytest.raises(DataError, match="prediction is a tuple"):
         score.batches("mae", [((ones, ones), ones)])
     with pytest.raises(DataError, match="no prediction to score"):
@@ -144,9 +142,17 @@ def test_a_state_changes_no_bit_and_resumes_to_the_same(cut):
     assert unbroken.compute() == watched.compute() == resumed.compute()
 
 
-def test_a_state_of_other_metrics_is_refused():
-    with pytest.raises(RunError, match=r"\['mae'\], but these are \['mse'\]"):
-        MetricSet("mse").load_state_dict(MetricSet("mae").state_dict())
+def test_a_state_is_restored_by_name_and_a_metric_that_missed_batches_is_nan():
+    before, after = MetricSet([bias, "mae"]), MetricSet(["r2", "mse", "mae"])
+    before.update(torch.tensor([1.0, 3.0]), torch.zeros(2))
+    before.flush()
+    after.load_state_dict(before.state_dict())
+    after.load_state_dict(after.state_dict())
+    after.update(torch.tensor([0.0, 2.0]), torch.tensor([0.0, 2.0]))
+    assert after.compute() == pytest.approx({"r2": math.nan, "mse": 2.5, "mae": 1}, nan_ok=True)
+    after.reset()
+    after.update(torch.tensor([0.0, 2.0]), torch.tensor([0.0, 2.0]))
+    assert after.compute()["r2"] == 1
 
 
 def test_named_metrics_keep_a_bounded_amount():

@@ -5,6 +5,7 @@ whose float32 sums are not exact enough. torchmetrics is only used for a user's 
 """
 
 from treadle.metrics.metric_set import MetricSet
+from treadle.metrics.model_metric import ModelMetric
 from treadle.metrics.sklearn_adapter import from_sklearn
 
-__all__ = ["MetricSet", "from_sklearn"]
+__all__ = ["MetricSet", "ModelMetric", "from_sklearn"]

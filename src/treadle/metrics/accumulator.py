@@ -55,7 +55,7 @@ class OutputSpec:
                 "A classification metric must know whether the predictions are logits or "
                 "probabilities, and the loss does not tell. Pass task=td.Supervised(loss, "
                 "scores='logits') or scores='probabilities', or give your own task an attribute "
-                "`scores`."
+                "`scores`. A td.ModelMetric takes its own scores=."
             )
         return self.scores
 
@@ -86,11 +86,16 @@ class Accumulator(Stateful):
 
 @dataclass(frozen=True)
 class Metric:
-    """A function `value` of an accumulator, which several metrics may share."""
+    """A function `value` of an accumulator, which several metrics may share.
+
+    Attributes:
+        source: The function of the model and a batch that feeds it, if the task's output does not.
+    """
 
     accumulator: Accumulator
     value: Callable[[Any], Any]
     direction: Direction | None
+    source: Callable[[Any, Any], Any] | None = None
 
 
 def copy_to_cpu(state: dict[str, Any]) -> dict[str, Any]:

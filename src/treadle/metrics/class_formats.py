@@ -30,6 +30,12 @@ class Multiclass:
     def predicted(self) -> Tensor:
         return self.scores if self.scores.ndim == 1 else self.scores.argmax(1)
 
+    @property
+    def classes(self) -> int:
+        if self.scores.ndim == 2:
+            return self.scores.shape[1]
+        return 1 + int(torch.cat([self.scores, self.truth, self.truth.new_ones(1)]).max())
+
 
 @dataclass(frozen=True)
 class Multilabel:

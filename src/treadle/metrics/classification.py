@@ -1,4 +1,4 @@
-"""Accuracy, top-k accuracy, precision, recall, F1 and AUROC."""
+"""Accuracy, top-k accuracy, precision, recall, F1, IoU, confusion matrix, perplexity and AUROC."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.errors import DataError
 from treadle.metrics.accumulator import Accumulator
-from treadle.metrics.chunks import PredictionBuffer
+from treadle.metrics.chunks import PredictionBuffer, double, upcast_half
 from treadle.metrics.class_formats import (
     ClassInputs,
     Multiclass,
@@ -21,6 +21,9 @@ from treadle.metrics.class_formats import (
     probabilities,
 )
 from treadle.metrics.regression import ranks
+
+# A confusion matrix of more classes takes over 128 MiB.
+MOST_CLASSES = 4096
 
 
 class _Counts(Accumulator):
@@ -53,7 +56,12 @@ class _Counts(Accumulator):
                 # A varying number of columns means sequence positions, not labels.
                 counts = counts.sum(1, keepdim=True) + before.sum(1, keepdim=True)
             else:
-                counts = F.pad(counts, (0, max(-extra, 0))) + F.pad(before, (0, max(extra, 0)))
+                rows, columns = map(max, counts.shape, before.shape)
+                counts, before = (
+                    F.pad(each, (0, columns - each.shape[1], 0, rows - len(each)))
+                    for each in (counts, before)
+                )
+                counts = counts + before
         return {"counts": counts, "exclusive": exclusive, "has_nan": has_nan}
 
     def result(self) -> tuple[Tensor, bool]:
@@ -71,10 +79,7 @@ class ConfusionCounts(_Counts):
         if isinstance(inputs, Multilabel):
             true, chosen = truth == 1, predicted & (truth >= 0)
             return torch.stack([chosen & true, chosen, true, predicted == truth, truth >= 0]).sum(1)
-        if inputs.scores.ndim == 2:
-            classes = inputs.scores.shape[1]
-        else:
-            classes = 1 + int(torch.cat([predicted, truth, truth.new_ones(1)]).max())
+        classes = inputs.classes
         cases = truth[predicted == truth], predicted, truth
         correct, chosen, true = (torch.bincount(each, minlength=classes) for each in cases)
         return torch.stack([correct, chosen, true, correct, true])
@@ -83,24 +88,80 @@ class ConfusionCounts(_Counts):
         (*_, right, decisions), _ = self.result()
         return right.sum() / decisions.sum()
 
-    def precision(self) -> Tensor:
-        return self._f_score(recall_weight=0)
-
-    def recall(self) -> Tensor:
-        return self._f_score(recall_weight=1)
-
-    def f1(self) -> Tensor:
-        return self._f_score(recall_weight=0.5)
-
-    def _f_score(self, recall_weight: float) -> Tensor:
-        """Return the weighted harmonic mean of precision and recall: binary, or macro-averaged."""
-        (correct, chosen, true, _, decisions), exclusive = self.result()
-        if not decisions.sum() > 0:
-            return torch.tensor(math.nan)
-        scores = (correct / (recall_weight * true + (1 - recall_weight) * chosen)).nan_to_num(0)
-        if not exclusive:
+    def mean(self, name: str) -> Tensor:
+        """Return the positive class's score if there are two classes, or else the macro average."""
+        counts, exclusive = self.result()
+        scores = _class_scores(name, counts)
+        if not exclusive or scores.isnan().any():
             return scores.mean()
-        return scores[1] if len(scores) == 2 else scores[chosen + true > 0].mean()
+        return scores[1] if len(scores) == 2 else scores[counts[1] + counts[2] > 0].mean()
+
+    def per_class(self, name: str) -> Tensor:
+        counts, exclusive = self.result()
+        if not exclusive and counts.shape[1] == 1:  # One binary score stands for two classes.
+            correct, chosen, true, right, decisions = counts
+            negative = [right - correct, decisions - chosen, decisions - true, right, decisions]
+            counts = torch.cat([torch.stack(negative), counts], 1)
+        return _class_scores(name, counts)
+
+
+def _class_scores(name: str, counts: Tensor) -> Tensor:
+    correct, chosen, true, _, decisions = counts
+    if not decisions.sum() > 0:
+        return torch.full_like(correct, math.nan)
+    divisors = {"precision": chosen, "recall": true, "iou": chosen + true - correct}
+    return (correct / divisors.get(name, (chosen + true) / 2)).nan_to_num(0)  # Dice is F1.
+
+
+class ConfusionMatrix(_Counts):
+    """The cases of each true class (row) and predicted class (column)."""
+
+    def count(self, inputs: ClassInputs) -> Tensor:
+        predicted, truth = inputs.predicted, inputs.truth
+        if isinstance(inputs, Multilabel):
+            pairs = [(truth == row) & (predicted == column) for row in (0, 1) for column in (0, 1)]
+            return torch.stack(pairs).sum(1)
+        if (classes := inputs.classes) > MOST_CLASSES:
+            raise DataError(
+                f"A confusion matrix of {classes} classes is too large: the limit is "
+                f"{MOST_CLASSES}. Use 'recall_per_class' and 'precision_per_class'."
+            )
+        return torch.bincount(truth * classes + predicted, minlength=classes**2).view(classes, -1)
+
+    def matrix(self) -> Tensor:
+        """Return `(classes, classes)` counts, or `(labels, 2, 2)` for multi-label targets."""
+        counts, exclusive = self.result()
+        counts = counts if exclusive else counts.T.reshape(-1, 2, 2).squeeze(0)
+        return counts if counts.isnan().any() else counts.long()
+
+
+class LogLikelihood(_Counts):
+    """The sum of the true classes' log-probabilities, and their number."""
+
+    def count(self, inputs: ClassInputs) -> Tensor:
+        if isinstance(inputs, Multilabel):  # Raised at the end, if no other format fits.
+            return torch.zeros(2, 1)
+        if inputs.scores.ndim == 1:
+            raise DataError(
+                "Perplexity needs scores, but the prediction holds classes. Return the logits. "
+                "td.CausalLM reports the perplexity by itself, so leave it out of its metrics."
+            )
+        scores = upcast_half(inputs.scores)
+        own = double(scores.gather(1, inputs.truth[:, None])[:, 0])
+        if self.spec.require_scores() == "logits":
+            logs = own - double(scores.logsumexp(1))
+        else:
+            logs = own.log()
+        return torch.stack([logs.sum(), logs.new_tensor(len(logs))])[:, None]
+
+    def perplexity(self) -> Tensor:
+        (total, count), exclusive = self.result()
+        if not exclusive:
+            raise DataError(
+                "Perplexity needs a score for each class and one true class, but the prediction "
+                "has one score for each target. Give the model an output for each class."
+            )
+        return (-total / count).exp()
 
 
 class TopK(_Counts):

@@ -41,5 +41,5 @@ def read_logs(logs: Mapping[str, Any], prefix: str = "") -> Logs:
 
 
 def scalars(logs: Mapping[str, Any]) -> dict[str, float]:
-    """Return the logs that are not histograms."""
-    return {name: value for name, value in logs.items() if not isinstance(value, PooledHistogram)}
+    """Return the values that are neither histograms nor arrays."""
+    return {k: v for k, v in logs.items() if not isinstance(v, (PooledHistogram, np.ndarray))}

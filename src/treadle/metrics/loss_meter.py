@@ -8,6 +8,7 @@ from treadle.metrics.histograms import PooledHistogram
 from treadle.protocols import Stateful
 
 Logs = dict[str, float | PooledHistogram]
+TERM = "loss/"  # How the log of one term of the loss begins.
 
 
 class LossMeter(Stateful):
@@ -43,7 +44,10 @@ class LossMeter(Stateful):
                 self.histograms[name].merge(PooledHistogram.of(value))
             else:
                 total, count = self._logs.get(name, (0.0, 0.0))
-                self._logs[name] = (total + value * weight, count + weight)
+                if summed and name.startswith(TERM):  # The terms must add up to the loss.
+                    self._logs[name] = (total + value, 1.0)
+                else:
+                    self._logs[name] = (total + value * weight, count + weight)
 
     @property
     def loss(self) -> float:
