@@ -20,8 +20,13 @@ from treadle.tasks.inspection import (
 )
 from treadle.undo import Undo
 
-LossFunction = Callable[..., Tensor]
+LossFunction = Callable[..., Any]  # Returns a tensor, or a dict of terms.
 NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
+
+
+def is_zero(loss: Any) -> bool:
+    """Return whether a loss is zero, in all its terms."""
+    return all(bool(torch.as_tensor(term == 0).all()) for term in leaves(loss) or [loss])
 
 
 class Loss:
@@ -115,7 +120,7 @@ class Loss:
         with ClassTargets(target) as seen:
             loss = self.function(prediction, target)
         # The loss may have returned early on a batch of padding, so look again next time.
-        if seen.shifted is not None or not (isinstance(loss, Tensor) and (loss == 0).all()):
+        if seen.shifted is not None or not is_zero(loss):
             self.learnt["wrapped"] = {"ignore_index": seen.ignore_index, "shifted": seen.shifted}
         return loss, target
 
@@ -132,8 +137,9 @@ class Loss:
                 tried = map_leaves(lambda tensor: differentiable(tensor.clone()), prediction)
                 loss = self.function(*map_leaves(Tensor.clone, (tried, target)))
                 inputs = [tensor for tensor in leaves(tried) if tensor.requires_grad]
-                if inputs and isinstance(loss, Tensor) and loss.requires_grad:
-                    torch.autograd.grad(loss.sum(), inputs, retain_graph=True, allow_unused=True)
+                terms = [term.sum() for term in leaves(loss) if term.requires_grad]
+                if inputs and terms:
+                    torch.autograd.grad(terms, inputs, retain_graph=True, allow_unused=True)
         except WouldBroadcast:
             raise
         except Exception:  # If the dtype is not the cause, the real call raises it again.

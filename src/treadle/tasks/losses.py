@@ -186,9 +186,8 @@ class ClassLoss(TorchLoss):
         if target.shape == prediction.shape[:-1]:
             remedy = (
                 "Classes belong in dimension 1: return scores.mT, or pass td.Supervised(loss, "
-                "output=lambda scores: scores.mT). If the model predicts the next token, its "
-                "labels must be shifted too, as in the loss lambda out, labels: "
-                "F.cross_entropy(out.logits[:, :-1].mT, labels[:, 1:])."
+                "output=lambda scores: scores.mT). If the model predicts the next token, pass "
+                "task=td.CausalLM() in place of the loss: it shifts the labels too."
             )
         raise DataError(
             f"The model's output has shape {tuple(prediction.shape)}, so the target should have "

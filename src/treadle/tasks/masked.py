@@ -11,7 +11,7 @@ from treadle.optim import checks
 from treadle.protocols import Output, Stateful
 from treadle.tasks.any_loss import LossFunction
 from treadle.tasks.losses import TorchLoss, wrap_loss
-from treadle.weighting.weighted import LossTask, Outputs
+from treadle.weighting.weighted import LossTask, Outputs, with_terms_summed
 
 
 class MaskedReconstruction(LossTask, Stateful):
@@ -87,7 +87,8 @@ class MaskedReconstruction(LossTask, Stateful):
     def score(self, outputs: Outputs) -> Output:
         prediction = outputs[0]
         loss, weight, target = self._loss(*outputs)
-        return Output(loss, weight, "sum" if self._loss.summed else "mean", prediction, target)
+        output = Output(loss, weight, "sum" if self._loss.summed else "mean", prediction, target)
+        return with_terms_summed(output)
 
     def sample_losses(self, output: Output) -> Tensor | None:
         """Return each sample's loss in `output`, or `None` unless the loss is a torch built-in."""

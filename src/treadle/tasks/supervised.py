@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.data.mixed import Mixed
@@ -13,15 +12,24 @@ from treadle.internals.tracing import is_tracing
 from treadle.metrics.accumulator import Scores
 from treadle.nested import leaves, map_leaves
 from treadle.protocols import Output, Stateful
-from treadle.tasks.any_loss import Loss, LossFunction
+from treadle.randomness import RandomState
+from treadle.tasks.any_loss import Loss, LossFunction, is_zero
 from treadle.tasks.inspection import ClassTargets, PredictionUses
 from treadle.tasks.losses import ClassLoss, TorchLoss, wrap_loss
-from treadle.weighting.weighted import LossTask, Outputs
+from treadle.tasks.model_outputs import (
+    IGNORED,
+    Part,
+    is_next_token_loss,
+    is_sequences,
+    select,
+    shifted,
+    takes,
+)
+from treadle.tasks.unshifted_labels import check_shifted
+from treadle.weighting.weighted import LossTask, Outputs, is_terms, with_terms_summed
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 HALF_TYPES = (torch.float16, torch.bfloat16)
-# The label that Hugging Face's models ignore.
-IGNORED = -100
 # A loss, the prediction that it scored, perhaps its weight, and the target.
 Scored = tuple[Any, ...]
 
@@ -32,8 +40,8 @@ class Supervised(LossTask, Stateful):
     `td.Trainer(model, loss)` builds one. Pass your own in place of `loss` to set these options.
 
     Args:
-        loss: A function or module. With `None`, the model returns its own loss, as Hugging Face's
-            models do.
+        loss: A function or module, which returns a tensor or a dict of terms to sum. With `None`,
+            the model returns its own loss, as Hugging Face's and detection models do.
         n_inputs: How many items of a tuple batch are inputs; the rest are targets. By default all
             but the last.
         target: The key of the target in a dict batch. By default whichever of `labels`, `label`,
@@ -41,6 +49,8 @@ class Supervised(LossTask, Stateful):
         output: The part of the model's output that the loss and the metrics take: an index, a key
             or a function. By default a torch loss and the metrics take the first item of a tuple,
             or the `logits`; a loss of your own takes the whole output.
+        metric_output: The part that the metrics take, if it is another than the loss's: an index,
+            a key or a function.
         weight: `weight(prediction, target)` returns what your own loss is a mean over, such as the
             number of unmasked tokens. Gradient accumulation and evaluation then weight each batch
             by it, and make no extra calls of the loss to check it.
@@ -57,6 +67,11 @@ class Supervised(LossTask, Stateful):
 
     # It casts inputs for a half-precision model, so batches and targets can stay in float32.
     narrows_inputs = True
+    # Defaults, since a pickled estimator's task may lack these.
+    _metric_output: Part | None = None
+    _labels_checked = False
+    # Whether a model without a loss gets the inputs alone in eval mode. Its first call shows it.
+    _inputs_only: bool | None = None
 
     def __init__(
         self,
@@ -64,7 +79,8 @@ class Supervised(LossTask, Stateful):
         *,
         n_inputs: int | None = None,
         target: str | None = None,
-        output: int | str | Callable[[Any], Any] | None = None,
+        output: Part | None = None,
+        metric_output: Part | None = None,
         weight: Callable[[Any, Any], Tensor | float] | None = None,
         reduction: str | None = None,
         scores: Scores | None = None,
@@ -88,17 +104,17 @@ class Supervised(LossTask, Stateful):
         self.may_sum = reduction != "mean"
         self.n_inputs = n_inputs
         self.target = target
-        self.output = output
+        self.output, self._metric_output = output, metric_output
         self.weight = weight
         self.reduction = reduction
         # Whether the result is the same, up to rounding, however the rows are batched.
         plain = type(self) is Supervised and output is None and weight is None and not reduction
-        self.row_wise = plain and isinstance(self.loss, TorchLoss)
-        self.scores = scores or (self.loss.scores if self.loss else None)
-        self.class_axis = (
-            1 if class_axis is None and isinstance(self.loss, ClassLoss) else class_axis
-        )
-        self._watches = self.scores is None or not isinstance(self.loss, TorchLoss)
+        # What the loss takes its input for says nothing about another part of the output.
+        known = self.loss if metric_output is None else None
+        self.row_wise = plain and isinstance(known, TorchLoss)
+        self.scores = scores or (known.scores if known else None)
+        self.class_axis = 1 if class_axis is None and isinstance(known, ClassLoss) else class_axis
+        self._watches = self.scores is None or not isinstance(known, TorchLoss)
         # A loss of the user's own gets float64 targets as they are, if it can take them.
         self.exact_targets = type(self) is Supervised and type(self.loss) is Loss
         # Whether the latest batch held its inputs in one tuple or dict, beside the target.
@@ -106,6 +122,11 @@ class Supervised(LossTask, Stateful):
         # Whether a model that returns its loss shifts the labels, as seen in its first eager call.
         self._shifts: bool | None = None
         self._input_type: torch.dtype | None = None
+
+    @property
+    def batch_keys(self) -> tuple[str, ...]:
+        """The keys of a dict batch that the task may read. It passes all others to the model."""
+        return (self.target,) if self.target else TARGET_KEYS if self.loss else ("labels",)
 
     @property
     def ignore_index(self) -> int | None:
@@ -127,10 +148,13 @@ class Supervised(LossTask, Stateful):
             return super().__call__(model, batch, **model_kwargs)
         loss, prediction, target = self._inspected(self._model_loss, model, batch, model_kwargs)
         if self._shifts:
-            prediction, target = _shifted(prediction, target, self.class_axis)
-        weight = None if self.weight is None else self.weight(prediction, target)
+            prediction, target = shifted(prediction, target, self.class_axis)
+        weight = None
+        if self.weight is not None and loss is not None:
+            weight = self.weight(prediction, self.split(batch)[1])
         summed = self.reduction == "sum"
-        return Output(loss, weight, "sum" if summed else "mean", prediction, target)
+        output = Output(loss, weight, "sum" if summed else "mean", prediction, target)
+        return cast(Output, with_terms_summed(output))
 
     def outputs(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Outputs:
         inputs, target = self.split(batch)
@@ -141,20 +165,35 @@ class Supervised(LossTask, Stateful):
             )
         if not isinstance(inputs, Tensor) and not is_tracing():
             self.grouped = isinstance(batch, tuple) and inputs is batch[0]
+        if not self._labels_checked and not is_tracing():
+            self._check_labels(model, inputs, target, model_kwargs)
         result = self.call(model, inputs, model_kwargs)
-        scored = result if self._takes_all else self._select(result)
+        scored = self._for_loss(result)
+        if self._metric_output is not None:
+            scored = scored, self._for_metrics(result)
         if self._input_type is not None or torch.is_autocast_enabled(_device_type(scored)):
             scored = map_leaves(lambda t: t.float() if t.dtype in HALF_TYPES else t, scored)
         return scored, target
+
+    def _check_labels(self, model: Any, inputs: Any, target: Any, model_kwargs: Any) -> None:
+        if self.loss is not None and type(self.loss) in (Loss, ClassLoss):
+            loss = self.loss.function
+
+            def run(changed: Any) -> None:
+                loss(self._for_loss(self.call(model, changed, model_kwargs)), target.long())
+
+            check_shifted(model, inputs, target, run, [loss, self.output, model_kwargs])
+        self._labels_checked = True
 
     def score(self, outputs: Outputs) -> Output:
         assert self.loss is not None
         scored = outputs[0]
         loss, _, weight, target = self._inspected(self._score, *outputs)
         if self.weight is not None:
-            weight = self.weight(scored, target)
+            weight = self.weight(scored if self._metric_output is None else scored[0], target)
         summed = self.reduction == "sum" if self.reduction else self.loss.summed
-        return Output(loss, weight, "sum" if summed else "mean", *self.compared((scored, target)))
+        output = Output(loss, weight, "sum" if summed else "mean", *self.compared((scored, target)))
+        return cast(Output, with_terms_summed(output))
 
     def _inspected(self, function: Callable[..., Scored], *arguments: Any) -> Scored:
         """Call `function`, and learn `scores` and `class_axis` from its first eager call."""
@@ -168,16 +207,17 @@ class Supervised(LossTask, Stateful):
         self.class_axis = self.class_axis or uses.class_axis(prediction)
         # The loss may have returned early on a batch of padding, so look again next time.
         unseen = self.scores is None or self.class_axis is None
-        self._watches = unseen and bool(torch.as_tensor(loss == 0).all())
+        self._watches = unseen and is_zero(loss)
         return result
 
     def _score(self, scored: Any, target: Any) -> Scored:
         assert self.loss is not None
-        if torch.is_autocast_enabled(device_type := _device_type(scored)):
+        own = scored if self._metric_output is None else scored[0]
+        if torch.is_autocast_enabled(device_type := _device_type(own)):
             with torch.autocast(device_type, enabled=False):
-                loss, weight, target = _score(self.loss, scored, target)
+                loss, weight, target = _score(self.loss, own, target)
         else:
-            loss, weight, target = _score(self.loss, scored, target)
+            loss, weight, target = _score(self.loss, own, target)
         return loss, scored, weight, target
 
     def compared(self, outputs: Outputs) -> Outputs:
@@ -185,10 +225,21 @@ class Supervised(LossTask, Stateful):
         target = target.own if isinstance(target, Mixed) else target
         prediction = self._chosen(prediction, target)
         shifts = self.loss is not None and self.loss.shifts
-        return _shifted(prediction, target, self.class_axis) if shifts else (prediction, target)
+        return shifted(prediction, target, self.class_axis) if shifts else (prediction, target)
 
     def _chosen(self, scored: Any, target: Any) -> Any:
-        return self._select(scored) if self._takes_all and isinstance(target, Tensor) else scored
+        if self._metric_output is not None:
+            return scored[1]
+        whole = not (self._takes_all and isinstance(target, Tensor))
+        return scored if whole else select(scored, None)
+
+    def _for_loss(self, result: Any) -> Any:
+        return result if self._takes_all else select(result, self.output)
+
+    def _for_metrics(self, result: Any) -> Any:
+        if self._metric_output is None:
+            return select(result, self.output)
+        return select(result, self._metric_output, "metric_output")
 
     @property
     def _takes_all(self) -> bool:
@@ -230,50 +281,67 @@ class Supervised(LossTask, Stateful):
             return model(*inputs, **model_kwargs)
         return model(inputs, **model_kwargs)
 
-    def _select(self, result: Any) -> Any:
-        if callable(self.output):
-            return self.output(result)
-        if self.output is not None:
-            if isinstance(result, Tensor):  # Indexing it would pick a sample.
-                raise ModelError(
-                    f"output={self.output!r} names a part of the model's output, but that is one "
-                    "tensor. Leave `output` out."
-                )
-            return result[self.output]
-        if isinstance(result, Tensor):
-            return result
-        if isinstance(result, Mapping):
-            return result.get("logits", result)
-        return result[0] if isinstance(result, (tuple, list)) else getattr(result, "logits", result)
-
     def _model_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Scored:
+        """Return the model's own loss. Outside training it may have none."""
+        if getattr(model, "training", True):
+            scored = self._own_loss(model, batch, model_kwargs)
+            if scored[0] is None:
+                raise ModelError(
+                    "No loss was given, and the model does not return one. Pass one, as in "
+                    "td.Trainer(model, F.cross_entropy), or put the labels in the batch."
+                )
+            return scored
+        inputs, target = self.split(batch)
+        if isinstance(batch, (tuple, list)) and target is not None:  # Each item is one argument.
+            inputs = tuple(batch[: self.n_inputs or -1])
+        if self._inputs_only is None and target is not None and not is_tracing():
+            separable = takes(model, inputs, model_kwargs)
+            if separable and takes(model, batch, model_kwargs):
+                random = RandomState(next(iter(leaves(batch)), torch.empty(0)).device)
+                if (scored := self._own_loss(model, batch, model_kwargs))[0] is not None:
+                    self._inputs_only = False
+                    return scored
+                random.restore()  # What it predicts with the target in hand is not to be scored.
+            self._inputs_only = separable
+        if not self._inputs_only or target is None:
+            return self._own_loss(model, batch, model_kwargs)
+        result = self.call(model, inputs, model_kwargs)
+        chosen = self.output is not None or self._metric_output is not None
+        whole = not (chosen or isinstance(target, Tensor))  # Such as a list of detections.
+        return None, result if whole else self._for_metrics(result), target
+
+    def _own_loss(self, model: Any, batch: Any, model_kwargs: Mapping[str, Any]) -> Scored:
         target = self.split(batch)[1] if isinstance(batch, Mapping) else None
         seen = None
-        if self._shifts is None and _is_sequences(target) and not is_tracing():
+        if self._shifts is None and is_sequences(target) and not is_tracing():
             with ClassTargets(cast(Tensor, target)) as seen:
                 result = self.call(model, batch, model_kwargs)
         else:
             result = self.call(model, batch, model_kwargs)
+        if is_terms(result) and not any(term.ndim for term in result.values()):
+            return result, None, target
         if isinstance(result, Mapping):
-            loss, prediction = result.get("loss"), self._select(result)
+            loss, prediction = result.get("loss"), select(result, self.output)
         elif type(result) in (tuple, list):
             loss, prediction = result[0], result[1] if len(result) > 1 else None
         else:
             loss, prediction = getattr(result, "loss", result), getattr(result, "logits", None)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise ModelError(
-                "No loss was given, and the model does not return one. Pass one, as in "
-                "td.Trainer(model, F.cross_entropy), or put the labels in the batch."
-            )
+        if not (is_terms(loss) or (isinstance(loss, Tensor) and loss.numel() == 1)):
+            return None, None, target
         if seen is not None:
             self._shifts = seen.shifted
             if seen.shifted is None:  # No torch loss was seen, as with a fused kernel.
-                self._shifts = _is_next_token_loss(loss, prediction, target)
-        return loss, prediction, target
+                total = with_terms_summed(Output(loss)).loss
+                self._shifts = is_next_token_loss(total, prediction, target)
+        return (
+            loss,
+            prediction if self._metric_output is None else self._for_metrics(result),
+            target,
+        )
 
     def sample_losses(self, output: Output) -> Tensor | None:
         """Return each sample's loss in `output`, or `None` unless the loss is a torch built-in."""
-        if self.loss is None:
+        if self.loss is None or self._metric_output is not None:
             return None
         return self.loss.of_samples(output.prediction, output.target, output.reduction == "sum")
 
@@ -307,36 +375,19 @@ class Supervised(LossTask, Stateful):
         return f"Supervised({getattr(plain, '__name__', type(plain).__name__)})"
 
 
-def _score(loss: Loss, prediction: Any, target: Any) -> tuple[Tensor, Any, Any]:
-    return target.score(loss, prediction) if isinstance(target, Mixed) else loss(prediction, target)
+def _score(loss: Loss, prediction: Any, target: Any) -> tuple[Any, Any, Any]:
+    if not isinstance(target, Mixed):
+        return loss(prediction, target)
+    names: list[str] = []
 
+    def stacked(prediction: Any, target: Any) -> tuple[Any, Any, Any]:
+        value, weight, used = loss(prediction, target)
+        if isinstance(value, Mapping):
+            names[:], value = list(value), torch.stack([t.reshape(()) for t in value.values()])
+        return value, weight, used
 
-def _is_sequences(target: Any) -> bool:
-    return isinstance(target, Tensor) and target.ndim == 2 and not target.is_floating_point()
-
-
-def _shifted(prediction: Any, target: Any, class_axis: int | None) -> Outputs:
-    """Pair the scores at each position with the next token, as the loss does."""
-    if not (_is_sequences(target) and isinstance(prediction, Tensor) and prediction.ndim == 3):
-        return prediction, target
-    if prediction.shape[:2] == target.shape and class_axis != 1:
-        return prediction[:, :-1], target[:, 1:]
-    if prediction.shape[::2] == target.shape:
-        return prediction[..., :-1], target[:, 1:]
-    one_short = target.shape[1] - 1 in prediction.shape[1:]  # The model left out the last token.
-    return prediction, target[:, 1:] if one_short else target
-
-
-@torch.no_grad()
-def _is_next_token_loss(loss: Tensor, prediction: Any, target: Any) -> bool:
-    if not isinstance(prediction, Tensor) or prediction.shape[:-1] != target.shape:
-        return False
-    if not ((target == IGNORED) | ((target >= 0) & (target < prediction.shape[-1]))).all():
-        return False
-    scores, target = prediction.float().mT, target.long()
-    own = F.cross_entropy(scores, target)
-    following = F.cross_entropy(scores[..., :-1], target[:, 1:])
-    return bool(torch.isclose(following, loss.float()) and not torch.isclose(own, loss.float()))
+    value, weight, used = target.score(stacked, prediction)
+    return dict(zip(names, value.unbind(), strict=True)) if names else value, weight, used
 
 
 def _device_type(value: Any) -> str:

@@ -15,6 +15,7 @@ from torch import Tensor
 from treadle.data.batch_ops import BatchAxisError, differentiable, join, size_in_bytes
 from treadle.errors import ModelError
 from treadle.internals.interception import autograd_clock, reaches_before
+from treadle.metrics.loss_meter import TERM
 from treadle.nested import leaves, map_leaves
 from treadle.process_group import Group
 from treadle.protocols import Output
@@ -83,9 +84,10 @@ class GradientCache:
         own = pieces[group.rank :: group.world_size]
         start, outputs = autograd_clock(), joined(pieces)
         try:
-            loss = task.score(outputs).loss
+            whole = task.score(outputs)
         except Exception as error:  # A bug in the loss is raised again by the fallback.
             raise BatchAxisError(f"the loss fails on them with {error!r:.200}") from error
+        loss, self._terms = whole.loss, whole.logs
         if reaches_before(loss, start):
             raise BatchAxisError("the loss also reads activations that the model does not return")
         self._loss = loss.detach().reshape(())
@@ -112,7 +114,8 @@ class GradientCache:
         tensors, gradients = zip(*pairs, strict=True) if pairs else ((), ())
         loss = _WithGradients.apply(self._loss * common, gradients, *tensors)
         prediction, target = self._task.compared(outputs)
-        return Output(loss, samples, "sum" if self._summed else "mean", prediction, target)
+        logs = {name: term * common for name, term in self._terms.items() if name.startswith(TERM)}
+        return Output(loss, samples, "sum" if self._summed else "mean", prediction, target, logs)
 
 
 def _requiring_grad(piece: BatchOutputs) -> BatchOutputs:

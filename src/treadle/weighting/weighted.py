@@ -1,9 +1,9 @@
 """Run a task, and fill in `Output.weight` with its loss's normalizer if the task did not."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from treadle.data import batch_length
 from treadle.data.batch_ops import detached, size_in_bytes
 from treadle.errors import DataError, ModelError
 from treadle.internals.tracing import is_tracing
+from treadle.metrics.loss_meter import TERM
 from treadle.protocols import Output
 from treadle.undo import Undo
 from treadle.weighting import rules
@@ -22,6 +23,8 @@ from treadle.weighting.rules import Rule
 from treadle.weighting.trials import no_saved_activations
 
 DECLARED = Rule("declared")
+# The log that marks an output without a loss, through transforms, compilers and ranks.
+NO_LOSS = "<no loss>"
 Outputs = tuple[Any, Any]
 
 
@@ -85,6 +88,7 @@ class WeightedTask:
         staged: The task, if its loss can be called separately from the model.
         samples_in: Counts the samples in a batch that the data source has just yielded.
         learns: Whether an eager call runs trials while the rule is not settled.
+        needs_loss: Whether `Output(None, ...)` is an error, as it is in training.
         reruns: Whether this rank may call the model without the other ranks.
         compares_counts: Whether to negate the weight, as a signal that a compiled step can return,
             when a count in `rule.others` has changed its ratio.
@@ -105,7 +109,7 @@ class WeightedTask:
         if in_stages and not task.declares:
             self.staged, self._outputs = task, cast(task.outputs)
         self.samples_in: Callable[[Any], int | None] = _batch_length_or_none
-        self.learns = self.reruns = True
+        self.learns = self.reruns = self.needs_loss = True
         self.kept_bytes, self.compares_counts = 0, False
         self.loss_override: Callable[[Outputs], Output | None] | None = None
         forms = [function] if self._compute is function else [function, self._compute]
@@ -125,7 +129,7 @@ class WeightedTask:
     def __call__(self, batch: Any, given: Any) -> Output:
         """Return the weighted output for `batch`. `given` is that batch before the transforms."""
         if self.rule is DECLARED:
-            return as_output(self._compute(self._model, batch, **self._keywords))
+            return as_output(self._call(batch, None))
         learning = self.learns and not self.rule.settled and not is_tracing()
         if learning:
             outputs, reads = self._observed_outputs(batch)
@@ -194,8 +198,14 @@ class WeightedTask:
 
     def _call(self, batch: Any, outputs: Outputs | None) -> Any:
         if self.staged is None or outputs is None:
-            return self._compute(self._model, batch, **self._keywords)
-        return self.staged.score(outputs)
+            result = self._compute(self._model, batch, **self._keywords)
+        else:
+            result = self.staged.score(outputs)
+        if self.needs_loss or not isinstance(result, Output) or result.loss is not None:
+            return with_terms_summed(result)
+        # As a sum it needs no rule.
+        logs = result.logs | {NO_LOSS: 1.0}
+        return replace(result, loss=torch.zeros(()), reduction="sum", logs=logs)
 
     def _learn(self, observation: Observation, reruns: bool, gradients: bool) -> None:
         if observation.rule is DECLARED:
@@ -207,7 +217,7 @@ class WeightedTask:
 
 
 def _loss_of_batch(function: Any, model: nn.Module, keywords: Any, batch: Any) -> Tensor:
-    return _loss_of(function(model, batch, **keywords))
+    return _loss_of(with_terms_summed(function(model, batch, **keywords)))
 
 
 def _loss_of(result: Any) -> Tensor:
@@ -233,8 +243,36 @@ def samples_for(weight: Any, samples: int | None, alone: bool) -> Any:
     )
 
 
+def with_terms_summed(result: Any) -> Any:
+    """Return a task's result. A loss that is a dict becomes its sum, and its terms become logs.
+
+    If the dict has a `"loss"`, that is the total already.
+    """
+    terms: Any = _loss_of(result)
+    if isinstance(terms, Tensor) or not isinstance(terms, Mapping):
+        return result
+    if not is_terms(terms):
+        found = {name: getattr(term, "shape", type(term).__name__) for name, term in terms.items()}
+        raise ModelError(
+            f"The loss is a dict, so each entry must be a scalar tensor, but it has {found}. "
+            "Return anything else in td.Output(loss, prediction=..., logs=...)."
+        )
+    total = terms["loss"] if "loss" in terms else reduce(torch.add, terms.values())
+    logs = {f"{TERM}{name}": term.detach().reshape(()) for name, term in terms.items()}
+    logs.pop(f"{TERM}loss", None)
+    output = result if isinstance(result, Output) else Output(total)
+    return replace(output, loss=total, logs=output.logs | logs)
+
+
+def is_terms(value: Any) -> bool:
+    """Return whether `value` is a dict of losses: tensors of one number each."""
+    terms = list(value.values()) if isinstance(value, Mapping) else []
+    return len(terms) > 0 and all(isinstance(t, Tensor) and t.numel() == 1 for t in terms)
+
+
 def as_output(result: Any) -> Output:
     """Return what a task returned as an `Output`, with a scalar loss of at least float32."""
+    result = with_terms_summed(result)
     output = result if isinstance(result, Output) else Output(result)
     loss = output.loss
     if not isinstance(loss, Tensor):
