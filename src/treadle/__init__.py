@@ -17,6 +17,7 @@ from treadle.diagnose.lr_finder import RateSweep
 from treadle.diagnose.record import ActivationRecord
 from treadle.distributed.launch import launch
 from treadle.distributed.options import DDP, FSDP
+from treadle.engine.validation_sets import ValidationSet
 from treadle.ensemble import CrossValidation, Ensemble, Sweep, cross_validate, sweep
 from treadle.errors import (
     DataError,
@@ -36,7 +37,7 @@ from treadle.loggers.logger import Logger
 from treadle.loggers.mlflow_tracking import MLflowLogger
 from treadle.loggers.tensorboard_files import TensorBoardLogger
 from treadle.loggers.weights_and_biases import WandbLogger
-from treadle.metrics import from_sklearn
+from treadle.metrics import ModelMetric, from_sklearn
 from treadle.metrics.histograms import Histogram, PooledHistogram
 from treadle.multi_optimizer.phases import Phase, Phases
 from treadle.optim import (
@@ -105,6 +106,7 @@ __all__ = [
     "MaskedReconstruction",
     "Mixup",
     "ModelError",
+    "ModelMetric",
     "NonFiniteError",
     "OneCycle",
     "Optimizer",
@@ -144,6 +146,7 @@ __all__ = [
     "Transform",
     "TreadleError",
     "TreadleWarning",
+    "ValidationSet",
     "WandbLogger",
     "WarmupStableDecay",
     "Windows",

@@ -34,7 +34,8 @@ class Output:
     """What a task returns for one batch: the loss, and values for metrics and loggers.
 
     Attributes:
-        loss: A scalar tensor.
+        loss: A scalar tensor, or a dict of terms, which are summed and logged as `loss/<key>`. In
+            evaluation it may be `None`.
         weight: How many things (samples, tokens, patches) `loss` is a mean over. With `None`,
             treadle finds it on a real batch; in a transform, `None` means the batch size.
         reduction: `"sum"` if `loss` is a sum, which is then never divided.
@@ -183,6 +184,9 @@ class TrainerView(Protocol):
 
 class Callback(Stateful):
     """Code that runs between steps. Override the events that you need; the others cost nothing.
+
+    One that has `log_directions = {"reward": "max"}` declares what it passes to `trainer.log`, so
+    that those values enter the history and can be monitored.
 
     Attributes:
         order: Callbacks run from the lowest order to the highest, then as listed.

@@ -12,10 +12,11 @@ import torch
 
 from treadle.callbacks.checks import checked_callbacks
 from treadle.checkpoint.files import PathLike, as_path
-from treadle.data import Source, is_batched
+from treadle.data import Source
 from treadle.diagnose.trial import Subject, is_logger, scratch
 from treadle.engine.parts import Parts
 from treadle.engine.timing import ACTIVITIES
+from treadle.engine.validation_sets import ValidationSet, validation_sets
 from treadle.optim import checks
 from treadle.protocols import Callback, TrainerView
 
@@ -62,7 +63,7 @@ def profile(
 ) -> Profile:
     """Time a fit in a trial, in the tier that the trainer would use."""
     runners, first, before = parts.runners, parts.status.step, parts.timing.state_dict()
-    with scratch(trainer, parts, "profile", {"train": train, "valid": valid}, callbacks=True):
+    with scratch(trainer, parts, "profile", _all_data(train, valid), callbacks=True):
         parts.runners = replace(runners)
         with ExitStack() as tracing:
             if trace is not None:
@@ -86,14 +87,17 @@ def debug_run(
     """Begin a fit in a trial, cut it short, and save and load what it made."""
     batches = checks.count("batches", batches, low=1)
     with (
-        scratch(trainer, parts, "debug_run", {"train": train, "valid": valid}, callbacks=True),
+        scratch(trainer, parts, "debug_run", _all_data(train, valid), callbacks=True),
         tempfile.TemporaryDirectory() as folder,
     ):
         if valid is not None:
             size = arguments.get("batch_size", "auto")
             like = parts.open(train, "train", size)
-            size = "auto" if is_batched(valid) else size
-            valid = _FirstBatches(parts.open(valid, "valid", size, like=like), batches)
+            cut = {}
+            for name, each in validation_sets(valid, train).items():
+                source = parts.open(each.data, "valid", each.size(size), like=like)
+                cut[name] = ValidationSet(_FirstBatches(source, batches), metrics=each.metrics)
+            valid = cut.get("", cut)
         # The fit keeps its planned length, so that schedules are checked as they will be used.
         trainer.fit(train, valid, **_without_loggers(arguments, _StopAfter(batches)))
         # The state also holds the scores of earlier fits and evaluations.
@@ -101,6 +105,11 @@ def debug_run(
         results = {name: value for name, value in parts.status.metrics.items() if name in row}
         trainer.load(trainer.save(Path(folder, "checkpoint")))
     return results
+
+
+def _all_data(train: Any, valid: Any) -> dict[str, Any]:
+    sets = validation_sets(valid, train).items()
+    return {"train": train} | {f"valid[{k!r}]" if k else "valid": each.data for k, each in sets}
 
 
 def _without_loggers(arguments: dict[str, Any], *more: Callback) -> dict[str, Any]:

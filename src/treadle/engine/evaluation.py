@@ -1,11 +1,13 @@
 """Score a whole set, leaving the model as it was."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,8 +26,8 @@ from treadle.metrics.logs import read_logs, scalars
 from treadle.metrics.loss_meter import LossMeter
 from treadle.nested import map_leaves
 from treadle.protocols import Output, Stage, Task
-from treadle.randomness import derive_seed
-from treadle.weighting.weighted import samples_for
+from treadle.randomness import derive_seed, seeded
+from treadle.weighting.weighted import NO_LOSS, samples_for
 
 
 def evaluate(
@@ -35,11 +37,12 @@ def evaluate(
     metrics: MetricSet,
     stage: Stage,
     passes: int = 1,
+    set_name: str = "",
 ) -> dict[str, Any]:
     """Return the loss, the metrics and the task's logs over all of `source`.
 
     With `forward.per_sample`, `"losses"` is an array with the loss of each sample. `passes` is how
-    often the set is planned to be scored.
+    often the set is planned to be scored. `set_name` is that of one of several validation sets.
     """
     status, task, strategy, group = parts.status, forward.task, parts.strategy, parts.group
     meter, scoring = LossMeter(), bool(metrics)
@@ -47,7 +50,8 @@ def evaluate(
     metrics.reset()
     weighted, alone = forward.evaluation, source.batches == 1 and group.world_size == 1
     weighted.samples_in, weighted.reruns = source.samples_in, strategy.whole_model
-    weighted.learns = not alone
+    weighted.learns, weighted.needs_loss = not alone, False
+    numbers = itertools.count()
     whole_batch_loss = strategy.whole_batch_loss(weighted, source)
 
     def score(batch: Any, output: Output) -> Output:
@@ -58,19 +62,21 @@ def evaluate(
         each = _sample_losses(output, samples) if forward.per_sample else None
         compared = (map_leaves(_kept, output.prediction), output.target) if scoring else None
         kept = batch, output.reduction == "sum", compared
-        to_host.add(kept, output.loss, weight, output.logs, each)
+        called = _call_functions(parts, forward, metrics, batch, next(numbers))
+        to_host.add(kept, output.loss, weight, output.logs, (each, called))
         return output
 
-    def read(kept: tuple[Any, ...], loss: Any, weight: Any, logs: Any, each: Any) -> None:
+    def read(kept: tuple[Any, ...], loss: Any, weight: Any, logs: Any, more: Any) -> None:
         (batch, summed, compared), loss, weight = kept, loss.item(), float(weight)
         if not math.isfinite(loss):
             forward.check(batch)
             if weight and (math.isfinite(meter.loss) or not meter.weight):
                 _warn_of_missing_values(batch, stage)
-        pool((loss, weight, summed, logs and read_logs(logs)), compared, each)
+        pool((loss, weight, summed, logs and read_logs(logs)), compared, *more)
 
-    def count(summary: tuple[Any, ...], compared: Any, each: Tensor | None) -> None:
+    def count(summary: tuple[Any, ...], compared: Any, each: Any, called: list[Any]) -> None:
         meter.add(*summary)
+        metrics.update_from_model(called)
         if compared is not None:
             _compare(metrics, *compared)
         if each is not None:
@@ -84,25 +90,61 @@ def evaluate(
             if hasattr(task, "start_evaluation"):
                 strategy.call_model(task.start_evaluation, parts.model)
             with source.pooled(count) as pool:
-                run_pass(parts, forward, source, forward, score, passes)
+                run_pass(parts, forward, source, forward, score, passes, bool(metrics.functions))
                 to_host.flush()
             found = forward.summarize({**meter.everything, **metrics.compute()})
             found = {"loss": meter.loss} | {k: v for k, v in found.items() if k != "loss"}
+            if found.pop(NO_LOSS, None):
+                del found["loss"]
             if hasattr(task, "finish_evaluation"):
                 more = strategy.call_model(task.finish_evaluation, parts.model, scalars(found))
                 found |= read_logs(more or {})
         found = group.broadcast(lambda: found)  # So that all decide alike, to the last bit.
+        if not found:
+            raise ModelError(
+                "No loss was given, the model or task does not return one, and there are no "
+                "metrics. Pass one, as in td.Trainer(model, F.cross_entropy), or pass metrics."
+            )
         results: dict[str, Any] = scalars(found)
-        prefix = "" if stage == "evaluate" else f"{stage}_"
+        prefix = column_prefix(stage, set_name)
         status.metrics = status.metrics | {prefix + name: v for name, v in results.items()}
         if stage == "valid":
             _check_declared(task, results, meter.weight)
         if prefix:
             parts.events.log_all(prefix, found)
         parts.events.emit("after_evaluate")
+    results |= {name: value for name, value in found.items() if isinstance(value, np.ndarray)}
     return (
         results | {"losses": torch.cat(losses).numpy(force=True)} if forward.per_sample else results
     )
+
+
+def column_prefix(stage: Stage, set_name: str = "") -> str:
+    """Return how the names of a stage's results begin, such as `valid_` or `valid_news/`."""
+    return "" if stage == "evaluate" else f"{stage}_{set_name}/" if set_name else f"{stage}_"
+
+
+def _call_functions(
+    parts: Parts, forward: Forward, metrics: MetricSet, batch: Any, number: int
+) -> list[Any]:
+    """Return what each `ModelMetric`'s function makes of a batch."""
+    if not metrics.functions:
+        return []
+    group = parts.strategy.data_group
+    # The ranks of a sharded model must call it equally often, which generating text would not.
+    # So each of them runs every rank's batch.
+    batches = {group.rank: batch}
+    if not parts.strategy.whole_model:
+        batches = dict(enumerate(map_leaves(lambda t: t.to(parts.device), group.all_gather(batch))))
+
+    def call(function: Any, rank: int) -> Any:
+        # Its draws are its own, so that adding a metric changes no other result.
+        with seeded(derive_seed(parts.seed, "metric", number, rank), parts.device):
+            given = forward.transform(batches[rank], False)
+            result = parts.strategy.call_model(forward.cast(function), parts.model, given)
+        return map_leaves(lambda tensor: tensor.detach().clone(), result)
+
+    return [{at: call(each, at) for at in batches}[group.rank] for each in metrics.functions]
 
 
 def _kept(prediction: Tensor) -> Tensor:
@@ -111,7 +153,7 @@ def _kept(prediction: Tensor) -> Tensor:
 
 
 def _sample_losses(output: Output, samples: int | None) -> Tensor:
-    if output.losses is None and samples != 1:
+    if output.losses is None and (samples != 1 or NO_LOSS in output.logs):
         raise ModelError(
             "per_sample=True, but the loss is not one of torch's, and the task gave no loss for "
             "each sample. Pass batch_size=1, or return td.Output(loss, losses=...) from a task."
@@ -142,15 +184,18 @@ def run_pass(
     compute: Compute,
     take: Callable[[Any, Any], Any],
     passes: int = 1,
+    calls_user_code: bool = False,
 ) -> None:
     """Call `take(batch, compute(batch))` for each batch, and show callbacks what that returns.
 
     Args:
         passes: How many passes over `source` are planned in all, this one included.
+        calls_user_code: Whether `take` does, and so may change what a compiled pass relies on.
     """
     status, events, call = parts.status, parts.events, parts.strategy.call_model
     batches, count = evaluation_batches(parts, forward, source)
     undisturbed = isinstance(source, MemorySource) and not events.listeners["after_batch"]
+    undisturbed &= not calls_user_code
     stage = str(status.stage)
     if not hasattr(forward.task, "preprocess"):
         compute = parts.runners.for_evaluation(compute, forward, stage, count, passes, undisturbed)

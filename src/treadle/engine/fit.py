@@ -4,27 +4,38 @@ import math
 import time
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
-from treadle.data import Source, is_batched
-from treadle.data.streams import is_one_shot
+from treadle.data import Source
+from treadle.engine.evaluation import column_prefix
 from treadle.engine.events import LogBuffer
 from treadle.engine.forward import Forward
+from treadle.engine.logged_values import LoggedValues
 from treadle.engine.parts import Parts
 from treadle.engine.runner import StepRunner
 from treadle.engine.status import Position
 from treadle.engine.throughput import Throughput
-from treadle.errors import DataError, SettingError
-from treadle.metrics import MetricSet
+from treadle.engine.validation import Validation
+from treadle.engine.validation_sets import validation_sets
+from treadle.errors import SettingError
+from treadle.intervals import parse_interval
+from treadle.metrics import ModelMetric
 from treadle.metrics.loss_meter import LossMeter
+from treadle.metrics.registry import NAMED, named_metrics
 from treadle.optim import Schedulers, ScheduleSpec
-from treadle.protocols import Direction, Plan, Stateful, Task
+from treadle.optim.monitors import Monitors
+from treadle.protocols import Plan, Stateful
 
 
 @dataclass
 class FitSettings:
-    """The arguments of one `fit`."""
+    """The arguments of one `fit`.
+
+    Attributes:
+        row_steps, row_epochs: The updates, or else the epochs, from one validation to the next.
+    """
 
     train: Any
     valid: Any
@@ -34,12 +45,16 @@ class FitSettings:
     shuffle: bool
     lr: float | None
     schedule: ScheduleSpec
-    valid_every: int | None
+    valid_every: int | str | None
     train_metrics: bool
     model_kwargs: Mapping[str, Any] | None
 
     def __post_init__(self) -> None:
-        for name, least in (("epochs", 0), ("steps", 0), ("valid_every", 1)):
+        self.row_epochs = 1
+        if isinstance(self.valid_every, str):
+            self._parse_valid_every()
+        counts = {"epochs": 0, "steps": 0} | ({"valid_every": 1} if self.row_epochs == 1 else {})
+        for name, least in counts.items():
             value = getattr(self, name)
             if value is None:
                 continue
@@ -52,19 +67,25 @@ class FitSettings:
             )
         if self.epochs is None and self.steps is None:
             self.epochs = 1
+        self.row_steps = self.valid_every if isinstance(self.valid_every, int) else None
+
+    def _parse_valid_every(self) -> None:
+        """Give each interval one spelling, since a resume compares it."""
+        wanted = 'a number of updates, or text such as "2 epochs"'
+        every = parse_interval(self.valid_every, "valid_every", wanted)
+        if every.unit == "seconds":  # A resumed run would validate at other steps.
+            raise SettingError(f"valid_every must be {wanted}, not {self.valid_every!r}.")
+        self.valid_every = int(every.amount)
+        if every.unit == "epochs":
+            self.row_epochs = self.valid_every
+            self.valid_every = None if self.row_epochs == 1 else f"{self.row_epochs} epochs"
 
     def validations(self, plan: Plan) -> int:
         """Count the validations that are sure to be due, if the fit runs to its end."""
-        period = self.valid_every or plan.steps_per_epoch
-        return math.ceil(plan.steps / period) if plan.steps and period else self.epochs or 1
-
-    def check_valid(self, plan: Plan) -> None:
-        """Refuse validation data that would be spent before its second use."""
-        if self.validations(plan) > 1 and is_one_shot(self.valid):
-            raise DataError(
-                "`valid` is a generator, which can be read only once, but is needed after every "
-                "epoch. Pass something re-iterable, such as a list or a DataLoader."
-            )
+        period = self.row_steps or (plan.steps_per_epoch or 0) * self.row_epochs
+        if plan.steps and period:
+            return math.ceil(plan.steps / period)
+        return math.ceil((self.epochs or 1) / self.row_epochs)
 
 
 class FitState(Stateful):
@@ -73,6 +94,7 @@ class FitState(Stateful):
     The schedulers, the forward pass and the runner exist once the fit has begun.
 
     Attributes:
+        arrays: The matrices that metrics gave for the latest row. A checkpoint stores them.
         reloaded: Whether weights were loaded, as by a callback that keeps the best.
     """
 
@@ -83,14 +105,21 @@ class FitState(Stateful):
     def __init__(self, parts: Parts, settings: FitSettings) -> None:
         self.parts, self.settings = parts, settings
         self.source = parts.shard(settings.train, "train", settings.batch_size, settings.shuffle)
-        self.valid = None
-        if settings.valid is not None:
-            batch_size = "auto" if is_batched(settings.valid) else settings.batch_size
-            self.valid = parts.shard(settings.valid, "valid", batch_size, like=self.source)
-        self.train_metrics = parts.metric_set(parts.metrics if settings.train_metrics else ())
-        self.valid_metrics = parts.metric_set(parts.metrics if self.valid else ())
-        self.plan = _make_plan(settings, parts, self.source, self.train_metrics, self.valid_metrics)
-        settings.check_valid(self.plan)
+        sets = validation_sets(settings.valid, settings.train)
+        self.validation = Validation(parts, sets, settings.batch_size, self.source)
+        metrics = named_metrics(parts.metrics if settings.train_metrics else ())
+        self.train_metrics = parts.metric_set(
+            {name: each for name, each in metrics.items() if not isinstance(each, ModelMetric)}
+        )
+        self.monitors = Monitors(NAMED)
+        self.monitors.add_stage("train_", self.train_metrics.directions, parts.task)
+        for name, each in self.validation.metrics.items():
+            self.monitors.add_stage(column_prefix("valid", name), each.directions, parts.task)
+        self.plan = _make_plan(settings, parts, self.source, self.monitors)
+        if settings.validations(self.plan) > 1:
+            self.validation.require_reusable()
+        self.logged = LoggedValues(self.monitors, parts.group)
+        self.arrays: dict[str, Any] = {}
         self.position = Position(unprepared=True)
         self.control = parts.strategy.control(parts.status, self.position, parts.events)
         self.meter, self.log_buffer = LossMeter(), LogBuffer(parts.events)
@@ -101,6 +130,18 @@ class FitState(Stateful):
         self._unchecked = True  # The first output is yet to go through the sanity check.
         self._row_started = time.perf_counter()
         self._resting_options: list[dict[str, Any]] = []
+
+    @property
+    def valid(self) -> Source | None:
+        """The first validation set."""
+        return next(iter(self.validation.sources.values()), None)
+
+    def declare_logs(self) -> None:
+        """Make the names in the callbacks' `log_directions` monitors, on every rank."""
+        own = [dict(getattr(each, "log_directions", {})) for each in self.parts.events.callbacks]
+        for directions in chain.from_iterable(self.parts.group.all_gather(own)):
+            self.monitors.declare(directions)
+            self.monitors.logged.update(directions)
 
     def disturb(self) -> None:
         """Note that the user's code has run, and may have changed anything."""
@@ -135,6 +176,7 @@ class FitState(Stateful):
             "tally": self.meter,
             "ledger": self.log_buffer,
             "train_metrics": self.train_metrics,
+            "logged": self.logged,
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -144,6 +186,7 @@ class FitState(Stateful):
             "position": vars(self.position) | {"seconds": self._seconds()},
             "epoch_length": self.source.batches,
             "resting_options": self._resting_options,
+            "arrays": self.arrays,
             **{name: part.state_dict() for name, part in self._stateful().items()},
             **self.runner.state_dict(),
         }
@@ -157,6 +200,9 @@ class FitState(Stateful):
         for name, part in self._stateful().items():
             if name in state:  # A resume with other settings leaves some out.
                 part.load_state_dict(state[name])
+        if self.meter.weight:
+            self.train_metrics.expect_batches()
+        self.arrays = dict(state.get("arrays", {}))
         self.runner.load_state_dict(state)
         if self.forward.step is not None:
             self.forward.step.fill_(self.parts.status.step)
@@ -166,33 +212,12 @@ class FitState(Stateful):
         self.disturb()
 
 
-def _make_plan(
-    settings: FitSettings, parts: Parts, source: Source, train: MetricSet, valid: MetricSet
-) -> Plan:
-    """Work out the length of a fit on `source`, and what it will measure."""
+def _make_plan(settings: FitSettings, parts: Parts, source: Source, monitors: Monitors) -> Plan:
+    """Work out the length of a fit on `source`."""
     batches, steps, status = source.batches, settings.steps, parts.status
     per_epoch = None if batches is None else math.ceil(batches / parts.accumulate)
     if settings.epochs is not None and per_epoch is not None:
         steps = settings.epochs * per_epoch
-    monitors: dict[str, Direction | None] = {}
-    for stage, metrics in (("train", train), ("valid", valid)):
-        if stage == "train" or settings.valid is not None:
-            monitors[f"{stage}_loss"] = "min"
-            monitors |= {f"{stage}_{name}": way for name, way in metrics.directions.items()}
-            monitors |= {f"{stage}_{k}": way for k, way in _declared(parts.task, stage).items()}
     return Plan(
         status.step, status.epoch, steps, settings.epochs, per_epoch, monitors, status.later_stage
     )
-
-
-def _declared(task: Task, stage: str) -> dict[str, Direction | None]:
-    """Return the names that a task says it will report in a stage, with their directions."""
-    declared = dict(getattr(task, "log_directions", {}))
-    if stage == "valid":
-        declared |= getattr(task, "metric_directions", {})
-    for name, direction in declared.items():
-        if direction not in ("min", "max", None):
-            raise SettingError(
-                f"The task gives {name!r} the direction {direction!r}. Use 'min' or 'max'."
-            )
-    return declared

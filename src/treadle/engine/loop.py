@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from treadle.engine.checkpointer import Checkpointer
 from treadle.engine.error_hints import explain_error
-from treadle.engine.evaluation import evaluate, feed
+from treadle.engine.evaluation import feed
 from treadle.engine.events import overriding
 from treadle.engine.fit import FitSettings, FitState
 from treadle.engine.forward import Forward
@@ -23,7 +23,7 @@ from treadle.engine.sanity_check import sanity_check
 from treadle.engine.signals import Abandoned
 from treadle.engine.step import SAMPLES, Step, StepResult
 from treadle.errors import DataError, ModelError, NonFiniteError
-from treadle.metrics.logs import read_logs
+from treadle.metrics.logs import read_logs, scalars
 from treadle.metrics.loss_meter import LossMeter
 from treadle.model.sync_param_groups import Structure
 from treadle.optim import Schedulers, base_lr, set_base_lr
@@ -31,6 +31,8 @@ from treadle.protocols import Callback, Output
 
 # A fit by steps gives up after this many epochs in a row without an update.
 IDLE_EPOCHS = 100
+# From this `order` on, callbacks find in a row what earlier ones logged in their `after_epoch`.
+MONITORS_ORDER = 500
 
 
 class Failure(NamedTuple):
@@ -244,8 +246,8 @@ class Loop(FitState):
             limits.append(callback.every - 1 - step % callback.every)
         if self.plan.epochs is None:
             limits.append(self.plan.first_step + (self.plan.steps or 0) - step)
-        if self.settings.valid_every is not None:
-            limits.append(self.settings.valid_every - self.position.updates)
+        if self.settings.row_steps is not None:
+            limits.append(self.settings.row_steps - self.position.updates)
         return min(limits, default=sys.maxsize)
 
     def _skip_or_raise(self, failure: Failure, weight: float) -> None:
@@ -303,8 +305,10 @@ class Loop(FitState):
             parts.events.log_all("train_", trained)
         trained = self.forward.summarize(self.meter.logs | trained)
         results = {"train_loss": trained["loss"]} | {f"train_{k}": v for k, v in trained.items()}
-        status.metrics = status.metrics | results
-        results |= {f"valid_{name}": value for name, value in self._validate().items()}
+        status.metrics = status.metrics | scalars(results)
+        found = results | self._validate()
+        results = scalars(found)
+        self.arrays = {name: value for name, value in found.items() if name not in results}
 
         row = {"epoch": status.epoch + position.in_epoch, "step": status.step, "lr": status.lr}
         row |= results
@@ -316,24 +320,39 @@ class Loop(FitState):
 
         self.meter = LossMeter()
         self.train_metrics.reset()
+        updated = position.updates > 0
         position.start_row()
         self._row_started = time.perf_counter()
         self.refresh_parameters()
         self.disturb()
-        parts.events.emit("after_epoch")
+        self._after_epoch(updated)
         self.control.sync()
         parts.timing.switch(None)
         self.control.checkpoint_due = True
 
-    def _validate(self) -> dict[str, float]:
-        if self.valid is None:
+    def _after_epoch(self, updated: bool) -> None:
+        """Show callbacks the new row, with the monitored values of `trainer.log` in it."""
+        events, rows = self.parts.events, self.parts.history.rows
+        listeners, row = events.listeners["after_epoch"], rows[-1]
+        events.timing.switch("callbacks")
+        for callback in (each for each in listeners if each.order < MONITORS_ORDER):
+            events.call(callback, "after_epoch")
+        if logged := {name: v for name, v in self.logged.take().items() if name not in row}:
+            row |= logged
+            self.parts.status.metrics = self.parts.status.metrics | logged
+            self.schedulers.observe(logged)
+        if updated:
+            self.monitors.confirm(rows)
+        for callback in (each for each in listeners if each.order >= MONITORS_ORDER):
+            events.call(callback, "after_epoch")
+
+    def _validate(self) -> dict[str, Any]:
+        if not self.validation.sources:
             return {}
-        signals, passes = self.control.signals, self.settings.validations(self.plan)
+        signals = self.control.signals
         signals.waiting = True
         try:
-            return evaluate(
-                self.parts, self.forward, self.valid, self.valid_metrics, "valid", passes
-            )
+            return self.validation.run(self.forward, self.settings.validations(self.plan))
         except (Abandoned, Exception) as error:
             if signals.received is None:
                 raise
@@ -353,8 +372,10 @@ class Loop(FitState):
         return position.in_epoch and (position.ending or position.batches == self.source.batches)
 
     def _validation_is_due(self) -> bool:
-        every = self.settings.valid_every
-        return not self.position.in_epoch if every is None else self.position.updates >= every
+        settings, epochs = self.settings, self.parts.status.epoch - self.plan.first_epoch
+        if settings.row_steps is not None:
+            return self.position.updates >= settings.row_steps
+        return not self.position.in_epoch and epochs % settings.row_epochs == 0
 
     def _should_stop(self) -> bool:
         status, plan = self.parts.status, self.plan
@@ -371,6 +392,7 @@ class Loop(FitState):
         parts, settings, status = self.parts, self.settings, self.parts.status
         own_lr = base_lr(parts.optimizer)
         self.remember_options()
+        self.declare_logs()
         lr = own_lr if settings.lr is None else settings.lr
         self.schedulers = Schedulers(parts.optimizer, settings.schedule, lr, self.plan)
         if settings.lr is not None:

@@ -12,6 +12,7 @@ from treadle.engine.evaluation import feed
 from treadle.engine.fit import FitState
 from treadle.engine.forward import Forward
 from treadle.engine.parts import Parts
+from treadle.engine.validation import naming_set
 from treadle.errors import TreadleError
 from treadle.metrics import MetricSet
 from treadle.nested import leaves
@@ -22,13 +23,17 @@ from treadle.randomness import derive_seed
 def sanity_check(fit: FitState, output: Output) -> None:
     """Raise for data that the task cannot take. `output` is that of the first training batch."""
     parts = fit.parts
-    for source in filter(None, (fit.source, fit.valid)):
-        for chunk in source.chunks() if hasattr(parts.task, "check") else ():
-            fit.forward.check(chunk)
+    validation = fit.validation
+    for name, source in [("", fit.source), *validation.sources.items()]:
+        with naming_set(name):
+            for chunk in source.chunks() if hasattr(parts.task, "check") else ():
+                fit.forward.check(chunk)
     # A model may change as it is called, and a resumed one has been checked before.
     resumed = parts.status.step > fit.plan.first_step
-    if fit.valid is not None and parts.strategy.whole_model and not resumed:
-        _try_validation(parts, fit.forward, fit.valid, fit.valid_metrics, output)
+    for name, source in validation.sources.items():
+        if parts.strategy.whole_model and not resumed:
+            with naming_set(name):
+                _try_validation(parts, fit.forward, source, validation.metrics[name], output)
 
 
 def _try_validation(
@@ -42,7 +47,8 @@ def _try_validation(
     batch = valid.peek()
     differs = hasattr(forward.task, "validate") or hasattr(forward.task, "subtasks")
     if batch is None:
-        if not differs:
+        # A detection model returns its losses in train mode, and its predictions in eval mode.
+        if not differs and trained.prediction is not None:
             _try_metrics(metrics, trained)
         return
     if not differs and _layout(batch) == _layout(parts.status.batch):
@@ -52,8 +58,10 @@ def _try_validation(
     with evaluating(parts, derive_seed(parts.seed, "evaluate")):
         if hasattr(forward.task, "start_evaluation"):
             forward.task.start_evaluation(parts.model)
+        trial = forward.of(forward.task)
+        trial.evaluation.needs_loss = False
         try:
-            output = forward.of(forward.task)(batch, False)
+            output = trial(batch, False)
         except Exception as error:
             explain_error(error, forward, [batch], first=True, stage="valid")
     _try_metrics(metrics, output)

@@ -12,13 +12,17 @@ from torch import nn
 from treadle.copies import deep_copy
 from treadle.data.factory import is_batched
 from treadle.data.splitting import select
+from treadle.engine.evaluation import column_prefix
+from treadle.engine.validation_sets import ValidationSet, validation_sets
 from treadle.ensemble.arguments import Rows, listed, member_run, row_count
 from treadle.ensemble.core import Ensemble, join_arrays
 from treadle.ensemble.folds import Fold, holdout_split, make_folds
 from treadle.errors import NonFiniteError, SettingError
 from treadle.metrics import MetricSet
+from treadle.metrics.logs import scalars
 from treadle.model.provenance import loaded_keys, note_loaded
 from treadle.optim import Improvement
+from treadle.optim.monitors import Monitors
 from treadle.protocols import Direction
 from treadle.randomness import derive_seed, seeded
 from treadle.tasks.any_loss import LossFunction
@@ -211,7 +215,8 @@ def sweep(
         raise SettingError("sweep compares members on `valid`, or on the folds of `cv`. Pass one.")
     if cv is None and (groups is not None or holdout is not None):
         raise SettingError("groups and holdout go with cv. With `valid`, leave them out.")
-    monitor, direction = _monitored(monitor, mode, arguments)
+    sets = validation_sets(valid, train)
+    monitor, direction = _monitored(monitor, mode, sets, arguments)
     seeds = _axis("seed", seed)
     settings = list(itertools.product(_axis("lr", lr), _axis("weight_decay", weight_decay)))
     folds = [] if cv is None else make_folds(train, cv, groups, seeds[0])
@@ -226,9 +231,15 @@ def sweep(
         model, loss, train, valid, rows, holdout, groups, own_seeds, arguments | varied
     )
 
-    tests = [select(train, test) for _, test in folds] or [valid]
-    found = pd.DataFrame(_scores(ensemble, tests * (len(grid) // len(tests)), arguments))
-    found = found.add_prefix("valid_")
+    tables = []
+    for name, each in (sets or {"": ValidationSet(None)}).items():
+        tests = [select(train, test) for _, test in folds] or [each.data]
+        own = arguments | ({} if each.batch_size == "auto" else {"batch_size": each.batch_size})
+        scored = _scores(ensemble, tests * (len(grid) // len(tests)), own, each.metrics)
+        tables.append(pd.DataFrame(map(scalars, scored)).add_prefix(column_prefix("valid", name)))
+    found = pd.concat(tables, axis=1)
+    if monitor not in found and len(found.columns):
+        raise SettingError(f"monitor={monitor!r} was not reported. Choose from {list(found)}.")
     by_setting: Any = found.groupby(np.arange(len(grid)) // (len(grid) // len(settings)))
     table = pd.DataFrame(settings, columns=list(varied)).dropna(axis=1, how="all")
     table = table.join(by_setting.agg(lambda column: column.mean(skipna=False)))
@@ -257,14 +268,16 @@ def _axis(name: str, value: Any) -> list[Any]:
     return values or [value]
 
 
-def _monitored(monitor: str, mode: Direction | None, arguments: dict[str, Any]) -> tuple[str, Any]:
+def _monitored(
+    monitor: str, mode: Direction | None, sets: dict[str, ValidationSet], arguments: dict[str, Any]
+) -> tuple[str, Any]:
     """Return the monitor's full name and its direction, before anything is trained."""
-    known: dict[str, Direction | None] = {"loss": "min"}
-    known |= MetricSet(arguments.get("metrics")).directions
-    for declared in ("log_directions", "metric_directions"):
-        known |= getattr(arguments.get("task"), declared, {})
+    known = Monitors()
+    for name, each in (sets or {"": ValidationSet(None)}).items():
+        metrics = MetricSet(arguments.get("metrics") if each.metrics is None else each.metrics)
+        known.add_stage(column_prefix("valid", name), metrics.directions, arguments.get("task"))
     improvement = Improvement(monitor, mode)
-    improvement.check({f"valid_{name}": way for name, way in known.items()})
+    improvement.check(known)
     return improvement.name, improvement.direction
 
 
@@ -311,8 +324,10 @@ def _scoring_options(data: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in names if name in arguments}
 
 
-def _scores(ensemble: Ensemble, tests: list[Any], arguments: dict[str, Any]) -> list[Any]:
-    options = _scoring_options(tests[0], arguments)
+def _scores(
+    ensemble: Ensemble, tests: list[Any], arguments: dict[str, Any], metrics: Any = None
+) -> list[Any]:
+    options = _scoring_options(tests[0], arguments) | {"metrics": metrics}
     return [
         {} if at in ensemble.failures else trainer.evaluate(test, **options)
         for at, (trainer, test) in enumerate(zip(ensemble.trainers, tests, strict=True))

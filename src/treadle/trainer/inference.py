@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+import numpy as np
+
 from treadle.checkpoint.store import Place, Store
 from treadle.data.sharded import unmarked
 from treadle.engine import evaluation
@@ -36,7 +38,8 @@ def evaluate(
     with store.weights_from(at):
         results = evaluation.evaluate(parts, forward, source, chosen, stage)
     if stage == "test" and store.checkpointer is not None:
-        store.checkpointer.record_test(parts, at, results)
+        stored = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in results.items()}
+        store.checkpointer.record_test(parts, at, stored)
     return results
 
 

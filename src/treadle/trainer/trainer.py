@@ -79,8 +79,8 @@ class Trainer:
         optimizer: A name from `torch.optim`, a class, a factory `params -> Optimizer`, a
             `td.Optimizer` recipe or a built optimizer. A list is several optimizers on one loss.
         lr: The learning rate; by default the optimizer's own.
-        metrics: Names such as `"accuracy"`, torchmetrics objects or functions of
-            `(prediction, target)`.
+        metrics: Names such as `"accuracy"`, torchmetrics objects, functions of
+            `(prediction, target)` or `td.ModelMetric`s.
         callbacks: Callbacks and transforms, for every call.
         accumulate: Gradient accumulation: the number of batches in each update.
         clip: Gradient clipping: a limit on the global norm, or a transform such as `td.ClipValue`.
@@ -159,7 +159,7 @@ class Trainer:
         shuffle: bool = True,
         lr: float | None = None,
         schedule: ScheduleSpec = None,
-        valid_every: int | None = None,
+        valid_every: int | str | None = None,
         callbacks: Callbacks = (),
         progress: bool = True,
         train_metrics: bool = False,
@@ -172,7 +172,8 @@ class Trainer:
         Args:
             train: `(inputs, target)` of tensors, arrays or DataFrames, a Dataset, a DataLoader, or
                 any iterable of batches.
-            valid: Validation data, in the same forms. It is scored after each epoch.
+            valid: Validation data, in the same forms or as a `td.ValidationSet`. It is scored after
+                each epoch. Several sets are a dict by name, or a list of loaders.
             epochs: The number of passes over `train`; 1 if `steps` is not given either.
             steps: Instead of `epochs`: the number of optimizer updates, cycling through `train`.
             batch_size: `"auto"` is 64 and `None` the whole set. Leave it out for batched data.
@@ -180,8 +181,8 @@ class Trainer:
             lr: The learning rate (a schedule's peak), for this call only.
             schedule: A learning rate schedule such as `td.Cosine()`, or a dict of schedules by
                 hyperparameter. By default the learning rate is constant.
-            valid_every: Validate, and add a row to the history, every so many updates instead of
-                after each epoch.
+            valid_every: Validate, and add a row to the history, every so many updates, or as in
+                `"2 epochs"`. By default after each epoch.
             callbacks: Callbacks and transforms, for this call only.
             progress: Whether to show a progress bar and a table.
             train_metrics: Whether to compute the metrics on the training batches too.
@@ -224,7 +225,7 @@ class Trainer:
         shuffle: bool = True,
         lr: float | None = None,
         schedule: ScheduleSpec = None,
-        valid_every: int | None = None,
+        valid_every: int | str | None = None,
         callbacks: Callbacks = (),
         progress: bool = True,
         train_metrics: bool = False,
@@ -284,7 +285,7 @@ class Trainer:
         stage: Literal["evaluate", "test"] = "evaluate",
         per_sample: bool = False,
     ) -> dict[str, Any]:
-        """Return the loss and the metrics on all of `data`, by name.
+        """Return the loss and the metrics on all of `data`, by name. A matrix is an array.
 
         Args:
             data: Inputs and targets, in any form that `fit` takes.
@@ -849,6 +850,9 @@ class Trainer:
     def log(self, name: str, value: Any) -> None:
         """Send a value to the loggers, and to any other callback that has `on_log`.
 
+        A number that is monitored, as by `td.KeepBest("reward", "max")`, also enters the history:
+        each row has its mean since the row before, over all ranks.
+
         Args:
             name: What it is logged as, at the present step.
             value: A number, a string, an image, a matplotlib figure, an array (logged as a
@@ -858,6 +862,8 @@ class Trainer:
         """
         if (folder := self.run_folder) is not None and not self.rank:
             store_images(folder, self._parts.status.step, str(name), value)
+        if self._fitter.loop is not None:
+            self._fitter.loop.logged.add(name, value)
         self._parts.events.emit("on_log", name, value)
 
     # Changing the setup

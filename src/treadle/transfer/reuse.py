@@ -62,7 +62,7 @@ class FeatureReuse(Callback):
         self._note = "features not reused: no update has been made"
         self._disabled = False
         self._train: FeatureCache | None = None
-        self._valid: FeatureCache | None = None
+        self._valid: dict[str, FeatureCache] = {}
         self._waiting: deque[tuple[Any, Tensor, list[int]]] = deque(maxlen=loop.parts.accumulate)
         self._first_batch: tuple[Any, Tensor] | None = None  # This epoch's, until checked.
         self._exits = ExitStack()
@@ -73,8 +73,10 @@ class FeatureReuse(Callback):
             return
         self._data = cast(MemorySource, loop.source)
         loop.source = IndexedSource(self._data, self._on_train_batch)
-        if type(loop.valid) is MemorySource:
-            loop.valid = IndexedSource(loop.valid, self._on_valid_batch)
+        sources = loop.validation.sources
+        for name, source in sources.items():
+            if type(source) is MemorySource:
+                sources[name] = IndexedSource(source, partial(self._on_valid_batch, name))
 
     def explain(self) -> str:
         """Return whether features are reused, or why not, as a line for `trainer.explain()`."""
@@ -154,9 +156,13 @@ class FeatureReuse(Callback):
 
     def _start(self) -> None:
         self._check_parts()
-        first, sets, valid = self._data.peek(), [self._data], self._loop.valid
-        if isinstance(valid, IndexedSource) and _layout(valid.source.peek()) == _layout(first):
-            sets.append(valid.source)
+        first = self._data.peek()
+        valid = {
+            name: each.source
+            for name, each in self._loop.validation.sources.items()
+            if isinstance(each, IndexedSource) and _layout(each.source.peek()) == _layout(first)
+        }
+        sets = [self._data, *valid.values()]
         search = BackboneSearch(self._loop.forward, first, self._parts.device, self._forced)
         chain, kept = search.choose(sum(each.samples or 0 for each in sets), self._limit)
         self._search, self._chain = search, chain
@@ -164,7 +170,7 @@ class FeatureReuse(Callback):
             stored = [FeatureCache(each, partial(search.compute, chain), kept) for each in sets]
             for each, features in () if self._forced else zip(sets, stored, strict=True):
                 self._check_independence(each, features)
-        self._train, self._valid = stored[0], stored[1] if stored[1:] else None
+        self._train, self._valid = stored[0], dict(zip(valid, stored[1:], strict=True))
         self._detector = ChangeDetector(chain.modules, needs_closure(self._parts.optimizer))
         self._exits.enter_context(chain.overridden())
         size = sum(features.size for features in stored)
@@ -201,9 +207,9 @@ class FeatureReuse(Callback):
             if self._first_batch is None and not self._loop.position.batches:
                 self._first_batch = batch, rows
 
-    def _on_valid_batch(self, batch: Any, rows: Tensor) -> None:
-        if self._valid is not None:
-            self._chain.tag(batch, self._valid.of(rows))
+    def _on_valid_batch(self, name: str, batch: Any, rows: Tensor) -> None:
+        if name in self._valid:
+            self._chain.tag(batch, self._valid[name].of(rows))
 
     def _disable(self, reason: NoReuse, is_error: bool = False) -> None:
         if is_error:
@@ -215,7 +221,7 @@ class FeatureReuse(Callback):
     def _release(self) -> None:
         self._exits.close()
         self._waiting.clear()
-        self._train = self._valid = self._first_batch = None
+        self._train, self._valid, self._first_batch = None, {}, None
 
 
 def _frozen(model: nn.Module) -> list[str]:
