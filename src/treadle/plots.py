@@ -4,7 +4,9 @@ Importing this module imports matplotlib, so import it where a plot is asked for
 """
 
 import io
+import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -18,7 +20,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 _MOST_POINTS = 1000
-_COLORS = {"train": "C0", "valid": "C1"}
+MOST_LABELS = 10
 
 
 class NotebookFigure(Figure):
@@ -51,6 +53,26 @@ def save(figure: Figure, path: str | PathLike[str] | None) -> Figure:
     return figure
 
 
+def curves_by_panel(rows: Sequence[Mapping[str, float]]) -> dict[str, dict[str, str]]:
+    """Return each score's columns with their labels: stages, validation sets, vectors' entries.
+
+    >>> curves_by_panel([dict.fromkeys(["valid_a/loss", "valid_a/f1/0"], 0.5)])
+    {'loss': {'valid_a/loss': 'valid a'}, 'f1': {'valid_a/f1/0': 'valid a 0'}}
+    """
+    keys = dict.fromkeys(key for row in rows for key in row if key.startswith(("train_", "valid_")))
+    curves: dict[str, dict[str, str]] = {}
+    for key in keys:
+        label, _, name = key.partition("_")
+        first, _, rest = name.partition("/")
+        # A phase's loss is named like a set's, but training reports it too.
+        if f"{label}_{first}/loss" in keys and f"train_{first}/loss" not in keys and rest:
+            label, name = f"{label} {first}", rest
+        if entry := re.fullmatch(r"(.+)/(\d+)", name):
+            label, name = f"{label} {entry[2]}", entry[1]
+        curves.setdefault(name, {})[key] = label
+    return curves
+
+
 def plot_history(
     steps: Mapping[str, NDArray[Any]],
     rows: Sequence[Mapping[str, float]],
@@ -58,22 +80,23 @@ def plot_history(
     path: str | PathLike[str] | None,
 ) -> Figure:
     """Draw the loss, each metric and the learning rate against the step, in a panel each."""
-    keys = (key.partition("_") for row in rows for key in row)
-    names = list(dict.fromkeys(["loss", *(name for stage, _, name in keys if stage in _COLORS)]))
-    figure, axes = panels(len(names) + 1)
+    curves = {"loss": {}} | curves_by_panel(rows)
+    figure, axes = panels(len(curves) + 1)
 
     step, loss = _downsample(steps["step"]), _downsample(steps["loss"])
-    axes[0].plot(step, loss, color=_COLORS["train"], alpha=0.3, linewidth=1, label="updates")
-    for panel, name in zip(axes, names, strict=False):
-        for stage, color in _COLORS.items():
-            key = f"{stage}_{name}"
-            if points := [(row["step"], row[key]) for row in rows if key in row]:
-                marker = "." if len(points) <= 50 else ""
-                panel.plot(*zip(*points, strict=True), color=color, marker=marker, label=stage)
+    axes[0].plot(step, loss, color="C0", alpha=0.3, linewidth=1, label="updates")
+    for panel, (name, labels) in zip(axes, curves.items(), strict=False):
+        others = (f"C{index}" for index in itertools.count(1))
+        for key, label in labels.items():
+            points = [(row["step"], row[key]) for row in rows if key in row]
+            color, marker = "C0" if label == "train" else next(others), "." * (len(points) <= 50)
+            label = label.replace("$", r"\$")
+            panel.plot(*zip(*points, strict=True), color=color, marker=marker, label=label)
         if best_step is not None:
             panel.axvline(best_step, color="0.4", linestyle=":", label="best")
         panel.set_ylabel(name, parse_math=False)
-        panel.legend(frameon=False)
+        if len(labels) <= MOST_LABELS:
+            panel.legend(frameon=False)
     if spans_decades(axes[0]):
         axes[0].set_yscale("log")
 

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from treadle.plots import spans_decades
+from treadle.plots import MOST_LABELS, curves_by_panel, spans_decades
 from treadle.report.record import RunRecord
 from treadle.report.text import printable
 
@@ -29,6 +29,7 @@ COLORS = (
 )  # fmt: skip
 MOST_PANELS = 18
 MOST_POINTS = 300
+MOST_CELLS = 12  # A matrix of more rows or columns shows no numbers.
 LARGEST = 1e100  # The ticks of an axis overflow long before its values do.
 _TITLES = {"loss": "loss of each update", "lr": "learning rate", "grad_norm": "gradient norm"}
 _STYLE: dict[str, Any] = {
@@ -63,22 +64,41 @@ def color(index: int) -> str:
 def curves(runs: Sequence[RunRecord]) -> tuple[list[Picture], list[str]]:
     """Return a plot of each loss, metric and log, and the names for which there is no room."""
     updates = [run.history.step_columns() for run in runs]
-    keys = (key.partition("_") for run in runs for row in run.history.rows for key in row)
-    stages: dict[str, set[str]] = {}
-    for stage, _, name in keys:
-        if stage in ("train", "valid"):
-            stages.setdefault(name, set()).add(stage)
+    lines = curves_by_panel([row for run in runs for row in run.history.rows])
     columns = dict.fromkeys(
         name for table in updates for name in table if name != "step" and len(table[name])
     )
     # A log that is never validated has a finer curve among the columns.
-    scores = [n for n in stages if n == "loss" or "valid" in stages[n] or n not in columns]
+    scores = [
+        n for n in lines if n == "loss" or [*lines[n].values()] != ["train"] or n not in columns
+    ]
     room = MOST_PANELS - min(len(columns), MOST_PANELS // 2)
     logs = list(columns)[: MOST_PANELS - len(scores[:room])]
     with _styled({"text.parse_math": False}):  # A user's "$" is a dollar sign.
-        pictures = [_score_panel(runs, name) for name in scores[:room]]
+        pictures = [_score_panel(runs, name, lines[name]) for name in scores[:room]]
         pictures += [_update_panel(updates, name) for name in logs]
     return pictures, scores[room:] + list(columns)[len(logs) :]
+
+
+def matrix_pictures(run: RunRecord) -> list[Picture]:
+    """Draw each matrix that a metric gave, such as a confusion matrix."""
+    pictures = []
+    with _styled({"text.parse_math": False, "axes.grid": False}):
+        for title, matrix in run.matrices.items():
+            figure = Figure(figsize=(4.4, 3.8), layout="constrained")
+            panel = figure.add_subplot()
+            image = panel.imshow(matrix, cmap="Blues", aspect="auto")
+            figure.colorbar(image)
+            if "confusion" in title:
+                panel.set(xlabel="predicted class", ylabel="true class")
+            for axis in (panel.xaxis, panel.yaxis):
+                axis.set_major_locator(MaxNLocator(MOST_CELLS, integer=True))
+            for at, value in np.ndenumerate(matrix) if max(matrix.shape) <= MOST_CELLS else ():
+                shade = "white" if image.norm(value) > 0.6 else "black"
+                text = f"{value:.0f}" if float(value).is_integer() else f"{value:.2g}"
+                panel.text(at[1], at[0], text, color=shade, ha="center", va="center", size=7)
+            pictures.append(Picture(title, _embed(figure, "svg", "image/svg+xml")))
+    return pictures
 
 
 def activation_pictures(run: RunRecord) -> list[Picture]:
@@ -108,18 +128,22 @@ def _styled(style: dict[str, Any]) -> Iterator[None]:
         yield
 
 
-def _score_panel(runs: Sequence[RunRecord], name: str) -> Picture:
+def _score_panel(runs: Sequence[RunRecord], name: str, lines: dict[str, str]) -> Picture:
     figure, panel = _panel(name)
     alone = len(runs) == 1
+    others = [label for label in lines.values() if label != "train"]
     for index, run in enumerate(runs):
-        for place, stage in enumerate(("train", "valid")):
-            key, shade = f"{stage}_{name}", color(place if alone else index)
+        for key, label in lines.items():
+            place = 0 if label == "train" else 1 + others.index(label)
+            shade = color(place if alone else index)
             rows = [row for row in run.history.rows if key in row]
             steps, values = (np.array([row[k] for row in rows], float) for k in ("step", key))
-            dashed = stage == "train" and not alone
-            _draw(panel, steps, values, shade, "--" if dashed else "-")
-            if stage == "valid" and run.best and abs(run.best.get(key, np.nan)) < LARGEST:
+            _draw(panel, steps, values, shade, "-" if alone else ("--", "-", ":", "-.")[place % 4])
+            panel.lines[-1].set_label(f" {printable(label)}" if index == 0 else "")
+            if place and run.best and abs(run.best.get(key, np.nan)) < LARGEST:
                 panel.plot(run.best["step"], run.best[key], "o", ms=7, mfc="white", c=shade, mew=2)
+    if set(others) - {"valid"} and len(lines) <= MOST_LABELS:
+        panel.legend(frameon=False)
     return _finish(figure, panel, name, name == "loss")
 
 

@@ -120,15 +120,20 @@ def diverging(history: History, after: int = 0) -> list[Finding]:
 
 def overfitting(history: History, after: int = 0) -> list[Finding]:
     """Find a validation loss that has clearly risen while the training loss went on falling."""
+    names = (name for row in history.rows[-1:] for name in row if name.startswith("valid_"))
+    loss = next(
+        (name for name in names if name.partition("/")[2] == "loss" or name == "valid_loss"),
+        "valid_loss",
+    )
     rows = [
         row
         for row in history.rows
         if row["step"] > after
-        and np.isfinite([row.get("train_loss", np.nan), row.get("valid_loss", np.nan)]).all()
+        and np.isfinite([row.get("train_loss", np.nan), row.get(loss, np.nan)]).all()
     ]
     if len(rows) < 5:
         return []
-    train, valid = (np.array([row[key] for row in rows]) for key in ("train_loss", "valid_loss"))
+    train, valid = (np.array([row[key] for row in rows]) for key in ("train_loss", loss))
     best, recent = int(valid.argmin()), max(3, len(rows) // 10)
     if best >= len(rows) - recent:
         return []

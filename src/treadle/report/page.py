@@ -94,6 +94,7 @@ def _render(runs: list[RunRecord]) -> str:
             "summary": run.summary(),
             "color": figures.color(index),
             "findings": examine(run),
+            "matrices": figures.matrix_pictures(run),
             "pictures": figures.activation_pictures(run),
             "images": logged_images(run),
             "rows": _table_rows(run),

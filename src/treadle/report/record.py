@@ -4,11 +4,14 @@ import json
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from treadle.checkpoint import files
 from treadle.checkpoint.config import flatten
@@ -29,11 +32,12 @@ Row = dict[str, float]
 
 @dataclass(frozen=True)
 class Measurements:
-    """The newest checkpoint's timing and activations, or the `problem` with reading them."""
+    """A checkpoint's timing, activations and arrays, or the `problem` with reading them."""
 
     timing: dict[str, float]
     activations: list[ActivationRecord]
     problem: str | None = None
+    arrays: dict[str, Any] = field(default_factory=dict)
 
 
 class RunRecord:
@@ -119,8 +123,25 @@ class RunRecord:
     @property
     def tests(self) -> dict[str, Any]:
         """The results of the latest `evaluate(stage="test")`."""
+        return {name: value for name, value in self._latest_test.items() if type(value) is not list}
+
+    @property
+    def _latest_test(self) -> dict[str, Any]:
         latest: Any = next(reversed(self.description.get("tests", [])), {"results": {}})
         return {f"test_{name}": value for name, value in latest["results"].items()}
+
+    @property
+    def matrices(self) -> dict[str, Any]:
+        """The metrics' matrices by title: the best epoch's or else the latest, and a test's."""
+        arrays, when = self.measurements.arrays, "latest"
+        kept = [each for each in self.checkpoints if "fit" in each.info] if arrays else []
+        for each in kept:
+            if self.best and each.info["step"] == self.best["step"]:
+                with suppress(RunError):
+                    arrays, when = _measurements(each).arrays, "best"
+        titled = {f"{name}, {when} epoch": value for name, value in arrays.items()}
+        found = {name: np.array(value) for name, value in (titled | self._latest_test).items()}
+        return {name: value for name, value in found.items() if value.ndim == 2 and value.size}
 
     @property
     def flat_settings(self) -> dict[str, str]:
@@ -191,7 +212,7 @@ def find_runs(folder: Path) -> list[Path]:
 
 
 def _measurements(checkpoint: Checkpoint) -> Measurements:
-    """Decode two small branches of a state. Its tensor files may be huge, and are never loaded."""
+    """Decode some small branches of a state. Its tensor files may be huge, and are never loaded."""
     from safetensors import SafetensorError, safe_open
 
     checked = cache(checkpoint.checked)
@@ -210,9 +231,11 @@ def _measurements(checkpoint: Checkpoint) -> Measurements:
         timing = decode(state.get("timing", {}), fetch)
         names = [name for name in members if name.partition("#")[0] == "Activations"]
         activations = [decode(members[name], fetch) for name in names]
+        arrays = decode((state.get("fit") or {}).get("arrays", {}), fetch)
     except (OSError, SafetensorError) as error:
         raise DamagedError(f"The tensors in {checkpoint.path} cannot be read: {error}.") from error
     return Measurements(
         {name: float(timing[name]) for name in ACTIVITIES if name in timing},
         [ActivationRecord.from_state(each) for each in activations],
+        arrays=arrays,
     )
