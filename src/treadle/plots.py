@@ -80,7 +80,7 @@ def plot_history(
     path: str | PathLike[str] | None,
 ) -> Figure:
     """Draw the loss, each metric and the learning rate against the step, in a panel each."""
-    curves = {"loss": {}} | curves_by_panel(rows)
+    curves = {"loss": dict[str, str]()} | curves_by_panel(rows)
     figure, axes = panels(len(curves) + 1)
 
     step, loss = _downsample(steps["step"]), _downsample(steps["loss"])

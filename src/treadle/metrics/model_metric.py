@@ -56,7 +56,7 @@ class SampleMeans(Accumulator):
     """The mean of a `ModelMetric`'s own numbers, or of each entry of its dicts."""
 
     def add(self, prediction: Any, target: Any) -> None:
-        named = prediction if isinstance(prediction, Mapping) else {None: prediction}
+        named = prediction if isinstance(prediction, Mapping) else {"": prediction}
         for name, values in named.items():
             try:
                 numbers = torch.as_tensor(values, dtype=torch.float64, device="cpu")
@@ -74,4 +74,4 @@ class SampleMeans(Accumulator):
 
     def means(self) -> Any:
         means = {name: total / count for name, (total, count) in self.state.items()}
-        return means.get(None, means)
+        return means.get("", means)

@@ -94,7 +94,7 @@ def matrix_pictures(run: RunRecord) -> list[Picture]:
             for axis in (panel.xaxis, panel.yaxis):
                 axis.set_major_locator(MaxNLocator(MOST_CELLS, integer=True))
             for at, value in np.ndenumerate(matrix) if max(matrix.shape) <= MOST_CELLS else ():
-                shade = "white" if image.norm(value) > 0.6 else "black"
+                shade = "white" if value > 0.6 * matrix.max() + 0.4 * matrix.min() else "black"
                 text = f"{value:.0f}" if float(value).is_integer() else f"{value:.2g}"
                 panel.text(at[1], at[0], text, color=shade, ha="center", va="center", size=7)
             pictures.append(Picture(title, _embed(figure, "svg", "image/svg+xml")))

@@ -26,7 +26,7 @@ from treadle.tasks.model_outputs import (
     takes,
 )
 from treadle.tasks.unshifted_labels import check_shifted
-from treadle.weighting.weighted import LossTask, Outputs, is_terms, with_terms_summed
+from treadle.weighting.weighted import LossTask, Outputs, as_output, is_terms, with_terms_summed
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -331,7 +331,7 @@ class Supervised(LossTask, Stateful):
         if seen is not None:
             self._shifts = seen.shifted
             if seen.shifted is None:  # No torch loss was seen, as with a fused kernel.
-                total = with_terms_summed(Output(loss)).loss
+                total = as_output(loss).loss
                 self._shifts = is_next_token_loss(total, prediction, target)
         return (
             loss,
