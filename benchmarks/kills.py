@@ -3,8 +3,8 @@
     python benchmarks/kills.py --kills 200 [--compile] [--ranks 3]
 
 The run has dropout, BatchNorm, a shuffling loader with a worker, accumulation, one cycle and EMA,
-and saves after every update, so that many kills land in a save. Each attempt is a fork of this
-process, which has imported torch and done nothing else.
+and saves after every update. Half of the kills wait for a save to begin. Each attempt is a fork of
+this process, which has imported torch and done nothing else.
 
 With `--ranks`, FSDP shards a model that was built on the meta device and has a frozen layer. One
 rank is killed first, and the others a moment later.
@@ -100,12 +100,16 @@ def attempt(folder: Path, epochs: int, options, chance: random.Random | None) ->
         FORK.Process(target=train, args=(folder, epochs, options, updates, rank, store))
         for rank in range(options.ranks)
     ]
+    litter = set(folder.glob("checkpoints/.*"))
     for process in ranks:
         process.start()
     if chance is not None:
         for _ in range(chance.randint(0, MOST_UPDATES)):  # With none, it is killed as it resumes.
             while not updates.acquire(timeout=0.1) and ranks[0].is_alive():
                 pass
+        if chance.random() < 0.5:
+            while ranks[0].is_alive() and set(folder.glob("checkpoints/.*")) <= litter:
+                time.sleep(0.001)
         for process in chance.sample(ranks, len(ranks)):
             time.sleep(chance.uniform(0, LONGEST_DELAY))
             if process.is_alive():

@@ -197,3 +197,8 @@ def refusals(kind, folder):
     with pytest.raises(td.ModelError, match=r"Only some ranks have a gradient for one\.weight"):
         fitted(make(kind, Routed()), rows())
     dist.barrier()
+
+
+def timeout_of_the_mesh(kind, folder):
+    group = make(td.FSDP(timeout=123)).model[0].weight.device_mesh.get_group()
+    return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()

@@ -16,6 +16,7 @@ from fsdp_jobs import (
     from_the_meta_device,
     mixed_precision,
     refusals,
+    timeout_of_the_mesh,
 )
 from jobs import assert_close
 from safetensors.torch import save_file
@@ -86,3 +87,7 @@ def test_what_cannot_work_is_refused(on_ranks):
 def test_a_bad_option_is_named(options):
     with pytest.raises(td.SettingError, match=f"{next(iter(options))}=.* must be"):
         td.FSDP(**options)
+
+
+def test_fsdps_own_collectives_have_the_trainers_timeout(on_ranks):
+    assert on_ranks(timeout_of_the_mesh, 2, "fsdp") == [123, 123]
