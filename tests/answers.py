@@ -133,16 +133,10 @@ def arrays_marked_as_sharded(parallel, folder):
 
 @job
 def evaluation_and_prediction(parallel, folder):
-    from torchmetrics import SumMetric
-
-    class Count(SumMetric):
-        def update(self, prediction, target):
-            super().update(torch.ones(len(target)))
-
     def last(prediction, target):
         return prediction[-1, 0]
 
-    trainer = make(parallel, metrics=["accuracy", "f1", Count(), last])
+    trainer = make(parallel, metrics=["accuracy", "f1", last])
     found = [trainer.evaluate(iter([] if place()[0] else batches(1)))]
     for count, size in ((11, 4), (11, None), (1, 4), (70, 1)):
         found.append(trainer.evaluate(rows(count), batch_size=size, per_sample=True))

@@ -8,7 +8,6 @@ import re
 import signal
 import time
 import warnings
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -213,8 +212,10 @@ def what_cannot_work_is_refused(parallel, folder):
     with pytest.raises(td.SettingError, match="different models"):
         make(parallel, nn.Linear(4, 3 + rank))
     assert make(False).processes == 1
-    uncountable = td.Sharded([SimpleNamespace(x=torch.ones(3, 4))] * 2)
-    trainer = make(parallel, loss=None, task=lambda model, batch: model(batch.x).mean(), metrics=())
+    uncountable = td.Sharded([{"nodes": torch.ones(9, 4), "labels": torch.ones(2)}] * 2)
+    trainer = make(
+        parallel, loss=None, task=lambda model, graphs: model(graphs["nodes"]).mean(), metrics=()
+    )
     with pytest.raises(td.DataError, match="cannot be counted"):
         fitted(trainer, uncountable)
     tokens = torch.arange(8), torch.zeros(8).long()
@@ -282,6 +283,19 @@ def a_loader_over_an_unseeded_split_is_told_from_shards(parallel, folder):
     found += [fitted(make(parallel), each) for each in loaders(torch.arange(32))]
     x = x.sign()  # Equal rows are now common, in true shards too.
     return found, fitted(make(parallel), next(loaders(torch.arange(rank, 40, size))))
+
+
+@job
+def a_torchmetrics_object_sees_each_sample_once(parallel, folder):
+    from torchmetrics import SumMetric
+
+    class Count(SumMetric):
+        def update(self, prediction, target):
+            super().update(torch.ones(len(target)))
+
+    trainer = make(parallel, metrics={"count": Count()})
+    for count in (1, 11):
+        assert trainer.evaluate(rows(count), batch_size=4)["count"] == count
 
 
 @job

@@ -62,7 +62,7 @@ class Progress(Callback):
         self._bar.set_postfix_str(_latest(trainer))
 
     def after_epoch(self, trainer: TrainerView) -> None:
-        row = trainer.history.rows[-1]
+        row = _shown(trainer.history.rows[-1])
         if not row.keys() <= set(self._columns):
             self._columns = epoch_columns([dict.fromkeys(self._columns, 0), row])
             self._print(self._line({name: name for name in self._columns}))
@@ -86,6 +86,11 @@ class Progress(Callback):
         if self._bar is not None:
             self._bar.clear()  # The next tick draws it again, below the new line.
         print(line, flush=True)
+
+
+def _shown(values: Mapping[str, float]) -> dict[str, float]:
+    """Leave out the entries of vectors, such as each class's recall, which would fill the line."""
+    return {name: v for name, v in values.items() if not name.rpartition("/")[2].isdigit()}
 
 
 def _in_notebook() -> bool:
@@ -121,7 +126,8 @@ def _latest(trainer: TrainerView) -> str:
     losses = losses[np.isfinite(losses)]
     values = {"loss": losses.mean()} if len(losses) else {}
     # Without validation data, those would be an earlier fit's.
-    metrics = trainer.state.metrics if "valid_loss" in trainer.plan.monitors else {}
+    validates = any(name.startswith("valid_") for name in trainer.plan.monitors)
+    metrics = _shown(trainer.state.metrics) if validates else {}
     values |= {name: value for name, value in metrics.items() if name.startswith("valid_")}
     if math.isfinite(trainer.state.lr):
         values["lr"] = trainer.state.lr

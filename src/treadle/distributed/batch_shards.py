@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler
 
 from treadle.data.arrays import imported_types
 from treadle.data.batch_ops import lists_samples, take
-from treadle.data.counting import are_alike
+from treadle.data.counting import ZippedCount, are_alike
 from treadle.data.source import Order
 from treadle.nested import leaves
 
@@ -47,7 +47,7 @@ class ShardOrder(Order):
         self.rows, self.batches = whole.rows, whole.batches
         self._last_edge = whole.edge(whole.batches - 1)
         self._usual, self._usual_counts = shard.of(whole.size)
-        self._last, self._last_counts = shard.of(whole.rows - self._last_edge)
+        self._last, self._last_counts = shard.of(whole.edge(whole.batches) - self._last_edge)
         self.size = self._usual.stop - self._usual.start
 
     def counts(self, batch: int) -> bool:
@@ -90,6 +90,8 @@ def real_samples(sampler: Any) -> int:
 
 def can_cut(batch: Any, rows: int, outermost: bool = True) -> bool:
     """Return whether each part of a batch plainly holds the samples, or is a constant."""
+    if isinstance(rows, ZippedCount):
+        return all(map(can_cut, batch.values() if isinstance(batch, dict) else batch, rows.counts))
     if isinstance(batch, Tensor):
         return not batch.ndim or (batch.shape[0] == rows and batch.layout is torch.strided)
     if isinstance(batch, PackedSequence):

@@ -43,4 +43,5 @@ class DistributedEvaluation:
         except BatchAxisError:
             return output
         # Whatever an output transform added to the loss stays.
-        return replace(output, loss=output.loss - own + task.staged.score(whole).loss)
+        scored = task.staged.score(whole)
+        return replace(output, loss=output.loss - own + scored.loss, logs=output.logs | scored.logs)

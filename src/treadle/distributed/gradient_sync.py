@@ -153,7 +153,7 @@ class AllReduceSync(GradientSync):
         logs: dict[str, Any] = {}
         pooled: list[Output] = []
         if any_extras:
-            logs, pooled = self._gather_extras(step, extras, own.weight, found, divisor)
+            logs, pooled = self._gather_extras(step, extras, own, found, divisor)
         whole = LossMeter()
         if weight:
             whole.add(total / divisor, weight, bool(summed), logs)
@@ -227,16 +227,16 @@ class AllReduceSync(GradientSync):
         return {names[id(new)]: (new, old) for new, old in pairs if id(new) in names}, not same
 
     def _gather_extras(
-        self, step: StepView, own: Extras, weight: float, gradients: Gradients, divisor: float
+        self, step: StepView, own: Extras, losses: LossMeter, gradients: Gradients, divisor: float
     ) -> tuple[dict[str, Any], list[Output]]:
         """Add all ranks' extra gradients to `gradients`, and return their logs and outputs."""
-        ranks = self.group.all_gather((weight, own))
-        weights, extras = zip(
+        ranks = self.group.all_gather((losses.weight, losses.summed, own))
+        weights, summed, extras = zip(
             *map_leaves(partial(Tensor.to, device=self._device), ranks), strict=True
         )
         meter = LossMeter()
         for count, each in zip(weights, extras, strict=True):
-            meter.add(0.0, count, False, each.logs or {})
+            meter.add(0.0, count, any(summed), each.logs or {})
             for name, gradient in each.gradients.items():
                 part = gradient / divisor
                 gradients[name] = gradients[name] + part if name in gradients else part

@@ -17,13 +17,14 @@ from torch.utils.data import (
 )
 
 from treadle.data.convert import BatchObject
-from treadle.data.counting import CollatedBatch, SampleCounts
+from treadle.data.counting import CollatedBatch, SampleCounts, samples_of, units_in
 from treadle.data.datasets import DEFAULT_BATCH_SIZE, Batches, is_map_style
 from treadle.data.factory import is_batched
 from treadle.data.fingerprints import digest
 from treadle.data.sharded import Replicated, Sharded, unmarked
 from treadle.data.source import Order, Source
 from treadle.data.streams import StreamSource
+from treadle.data.zipped import ZippedSource
 from treadle.distributed.batch_shards import (
     Shard,
     ShardOrder,
@@ -123,7 +124,7 @@ class ShardedSource(Source):
         )
         if self._known and source.ordered and not whole:
             source.narrow(self._narrow)
-        if isinstance(source, StreamSource):
+        if isinstance(source, StreamSource | ZippedSource):
             # A stream that shards itself may first shuffle with draws that all must share.
             own_draws = (source.ordered and not whole) or self._sampler is not None
             source.join(group, same=not self._own, own_draws=own_draws)
@@ -137,7 +138,7 @@ class ShardedSource(Source):
         indexed = indexed and is_map_style(dataset)
         if indexed and not any(key.startswith("content of") for key in first) and not differs:
             differs = samples_differ(dataset, group)
-        if differs and self._source.ordered:
+        if differs and (self._source.ordered or isinstance(self._source, ZippedSource)):
             self._refuse()
         if indexed and indices_overlap(dataset, getattr(data, "sampler", None), group):
             self._refuse()
@@ -285,8 +286,9 @@ class ShardedSource(Source):
             return drawn, self._order is None or self._order.counts(number)
         batch, rows = drawn.batch, drawn.samples
         if rows is not None and can_cut(batch, rows):
-            own, counts = self._shard.of(rows)
-            return CollatedBatch(cut(batch, own, rows), own.stop - own.start), counts
+            own, counts = self._shard.of(units_in(rows))
+            samples = samples_of(own.stop - own.start, rows)
+            return CollatedBatch(cut(batch, own, rows), samples), counts
         warnings.warn(
             f"The batches of `{self._name}` cannot be cut along their first axis, so the ranks "
             "take turns and gain no speed. Pass td.Batches(dataset, collate=...), or give each "

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from treadle.data.async_to_host import AsyncToHost
 from treadle.data.batch_ops import BatchAxisError, detached, join, size_in_bytes
+from treadle.data.counting import check_proportions
 from treadle.engine.gradients import BatchGradients, Gradients, GradientSync, StepView, Sums
 from treadle.engine.rollback import Saved
 from treadle.errors import ModelError
@@ -142,6 +143,8 @@ class Accumulation(Stateful):
 
     def _reduced(self, window: list[Any], saved: Saved) -> Sums:
         rule, several = self._task.rule, len(window) * self._sync.group.world_size > 1
+        if len(window) > 1 and rule is not DECLARED and rule.kind != "summed":
+            check_proportions(map(self._task.samples_in, window))
         if several and (obstacle := self._obstacle()):
             self._require_decomposable(obstacle)
         if several and self._calls_once():
