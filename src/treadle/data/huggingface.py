@@ -81,16 +81,16 @@ class _Collate:
         """Return the columns to collate. A user's collate function may need any."""
         if self.function is not None and not is_from_transformers(self.function):
             return list(columns)
-        needed = list(filter(self.keys.keeps, columns))
+        # Whole-word masking finds the words by their offsets.
+        own = ["offset_mapping"] if getattr(self.function, "whole_word_mask", False) else []
+        needed = [key for key in columns if self.keys.keeps(key) or key in own]
         if len(needed) < len(columns) and not any(key in self.keys.inputs for key in needed):
             raise DataError(
                 f"`{self.name}` has the columns {list(columns)}, but the model's `forward` takes "
                 f"{self.keys.inputs!s:.200}. Tokenize or rename the columns first, or pass "
                 "td.Batches(dataset, collate=...) with a function that makes the inputs."
             )
-        # Whole-word masking finds the words by it.
-        words = getattr(self.function, "whole_word_mask", False) and "offset_mapping" in columns
-        return needed + ["offset_mapping"] * words
+        return needed
 
     def __call__(self, samples: list[Any]) -> Any:
         if not isinstance(samples[0], Mapping):
