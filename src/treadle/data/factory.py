@@ -28,7 +28,7 @@ from treadle.data.sharded import unmarked
 from treadle.data.source import Settings, Source
 from treadle.data.streams import IteratorSource, is_one_shot
 from treadle.data.windows import Windows
-from treadle.data.zipped import ZippedSource, members_of
+from treadle.data.zipped import ZippedSource, loaders_in
 from treadle.errors import DataError, SettingError
 from treadle.nested import leaves
 from treadle.randomness import derive_seed
@@ -74,7 +74,7 @@ def open_source(
 
 def _open(data: Any, settings: Settings, sized: bool) -> Source:
     """Return the source for `data`. `sized` says that the user has given a batch size."""
-    zipped = bool(members_of(data))
+    zipped = bool(loaders_in(data))
     if isinstance(data, Windows) or (is_in_memory(data) and not zipped):
         return MemorySource(data, settings)
     _check_form(data, settings.name)
@@ -96,7 +96,7 @@ def _open_zipped(data: Any, settings: Settings) -> Source:
             "(model, batches). To pair Datasets row by row, use torch.utils.data.StackDataset."
         )
     sources = []
-    for key, member in members_of(data).items():
+    for key, member in loaders_in(data).items():
         name, seed = f"{settings.name}[{key!r}]", derive_seed(settings.seed, "loader", str(key))
         check_not_splits(member, name)
         if unmarked(member) is not member:
@@ -141,7 +141,7 @@ def is_batched(data: Any) -> bool:
     (False, True)
     """
     data = unmarked(data)
-    if members := members_of(data):
+    if members := loaders_in(data):
         return all(map(is_batched, members.values()))
     if isinstance(data, Batches):
         return data.batch_sampler is not None

@@ -43,6 +43,8 @@ class GroupedOrder(Order):
         batches = torch.cat(ranked).view(full, self.size)
         if self._settings.shuffle:
             batches = batches[self._permutation(full, "batch order", epoch)]
+            # The longest comes first, so that a lack of memory shows in the first update.
+            batches = batches.roll(-int(self._lengths[batches[:, 0]].argmax()), 0)
         return torch.cat([batches.flatten(), rows[full * self.size :]])
 
     def fingerprint(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from treadle.process_group import Group
 Pass = Generator[Any, None, None]
 
 
-def members_of(data: Any) -> dict[Any, Any]:
+def loaders_in(data: Any) -> dict[Any, Any]:
     """Return the items of a tuple or dict of loaders, by position or key; `{}` for other data.
 
     A bare array is never a member: beside a Dataset, it would be meant to line up with its rows.
@@ -47,11 +47,11 @@ def _is_loader(data: Any) -> bool:
 
 
 class ZippedSource(Source):
-    """The sources of the `members_of` some data, read side by side."""
+    """The sources of the `loaders_in` some data, read side by side."""
 
     def __init__(self, data: Any, sources: list[Source], settings: Settings) -> None:
         self._data, self._sources, self._settings = data, sources, settings
-        self._keys = list(members_of(data))
+        self._keys = list(loaders_in(data))
         self._continues = [isinstance(each, IteratorSource) for each in sources]
         self.shuffled = any(each.shuffled for each in sources)
         self.set_epoch_ids = {at for each in sources for at in each.set_epoch_ids}
@@ -66,7 +66,7 @@ class ZippedSource(Source):
 
     def join(self, group: Group, same: bool, own_draws: bool) -> None:
         """Set up for distributed training, as `StreamSource.join` does."""
-        for data, source in zip(members_of(self._data).values(), self._sources, strict=True):
+        for data, source in zip(loaders_in(self._data).values(), self._sources, strict=True):
             sampled = any(isinstance(part, DistributedSampler) for part in parts_of(data))
             if sampled and not self._settings.training:
                 raise DataError(

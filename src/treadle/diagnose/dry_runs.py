@@ -13,6 +13,7 @@ import torch
 from treadle.callbacks.checks import checked_callbacks
 from treadle.checkpoint.files import PathLike, as_path
 from treadle.data import Source
+from treadle.data.counting import CollatedBatch
 from treadle.diagnose.trial import Subject, is_logger, scratch
 from treadle.engine.parts import Parts
 from treadle.engine.timing import ACTIVITIES
@@ -135,4 +136,5 @@ class _FirstBatches:
 
     def __iter__(self) -> Iterator[Any]:
         with closing(self.source.once()) as batches:
-            yield from islice(batches, self.count)
+            for batch in islice(batches, self.count):
+                yield CollatedBatch(batch, self.source.samples_in(batch))

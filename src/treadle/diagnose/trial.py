@@ -13,7 +13,7 @@ from treadle.copies import host_copy
 from treadle.data import Batches, is_batched
 from treadle.data.samplers import samplers_in
 from treadle.data.streams import is_one_shot, parts_of
-from treadle.data.zipped import members_of
+from treadle.data.zipped import loaders_in
 from treadle.engine.events import overriding
 from treadle.engine.parts import Parts
 from treadle.errors import DataError, SettingError, TreadleWarning
@@ -96,7 +96,7 @@ def early_transforms(parts: Parts) -> list[Transform]:
 
 
 def _restore_data_later(undo: ExitStack, parts: Parts, verb: str, name: str, data: Any) -> None:
-    if members := members_of(data):
+    if members := loaders_in(data):
         for member in members.values():
             _restore_data_later(undo, parts, verb, name, member)
         return
