@@ -97,6 +97,12 @@ def test_built_optimizers_go_on_in_a_second_trainer():
         fit(first)
 
 
+def test_a_copy_steps_by_itself():
+    fit(trainer := make(), epochs=1)
+    model, optimizer = copy.deepcopy((trainer.model, trainer.optimizer))
+    assert_same(fit(make(optimizer, model), epochs=1), by_hand())
+
+
 def test_a_step_that_is_not_finite_reaches_neither():
     fit(trainer := make())
     before = copy.deepcopy(trainer.state_dict(["model", "optimizer"]))

@@ -98,10 +98,12 @@ class MLflowLogger(TrackerLogger):
         if not self._running:
             client.update_run(run_id, status="RUNNING")
             self._running = True
-        scalars = [entry for entry in entries if isinstance(entry.value, float)]
-        client.log_batch(
-            run_id, [Metric(_key(n), v, now, step) for step, n, v in scalars], synchronous=True
-        )
+        metrics = [
+            Metric(_key(name), value, now, step)
+            for step, name, value in entries
+            if isinstance(value, float)
+        ]
+        client.log_batch(run_id, metrics, synchronous=True)
         for step, name, value in entries:
             with self.guarded(f"log {name!r}"):
                 if isinstance(value, dict):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from treadle.errors import SettingError
+from treadle.internals import step_without_profiling
 from treadle.optim.learning_rates import Group, base_lr, set_base_lr
 
 # The key under which a piece of a split group holds the index and `lr_scale` of the whole.
@@ -34,6 +35,9 @@ class Combined(torch.optim.Optimizer):
             self.state.update(member.state)
         set_groups(self, self.param_groups)
         set_base_lr(self, lr)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"members": self.members, "_owners": self._owners}
 
     def add_param_group(self, param_group: Group) -> None:
         if len(self.param_groups) >= len(self._owners):
@@ -66,7 +70,7 @@ class MultiOptimizer(Combined):
                 "trainer since this one took it. Pass them anew: trainer.configure(optimizer=...)."
             )
         for member in members:
-            member.step()
+            step_without_profiling(member)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved, own = (
