@@ -31,7 +31,7 @@ def loader(data):
 
 
 def shuffled(data):
-    """Give an epoch's batches. Those that are ready-made keep their order."""
+    """Return an epoch's batches. Those that are ready-made keep their order."""
     if isinstance(data, list):
         return data
     x, y = data

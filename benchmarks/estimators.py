@@ -21,7 +21,7 @@ TARGET = 2
 
 
 def with_skorch(fitted, x, y):
-    """Give a function that trains in skorch as `fitted` was trained, for as many epochs."""
+    """Return a function that trains in skorch as `fitted` was trained, for as many epochs."""
     import skorch
 
     rows = len(x) - round(len(x) * fitted.validation_fraction)

@@ -107,7 +107,7 @@ class Contest:
         ]
 
     def calls(self, verb, data, batched=False):
-        """Give `verb(trainer, data)` as each column of the table runs it."""
+        """Return `verb(trainer, data)` as each column of the table runs it."""
         size = {} if batched or self.batched else {"batch_size": BATCH_SIZE}
         sized = [partial(verb, trainer, data, **size) for trainer in self.trainers]
         return [partial(verb, self.trainers[0], data), *sized]

@@ -21,7 +21,7 @@ from benchmarks.workloads import THREE, WORKLOADS
 
 
 def tuned_job(workload, epochs):
-    """Give the time at which each epoch ended."""
+    """Return the time at which each epoch ended."""
     ends = []
 
     def lap():
@@ -44,7 +44,7 @@ def treadle_job(workload, epochs):
 
 
 def python(*arguments):
-    """Give the seconds that a new Python takes, and the last line that it prints."""
+    """Return the seconds that a new Python takes, and the last line that it prints."""
     # pip gave torch its bytecode, while an editable treadle may have none.
     (source,) = importlib.util.find_spec("treadle").submodule_search_locations
     compileall.compile_dir(source, quiet=1)

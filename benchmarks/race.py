@@ -51,7 +51,7 @@ def keep_freed_memory():
 
 
 def speed(baseline, seconds):
-    """Give the median and the quartiles of the ratios of times that were taken in turns."""
+    """Return the median and the quartiles of the ratios of times that were taken in turns."""
     ratios = [theirs / ours for theirs, ours in zip(baseline, seconds, strict=True)]
     low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return middle, f"{middle:.2f}x ({low:.2f} to {high:.2f})"
@@ -105,7 +105,7 @@ def _compete(contender, workload, pipe, scratch, cold):
 
 
 def take_turns(workload, contenders, rounds=ROUNDS, cold=True):
-    """Give each contender's laps: a warm-up and `rounds` more.
+    """Return each contender's laps: a warm-up and `rounds` more.
 
     Without `cold` they use the machine's compiler cache, which changes only the warm-up.
     """

@@ -14,15 +14,15 @@ Every public name, with the first paragraph of its docstring. `help(td.Trainer.f
 # The subpackages under each heading. The names of any other go under the last.
 SECTIONS = {
     "Data": ["data"],
-    "Tasks": ["tasks"],
+    "Tasks": ["tasks", "multi_optimizer"],
     "Optimizers and schedules": ["optim"],
     "Callbacks": ["callbacks"],
     "Transforms and layers": ["transforms"],
     "Metrics and history": ["metrics", "history"],
-    "Runs and weights": ["runs", "transfer"],
+    "Runs and weights": ["checkpoint", "transfer"],
     "Diagnosis and reports": ["diagnose", "report"],
     "Loggers": ["loggers"],
-    "Many processes": ["parallel"],
+    "Distributed training": ["distributed"],
     "Ensembles": ["ensemble"],
     "Errors": ["errors"],
     "Extending": [],
@@ -36,7 +36,7 @@ class Shown(str):
 
 
 def default_of(parameter):
-    """Give a default in a form that holds no memory address."""
+    """Return a default in a form that holds no memory address."""
     value = parameter.default
     if inspect.isroutine(value):
         return Shown(value.__name__)
@@ -44,7 +44,7 @@ def default_of(parameter):
 
 
 def signature(thing):
-    """Give the parameters in brackets, without types. Errors and protocols get none."""
+    """Return the parameters in brackets, without types. Errors and protocols get none."""
     if isinstance(thing, property) or thing in (td.Task, td.TrainerView):
         return ""
     if isinstance(thing, type) and issubclass(thing, Exception):
