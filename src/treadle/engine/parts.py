@@ -10,6 +10,7 @@ from torch import nn
 
 from treadle.data import Source, open_source
 from treadle.data.columns import Columns, check_columns
+from treadle.data.model_inputs import Consumer
 from treadle.data.sharded import Replicated
 from treadle.engine.events import Events, overriding
 from treadle.engine.forward import Forward
@@ -94,6 +95,7 @@ class Parts:
         shuffle: bool = False,
         like: Source | None = None,
         scored: bool = False,
+        drop_last: bool = False,
     ) -> Source:
         """Return the batches of `data`, on the device and in the model's floating type.
 
@@ -118,6 +120,7 @@ class Parts:
             exact=(lambda batch: task.split(batch)[1]) if exact else None,
             columns=(like or self.status).columns, on_columns=partial(self._meet_columns, name),
             skip_set_epoch=self.told if in_fit and not training else (),
+            drop_last=drop_last, consumer=Consumer(self.model, task, takers[1:]),
         )  # fmt: skip
         if training:
             self.told = set(source.set_epoch_ids)
@@ -137,14 +140,15 @@ class Parts:
         shuffle: bool = False,
         like: Source | None = None,
         scored: bool = False,
+        drop_last: bool = False,
     ) -> Source:
         """Return this rank's shard of what `open` returns. All ranks call it together."""
         if name != "train" and hasattr(self.task, "finish_evaluation"):  # It keeps its own sums.
             data = Replicated(data)
         opener = partial(self.open, name=name, shuffle=shuffle, like=like, scored=scored)
         return self.strategy.shard_data(
-            data, batch_size, lambda own, size: opener(own, batch_size=size), name=name,
-            window=self.accumulate,
+            data, batch_size, lambda own, size: opener(own, batch_size=size, drop_last=drop_last),
+            name=name, window=self.accumulate,
         )  # fmt: skip
 
     def forward(self, model_kwargs: Mapping[str, Any] | None, stage: Stage = "valid") -> Forward:
