@@ -25,6 +25,7 @@ BENCHMARKS = {
     "import": "jobs:importing",
     "gpu": "gpu:main",
     "parallel": "parallel:main",
+    "ddp": "ddp:main",
     "storage": "storage:main",
     "ensembles": "ensembles:members",
     "search": "ensembles:search",

@@ -21,6 +21,7 @@ from treadle.engine.strategy import Strategy
 from treadle.engine.timing import Timing
 from treadle.history import History
 from treadle.metrics import MetricSet
+from treadle.metrics.registry import named_metrics
 from treadle.model.modes import Modes
 from treadle.model.sync_param_groups import Named, sync_param_groups
 from treadle.model.weights import floating_type
@@ -163,8 +164,11 @@ class Parts:
 
     def metric_set(self, metrics: Any) -> MetricSet:
         """Return fresh metrics, which read predictions as the task's loss does."""
+        named = named_metrics(metrics)
+        if "perplexity" in getattr(self.task, "log_directions", ()):  # The task reports it itself.
+            named.pop("perplexity", None)
         return MetricSet(
-            metrics,
+            named,
             scores=lambda: getattr(self.task, "scores", None),
             ignore_index=lambda: getattr(self.task, "ignore_index", None),
             class_axis=lambda: getattr(self.task, "class_axis", None),
