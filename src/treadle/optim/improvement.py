@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.errors import SettingError
 from treadle.optim import checks
+from treadle.optim.monitors import Monitors
 from treadle.protocols import Direction, Stateful
 
 
@@ -51,6 +52,8 @@ class Improvement(Stateful):
 
     def check(self, monitors: Mapping[str, Direction | None]) -> None:
         """Resolve the name and direction from a plan's `monitors`. Call it before `update`."""
+        if isinstance(monitors, Monitors):
+            monitors.admit(self.monitor, self.mode)
         name = self.monitor if self.monitor in monitors else f"valid_{self.monitor}"
         if name not in monitors:
             validates = any(known.startswith("valid_") for known in monitors)
@@ -59,6 +62,7 @@ class Improvement(Stateful):
                 + checks.choices(self.monitor, monitors)
                 + ("" if validates else " For validation metrics, pass validation data to fit.")
                 + " To monitor a task's log, declare it: task.log_directions = {'name': 'min'}."
+                + " For a value of trainer.log, pass `mode`, or declare it likewise in a callback."
             )
         direction = self.mode or monitors[name]
         if direction is None:
