@@ -38,7 +38,8 @@ def runs(logger):
 
 def test_everything_arrives(new_logger, tmp_path):
     logger = new_logger(name="first", tags={"team": "a"})
-    trainer = toys.trainer(callbacks=[logger, td.LayerHistograms(every=2)], lr=0.01)
+    folder = td.Run(tmp_path / "run", config={"augment": {"flip": 0.5}})
+    trainer = toys.trainer(callbacks=[logger, td.LayerHistograms(every=2)], lr=0.01, run=folder)
     toys.fit(trainer, DATA, DATA, epochs=2)
     history = toys.fit(trainer, DATA, DATA, lr=0.5)
     trainer.log("", {"recall@5": 0.25, "nan": math.nan, "é": torch.rand(3, 8, 8), "note": "hello"})
@@ -46,6 +47,7 @@ def test_everything_arrives(new_logger, tmp_path):
     (run,) = runs(logger)
     assert (run.info.run_name, run.info.status, run.data.tags["team"]) == ("first", "FINISHED", "a")
     assert (run.data.params["lr"], run.data.tags["latest.lr"]) == ("0.01", "0.5")
+    assert run.data.params["config.augment.flip"] == "0.5"
     assert series(logger, "valid_loss") == [(r["step"], r["valid_loss"]) for r in history.rows]
     assert series(logger, "_/recall_5") == [(3, 0.25)]
     logger.client.download_artifacts(logger.run_id, "", str(tmp_path))
