@@ -212,12 +212,6 @@ def what_cannot_work_is_refused(parallel, folder):
     with pytest.raises(td.SettingError, match="different models"):
         make(parallel, nn.Linear(4, 3 + rank))
     assert make(False).processes == 1
-    uncountable = td.Sharded([{"nodes": torch.ones(9, 4), "labels": torch.ones(2)}] * 2)
-    trainer = make(
-        parallel, loss=None, task=lambda model, graphs: model(graphs["nodes"]).mean(), metrics=()
-    )
-    with pytest.raises(td.DataError, match="cannot be counted"):
-        fitted(trainer, uncountable)
     tokens = torch.arange(8), torch.zeros(8).long()
     with pytest.raises(td.ModelError, match="weight differs between the ranks"):
         make(parallel, nn.Embedding(8, 3, max_norm=0.1)).fit(tokens)

@@ -19,6 +19,7 @@ import treadle as td
 from treadle.data import open_source
 from treadle.distributed import process_group
 from treadle.distributed.batch_shards import Shard, ShardOrder, UnpaddedBatches, can_cut, cut
+from treadle.distributed.reducer import Reducer
 from treadle.distributed.sync_batch_norm import SyncedBatchNorm
 from treadle.model.overrides import replaced
 from treadle.process_group import Group
@@ -162,3 +163,15 @@ def test_an_error_is_printed_before_an_abort_that_hangs(world_of_one, monkeypatc
             raise MemoryError("out of memory")
     released.set()
     assert "rank 0 failed with MemoryError: out of memory" in printed[0]
+
+
+def test_an_error_in_the_communication_hook_keeps_its_type(world_of_one):
+    def factor():
+        raise td.DataError("its samples cannot be counted")
+
+    world_of_one()
+    group, layer = process_group.DistributedGroup(timedelta(seconds=60)), nn.Linear(2, 1)
+    reducer = Reducer(dict(layer.named_parameters()), group)
+    with group.together(), pytest.raises(td.DataError, match="cannot be counted"):
+        reducer.overlap(layer(torch.ones(2)).sum(), factor, {}).backward()
+    reducer.close()

@@ -34,7 +34,6 @@ CASES = [
     *((job, 2, "ddp") for job in troubles.JOBS.values()),
     *((troubles.JOBS[name], 2, "fsdp") for name in PER_STRATEGY),
     (troubles.an_error_in_one_releases_the_others, 2, "buckets"),
-    (troubles.what_cannot_work_is_refused, 2, "buckets"),
     (troubles.all_fall_back_to_the_tier_of_one_that_cannot_compile, 2, "buckets"),
     (troubles.buckets_are_sent_during_the_last_backward_pass, 2, "buckets"),
     (troubles.an_error_in_the_backward_pass_is_printed_and_releases_the_others, 3, "buckets"),
