@@ -1,4 +1,4 @@
-"""The `treadle` command: demo, runs, show and report."""
+"""The `treadle` command: demo, train, runs, show and report."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from treadle.demo import demo
+from treadle.engine.signals import Interrupted
 from treadle.errors import RunError, SettingError, TreadleError
 from treadle.history import epoch_columns
 from treadle.report.findings import examine
@@ -23,7 +24,7 @@ TRAILING = ("lr", "seconds", "updated")
 SHOWN_EPOCHS = 10
 
 app = typer.Typer(
-    help="Look into the runs that treadle has trained.",
+    help="Train from a config, and look into the runs that treadle has trained.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -40,6 +41,31 @@ def run_demo(
     """Train a small classifier on digits, and write its report."""
     with _plain_errors():
         demo(output.expanduser())
+
+
+@app.command("train", context_settings={"ignore_unknown_options": True})
+def train(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG.yaml", help="What to train.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(help="Such as --trainer.lr=0.01, or further YAML files to merge."),
+    ] = None,
+    print_config: Annotated[
+        bool, typer.Option("--print-config", help="Check and print each run's config, and stop.")
+    ] = False,
+) -> None:
+    """Train or resume the run, or the sweep, of a config. This imports the code that it names."""
+    from treadle.configs.training import plan, train_all
+
+    with _plain_errors():
+        experiments = plan(config, overrides or [])
+        if print_config:
+            typer.echo("---\n".join(each.text() for each in experiments), nl=False)
+            return
+        try:
+            train_all(experiments, lambda line: typer.echo(printable(line)))
+        except Interrupted as signal:  # Typer would end with 130 after SIGTERM too.
+            raise SystemExit(signal.code) from None
 
 
 @app.command("runs")
