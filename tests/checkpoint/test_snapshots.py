@@ -148,7 +148,7 @@ def test_state_that_before_fit_makes_is_not_asked_for_too_early(tmp_path):
     [
         (lambda: toys.trainer().snapshot("best"), "other than 'initial', 'best' or 'newest'"),
         (lambda: toys.trainer(nn.LazyLinear(3)).snapshot(), "lazy layers"),
-        (lambda: td.Snapshots("5 min"), "go by updates or epochs"),
+        (lambda: td.Snapshots("5 min"), "count updates or epochs"),
         (lambda: td.Snapshots(0), "a function of the state, or text such as"),
     ],
 )
