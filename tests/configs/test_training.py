@@ -233,6 +233,13 @@ def test_a_file_as_windows_saves_it_gives_the_same_config(encoding):
     assert train("--print-config") == wanted
 
 
+def test_quoted_numbers_give_the_same_config():
+    quoted = ["--seed='3'", "--fit.epochs='2'", "--trainer.lr='1e-2'", "--model.drop='0.25'"]
+    assert yaml.safe_load(train("--print-config", *quoted)) == yaml.safe_load(
+        train("--print-config")
+    )
+
+
 def test_opening_a_run_imports_nothing_that_it_names():
     train()
     del sys.modules["parts"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NoReturn
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from torch.optim import Optimizer
@@ -83,32 +83,22 @@ def resolve(value: Any, place: str) -> Any:
 
 
 def check_arguments(target: Callable[..., Any], given: dict[str, Any], place: str) -> Arguments:
-    """Check and convert the values by `target`'s type hints. Unknown keys are left as they are."""
+    """Check and convert the values by `target`'s type hints. `given` gains what is resolved."""
     resolved = {name: resolve(value, f"{place}.{name}") for name, value in given.items()}
-    own, typed = _parameters(target), {}
-    for name in set(parameter_names(target)) & given.keys():
-        value, parameter = given[name], own.get(name)
-        # Without a hint, jsonargparse would read a quoted "no" or "1" as YAML once more.
-        is_text = isinstance(value, str) and parameter and parameter.annotation is parameter.empty
-        is_default = (
-            parameter and isinstance(parameter.default, SCALAR) and parameter.default == value
-        )
-        if resolved[name] == value and not is_text and not is_default:
-            typed[name] = value
-    parser, _ = _parser(target, frozenset(parameter_names(target)).difference(typed))
+    own, known = _parameters(target), parameter_names(target)
+    typed = {
+        name: value
+        for name, value in given.items()
+        if name in known and resolved[name] == value and _needs_check(value, own.get(name))
+    }
+    parser, _ = _parser(target, frozenset(known).difference(typed))
     try:
         parsed = parser.parse_object({GROUP: copy.deepcopy(typed)} if typed else {})
     except ArgumentError as error:
-        if unknown := re.search(r"does not accept option '(.*?)'", str(error)):  # In a dataclass.
-            parent, _, name = unknown[1].rpartition(".")
-            fields = parser.get_defaults().get(f"{GROUP}.{parent}")
-            if isinstance(fields, Namespace):
-                require_known([name], list(vars(fields)), f"{place}.{parent}")
-        problem = " ".join(str(error).split()).replace(f"{GROUP}.", f"{place}.")
-        problem = problem.replace(f"Group '{GROUP}'", place).removeprefix("Parser key ")
-        lists = [k for k, v in typed.items() if isinstance(v, list) and f'.{k}"' in problem]
-        advice = [f" To try each value, write `sweep: {{{place}.{k}: [...]}}`." for k in lists]
-        raise SettingError(f"In the config, {redact(problem):.400}.{''.join(advice)}") from None
+        _refuse(str(error), parser, typed, place)
+    for name, value in typed.items():  # "8" and 8 are the same config.
+        if isinstance(value, str) and type(number := parsed[GROUP][name]) in (bool, int, float):
+            given[name] = number
     return Arguments(parser, parsed, {k: v for k, v in resolved.items() if k not in typed})
 
 
@@ -149,6 +139,31 @@ def find(path: object, place: str) -> Any:
             raise SettingError(f"{place} is {path!r}, but there is no {name!r}. {advice}".strip())
         found = getattr(found, name)
     return found
+
+
+def _needs_check(value: Any, parameter: inspect.Parameter | None) -> bool:
+    if parameter is None:
+        return True
+    default = parameter.default
+    if isinstance(default, SCALAR) and default == value:  # Even if it does not fit the hint.
+        return False
+    # Without a hint, jsonargparse would read a quoted "no" or "1" as YAML once more.
+    has_type = parameter.annotation is not parameter.empty or isinstance(default, int | float)
+    return has_type or not isinstance(value, str)
+
+
+def _refuse(message: str, parser: ArgumentParser, typed: dict[str, Any], place: str) -> NoReturn:
+    """Raise jsonargparse's error with the config's own names, and with advice."""
+    if unknown := re.search(r"does not accept option '(.*?)'", message):  # In a dataclass.
+        parent, _, name = unknown[1].rpartition(".")
+        fields = parser.get_defaults().get(f"{GROUP}.{parent}")
+        if isinstance(fields, Namespace):
+            require_known([name], list(vars(fields)), f"{place}.{parent}")
+    problem = " ".join(message.split()).replace(f"{GROUP}.", f"{place}.")
+    problem = problem.replace(f"Group '{GROUP}'", place).removeprefix("Parser key ")
+    lists = [k for k, v in typed.items() if isinstance(v, list) and f'.{k}"' in problem]
+    advice = [f" To try each value, write `sweep: {{{place}.{k}: [...]}}`." for k in lists]
+    raise SettingError(f"In the config, {redact(problem):.400}.{''.join(advice)}") from None
 
 
 def _recipe(node: dict[str, Any], place: str) -> Recipe:

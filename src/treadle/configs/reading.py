@@ -155,8 +155,8 @@ def _parse(text: bytes | str, source: object) -> Any:
         return _unshared(yaml.load(text, Loader))
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may be a secret.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        tab = ". Indent with spaces" if "'\\t'" in str(error.problem) else ""
-        raise SettingError(f"{source}{line} is not valid YAML: {error.problem}{tab}.") from None
+        advice = "Check its indentation, and that it has no tabs or no-break spaces."
+        raise SettingError(f"{source}{line} is not valid YAML: {error.problem}. {advice}") from None
     except yaml.reader.ReaderError as error:
         raise SettingError(
             f"{source} cannot be read as text at position {error.position}. Save it as UTF-8."

@@ -89,6 +89,8 @@ class Experiment:
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        if str(config["seed"]).isdecimal():
+            config["seed"] = int(config["seed"])
         if type(seed := config["seed"]) is not int or not 0 <= seed < 2**32:
             raise SettingError(
                 f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}. To try several, "
@@ -127,7 +129,6 @@ class Experiment:
         for name in trainer.keys() & {"loss", "task", "optimizer", "metrics"}:
             trainer[name] = _spelled_out(trainer[name], f"trainer.{name}")
         self._trainer = check_arguments(Trainer, trainer, "trainer")
-        fit = {key: value for key, value in fit.items() if key != "method"}
         self._fit = check_arguments(Trainer.fit, fit, "fit")
         self._run = check_arguments(Run, config["run"], "run")
 
@@ -152,6 +153,7 @@ class Experiment:
         model = build(self._model)
         trainer = Trainer(model, **self._trainer.build(), seed=seed, run=run)
         arguments = self._fit.build()
+        arguments.pop("method", None)
         own = arguments.pop("callbacks", [])
         callbacks = [*(own if isinstance(own, list | tuple) else [own]), _Keep(self.text(), run)]
         fit = getattr(trainer, self._method)
