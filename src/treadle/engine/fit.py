@@ -48,6 +48,7 @@ class FitSettings:
     valid_every: int | str | None
     train_metrics: bool
     model_kwargs: Mapping[str, Any] | None
+    drop_last: bool = False
 
     def __post_init__(self) -> None:
         self.row_epochs = 1
@@ -104,7 +105,13 @@ class FitState(Stateful):
 
     def __init__(self, parts: Parts, settings: FitSettings) -> None:
         self.parts, self.settings = parts, settings
-        self.source = parts.shard(settings.train, "train", settings.batch_size, settings.shuffle)
+        self.source = parts.shard(
+            settings.train,
+            "train",
+            settings.batch_size,
+            settings.shuffle,
+            drop_last=settings.drop_last,
+        )
         sets = validation_sets(settings.valid, settings.train)
         self.validation = Validation(parts, sets, settings.batch_size, self.source)
         metrics = named_metrics(parts.metrics if settings.train_metrics else ())

@@ -157,6 +157,7 @@ class Trainer:
         steps: int | None = None,
         batch_size: BatchSize = "auto",
         shuffle: bool = True,
+        drop_last: bool = False,
         lr: float | None = None,
         schedule: ScheduleSpec = None,
         valid_every: int | str | None = None,
@@ -178,6 +179,7 @@ class Trainer:
             steps: Instead of `epochs`: the number of optimizer updates, cycling through `train`.
             batch_size: `"auto"` is 64 and `None` the whole set. Leave it out for batched data.
             shuffle: Whether data that treadle batches is reshuffled in each epoch.
+            drop_last: Whether such training data leaves out an epoch's incomplete last batch.
             lr: The learning rate (a schedule's peak), for this call only.
             schedule: A learning rate schedule such as `td.Cosine()`, or a dict of schedules by
                 hyperparameter. By default the learning rate is constant.
@@ -209,7 +211,7 @@ class Trainer:
         """
         settings = FitSettings(
             train, valid, epochs, steps, batch_size, shuffle, lr, schedule, valid_every,
-            train_metrics, model_kwargs,
+            train_metrics, model_kwargs, drop_last,
         )  # fmt: skip
         self._fitter.fit(FitRequest(settings, callbacks, progress, reuse_features, feature_memory))
         return self.history
@@ -223,6 +225,7 @@ class Trainer:
         steps: int | None = None,
         batch_size: BatchSize = "auto",
         shuffle: bool = True,
+        drop_last: bool = False,
         lr: float | None = None,
         schedule: ScheduleSpec = None,
         valid_every: int | str | None = None,
@@ -236,7 +239,7 @@ class Trainer:
         """Train as `fit` does, yielding a `td.State` after each update. `break` ends the fit.
 
         Args:
-            train, valid, epochs, steps, batch_size, shuffle, lr, schedule: As in `fit`.
+            train, valid, epochs, steps, batch_size, shuffle, drop_last, lr, schedule: As in `fit`.
             valid_every, callbacks, progress, train_metrics, model_kwargs: As in `fit`.
             reuse_features, feature_memory: As in `fit`, but `"auto"` reuses nothing.
 
@@ -248,7 +251,7 @@ class Trainer:
         """
         settings = FitSettings(
             train, valid, epochs, steps, batch_size, shuffle, lr, schedule, valid_every,
-            train_metrics, model_kwargs,
+            train_metrics, model_kwargs, drop_last,
         )  # fmt: skip
         request = FitRequest(settings, callbacks, progress, reuse_features, feature_memory)
         return self._fitter.steps(request)
@@ -468,12 +471,13 @@ class Trainer:
         divergence: float | None = 4.0,
         batch_size: BatchSize = "auto",
         shuffle: bool = True,
+        drop_last: bool = False,
         model_kwargs: Mapping[str, Any] | None = None,
     ) -> lr_finder.RateSweep:
         """Run the learning rate finder: train at a rising learning rate, then undo the training.
 
         Args:
-            train, batch_size, shuffle, model_kwargs: As in `fit`. Short data is cycled.
+            train, batch_size, shuffle, drop_last, model_kwargs: As in `fit`. Short data is cycled.
             start: The first learning rate.
             end: The last learning rate.
             steps: The number of updates.
@@ -493,7 +497,7 @@ class Trainer:
         self._fitter.require_idle("find_lr")
         return lr_finder.find_lr(
             self, self._parts, train, start, end, steps, scale, smoothing, divergence,
-            batch_size=batch_size, shuffle=shuffle, model_kwargs=model_kwargs,
+            batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, model_kwargs=model_kwargs,
         )  # fmt: skip
 
     def find_batch_size(
