@@ -1,21 +1,29 @@
 """Freeze and unfreeze parameters by name, and record which modules stay in eval mode."""
 
-import sys
 import warnings
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from treadle.errors import SettingError, TreadleWarning
+from treadle.model.adapters import adapted_base
 from treadle.model.modes import Modes, is_frozen
 from treadle.optim.groups import matches
 from treadle.transfer.names import HEAD, Patterns, parameters_in, resolve
 
 
 def freeze(
-    model: nn.Module, modes: Modes, names: Patterns, except_: Patterns | None, eval_mode: bool
+    model: nn.Module,
+    modes: Modes,
+    names: Patterns,
+    except_: Patterns | None,
+    eval_mode: bool,
+    base: set[Tensor] | None = None,
 ) -> None:
-    """Freeze `names`, or else everything, apart from `except_`, which is made trainable."""
+    """Freeze `names`, or else everything, apart from `except_`, which is made trainable.
+
+    `base` is as in `unfreeze`.
+    """
     if except_ is None:
         except_ = () if names else HEAD
     chosen, spared = resolve(model, names) or ["*"], resolve(model, except_)
@@ -27,6 +35,14 @@ def freeze(
     # Training a weight that is tied to a frozen one would change the frozen part.
     frozen = {parameter: name for name, parameter in named if is_chosen(name)}
     wanted = {name: parameter for name, parameter in named if matches(name, spared)}
+    base = kept_frozen(model, except_) if base is None else base
+    if wanted and base.issuperset(wanted.values()):
+        raise SettingError(
+            f"{spared} is part of the frozen base beneath the model's adapters, so the saved "
+            "adapter would lack what it learnt. Add it to the adapter's modules_to_save, or call "
+            f"fit to train the adapters. To train it all the same, pass its name, {spared}."
+        )
+    wanted = {name: parameter for name, parameter in wanted.items() if parameter not in base}
     if tied := [name for name, parameter in wanted.items() if parameter in frozen]:
         other = frozen[wanted[tied[0]]]
         tie = f"{tied[0]} is tied to {other}, which is to be frozen"
@@ -47,25 +63,26 @@ def freeze(
             modes.frozen[name] = eval_mode
 
 
-def unfreeze(model: nn.Module, modes: Modes, names: Patterns) -> None:
-    """Make `names`, or else everything, trainable."""
+def unfreeze(
+    model: nn.Module, modes: Modes, names: Patterns, base: set[Tensor] | None = None
+) -> None:
+    """Make `names`, or else everything, trainable, apart from `base`: by default `kept_frozen`."""
     chosen = resolve(model, names) or ["*"]
-    make_trainable(parameters_in(model, chosen))
+    base = kept_frozen(model, names) if base is None else base
+    make_trainable(parameters_in(model, chosen) - base)
     modes.frozen = {name: mode for name, mode in modes.frozen.items() if not matches(name, chosen)}
 
 
-def adapted_base(model: nn.Module) -> set[Tensor]:
-    """Return the frozen parameters beneath the adapters of peft or loralib; none without those."""
-    modules = list(model.modules())
-    adapters = {name for module in modules for name in getattr(module, "peft_config", None) or ()}
-    loralib = sys.modules.get("loralib")
-    if loralib and any(isinstance(module, loralib.LoRALayer) for module in modules):
-        adapters |= {"lora_A", "lora_B"}
-    return {
-        parameter
-        for name, parameter in model.named_parameters()
-        if adapters and not parameter.requires_grad and adapters.isdisjoint(name.split("."))
-    }
+def kept_frozen(model: nn.Module, names: Patterns) -> set[Tensor]:
+    """Return the base beneath any adapters, less each part in `names` that has no adapter.
+
+    To name such a part can only mean that it is to train. The default head is not named.
+    """
+    base = adapted_base(model)
+    for pattern in resolve(model, names) if base and names != HEAD else ():
+        if (part := parameters_in(model, [pattern])) <= base:
+            base -= part
+    return base
 
 
 def make_trainable(parameters: Iterable[Tensor]) -> None:

@@ -16,7 +16,7 @@ from treadle.errors import SettingError, TreadleWarning
 from treadle.optim import base_lr, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers, held_by, matches
 from treadle.optim.split_groups import scaled_lrs
-from treadle.transfer.freezing import adapted_base, freeze, make_trainable, unfreeze
+from treadle.transfer.freezing import freeze, kept_frozen, make_trainable, unfreeze
 from treadle.transfer.names import HEAD, Patterns, parameters_in, resolve, usual_head
 
 
@@ -44,13 +44,11 @@ def fine_tune(
         raise SettingError(f"Both epochs and steps are given: {length}. Pass one.")
     lr = arguments.pop("lr", None)
     lr = base_lr(parts.optimizer) if lr is None else checks.number("lr", lr)
-    base = adapted_base(model)
+    base = kept_frozen(model, head)
     if base and head == HEAD and not parameters_in(model, usual_head(model)) - base:
         probing = 0  # There is no new head to train first.
     needs_head = probing or gradual or head != HEAD
     heads = resolve(model, head) if needs_head else usual_head(model)
-    if head != HEAD:
-        base -= parameters_in(model, heads)
     stack = _layers_from_the_top(model, heads, layers)
     scales = {}
     if layer_decay is not None:
@@ -76,8 +74,9 @@ def fine_tune(
             parts.status.later_stage = False
 
     if probing or gradual:
-        freeze(model, modes, (), heads, eval_mode=True)
-        _keep_frozen(base)
+        # Without a new head, gradual unfreezing begins with nothing trainable.
+        spared = heads if parameters_in(model, heads) - base or not base else ()
+        freeze(model, modes, (), spared, eval_mode=True, base=base)
     if probing:
         try:
             stage(**{unit: probing}, lr=lr)
@@ -89,17 +88,11 @@ def fine_tune(
             if own := [parameter for parameter in layer if parameter not in base]:
                 make_trainable(own)
                 stage(epochs=gradual, lr=lr / 2)
-        unfreeze(model, modes, ())
-        _keep_frozen(base)
+        unfreeze(model, modes, (), base)
         if 0 not in length.values():
             if arguments.get("reuse_features") is True:  # That was for the frozen stages.
                 del arguments["reuse_features"]
             stage(**length, lr=lr / 2)
-
-
-def _keep_frozen(parameters: set[Tensor]) -> None:
-    for parameter in parameters:
-        parameter.requires_grad = False
 
 
 def _warn_of_untrained(model: nn.Module, optimizer: Optimizer, base: set[Tensor]) -> None:
