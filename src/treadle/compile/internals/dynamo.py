@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from treadle.compile.internals import compile_time, compiler
+from treadle.compile.internals import activation_checkpointing, compile_time, compiler
 
 _programs = itertools.count()
 
@@ -54,7 +54,7 @@ def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
     with compile_lock, config.patch(settings), quiet, compile_time.seldom_collecting():
         depth = sys.getrecursionlimit()  # Inductor raises it, and leaves it so.
         try:
-            with _tracing_cross_entropy():
+            with _tracing_cross_entropy(), activation_checkpointing.traceable():
                 yield
         finally:
             sys.setrecursionlimit(depth)

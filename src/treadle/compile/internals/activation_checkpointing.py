@@ -1,0 +1,68 @@
+"""Let a graph hold activation checkpointing, with dropout and with Hugging Face's input hook."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from treadle.compile.internals.compile_time import may_patch, patched
+
+_RECOMPUTING_PASS = (
+    "torch._functorch._activation_checkpointing.remat_using_tags_for_fwd_loss_bwd_graph_pass"
+)
+# By package and name. Each is a forward hook whose whole body is `output.requires_grad_(True)`.
+_INPUT_HOOKS = {("transformers", "make_inputs_require_grads"), ("peft", "make_inputs_require_grad")}
+
+
+@contextmanager
+def traceable() -> Iterator[None]:
+    """Patch torch for one compile. On an untested release, such a step falls back instead."""
+    from torch._dynamo.variables import TensorVariable
+
+    with ExitStack() as patches:
+        if may_patch():
+            patches.enter_context(
+                patched(TensorVariable, "method_requires_grad_", _without_input_hooks)
+            )
+            with suppress(ImportError, AttributeError):  # Earlier releases have no such pass.
+                module = import_module(_RECOMPUTING_PASS)
+                patches.enter_context(patched(module, "has_recomputable_rng_ops", _keeping_draws))
+        yield
+
+
+def _without_input_hooks(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Skip the hook's call, which Dynamo refuses.
+
+    Only re-entrant checkpointing needs an input that requires grad, and a graph is never that.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    def requires_grad_(tensor: Any, *arguments: Any, **named: Any) -> Any:
+        frame: Any = InstructionTranslator.current_tx().output.current_tx
+        while frame is not None:  # A torch function mode may stand between the hook and the call.
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if (package, frame.f_code.co_name) in _INPUT_HOOKS:
+                return tensor
+            frame = frame.parent
+        return usual(tensor, *arguments, **named)
+
+    return requires_grad_
+
+
+def _keeping_draws(usual: Callable[[fx.GraphModule], bool]) -> Callable[[fx.GraphModule], bool]:
+    """Keep each random operation's result for the backward pass, since torch will not repeat one.
+
+    A CPU's dropout mask is a hash of a random key, so only the key is kept.
+    """
+
+    def has_draws_to_repeat(step: fx.GraphModule) -> bool:
+        for node in step.graph.nodes:
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return usual(step)
+
+    return has_draws_to_repeat
