@@ -4,6 +4,7 @@ import copy
 import io
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -27,15 +28,17 @@ def identity(tensor: Tensor) -> tuple[object, ...]:
     return tensor.device, address(tensor) if tensor.is_cpu else tensor.data_ptr(), view
 
 
-def host_copy(state: T) -> T:
+def host_copy(state: T, made: Iterable[tuple[Tensor, Tensor]] = ()) -> T:
     """Return a deep copy whose tensors are on the CPU. Tied tensors stay tied.
+
+    `made` pairs some of its tensors with copies to use for them.
 
     >>> weight = torch.ones(1)
     >>> copied = host_copy({"tied": [weight, weight.detach()]})["tied"]
     >>> copied[0] is copied[1], copied[0] is weight
     (True, False)
     """
-    tensors: dict[object, Tensor] = {}
+    tensors: dict[object, Tensor] = {identity(tensor): copied for tensor, copied in made}
 
     # `deepcopy` alone is three times slower, which a best copy in each short epoch shows.
     def walk(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Hold frozen parameters in the copy of the best weights, without duplicating their memory.
+"""Hold frozen parameters in a snapshot or the best weights, without duplicating their memory.
 
 They cannot be left out: one may be unfrozen, loaded or written to later, and a version counter
 would only show that its best value is lost. So they get copy-on-write copies.
@@ -28,7 +28,7 @@ def copy_frozen(model: nn.Module, previous: Mapping[str, Any]) -> dict[str, Tens
 def unwritten(model: nn.Module, copies: Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the model's parameters that still share their memory with their `copies`."""
     live = {name: parameter.detach() for name, parameter in _parameters(model).items()}
-    return {name: tensor for name, tensor in live.items() if is_unwritten(copies[name], tensor)}
+    return {k: t for k, t in live.items() if k in copies and is_unwritten(copies[k], t)}
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:

@@ -1,9 +1,9 @@
 """Export a model for serving without its Python code."""
 
-import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,9 +17,15 @@ from treadle.extras import require
 from treadle.internals.switching import in_eval_mode
 from treadle.nested import leaves, map_leaves
 
+FreeLengths = bool | Literal["auto"]
 
-def export(model: nn.Module, example: Any, path: PathLike) -> Path:
+
+def export(
+    model: nn.Module, example: Any, path: PathLike, *, free_lengths: FreeLengths = "auto"
+) -> Path:
     """Write `model`, in eval mode, as a program that takes batches of any size.
+
+    `Trainer.export` also builds in the averaged weights and the transforms that `predict` uses.
 
     Args:
         model: The model. Its modes are put back afterwards.
@@ -27,42 +33,50 @@ def export(model: nn.Module, example: Any, path: PathLike) -> Path:
             arguments. Tensors whose first axis is as long as the first one's hold the batch.
         path: Ends in `.pt2`, for `torch.export.load`, or in `.onnx`. A file there is replaced
             once the new one is complete.
+        free_lengths: Whether the batch's other axes, such as a sequence's length, are dynamic too,
+            where the model allows it and the example has more than one element. `"auto"` tries
+            that for `.pt2`, which refuses any size that the model would treat differently. ONNX
+            has no such checks, so there it must be asked for with `True`.
 
     Returns:
         The path of the file.
 
+    >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = export(nn.Linear(3, 2), torch.zeros(1, 3), f"{folder}/model.pt2")
-    ...     torch.export.load(path).module()(torch.zeros(5, 3)).shape
-    torch.Size([5, 2])
+    ...     path = export(nn.Linear(3, 2), torch.zeros(1, 4, 3), f"{folder}/model.pt2")
+    ...     torch.export.load(path).module()(torch.zeros(5, 9, 3)).shape
+    torch.Size([5, 9, 2])
     """
     check_model(model)
+    return write_program(model, _prepare(model, example), path, free_lengths)
+
+
+def write_program(
+    model: nn.Module, example: Any, path: PathLike, free_lengths: FreeLengths
+) -> Path:
+    """Trace `model` on tensors that it takes as they are, and write the program."""
     path = files.as_path(path)
     if path.suffix not in (".pt2", ".onnx"):
         raise SettingError(f"path must end in .pt2 or .onnx, but is {str(path)!r}.")
+    if not isinstance(free_lengths, bool) and free_lengths != "auto":
+        raise SettingError(f"free_lengths={free_lengths!r} is unknown. Pass True, False or 'auto'.")
     if path.suffix == ".onnx":
         require("onnx", "Exporting to ONNX")
 
     with in_eval_mode(model):  # The program shares the weights, so it is saved in this mode too.
-        _write(_trace(model, _prepare(model, example), path.suffix), path)
-    return path
-
-
-def _write(program: Any, path: Path) -> None:
-    with files.reporting("write", path):
-        files.make_folder(path.parent)
-        # A folder, since ONNX puts weights above 2 GB in a second file, named after the first.
-        with tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
-            draft = Path(folder, path.name)
+        program = None
+        if free_lengths == "auto" and path.suffix == ".pt2":
+            with suppress(ModelError):
+                program = _trace(model, example, path.suffix, True)
+        program = program or _trace(model, example, path.suffix, free_lengths is True)
+        # ONNX puts weights above 2 GB in a second file, named after the first.
+        with files.adding_to(path.parent) as draft:
             if path.suffix == ".onnx":
-                program.save(draft)
+                program.save(draft / path.name)
             else:
-                with draft.open("wb") as file:
+                with (draft / path.name).open("wb") as file:
                     torch.export.save(program, file)
-            for written in sorted(draft.parent.iterdir(), reverse=True):  # The model goes last.
-                files.flush(written)
-                written.replace(path.with_name(written.name))
-        files.flush(path.parent)
+    return path
 
 
 def _prepare(model: nn.Module, example: Any) -> Any:
@@ -70,8 +84,7 @@ def _prepare(model: nn.Module, example: Any) -> Any:
     floats = [tensor for tensor in model.parameters() if tensor.is_floating_point()]
 
     def convert(value: Any) -> Tensor:
-        # A copy, since a tensor passed twice would be traced as one input.
-        tensor = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value.clone())
+        tensor = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
         if not floats:
             return tensor
         return tensor.to(floats[0] if tensor.is_floating_point() else floats[0].device)
@@ -79,7 +92,7 @@ def _prepare(model: nn.Module, example: Any) -> Any:
     return map_leaves(convert, example, (Tensor, np.ndarray))
 
 
-def _trace(model: nn.Module, example: Any, suffix: str) -> Any:
+def _trace(model: nn.Module, example: Any, suffix: str, free_lengths: bool) -> Any:
     rows = next((len(tensor) for tensor in leaves(example) if tensor.ndim), 0)
     if not rows:
         raise SettingError(
@@ -88,14 +101,18 @@ def _trace(model: nn.Module, example: Any, suffix: str) -> Any:
         )
     shapes = torch.export.ShapesCollection()
 
-    def free_batch_axis(tensor: Tensor) -> Tensor:
+    def free_axes(tensor: Tensor) -> Tensor:
+        # A copy, since a tensor passed twice would be traced as one input.
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
         if tensor.shape[:1] == (rows,):
             # Tracing takes a length of one for a constant.
             tensor = torch.cat([tensor, tensor]) if rows == 1 else tensor
-            shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
+            others = [at for at in range(1, tensor.ndim) if free_lengths and tensor.shape[at] > 1]
+            dim = torch.export.Dim
+            shapes[tensor] = {0: dim.DYNAMIC} | dict.fromkeys(others, dim.AUTO)
         return tensor
 
-    example = map_leaves(free_batch_axis, example)
+    example = map_leaves(free_axes, example)
     args: tuple[Any, ...] = example if isinstance(example, tuple) else (example,)
     args, kwargs = ((), dict(example)) if isinstance(example, Mapping) else (args, {})
     try:
@@ -106,8 +123,14 @@ def _trace(model: nn.Module, example: Any, suffix: str) -> Any:
             )
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic)
     except Exception as error:
+        sizes = "size and length" if free_lengths else "size"
         raise ModelError(
-            f"The model cannot be exported to {suffix} for batches of any size: {error}"
+            f"The model cannot be exported to {suffix} for batches of any {sizes}: {error}"
         ) from error
-    program.example_inputs = None  # They would carry the user's data into the file.
+    # The user's data stays out of the file. With no example at all, torch would check no guards.
+    program.example_inputs = map_leaves(_blank, (args, kwargs))
     return program
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(()).expand(tensor.shape)

@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import secrets
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -97,6 +98,21 @@ def replacing(path: Path) -> Iterator[Path]:
             rename(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def adding_to(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder to write in, whose files then replace their namesakes in `folder`."""
+    with reporting("write", folder):
+        make_folder(folder)
+        with tempfile.TemporaryDirectory(".partial", ".", folder) as draft:
+            yield Path(draft)
+            # In this order, a file comes after any whose name extends its own.
+            for written in sorted(filter(Path.is_file, Path(draft).rglob("*")), reverse=True):
+                place = folder / written.relative_to(draft)
+                make_folder(place.parent)
+                flush(written)
+                rename(written, place)
 
 
 def partial_paths(folder: Path, name: str | None = None) -> list[Path]:

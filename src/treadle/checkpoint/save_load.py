@@ -18,7 +18,14 @@ from treadle.checkpoint.format.writer import on_every_rank, write_checkpoint
 from treadle.checkpoint.resume.description import IMPLEMENTATION
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
-from treadle.checkpoint.state.copying import StateDict, at_rest, copied, evaluation_state, is_lazy
+from treadle.checkpoint.state.copying import (
+    StateDict,
+    at_rest,
+    evaluation_state,
+    is_lazy,
+    restore_point,
+    to_restore,
+)
 from treadle.checkpoint.storage.reader import RUN_FILE, history_at
 from treadle.checkpoint.storage.retention import CHECKPOINTS
 from treadle.checkpoint.weight_files import (
@@ -54,7 +61,7 @@ def save(parts: Parts, fit: FitState | None, path: PathLike, optimizer: bool) ->
     path = files.as_path(path)
     if path.suffix.lower() in (".onnx", ".pt2"):
         raise SettingError(
-            f"save writes no {path.suffix} file. Call td.export(model, example, path) for that."
+            f"save writes no {path.suffix} file. Call trainer.export(example, path) for that."
         )
     state = at_rest(trainer_state.collect(parts, fit, None))
     if not optimizer:
@@ -126,7 +133,7 @@ def load(
     own = trainer_state.collect(parts, None, None)
     if is_lazy(parts.model):
         del own["model"]
-    before = copied(own)
+    before = restore_point(parts.model, own)
     try:
         if "attributes" in state:
             Attributes(parts).reshape(state["attributes"])
@@ -134,7 +141,7 @@ def load(
         source, origin = state["model"] if whole else saved.weights, str(saved.origin)
         weights, report = match_weights(parts.model, source, strict=strict, origin=origin)
         if report.missing or report.unexpected or report.mismatched:  # It is another model's.
-            trainer_state.restore(parts, None, before)
+            trainer_state.restore(parts, None, to_restore(parts.model, before))
             weights, report = match_weights(parts.model, source, strict=False, origin=origin)
             state, whole = {}, False
         if not optimizer:
@@ -149,7 +156,7 @@ def load(
         elif "outside" not in saved.state["optimizer"]:  # It is not treadle's.
             adopt_lrs(parts.optimizer, None)
     except BaseException as error:
-        trainer_state.restore(parts, None, before)
+        trainer_state.restore(parts, None, to_restore(parts.model, before))
         if isinstance(error, RunError) or not isinstance(error, Exception):
             raise
         raise RunError(

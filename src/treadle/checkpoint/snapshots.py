@@ -7,10 +7,11 @@ from treadle.checkpoint.state import trainer_state
 from treadle.checkpoint.state.copying import (
     StateDict,
     at_rest,
-    copied,
     evaluation_state,
     is_lazy,
+    restore_point,
     size,
+    to_restore,
 )
 from treadle.checkpoint.weights import load_weights
 from treadle.copies import host_copy
@@ -33,10 +34,10 @@ class Snapshot(NamedTuple):
     task: Any
 
 
-def take(parts: Parts, fit: FitState | None) -> Snapshot:
-    """Copy the present state to the host."""
+def take(parts: Parts, fit: FitState | None, previous: Snapshot | None = None) -> Snapshot:
+    """Copy the present state to the host. Frozen weights are shared, as in `restore_point`."""
     state = trainer_state.collect(parts, fit, None) | {"evaluation": evaluation_state(parts)}
-    state = copied(at_rest(state))
+    state = restore_point(parts.model, at_rest(state), previous.state if previous else None)
     return Snapshot(state, state.pop("evaluation"), weakref.ref(parts.optimizer), parts.task)
 
 
@@ -51,7 +52,7 @@ def restore(parts: Parts, taken: Snapshot) -> None:
     if not same:
         del state["optimizer"]
         clear_state(parts.optimizer)
-    trainer_state.restore(parts, None, state)
+    trainer_state.restore(parts, None, to_restore(parts.model, state))
     if not same and state["modes"]["optimizer_trains"]:  # Only that one could compute them.
         load_weights(parts.model, taken.weights)
 
@@ -100,8 +101,14 @@ class SnapshotStore:
             )
         if is_lazy(self._parts.model):
             raise SettingError("The model has lazy layers. Call it on one batch before a snapshot.")
+        taken = self.take(fit)
         self.named.pop(name, None)
-        self.named[name] = take(self._parts, fit)
+        self.named[name] = taken
+
+    def take(self, fit: FitState | None) -> Snapshot:
+        """Return a snapshot that is not stored."""
+        initial = self._initial if isinstance(self._initial, Snapshot) else None
+        return take(self._parts, fit, next(reversed(self.named.values()), initial))
 
     def get(self, name: str) -> Snapshot:
         """Return a snapshot, or for `"initial"` the state before the first fit."""

@@ -26,6 +26,7 @@ from treadle.engine.checkpointer import Checkpointer
 from treadle.engine.eval_mode import swapped_data
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
+from treadle.internals.copy_on_write import lazy_copy
 from treadle.protocols import Transform
 
 Place = PathLike | Checkpoint | int
@@ -75,7 +76,7 @@ class Store:
         """Write nothing to the run inside the block, and restore the state after it."""
         self.shelf.keep_initial()
         before = self.checkpointer, dict(self.shelf.named)
-        taken = snapshots.take(self._parts, None)
+        taken = self.shelf.take(None)
         self.checkpointer = None
         try:
             yield
@@ -161,10 +162,16 @@ class WeightsOverride(Transform):
         own = dict(model.named_parameters()) | dict(model.named_buffers())
         # Copies, since a model may write to its buffers even in eval mode.
         self._weights = {
-            name: weights[name].to(tensor.device, tensor.dtype, copy=True)
+            name: _own_copy(weights[name].to(tensor.device, tensor.dtype), weights[name])
             for name, tensor in own.items()
             if name in weights
         }
 
     def evaluation_weights(self) -> dict[str, Tensor]:
         return self._weights
+
+
+def _own_copy(converted: Tensor, source: Tensor) -> Tensor:
+    if converted is not source:
+        return converted
+    return source.clone() if (lazy := lazy_copy(source)) is None else lazy

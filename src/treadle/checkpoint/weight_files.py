@@ -16,6 +16,7 @@ from torch import Tensor
 from treadle.checkpoint.files import PathLike, as_path
 from treadle.checkpoint.format.checkpoint import MANIFEST, STATE, Checkpoint, read_checkpoint
 from treadle.checkpoint.format.tensor_files import read_tensors
+from treadle.checkpoint.hugging_face import ADAPTER_FILES, MODEL_FILES, PretrainedWeights
 from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun
 from treadle.checkpoint.storage.retention import checkpoint_paths
 from treadle.errors import RunError
@@ -23,7 +24,7 @@ from treadle.errors import RunError
 WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict")
 OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_states", "optim", "opt")
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
-HUGGING_FACE_FILES = ("model.safetensors", "pytorch_model.bin")
+HUGGING_FACE_FILES = (*MODEL_FILES, *ADAPTER_FILES)
 
 Source = PathLike | Checkpoint | Mapping[str, Any]
 
@@ -63,7 +64,12 @@ def is_foreign(path: Path) -> bool:
 def read_foreign(path: PathLike) -> ForeignFile:
     """Read a safetensors file (memory-mapped), one from `torch.save`, or a Hugging Face folder."""
     path = as_path(path)
-    path = _entry_file(path) or path
+    if entry := path if path.name in ADAPTER_FILES else _entry_file(path):
+        return ForeignFile(PretrainedWeights(_read_file(entry).weights, entry))
+    return _read_file(path)
+
+
+def _read_file(path: Path) -> ForeignFile:
     if path.name.endswith(".index.json"):
         return ForeignFile(_read_indexed(path))
     if not path.is_file():
@@ -130,6 +136,8 @@ def _numpy_numbers() -> list[Any]:
 
 def read_weights(source: Source, like: Tensor | None = None) -> tuple[dict[str, Any], str]:
     """Return the weights in `source`, and its name. `like` is as in `Checkpoint.weights`."""
+    if isinstance(source, PretrainedWeights):
+        return source, str(source.path)
     if isinstance(source, Mapping):
         return _unpack(source, "the mapping").weights, "the mapping"
     if not isinstance(source, Checkpoint):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from treadle.checkpoint.files import as_path
 from treadle.checkpoint.format.checkpoint import Checkpoint
+from treadle.checkpoint.hugging_face import translated
 from treadle.checkpoint.weight_files import Source as Source
 from treadle.checkpoint.weight_files import is_foreign, open_checkpoint
 from treadle.checkpoint.weight_files import read_weights as read_weights
@@ -72,8 +73,8 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     Args:
         model: The model to change in place.
         source: A `.safetensors` file; a `.pt`, `.pth`, `.ckpt` or `.bin` file, which is read
-            without running code from it; a Hugging Face folder; a checkpoint; a run folder, for
-            its newest checkpoint; or a mapping.
+            without running code from it; a Hugging Face folder, sharded or of a peft adapter; a
+            checkpoint; a run folder, for its newest checkpoint; or a mapping.
         strict: Whether a missing, unexpected or mismatched key is an error. Matching nothing is
             an error either way.
 
@@ -92,7 +93,8 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     weights, origin = read_weights(
         source, next(model.parameters(), None) if hollow else first_shard(model)
     )
-    values, report = _match(model, weights, strict, origin)
+    weights, needed = translated(model, weights)
+    values, report = _match(model, weights, needed, strict, origin)
     if not isinstance(source, Checkpoint):
         _check_real(values, origin)
     if later := [key for key in values if _is_meta(own[key])]:
@@ -126,7 +128,7 @@ def match_weights(
     """Return what `load_weights` would load, under the model's keys. `origin` names the source."""
     weights, read_from = read_weights(source, first_shard(model))
     origin = origin or read_from
-    values, report = _match(model, weights, strict, origin)
+    values, report = _match(model, *translated(model, weights), strict, origin)
     _check_real(values, origin)
     own = model.state_dict(keep_vars=True)
     if hollow := [key for key in values if _is_meta(own[key])]:
@@ -154,7 +156,7 @@ def _is_meta(value: Any) -> bool:
 
 
 def _match(
-    model: nn.Module, weights: dict[str, Any], strict: bool, origin: str
+    model: nn.Module, weights: dict[str, Any], needed: Collection[str], strict: bool, origin: str
 ) -> tuple[dict[str, Any], LoadReport]:
     own = model.state_dict(keep_vars=True)
     matched, unexpected = _match_keys(weights, own)
@@ -171,7 +173,7 @@ def _match(
     missing = [key for key in own if key not in values and key not in mismatched]
     report = LoadReport(
         loaded=[key for key in own if key in values],
-        missing=[key for key in missing if not is_counter(key)],
+        missing=[key for key in missing if key in needed and not is_counter(key)],
         unexpected=[key for key in unexpected if not is_counter(key)],
         mismatched=mismatched,
     )

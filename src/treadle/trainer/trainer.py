@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from treadle.callbacks.checks import checked_callbacks
 from treadle.checkpoint import save_load
+from treadle.checkpoint.export import FreeLengths
 from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.resume.checkpointer import RunCheckpointer
 from treadle.checkpoint.resume.description import describe_fit
@@ -39,12 +40,13 @@ from treadle.optim.optimizers import clear_state
 from treadle.protocols import Callback, Plan, State, Task, Transform
 from treadle.randomness import derive_seed
 from treadle.tasks.any_loss import LossFunction
-from treadle.trainer import build, inference
+from treadle.trainer import build, inference, serving
 from treadle.trainer.callback_list import CallbackList, Callbacks, clipping
 from treadle.trainer.fitting import FitRequest, Fitter
 from treadle.transfer import freezing, stages
 from treadle.transfer.names import Patterns
 from treadle.transfer.reuse import FEATURE_MEMORY, ReuseSetting
+from treadle.transfer.save_pretrained import save_pretrained
 
 BatchSize = int | Literal["auto"] | None
 UNCHANGED: Any = object()
@@ -365,6 +367,8 @@ class Trainer:
     def unfreeze(self, *names: str) -> None:
         """Let the modules or parameters that match `names` train again: by default, all.
 
+        The base beneath adapters stays frozen, unless a name matches nothing but that base.
+
         >>> import torch, treadle as td
         >>> model = torch.nn.Linear(1, 1)
         >>> trainer = td.Trainer(model)
@@ -654,6 +658,55 @@ class Trainer:
         """
         self._adopt_new_layers()
         return save_load.save(self._parts, self._fitter.loop, path, optimizer)
+
+    @exclusive
+    def save_pretrained(self, path: PathLike, *, at: Place | None = None) -> Path:
+        """Write the weights that `evaluate` uses as a Hugging Face folder, and return its path.
+
+        A peft model writes its adapter, for `PeftModel.from_pretrained`, and any other its config
+        and weights, for `from_pretrained`. All ranks call it together.
+
+        Args:
+            path: The folder. Its other files, such as a tokenizer's, stay.
+            at: Other weights to write, as in `evaluate`.
+
+        >>> import tempfile, transformers, treadle as td
+        >>> model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sorted(file.name for file in td.Trainer(model).save_pretrained(folder).iterdir())
+        ['config.json', 'model.safetensors']
+        """
+        return save_pretrained(self._parts, self._store, path, at)
+
+    @exclusive
+    def export(
+        self,
+        example: Any,
+        path: PathLike,
+        *,
+        at: Place | None = None,
+        free_lengths: FreeLengths = "auto",
+        model_kwargs: Mapping[str, Any] | None = None,
+    ) -> Path:
+        """Write a program that returns what `predict` does, and return its path.
+
+        It holds the evaluation weights, such as an EMA, and transforms such as `td.Standardize`.
+
+        Args:
+            example: Inputs, as for `predict`. The program takes a batch of them as tensors: a
+                tuple's as positional arguments, and a dict's as keyword arguments.
+            path, free_lengths: As in `td.export`.
+            at, model_kwargs: As in `predict`.
+
+        >>> import tempfile, torch, treadle as td
+        >>> trainer = td.Trainer(torch.nn.Linear(3, 2), device="cpu")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = trainer.export(torch.ones(4, 3), f"{folder}/model.pt2")
+        ...     torch.export.load(path).module()(torch.ones(9, 3)).shape
+        torch.Size([9, 2])
+        """
+        parts, store = self._parts, self._store
+        return serving.export(parts, store, example, path, free_lengths, model_kwargs, at)
 
     @exclusive
     def load(self, path: Place, *, optimizer: bool = True, strict: bool = True) -> LoadReport:

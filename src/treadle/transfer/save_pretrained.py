@@ -1,0 +1,72 @@
+"""`Trainer.save_pretrained`: write the evaluation weights as a Hugging Face folder."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpoint import files
+from treadle.checkpoint.files import PathLike
+from treadle.checkpoint.state.copying import evaluation_state, unwrapped
+from treadle.checkpoint.store import Place, Store
+from treadle.checkpoint.weights import plain_key
+from treadle.distributed.dtensor import gathered
+from treadle.engine.eval_mode import evaluating
+from treadle.engine.parts import Parts
+from treadle.errors import ModelError
+from treadle.model.adapters import file_keys, peft_adapters
+
+
+def save_pretrained(parts: Parts, store: Store, path: PathLike, at: Place | None) -> Path:
+    """Have the model write itself, with the weights of `at`. All ranks call it together."""
+    path, model = files.as_path(path), unwrapped(parts.model)
+    model = getattr(model, "_orig_mod", model)
+    if not hasattr(model, "save_pretrained"):
+        raise ModelError(
+            f"A {type(model).__name__} has no save_pretrained, as models from transformers and "
+            "peft do. Call trainer.save('model.safetensors') for its weights."
+        )
+    adapters = peft_adapters(model)
+    if len(adapters) < len(getattr(model, "peft_config", None) or ()):
+        # peft computes a learnt prompt by calling the model's own prompt encoder.
+        parts.strategy.require_whole_model("save_pretrained of a learnt prompt")
+        with store.weights_from(at), evaluating(parts, None):
+            return parts.group.broadcast(partial(_write, model, model.state_dict(), path))
+    options = _adapter_options(model) if adapters else {}
+    with store.weights_from(at):
+        weights = evaluation_state(parts)
+    if not parts.strategy.whole_model:
+        if adapters:  # The base need not fit on one rank.
+            needed = _saved_keys(model, embeddings=True)
+            weights = {key: value for key, value in weights.items() if key in needed}
+        weights = gathered(weights, keep=not parts.group.rank)
+    return parts.group.broadcast(partial(_write, model, weights, path, **options))
+
+
+def _saved_keys(model: Any, embeddings: bool) -> set[str]:
+    keys = (file_keys(model, name, embeddings).values() for name in peft_adapters(model))
+    return {plain_key(key) for each in keys for key in each}
+
+
+def _adapter_options(model: Any) -> dict[str, bool]:
+    """Return the options with which peft writes every weight that trains, or raise."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    for embeddings in (False, True) if hasattr(model, "get_base_model") else (False,):
+        saved = _saved_keys(model, embeddings)
+        held = {parameter for name, parameter in named if plain_key(name) in saved}
+        if not (lost := [name for name, p in named if p.requires_grad and p not in held]):
+            return {"save_embedding_layers": True} if embeddings else {}
+    raise ModelError(
+        f"{lost!s:.200} train, but belong to no adapter, so the folder would lack them. List their "
+        "modules in the adapter's modules_to_save, or write the whole model with "
+        "model.merge_and_unload().save_pretrained(path)."
+    )
+
+
+def _write(model: Any, weights: dict[str, Any], path: Path, **options: Any) -> Path:
+    with files.adding_to(path) as draft:
+        if (card := path / "README.md").is_file():  # peft updates the model card that it finds.
+            (draft / card.name).write_bytes(card.read_bytes())
+        model.save_pretrained(str(draft), state_dict=weights, **options)
+        if any(draft.glob("model.safetensors.index.json")):  # An older one would be preferred.
+            (path / "model.safetensors").unlink(missing_ok=True)
+    return path
