@@ -191,3 +191,11 @@ def test_a_sweep_compares_on_the_monitored_set():
             toys.mlp(), F.cross_entropy, TRAIN, SETS, monitor=f"{name}/loss", **options
         )
         assert found.best["lr"] == best
+
+
+def test_cross_validation_averages_the_scalars_alone():
+    metrics = ["confusion_matrix", "recall_per_class"]
+    found = td.cross_validate(
+        toys.mlp(), F.cross_entropy, TRAIN, cv=2, metrics=metrics, progress=False
+    )
+    assert list(found.scores) == ["loss", *(f"recall_per_class/{at}" for at in range(3))]

@@ -74,6 +74,11 @@ def test_other_models_and_shifted_labels_train_as_in_a_plain_task(kind, loss, la
     assert pair[0].model.calls == 2
 
 
+def test_a_compiled_fit_is_checked_too(quick_compiler):
+    with pytest.raises(td.ModelError, match=r"td\.CausalLM\(\)"):
+        toys.fit(toys.trainer(Tokens("causal"), transposed(), compile=True), (IDS, IDS))
+
+
 def test_hugging_faces_models():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

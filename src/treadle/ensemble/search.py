@@ -236,7 +236,7 @@ def sweep(
         tests = [select(train, test) for _, test in folds] or [each.data]
         own = arguments | ({} if each.batch_size == "auto" else {"batch_size": each.batch_size})
         scored = _scores(ensemble, tests * (len(grid) // len(tests)), own, each.metrics)
-        tables.append(pd.DataFrame(map(scalars, scored)).add_prefix(column_prefix("valid", name)))
+        tables.append(pd.DataFrame(scored).add_prefix(column_prefix("valid", name)))
     found = pd.concat(tables, axis=1)
     if monitor not in found and len(found.columns):
         raise SettingError(f"monitor={monitor!r} was not reported. Choose from {list(found)}.")
@@ -329,7 +329,7 @@ def _scores(
 ) -> list[Any]:
     options = _scoring_options(tests[0], arguments) | {"metrics": metrics}
     return [
-        {} if at in ensemble.failures else trainer.evaluate(test, **options)
+        {} if at in ensemble.failures else scalars(trainer.evaluate(test, **options))
         for at, (trainer, test) in enumerate(zip(ensemble.trainers, tests, strict=True))
     ]
 

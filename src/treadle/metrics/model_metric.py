@@ -34,8 +34,8 @@ class ModelMetric:
     >>> def largest(model, batch):
     ...     return model(batch[0]).amax(1)
     >>> metrics = ["accuracy", {"flipped": ModelMetric(flipped, "accuracy")}, ModelMetric(largest)]
-    >>> trainer = td.Trainer(torch.nn.Softmax(1), metrics=metrics)
-    >>> trainer.evaluate((200 * torch.eye(2), torch.arange(2)))
+    >>> trainer = td.Trainer(torch.nn.PReLU(), metrics=metrics)
+    >>> trainer.evaluate((torch.eye(2), torch.arange(2)))
     {'accuracy': 1.0, 'flipped': 0.0, 'largest': 1.0}
     """
 
