@@ -40,7 +40,7 @@ def predict(
     with (
         group.together(),
         in_stage(parts, "predict"),
-        evaluating(parts, group.rank_seed(seed) if may_draw else None),
+        evaluating(parts, parts.strategy.data_group.rank_seed(seed) if may_draw else None),
     ):
         with source.pooled(keep) as pool:
             to_host = AsyncToHost(pool, parts.device, group.world_size > 1)

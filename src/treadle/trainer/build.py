@@ -88,7 +88,7 @@ def build_parts(
         seed=seed,
         events=Events(trainer, group),
         modes=Modes(model),
-        random=RandomStream(group.rank_seed(derive_seed(seed, "training")), place),
+        random=RandomStream(strategy.data_group.rank_seed(derive_seed(seed, "training")), place),
         strategy=strategy,
         runners=strategy.runners(Compiler(compile)),
         changes=Changes(),
