@@ -208,10 +208,12 @@ class Bigram(nn.Module):
         return self.head(self.embedding(idx).cumsum(1).tanh())
 
 
-@pytest.mark.parametrize("form", ["ids", "aligned", "shifted"])
+@pytest.mark.parametrize("form", ["ids", "aligned", "shifted", "tokenized"])
 def test_a_plain_model(form):
     ids = list(torch.randint(VOCABULARY, (3, 4, 9)))
     data = {"ids": [(x,) for x in ids], "aligned": [(x, x) for x in ids]}.get(form)
+    if form == "tokenized":
+        data = [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in ids]
     data = data or [(x[:, :-1], x[:, 1:]) for x in ids]
     explanation = assert_plain(
         Bigram(), data, lambda model, x: F.cross_entropy(model(x)[:, :-1].mT, x[:, 1:]),

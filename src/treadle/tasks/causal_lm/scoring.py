@@ -29,11 +29,15 @@ class Call(NamedTuple):
     own_loss: bool = False
 
 
-def takes(model: nn.Module, name: str) -> bool:
-    """Return whether `forward` names an argument. Hugging Face's wrappers pass all of them on."""
+def takes(model: nn.Module, name: str, unnamed: bool = False) -> bool:
+    """Return whether `forward` names an argument, or with `unnamed` would at least accept it.
+
+    Hugging Face's wrappers pass all their arguments on.
+    """
     parameters = inspect.signature(model.forward).parameters
     passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return name in parameters or (passes_on and hasattr(getattr(model, "config", None), "to_dict"))
+    wraps = hasattr(getattr(model, "config", None), "to_dict")
+    return name in parameters or (passes_on and (unnamed or wraps))
 
 
 def bypassing(model: nn.Module, head: str | None) -> AbstractContextManager[None]:

@@ -13,7 +13,7 @@ from treadle.internals.tracing import is_tracing
 from treadle.optim import checks
 from treadle.protocols import Output, Stateful
 from treadle.tasks.causal_lm.batches import IGNORED, check_alignment, read
-from treadle.tasks.causal_lm.scoring import Call, bypassing, run, score
+from treadle.tasks.causal_lm.scoring import Call, bypassing, run, score, takes
 from treadle.tasks.causal_lm.shortcuts import Shortcuts, has_next_token_loss
 
 
@@ -59,6 +59,7 @@ class CausalLM(Stateful):
         self._shortcuts = {True: Shortcuts(), False: Shortcuts()}
         # Whether to give the model the labels, for its own loss. Its first eager call settles it.
         self._labels: bool | None = None
+        self._untaken: list[str] = []  # Keys that only say which tokens count.
 
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
         if isinstance(batch, Call):
@@ -90,7 +91,12 @@ class CausalLM(Stateful):
         options = (
             {"use_cache": False} if hasattr(getattr(model, "config", None), "use_cache") else {}
         )
-        return Call(read(batch, self.shift), options | model_kwargs, None, bool(self._labels))
+        if not is_tracing():
+            self._untaken = [key for key in self.batch_keys[2:] if not takes(model, key, True)]
+        tokens = read(batch, self.shift)
+        for key in self._untaken:
+            tokens.keywords.pop(key, None)
+        return Call(tokens, options | model_kwargs, None, bool(self._labels))
 
     def _output(self, model: nn.Module, call: Call) -> Output:
         tokens = call.tokens
