@@ -46,7 +46,7 @@ def features(table):
 
 
 def compare(x, y, outputs):
-    """Return the suggested rates, and the mean last validation loss at them and at each of `GRID`."""
+    """Return the suggestions, and the mean last validation loss at them and on `GRID`."""
     order = np.random.default_rng(0).permutation(len(x))
     train, valid = [(x[rows], y[rows]) for rows in np.split(order, [len(x) * 4 // 5])]
 

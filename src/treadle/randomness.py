@@ -161,6 +161,12 @@ class RandomStream:
         return None
 
 
+def has_moved(before: Any, after: Any) -> bool:
+    """Return whether anything was drawn between two of a stream's marks."""
+    torch_drew = any(not state.equal(after[0][device]) for device, state in before[0].items())
+    return torch_drew or not isinstance(after[1][1], bytes) or before[1:] != after[1:]
+
+
 def _with_cpu(device: torch.device) -> list[torch.device]:
     return [CPU] if device.type == "cpu" else [CPU, device]
 

@@ -28,6 +28,7 @@ from treadle.metrics.loss_meter import LossMeter
 from treadle.model.sync_param_groups import Structure
 from treadle.optim import Schedulers, base_lr, set_base_lr
 from treadle.protocols import Callback, Output
+from treadle.randomness import has_moved
 
 # A fit by steps gives up after this many epochs in a row without an update.
 IDLE_EPOCHS = 100
@@ -64,6 +65,7 @@ class Loop(FitState):
         super().__init__(parts, settings)
         self.checkpointer, self._build_runner, self._diagnose = checkpointer, build_runner, diagnose
         self.rng_state: Any = None  # As the latest update began.
+        self._draws: bool | None = None  # Whether undisturbed updates draw random numbers.
         self._started: list[Callback] = []
         self._ready = self._stale = False
 
@@ -78,7 +80,6 @@ class Loop(FitState):
                     while control.should_continue() and not self._is_done():
                         if self._advance():
                             signals.waiting = True
-                            parts.timing.switch(None)
                             yield
                             signals.waiting = False
                 self.checkpointer.finish(self, "left" if control.left else "finished")
@@ -178,7 +179,9 @@ class Loop(FitState):
         self._events_seen = events.count
         if disturbed and self._adopt_new_layers() | self._track_unfrozen():
             self.refresh_parameters()
-        self.rng_state = self.parts.random.mark()
+        if disturbed or self._draws is not False:  # Marking takes 3% of a small update.
+            before, self.rng_state = self.rng_state, self.parts.random.mark()
+            self._draws = None if disturbed else self._draws or has_moved(before, self.rng_state)
         try:
             try:
                 result = self.runner.update(window, disturbed, self.position.batches == len(window))

@@ -71,6 +71,7 @@ class Fitter:
                 loop, advance = self.running("steps"), torch.enable_grad()(next)
                 thrown = None
                 while advance(updates, False) is None:
+                    self._parts.timing.switch(None)
                     self._parts.random.swap()  # The caller's loop body has the caller's RNG state.
                     self.paused = reference
                     try:
