@@ -115,7 +115,7 @@ def adapt(
         "tiers": {"model", "optimizer", "compile", "frozen", "loss", "data", "batch_size"},
         "accumulation": {"model", "loss", "data", "batch_size", "accumulate"},
         "source": {"data", "batch_size", "shuffle", "seed"},
-        "train_metrics": {"metrics", "train_metrics", "loss"},
+        "train_metrics": {"train_metrics", "loss"},
     }.items():
         if part in fresh["fit"] and (names & causes or (reshaped and part == "tuner")):
             saved_fit[part] = fresh["fit"][part]

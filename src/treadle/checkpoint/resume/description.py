@@ -28,15 +28,16 @@ DEPTH = 4
 def describe_fit(fit: FitState) -> dict[str, Any]:
     """Return all that decides a fit's result, under the names that `Run(allow=...)` takes."""
     parts, settings, groups = fit.parts, fit.settings, fit.parts.optimizer.param_groups
-    train, valid = _data(fit.source), _data(fit.valid) if fit.valid else None
+    train = _data(fit.source)
+    sets = {name: _data(source) for name, source in fit.validation.sources.items()}
     batching = {"batch_size": train.pop("batch size", None), "shuffle": train.pop("shuffle", None)}
-    if valid:
-        valid.pop("batch size", None)
+    for each in sets.values():
+        each.pop("batch size", None)
     clips = [item for item in parts.events.transforms if isinstance(item, ClipNorm | ClipValue)]
     described = {
         "model": _model(parts.model),
         "frozen": [plain_key(n) for n, p in parts.model.named_parameters() if not p.requires_grad],
-        "data": {"train": train, "valid": valid},
+        "data": {"train": train, "valid": sets.get("", sets or None)},
         "loss": _task(parts.task),
         "optimizer": describe_optimizer(parts.optimizer),
         "lr": base_lr(parts.optimizer) or groups[leading_group(groups)].get("initial_lr", 0.0),

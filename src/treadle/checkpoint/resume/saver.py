@@ -254,10 +254,13 @@ class Saver:
 
 
 def watched_metric(run: Run, fit: FitState) -> Improvement | None:
-    """Return the metric that ranks checkpoints: the run's, or else the validation loss, if any."""
-    if not run.best or (run.monitor is None and fit.valid is None):
+    """Return what ranks checkpoints: the run's monitor, or else the first set's loss, if any."""
+    if not run.best:
         return None
-    monitor = Improvement(run.monitor or "valid_loss", run.mode)
+    if run.monitor is None:  # Unchecked, since a validation may have no loss.
+        loss = fit.validation.main_loss
+        return None if loss is None else Improvement(loss, run.mode or "min")
+    monitor = Improvement(run.monitor, run.mode)
     monitor.check(fit.plan.monitors)
     return monitor
 
