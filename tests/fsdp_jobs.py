@@ -200,5 +200,6 @@ def refusals(kind, folder):
 
 
 def timeout_of_the_mesh(kind, folder):
+    make(kind)
     group = make(td.FSDP(timeout=123)).model[0].weight.device_mesh.get_group()
     return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()

@@ -27,12 +27,13 @@ def device_mesh(device: torch.device, shard_size: int, timeout: float) -> Any:
         ranks, limit = torch.arange(size, device="cpu"), timedelta(seconds=timeout)
         grid = ranks.view(-1, shard_size)
         shards = dist.new_subgroups_by_enumeration(grid.tolist(), limit)[0]
+        # torch's caches would take an earlier mesh with the same ranks and names for this one.
+        name = f"shard_{shards.group_name}"
         if shard_size == size:
-            meshes[key] = DeviceMesh.from_group(shards, device.type)
+            meshes[key] = DeviceMesh.from_group(shards, device.type, mesh_dim_names=(name,))
         else:
             replicas = dist.new_subgroups_by_enumeration(grid.T.tolist(), limit)[0]
-            names = "replicate", "shard"
             meshes[key] = DeviceMesh.from_group(
-                [replicas, shards], device.type, grid, mesh_dim_names=names
+                [replicas, shards], device.type, grid, mesh_dim_names=("replicate", name)
             )
     return meshes[key]
