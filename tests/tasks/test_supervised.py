@@ -160,3 +160,14 @@ def test_grouped_inputs_are_traced_whole(quick_compiler, compiles):
     fit(trainer, ((LEFT, RIGHT), Y), ((LEFT, RIGHT), Y), epochs=2, batch_size=4)
     assert trainer.explain().startswith("whole step")
     assert len(compiles) == 1
+
+
+def test_a_reset_after_the_class_axis_was_learnt():
+    def loss(scores, target):
+        return F.cross_entropy(scores.flatten(0, 1), target.flatten())
+
+    data = X.view(11, 2, 4), Y.view(11, 2)
+    trainer = toys.trainer(loss=loss, metrics="accuracy")
+    first = fit(trainer, data, data).rows[-1]["valid_accuracy"]
+    trainer.reset()
+    assert fit(trainer, data, data).rows[-1]["valid_accuracy"] == first

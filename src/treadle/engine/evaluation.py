@@ -76,7 +76,8 @@ def evaluate(
 
     def count(summary: tuple[Any, ...], compared: Any, each: Any, called: list[Any]) -> None:
         meter.add(*summary)
-        metrics.update_from_model(called)
+        if called:
+            metrics.update_from_model(called)
         if compared is not None:
             _compare(metrics, *compared)
         if each is not None:

@@ -147,11 +147,9 @@ class LogLikelihood(_Counts):
                 "td.CausalLM reports the perplexity by itself, so leave it out of its metrics."
             )
         scores = upcast_half(inputs.scores)
-        own = double(scores.gather(1, inputs.truth[:, None])[:, 0])
-        if self.spec.require_scores() == "logits":
-            logs = own - double(scores.logsumexp(1))
-        else:
-            logs = own.log()
+        logits = self.spec.require_scores() == "logits"
+        own = double((scores.log_softmax(1) if logits else scores).gather(1, inputs.truth[:, None]))
+        logs = own if logits else own.log()
         return torch.stack([logs.sum(), logs.new_tensor(len(logs))])[:, None]
 
     def perplexity(self) -> Tensor:

@@ -67,7 +67,9 @@ class Supervised(LossTask, Stateful):
 
     # It casts inputs for a half-precision model, so batches and targets can stay in float32.
     narrows_inputs = True
-    # Defaults, since a pickled estimator's task may lack these.
+    # Defaults, since a pickled estimator's task may lack these, as may one that was restored to a
+    # state from before it learnt them.
+    class_axis: int | None = None
     _metric_output: Part | None = None
     _labels_checked = False
     # Whether a model without a loss gets the inputs alone in eval mode. Its first call shows it.

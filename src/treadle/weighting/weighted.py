@@ -129,7 +129,8 @@ class WeightedTask:
     def __call__(self, batch: Any, given: Any) -> Output:
         """Return the weighted output for `batch`. `given` is that batch before the transforms."""
         if self.rule is DECLARED:
-            return as_output(self._call(batch, None))
+            result = self._compute(self._model, batch, **self._keywords)
+            return as_output(result if self.needs_loss else _marked(result))
         learning = self.learns and not self.rule.settled and not is_tracing()
         if learning:
             outputs, reads = self._observed_outputs(batch)
@@ -201,11 +202,7 @@ class WeightedTask:
             result = self._compute(self._model, batch, **self._keywords)
         else:
             result = self.staged.score(outputs)
-        if self.needs_loss or not isinstance(result, Output) or result.loss is not None:
-            return with_terms_summed(result)
-        # As a sum it needs no rule.
-        logs = result.logs | {NO_LOSS: 1.0}
-        return replace(result, loss=torch.zeros(()), reduction="sum", logs=logs)
+        return with_terms_summed(result if self.needs_loss else _marked(result))
 
     def _learn(self, observation: Observation, reruns: bool, gradients: bool) -> None:
         if observation.rule is DECLARED:
@@ -214,6 +211,13 @@ class WeightedTask:
         rule = self._finder.learn(self.rule, observation, reruns, gradients)
         may_sum = getattr(self._task, "may_sum", True)
         self.rule = DECLARED if rule.kind == "summed" and not may_sum else rule
+
+
+def _marked(result: Any) -> Any:
+    """Give an output without a loss a zero, which as a sum needs no rule, and the `NO_LOSS` log."""
+    if not isinstance(result, Output) or result.loss is not None:
+        return result
+    return replace(result, loss=torch.zeros(()), reduction="sum", logs=result.logs | {NO_LOSS: 1.0})
 
 
 def _loss_of_batch(function: Any, model: nn.Module, keywords: Any, batch: Any) -> Tensor:
@@ -272,10 +276,11 @@ def is_terms(value: Any) -> bool:
 
 def as_output(result: Any) -> Output:
     """Return what a task returned as an `Output`, with a scalar loss of at least float32."""
-    result = with_terms_summed(result)
     output = result if isinstance(result, Output) else Output(result)
-    loss = output.loss
+    loss: Any = output.loss
     if not isinstance(loss, Tensor):
+        if isinstance(loss, Mapping):
+            return as_output(with_terms_summed(output))
         raise ModelError(
             f"The loss is a {type(loss).__name__}, not a tensor. Return the loss tensor itself "
             "(without .item()), or td.Output(loss, ...)."
