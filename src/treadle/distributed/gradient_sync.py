@@ -77,10 +77,10 @@ class AllReduceSync(GradientSync):
 
     def micro_batch(self, batch: Any, last: bool) -> AbstractContextManager[Any]:
         self.batch_norm.counts = self.counts(batch)
-        return self._running()
+        return replaced(self.batch_norm.forwards) if self._reducer is None else self._through_ddp()
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _through_ddp(self) -> Iterator[None]:
         try:
             with replaced(self.batch_norm.forwards):
                 yield
@@ -102,7 +102,8 @@ class AllReduceSync(GradientSync):
     def before_last_backward(
         self, step: StepView, loss: Tensor, factor: Callable[[], float], totals: Gradients
     ) -> Tensor:
-        self._assign_parameters(step)
+        if self._reducer is not None:
+            self._assign_parameters(step)
         return loss if self._reducer is None else self._reducer.overlap(loss, factor, totals)
 
     def after_last_backward(
