@@ -14,6 +14,7 @@ from treadle.demo import demo
 from treadle.engine.signals import Interrupted
 from treadle.errors import RunError, SettingError, TreadleError
 from treadle.history import epoch_columns
+from treadle.paths import as_path
 from treadle.report.findings import examine
 from treadle.report.page import config_columns, report, score_columns
 from treadle.report.record import RunRecord, find_runs
@@ -40,7 +41,7 @@ def run_demo(
 ) -> None:
     """Train a small classifier on digits, and write its report."""
     with _plain_errors():
-        demo(output.expanduser())
+        demo(as_path(output, "--output"))
 
 
 @app.command("train", context_settings={"ignore_unknown_options": True})
@@ -70,14 +71,13 @@ def train(
 
 @app.command("runs")
 def list_runs(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Searched to any depth.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="Or a URL. Searched to any depth.")],
     sort: Annotated[str, typer.Option(metavar="COLUMN", help="The column to sort by.")] = "name",
     reverse: Annotated[bool, typer.Option("--reverse", help="Largest first.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List the runs in a folder, with their best scores and the config keys that differ."""
     with _plain_errors():
-        folder = folder.expanduser()
         summaries = _summaries(folder)
         varied = config_columns([row for row in summaries if row["status"] != "unreadable"])
         columns = [*LEADING[:2], *varied, *LEADING[2:], *score_columns(summaries), *TRAILING]
@@ -96,7 +96,7 @@ def list_runs(
 
 
 @app.command("show")
-def show_run(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]) -> None:
+def show_run(run: Annotated[str, typer.Argument(metavar="RUN", help="A folder or a URL.")]) -> None:
     """Print a run's scores, findings, latest epochs, checkpoints and settings."""
     with _plain_errors():
         record = RunRecord(run)
@@ -122,7 +122,7 @@ def show_run(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's fo
 
 @app.command("report")
 def write_report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The runs' folders.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Folders or URLs.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The file. Only a report is ever replaced.")
     ] = Path("report.html"),
@@ -148,11 +148,10 @@ def _print_error(message: object) -> None:
     typer.echo(f"treadle: {printable(message)}", err=True)
 
 
-def _summaries(folder: Path) -> list[dict[str, Any]]:
+def _summaries(folder: str) -> list[dict[str, Any]]:
     """Summarise each run. One that cannot be read does not hide the others."""
     summaries: list[dict[str, Any]] = []
-    for path in find_runs(folder):
-        name = folder.resolve().name if path == folder else path.relative_to(folder).as_posix()
+    for name, path in find_runs(folder).items():
         try:
             record = RunRecord(path, name)
             summaries.append(record.summary() | record.config)

@@ -9,7 +9,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
+
+from treadle.paths import as_path
 
 _MOST_POINTS = 1000
 MOST_LABELS = 10
@@ -47,7 +48,7 @@ def panels(count: int) -> tuple[Figure, list[Axes]]:
 def save(figure: Figure, path: str | PathLike[str] | None) -> Figure:
     """Write `figure` to `path` if there is one, making its folder, and return the figure."""
     if path is not None:
-        file = Path(path).expanduser()
+        file = as_path(path)
         file.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(file, dpi=120)
     return figure

@@ -38,4 +38,4 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs" / "linked").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "runs" / "circle").symlink_to(tmp_path / "runs")
-    assert find_runs(tmp_path / "runs") == [tmp_path / "runs" / "linked"]
+    assert find_runs(str(tmp_path / "runs")) == {"linked": tmp_path / "runs" / "linked"}

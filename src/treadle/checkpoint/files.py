@@ -12,9 +12,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import RunError, SettingError
+from treadle.errors import RunError
+from treadle.paths import as_path as as_path
 
 FORMAT_VERSION = 2
+RUN_FILE = "run.json"
 # How a file system says that it lacks an operation.
 UNSUPPORTED = errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP
 
@@ -23,13 +25,6 @@ PathLike = str | os.PathLike[str]
 
 class DamagedError(RunError):
     """A file is missing, or is not what was written."""
-
-
-def as_path(value: object, argument: str = "path", wanted: str = "a path") -> Path:
-    """Return a user's path with `~` spelt out. The error says that `argument` must be `wanted`."""
-    if not isinstance(value, str | os.PathLike):
-        raise SettingError(f"{argument} must be {wanted}, not {value!r:.80}.")
-    return Path(value).expanduser()
 
 
 @contextmanager
@@ -79,6 +74,16 @@ def make_folder(path: Path) -> None:
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
         flush(path.parent)
+
+
+def create_folder(path: Path) -> bool:
+    """Make a new folder, atomically. Return whether it was this call that made it."""
+    make_folder(path.parent)
+    try:
+        path.mkdir()
+    except FileExistsError:
+        return False
+    return True
 
 
 def partial_path(path: Path) -> Path:

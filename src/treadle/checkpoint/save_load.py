@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint import files
+from treadle.checkpoint.backend import Storage
 from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.format.codec import decode, encode
@@ -28,6 +29,7 @@ from treadle.checkpoint.state.copying import (
 )
 from treadle.checkpoint.storage.reader import RUN_FILE, history_at
 from treadle.checkpoint.storage.retention import CHECKPOINTS
+from treadle.checkpoint.storage.transfers import uploading
 from treadle.checkpoint.weight_files import (
     TORCH_SUFFIXES,
     is_foreign,
@@ -45,6 +47,7 @@ from treadle.history import History
 from treadle.internals.switching import load_state, replacing_weights
 from treadle.optim.learning_rates import adopt_lrs
 from treadle.optim.optimizers import clear_state
+from treadle.paths import bare_urls, is_url
 from treadle.process_group import Group
 
 
@@ -56,25 +59,37 @@ class Saved(NamedTuple):
     origin: Path
 
 
-def save(parts: Parts, fit: FitState | None, path: PathLike, optimizer: bool) -> Path:
+def save(parts: Parts, fit: FitState | None, path: PathLike, optimizer: bool) -> Path | str:
     """Write a checkpoint folder or, if the name ends as one does, a single file."""
-    path = files.as_path(path)
-    if path.suffix.lower() in (".onnx", ".pt2"):
+    target = str(path) if is_url(path) else files.as_path(path)
+    suffix = Path(bare_urls(target) if isinstance(target, str) else target).suffix.lower()
+    if suffix in (".onnx", ".pt2"):
         raise SettingError(
-            f"save writes no {path.suffix} file. Call trainer.export(example, path) for that."
+            f"save writes no {suffix} file. Call trainer.export(example, path) for that."
         )
     state = at_rest(trainer_state.collect(parts, fit, None))
     if not optimizer:
         del state["optimizer"]
-    bare = path.suffix.lower() == ".safetensors"
+    bare = suffix == ".safetensors"
     weights, state = ranks.gather(parts, evaluation_state(parts), {} if bare else state)
     group = writers(weights, parts.group)
-    path = parts.group.all_gather(path)[0]
-    write = partial(_write, path, weights, state, parts.status, group)
-    return write() if group is parts.group else parts.group.broadcast(write)
+    if isinstance(target, Path):
+        target = parts.group.all_gather(target)[0]
+
+    def write() -> None:
+        with uploading(target, group) as (local, storage):
+            _write(local, storage, weights, state, parts.status, group)
+
+    if group is parts.group:
+        write()
+    else:
+        parts.group.broadcast(write)
+    return target
 
 
-def _write(path: Path, weights: StateDict, state: StateDict, status: Status, group: Group) -> Path:
+def _write(
+    path: Path, storage: Storage, weights: StateDict, state: StateDict, status: Status, group: Group
+) -> None:
     if path.suffix.lower() == ".safetensors":
         if odd := [key for key, value in weights.items() if not fits_safetensors(value)]:
             raise RunError(f"safetensors cannot hold {odd[0]}. Save under a name with no suffix.")
@@ -85,8 +100,7 @@ def _write(path: Path, weights: StateDict, state: StateDict, status: Status, gro
         group.broadcast(partial(_write_torch_file, path, weights, state, status.epoch))
     else:
         info = {"step": status.step, "epoch": status.epoch, "metrics": dict(status.metrics)}
-        write_checkpoint(path, weights, state, info, group)
-    return path
+        write_checkpoint(path, weights, state, info, group, storage)
 
 
 def _write_weights(path: Path, weights: StateDict, rank: int) -> None:

@@ -6,19 +6,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from numbers import Integral
-from pathlib import Path
+from typing import cast
 
 from torch import Tensor, nn
 
 from treadle.checkpoint import save_load, snapshots
 from treadle.checkpoint.backend import LOCAL
-from treadle.checkpoint.files import PathLike
+from treadle.checkpoint.files import PathLike, as_path
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.resume.checkpointer import RunCheckpointer
 from treadle.checkpoint.snapshots import INITIAL, SnapshotStore
 from treadle.checkpoint.state import trainer_state
 from treadle.checkpoint.state.tracking import StateTracker
 from treadle.checkpoint.storage import retention
+from treadle.checkpoint.storage.reader import StoredRun
+from treadle.checkpoint.storage.run import Run
+from treadle.checkpoint.storage.transfers import downloaded
 from treadle.checkpoint.weights import LoadReport, Source, match_weights
 from treadle.copies import host_copy
 from treadle.distributed.dtensor import first_shard
@@ -27,6 +30,7 @@ from treadle.engine.eval_mode import swapped_data
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
 from treadle.internals.copy_on_write import lazy_copy
+from treadle.paths import bare_urls, is_url
 from treadle.protocols import Transform
 
 Place = PathLike | Checkpoint | int
@@ -37,14 +41,14 @@ class Store:
 
     Attributes:
         checkpointer: Writes the run, if there is one.
-        folder: The run whose checkpoints are found by name.
+        run: The run whose checkpoints are found by name.
     """
 
     def __init__(self, parts: Parts, checkpointer: RunCheckpointer | None) -> None:
         if checkpointer and checkpointer.run.numbered:
             checkpointer.run = checkpointer.run.take_number(parts.group)
         self.checkpointer = checkpointer
-        self.folder = checkpointer.run.path if checkpointer else None
+        self.run: Run | StoredRun | None = checkpointer.run if checkpointer else None
         self.shelf = SnapshotStore(parts)
         self._parts = parts
 
@@ -94,8 +98,9 @@ class Store:
             and not self.checkpointer.in_fit
         ):
             warnings.warn(
-                f"No fit has resumed the run in {self.folder} yet, so its newest checkpoint "
-                "stands in for the untrained model. Choose with at='newest', 'best' or 'initial'.",
+                f"No fit has resumed the run in {self.checkpointer.run.location} yet, so its "
+                "newest checkpoint stands in for the untrained model. Choose with at='newest', "
+                "'best' or 'initial'.",
                 TreadleWarning,
                 stacklevel=4,
             )
@@ -107,7 +112,7 @@ class Store:
             state, weights, *_ = self.shelf.get(place)
         else:
             weights, state, _ = self._read(place)
-        save_load.check_essential(self._parts, state, str(getattr(place, "path", place)))
+        save_load.check_essential(self._parts, state, bare_urls(str(getattr(place, "path", place))))
         events, override = self._parts.events, WeightsOverride(self._parts.model, weights)
         trained = self._parts.modes.task.trained_in(state.get("task"))
         with ExitStack() as undo:
@@ -128,21 +133,22 @@ class Store:
         """Return the run's checkpoint of this name or step, or else the path that `place` is."""
         if isinstance(place, Integral):  # As from a column of the history.
             place = int(place)
-        if not isinstance(place, str | int):
-            return place
+        if not isinstance(place, str | int) or is_url(place):
+            return downloaded(cast(PathLike | Checkpoint, place))
         names: list[str] = []
-        if self.folder is not None:
-            folder, storage, group = self.folder, LOCAL, self._parts.group
+        if self.run is not None:
+            folder, storage, group = self.run.path, self.run.storage, self._parts.group
             if self.checkpointer:
                 self.checkpointer.flush()
-                storage = self.checkpointer.run.storage
             names = ["newest", "best", *retention.by_name(retention.read_all(folder, storage))]
             if isinstance(place, int) or place in names:
                 find = partial(retention.find, folder, place, storage)
+                if self._parts.strategy.whole_model:
+                    return find()
                 # It verifies every file, of which each rank needs only its shards.
-                return find() if self._parts.strategy.whole_model else group.broadcast(find)
+                return group.broadcast(lambda: find().through(LOCAL)).through(storage)
         if isinstance(place, str):
-            path = Path(place).expanduser()
+            path = as_path(place)
             if path.exists() or path.suffix or len(path.parts) > 1:
                 return path
         raise SettingError(

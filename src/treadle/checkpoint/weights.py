@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from treadle.checkpoint.files import as_path
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.hugging_face import translated
+from treadle.checkpoint.storage.transfers import downloaded
 from treadle.checkpoint.weight_files import Source as Source
 from treadle.checkpoint.weight_files import is_foreign, open_checkpoint
 from treadle.checkpoint.weight_files import read_weights as read_weights
@@ -86,6 +87,7 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     1 loaded; 1 missing (bias)
     """
     check_model(model)
+    source = downloaded(source)
     if isinstance(source, str | os.PathLike) and not is_foreign(as_path(source)):
         source = open_checkpoint(source)  # A run may have a newer one by the time it is read.
     own = model.state_dict(keep_vars=True)

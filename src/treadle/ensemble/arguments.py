@@ -110,9 +110,7 @@ def member_run(run: Run | PathLike | None, at: int | str) -> Run | None:
     """Return the run of one member: the same settings, in a folder inside."""
     if run is None:
         return None
-    own = copy.copy(run) if isinstance(run, Run) else Run(run)
-    own.path = own.path / f"member-{at}"
-    return own
+    return (run if isinstance(run, Run) else Run(run)).inside(f"member-{at}")
 
 
 def row_count(data: Any) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from treadle.loggers.images import stored_images
+from treadle.loggers.images import FOLDER, stored_images
 from treadle.report.record import RunRecord
 
 LONGEST_SIDE = 800  # Pixels. The page holds its images, so larger ones are shrunk.
@@ -16,6 +16,8 @@ LONGEST_SIDE = 800  # Pixels. The page holds its images, so larger ones are shru
 def logged_images(run: RunRecord) -> dict[str, list[tuple[int, str]]]:
     """Return the step and data URL of each name's first, middle and latest image."""
     shown: dict[str, list[tuple[int, str]]] = {}
+    for file in run.storage.list(run.path / FOLDER):
+        run.storage.fetch(file)
     for name, stored in stored_images(run.path, run.step).items():
         for step, file in sorted({stored[0], stored[len(stored) // 2], stored[-1]}):
             with suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError):

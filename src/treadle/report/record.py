@@ -21,10 +21,13 @@ from treadle.checkpoint.format.codec import decode
 from treadle.checkpoint.format.history_log import LOG
 from treadle.checkpoint.storage import retention
 from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun, folder_of
+from treadle.checkpoint.storage.remote import bucket_of
+from treadle.checkpoint.storage.run import Run
 from treadle.diagnose.record import ActivationRecord
 from treadle.engine.timing import ACTIVITIES
 from treadle.errors import RunError, SettingError
 from treadle.history import History
+from treadle.paths import bare_urls
 from treadle.report.text import flatten_settings
 
 Row = dict[str, float]
@@ -54,8 +57,8 @@ class RunRecord:
 
     def __init__(self, run: PathLike, name: str | None = None) -> None:
         stored = StoredRun(run)  # Afresh, as the run may have ended since it was opened.
-        self.path = stored.path
-        self.name = name or self.path.name
+        self.path, self.storage = stored.path, stored.storage
+        self.name = name or Path(stored.location).name
         self.description, self.settings = stored.description, stored.settings
         # The names are as short as those that the command line takes.
         self.config = {k.replace(".init_args.", "."): v for k, v in flatten(stored.config).items()}
@@ -185,17 +188,36 @@ class RunRecord:
 def read_runs(runs: PathLike | Iterable[PathLike]) -> list[RunRecord]:
     """Read each run once, naming it by as much of its path as tells it from the others."""
     listed = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
-    paths = list(dict.fromkeys(map(folder_of, listed)))
+    paths = {Path(b.location) if (b := bucket_of(run)) else folder_of(run): run for run in listed}
     if not paths:
         raise SettingError("runs is empty. Pass a run's folder, or several.")
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
-    return [RunRecord(path, Path(*path.parts[-depth:]).as_posix()) for path in paths]
+    return [RunRecord(run, Path(*path.parts[-depth:]).as_posix()) for path, run in paths.items()]
 
 
-def find_runs(folder: Path) -> list[Path]:
-    """List the run folders at or below `folder`, in the order of their names."""
+def find_runs(place: str) -> dict[str, PathLike]:
+    """Return the runs at or below a folder or a URL by their names, in order."""
+    found: dict[str, PathLike]
+    if bucket := bucket_of(place):
+        names = sorted(Path(name).parent for name in bucket.files() if Path(name).name == RUN_FILE)
+        inner = [name.as_posix() for name in names if name.parts]
+        found = {bucket.name: place} if Path() in names else {}
+        found |= {name: Run(place).inside(name) for name in inner}
+    else:
+        folder = files.as_path(place)
+        found = {
+            folder.resolve().name if path == folder else path.relative_to(folder).as_posix(): path
+            for path in _run_folders(folder)
+        }
+    if not found:
+        shown = bare_urls(place)
+        raise RunError(f"{shown} holds no run: there is no {RUN_FILE} in it or below it.")
+    return found
+
+
+def _run_folders(folder: Path) -> list[Path]:
     if not folder.is_dir():
         reason = "is not a folder" if folder.exists() else "does not exist"
         raise RunError(f"{folder} {reason}. Name a folder that holds runs.")
@@ -206,8 +228,6 @@ def find_runs(folder: Path) -> list[Path]:
         if RUN_FILE in names and place not in seen:
             found.append(Path(parent))
         seen.add(place)
-    if not found:
-        raise RunError(f"{folder} holds no run: there is no {RUN_FILE} in it or below it.")
     return found
 
 

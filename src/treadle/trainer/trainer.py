@@ -643,12 +643,12 @@ class Trainer:
     # Saving, loading and going back
 
     @exclusive
-    def save(self, path: PathLike, *, optimizer: bool = True) -> Path:
-        """Write the training state, and return the path written.
+    def save(self, path: PathLike, *, optimizer: bool = True) -> Any:
+        """Write the training state, and return the `Path` written, or the URL as it was given.
 
         Args:
             path: A checkpoint folder, or one file if it ends in `.pt`. A path that ends in
-                `.safetensors` gets the weights alone.
+                `.safetensors` gets the weights alone. It may be an fsspec URL.
             optimizer: Whether to include the optimizer state.
 
         >>> import tempfile, torch, treadle as td
@@ -763,7 +763,7 @@ class Trainer:
         """Return a trainer rebuilt from a run's checkpoint, with its history. The run is only read.
 
         Args:
-            run: The run folder. Its checkpoints can then be named in `at` and `load`.
+            run: The run's folder or URL. Its checkpoints can then be named in `at` and `load`.
             model: A model of the same architecture, which receives the weights.
             loss, **arguments: As for `Trainer`. Settings that are torch's or treadle's own come
                 from the run. Pass any others, such as a loss of your own or callbacks.
@@ -779,7 +779,7 @@ class Trainer:
         stored = StoredRun(run)
         checkpoint = stored.checkpoint(at)
         trainer = cls(model, **stored_arguments(stored, checkpoint, arguments | {"loss": loss}))
-        trainer._store.folder = trainer._store.folder or stored.path
+        trainer._store.run = trainer._store.run or stored
         trainer.load(checkpoint)
         return trainer
 
@@ -1047,7 +1047,7 @@ class Trainer:
 
     @property
     def run_folder(self) -> Path | None:
-        """The folder that the run is written to, if there is one."""
+        """The folder that the run is written to, if there is one. For a URL, its local cache."""
         return self._store.checkpointer.run.path if self._store.checkpointer else None
 
     @property

@@ -1,7 +1,7 @@
 """Read a checkpoint: a folder of weights, training state and a manifest with their checksums."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -77,6 +77,10 @@ class Checkpoint:
         if found != written:
             raise DamagedError(f"{path} is damaged: its checksum does not match.")
         return path
+
+    def through(self, storage: Storage) -> "Checkpoint":
+        """Return it as read through another rank's storage. With `LOCAL`, it is fit to send."""
+        return replace(self, path=storage.here(self.path), storage=storage)
 
     def _frozen_weights(self) -> "Checkpoint":
         try:

@@ -35,6 +35,7 @@ from treadle.process_group import Group
 # How long rank 0 waits for the other ranks' shards after its own, and how often it looks.
 PATIENCE_SECONDS = 1800.0
 POLL_SECONDS = 0.005
+REMOTE_POLL_SECONDS = 0.1
 
 
 class Draft:
@@ -65,7 +66,9 @@ class Draft:
         self._manifest = {"info": encode(dict(info), place=("info",))}
         self._manifest |= {FROZEN: frozen} if frozen else {}
         self._shards: ShardWriter | None = None
-        self._folder = group.broadcast(self._make_folder)
+        self._folder = storage.here(group.broadcast(self._make_folder))
+        # Which ranks cannot see rank 0's disk, and reach it through the storage.
+        self._apart = group.all_gather(not self._folder.exists())
         with self._discarded_on_failure():
             on_every_rank(group, lambda: self._write(layout))
 
@@ -78,16 +81,16 @@ class Draft:
             for path in paths:
                 name = path.relative_to(self._folder).as_posix()
                 fingerprints[name] = files.fingerprint(path)
-                self._storage.put(path, self.path / name)
+                self._store(path, self.path / name)
             if self._rank:
                 receipt = self._receipt(self._rank)
                 receipt.write_bytes(files.seal({"files": fingerprints}))
                 with suppress(FileNotFoundError):  # Rank 0 has taken it already.
-                    self._storage.put(receipt, receipt)
+                    self._store(receipt, receipt)
                 return
             for path in needs:
                 with suppress(FileNotFoundError):
-                    self._storage.put(path, path)
+                    files.flush(path)
             if self._shards:
                 fingerprints |= self._collect_receipts()
                 files.flush(self._folder / SHARDS)
@@ -100,6 +103,12 @@ class Draft:
                 self._storage.publish(self._folder, self.path)
             finally:
                 _finish_replacing(self.path)
+
+    def _store(self, path: Path, final: Path) -> None:
+        if self._apart[self._rank]:
+            self._storage.send(path, final)
+        else:
+            files.flush(path)
 
     def _make_folder(self) -> Path:
         folder = files.partial_path(self.path)
@@ -119,11 +128,8 @@ class Draft:
                 text = json.dumps(layout.document, allow_nan=False)
                 (self._folder / STATE).write_bytes(text.encode())
             if self._world_size > 1:
-                if not self._storage.fetch(self._folder).exists():
-                    raise RunError(
-                        f"Rank {self._rank} cannot see {self._folder}, which rank 0 has made. Each "
-                        "rank writes its own shards, so save to a file system that all hosts share."
-                    )
+                if self._apart[self._rank]:
+                    self._storage.join(self._folder)
                 (self._folder / SHARDS).mkdir(exist_ok=True)
                 self._shards = ShardWriter(
                     self._folder / SHARDS, layout.tensors[SHARDS], self._rank
@@ -136,13 +142,15 @@ class Draft:
         fingerprints, started = dict[str, dict[str, int]](), time.monotonic()
         for rank in range(1, self._world_size):
             path = self._receipt(rank)
-            while not (self._storage.fetch(path).exists() and files.is_sealed(path.read_bytes())):
+            while not (path.exists() and files.is_sealed(path.read_bytes())):
                 if time.monotonic() - started > self.patience:
                     raise RunError(
                         f"Rank {rank} has not finished its shards of {self.path}, so that "
                         "checkpoint is dropped. Look for that rank's error."
                     )
-                time.sleep(POLL_SECONDS)
+                time.sleep(REMOTE_POLL_SECONDS if self._apart[rank] else POLL_SECONDS)
+                if self._apart[rank]:
+                    self._storage.take(path)
             fingerprints |= json.loads(path.read_bytes())["files"]
             path.unlink()
         return fingerprints
@@ -165,6 +173,7 @@ def write_checkpoint(
     state: Any,
     info: Mapping[str, Any],
     group: Group | None = None,
+    storage: Storage = LOCAL,
 ) -> None:
     """Write a checkpoint that needs no run, or replace the one at `path`, and wait for the disk.
 
@@ -174,6 +183,7 @@ def write_checkpoint(
         state: Whatever else is to be kept. A tensor that is also in `weights` is written once.
         info: Small facts without tensors, which can be read without loading the rest.
         group: If tensors are sharded: their ranks, which all call this together.
+        storage: What links ranks that share no disk.
 
     >>> import tempfile, torch
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -184,7 +194,7 @@ def write_checkpoint(
     """
     group = group or Group()
     layout = lay_out(weights, state, group, plain_weights=True)
-    draft = Draft(files.as_path(path), layout, info, group)
+    draft = Draft(files.as_path(path), layout, info, group, storage)
     on_every_rank(group, draft.commit if group.rank else lambda: None)
     group.broadcast(draft.commit)
 

@@ -1,7 +1,6 @@
 """Refuse a resume whose settings differ from the run's, or make an allowed change take effect."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint.resume.description import differences
@@ -49,7 +48,7 @@ def is_longer(stored: Settings, found: Settings) -> bool:
     return any(None not in (stored[n], found[n]) and found[n] > stored[n] for n in LENGTHS)
 
 
-def refusal(path: Path, stored: Settings, found: Settings, names: set[str], why: str) -> RunError:
+def refusal(path: str, stored: Settings, found: Settings, names: set[str], why: str) -> RunError:
     """Return the error for changes to `names`. `why` is the reason that the length is fixed."""
     lines = []
     for name in sorted(names):

@@ -31,7 +31,7 @@ from treadle.checkpoint.state.copying import at_rest
 from treadle.checkpoint.state.tracking import StateTracker
 from treadle.checkpoint.storage import retention
 from treadle.checkpoint.storage.folder import RunFolder, already_holds_a_run, check_name
-from treadle.checkpoint.storage.reader import RUN_FILE, StoredRun, history_at
+from treadle.checkpoint.storage.reader import RUN_FILE, history_at, read_description
 from treadle.checkpoint.storage.run import Run
 from treadle.checkpoint.weights import match_weights
 from treadle.data.fingerprints import with_newer_keys
@@ -41,6 +41,7 @@ from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
 from treadle.errors import RunError, TreadleWarning
 from treadle.intervals import Interval
+from treadle.paths import bare_urls
 from treadle.version import __version__
 
 log = logging.getLogger("treadle")
@@ -63,10 +64,12 @@ class RunCheckpointer(StateTracker):
         self.seed: int | None = None
         self._began_with = __version__  # The release that made the run.
         self._config: dict[str, Any] | None = None  # That of the stored run.
-        if not run.numbered and run.storage.fetch(run.path / RUN_FILE).exists():
+        if not run.numbered:
+            run.storage.refresh()
+        if not run.numbered and (run.path / RUN_FILE).exists():
             if not run.resume:
-                raise already_holds_a_run(run.path)
-            stored = StoredRun(run).description
+                raise already_holds_a_run(run.location)
+            stored = read_description(run.path)
             versions = stored.get("versions", {})
             self.seed, self._config = stored.get("seed"), stored.get("config")
             self._began_with = versions.get("first treadle", versions.get("treadle", __version__))
@@ -133,7 +136,7 @@ class RunCheckpointer(StateTracker):
         if self._skipping:
             if fit.parts.group.rank == 0:
                 said = "treadle: fit %d has already ended in %s, so it is skipped"
-                log.warning(said, self._index + 1, self.run.path)
+                log.warning(said, self._index + 1, self.run.location)
             return False
 
         description = self._description(fit.parts) | {"outcome": None}
@@ -177,7 +180,7 @@ class RunCheckpointer(StateTracker):
         """Wait until every checkpoint that is buffered or being written can be read."""
         if self._saver is not None and self._folder is not None:
             self._saver.flush()
-            self._folder.wait()
+            self._folder.flush()
 
     def save(self, parts: Parts, name: str) -> None:
         """Write a named checkpoint: now, or during a fit as soon as the update is over."""
@@ -195,7 +198,7 @@ class RunCheckpointer(StateTracker):
         """Add a test's scores to the run's description, unless it has them from before a resume."""
         entry = {
             "step": parts.status.step,
-            "at": None if at is None else str(getattr(at, "path", at)),
+            "at": None if at is None else _label(at),
             "results": {name: value for name, value in results.items() if name != "losses"},
         }
         with self._writing(parts) as folder:
@@ -281,7 +284,7 @@ class RunCheckpointer(StateTracker):
             found = found | {name: new for name, (_, new) in edits.items()}
             refused |= edits.keys()
         if refused:
-            raise changes.refusal(self.run.path, stored, found, refused, why)
+            raise changes.refusal(self.run.location, stored, found, refused, why)
         reopened = self._changed & changes.LENGTHS or "stop" in self.run.allow
         self._skipping |= info["ending"] == "finished" and not reopened
         self._machine = self._machine or info["machine"]
@@ -367,6 +370,13 @@ def _stored_fits(folder: RunFolder) -> dict[int, Checkpoint]:
         while fits[-1].path != whole.path:
             fits.pop()
     return retention.last_of_fits(fits)
+
+
+def _label(at: Any) -> str:
+    """Return the name under which a test's weights are recorded."""
+    if isinstance(at, Checkpoint):
+        return at.storage.locate(at.path)
+    return bare_urls(str(getattr(at, "location", at)))
 
 
 def _named(metrics: Any) -> list[str]:

@@ -137,10 +137,11 @@ class Saver:
         if self.trained or ending == "finished":
             self.maybe_save(ending)
         self.ended = True
-        if self._group.world_size > 1:  # Whichever rank exits first may have the others killed.
-            self._folder.wait()
+        # Whichever rank exits first may have the others killed.
+        if self._group.world_size > 1 or ending == "interrupted":
+            self._folder.flush()
         if self.trained and ending == "interrupted":
-            log.warning("treadle: saved step %d in %s", self._parts.status.step, self._folder.path)
+            log.warning("treadle: saved step %d in %s", self._parts.status.step, self._run.location)
 
     def flush(self) -> None:
         """Write the history and any best checkpoint that is waiting. It is safe at any point."""
@@ -244,7 +245,7 @@ class Saver:
         self._saved_at = self._group.broadcast(time.monotonic)
         self._stall = self._saved_at - started
         if any(self._group.all_gather(bool(self._parts.events.listeners["after_checkpoint"]))):
-            self._folder.wait()  # They may want to read it.
+            self._folder.flush()  # They may want to read it.
             self._parts.events.emit("after_checkpoint")
             self._fit.control.sync_due = True
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 from treadle.checkpoint import files
+from treadle.checkpoint.backend import LOCAL
 from treadle.checkpoint.files import DamagedError
 from treadle.checkpoint.format.checkpoint import Checkpoint, frozen_path, read_checkpoint
 from treadle.checkpoint.format.codec import decode, encode
@@ -77,19 +78,25 @@ class RunFolder:
         self._pending: Future[None] | None = None
         self._verified: set[Path] = set()  # Folders of frozen weights.
         self._left: list[Path] | None = None  # The checkpoints as this writer left them.
-        self._lock = WriterLock(self.path)
+        self._lock = WriterLock(self.path, run.location)
         self.open()
 
     def open(self) -> None:
         """Take the lock. After `close`, this continues where the writer left off."""
         self._acquire()
+        try:
+            if not self._group.broken:  # Other hosts have caches of their own.
+                on_every_rank(self._group, self._storage.refresh if self._group.rank else list)
+        except BaseException:
+            self._release()
+            raise
         self.is_open = True
         self._background = ThreadPoolExecutor(1, "treadle-save")
 
     def close(self) -> None:
         """Finish the latest save and release the lock. Closing twice is harmless."""
         try:
-            self.wait()
+            self.flush()
         finally:
             self.is_open = False
             self._lose_patience(GRACE_SECONDS)
@@ -98,7 +105,7 @@ class RunFolder:
                 if self._lock.is_held:
                     self._left = self._paths()
             finally:
-                self._lock.release()
+                self._release()
         if not self._group.broken:
             self._group.all_gather(None)  # A barrier: any rank may open the folder next.
 
@@ -123,13 +130,17 @@ class RunFolder:
             files.write_document(self.path / RUN_FILE, "run", fields, self._storage.publish)
         self._description = decode(encoded)
 
-    @on_rank_0
     def newest(self) -> Checkpoint | None:
         """Return the newest checkpoint that is intact; `None` if none was saved.
 
         Each damaged one that is skipped brings a warning. If all are damaged, that is an error.
         The next `record` or `save` continues from it, and nothing on disk changes until then.
         """
+        checkpoint = self._newest()
+        return checkpoint and checkpoint.through(self._storage)
+
+    @on_rank_0
+    def _newest(self) -> Checkpoint | None:
         self.wait()
         if not (paths := self._paths()[::-1]):
             return None
@@ -137,12 +148,12 @@ class RunFolder:
         self._whole, self._damaged = checkpoint, paths[: paths.index(checkpoint.path)]
         if checkpoint.frozen:
             self._verified.add(frozen_path(self.path, checkpoint.frozen))
-        return checkpoint
+        return checkpoint.through(LOCAL)
 
     def checkpoints(self) -> list[Checkpoint]:
         """Return the checkpoints, oldest first, less those that `newest` found damaged."""
         self.wait()
-        return self._usable()
+        return [each.through(self._storage) for each in self._usable() or ()]
 
     @on_rank_0
     def discard_if_empty(self) -> None:
@@ -187,7 +198,9 @@ class RunFolder:
         write = RunFolder._write
         if writers(weights, self._group).world_size == 1:
             write = on_rank_0(write)
-        return write(self, weights, state, {**info, "name": name}, frozen)
+        path = write(self, weights, state, {**info, "name": name}, frozen)
+        self._check_uploads()  # Only now, so that the local copy has this checkpoint.
+        return path
 
     @property
     def saving(self) -> bool:
@@ -215,6 +228,32 @@ class RunFolder:
             raise
         group.broadcast(self._join)
 
+    def flush(self) -> None:
+        """Like `wait`, and for a remote run wait until all is uploaded, or raise that failure."""
+        try:
+            self.wait()
+        except RunError:
+            with suppress(RunError):  # The earlier checkpoints are still worth having.
+                self._upload()
+            raise
+        self._upload()
+
+    @on_rank_0
+    def _upload(self) -> None:
+        if self._lock.is_held:
+            self._storage.flush()
+
+    @on_rank_0
+    def _check_uploads(self) -> None:
+        self._storage.check()
+
+    def _release(self) -> None:
+        try:
+            if self._lock.is_held or self._group.rank:
+                self._storage.close()
+        finally:
+            self._lock.release()
+
     def _join(self) -> None:
         if self._pending is not None:
             failure = self._pending.exception()  # If this is interrupted, it is still pending.
@@ -231,6 +270,7 @@ class RunFolder:
     ) -> Path:
         group, storage = self._group, self._storage
         path, marker = self._next_checkpoint(info["step"])
+        path = storage.here(path)
         layout, drafts, name = lay_out(weights, state, group, frozen), [], None
         if base := layout.tensors[FROZEN]:
             name = digest(base, group)
@@ -287,19 +327,20 @@ class RunFolder:
         with files.reporting("open the run folder", self.path), ExitStack() as on_failure:
             files.make_folder(self.path)
             self._lock.acquire()
-            on_failure.callback(self._lock.release)
+            on_failure.callback(self._release)
+            self._storage.open()
             self._resumed = self._storage.fetch(self.path / RUN_FILE).exists()
             if self._left is not None and self._left != self._paths():
                 raise RunError(
-                    f"{self.path} was changed by something else since this trainer last used it. "
-                    "Make a new Trainer with run=Run(path, resume=True)."
+                    f"{self._run.location} was changed by something else since this trainer last "
+                    "used it. Make a new Trainer with run=Run(path, resume=True)."
                 )
             if not self._resumed:
                 self._create()
             elif self._left is None:
                 self._description = read_description(self.path)
                 if not self._run.resume:
-                    raise already_holds_a_run(self.path)
+                    raise already_holds_a_run(self._run.location)
             for partial in files.partial_paths(self.path, RUN_FILE):
                 partial.unlink()
             sweep(self.path / CHECKPOINTS)
@@ -310,8 +351,8 @@ class RunFolder:
         taken = [path for name in HISTORY_FILES if (path := self.path / name).exists()]
         if taken := taken + self._paths():
             raise RunError(
-                f"{taken[0]} is in the way: it belongs to something else, or to a run whose "
-                f"{RUN_FILE} is missing. Move it, or choose another folder."
+                f"{self._storage.locate(taken[0])} is in the way: it belongs to something else, or "
+                f"to a run whose {RUN_FILE} is missing. Move it, or choose another folder."
             )
         self.describe({})  # This one rename makes the folder a run; all else comes when needed.
 
@@ -324,7 +365,7 @@ class RunFolder:
 
     @on_rank_0
     def _usable(self) -> list[Checkpoint]:
-        return [each for each in self._read_all() if each.path not in self._damaged]
+        return [each.through(LOCAL) for each in self._read_all() if each.path not in self._damaged]
 
     def _check_lock(self) -> None:
         if not self._lock.is_held:
@@ -354,9 +395,9 @@ def check_name(name: object) -> None:
         )
 
 
-def already_holds_a_run(path: Path) -> RunError:
+def already_holds_a_run(location: str) -> RunError:
     """Return the error for an attempt to write over a run."""
     return RunError(
-        f"{path} already holds a run. Resume it by passing run=Run(path, resume=True), or "
+        f"{location} already holds a run. Resume it by passing run=Run(path, resume=True), or "
         "choose another folder."
     )

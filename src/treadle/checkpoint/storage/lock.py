@@ -22,16 +22,17 @@ from treadle.errors import RunError
 LOCK_FILE = ".treadle.lock"
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 20.0
+WAITING = "treadle: waiting up to %.0f s to see whether the last writer of %s is alive"
 log = logging.getLogger("treadle")
 
 
 class WriterLock:
     """The right to write to one folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, location: str | None = None) -> None:
         from filelock import FileLock
 
-        self._folder = folder
+        self._folder, self._location = folder, location or folder
         # filelock closes the descriptor in forked children, so a loader's workers, which outlive
         # a killed parent by some seconds, do not hold the lock.
         self._native = FileLock(
@@ -78,7 +79,7 @@ class WriterLock:
         if locked is False:
             claims = self._claims().values()
             if not claims or any(text.startswith(here) for text in claims):
-                raise self._in_use()
+                raise in_use(self._location)
         # Written before the others are listed, so of two that come together one sees the other.
         self._claim = claim = self._folder / f".treadle.{secrets.token_hex(8)}.writer"
         heading = here if locked else f"{socket.gethostname()} unlocked\n".encode()
@@ -96,7 +97,7 @@ class WriterLock:
         if locked is False:  # It is kept for a dead host. A new file has a new lock.
             (self._folder / LOCK_FILE).unlink(missing_ok=True)
             if self._lock_natively() is False:
-                raise self._in_use()
+                raise in_use(self._location)
 
     def _lock_natively(self) -> bool | None:
         """Return whether the operating system granted its lock, or `None` if it has none here."""
@@ -119,21 +120,31 @@ class WriterLock:
     def _outwait(self, claims: dict[Path, bytes]) -> None:
         """Return once these claims are gone or have stayed the same for long enough."""
         if claims:
-            said = "treadle: waiting up to %.0f s to see whether the last writer of %s is alive"
-            log.warning(said, SILENCE_SECONDS, self._folder)
+            log.warning(WAITING, SILENCE_SECONDS, self._folder)
         deadline = time.monotonic() + SILENCE_SECONDS
         while claims and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
             found = {path: text for path in claims if (text := _read(path)) is not None}
             if any(text != claims[path] for path, text in found.items()):
-                raise self._in_use()
+                raise in_use(self._location)
             claims = found
 
-    def _in_use(self) -> RunError:
-        return RunError(
-            f"{self._folder} is in use by another process or trainer. Wait for that run to "
-            "end, or choose another folder. Run.open(path) can read it meanwhile."
-        )
+
+def in_use(location: object) -> RunError:
+    """Return the error for a run that has a living writer."""
+    return RunError(
+        f"{location} is in use by another process or trainer. Wait for that run to "
+        "end, or choose another folder. Run.open(path) can read it meanwhile."
+    )
+
+
+def is_locked(folder: Path) -> bool:
+    """Return whether a writer on this host holds the folder."""
+    lock = WriterLock(folder)
+    try:
+        return lock._lock_natively() is False
+    finally:
+        lock.release()
 
 
 def _read(claim: Path) -> bytes | None:

@@ -5,15 +5,15 @@ from typing import Any
 
 from treadle.checkpoint import files
 from treadle.checkpoint.backend import LOCAL, Storage
+from treadle.checkpoint.files import RUN_FILE as RUN_FILE
 from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.format.codec import decode
 from treadle.checkpoint.format.history_log import HISTORY_FILES, read_history
 from treadle.checkpoint.storage import retention
+from treadle.checkpoint.storage.remote import TemporaryStorage, bucket_of
 from treadle.errors import RunError
 from treadle.history import History
-
-RUN_FILE = "run.json"
 
 
 def folder_of(run: PathLike) -> Path:
@@ -47,27 +47,34 @@ class StoredRun:
     `history` and `checkpoints` are read afresh each time, so they follow a run in progress.
 
     Attributes:
-        path: The folder.
+        path: The folder. For a URL it is a temporary one, with the files that have been read.
+        location: The folder's path, or the URL without credentials.
         description: The settings, versions, seed and model summary.
         storage: Where its files come from.
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = folder_of(path)
-        self.storage: Storage = getattr(path, "storage", LOCAL)
+        self.storage: Storage = LOCAL
+        if bucket := bucket_of(path):
+            self.storage = remote = TemporaryStorage(bucket)
+            self.path = remote.root
+        else:
+            self.path = folder_of(path)
+        self.location = self.storage.locate(self.path)
         with files.reporting("read", self.path):
             if not self.storage.fetch(self.path / RUN_FILE).is_file():
                 reason = f"it has no {RUN_FILE}" if self.path.exists() else "it does not exist"
-                if inside := sorted(file.parent.name for file in self.path.glob(f"*/{RUN_FILE}")):
+                found = map(Path, bucket.files()) if bucket else self.path.glob(f"*/{RUN_FILE}")
+                if inside := sorted(file.parent.name for file in found if file.name == RUN_FILE):
                     reason += f". Name a run inside it, such as {inside[0]!r}"
-                raise RunError(f"{self.path} is not a run folder: {reason}.")
+                raise RunError(f"{self.location} is not a run folder: {reason}.")
         self.description = read_description(self.path)
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return f"Run.open({str(self.path)!r})"
+        return f"Run.open({self.location!r})"
 
     @property
     def settings(self) -> dict[str, Any]:

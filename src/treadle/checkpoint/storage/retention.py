@@ -61,7 +61,8 @@ def first_intact(paths: Sequence[Path], storage: Storage) -> Checkpoint:
             _warn_skipped(skipped, failure)
         return checkpoint
     raise DamagedError(
-        f"No checkpoint in {paths[0].parent} can be used. {' '.join(map(str, failures.values()))} "
+        f"No checkpoint in {storage.locate(paths[0].parent)} can be used. "
+        f"{' '.join(map(str, failures.values()))} "
         "Restore them from a backup, or start again in another folder."
     )
 
@@ -125,9 +126,9 @@ def find(run: Path, which: str | int, storage: Storage) -> Checkpoint:
     if paths:
         return first_intact(paths, storage)
     if not checkpoints:
-        raise RunError(f"The run in {run} has no checkpoint yet.")
+        raise RunError(f"The run in {storage.locate(run)} has no checkpoint yet.")
     raise RunError(
-        f"The run in {run} has no checkpoint {which!r}"
+        f"The run in {storage.locate(run)} has no checkpoint {which!r}"
         f"{', as none was saved with a score' if which == 'best' else ''}. It has the steps "
         f"{[each.info['step'] for each in checkpoints]} and the names {list(by_name(checkpoints))}."
     )

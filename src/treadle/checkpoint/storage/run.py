@@ -1,18 +1,22 @@
 """`Run`: where a run is stored, how often it is checkpointed, and which checkpoints are kept."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from itertools import count
 from numbers import Integral
-from pathlib import Path
+from typing import Any
 
 from treadle.checkpoint.backend import LOCAL, Storage
 from treadle.checkpoint.config import CONFIG, plain_config
-from treadle.checkpoint.files import PathLike, as_path, reporting
+from treadle.checkpoint.files import PathLike, as_path, create_folder, reporting
+from treadle.checkpoint.storage.bucket import Bucket
+from treadle.checkpoint.storage.mirror import Mirror
 from treadle.checkpoint.storage.reader import StoredRun
+from treadle.checkpoint.storage.remote import PRIVATE, bucket_of
 from treadle.errors import SettingError
 from treadle.intervals import Interval, parse_interval
+from treadle.paths import is_url
 from treadle.process_group import Group
 from treadle.protocols import Direction, State
 
@@ -31,7 +35,8 @@ class Run:
     """Keep a run in a folder: its settings, history and checkpoints.
 
     Args:
-        path: The folder. Other files in it are left alone.
+        path: The folder, or an fsspec URL such as `"s3://bucket/run"`. Other files in it are left
+            alone. For a URL, the attribute is the local cache from which the run is uploaded.
         resume: Whether to resume the run in the folder, if there is one. Otherwise a folder that
             holds a run is an error.
         config: Your own settings, as a mapping, a dataclass or a namespace. They are recorded,
@@ -50,6 +55,8 @@ class Run:
         allow: What may differ from the stored run on a resume, by the names in its error
             message. `"stop"` continues a fit that stopped early. `"config.name"` is one key of the
             config, and `"config"` all of them.
+        storage_options: For a URL: the arguments of its fsspec file system, such as
+            `endpoint_url` or credentials. They are never stored.
 
     >>> Run("runs/digits", resume=True, save_every="2 epochs").save_every
     Interval(amount=2, unit='epochs')
@@ -70,6 +77,7 @@ class Run:
         monitor: str | None = None,
         mode: Direction | None = None,
         allow: str | Iterable[str] = (),
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         _require(path != "", "path", "a folder", path)
         _require(resume in (True, False), "resume", "True or False", resume)
@@ -89,8 +97,15 @@ class Run:
                 "Run('runs/name-2', resume=True)."
             )
 
-        # The script may change directory later.
-        self.path = as_path(path, "Run's path", "a folder").absolute()
+        if not isinstance(storage_options, Mapping | None):
+            kind = type(storage_options).__name__  # Its text may be a credential.
+            raise SettingError(f"Run's storage_options must be a dict, not a {kind}.")
+
+        bucket = Bucket(str(path), storage_options) if is_url(path) else bucket_of(path)
+        if bucket:
+            self._store_in(bucket)
+        else:  # The script may change directory later.
+            self.path = as_path(path, "Run's path", "a folder").absolute()
         self.resume = bool(resume)
         self.save_every: Interval | Callable[[State], bool] | None = (
             save_every
@@ -102,39 +117,65 @@ class Run:
         self.monitor = monitor
         self.mode = mode
         self.allow = frozenset(names)
-        self.secrets: set[str] = set()  # To be left out of the recorded command line too.
+        self.secrets: set[str] = set(bucket.secrets if bucket else ())  # Not for the record.
         self.config = None if config is None else plain_config(config, self.secrets)
         self.numbered = bool(numbered)
-        self._stem = self.path.name
+        self._stem = (bucket or self.path).name
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r}, resume={self.resume})"
+        return f"Run({self.location!r}, resume={self.resume})"
+
+    @property
+    def location(self) -> str:
+        """The folder's path, or the URL without credentials."""
+        return self.storage.locate(self.path)
+
+    def inside(self, name: str) -> "Run":
+        """Return a run with the same settings, in a folder inside this one's."""
+        own = copy.copy(self)
+        if bucket := bucket_of(self):
+            own._store_in(bucket.inside(name))
+        else:
+            own.path = self.path / name
+        return own
 
     def take_number(self, group: Group) -> "Run":
         """Move to the next free number, which rank 0 claims, and return a copy that stays there."""
+        bucket, parent, prefix = bucket_of(self), self.path.parent, f"{self._stem}-"
 
-        def claim() -> Path:
-            parent, prefix = self.path.parent, f"{self._stem}-"
+        def is_claimed(name: str) -> bool:
+            if bucket:
+                return bucket.parent().create(f"{name}/{PRIVATE}/numbered")
+            return create_folder(parent / name)
+
+        def claim() -> str:
             with reporting("make a run folder in", parent):
-                names = [each.name for each in self.storage.list(parent)]
+                names = bucket.parent().names() if bucket else [p.name for p in LOCAL.list(parent)]
                 ends = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
                 first = max((int(end) for end in ends if end.isdecimal()), default=0) + 1
-                paths = (parent / f"{prefix}{number}" for number in count(first))
-                return next(filter(self.storage.claim, paths))
+                return next(filter(is_claimed, (f"{prefix}{number}" for number in count(first))))
 
-        taken = copy.copy(self)
-        self.path = taken.path = self.path.with_name(group.broadcast(claim).name)
-        return taken
+        name = group.broadcast(claim)
+        if bucket:
+            self._store_in(bucket.parent().inside(name))
+            self.storage.refresh()
+        else:
+            self.path = parent / name
+        return copy.copy(self)
+
+    def _store_in(self, bucket: Bucket) -> None:
+        self.storage = mirror = Mirror(bucket)
+        self.path = mirror.root
 
     @staticmethod
     def open(path: PathLike) -> StoredRun:
         """Read a finished, crashed or running run, without the model's code and without a lock.
 
         Args:
-            path: The run's folder.
+            path: The run's folder or URL, or a `Run`, which can carry `storage_options`.
 
         Returns:
             A read-only view, with `settings`, `config`, `launches`, `history`, `checkpoints` and
