@@ -138,11 +138,6 @@ class FitState(Stateful):
         self._row_started = time.perf_counter()
         self._resting_options: list[dict[str, Any]] = []
 
-    @property
-    def valid(self) -> Source | None:
-        """The first validation set."""
-        return next(iter(self.validation.sources.values()), None)
-
     def declare_logs(self) -> None:
         """Make the names in the callbacks' `log_directions` monitors, on every rank."""
         own = [dict(getattr(each, "log_directions", {})) for each in self.parts.events.callbacks]
