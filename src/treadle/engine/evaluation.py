@@ -87,7 +87,7 @@ def evaluate(
     with group.together(), in_stage(parts, stage):
         parts.events.emit("before_evaluate")
         # The same draws every time, so that scores differ only because the weights do.
-        with evaluating(parts, group.rank_seed(derive_seed(parts.seed, "evaluate"))):
+        with evaluating(parts, strategy.data_group.rank_seed(derive_seed(parts.seed, "evaluate"))):
             if hasattr(task, "start_evaluation"):
                 strategy.call_model(task.start_evaluation, parts.model)
             with source.pooled(count) as pool:

@@ -38,7 +38,9 @@ def select_own(parts: Parts, state: StateDict) -> None:
         )
     if group.rank and "random" in state:
         seed = derive_seed(parts.seed, "training", state["status"]["step"])
-        state["random"] = RandomStream(group.rank_seed(seed), parts.device).state_dict()
+        state["random"] = RandomStream(
+            parts.strategy.data_group.rank_seed(seed), parts.device
+        ).state_dict()
     if "fit" in state:
         state["fit"]["resharded"] = True
         if state["fit"]["source"]:
