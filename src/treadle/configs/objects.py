@@ -231,7 +231,8 @@ def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 @cache
 def _parser(target: Callable[..., Any], skip: frozenset[str]) -> tuple[ArgumentParser, list[str]]:
     parser = ArgumentParser(exit_on_error=False)
-    add = parser.add_class_arguments if isinstance(target, type) else parser.add_function_arguments
+    is_class = isinstance(target, type)
+    add: Any = parser.add_class_arguments if is_class else parser.add_function_arguments
     starred = [n for n, each in _parameters(target).items() if each.kind is each.VAR_POSITIONAL]
     left_out: set[Any] = {*skip, *starred}
     return parser, add(target, GROUP, skip=left_out, instantiate=False, fail_untyped=False)
