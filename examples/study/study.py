@@ -68,9 +68,12 @@ def s3_server():
 @contextmanager
 def new_machine():
     """Work in an empty folder, with an empty cache."""
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        with patch.dict(os.environ, TREADLE_CACHE=f"{folder}/cache"):
-            yield
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        chdir(folder),
+        patch.dict(os.environ, TREADLE_CACHE=f"{folder}/cache"),
+    ):
+        yield
 
 
 def study(url, output):

@@ -131,7 +131,7 @@ def test_no_secret_is_recorded_and_a_new_one_resumes(tmp_path, monkeypatch):
             "wandbApiKey": secret,
             "AWS_SECRET_ACCESS_KEY": secret,
             "urls": [f"https://example.org/a?X-Amz-Signature={secret}", f"s3://id:a/{secret}@b/c"],
-            "headers": f"Authorization: Bearer {secret}",
+            "headers": [f"Authorization: Basic {secret}", f"Bearer {secret}"],
             "innocent": TOKEN,
         }
 

@@ -26,7 +26,7 @@ _SECRET_TEXT = re.compile(
     r"|(?s:-----BEGIN [A-Z ]*PRIVATE KEY.*)"
 )
 _NAME = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*(?:=|:(?!//))\s*""")
-_VALUE = re.compile(r""""[^"]*"|'[^']*'|[^\s&;}]+""")
+_VALUE = re.compile(r""""[^"]*"|'[^']*'|((Basic|Bearer|Token) )?[^\s&;}]+""")
 
 
 def is_secret(name: str, value: object) -> bool:

@@ -186,7 +186,10 @@ def _recipe(node: dict[str, Any], place: str) -> Recipe:
     keywords = check_arguments(target, given, place)
     keywords.others |= resolve(unchecked, f"{place}.dict_kwargs")
     if called:
-        given = given | _defaults(target, len(positional), given | unchecked, place)
+        defaults = _defaults(target, len(positional), given | unchecked, place)
+        # An upgrade that adds an argument to one of these must not refuse a resume.
+        if not str(getattr(target, "__module__", "")).startswith(("torch.", "treadle.")):
+            given = given | defaults
     if given:
         node["init_args"] = given
     return Recipe(target, called, keywords, resolve(positional, f"{place}.args"))
