@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import configured
+import fsspec
 import pytest
 import torch
 import torch.nn.functional as F
@@ -231,6 +232,18 @@ def test_a_file_as_windows_saves_it_gives_the_same_config(encoding):
     wanted = train("--print-config")
     Path("a.yaml").write_text(f"---\n{CONFIG}".replace("1e-2", "1E-02 "), encoding, newline="\r\n")
     assert train("--print-config") == wanted
+
+
+def test_a_remote_run_has_the_resolved_config_but_no_storage_options(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+    url = f"memory://{tmp_path.name}"
+    arguments = [f"--run={url}", "--run.storage_options.key", "hunter2"]
+    monkeypatch.setattr(sys, "argv", ["treadle", *arguments])
+    train(*arguments)
+    stored = fsspec.filesystem("memory").cat(url, recursive=True, on_error="omit")
+    fsspec.filesystem("memory").rm(url, recursive=True)
+    assert b"parts.net" in stored[f"/{tmp_path.name}/config.resolved.yaml"]
+    assert not any(b"hunter2" in content for content in stored.values())
 
 
 def test_quoted_numbers_give_the_same_config():
