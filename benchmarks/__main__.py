@@ -27,6 +27,7 @@ BENCHMARKS = {
     "parallel": "parallel:main",
     "ddp": "ddp:main",
     "storage": "storage:main",
+    "remote": "remote:main",
     "ensembles": "ensembles:members",
     "search": "ensembles:search",
     "estimators": "estimators:main",

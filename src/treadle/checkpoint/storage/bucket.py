@@ -177,7 +177,12 @@ class Bucket:
         """The file system, and what comes before and after a name in its paths."""
         import fsspec
 
-        fs, path = fsspec.url_to_fs(self._base + self._query, **self._options)
+        options = self._options
+        if OBJECT_STORES.get(self._protocol) == "s3fs":
+            # botocore's retries draw from Python's global RNG, which training may be using.
+            given = (fsspec.config.conf.get("s3", {}) | options).get("config_kwargs") or {}
+            options = options | {"config_kwargs": {"retries": {"total_max_attempts": 1}} | given}
+        fs, path = fsspec.url_to_fs(self._base + self._query, **options)
         query = self._query if path.endswith(self._query) else ""
         return fs, path.removesuffix(query).rstrip("/"), query
 
@@ -211,9 +216,10 @@ class Bucket:
                 lasting = isinstance(error, FileNotFoundError | PermissionError)
                 problem = f"Could not {verb} {self.url(name)}: {self._describe(error)}."
             if deadline is None:  # A store that has never answered is most likely misnamed.
-                deadline = time.monotonic() + (RETRY_SECONDS if self._has_answered else pause)
-                if self._has_answered and not lasting:
-                    log.warning("treadle: %s Retrying for up to %.0f s.", problem, RETRY_SECONDS)
+                patience = RETRY_SECONDS if self._has_answered else RETRY_SECONDS / 6
+                deadline = time.monotonic() + patience
+                if not lasting:
+                    log.warning("treadle: %s Retrying for up to %.0f s.", problem, patience)
             if lasting or time.monotonic() >= deadline:
                 # Raised outside the handler, since the backend's error may quote credentials.
                 raise RunError(f"{problem} Check the bucket, the credentials and the network.")

@@ -89,6 +89,12 @@ class Cache(RemoteStorage):
             return path
         return super().fetch(path)
 
+    def download(self, name: str) -> bool:
+        if found := super().download(name):  # A power cut must not leave a torn copy to trust.
+            with files.reporting("write", self.root / name):
+                files.flush(self.root / name)
+        return found
+
     def refresh(self) -> None:
         self._refresh(locked=False)
 
