@@ -51,3 +51,33 @@ def test_housing(run, quick_compiler):
     printed = run("housing.py", "housing.csv", "--epochs", "10")
     assert "whole step compiled" in printed
     assert score("Test R2", printed) > 0.8
+
+
+@pytest.mark.filterwarnings("error::treadle.TreadleWarning", "ignore:fan_in_fan_out")
+def test_lora_resumes_and_generates(run, monkeypatch):
+    import adapted
+    import transformers
+
+    import treadle as td
+
+    tokenizer = transformers.GPT2Tokenizer({c: at for at, c in enumerate("abcdef")}, [])
+    tokenizer.save_pretrained("tiny")
+    model = adapted.base(vocab_size=len(tokenizer), n_positions=128, initializer_range=0.2)
+    model.save_pretrained("tiny")
+    Path("text.txt").write_text("abcdef" * 500)
+    arguments = "lora.py", "text.txt", "--model", "tiny", "--steps", "12", "--prompt", "fab"
+    whole = run(*arguments, "--out", "whole")
+    assert score("after", whole) < score("before", whole)
+    assert len(whole.splitlines()[-1]) > len("fab")
+
+    def kill(self, trainer):
+        if trainer.state.step == 7:
+            raise SystemExit
+
+    with monkeypatch.context() as patch:
+        patch.setattr(td.KeepBest, "after_step", kill)
+        with pytest.raises(SystemExit):
+            run(*arguments, "--out", "killed")
+    assert run(*arguments, "--out", "killed").splitlines()[-2:] == whole.splitlines()[-2:]
+    files = (Path(name, "adapter/adapter_model.safetensors") for name in ("whole", "killed"))
+    assert len({file.read_bytes() for file in files}) == 1

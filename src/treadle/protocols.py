@@ -77,6 +77,10 @@ class Task(Protocol):
     - `scores`: `"logits"`, `"probabilities"` or `"values"`, for classification metrics.
     - `weight_unit`: what its outputs' `weight` counts. With `"tokens"`, throughput is in tokens.
     - `class_axis`: 1 or -1, for scores in which either axis could hold the classes.
+    - `preprocess(model, batch)`: work that cannot be compiled. It runs before each compiled call,
+      and returns the batch for that call and a context manager to make it in.
+    - `summarize(results)`: returns more results, derived from those of many batches.
+    - `explain()`: returns lines for `trainer.explain()`.
     - `predict(model, batch)`, `check(batch)`, and `state_dict` with `load_state_dict`.
 
     >>> import torch, treadle as td

@@ -32,7 +32,7 @@ class Differs(Exception):
     """A shortcut is not what the model itself computes. The message says why."""
 
 
-@dataclass
+@dataclass(init=False)  # A checkpoint would take numeric arguments for settings of the user's.
 class Shortcuts:
     """What has been found out about a model in one mode.
 

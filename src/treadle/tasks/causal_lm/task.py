@@ -143,7 +143,8 @@ class CausalLM(Stateful):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:
-            self._labels, self._shortcuts[True] = state["labels"], Shortcuts(**state["shortcuts"])
+            self._labels, self._shortcuts[True] = state["labels"], Shortcuts()
+            vars(self._shortcuts[True]).update(state["shortcuts"])
 
     def __repr__(self) -> str:
         return f"CausalLM(label_smoothing={self.label_smoothing}, shift={self.shift})"
