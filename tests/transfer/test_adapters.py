@@ -1,5 +1,6 @@
 import copy
 
+import peft
 import pytest
 from adapted import DATA, QUIET, base, lora, trainable
 
@@ -42,7 +43,20 @@ def test_the_base_stays_frozen(verb, tmp_path):
     assert changed == adapters == trainable(model)
 
 
-def test_so_it_does_in_an_ensemble():
+def adalora():
+    config = peft.AdaLoraConfig(total_step=10, target_modules=["c_attn"], fan_in_fan_out=True)
+    return peft.get_peft_model(base(), config)
+
+
+@pytest.mark.parametrize("build", [adalora, lambda: lora(trainable_token_indices=[5, 6])])
+def test_fine_tune_trains_what_peft_does(build):
+    model = build()
+    adapters = trainable(model)
+    td.Trainer(model, compile=False).fine_tune(DATA, **QUIET)
+    assert trainable(model) == adapters
+
+
+def test_the_base_stays_frozen_in_an_ensemble():
     models = [lora(), lora()]
     adapters, before = trainable(models[0]), copy.deepcopy(models[0].state_dict())
     td.Ensemble(models, lr=0.01, compile=False, device="cpu").fit(DATA, epochs=2, **QUIET)

@@ -59,6 +59,19 @@ def test_no_weight_that_trains_is_left_out(tmp_path):
         trainer.save_pretrained(tmp_path)
 
 
+def test_a_merged_model_is_not_written_as_an_adapter_or_beside_one(tmp_path):
+    model = lora()
+    trainer = td.Trainer(model)
+    trainer.save_pretrained(tmp_path)
+    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    merged = model.merge_and_unload()
+    with pytest.raises(td.ModelError, match="no weights left"):
+        trainer.save_pretrained(tmp_path)
+    with pytest.raises(td.RunError, match="another folder"):
+        td.Trainer(merged).save_pretrained(tmp_path)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
 def test_a_plain_model_is_refused(tmp_path):
     with pytest.raises(td.ModelError, match=r"trainer\.save\("):
         td.Trainer(nn.Linear(1, 1)).save_pretrained(tmp_path)

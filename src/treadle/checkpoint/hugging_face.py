@@ -46,8 +46,8 @@ def _from_adapter(model: Any, weights: PretrainedWeights) -> tuple[dict[str, Any
     if not isinstance(name, str) or name not in configs:
         raise RunError(
             f"{weights.path} holds a peft adapter, and the model has no one adapter in its layers "
-            "to take it. Wrap the model with peft.get_peft_model first, or use "
-            "peft.PeftModel.from_pretrained."
+            "to take it. Wrap a bare model with peft.get_peft_model first. For a learnt prompt, "
+            "use peft.PeftModel.from_pretrained."
         )
     _check_scaling(configs[name], weights.path.with_name("adapter_config.json"))
     places = file_keys(model, name, embeddings=True)

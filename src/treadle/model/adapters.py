@@ -16,14 +16,12 @@ def adapted_base(model: nn.Module) -> set[Tensor]:
         adapters |= {"lora_A", "lora_B"}
     if not adapters:
         return set()
-    # An adapter may also own some of the base's biases.
+    # What peft saves may include some of the base's biases, and leaves out an adapter's constants.
     saved = {key for name in peft_adapters(model) for key in file_keys(model, name).values()}
-    return {
-        parameter
-        for name, parameter in model.named_parameters()
-        if not parameter.requires_grad and adapters.isdisjoint(name.split("."))
-        if name not in saved
-    }
+    adapters -= peft_adapters(model).keys()
+    named = model.named_parameters(remove_duplicate=False)
+    owned = {p for name, p in named if name in saved or adapters.intersection(name.split("."))}
+    return {p for p in model.parameters() if not p.requires_grad and p not in owned}
 
 
 def peft_adapters(model: nn.Module) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from treadle.checkpoint.weights import plain_key
 from treadle.distributed.dtensor import gathered
 from treadle.engine.eval_mode import evaluating
 from treadle.engine.parts import Parts
-from treadle.errors import ModelError
+from treadle.errors import ModelError, RunError
 from treadle.model.adapters import file_keys, peft_adapters
 
 
@@ -49,6 +49,11 @@ def _saved_keys(model: Any, embeddings: bool) -> set[str]:
 
 def _adapter_options(model: Any) -> dict[str, bool]:
     """Return the options with which peft writes every weight that trains, or raise."""
+    if empty := [name for name in peft_adapters(model) if not file_keys(model, name)]:
+        raise ModelError(
+            f"The adapter {empty[0]!r} has no weights left in the model, as after "
+            "merge_and_unload(). Save the model that that call returned."
+        )
     named = list(model.named_parameters(remove_duplicate=False))
     for embeddings in (False, True) if hasattr(model, "get_base_model") else (False,):
         saved = _saved_keys(model, embeddings)
@@ -67,6 +72,13 @@ def _write(model: Any, weights: dict[str, Any], path: Path, **options: Any) -> P
         if (card := path / "README.md").is_file():  # peft updates the model card that it finds.
             (draft / card.name).write_bytes(card.read_bytes())
         model.save_pretrained(str(draft), state_dict=weights, **options)
+        kinds = ("config.json", "adapter_config.json")
+        written = [name for name in kinds if (draft / name).exists()]
+        if written and (other := [n for n in kinds if n not in written and (path / n).exists()]):
+            raise RunError(
+                f"{path} has {other[0]}, and from_pretrained would mix a model and an adapter that "
+                "share a folder. Nothing was changed. Choose another folder."
+            )
         if any(draft.glob("model.safetensors.index.json")):  # An older one would be preferred.
             (path / "model.safetensors").unlink(missing_ok=True)
     return path

@@ -45,8 +45,9 @@ def fine_tune(
     lr = arguments.pop("lr", None)
     lr = base_lr(parts.optimizer) if lr is None else checks.number("lr", lr)
     base = kept_frozen(model, head)
-    if base and head == HEAD and not parameters_in(model, usual_head(model)) - base:
-        probing = 0  # There is no new head to train first.
+    # A head that is part of the base, or tied to the rest, is no new head to train first.
+    headless = bool(base) and head == HEAD and not _only_in(model, usual_head(model)) - base
+    probing = 0 if headless else probing
     needs_head = probing or gradual or head != HEAD
     heads = resolve(model, head) if needs_head else usual_head(model)
     stack = _layers_from_the_top(model, heads, layers)
@@ -74,9 +75,7 @@ def fine_tune(
             parts.status.later_stage = False
 
     if probing or gradual:
-        # Without a new head, gradual unfreezing begins with nothing trainable.
-        spared = heads if parameters_in(model, heads) - base or not base else ()
-        freeze(model, modes, (), spared, eval_mode=True, base=base)
+        freeze(model, modes, (), () if headless else heads, eval_mode=True, base=base)
     if probing:
         try:
             stage(**{unit: probing}, lr=lr)
@@ -105,6 +104,11 @@ def _warn_of_untrained(model: nn.Module, optimizer: Optimizer, base: set[Tensor]
             TreadleWarning,
             stacklevel=4,
         )
+
+
+def _only_in(model: nn.Module, patterns: list[str]) -> set[Tensor]:
+    named = model.named_parameters(remove_duplicate=False)
+    return parameters_in(model, patterns) - {p for name, p in named if not matches(name, patterns)}
 
 
 def _layers_from_the_top(
