@@ -18,7 +18,7 @@ from torch import nn
 import treadle as td
 
 HOST = "127.0.0.1"
-EVERY, SAVES, PAIRS = 25, 4, 3
+EVERY, SAVES, PAIRS = 20, 4, 3
 
 
 class Clock(td.Callback):
@@ -57,7 +57,7 @@ def measure(path, options):
     """Return each checkpoint's stall, the loop's seconds, and those after its last update."""
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3)))
-    data, clock = (torch.randn(256 * 110, 1024),) * 2, Clock()
+    data, clock = (torch.randn(256 * 100, 1024),) * 2, Clock()
     run = td.Run(path, save_every=EVERY, storage_options=options)
     trainer = td.Trainer(model, F.mse_loss, compile=False, run=run, callbacks=[clock])
     trainer.fit(data, steps=EVERY * SAVES + 10, batch_size=256, progress=False)

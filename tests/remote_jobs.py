@@ -1,14 +1,24 @@
 """What the ranks run for `checkpoint/storage/test_mirror.py`. They all see the store."""
 
 import pytest
-from jobs import assert_close, fitted, make, place, rows, weights
+from jobs import assert_close, fitted, make, network, place, rows, weights
 
 import treadle as td
+from treadle.checkpoint.format import layout
+from treadle.checkpoint.storage.bucket import Bucket
+
+
+def _trainer(kind, **arguments):
+    model = network()
+    model[0].requires_grad_(False)
+    return make(kind, model, **arguments)
 
 
 def _train(kind, run, epochs):
-    trainer = make(kind, run=td.Run(run, resume=True))
-    trainer.fit(rows(), rows(7, 2), epochs=epochs, batch_size=8, progress=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layout, "LEAST_FROZEN_BYTES", 1)
+        trainer = _trainer(kind, run=td.Run(run, resume=True))
+        trainer.fit(rows(), rows(7, 2), epochs=epochs, batch_size=8, progress=False)
     return trainer
 
 
@@ -27,6 +37,16 @@ def on_hosts(kind, folder):
 
         for _ in range(2):
             trainer.save(f"{store}/saved")
-        (other := make(kind)).load(f"{store}/saved")
+        (other := _trainer(kind)).load(f"{store}/saved")
         assert_close(fitted(other, rows(), epochs=1), fitted(unbroken, rows(), epochs=1), 0)
+
+        if kind == "fsdp":
+            if rank == 1:
+                patch.setattr(Bucket, "upload", _cut_off)
+            with pytest.raises(td.RunError, match="link is down"):
+                _train(kind, f"{store}/run", 4)
     return weights(trainer)
+
+
+def _cut_off(*_):
+    raise td.RunError("The link is down.")

@@ -9,8 +9,10 @@ from treadle.errors import SettingError
 
 # One letter is a Windows drive. `Path` turns the two slashes after a scheme into one.
 SCHEME = re.compile(r"(?:[\w+.-]+::)*[A-Za-z][\w+.-]+:[/\\]")
-# A secret key may hold slashes. Azure's `container@account` and a port are no credentials.
-USER = r"(?:[^/@:\s]*:(?!\d+/)[^@\s]*(?:@[^/@\s]*)*|(?<!abfs://)(?<!abfss://)(?<!az://)[^/@\s]+)@"
+USER = (
+    r"(?:(?:(?<=s3://)|(?![^/:]*:\d+/))[^/@:\s]*:[^@\s]*(?:@[^/@\s]*)*"  # A key may hold slashes.
+    r"|(?<!abfs://)(?<!abfss://)(?<!az://)[^/@\s]+)@"  # Azure has `container@account`.
+)
 URL = re.compile(rf"(?<=\w)(://?)(?!/)({USER})?([^\s?'\"]*)(\?[^\s'\"]*)?")
 
 

@@ -18,6 +18,7 @@ _VOCABULARY = re.compile(
 _SECRET_TEXT = re.compile(
     r"(?<=://)[^/\s]+(?=@)"  # A URL's user and password. The user alone may be a token.
     r"|(?<=://)[^/\s:@]*:(?!\d+/)[^\s@]+(?=@)"  # A password with a slash in it.
+    r"|(?<=s3://)[^/\s:@]*:[^\s@]+(?=@)"  # A bucket has no port to take it for.
     r"|(?i:(?<=[?&]sig=)|(?<=[?&]key=)|(?<=signature=)|(?<=bearer ))[^&\s\"']+"
     r"|(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+"
     r"|\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|wandb_v1_|AIza)"
