@@ -12,6 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch, quick_compiler):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     for snippet in SNIPPET.finditer(text):
         # Blank lines in front make a traceback give the page's own line numbers.
