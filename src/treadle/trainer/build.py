@@ -119,10 +119,15 @@ def build_task(loss: Any, task: Task | None, model: nn.Module, device: torch.dev
     """Return the task for a `loss` or `task` argument, with its modules on the device."""
     if loss is not None and task is not None:
         raise SettingError("Both loss and task are given. A task computes its own loss: pass one.")
-    if inspect.isfunction(loss) and list(inspect.signature(loss).parameters)[:1] == ["model"]:
+    call = loss.__call__ if callable(loss) and not inspect.isroutine(loss) else loss
+    readable = inspect.isfunction(getattr(call, "__func__", call)) and not isinstance(
+        loss, Supervised
+    )
+    if readable and list(inspect.signature(call).parameters)[:1] == ["model"]:
+        name = getattr(loss, "__name__", f"{type(loss).__name__}(...)")
         raise SettingError(
-            f"{loss.__name__} takes the model, but a loss takes (prediction, target). Pass it as "
-            f"task={loss.__name__}."
+            f"{name} takes the model, but a loss takes (prediction, target). Pass it as "
+            f"task={name}."
         )
     if task is not None and isinstance(wrap_loss(cast(LossFunction, task)), TorchLoss):
         raise SettingError("task is one of torch's losses, and takes no model. Pass it as loss=.")

@@ -232,6 +232,66 @@ def test_a_model_that_ignores_where_sequences_begin_is_not_packed(precision):
     assert PACKED not in fitted(Leaky(), batches(), precision=precision).explain()
 
 
+def test_a_leak_that_rounding_hides_is_not_packed():
+    model = pretrained("lfm2", layer_types=["conv", "full_attention"], **LLAMA).bfloat16()
+    trainer = fitted(model, batches(1, rows=12))
+    assert "see each other" in trainer.explain()
+
+
+class NanoGPT(Bigram):
+    penalty = 0.0
+
+    def forward(self, idx, targets=None):
+        logits = super().forward(idx)
+        if targets is None:
+            return logits[:, [-1]], None
+        return logits, F.cross_entropy(logits.mT, targets, ignore_index=-1) + self.penalty
+
+
+def test_a_model_that_returns_all_logits_only_for_targets():
+    data = [(x[:, :-1], x[:, 1:]) for x in torch.randint(VOCABULARY, (3, 4, 9))]
+    model, task = NanoGPT(), td.CausalLM(shift=False)
+    assert CHUNKS in assert_plain(model, data, lambda model, batch: model(*batch)[1], task)
+    logits = td.Trainer(model, task=td.CausalLM()).predict(data[0][0])
+    torch.testing.assert_close(torch.as_tensor(logits), model(*data[0])[0])
+    model.penalty = 0.1
+    with pytest.raises(td.ModelError, match="not only the cross-entropy"):
+        fitted(model, data, td.CausalLM(shift=False))
+
+
+def test_a_wrapper_that_requires_labels():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = llama()
+
+        def forward(self, input_ids, attention_mask, labels):
+            return self.inner(input_ids, attention_mask=attention_mask, labels=labels)
+
+    assert_plain(Wrapper(), batches(2))
+
+
+@pytest.mark.parametrize("key", ["label", "targets", None])
+def test_labels_count_wherever_the_batch_has_them(key):
+    data = batches(2)
+    pairs = [({k: v for k, v in b.items() if k != "labels"}, b["labels"]) for b in data]
+    moved = [inputs | {key: labels, "position_ids": None} for inputs, labels in pairs]
+    assert_plain(llama(), moved if key else pairs, whole=data)
+
+
+def test_a_model_that_sees_the_next_token_is_refused():
+    fitted(pretrained("bert", intermediate_size=8, is_decoder=True), batches(1, left=True))
+    trainer = td.Trainer(pretrained("bert", intermediate_size=8), task=td.CausalLM())
+    for verb in (trainer.fit, trainer.evaluate):
+        with pytest.raises(td.ModelError, match="not causal"):
+            verb(batches(1))
+
+
+def test_it_is_not_a_loss():
+    with pytest.raises(td.SettingError, match="task=CausalLM"):
+        td.Trainer(Bigram(), td.CausalLM())
+
+
 def test_mixed_precision_and_dropout_keep_the_shortcuts():
     explanation = fitted(pretrained("gpt2"), batches(), precision="bf16").explain()
     assert CHUNKS in explanation
@@ -256,6 +316,8 @@ IDS = torch.arange(12).view(2, 6)
     [
         ((IDS, IDS + 1), True, "shift=False"),
         ((IDS, IDS), False, "learn to copy"),
+        ((IDS, (IDS % 6 < 4).long()), True, "an attention mask"),
+        ((IDS.where(IDS % 2 == 0, 40), IDS.where(IDS % 2 == 1, -100)), True, "mlm=False"),
         ({"text": ["a", "b"]}, True, "Tokenize"),
         ((IDS, IDS[:, 0]), True, "a label for each token"),
         ((IDS, IDS * VOCABULARY), True, f"(has {VOCABULARY} tokens|out of bounds)"),

@@ -10,6 +10,7 @@ from torch import Tensor
 from treadle.errors import DataError
 
 IGNORED = -100  # Hugging Face's label for a token that does not count.
+OTHER_LABEL_KEYS = ("label", "label_ids", "targets", "target")
 
 
 class Tokens(NamedTuple):
@@ -50,10 +51,19 @@ class Tokens(NamedTuple):
 def split(batch: Any) -> tuple[Any, dict[str, Any], Any]:
     """Return a batch's ids, the model's other arguments, and the labels if it has any."""
     if isinstance(batch, Mapping):
-        keywords = dict(batch)
-        return keywords.pop("input_ids", None), keywords, keywords.pop("labels", None)
+        keywords = {key: value for key, value in batch.items() if value is not None}
+        ids, labels = keywords.pop("input_ids", None), keywords.pop("labels", None)
+        for key in OTHER_LABEL_KEYS:
+            if labels is None and getattr(keywords.get(key), "shape", 0) == getattr(
+                ids, "shape", 1
+            ):
+                labels = keywords.pop(key)
+        return ids, keywords, labels
     if isinstance(batch, tuple | list) and len(batch) in (1, 2):
-        return batch[0], {}, batch[1] if len(batch) == 2 else None
+        ids, keywords, labels = (
+            split(batch[0]) if isinstance(batch[0], Mapping) else (batch[0], {}, None)
+        )
+        return ids, keywords, batch[1] if len(batch) == 2 else labels
     return batch, {}, None
 
 
@@ -89,7 +99,7 @@ def _describe(value: Any) -> str:
 
 
 def check_alignment(batch: Any, shift: bool) -> None:
-    """Refuse labels that are shifted once too often, or not at all."""
+    """Refuse labels that are shifted once too often or not at all, or that are something else."""
     ids, _, labels = split(batch)
     if labels is None:
         return
@@ -104,6 +114,33 @@ def check_alignment(batch: Any, shift: bool) -> None:
             "Each label is its own position's token, so the model would learn to copy. Leave out "
             "shift=False."
         )
+    if shift and not same and _is_mask(labels) and ids.max() > 1:
+        raise DataError(
+            "The labels are an attention mask. A tuple is (ids, labels): pass "
+            "{'input_ids': ids, 'attention_mask': mask} instead."
+        )
+    if shift and _are_masked_out(labels, ids):
+        raise DataError(
+            "The labels are those of masked language modeling: scattered tokens that the ids hide. "
+            "Pass mlm=False to DataCollatorForLanguageModeling. If they are meant, shift them "
+            "yourself and pass td.CausalLM(shift=False)."
+        )
+
+
+def _is_mask(labels: Tensor) -> bool:
+    """Return whether each row is a run of ones, with zeros on at most one side."""
+    edges = (labels[:, 1:] != labels[:, :-1]).sum(1)
+    return bool(((labels == 0) | (labels == 1)).all() and (edges <= 1).all())
+
+
+def _are_masked_out(labels: Tensor, ids: Tensor) -> bool:
+    """Return whether most labels stand apart, and most have one same other token in their place."""
+    counted = labels != IGNORED
+    hidden, half = ids[counted & (labels != ids)], counted.sum() / 2
+    if len(hidden) < 4:  # Too few to tell.
+        return False
+    apart = counted[:, 1:] & ~counted[:, :-1]
+    return bool(apart.sum() > half and (hidden == hidden.median()).sum() > half)
 
 
 def _matches(labels: Tensor, ids: Tensor) -> bool:

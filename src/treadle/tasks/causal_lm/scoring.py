@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -21,12 +22,15 @@ class Call(NamedTuple):
         options: Further keyword arguments of the model.
         head: The name of the output layer, if it is bypassed.
         own_loss: Whether the model gets the labels, and its loss is the one to train on.
+        placeholder: An argument for labels without which the model returns too few logits. It
+            gets zeros, and the loss for those is ignored.
     """
 
     tokens: Tokens
     options: dict[str, Any]
     head: str | None = None
     own_loss: bool = False
+    placeholder: str | None = None
 
 
 def takes(model: nn.Module, name: str, unnamed: bool = False) -> bool:
@@ -49,9 +53,11 @@ def _unchanged(hidden: Tensor) -> Tensor:
     return hidden
 
 
-def run(model: nn.Module, call: Call) -> tuple[Tensor, Tensor | None]:
-    """Return the model's logits, and its own loss if that is wanted and it has one."""
+def outputs(model: nn.Module, call: Call) -> tuple[Any, Any]:
+    """Return the model's logits, or else its whole result, and any loss, unchecked."""
     tokens, keywords = call.tokens, call.tokens.keywords | call.options
+    if call.placeholder:
+        keywords[call.placeholder] = torch.zeros_like(tokens.targets)
     if call.own_loss:
         keywords["labels"] = F.pad(tokens.targets[:, :-1], (1, 0), value=IGNORED)
     result = model(tokens.ids, **keywords)
@@ -62,12 +68,19 @@ def run(model: nn.Module, call: Call) -> tuple[Tensor, Tensor | None]:
         loss = next((each for each in result if getattr(each, "ndim", 1) == 0), None)
     else:
         logits, loss = getattr(result, "logits", result), getattr(result, "loss", None)
-    rows, length = tokens.ids.shape
+    return result if logits is None else logits, loss
+
+
+def run(model: nn.Module, call: Call) -> tuple[Tensor, Tensor | None]:
+    """Return the model's logits, and its own loss if that is wanted and it has one."""
+    logits, loss = outputs(model, call)
+    loss = None if call.placeholder and not call.own_loss else loss
+    rows, length = call.tokens.ids.shape
     fits = isinstance(logits, Tensor) and logits.ndim == 3 and logits.shape[0] == rows
     if not (fits and isinstance(logits, Tensor) and logits.shape[1] >= length):
         raise ModelError(
             f"td.CausalLM needs logits of shape ({rows}, {length}, vocabulary), but the model "
-            f"returned {getattr(logits, 'shape', type(result).__name__)}. Return those of every "
+            f"returned {getattr(logits, 'shape', type(logits).__name__)}. Return those of every "
             "position, alone or as `logits`."
         )
     # Prompt tuning puts positions of its own in front.

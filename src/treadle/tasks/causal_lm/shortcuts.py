@@ -1,5 +1,6 @@
 """Check each shortcut against the model's own loss and gradients, and drop one that differs."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,13 +19,15 @@ from treadle.internals.switching import in_eval_mode
 from treadle.model.overrides import replaced
 from treadle.tasks.causal_lm.batches import IGNORED, Tokens, arrange, pack
 from treadle.tasks.causal_lm.cross_entropy import from_logits
-from treadle.tasks.causal_lm.scoring import Call, bypassing, run, score, takes
+from treadle.tasks.causal_lm.scoring import Call, bypassing, outputs, run, score, takes
 from treadle.undo import Undo
 
 # Checks fall on batches 1, 16, 256 and so on.
 GROWTH = 16
 # The output layer is checked on a corner of the batch, since that takes the full logits.
 CHECKED_ROWS, CHECKED_LENGTH = 2, 32
+# What a model may raise for a call that only a check makes.
+FAILURES = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 Result = tuple[Tensor, list[Tensor | None]]  # Each token's loss, and the gradients.
 
 
@@ -56,9 +59,17 @@ class Shortcuts:
         due = GROWTH ** (self.batches.bit_length() // 4) == self.batches
         if due and not self.own_loss:
             self._attempt("no_chunks", partial(self._check_head, model, call))
+        plain = call._replace(own_loss=False, head=None if self.no_chunks else self.head)
+        if self.batches == 1 and _sees_its_target(model, plain):
+            self.batches = 0  # So that another call is refused too.
+            raise ModelError(
+                f"{type(model).__name__} is not causal: a position sees the token that it is to "
+                "predict. Give its attention a causal mask, as is_decoder=True does in BERT's "
+                "config. For a masked language model, leave out the task."
+            )
         if self.own_loss:
             return call
-        call = call._replace(own_loss=False, head=None if self.no_chunks else self.head)
+        call = plain
         layout = None if self.no_packing else arrange(call.tokens)
         if layout is None:
             return call
@@ -75,7 +86,7 @@ class Shortcuts:
             check()
         except Differs as difference:
             setattr(self, reason, str(difference))
-        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+        except FAILURES as error:
             # If the fault is not the shortcut's, the plain call raises it.
             setattr(self, reason, f"its check raised {type(error).__name__}: {error!s:.120}")
 
@@ -134,6 +145,82 @@ def has_next_token_loss(model: nn.Module, call: Call) -> bool:
     return loss is not None and (matches[0] or not matches[1])
 
 
+def placeholder_for(model: nn.Module, call: Call) -> str | None:
+    """Return the argument for labels that the model needs in order to return all its logits."""
+    parameters = inspect.signature(model.forward).parameters
+    required = [name for name, each in parameters.items() if each.default is each.empty]
+    if "labels" in required:
+        return "labels"
+    if "targets" not in parameters or "targets" in call.tokens.keywords | call.options:
+        return None
+    with torch.no_grad(), in_eval_mode(model), torch.compiler.set_stance("force_eager"):
+        # Without targets, nanoGPT returns the logits of the last position only.
+        call = call._replace(tokens=_corner(call.tokens))
+        if "targets" not in required:
+            shape = getattr(outputs(model, call)[0], "shape", ())
+            if call.tokens.ids.shape[1] > 1 and shape[:2] == call.tokens.ids.shape:
+                return None
+        logits, loss = outputs(model, call._replace(placeholder="targets"))
+    zeros = torch.zeros_like(call.tokens.targets)
+    if getattr(logits, "shape", ())[:2] != zeros.shape:
+        return None
+    if loss is not None and not _is_cross_entropy(
+        loss, from_logits(logits, zeros, 0.0).total, zeros
+    ):
+        raise ModelError(
+            f"The loss that {type(model).__name__} returns for `targets` is not only the "
+            "cross-entropy, and td.CausalLM would leave out the rest. Train on it with a task of "
+            "your own, such as task=lambda model, batch: model(*batch)[1]."
+        )
+    return "targets"
+
+
+def _sees_its_target(model: nn.Module, call: Call) -> bool:
+    """Return whether a position is shown to depend on the token that it is to predict."""
+    tokens = call.tokens
+    if not tokens.is_text:
+        return False
+    attended = tokens.keywords.get("attention_mask", torch.ones_like(tokens.ids)).bool()
+    fits = (tokens.targets[:, 1:-1] == tokens.ids[:, 2:]) & attended[:, 1:-1] & attended[:, 2:]
+    if not fits.any():
+        return False
+    row, before = fits.nonzero()[-1].tolist()  # The last, since a prompt may be read both ways.
+    tokens = tokens.select([row], before + 3)
+    targets = torch.full_like(tokens.targets, IGNORED)
+    targets[0, -2] = tokens.targets[0, -2]
+    try:
+        with in_eval_mode(model):
+            found = _influences(model, call._replace(tokens=tokens._replace(targets=targets)))
+    except (Differs, *FAILURES):
+        return False
+    previous, own, following = found[-3:]
+    # A convolution by FFT leaks its rounding errors.
+    return bool(following > 0.1 * previous and following > 1e-5 * own)
+
+
+def _influences(model: nn.Module, call: Call) -> Tensor:
+    """Return the size of the loss's gradient by each token's embedding, for a batch of one row.
+
+    It is exactly zero for a token that is not seen. An effect on the outputs may be rounded away.
+    """
+    probes: list[Tensor] = []
+
+    def probe(_: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
+        if inputs and torch.equal(inputs[0], call.tokens.ids):
+            probes.append(torch.zeros_like(output, requires_grad=True))
+            return output + probes[-1]
+        return output
+
+    with _trial(model), torch.enable_grad(), bypassing(model, call.head), ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(probe))
+        total = score(model, call, 0.0)[0].total
+        if not probes:
+            raise Differs("the ids go to no nn.Embedding, so what they affect cannot be checked")
+        return torch.autograd.grad(total, probes[0])[0][0].float().abs().amax(-1)
+
+
 def _corner(tokens: Tokens) -> Tokens:
     """Return the start of a few rows, with every token as a target: a prompt has no labels."""
     if not tokens.is_text:
@@ -168,13 +255,11 @@ def _check_packing(model: nn.Module, call: Call, row: list[int], lengths: list[i
     found = _result(model, call._replace(tokens=packed))
     wanted = _result(model, call._replace(tokens=padded))
     _compare(found, wanted, model, "packed rows give other results than padded ones")
-    if len(row) > 1 and _tolerance(model) > 1e-2:
-        # Half precision could hide a leak. Another first sequence must not change a single bit.
-        ids = packed.ids.clone()
-        ids[0, : own[0]] = (ids[0, : own[0]] + 1) % (ids.max() + 1)
-        other = _result(model, call._replace(tokens=packed._replace(ids=ids)))
-        if not torch.equal(other[0][1:], found[0][1:]):
-            raise Differs("packed sequences attend to each other")
+    if len(row) > 1:  # A leak that rounding hides today may grow in training.
+        later = packed.targets.clone()
+        later[0, : own[0]] = IGNORED
+        if _influences(model, call._replace(tokens=packed._replace(targets=later)))[: own[0]].any():
+            raise Differs("packed sequences see each other")
 
 
 @contextmanager

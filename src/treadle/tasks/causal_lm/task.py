@@ -14,7 +14,7 @@ from treadle.optim import checks
 from treadle.protocols import Output, Stateful
 from treadle.tasks.causal_lm.batches import IGNORED, check_alignment, read
 from treadle.tasks.causal_lm.scoring import Call, bypassing, run, score, takes
-from treadle.tasks.causal_lm.shortcuts import Shortcuts, has_next_token_loss
+from treadle.tasks.causal_lm.shortcuts import Shortcuts, has_next_token_loss, placeholder_for
 
 
 class CausalLM(Stateful):
@@ -22,7 +22,8 @@ class CausalLM(Stateful):
 
     A batch is a tensor of token ids of shape `(batch, length)`, a tuple `(ids, labels)`, or a dict
     with `input_ids` and any of `labels`, `attention_mask` and the model's other arguments. Without
-    labels, every token that is attended to is one. A label of -100 does not count.
+    labels, every token that is attended to is one. A label of -100 does not count. The model must
+    be causal. It gets the ids by position, and may return `(logits, loss)` as nanoGPT does.
 
     The loss is the mean over all counted tokens, also under gradient accumulation and on many
     ranks. The history gets `nll`, `perplexity` and `accuracy`. Logits are computed only for counted
@@ -60,6 +61,8 @@ class CausalLM(Stateful):
         # Whether to give the model the labels, for its own loss. Its first eager call settles it.
         self._labels: bool | None = None
         self._untaken: list[str] = []  # Keys that only say which tokens count.
+        self._placeholder: str | None = None
+        self._settled = False  # Whether an eager call has looked for the placeholder.
 
     def __call__(self, model: Any, batch: Any, /, **model_kwargs: Any) -> Output:
         if isinstance(batch, Call):
@@ -96,7 +99,10 @@ class CausalLM(Stateful):
         tokens = read(batch, self.shift)
         for key in self._untaken:
             tokens.keywords.pop(key, None)
-        return Call(tokens, options | model_kwargs, None, bool(self._labels))
+        call = Call(tokens, options | model_kwargs)
+        if not (self._settled or is_tracing()):
+            self._placeholder, self._settled = placeholder_for(model, call), True
+        return call._replace(own_loss=bool(self._labels), placeholder=self._placeholder)
 
     def _output(self, model: nn.Module, call: Call) -> Output:
         tokens = call.tokens
