@@ -28,6 +28,15 @@ def test_the_program_has_the_average_and_the_scaling(at, tmp_path):
     np.testing.assert_array_equal(trainer.predict(x), before)
 
 
+def test_a_target_in_the_example_is_no_input_of_the_program(tmp_path):
+    model, x, y = nn.Linear(4, 3), torch.randn(8, 4), torch.randint(3, (8,))
+    trainer, path = td.Trainer(model, F.cross_entropy, device="cpu"), tmp_path / "m.pt2"
+    program = served(trainer.export(torch.utils.data.TensorDataset(x, y), path))
+    torch.testing.assert_close(program(x), model(x))
+    program = served(trainer.export({"input": x, "labels": y}, path))
+    torch.testing.assert_close(program(input=x), model(x))
+
+
 def test_a_tuple_is_passed_as_arguments_with_the_fixed_keywords(tmp_path):
     class Scaled(nn.Bilinear):
         def forward(self, left, right, scale):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -17,6 +17,7 @@ from treadle.engine.parts import Parts
 from treadle.errors import DataError
 from treadle.nested import leaves
 from treadle.predict.predictor import Predictor
+from treadle.tasks.supervised import Supervised
 from treadle.undo import Undo
 
 
@@ -35,7 +36,10 @@ def export(
     if not leaves(batch):
         raise DataError("A program takes tensors, but `example` holds none. Tokenize it first.")
     forward = parts.forward(model_kwargs)
-    predictor = Predictor(forward, isinstance(unmarked(example), tuple), False)
+    all_inputs = isinstance(unmarked(example), tuple)
+    if not all_inputs and _has_unused_target(parts, batch):
+        batch, all_inputs = cast(Supervised, parts.task).split(batch)[0], True
+    predictor = Predictor(forward, all_inputs, False)
     step = _PredictionStep(parts.model, forward.cast(predictor), batch)
     inputs = tuple(batch) if isinstance(batch, tuple | list) else batch
     with store.weights_from(at), evaluating(parts, None):
@@ -45,6 +49,17 @@ def export(
             return parts.group.broadcast(lambda: write_program(step, inputs, path, free_lengths))
         finally:
             undo.restore()
+
+
+def _has_unused_target(parts: Parts, batch: Any) -> bool:
+    """Return whether `predict` splits a target off this batch, which the program must not need."""
+    task = parts.task
+    if not isinstance(task, Supervised) or hasattr(task, "predict"):
+        return False
+    if isinstance(batch, Mapping):  # An encoder-decoder makes its decoder's inputs from the labels.
+        config = getattr(parts.model, "config", None)
+        return not (task.grouped or getattr(config, "is_encoder_decoder", False))
+    return isinstance(batch, tuple) and len(batch) > 1
 
 
 class _PredictionStep(nn.Module):
