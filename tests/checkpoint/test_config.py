@@ -133,6 +133,7 @@ def test_no_secret_is_recorded_and_a_new_one_resumes(tmp_path, monkeypatch):
             "urls": [f"https://example.org/a?X-Amz-Signature={secret}", f"s3://id:a/{secret}@b/c"],
             "headers": [f"Authorization: Basic {secret}", f"Bearer {secret}"],
             "innocent": TOKEN,
+            "unparsed": ["--api-key", secret],
         }
 
     arguments = ["--token", "hunter2a", "--api-key=hunter2b c", "db.password=hunter2c", "-p"]

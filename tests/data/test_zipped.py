@@ -5,6 +5,7 @@ import jobs
 import pytest
 import torch
 import torch.nn.functional as F
+import toys
 from data.sources import Noisy, NoisyStream, opened, plain
 from jobs import on_ranks  # noqa: F401
 from torch import nn
@@ -171,3 +172,9 @@ def test_errors_name_the_remedy():
         trainer_of().fit(pair(), batch_size=4)
     with pytest.raises(td.DataError, match="not an array"):
         opened((Noisy(4), torch.zeros(4)))
+
+
+def test_a_list_of_loaders_is_not_read_as_batches():
+    loader = DataLoader(TensorDataset(*toys.classes()), 4)
+    with pytest.raises(td.DataError, match="list of loaders"):
+        toys.trainer().evaluate([loader, loader])

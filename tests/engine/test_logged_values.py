@@ -3,6 +3,7 @@
 import jobs
 import pytest
 import runs_by_trainer as runs
+import torch
 import torch.nn.functional as F
 import toys
 from jobs import on_ranks  # noqa: F401
@@ -73,6 +74,32 @@ def test_a_monitor_that_would_wait_for_ever_is_an_error(monitor, steps):
     with pytest.raises(td.SettingError, match="valid_recall_per_class"):
         toys.fit(trainer, DATA, DATA, epochs=3)
     assert trainer.state.step == steps
+
+
+def test_a_misspelt_monitor_costs_no_training(tmp_path):
+    def fit(path, monitor):
+        log = toys.callback(after_epoch=lambda t: t.log("reward", t.state.epoch))
+        trainer = runs.trainer(path, run={"monitor": monitor, "mode": "max"})
+        toys.fit(trainer, DATA, epochs=3, batch_size=8, callbacks=[log])
+        return toys.weights(trainer.model)
+
+    with pytest.raises(td.SettingError, match="'rewad' is monitored"):
+        fit(tmp_path / "a", "rewad")
+    assert runs.steps_saved(tmp_path / "a") == [3]
+    resumed, unbroken = fit(tmp_path / "a", "reward"), fit(tmp_path / "b", "reward")
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def test_a_logged_name_that_resembles_a_metric_is_monitored_once_declared():
+    def log(trainer):
+        trainer.log("shifted", trainer.evaluate(DATA))
+
+    best = td.KeepBest("shifted/loss", mode="min")
+    with pytest.raises(td.SettingError, match=r"log_directions = \{'shifted/loss': 'min'"):
+        toys.fit(toys.trainer(callbacks=[best, toys.callback(after_epoch=log)]), DATA)
+    declaring = toys.callback(after_epoch=log, log_directions={"shifted/loss": "min"})
+    history = toys.fit(toys.trainer(callbacks=[best, declaring]), DATA, DATA)
+    assert best.best == history.rows[0]["valid_loss"]
 
 
 def rewarded(parallel, folder):

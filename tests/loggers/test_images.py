@@ -26,6 +26,7 @@ def decoded(png):
         PIXELS,
         PIXELS[::-1].copy()[::-1] / 255,
         CHW,
+        [CHW],
         (CHW / 255).requires_grad_()[None],
         Image.fromarray(PIXELS),
         Image.fromarray(PIXELS).convert("CMYK"),
@@ -36,6 +37,11 @@ def test_each_form_has_the_same_pixels(value):
     (entry,) = entries_of(0, "x", value)
     assert (entry.value.width, entry.value.height) == (7, 6)
     np.testing.assert_array_equal(decoded(entry.value.png), PIXELS)
+
+
+def test_a_boolean_mask_is_black_and_white():
+    (entry,) = entries_of(0, "x", CHW[:1] > 127)
+    np.testing.assert_array_equal(decoded(entry.value.png), 255 * (PIXELS[..., 0] > 127))
 
 
 def test_a_batch_is_a_grid_in_reading_order():

@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import toys
 from jobs import on_ranks  # noqa: F401
 from torch import nn, optim
 from two_optimizers import ADAM, SGD, X, Y, fit, make, mlp, on_a_rank
@@ -247,3 +248,11 @@ def test_one_optimizer_trains_only_the_parameters_named():
 def test_bad_lists(specs, message):
     with pytest.raises(SettingError, match=message):
         make(specs)
+
+
+def test_a_scheduler_built_on_one_member_is_refused():
+    model = nn.Linear(4, 3)
+    members = [torch.optim.SGD([each], 0.1) for each in model.parameters()]
+    schedule = torch.optim.lr_scheduler.OneCycleLR(members[1], 0.1, total_steps=5)
+    with pytest.raises(td.SettingError, match="one of several optimizers"):
+        toys.fit(toys.trainer(model, optimizer=members), toys.classes(), schedule=schedule)

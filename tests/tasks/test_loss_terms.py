@@ -61,10 +61,35 @@ def test_terms_are_summed_and_logged_as_the_large_batchs(how, accumulate):
     row = history.rows[-1]
     assert row["train_loss"] == pytest.approx(total.item(), rel=1e-5)
     for name, term in wanted.items():
-        logged = row[f"train_loss/{name}"], history.steps[f"loss/{name}"].item()
+        column = name if how is with_total else f"loss/{name}"
+        logged = row[f"train_{column}"], history.steps[column].item()
         assert logged == pytest.approx((term.item(), term.item()), rel=1e-5)
     if how is not with_total:
         assert row["valid_loss/class"] + row["valid_loss/size"] == pytest.approx(row["valid_loss"])
+
+
+@pytest.mark.parametrize("terms", [means, sums, lambda p, _: {"spread": p.std(0).mean()}])
+def test_an_accuracy_beside_the_total_is_a_mean_without_a_direction(terms):
+    def loss(prediction, target):
+        hits = (prediction.argmax(1) == target).float().mean()
+        return {"loss": sum(terms(prediction, target).values()), "hits": hits}
+
+    best = td.KeepBest("valid_hits", mode="max")
+    trainer = toys.trainer(loss=loss, accumulate=3, metrics="accuracy", callbacks=best)
+    row = toys.fit(trainer, DATA, DATA, batch_size=8, train_metrics=True).rows[-1]
+    assert row["train_hits"] == pytest.approx(row["train_accuracy"])
+    assert best.best == pytest.approx(row["valid_accuracy"])
+    with pytest.raises(td.SettingError, match="valid_hits"):
+        toys.fit(trainer, DATA, DATA, callbacks=td.EarlyStopping("valid_hits"))
+
+
+def test_a_total_is_not_added_to_its_own_terms():
+    def loss(prediction, target):
+        terms = means(prediction, target)
+        return terms | {"total_loss": sum(terms.values())}
+
+    with pytest.raises(td.ModelError, match="Name the total 'loss'"):
+        toys.fit(toys.trainer(loss=loss), DATA)
 
 
 def test_terms_under_mixup_and_compiled(quick_compiler):

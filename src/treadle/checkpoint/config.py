@@ -18,7 +18,7 @@ from uuid import UUID
 import numpy as np
 import torch
 
-from treadle.checkpoint.redaction import REDACTED, is_secret, redact
+from treadle.checkpoint.redaction import REDACTED, is_secret, redact, redact_arguments
 from treadle.errors import SettingError
 
 CONFIG = "config"
@@ -132,6 +132,8 @@ def _plain(value: Any, place: tuple[str, ...], secrets: set[str]) -> Any:
         return value.type  # Its index differs from rank to rank.
     if isinstance(value, Sequence | Set) and not isinstance(value, bytes):
         items = [_plain(item, (*place, str(n)), secrets) for n, item in enumerate(value)]
+        if isinstance(value, Sequence) and all(isinstance(item, str) for item in items):
+            return list(redact_arguments(items))  # It may be a command line.
         # The order of a set of strings differs from process to process.
         return sorted(items, key=repr) if isinstance(value, Set) else items
     if isinstance(value, type) or inspect.isroutine(value):

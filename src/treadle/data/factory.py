@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from treadle.data.arrays import imported_types, is_array, is_numbers, tensors_of
 from treadle.data.columns import Columns, check_columns, check_lone_rows
@@ -93,7 +93,8 @@ def _open_zipped(data: Any, settings: Settings) -> Source:
         raise DataError(
             f"`{settings.name}` holds several loaders or Datasets, but the loss takes the inputs "
             "and the target of one. To use a batch of each in a step, pass task=, a function of "
-            "(model, batches). To pair Datasets row by row, use torch.utils.data.StackDataset."
+            "(model, batches). To pair Datasets row by row, use torch.utils.data.StackDataset. To "
+            "score each by itself, call evaluate on each, or give fit a list or dict as `valid`."
         )
     sources = []
     for key, member in loaders_in(data).items():
@@ -182,6 +183,11 @@ def _check_form(data: Any, name: str) -> None:
 def _check_list(data: list[Any], name: str) -> None:
     if not data:
         raise DataError(f"`{name}` is an empty list. Pass at least one batch.")
+    if isinstance(data[0], DataLoader):
+        raise DataError(
+            f"`{name}` is a list of loaders, but a list is read as batches. Pass one loader at a "
+            f"time, or tuple({name}) to give a task a batch of each."
+        )
     if is_array(data[0]):
         raise DataError(
             f"`{name}` is a list of {len(data)} bare arrays, which is ambiguous. For inputs and a "

@@ -145,7 +145,8 @@ class ZippedSource(Source):
         return DataError(
             f"The loaders in `{self._settings.name}` differ in their number of batches, {lengths}, "
             "so an evaluation would leave out samples or count them twice. Choose batch sizes that "
-            "give each the same number, or evaluate on one at a time."
+            "give each the same number, or evaluate on one at a time. In a fit, that is "
+            "valid={name: td.ValidationSet(loader), ...}."
         )
 
     def peek(self) -> None:

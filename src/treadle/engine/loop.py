@@ -22,7 +22,7 @@ from treadle.engine.runner import StepRunner, warm_allocator
 from treadle.engine.sanity_check import sanity_check
 from treadle.engine.signals import Abandoned
 from treadle.engine.step import SAMPLES, Step, StepResult
-from treadle.errors import DataError, ModelError, NonFiniteError
+from treadle.errors import DataError, ModelError, NonFiniteError, SettingError
 from treadle.metrics.logs import read_logs, scalars
 from treadle.metrics.loss_meter import LossMeter
 from treadle.model.sync_param_groups import Structure
@@ -328,15 +328,21 @@ class Loop(FitState):
         self._row_started = time.perf_counter()
         self.refresh_parameters()
         self.disturb()
-        self._after_epoch(updated)
+        self._after_epoch()
         self.control.sync()
         parts.timing.switch(None)
         self.control.checkpoint_due = True
+        if updated:
+            try:
+                self.monitors.confirm(parts.history.rows)
+            except SettingError:  # A misspelt name must not cost the training so far.
+                self.checkpointer.finish(self, "interrupted")
+                raise
 
-    def _after_epoch(self, updated: bool) -> None:
+    def _after_epoch(self) -> None:
         """Show callbacks the new row, with the monitored values of `trainer.log` in it."""
-        events, rows = self.parts.events, self.parts.history.rows
-        listeners, row = events.listeners["after_epoch"], rows[-1]
+        events, row = self.parts.events, self.parts.history.rows[-1]
+        listeners = events.listeners["after_epoch"]
         events.timing.switch("callbacks")
         for callback in (each for each in listeners if each.order < MONITORS_ORDER):
             events.call(callback, "after_epoch")
@@ -344,8 +350,6 @@ class Loop(FitState):
             row |= logged
             self.parts.status.metrics = self.parts.status.metrics | logged
             self.schedulers.observe(logged)
-        if updated:
-            self.monitors.confirm(rows)
         for callback in (each for each in listeners if each.order >= MONITORS_ORDER):
             events.call(callback, "after_epoch")
 

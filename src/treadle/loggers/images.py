@@ -80,6 +80,9 @@ def _grid(batch: Tensor) -> Tensor:
 
 def png_of(name: str, value: Any) -> bytes | None:
     """Return a logged value as PNG, or None if it is not an image."""
+    listed = isinstance(value, list | tuple) and all(isinstance(each, Tensor) for each in value)
+    if listed and len({each.shape for each in value}) == 1 and value[0].ndim == 3:
+        value = torch.stack(value)
     if isinstance(value, Tensor | np.ndarray) and _is_image(name, value):
         value = to_image(value)
     buffer = io.BytesIO()
@@ -99,7 +102,7 @@ def _is_image(name: str, values: Any) -> bool:
     if min(shape[layouts[0].index(axis)] for axis in "HW") <= max(CHANNELS):
         return False
     kind = str(values.dtype).removeprefix("torch.")
-    if kind == "uint8" or ("float" in kind and values.min() >= 0 and values.max() <= 1):
+    if kind in ("uint8", "bool") or ("float" in kind and values.min() >= 0 and values.max() <= 1):
         return True
     _ask_once(name)
     return False
@@ -108,8 +111,8 @@ def _is_image(name: str, values: Any) -> bool:
 @cache
 def _ask_once(name: str) -> None:
     log.warning(
-        "treadle: %r has the shape of an image, but is neither uint8 nor within 0 to 1, so it is "
-        "logged as a histogram. Log td.to_image(x, value_range=...) or td.Histogram(x).",
+        "treadle: %r has the shape of an image, but is neither uint8 nor floats from 0 to 1, so "
+        "it is logged as a histogram. Log td.to_image(x, value_range=...) or td.Histogram(x).",
         name,
     )
 

@@ -62,7 +62,8 @@ class Improvement(Stateful):
                 + checks.choices(self.monitor, monitors)
                 + ("" if validates else " For validation metrics, pass validation data to fit.")
                 + " To monitor a task's log, declare it: task.log_directions = {'name': 'min'}."
-                + " For a value of trainer.log, pass `mode`, or declare it likewise in a callback."
+                + " For a value of trainer.log, declare it in your callback: "
+                + f"log_directions = {{{self.monitor!r}: {self.mode or 'min'!r}}}."
             )
         direction = self.mode or monitors[name]
         if direction is None:

@@ -70,10 +70,13 @@ class Monitors(dict[str, Direction | None]):
         """Raise for a monitor that no row holds, since it would wait for ever."""
         for name in sorted(self._awaited):
             if not any(name in row for row in reversed(rows)):
+                rarely = (
+                    " If trainer.log supplies it less often than every row, declare it in your "
+                    f"callback: log_directions = {{{name!r}: 'min' or 'max'}}."
+                )
                 raise SettingError(
-                    f"{name!r} is monitored, but the history has only {list(rows[-1])}. Monitor "
-                    "one of those. If trainer.log supplies it less often than every row, declare "
-                    f"it in your callback: log_directions = {{{name!r}: 'min' or 'max'}}."
+                    f"{name!r} is monitored, but the history has only {list(rows[-1])}. Pass one "
+                    "of those as `monitor`." + (rarely if name in self.logged else "")
                 )
         self._awaited.clear()
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from treadle.errors import SettingError
+from treadle.optim.groups import members_of
 from treadle.optim.improvement import Improvement
 from treadle.optim.learning_rates import leading_group
 from treadle.optim.schedule import Curve, Schedule
@@ -179,6 +180,12 @@ class TorchCurve(Curve):
         scheduler: Any = schedule.scheduler
         name = type(scheduler).__name__
         remedy = f"schedule=td.TorchSchedule(lambda optimizer: {name}(optimizer, ...), every=...)"
+        members = members_of(self._optimizer)
+        if len(members) > 1 and scheduler.optimizer in members:
+            raise SettingError(
+                f"The {name} was built on one of several optimizers, but a schedule drives them "
+                f"all, keeping the ratios of their learning rates. Pass {remedy}."
+            )
         if scheduler.optimizer is not self._optimizer:
             raise SettingError(
                 f"The {name} was built on another optimizer than the one that trains. Pass that "

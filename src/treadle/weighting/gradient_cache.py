@@ -87,7 +87,7 @@ class GradientCache:
             whole = task.score(outputs)
         except Exception as error:  # A bug in the loss is raised again by the fallback.
             raise BatchAxisError(f"the loss fails on them with {error!r:.200}") from error
-        loss, self._terms = whole.loss, whole.logs
+        loss, self._logs = whole.loss, whole.logs
         if reaches_before(loss, start):
             raise BatchAxisError("the loss also reads activations that the model does not return")
         self._loss = loss.detach().reshape(())
@@ -114,7 +114,11 @@ class GradientCache:
         tensors, gradients = zip(*pairs, strict=True) if pairs else ((), ())
         loss = _WithGradients.apply(self._loss * common, gradients, *tensors)
         prediction, target = self._task.compared(outputs)
-        logs = {name: term * common for name, term in self._terms.items() if name.startswith(TERM)}
+        logs = {
+            name: value.detach() * (common if name.startswith(TERM) else 1.0)
+            for name, value in self._logs.items()
+            if isinstance(value, Tensor) and not value.ndim
+        }
         return Output(loss, samples, "sum" if self._summed else "mean", prediction, target, logs)
 
 

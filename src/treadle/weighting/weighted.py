@@ -25,6 +25,7 @@ from treadle.weighting.trials import no_saved_activations
 DECLARED = Rule("declared")
 # The log that marks an output without a loss, through transforms, compilers and ranks.
 NO_LOSS = "<no loss>"
+_TOTALS = ("total", "total_loss", "loss_total", "Loss")
 Outputs = tuple[Any, Any]
 
 
@@ -250,7 +251,8 @@ def samples_for(weight: Any, samples: int | None, alone: bool) -> Any:
 def with_terms_summed(result: Any) -> Any:
     """Return a task's result. A loss that is a dict becomes its sum, and its terms become logs.
 
-    If the dict has a `"loss"`, that is the total already.
+    If the dict has a `"loss"`, that is the total already. Its other entries may then be anything,
+    such as an accuracy, so they are ordinary logs: not summed with the loss, nor better when lower.
     """
     terms: Any = _loss_of(result)
     if isinstance(terms, Tensor) or not isinstance(terms, Mapping):
@@ -261,9 +263,16 @@ def with_terms_summed(result: Any) -> Any:
             f"The loss is a dict, so each entry must be a scalar tensor, but it has {found}. "
             "Return anything else in td.Output(loss, prediction=..., logs=...)."
         )
-    total = terms["loss"] if "loss" in terms else reduce(torch.add, terms.values())
-    logs = {f"{TERM}{name}": term.detach().reshape(()) for name, term in terms.items()}
-    logs.pop(f"{TERM}loss", None)
+    if "loss" in terms:
+        total, prefix = terms["loss"], ""
+    else:
+        if len(terms) > 1 and (totals := [name for name in terms if name in _TOTALS]):
+            raise ModelError(
+                f"A dict of losses is summed, which would add {totals[0]!r} to its own terms. Name "
+                "the total 'loss', and the other entries are only logged."
+            )
+        total, prefix = reduce(torch.add, terms.values()), TERM
+    logs = {f"{prefix}{k}": term.detach().reshape(()) for k, term in terms.items() if k != "loss"}
     output = result if isinstance(result, Output) else Output(total)
     return replace(output, loss=total, logs=output.logs | logs)
 
