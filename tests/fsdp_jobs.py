@@ -1,5 +1,6 @@
 """What the ranks run for `distributed/test_fsdp.py`."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -161,6 +162,45 @@ class Routed(nn.Module):
         return (self.one if place()[0] else self.other)(x)
 
 
+class Stemmed(nn.Module):
+    """Its stem belongs to no block."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.stem = network(), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.body(self.stem(x))
+
+
+def a_loss_that_reads_the_models_weights(kind, folder):
+    def penalised(model, scores, target):
+        return F.cross_entropy(scores, target) + 0.1 * model.stem.weight.square().sum()
+
+    def coupled(model, scores, target):
+        return F.cross_entropy(scores @ model.stem.weight[:3, :3], target).sqrt()
+
+    found = []
+    for loss, accumulate in itertools.product((penalised, coupled), (1, 2)):
+        model = Stemmed()
+        trainer = make(kind, model, loss=partial(loss, model), accumulate=accumulate)
+        found.append(fitted(trainer, rows(), rows(), batch_size=6))
+    return found
+
+
+def calling_the_model_by_hand(kind, folder):
+    found, x = [], rows()[0]
+    for reshard in (True, False):
+        trainer = make(td.FSDP(reshard=reshard), model := Stemmed(), callbacks=[td.EMA(0.5)])
+        found.append(model(x).detach().numpy())
+        model.to(trainer.device)
+        for _ in trainer.steps(rows(), batch_size=8, progress=False):
+            found += [part(x).detach().numpy() for part in (model, model.stem, model.body[0])]
+            found.append(trainer.predict(x))
+        found.append(weights(trainer))
+    return found
+
+
 def refusals(kind, folder):
     refused = partial(pytest.raises, td.SettingError)
     hooked = nn.Linear(4, 3)
@@ -186,6 +226,21 @@ def refusals(kind, folder):
     with refused(match="reads the weights of a block"):
         fitted(make(kind, loss=None, task=penalised, metrics=()), rows())
     fitted(make(td.FSDP(blocks=()), loss=None, task=penalised, metrics=()), rows())
+    model = network()
+    with refused(match="reads the weights of a block"):
+        loss = lambda scores, y: F.cross_entropy(scores, y) + model[0].weight.square().sum()  # noqa: E731
+        fitted(make(kind, model, loss=loss), rows())
+    held = (model := Stemmed()).stem.weight
+    trainer = make(kind, model)
+    assert held.numel() == held.shape.numel() == 16
+    for use in (held.sum, lambda: held.data.zero_(), lambda: setattr(held, "requires_grad", False)):
+        with refused(match=r"holds the parameter stem\.weight"):
+            use()
+    with refused(match="only the trainer can run a backward pass"):
+        model(rows()[0]).sum().backward()
+    model.stem.weight.data = model.stem.weight.data / 2
+    with refused(match=r"stem\.weight\.data was assigned"):
+        fitted(trainer, rows())
     with refused(match="probe_step"):
         fitted(make(kind, callbacks=[td.Activations()]), rows())
     for model, data in (

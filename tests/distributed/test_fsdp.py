@@ -9,9 +9,11 @@ import torch
 from fsdp_jobs import (
     Reader,
     a_built_optimizer_with_state,
+    a_loss_that_reads_the_models_weights,
     a_loss_with_parameters,
     adapters,
     an_in_place_change_to_a_blocks_output,
+    calling_the_model_by_hand,
     from_a_file,
     from_the_meta_device,
     mixed_precision,
@@ -57,7 +59,13 @@ def test_a_hugging_face_folder_loads_before_and_after_sharding(on_ranks, tmp_pat
 
 @pytest.mark.parametrize(
     "job",
-    [a_loss_with_parameters, a_built_optimizer_with_state, an_in_place_change_to_a_blocks_output],
+    [
+        a_loss_with_parameters,
+        a_built_optimizer_with_state,
+        an_in_place_change_to_a_blocks_output,
+        a_loss_that_reads_the_models_weights,
+        calling_the_model_by_hand,
+    ],
 )
 def test_three_ranks_give_the_answer_of_one(on_ranks, tmp_path, job):
     for found in on_ranks(job, 3, "fsdp"):

@@ -109,7 +109,7 @@ class DDPStrategy(Strategy):
     ) -> Callable[[Output, Any], Output] | None:
         if not isinstance(source, ShardedSource) or source.whole:
             return None
-        return DistributedEvaluation(task, source, self.data_group).of_whole_batch
+        return DistributedEvaluation(task, source, self.data_group, self.call_model).of_whole_batch
 
     def describe(self) -> str:
         return f"{self._world_size} ({self.name})"

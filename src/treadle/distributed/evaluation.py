@@ -1,5 +1,6 @@
 """Evaluate on many ranks, each with a shard of every batch, as one process would."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,11 @@ from treadle.weighting.weighted import DECLARED, CapturedOutput, WeightedTask
 class DistributedEvaluation:
     """Has the ranks agree on the loss's rule, and scores whole batches if it does not split."""
 
-    def __init__(self, task: WeightedTask, source: Source, group: Group) -> None:
+    def __init__(
+        self, task: WeightedTask, source: Source, group: Group, call_model: Callable[..., Any]
+    ) -> None:
         self._task, self._source, self._group = task, source, group
+        self._call_model = call_model  # The loss may read the model's weights.
         self._agreed = task.rule is DECLARED
         task.kept_bytes = 0 if self._agreed else JOINED_BYTES // group.world_size
 
@@ -43,5 +47,5 @@ class DistributedEvaluation:
         except BatchAxisError:
             return output
         # Whatever an output transform added to the loss stays.
-        scored = task.staged.score(whole)
+        scored = self._call_model(task.staged.score, whole)
         return replace(output, loss=output.loss - own + scored.loss, logs=output.logs | scored.logs)

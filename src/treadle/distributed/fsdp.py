@@ -96,6 +96,7 @@ class FSDPStrategy(DDPStrategy):
         self._sharded = ShardedModel(model, blocks, norms, self.group)
         apply(self._sharded, reshard_after_forward=False, mp_policy=policy)
         meta_init.assign(values)
+        self._sharded.watch_model()
         if options.param_dtype:
             self._sharded.fix_gradient_types()
 

@@ -29,11 +29,17 @@ from treadle.engine.rollback import Saved
 from treadle.engine.runner import CompileSetting, Compute, StepRunner
 from treadle.engine.step import Step, StepResult
 from treadle.errors import ModelError, SettingError
+from treadle.internals.sharding import shard_and_wrapper
 from treadle.model.overrides import replaced
-from treadle.nested import leaves
+from treadle.nested import leaves, map_leaves
 from treadle.process_group import Group
 
 T = TypeVar("T")
+READS_A_SHARD = (
+    "The model or the loss reads the weights of a block from outside it, where FSDP has only a "
+    "shard of them. Leave that block out of td.FSDP(blocks=...), or for a penalty use the "
+    "optimizer's weight_decay."
+)
 
 
 class ShardedModel(nn.Module):
@@ -49,9 +55,50 @@ class ShardedModel(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.blocks, self.norms, self.group = model, blocks, norms, group
+        self._callers: list[nn.Module | None] = []  # What is running; `None` is the trainer.
+        self._shards: dict[str, tuple[Tensor, object, object]] = {}
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return function()
+
+    def watch_model(self) -> None:
+        """Prepare for user code that calls the sharded model, or assigns to its weights' `data`."""
+        inner = {m for block in self.blocks for m in block.modules() if m is not block}
+        for module in self.model.modules():
+            if module not in inner and any(map(is_sharded, module.parameters())):
+                module.register_forward_pre_hook(self._before_module, prepend=True)
+                module.register_forward_hook(self._after_module, always_call=True)
+        named = self.model.named_parameters()
+        self._shards = {name: (p, *shard_and_wrapper(p)) for name, p in named if is_sharded(p)}
+
+    def _before_module(self, module: nn.Module, inputs: Any) -> None:
+        if not self._callers:
+            self._callers.append(module)
+            if self.group.world_size == 1:
+                raise SettingError(
+                    "A main_process_only callback cannot call a model that FSDP has sharded. Run "
+                    "it on all ranks, or use parallel='ddp'."
+                )
+            with torch.no_grad():
+                self(lambda: None)  # This leaves the root's weights all-gathered.
+
+    def _after_module(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        if self._callers != [module]:
+            return None
+        self._callers.clear()
+        self.reshard_all()
+        return map_leaves(_without_backward, output) if torch.is_grad_enabled() else None
+
+    def _check_shards(self) -> None:
+        for name, (parameter, shard, wrapper) in self._shards.items():
+            now = shard_and_wrapper(parameter)
+            if now[1] is not wrapper:
+                self._shards[name] = parameter, *now
+                if now[0] is shard:
+                    raise SettingError(
+                        f"{name}.data was assigned to, which does nothing to a weight that FSDP "
+                        "has sharded. Change it in place, as in weight.data.copy_(new)."
+                    )
 
     @torch.no_grad()
     def fix_gradient_types(self) -> None:
@@ -82,13 +129,10 @@ class ShardedModel(nn.Module):
         def loss() -> Any:  # FSDP hooks the backward pass onto what the root returns.
             results.append(function(*arguments))
             if is_sharded(found := getattr(results[0], "loss", None)):
-                raise SettingError(
-                    "The loss reads the weights of a block from outside it, where FSDP has only a "
-                    "shard of them. Leave that block out of td.FSDP(blocks=...), or for a penalty "
-                    "use the optimizer's weight_decay."
-                )
+                raise SettingError(READS_A_SHARD)
             return found
 
+        self._check_shards()
         try:
             with self.communicating():
                 self(loss)
@@ -134,15 +178,20 @@ class ShardedModel(nn.Module):
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
-        """Raise `ParallelError` if one of FSDP's collectives fails inside the block."""
+        """Mark the trainer's own use of the model, and name the cause if FSDP fails in it."""
+        self._callers.append(None)
         try:
             yield
         except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" in str(error):
+                raise SettingError(READS_A_SHARD) from error
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             if frame.f_globals.get("__name__") != dist.all_reduce.__module__:
                 raise
             MESHES.clear()  # Their connections are closed.
             raise cast(DistributedGroup, self.group).disconnected(error) from None
+        finally:
+            self._callers.pop()
 
     def reshard_all(self) -> None:
         """Free what is all-gathered, so that the model shows its sharded parameters again."""
@@ -282,6 +331,20 @@ class FSDPRunner(DDPRunner):
 
 def _call(forward: Callable[..., Any], inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
     return forward(*inputs, **named)
+
+
+def _without_backward(tensor: Tensor) -> Tensor:
+    """Return a copy whose backward pass raises before it reaches FSDP's hooks."""
+    if tensor.requires_grad:
+        (tensor := tensor.clone()).register_hook(_refuse_backward)
+    return tensor
+
+
+def _refuse_backward(gradient: Tensor) -> None:
+    raise SettingError(
+        "Under FSDP, only the trainer can run a backward pass through the model. Compute this loss "
+        "in a task, or load the weights into a plain model."
+    )
 
 
 def _differs(now: Tensor, old: Tensor) -> bool:

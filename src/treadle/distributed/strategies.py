@@ -10,6 +10,7 @@ from treadle.distributed.ddp import DDPStrategy
 from treadle.distributed.dtensor import is_sharded, shard, sharded_like
 from treadle.distributed.fsdp import FSDPStrategy
 from treadle.distributed.options import FSDP, Options, choose
+from treadle.distributed.stale_parameters import mark_stale
 from treadle.engine.strategy import Strategy
 from treadle.errors import SettingError
 from treadle.nested import leaves
@@ -30,7 +31,8 @@ def make_strategy(
     """Put rank 0's model on `device` on every rank, whole or sharded.
 
     Tensors on the meta device get their values on the way. If that, or sharding, replaces the
-    parameters, an `optimizer` that is built already gets the new ones.
+    parameters, an `optimizer` that is built already gets the new ones, and any other use of the
+    old ones raises.
     """
     if any(map(is_sharded, model.parameters())):
         raise SettingError(
@@ -63,6 +65,9 @@ def make_strategy(
     if new := {old: now[name] for name, old in before.items() if now[name] is not old}:
         for built in leaves(optimizer, torch.optim.Optimizer):
             _replace_parameters(built, new)
+    for name, old in before.items():
+        if old in new:
+            mark_stale(old, name)
     return strategy
 
 

@@ -291,7 +291,7 @@ class Accumulation(Stateful):
         pieces = gradient_cache.in_order([each for each, _ in ranks], self._device)
         try:
             outputs = gradient_cache.joined(pieces)
-            loss = self._task.staged.score(outputs).loss
+            loss = self._sync.call_model(self._task.staged.score, outputs).loss
         except Exception:  # They cannot be joined, or the loss takes only real batches.
             return True
         size = max(whole.logs["size"], abs(whole.loss))
@@ -317,7 +317,8 @@ class Accumulation(Stateful):
                     pieces.append(self._piece(outputs, batch, len(window)))
                     del outputs
             before_loss = Undo(held, self._device)
-            cache = self._cache(pieces)
+            with torch.no_grad():  # The loss may read weights, but no backward pass follows.
+                cache = self._sync.call_model(torch.enable_grad()(self._cache), pieces)
             # The second pass repeats what the model did, but not what the loss did to the model.
             after = Undo(held, self._device) if before_loss.changed() else RandomState(self._device)
         finally:
@@ -343,7 +344,9 @@ class Accumulation(Stateful):
     def _cache(self, own: list[BatchOutputs]) -> GradientCache | None:
         task, group = self._task, self._sync.group
         assert task.staged is not None
-        trainable = [p for p in self._step.parameters.values() if p.requires_grad]
+        # While it runs, a sharded model holds all-gathered copies of the step's parameters.
+        both = [*self._step.parameters.values(), *self._step.forward.model.parameters()]
+        trainable = [p for p in dict.fromkeys(both) if p.requires_grad]
         pieces = gradient_cache.gather(own, group, self._device)
         try:
             return GradientCache(task.staged, pieces, group, trainable, task.rule.kind == "summed")

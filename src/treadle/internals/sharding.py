@@ -37,3 +37,8 @@ def release_freed_memory(least_bytes: int) -> None:
     """From now on, have glibc return each block of this size to the system as it is freed."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, least_bytes)
+
+
+def shard_and_wrapper(tensor: Tensor) -> tuple[object, object]:
+    """Return a `DTensor`'s shard, and its wrapper's storage: all that `tensor.data = x` sets."""
+    return tensor._local_tensor, tensor.untyped_storage()  # type: ignore[attr-defined]
