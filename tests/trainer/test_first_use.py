@@ -30,13 +30,13 @@ MISTAKES = {
     "optimizer=optimizer": lambda: td.Trainer(m := mlp(), torch.optim.SGD(m.parameters())),
     "schedule=": lambda: trainer(callbacks=[td.ReduceOnPlateau()]),
     "as one tuple": lambda: td.split(*DATA),
-    "td.export": lambda: trainer().save("model.onnx"),
+    r"trainer\.export": lambda: trainer().save("model.onnx"),
     r"trainer\.model": lambda: td.export(trainer(), DATA[0], "model.pt2"),
     "nn.Module.*weights.pt": lambda: td.transfer_weights("weights.pt", mlp()),
     "run inside it, such as 'first'": lambda: (trainer(run="first").fit(DATA), td.report(".")),
     "ignore_index": lambda: trainer().fit((DATA[0], DATA[1] - 1)),
     "log_directions": lambda: td.Trainer(mlp(), task=objective).fit(
-        DATA, DATA, callbacks=td.EarlyStopping("valid_kl", mode="min")
+        DATA, DATA, callbacks=td.EarlyStopping("valid_kl")
     ),
 }
 

@@ -353,7 +353,8 @@ class Supervised(LossTask, Stateful):
             self.loss.check(self.split(batch)[1])
 
     def state_dict(self) -> dict[str, Any]:
-        shown = {"scores": self.scores, "class_axis": self.class_axis}
+        shown: dict[str, Any] = {"scores": self.scores, "class_axis": self.class_axis}
+        shown |= {"inputs_only": self._inputs_only, "labels_checked": self._labels_checked}
         seen = {name: value for name, value in shown.items() if value is not None}
         if self.loss is None:
             return seen if self._shifts is None else seen | {"shifts": self._shifts}
@@ -363,6 +364,8 @@ class Supervised(LossTask, Stateful):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shifts = state.get("shifts", self._shifts)
+        self._inputs_only = state.get("inputs_only")
+        self._labels_checked = state.get("labels_checked", True)
         self.scores = self.scores or state.get("scores")
         self.class_axis = self.class_axis or state.get("class_axis")
         if self.loss is not None and "learnt" in state:
