@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import treadle as td
 from treadle.loggers.entries import entries_of
+from treadle.loggers.images import png_of
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 7, 3), dtype=np.uint8)
 CHW = torch.tensor(PIXELS).permute(2, 0, 1)
@@ -89,3 +90,8 @@ def test_images_reach_tensorboard_and_the_report(tmp_path):
     found = [decoded(base64.b64decode(each)) for each in shown]
     np.testing.assert_array_equal(found, [PIXELS + step for step in (1, 3, 5)])
     assert "tried" not in page
+
+
+def test_a_floating_pil_image_from_0_to_1_is_not_black():
+    png = png_of("mask", Image.fromarray(np.array([[0.0, 1.0]], np.float32)))
+    assert np.asarray(Image.open(io.BytesIO(png))).tolist() == [[0, 255]]

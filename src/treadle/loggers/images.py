@@ -85,6 +85,8 @@ def png_of(name: str, value: Any) -> bytes | None:
         value = torch.stack(value)
     if isinstance(value, Tensor | np.ndarray) and _is_image(name, value):
         value = to_image(value)
+    elif isinstance(value, Image.Image) and value.mode == "F" and np.asarray(value).max() <= 1:
+        value = to_image(value, "HW")  # PIL would take the values for 0 to 255.
     buffer = io.BytesIO()
     if hasattr(value, "savefig"):
         value.savefig(buffer, format="png")
