@@ -1,6 +1,5 @@
 """Measure the host's memory, and recognise an out-of-memory error."""
 
-import ctypes
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+
+from treadle.internals.heap import trim_heap
 
 SAMPLE_SECONDS = 0.001  # A process can touch only a few megabytes in this time.
 # Only the caching allocators raise torch's own class.
@@ -58,7 +59,7 @@ def peak_memory(work: Callable[[], object]) -> int:
     The tensors' own bytes will not do: a fragmented heap can take several times as much.
     """
     # Freed memory that glibc has kept would be used again unseen.
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)(0)
+    trim_heap()
     before, done = _resident(), threading.Event()
 
     def watch() -> int:

@@ -4,7 +4,6 @@ Inductor has no settings for most of this, so a few of its functions are replace
 compiling thread. That halves a cold compile. After any failure the graph is compiled without them.
 """
 
-import ctypes
 import gc
 import inspect
 import re
@@ -21,6 +20,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+
+from treadle.internals.heap import trim_heap
 
 # The tests of the patches and of the kernels have passed on these, under Linux.
 TESTED_TORCH = ("2.11", "2.13", "2.14")
@@ -77,8 +78,7 @@ def seldom_collecting() -> Iterator[None]:
 def release_memory() -> None:
     """Hand back what a compile has left behind, so that the step's buffers do not add to it."""
     gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    trim_heap()
 
 
 @contextmanager
