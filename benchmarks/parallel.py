@@ -76,7 +76,7 @@ def race(name):
 
 
 def held(parallel):
-    """Give the MB of parameters and optimizer state in this process, and its peak."""
+    """Return the MB of parameters and optimizer state in this process, and its peak."""
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(20)))
     trainer = td.Trainer(model, F.mse_loss, compile=False, device="cpu", parallel=parallel)

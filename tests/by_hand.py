@@ -12,7 +12,7 @@ BATCH = 4
 
 
 def problem(samples=16, norm=False):
-    """Give a model, its twin for the reference, and data."""
+    """Return a model, its twin for the reference, and data."""
     middle = [nn.BatchNorm1d(5)] if norm else []
     model = nn.Sequential(nn.Linear(3, 5, bias=not norm), *middle, nn.Tanh(), nn.Linear(5, 1))
     data = torch.randn(samples, 3).double(), torch.randn(samples, 1).double()

@@ -149,7 +149,7 @@ def tensors(d, training):
 
 
 def in_form(d, data, shuffle):
-    """Give the data in the drawn form, and the arguments that go with it."""
+    """Return the data in the drawn form, and the arguments that go with it."""
     if d.form in BATCHES:
         return BATCHES[d.form](data, d.size, shuffle), {}
     return ROWS[d.form](*data), {"batch_size": d.size, "shuffle": shuffle}
@@ -178,7 +178,7 @@ def passes(d):
 
 
 def total_loss(d, model, x, y):
-    """Give a batch's summed loss, and the count that makes it a mean."""
+    """Return a batch's summed loss, and the count that makes it a mean."""
     output = model(x.double())
     if d.loss == "squares":
         return (output[:, 0] - y.double()).square().sum(), len(y)
@@ -314,7 +314,7 @@ def interrupt(d, folder, step):
 
 
 def play(d, folder):
-    """Give an unbroken run, a resumed one, and how the first was made."""
+    """Return an unbroken run, a resumed one, and how the first was made."""
     before = []  # The updates done, at each attempt to make one.
     watchers = [toys.callback(before_step=lambda trainer: before.append(trainer.state.step))]
     with warnings.catch_warnings(action="ignore"):

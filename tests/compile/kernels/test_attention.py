@@ -32,7 +32,7 @@ def operands(samples=16, queries=3, keys=5, width=4, values=4, places_first=Fals
 
 
 def derivatives(output, inputs):
-    """Give the output, its gradients as training takes them, and those of a gradient penalty."""
+    """Return the output, its gradients as training takes them, and those of a gradient penalty."""
     loss = output.sin().sum()
     first = torch.autograd.grad(loss, inputs, retain_graph=True)
     penalty = sum(g.square().sum() for g in torch.autograd.grad(loss, inputs, create_graph=True))
