@@ -8,12 +8,10 @@ from torch import Tensor, nn
 
 from treadle.compile.eager_products import linear
 from treadle.errors import DataError
-from treadle.internals.heap import trim_heap
 from treadle.tasks.causal_lm.batches import IGNORED
 
 # The most logits that exist at once.
 CHUNK_VALUES = {"cpu": 2**24, "accelerator": 2**28}
-TRIMMED_VALUES = 2**19  # In the hidden states.
 
 
 class Scores(NamedTuple):
@@ -80,8 +78,6 @@ def _chunked(
             f"A label is {unknown[0].item()}, but the model has {vocabulary} tokens. Use {IGNORED} "
             "for labels that do not count, or resize the embeddings after adding tokens."
         )
-    if hidden.is_cpu and hidden.numel() >= TRIMMED_VALUES:
-        trim_heap()  # Memory peaks here, and batches of changing length leave holes in the heap.
     most = max(CHUNK_VALUES["cpu" if hidden.is_cpu else "accelerator"] // vocabulary, 1)
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     with torch.autocast(hidden.device.type, enabled=False):

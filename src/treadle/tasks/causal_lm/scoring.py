@@ -10,9 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.errors import ModelError
+from treadle.internals.heap import trim_heap
+from treadle.internals.tracing import is_tracing
 from treadle.model.overrides import replaced
 from treadle.tasks.causal_lm.batches import IGNORED, Tokens
 from treadle.tasks.causal_lm.cross_entropy import Scores, from_hidden, from_logits
+
+TRIMMED_VALUES = 2**19  # In the hidden states.
 
 
 class Call(NamedTuple):
@@ -89,8 +93,17 @@ def run(model: nn.Module, call: Call) -> tuple[Tensor, Tensor | None]:
 
 def score(model: nn.Module, call: Call, smoothing: float) -> tuple[Scores, Tensor | None]:
     """Return the scores and any loss of the model's own. Call it within `bypassing`."""
-    logits, loss = run(model, call)
     if call.head is None:
+        logits, loss = run(model, call)
         return from_logits(logits, call.tokens.targets, smoothing), loss
     head: Any = model.get_submodule(call.head)
-    return from_hidden(logits, head, call.tokens.targets, smoothing), loss
+    _trim_if_large(call.tokens.ids, head)
+    hidden, loss = run(model, call)
+    _trim_if_large(call.tokens.ids, head)
+    return from_hidden(hidden, head, call.tokens.targets, smoothing), loss
+
+
+def _trim_if_large(ids: Tensor, head: nn.Linear) -> None:
+    """Batches of changing length leave holes in the heap, which add a third to the peak memory."""
+    if not is_tracing() and ids.is_cpu and ids.numel() * head.in_features >= TRIMMED_VALUES:
+        trim_heap()
