@@ -16,7 +16,7 @@ BENCHMARKS = {
     "cnn": "races:cnn",
     "transformer": "races:transformer",
     "toolbox": "races:toolbox",
-    "untuned": "races:untuned",
+    "everyday": "races:everyday",
     "jobs": "jobs:short",
     "inference": "inference:main",
     "interfaces": "interfaces:main",

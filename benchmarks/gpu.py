@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.contenders import compiled_model, tuned_loop, with_lightning, with_treadle
+from benchmarks.everyday import Residual
 from benchmarks.race import ROUNDS, race
-from benchmarks.untuned import Residual
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS, Workload, classes, series
 
 VOCABULARY, CONTEXT = 8_192, 256

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import treadle as td
 from benchmarks.contenders import quiet_lightning
+from benchmarks.everyday import EVERYDAY
 from benchmarks.race import alternate, heading, row, speed
-from benchmarks.untuned import UNTUNED
 from benchmarks.workloads import BATCH_SIZE, THREE, WORKLOADS, batch_count
 
 LEAST_BATCHES = 32
@@ -163,8 +163,8 @@ def one_row(name, contest, rounds):
     row(name, f"{theirs:,.0f}", f"{ours:,.0f}", f"{ours - theirs:,.0f}")
 
 
-def main(rounds=5, many=1_000_000, compiled=True, names=(*THREE, *UNTUNED)):
-    contests = {name: Contest((WORKLOADS | UNTUNED)[name], compiled) for name in names}
+def main(rounds=5, many=1_000_000, compiled=True, names=(*THREE, *EVERYDAY)):
+    contests = {name: Contest((WORKLOADS | EVERYDAY)[name], compiled) for name in names}
     sized = f"batch_size={BATCH_SIZE}"
     columns = ["default settings", sized, f"{sized}, compile=True"][: 2 + compiled]
     title = f"inference, against a loop in batches of {BATCH_SIZE} (target 1x; Lightning 5x)"

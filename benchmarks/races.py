@@ -3,8 +3,8 @@
 import statistics
 
 from benchmarks.contenders import KERAS_PYTHON, OURS, PLAIN, TOOLBOX, keras_contenders
+from benchmarks.everyday import EVERYDAY
 from benchmarks.race import ROUNDS, heading, race, row, speed, steady, take_turns
-from benchmarks.untuned import UNTUNED
 from benchmarks.workloads import WORKLOADS
 
 
@@ -35,8 +35,8 @@ def toolbox():
     race("mlp with one cycle, clipping and EMA", WORKLOADS["mlp"], TOOLBOX, 21, cold=False)
 
 
-def untuned(workloads=UNTUNED, rounds=ROUNDS):
-    heading("untuned models", "tuned loop, µs a step", "compile=True", "eager", "tier reached")
+def everyday(workloads=EVERYDAY, rounds=ROUNDS):
+    heading("everyday models", "tuned loop, µs a step", "compile=True", "eager", "tier reached")
     speeds = []
     for name, workload in workloads.items():
         laps = take_turns(workload, OURS, rounds, cold=False)
