@@ -27,7 +27,12 @@ LONG = 2**10
 
 
 def blas_is_slow() -> bool:
-    """Return whether MKL does not use this processor in full, and oneDNN can replace it."""
+    """Return whether MKL does not use this processor in full, and oneDNN can replace it.
+
+    All that is particular to AMD's processors goes by this. `TREADLE_AMD_KERNELS=0` turns it off.
+    """
+    if os.environ.get("TREADLE_AMD_KERNELS") == "0":
+        return False
     facts: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
