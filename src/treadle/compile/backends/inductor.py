@@ -30,6 +30,10 @@ class InductorBackend:
         """Return why this machine cannot compile for the device, if so."""
         return None
 
+    def tracing(self) -> AbstractContextManager[Any]:
+        """Return a context for Dynamo's trace, and for the compile that ends it."""
+        return nullcontext()
+
     def compile(self, graph: fx.GraphModule, examples: list[Any], whole: bool) -> Compiled:
         """Compile a graph from Dynamo. A `whole` one holds its own backward pass."""
         try:

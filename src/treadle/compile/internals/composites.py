@@ -4,7 +4,7 @@ torch expands such an operator before autograd sees it, so no decomposition ever
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,14 +14,22 @@ from torch import Tensor
 from treadle.compile.internals.compile_time import in_this_thread
 from treadle.compile.internals.compiler import usual_size
 
+_COMPOSITE, _AUTOGRAD = (
+    torch._C.DispatchKey.CompositeImplicitAutograd,
+    torch._C.DispatchKey.Autograd,
+)
+
+
+def replaced(operation: Any, ours: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Have the compiler trace `ours`, unless that returns `NotImplemented`."""
+    return overridden(operation, partial(_either, ours, _usual(operation)))
+
 
 @contextmanager
-def replaced(operation: Any, ours: Callable[..., Any]) -> Iterator[None]:
-    """Have the compiler trace `ours`, unless that returns `NotImplemented`."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    before = dict(operation.py_kernels)
-    usual = before.get(key, partial(operation._op_dk, key))
-    operation.py_kernels[key] = in_this_thread(partial(_either, ours, usual), usual)
+def overridden(operation: Any, ours: Callable[..., Any]) -> Iterator[None]:
+    """Have the compiler trace `ours`, which must lay its results out as torch does."""
+    before, kernel = dict(operation.py_kernels), in_this_thread(ours, _usual(operation))
+    operation.py_kernels.update(dict.fromkeys({_COMPOSITE} | {_AUTOGRAD} & set(before), kernel))
     operation._dispatch_cache.clear()
     try:
         yield
@@ -29,6 +37,10 @@ def replaced(operation: Any, ours: Callable[..., Any]) -> Iterator[None]:
         operation.py_kernels.clear()
         operation.py_kernels.update(before)
         operation._dispatch_cache.clear()
+
+
+def _usual(operation: Any) -> Any:
+    return operation.py_kernels.get(_COMPOSITE, partial(operation._op_dk, _COMPOSITE))
 
 
 def _either(ours: Any, usual: Any, *arguments: Any, **options: Any) -> Tensor:
