@@ -41,6 +41,8 @@ LONG = {
     "lora-llama": "fine_tuning:llama",
     "bert": "fine_tuning:bert",
     "forecasting": "forecasting:main",
+    "tables": "tables:main",
+    "table-fit": "tables:fit_time",
     "long-jobs": "jobs:long",
     "transformer-no-dropout": "races:transformer_without_dropout",
 }
