@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test coverage check bench
+.PHONY: demo docs test coverage check bench
 
 demo: .venv/sklearn.installed
 	$(BIN)/treadle demo --output out
+
+docs: .venv/docs.installed
+	$(BIN)/mkdocs build
 
 test: check
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal

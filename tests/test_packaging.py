@@ -40,7 +40,8 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path, monkeypatc
 
 
 def test_every_extra_for_users_is_tried():
-    unneeded = {"dev", "bench", "torchmetrics"}  # Whoever has a torchmetrics object has it.
+    # Whoever has a torchmetrics object has that package.
+    unneeded = {"dev", "docs", "bench", "torchmetrics"}
     assert {extra for extra, _ in USES} == EXTRAS.keys() == DECLARED.keys() - unneeded
 
 
