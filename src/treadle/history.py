@@ -31,6 +31,10 @@ class History:
         throughput_rows: For each of `rows`, its speed and peak memory.
         best_step: The step that `mark_best` named, or `None`.
 
+    `epochs` also has `skipped` and `best` where they apply, and with `valid_every` an `epoch` may
+    repeat. In `steps`, a log is NaN where an update lacks it, and one named like a built-in column
+    is `logged_<name>`. `plot` averages long runs down to 1,000 points.
+
     >>> history = History()
     >>> history.add_step(1, loss=0.5, lr=0.01, grad_norm=2.0)
     >>> history.add_step(2, loss=0.25, lr=0.01, grad_norm=1.0, logs={"kl": 0.1})
@@ -150,6 +154,9 @@ class History:
         """A row for each epoch: `epoch`, `step`, the speed and, on a GPU, `peak_memory_mb`.
 
         The speed is `samples_per_second`, or `tokens_per_second` for a task that counts tokens.
+
+        It covers all ranks, and times loading and updates, without validation, callbacks, compiling
+        or a fit's first update. The memory is the most that any rank has allocated so far.
         """
         import pandas as pd
 

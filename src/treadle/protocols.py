@@ -45,6 +45,15 @@ class Output:
             of them, whose names are joined with `/`.
         losses: The loss of each sample, for `evaluate(per_sample=True)`.
 
+    A scalar log (a number, or a tensor of shape `()` or `(1,)`) is a column of `history.steps`, and
+    its mean is `train_<name>` or `valid_<name>` in `history.epochs`. Loggers get the means and the
+    pooled histograms since their last write, which a checkpoint saves.
+
+    In a dict of terms, a `"loss"` key is the total and the rest are logs. A total under a name such
+    as `"total_loss"` is an error, since it would be added to its terms. Terms that are means over
+    different things, as a detection model's are, have no exact large batch, so accumulation asks
+    for a weight: `td.Supervised(weight=lambda _, targets: len(targets))` averages by images.
+
     >>> import torch, treadle as td
     >>> def reconstruct(model, x):
     ...     y = model(x)
@@ -83,6 +92,32 @@ class Task(Protocol):
     - `explain()`: returns lines for `trainer.explain()`.
     - `predict(model, batch)`, `check(batch)`, and `state_dict` with `load_state_dict`.
 
+    `test` defaults to `validate`. `start_evaluation` clears what the task accumulates, and the
+    `results` of `finish_evaluation` hold the loss, the metrics and the means of the logs. Without
+    `predict`, the model is called on the batch's inputs. `check` raises for values that the task
+    cannot take: it sees in-memory data before the first update, with `None` for wide inputs, and
+    any batch that fails. `preprocess` is skipped behind a batch transform and in eager calls, so
+    the task must take both forms of batch. `step` causes no recompilation, unless the task branches
+    on it.
+
+    `prepare` runs without gradients. It does not run on a later fit, a resume or after `load`, but
+    does after `reset`; what it stores belongs in `state_dict`. Weights from `td.transfer_weights`
+    or `td.load_weights`, and those that `freeze` froze, are restored after it, with a warning.
+    `batches` has been through the transforms with `training` false, and can be read many times
+    without changing the fit's data order or RNG state. Reading a generator there is an error, and
+    in a fit by `steps` a stream ends after the batches that the fit will use.
+
+    Three more members concern the data. `split(batch)` returns `(inputs, target)` for the built-in
+    transforms, which otherwise take a tuple's last item for the target. `batch_keys` lists the keys
+    that the task reads itself, so that a Hugging Face dataset's unused columns are left out. With
+    `takes_float64`, float64 data arrives unrounded.
+
+    The parameters of a task or loss that is a module, or that has modules as attributes, join the
+    optimizer at the base learning rate, with its default options. `groups`, `layer_decay` and
+    weight averages cover only the model. A part of the model is trained and saved once. If the
+    whole task arrives in eval mode it does not train, and a warning asks you to freeze it or call
+    `train()`. Another warning names parameters that a built optimizer lacks.
+
     >>> import torch, treadle as td
     >>> def denoise(model, x):
     ...     return (model(x + 0.1 * torch.randn_like(x)) - x).square().mean()
@@ -110,6 +145,9 @@ class State(NamedTuple):
         stop_reason: What was passed to `stop` in the latest fit.
         error: The exception that is ending the fit, for `after_fit` to read.
         throughput: The figures of `history.throughput`, so far in this epoch.
+
+    `stage` is `"train"`, `"valid"`, `"evaluate"`, `"test"`, `"predict"` or `None`. `evaluate` adds
+    its results to `metrics` without a prefix, or for a test with `test_`.
 
     >>> import torch, treadle as td
     >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
@@ -200,6 +238,10 @@ class Callback(Stateful):
         main_process_only: Whether only rank 0 runs it, as for printing and writing. What it asks
             of the trainer, such as `evaluate`, rank 0 then does alone.
 
+    At equal `order`, the trainer's callbacks run before the fit's. One with `state_dict` and
+    `load_state_dict` is carried by checkpoints. `evaluate` and `predict` leave the fit unchanged
+    but send their own events, so check `state.stage` before you call them from an evaluation event.
+
     >>> import torch, treadle as td
     >>> class Announce(td.Callback):
     ...     every = 2
@@ -267,6 +309,9 @@ class Transform(Callback):
         essential: Whether the model's results are wrong without it, as without a scaling. Its
             state then goes wherever the weights do.
         takes_float64: Whether float64 data must reach it unrounded. It then casts the batch.
+
+    It is also a callback, and can listen to every event. In `predict`, `on_batch` gets `None` in
+    place of a missing target.
 
     >>> import torch, treadle as td
     >>> class Jitter(td.Transform):

@@ -115,6 +115,17 @@ class EarlyStopping(_Best):
         min_epochs: The number of epochs of this fit before which it does not stop.
         restore: `False` ends on the last weights, and keeps no copy.
 
+    A monitor is `"train_loss"`, `"valid_loss"`, or a metric with or without `valid_`. An unknown
+    name is an error before training. An entry such as `"recall_per_class/2"` or `"loss/kl"` has the
+    direction of the whole, and a task's log needs `log_directions`. Entries and `trainer.log`
+    values are an error only if the first row lacks them; a run is saved first, and resumes under
+    the corrected name. An improvement is strict, and NaN never is one.
+
+    A logged value is the mean since the row before, including that row's `after_epoch` in callbacks
+    whose `order` is below 500. Declare it in the callback's `log_directions` if it is logged less
+    often than every row, or resembles a metric's name, as `val_loss` does. Rows without it then do
+    not count.
+
     >>> import torch
     >>> import treadle as td
     >>> data = torch.ones(4, 1), torch.ones(4)
@@ -178,6 +189,21 @@ class KeepBest(_Best):
         mode: `"min"` or `"max"`. By default the metric's own direction.
         cut_history: Whether to drop the history after the best row.
         on_best: Called with the trainer at each new best.
+
+    Monitors are as for `EarlyStopping`, and if both are in use, this one decides. Both mark the
+    best row in the history's `best` column. They hold a copy in host memory until the fit ends,
+    which includes a loss's parameters and the state of the task and transforms, such as a weight
+    average. Under FSDP, each rank holds its own shards.
+
+    Here and in snapshots, a frozen parameter is restored correctly even if it changes later, but is
+    copied only when needed:
+
+    - In CPU memory from torch: at a write, or when anything takes its raw pointer, such as
+      `.numpy()`, a checkpoint or a compiled kernel.
+    - Mapped from a safetensors file on Linux, as `from_pretrained` leaves it: not while it equals
+      the file. Replace that file only by renaming, as safetensors does.
+    - On a GPU, otherwise mapped, or shared with NumPy: once, and that copy is reused while it is
+      equal. After a resume there is one copy until the next best.
 
     >>> import torch
     >>> import treadle as td

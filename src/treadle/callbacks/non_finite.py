@@ -15,6 +15,9 @@ class SkipNonFinite(Callback):
     Args:
         limit: How many consecutive updates may be skipped. One more raises `NonFiniteError`.
 
+    `train_loss` is the mean of the other updates. Under accumulation, one bad batch drops its whole
+    update.
+
     >>> import torch
     >>> import treadle as td
     >>> x = torch.tensor([[1.0], [torch.nan], [3.0]])

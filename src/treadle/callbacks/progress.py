@@ -26,6 +26,8 @@ class Progress(Callback):
     updates, the latest validation results, the learning rate and, on a GPU, the peak memory. A file
     or pipe gets the table alone. Only rank 0 prints. `fit(progress=True)` adds this callback.
 
+    Everything goes to standard output, including the reason for an early stop.
+
     >>> Progress().order  # Last, so that it shows what other callbacks did.
     1000
     """

@@ -82,6 +82,15 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Lo
     Returns:
         A report of the keys that were `loaded`, `missing`, `unexpected` or `mismatched`.
 
+    A torch file may have the weights at the top or under `model` or `state_dict`, and is checked
+    against its own checksums. Under FSDP every rank reads such a file whole. What a meta model's
+    source lacks is initialized, and a model that is already sharded can be loaded too.
+
+    Where a Hugging Face folder's keys differ from the model's, transformers renames and fuses them
+    as `from_pretrained` does; each rank then holds fused weights, such as experts, whole. An
+    adapter goes into the model's active adapter, and another `lora_alpha` or other scaling is an
+    error. For a learnt prompt, use peft's own loading.
+
     >>> saved = {"module.weight": torch.ones(1, 2), "module.total_ops": torch.zeros(1)}
     >>> print(load_weights(nn.Linear(2, 1), saved, strict=False))
     1 loaded; 1 missing (bias)

@@ -46,6 +46,16 @@ class Batches:
             a sequence or of a length, a function of a sample, or the lengths of all samples.
             Evaluation and prediction keep the Dataset's order.
 
+    Default stacking keeps tuples and dicts, takes a list of numbers for one row, and leaves strings
+    in a list. A Dataset's `__getitems__` is used if it has one. An `IterableDataset` that has not
+    read `get_worker_info().id` by its first sample is read by one worker only, with a warning.
+
+    Grouping loads every sample once when a fit starts, unless the lengths are given or can be read
+    from an Arrow table. Each epoch shuffles the samples, sorts pools of up to 50 batches, and
+    shuffles the batches, with the longest first so that a lack of memory shows at once. With
+    `shuffle=False` the pools are only sorted. The batches follow from the seed, the epoch and
+    `batch_size`, at any world size. Under accumulation each micro-batch is grouped by itself.
+
     >>> import torch
     >>> from torch.nn.utils.rnn import pad_sequence
     >>> texts = [torch.ones(length) for length in (2, 5, 3)]

@@ -1,4 +1,88 @@
-"""Detect the form of the user's data, and create the matching `Source`."""
+"""Detect the form of the user's data, and create the matching `Source`.
+
+**In-memory data** is tensors, NumPy arrays, pandas or polars DataFrames and Series, Arrow tables,
+SciPy sparse matrices and lists of numbers, alone or in tuples and dicts; and a `TensorDataset` or a
+`Subset` of one. Batches have the data's structure and never share its memory, so a model may work
+in place. A plain `DataLoader` over such a Dataset, with a torch sampler and no workers or
+`collate_fn`, gives its own batches through one index operation each.
+
+**Samples** come from any object with `__len__` and `__getitem__`, or an `IterableDataset`.
+**Batches** come from a `DataLoader`, a list of tuples or dicts, or another iterable. A stream has
+no known length, even with `__len__`. An epoch with no batches, such as a generator's second, is an
+error. So are two ambiguous forms: write `(x, y)` for `[x, y]`, and `td.Batches(samples)` for a list
+of samples.
+
+`drop_last` is an error for batched data, or for fewer samples than one batch. An evaluation loader
+that has it brings a warning. `set_epoch(epoch)` is called before each epoch on a loader, sampler or
+Dataset, and restarts persistent workers if the Dataset has it. Evaluation calls `set_epoch(0)`,
+except on what the running fit trains on. Lengths are read again for each epoch.
+
+**Tables** must have the columns, in order, of the training table at the same position or key. That
+also holds in batches, for named Series that swap places, and for one row given as a Series. A later
+fit may move on to other columns. Two pandas indexes are refused if they hold the same labels in
+different orders, or share only some and neither is 0, 1, 2, ... Use
+`x.align(y, join="inner", axis=0)` to pair by label, or `y.to_numpy()` by position.
+
+**Dtypes** are converted as follows, and anything else in a loader's batch is passed through.
+
+- Floats take the model's dtype. A float64 target stays float64 under your own loss, if the loss and
+  its gradient work with that on the first batch.
+- Integers and booleans stay, but `uint16` becomes `int32`, and `uint32` and `uint64` become
+  `int64`.
+- A DataFrame is floating if any column is, else integer, or boolean if all are. Nullable, Arrow,
+  sparse, categorical and object columns of numbers give their values. Missing or masked values are
+  NaN among floats, and an error otherwise.
+- An integer that float32 would change (above 2**24) is refused in a table with floating columns.
+  Pass ids as a separate input; for amounts use `td.Standardize` or `.astype(float)`.
+- float64 values that would move by over a thousandth of their column's range are refused in the
+  data of your own task, of your own loss behind a batch transform, or in a target that your loss
+  cannot take in float64. This is checked on the first batch, or on evenly spaced rows. Subtract the
+  offset, set `takes_float64`, or call `.float()` in the loss.
+
+**Custom batches** may hold a list with an item for each sample, which the model gets as one
+argument; a tuple from `zip(*samples)` becomes such a list. `None` is skipped, and so is
+`(None, None)` or `{}` from a collate function. A batch's size is the number of samples other than
+`None` that went into the collate function, unless all its parts agree on another length. In a
+ready-made batch, as from a list, a generator or a loader with its own `__iter__`, all parts must
+agree, or an error asks for `weight=` where the number matters.
+
+**Several loaders** may also be Datasets, `td.Batches`, lists of batches, or arrays beside one of
+these. `batch_size`, `shuffle` and `drop_last` apply to each that treadle batches.
+
+- A shorter member starts again, reshuffled, when it ends and at each epoch, and its `set_epoch`
+  gets the number of its pass. A generator continues across epochs and sets no length; if it runs
+  out, the epoch ends. With an endless member, pass `steps`.
+- Under accumulation, micro-batches must keep the members' proportions. For an incomplete batch that
+  does not, set `drop_last=True` or return a `weight`.
+- Every rank loads the whole batch and takes a shard in the same proportions, so make each batch
+  size a multiple of the world size, or some ranks idle. `td.Sharded` goes around the whole dict.
+- Evaluation needs equal numbers of batches. `predict` and `per_sample=True` take only one member.
+
+**Hugging Face datasets** lose a column only where it is known that nothing reads it. A loss, a
+model's own loss, `td.CausalLM` and transformers' collators get the labels and the columns named in
+`forward`, inside any peft, `torch.compile` or `DataParallel` wrapper. Your own `forward` with
+`**kwargs`, task or batch transform gets all. So does your collate function or `with_transform`,
+whose result is then filtered. `label_ids` becomes `labels` too, and your own `DataLoader`'s batches
+are left alone. Columns of numbers are stacked straight from the Arrow table, and are copied into
+memory if they take up to 256 MB and there are no workers.
+
+**On a resume**, a loader's or sampler's `generator` is restored; evaluation leaves it as it found
+it. So are the numbers, lists and 1-D arrays that a custom sampler changes, and private RNGs that
+the training data holds in attributes or lists when the fit starts. A map-style Dataset with such an
+RNG replays if it has `workers` or a `batch_sampler`. So does a stateful map-style loader whose
+sampler has no state. A generator skips as many batches as were used. After a replay, a last batch
+that differs from the saved run's brings a warning.
+
+A resume compares the data's kind, rows, batch size, shuffling, `drop_last`, grouping lengths and
+contents:
+
+- For in-memory data: shapes, dtypes, column names and a checksum, which above 8 million values
+  reads evenly spaced rows.
+- For another map-style Dataset: a checksum of 8 samples, read twice under a fixed seed. A Hugging
+  Face dataset that treadle batches adds up to 8,192 evenly spaced rows.
+- No contents for a stream, or for a Dataset with `set_epoch`, its own RNG, or samples that differ
+  between the two reads.
+"""
 
 import os
 from collections.abc import Iterable, Mapping

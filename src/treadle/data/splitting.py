@@ -41,6 +41,10 @@ def split(
         `(train, valid)`, each with the structure of `data`. A Dataset becomes two `Subset`s, a
         Hugging Face dataset two of its kind, and a memory map lazy views.
 
+    Labels may be strings or one-hot rows. On a Dataset, `stratify=True` loads every sample once. On
+    a Hugging Face dataset it takes the column `label` or `labels`, or else the only `ClassLabel`.
+    Arrays and DataFrames are copied into the parts; `np.asarray` loads a memory map's view.
+
     >>> x, y = np.zeros((10, 3)), np.array([0, 1] * 5)
     >>> (x_train, y_train), (x_valid, y_valid) = split((x, y), stratify=True)
     >>> x_train.shape, sorted(y_valid.tolist())

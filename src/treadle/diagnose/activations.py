@@ -37,6 +37,10 @@ class Activations(Callback):
     Attributes:
         record: What has been gathered, over all fits.
 
+    Of a tuple output the first floating tensor counts, and the calls of a module that runs twice
+    are pooled. Under accumulation, the sample is the update's last batch. Loggers get each sample
+    as `activations/<layer>/*`, and checkpoints hold the record.
+
     >>> import treadle as td
     >>> model = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 1))
     >>> seen = Activations(nn.ReLU, every=2)

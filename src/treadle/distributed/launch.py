@@ -45,6 +45,8 @@ def launch(function: Callable[..., T], processes: int, *arguments: Any) -> list[
     Raises:
         Exception: The error of the rank that failed first, once all ranks have ended.
 
+    Windows has no SIGTERM that a process can handle, so only Ctrl-C saves there.
+
     >>> import torch.distributed as dist
     >>> launch(dist.get_rank, 2)  # doctest: +SKIP
     [0, 1]

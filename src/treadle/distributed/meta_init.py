@@ -3,6 +3,18 @@
 Its tensors are taken a few at a time. Those few are real, on the CPU, while the initialisers of the
 modules around them run; all others stay on the meta device, where writing to them does nothing. So
 the values depend on the seed and the model alone, not on the strategy, world size or device.
+
+This works under every strategy, and tensors that are already real keep their values. The draws are
+not those that the constructor would have made. Four kinds of initializer run in order, each on
+children before parents: `reset_parameters` (or `_reset_parameters`); a Hugging Face model's own,
+which also fills rotary buffers; peft's, for LoRA with `init_lora_weights=True` or `"gaussian"`; and
+`init`. Only 64 MB, or one larger tensor, is real at a time. A tied weight gets what its last module
+sets. Every rank does this for the whole model, also before a resume.
+
+A tensor that nothing sets in full is refused, such as a bare `nn.Parameter` or a causal mask in a
+module without `reset_parameters`. Without `init`, so are other peft adapters, such as IA3 and
+PiSSA, and a torch layer that the constructor changed in place: after
+`self.apply(self._init_weights)`, pass `init=model._init_weights`.
 """
 
 import sys

@@ -43,6 +43,38 @@ class DDP(Options):
             module, as for `model.apply`. It runs after the modules' own `reset_parameters`, and
             applies to a single process too.
 
+    All ranks start from rank 0's weights and seed, and only rank 0 prints and writes. If you call
+    `init_process_group` yourself, those ranks are used. Without NCCL, as on Windows, GPU tensors go
+    through gloo. `nn.SyncBatchNorm` acts like `sync_batch_norm`, on any device, and both make the
+    step eager. Otherwise each shard has at least two rows, and running statistics are the weighted
+    mean of the shards'.
+
+    **Gradients** of up to 25 MiB are all-reduced once, after the backward pass. Larger ones go
+    through `DistributedDataParallel`, in buckets of 25 MiB that overlap the backward pass, and at
+    which a compiled model is split.
+
+    - There is no overlap with reentrant checkpoints, sparse gradients, synchronized BatchNorm, or
+      unused parameters together with a custom `autograd.Function`. float16 parameters are summed in
+      float32, after the backward pass. Sparse and complex gradients are all-gathered through the
+      host, which is slow.
+    - Under accumulation only the last micro-batch communicates, and the sum of the others takes one
+      more copy of the gradients.
+    - Ranks may use different parameters, and may freeze or unfreeze layers during a fit. A
+      parameter that no rank used has no gradient.
+    - The host waits for a GPU after each update, and after each micro-batch only for a compiled
+      model of one bucket or to check a loss's count.
+
+    **Features** work as in one process, with these exceptions. `Activations`, `probe_step` and
+    `summary` see each rank's shard. A task with `finish_evaluation`, `recompute_batch_norm` and
+    `layer_outputs` run the whole set on each rank. Frozen features are not reused. Lazy layers are
+    refused until they have seen a batch. So is a `forward` that changes parameters according to the
+    data, as `Embedding(max_norm=...)` does, since the ranks would drift apart; do that in a
+    transform's `after_update`.
+
+    **A rank that fails** prints its error, takes up to 10 s to abort the process group, and raises.
+    Ranks that wait inside NCCL or FSDP may be released only when its process exits, or by
+    `timeout`.
+
     >>> DDP(recompute="blocks.*")
     DDP(sync_batch_norm=False, recompute='blocks.*', timeout=1800.0, init=None)
     """
@@ -67,6 +99,32 @@ class FSDP(Options):
             shards, the optimizer and the loss keep the model's own.
         reduce_dtype: The type in which gradients are reduced. By default it is their own or, with
             `param_dtype`, float32.
+
+    Weights outside the blocks, or tied across them, stay all-gathered for the whole forward and
+    backward pass. Code that reads a block's weights from outside it needs other `blocks`. All ranks
+    must use the same weights. With `param_dtype`, floating inputs are cast to it and outputs back,
+    and BatchNorm stays in float32; `precision` works with or without it.
+
+    - A built optimizer gets the sharded parameters, and keeps its groups, settings and state. A
+      parameter that your code took from the model earlier was replaced, so using it is an error:
+      keep its module instead.
+    - Scalar parameters and a loss's own are replicated, and their group uses no fused or `foreach`
+      kernel.
+    - Averages, `KeepBest`, snapshots and `at=` copy only each rank's shards. Clipping or
+      accumulation takes another copy of the gradient shards.
+    - Each block is compiled, for batches of one shape. The optimizer and evaluation are eager.
+    - These are refused: phases, a task's `prepare`, LBFGS, Adafactor, Muon, Rprop, SparseAdam,
+      `Activations`, `probe_step`, `summary(data)`, gradient hooks on parameters, layers added after
+      sharding, `weight.data = ...`, and a backward pass from your own call of the model.
+    - So is a forward pass that changes a weight, which is looked for in passes 1, 2, 4, 8 and so
+      on; and `evaluate`, `predict` or `save` in a `main_process_only` callback, so pass
+      `weights=False` to `td.WandbLogger`.
+
+    Every host must be able to write to a local run folder, and HSDP's replicas divide the writing.
+    Training waits while a rank copies its shards to host memory, and a thread writes them. On CPUs,
+    more than 64 MB go straight to the operating system's cache instead. Sharding over 128 MB on
+    CPUs sets glibc's `M_MMAP_THRESHOLD` to 256 KB for the rest of the process, so that freed
+    buffers are returned, at the cost of page faults.
 
     >>> import torch, treadle as td
     >>> with torch.device("meta"):

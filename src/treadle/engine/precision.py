@@ -1,4 +1,10 @@
-"""Choose the device, and run in mixed precision."""
+"""Choose the device, and run in mixed precision.
+
+The fp16 loss scale changes as `GradScaler`'s does: it starts at 65,536, halves at an overflow and
+doubles after 2,000 updates without one. An overflow advances neither the weights nor the schedule,
+and counts as `skipped`. A loss that is itself not finite is no overflow. Losses and metrics add up
+in float32 or wider.
+"""
 
 import math
 from contextlib import AbstractContextManager, nullcontext

@@ -25,6 +25,15 @@ class ValidationSet:
         batch_size: `"auto"` is the fit's, and `None` the whole set.
         metrics: The metrics to compute on it instead of the trainer's.
 
+    Without this wrapper, `valid` is several sets if it is a list of loaders or Datasets (named `0`,
+    `1` and so on), a dict of loaders, Datasets, tuples or dicts that shares no key with `train`, or
+    a dict of arrays where `train` is one array. It is one set if it has the keys of `train`, or is
+    a dict of arrays where `train` is a loader, a Dataset or a dict that shares a key. Any other
+    dict is an error.
+
+    With several sets there is no `valid_loss`, evaluation events come once for each, and a run
+    ranks its checkpoints by the first set's loss unless it has a `monitor`.
+
     >>> import torch, treadle as td
     >>> data = torch.ones(8, 1), torch.ones(8, 1)
     >>> valid = {"near": data, "far": ValidationSet(data, batch_size=512, metrics=["mae"])}

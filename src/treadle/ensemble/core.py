@@ -59,6 +59,39 @@ class Ensemble:
         trainers: Each member's own `Trainer`.
         failures: The errors of the members that diverged in the latest fit, by index.
 
+    Under `torchrun` it needs `parallel=False`, which gives each rank its own ensemble. A parameter
+    group with its own weight decay keeps it. A `callbacks` function may not give two members one
+    callback that has state. A callback's change to the loss, task or transform that you passed goes
+    to its member's copy. If a fit changes a closure or global that the loss reads, the members
+    train in turn, each with its own values, and the last one's remain. A diverged member keeps its
+    last finite weights, and `fit` raises only if all fail. With `td.SkipNonFinite`, each skips its
+    own bad batches.
+
+    The whole update is vectorized and compiled if `compile` and the optimizer allow it, and there
+    is no weight average or Lookahead. Otherwise the model, loss, clipping and finite check are
+    vectorized eagerly. A member whose optimizer settings can overflow trains by itself. All train
+    one by one if:
+
+    - they share a layer, or differ in anything but weights, buffers, learning rate, weight decay
+      and momentum;
+    - the data is not arrays or DataFrames in memory;
+    - the model has hooks, branches on a tensor's value, reads its `requires_grad`, changes its own
+      attributes, draws from Python's or NumPy's RNG, or uses what `vmap` refuses, such as recurrent
+      layers;
+    - the task has logs, phases, changing state or a `step` argument, or a schedule drives a
+      `td.Scalar`;
+    - a callback has `before_step`, `after_step` or `needs_output`, or a transform of batches,
+      outputs or gradients holds state (`td.Standardize` aside);
+    - the fit uses accumulation, mixed precision, `train_metrics`, LBFGS or `reuse_features=True`.
+
+    On the first two batches, and then at growing intervals, one member's loss, gradients and
+    buffers are compared with those of that member alone. On a mismatch all go on one by one, and
+    `explain()` names the tensor. A compiled update is verified against the eager vectorized one.
+
+    Validation, prediction and callbacks run for each member in turn, so the gain is largest for
+    small models with many batches in an epoch. A stopped member still takes its part of each
+    update, an epoch's `seconds` cover all members, and memory holds all their activations at once.
+
     >>> x = torch.linspace(-1, 1, 64)[:, None]
     >>> models = [nn.Linear(1, 1) for _ in range(3)]
     >>> ensemble = Ensemble(models, nn.MSELoss(), optimizer="sgd", lr=[0.3, 0.4, 0.5], seed=0)
@@ -187,6 +220,8 @@ class Ensemble:
 
         Returns:
             Each member's `History`.
+
+        Indices in `rows` may repeat, and members may have different numbers of them.
 
         >>> x = torch.randn(8, 1)
         >>> ensemble = Ensemble([nn.Linear(1, 1), nn.Linear(1, 1)], nn.MSELoss())

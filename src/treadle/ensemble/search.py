@@ -133,6 +133,11 @@ def cross_validate(
     Returns:
         The scores of each fold, the out-of-fold predictions and the trained members.
 
+    `holdout` takes random rows, whole groups if there are `groups`, and of `td.Windows` the latest,
+    after a gap. A fold whose training windows hold its held-out targets is refused: use
+    `TimeSeriesSplit` with a `gap`. `td.Standardize` is refitted even if it was fitted before, so
+    with `target=True` the loss is in each fold's own scaled units.
+
     >>> import torch
     >>> x = torch.linspace(-1, 1, 60)[:, None]
     >>> found = cross_validate(

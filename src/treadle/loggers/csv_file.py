@@ -27,6 +27,10 @@ class CSVLogger(FileLogger):
         path: The file. By default, `logs.csv` in the run folder.
         interval, log_every: As for `td.Logger`.
 
+    A name or string that does not begin with a letter or `{` gets an apostrophe in front, as do
+    `true` and `false`, so that a spreadsheet takes none for a formula or a number. Line breaks are
+    escaped.
+
     >>> import tempfile, pandas as pd, torch, treadle as td
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     logger = td.CSVLogger(f"{folder}/logs.csv")

@@ -37,6 +37,14 @@ def to_image(
         value_range: The values of black and of white; those outside are clamped. By default 0 to
             255 for integers, and 0 to 1 otherwise.
 
+    `trainer.log` needs no conversion for `CHW`, `HWC`, `NCHW` or `NHWC` with sides above 4, in
+    `uint8`, `bool` or floats from 0 to 1, or for a list of such tensors. Those shapes with other
+    values are logged as a histogram, with a warning. A task's logs are pooled, so they cannot be
+    images.
+
+    A run stores each image as `images/<step>-<name>.png`, even without a logger. After `reset` or a
+    resume, it stays until one of the same name and step replaces it.
+
     >>> to_image(torch.randn(4, 3, 8, 8), value_range=(-1, 1)).size
     (18, 18)
     """

@@ -21,6 +21,8 @@ class LayerHistograms(Callback):
         modules: The layers, chosen as for `td.Activations`. By default, all.
         every: Sample every so many updates.
 
+    Their names are `parameters/<name>`, `gradients/<name>` and `outputs/<layer>`.
+
     >>> import torch, treadle as td
     >>> class Names(td.Callback):
     ...     def on_log(self, trainer, name, value):

@@ -34,6 +34,20 @@ class Logger(Callback):
             every so many.
         log_every: Log the task's logs, pooled, every so many updates besides at each row.
 
+    Each value is filed under the number of updates done. It is a float, a string, a
+    `td.PooledHistogram`, a picture (`png`, `width`, `height`), or the dict `settings`, which is
+    sent when training begins or resumes and has the run's `config` but nothing about the data. Only
+    rank 0 logs, and loggers are off during `find_lr` and `trial`.
+
+    A failure is reported once on the `treadle` logger, and loses that group of values. After three
+    failed writes in a row, the logger is off until the next fit.
+
+    On a resume, the CSV and TensorBoard loggers remove the steps past the checkpoint and write them
+    anew. They truncate after `reset`, and refuse a path with another run's logs. W&B and MLflow
+    keep those steps, even if the resume changed a setting, and begin a new run after `reset`. A
+    name keeps the value that it had at a step before the resume, so a second test at that step is
+    not logged.
+
     >>> import torch, treadle as td
     >>> class Losses(td.Logger):
     ...     def write(self, entries):

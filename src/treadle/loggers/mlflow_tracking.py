@@ -34,6 +34,17 @@ class MLflowLogger(TrackerLogger):
         weights: Whether each fit ends by uploading the weights as an artifact.
         interval, log_every: As for `td.Logger`.
 
+    Numbers become metrics, with `_` for a character that MLflow refuses. Settings and the config
+    become params; MLflow cannot change one, so a later value is the tag `latest.<name>`. Images,
+    strings and, after a fit without an error, `weights.safetensors` are artifacts. Histograms are
+    dropped. The status is `FINISHED`, `FAILED` or `KILLED`, as the latest fit ended.
+
+    A resume finds the run by its tag `treadle.id`, which is kept in `mlflow.json` and in
+    checkpoints, and sends only the steps that the store lacks. A SQLite store also needs `alembic`,
+    or the full `mlflow`. Training waits for each write, and MLflow retries an unreachable server
+    for minutes, unless `MLFLOW_HTTP_REQUEST_MAX_RETRIES` shortens that. MLflow itself sends usage
+    statistics unless `MLFLOW_DISABLE_TELEMETRY=true`.
+
     >>> import torch, treadle as td
     >>> logger = td.MLflowLogger("digits", tracking_uri="sqlite:///mlflow.db")
     >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=[logger])

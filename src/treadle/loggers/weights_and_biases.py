@@ -31,6 +31,12 @@ class WandbLogger(TrackerLogger):
         interval, log_every: As for `td.Logger`.
         **options: More arguments of `wandb.init`, such as `mode="offline"`, `entity` or `tags`.
 
+    Charts go by `trainer/step`. The artifact `weights-<id>` has the evaluation weights of a fit
+    that ended without an error. The id and the last step sent are kept in `wandb.json` in the run
+    folder. Without a run folder, `trainer.load` keeps the id, but steps after that checkpoint are
+    sent again. wandb itself also sends console output, system details and error reports, unless its
+    settings say otherwise.
+
     >>> import torch, treadle as td
     >>> logger = td.WandbLogger("digits", config={"width": 256}, mode="offline")
     >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks=[logger])

@@ -27,6 +27,14 @@ class ModelMetric:
         scores: For classification metrics: whether the prediction holds `"logits"` or
             `"probabilities"`.
 
+    The function runs after the transforms and under autocast, and is never compiled. Its RNG state
+    is its own, so adding it changes no other result. Under FSDP every rank runs every shard, since
+    ranks must call the model equally often.
+
+    It gets the same columns of a Hugging Face dataset as the task. For reference texts, decode the
+    `labels`, or have your collate function return them under a key that is no column's name. The
+    model gets that key too, and those from transformers ignore it.
+
     >>> import torch, treadle as td
     >>> def flipped(model, batch):
     ...     x, y = batch

@@ -1,4 +1,67 @@
-"""The named metrics, and how the `metrics` argument is parsed."""
+"""The named metrics, and how the `metrics` argument is parsed.
+
+`metrics` is one metric, a list, or a dict that names them.
+
+**Named metrics** sum in centred float64, and a NaN prediction makes them NaN.
+
+- `accuracy` is the fraction of correct decisions. `top5`, `top5_accuracy` and `top_5_accuracy` work
+  for any k, and a tie goes to the lower class.
+- `precision`, `recall`, `f1`, `iou` and `dice` (which equals `f1`) are those of class 1 for two
+  classes. Otherwise they are scikit-learn's macro average, over the classes that are true or
+  predicted somewhere, or over all labels. 0/0 is 0. Each has a `_per_class` form.
+- `confusion_matrix` has a row for each true class, up to 4,096 classes. For multi-label targets its
+  shape is `(labels, 2, 2)`.
+- `auroc` is one-vs-rest, averaged over the classes with both outcomes, or NaN if there is none.
+- `perplexity` is the exponential of the mean negative log-likelihood of all counted targets.
+- `mae`, `mse`, `rmse` and `max_error` cover all values. `r2`, `pearson` and `spearman` are averaged
+  over the outputs, which are the last axis, or all one if its length varies. `(N,)` is aligned with
+  `(N, 1)`, and any other broadcast is an error.
+- `classification` stands for `accuracy`, `precision`, `recall` and `f1`, and `regression` for
+  `mae`, `mse`, `rmse` and `r2`.
+
+`auroc`, `spearman` and functions share one copy of all predictions on the CPU. The others hold
+about a million numbers, or one batch if that is more.
+
+**Shapes** of the prediction and the target decide the kind of classification. Targets equal to the
+loss's `ignore_index`, or else -100, are left out.
+
+- `(N,)` or `(N, 1)` against the same, from 0 to 1: binary. A soft target above 0.5 is class 1.
+- `(N, C)` against `(N,)` or `(N, 1)`: one of C classes. `(N, C, ...)` or `(N, ..., C)` against
+  `(N, ...)`: a class at each position.
+- Equal shapes, where the target sums to 1 along the class axis throughout the set: one-hot or soft,
+  and the largest is the class.
+- Any other `(N, L)` against `(N, L)`: multi-label. With more axes or a varying `L`, each entry is a
+  binary case, and a `_per_class` metric has background and foreground, not channels.
+- Integers against the same shape: predicted classes.
+
+**The loss** says what the predictions are; their range never does.
+
+- Logits, positive above 0: cross-entropy, `nll_loss`, `binary_cross_entropy_with_logits`, `kl_div`
+  and `multilabel_soft_margin_loss`, or your own use of a sigmoid or softmax.
+- Probabilities, positive above 0.5: `binary_cross_entropy`, or your own use of `log`.
+- Values, positive above 0.5: `mse_loss`, `l1_loss`, `smooth_l1_loss` and `huber_loss`.
+
+Your own loss, or the model's, is traced in its first call. If that shows nothing or conflicts, a
+metric that needs a threshold or probabilities asks for `scores`. Argmax and binary `auroc` need
+neither, and rows that all sum to 1 are probabilities. Where axis 1 and the last could both hold the
+classes, the trace follows reshapes and transposes to `cross_entropy`, `nll_loss`, a softmax or a
+`gather`, or else asks for `class_axis`.
+
+**A function** is named by its `__name__`, and may have a `higher_is_better` attribute. An axis
+whose length varies between batches is flattened into the first, so `(N, T, C)` arrives as
+`(tokens, C)`. If its first parameter is called `y_true`, it gets the target first. scikit-learn's
+functions are wrapped with `from_sklearn`.
+
+**A torchmetrics object** or collection is copied, named by its class in snake case, and updated
+with many batches at a time. Its classification metrics get probabilities and its regression metrics
+float64, also in subclasses, compositions and wrappers. An `update` that you wrote gets the
+prediction as it is.
+
+**Results** that are dicts become `name/key`, and vectors of up to 100 numbers `name/0`, `name/1`
+and so on, which the progress table leaves out. Each is a column of the history. A matrix or a
+longer vector is a NumPy array, which a fit stores in checkpoints and passes to `on_log`.
+`cross_validate` and `sweep` leave those out.
+"""
 
 import difflib
 import re

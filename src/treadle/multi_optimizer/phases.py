@@ -63,6 +63,20 @@ class Phases(Stateful):
     Attributes:
         leader: The first phase that runs in every step. The history's loss is its loss.
 
+    - A phase's loss reaches only its own parameters, detached or not. The modules of its task join
+      its optimizer, and its logs are `<phase>/<name>`. Evaluation runs every phase.
+    - The gradient norm, the metrics and the weights of means over batches are the leader's.
+    - The history shows the trainer's `lr`, or else the first phase's. `fit(lr=...)`, schedules and
+      `fine_tune`'s `layer_decay` scale all phases; pass `layers` if the networks do not follow one
+      another.
+    - Clipping, batch transforms and the compile tier are each phase's own. Weight averages and
+      Lookahead act once, after the last phase.
+    - To be able to undo a step, it copies the weights and optimizer state of all phases but the
+      last.
+    - A phase of weight 0 is skipped, unless its loss is zero too; if it leads, the whole step is. A
+      phase whose parameters are all frozen is still computed and logged.
+    - LBFGS is refused, and activation checkpointing needs `use_reentrant=False`.
+
     >>> import torch, treadle as td
     >>> model = nn.ModuleDict({"generator": nn.Linear(2, 2), "critic": nn.Linear(2, 1)})
     >>> def forge(model, real):

@@ -1,4 +1,56 @@
-"""Build a torch optimizer from a name, a class, a factory, a `td.Optimizer` or a list."""
+"""Build a torch optimizer from a name, a class, a factory, a `td.Optimizer` or a list.
+
+**Groups.** Frozen parameters are included, so they train as soon as they are unfrozen. If a built
+optimizer's groups differ in learning rate, the base is its default `lr` if a group uses that, else
+the largest, and an `lr_scale` key is honoured. `Rprop` reads its learning rate only once, so later
+changes and schedules do not affect it.
+
+**A list** hands out parameters in this order. A built optimizer takes what it holds, and a
+`td.Optimizer` what its `parameters` match. Of the rest, `"muon"` takes the hidden matrices and
+`"sparseadam"` the sparse embeddings. Any other takes all that remain and the loss's; what a factory
+leaves out goes to the next. A parameter in two, or an optimizer with none, is an error.
+
+- The base learning rate is the first optimizer's, and the others keep their ratios to it. One
+  without an `lr` starts at the trainer's, else at torch's default.
+- Clipping and the finite check cover all gradients together. The optimizers run eagerly, even if
+  the model is compiled.
+- `trainer.optimizer` holds the groups and state of all, and `members[i]` is one of them. Load a
+  built optimizer's state before you make the trainer.
+- LBFGS, an optimizer with its own `state_dict`, and layers added later are refused; after adding
+  layers, call `configure(optimizer=...)`. torch's `OneCycleLR` needs `cycle_momentum=False`, while
+  `td.OneCycle` cycles each optimizer's momentum.
+
+**Muon** leaves to an added AdamW the parameters that are not 2-D, normalization layers, embeddings
+and weights tied to them, an output layer declared by `get_output_embeddings()`, and the loss's
+parameters. That AdamW shares Muon's `lr`, `weight_decay`, `lr_scale`, `layer_decay` and
+`decay_norms_and_biases`; torch's `adjust_lr_fn="match_rms_adamw"` makes one learning rate suit
+both. If all trainable parameters are 2-D when the trainer is made, `"muon"` takes the embeddings
+too, with a warning, but `["muon", "adamw"]` never does.
+
+**LBFGS**, like any optimizer that needs a closure, may evaluate an update's batches several times.
+Accumulation and clipping happen inside the closure, and the history has the first loss. It is never
+compiled itself, and is refused with fp16 or several groups.
+
+**An optimizer with `train()` and `eval()`**, as the schedule-free ones have, is in eval mode for
+validation, prediction and saving, and after a fit. `EarlyStopping` restores its state with the best
+weights.
+
+**Sparse embeddings** need `"sgd"`, `"adagrad"`, `"lbfgs"` or `"sparseadam"`, and no weight decay.
+For dense gradients beside the last, use `["sparseadam", "adamw"]`. torch's other optimizers are
+refused.
+
+**Settings that can overflow** are an `eps` too small for the weights' dtype, a beta of 1, and a
+learning rate over 4e9 (16 for float16 weights). A fit that starts with one, or with LBFGS, runs the
+optimizer eagerly, copies the weights and optimizer state before each update, and rolls back a
+non-finite result. A learning rate that the dtype cannot hold is refused. If float16 weights are
+trainable when the trainer is made, `eps` is at least 1e-4, unless you set it or build the
+optimizer.
+
+**Fused kernels** are turned on for a name, a class or a `td.Optimizer`, unless you set `fused` or
+`foreach`. They stay off where torch's would fail or be wrong: for sparse embeddings, complex
+parameters and slices with gaps; SGD with momentum (which fails after unfreezing) or in half
+precision; and Adagrad on anything but a CPU.
+"""
 
 import inspect
 import warnings
@@ -51,6 +103,17 @@ class Optimizer:
             output. By default, the layers in the order that the model defines them.
         decay_norms_and_biases: `False` exempts them from weight decay.
         **options: The optimizer's own arguments, such as `momentum` or `weight_decay`.
+
+    A pattern matches whole segments from the start of a name, so `"encoder"` does not match
+    `encoder2`. One that matches nothing is an error. A tied parameter matches under each of its
+    names, and is updated once. A group cannot set `lr`. `decay_norms_and_biases=False` exempts
+    every vector and scalar parameter, whatever `groups` says.
+
+    `layer_decay` leaves the last layer at the base learning rate, and multiplies any `lr_scale`.
+    Each block of a `ModuleList` or `Sequential` is a layer. A norm joins the layer before it,
+    neighbouring embeddings are one layer, and a parameter in no child module, such as a class
+    token, joins its module's first layer. Parameters that `layers` leaves out keep the base
+    learning rate.
 
     >>> import treadle as td
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))

@@ -53,6 +53,16 @@ class Schedule(ABC):
     state, so one object can be used for many fits. Its lengths are an int of steps (`100`), a float
     for a fraction of the fit (`0.1`), or a string of epochs (`"2 epochs"`).
 
+    When a fit ends, whatever its schedules changed is restored. In a dict of schedules, a string
+    names a number in the optimizer's groups, and each group's own value is its peak, so a group
+    without weight decay stays without. `"momentum"` also means Adam's first beta. All scheduled
+    values but that appear in the history.
+
+    With data of unknown length, give no length in epochs. In a fit by `epochs`, if an epoch's
+    length changes, the schedule is stretched so that each epoch keeps its part, with one warning.
+    That includes its lengths in steps, so to count updates exactly, fit by `steps` and give no
+    length in epochs. torch's schedulers are never stretched.
+
     >>> import torch, treadle as td
     >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), lr=0.5)
     >>> data = torch.ones(4, 1), torch.ones(4)

@@ -32,6 +32,13 @@ class TorchSchedule(Schedule):
             `CyclicLR` and `ReduceLROnPlateau`.
         monitor: The metric that `ReduceLROnPlateau` receives.
 
+    A factory gets an optimizer whose groups are all at the base learning rate. `lr_scale` applies
+    to the result, unless the scheduler starts the groups at different learning rates. An instance
+    needs the trainer to have its optimizer, and refuses a different `lr`.
+
+    `OneCycleLR` and `CyclicLR` step after each update, and `ReduceLROnPlateau` after each
+    evaluation. Instances of these three can be passed to `fit` unwrapped.
+
     >>> from torch.optim.lr_scheduler import StepLR
     >>> schedule = TorchSchedule(lambda optimizer: StepLR(optimizer, 1, gamma=0.5), every="epoch")
     >>> schedule.values(epochs=3, steps_per_epoch=2)

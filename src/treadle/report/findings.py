@@ -49,6 +49,20 @@ def findings(run: PathLike | History) -> list[Finding]:
     Args:
         run: A run's folder, or a `History`, of which only the loss curves can be checked.
 
+    - `crashed`: an error ended the latest fit.
+    - `diverging`: the loss ends at its highest, over 1,000 times its start; or stays above twice
+      its start for the second half; or shot up sixfold and settled no lower than it began; or the
+      median of the last 10 updates has given back half of the gain, beyond the best window's noise.
+    - `overfitting`: for the last tenth of the epochs (at least 3), the validation loss is above its
+      low by 10%, by 3% of its gain and by 5 times its noise, while the training loss has fallen
+      another 10%.
+    - `dead layer`: in the latest sample of `td.Activations`, a layer has a constant output and no
+      gradient, or about 99% of a ReLU's outputs are zero. The first of a chain is named.
+    - `waiting for data`: getting batches took at least half of the time after startup, and 0.25 s.
+
+    Losses are compared only since the latest change of loss or data, and not at all for
+    `td.Phases`, whose adversarial losses may rise in a healthy run.
+
     >>> import treadle as td
     >>> history = td.History()
     >>> for step, loss in enumerate([1.0, 40.0, 9e3, 2e6], 1):

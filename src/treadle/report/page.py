@@ -32,6 +32,17 @@ def report(runs: PathLike | Iterable[PathLike], path: PathLike = "report.html") 
         path: The HTML file, which needs no other file and no network. An earlier report there is
             replaced; any other file is refused.
 
+    It shows the best epoch's scores and the latest test's; up to 18 curves, which above 300 points
+    are medians in a band of the extremes; the settings and launches, with those that differ between
+    runs first; the first, middle and latest of each logged image; and about 100 rows of the
+    history. The best epoch is the one that `KeepBest` or `EarlyStopping` kept, or else the best by
+    the run's `monitor`. Matrices are those of the best epoch (the latest, if that has no
+    checkpoint) and the latest test. Time and activations come from the newest checkpoint. The page
+    holds no script, and no weights are read.
+
+    The status is `finished` (also after a callback's `stop`), `stopped` by `break`, `interrupted`
+    by a signal, `crashed` by an error, or `unfinished` if the fit is in progress or was killed.
+
     >>> import tempfile, torch, treadle as td
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), run=folder)

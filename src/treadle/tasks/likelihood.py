@@ -35,6 +35,10 @@ class Likelihood:
         prepare: `prepare(model, batches)` is a data-dependent initialization, run before the
             first fit.
 
+    `bits_per_dim` is each sample's negative log-likelihood divided by its dimensions and by ln 2,
+    averaged over the samples, and can be monitored. Under `td.Standardize`, it and the loss are
+    those of the scaled data.
+
     >>> identity_flow = lambda x: (x, torch.zeros(len(x)))
     >>> output = Likelihood()(identity_flow, torch.zeros(5, 2))
     >>> output.loss, output.logs["bits_per_dim"]

@@ -60,6 +60,15 @@ class Supervised(LossTask, Stateful):
         class_axis: 1 or -1: the prediction's class axis, for metrics, if both would fit the
             target. By default the one that the loss is seen to use.
 
+    If the loss calls `cross_entropy`, metrics leave out its `ignore_index`; if it scores each place
+    on the next token, so do they. If the trainer has no loss and the model returns none in eval
+    mode, as a detection model does, validation calls it on the inputs alone and reports only
+    metrics.
+
+    A cross-entropy of a causal model against its own input ids would teach it to copy, so it is an
+    error that points to `td.CausalLM`. Autoencoders, masked models and models that shift their own
+    input are told apart by a trial, and train. Under FSDP this is not checked.
+
     >>> task = Supervised(torch.nn.functional.l1_loss)
     >>> task(nn.Identity(), (torch.tensor([[1.0], [3.0]]), torch.tensor([0.0, 0.0]))).loss
     tensor(2.)

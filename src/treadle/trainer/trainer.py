@@ -95,6 +95,19 @@ class Trainer:
         seed: Seeds shuffling and every random draw in a call. `None` draws one from torch's RNG.
         run: A folder or a `td.Run`, for the history and checkpoints. Without it nothing is written.
 
+    `device="auto"` is the accelerator that the model is on, else the machine's, else the CPU.
+    Batches follow, however they are nested.
+
+    Validation does not change what is trained, unless the model or loss changes its own state in
+    eval mode. Each evaluation makes the same random draws, and each `predict` new ones. Your RNG
+    state and grad mode are as you left them after each call, and in the body of a `steps()` loop.
+
+    `predict`, `evaluate`, `save`, `load` and snapshots may be called from several threads, but not
+    while another thread fits this trainer. They take turns across all trainers, since they swap
+    weights, modes and RNG state: for parallel inference, call the model itself. Trainers that fit
+    in different threads share the global RNGs. If a model or its data draws from them, seeds and
+    resumes are not exact, and gradient caching raises an error.
+
     >>> import torch, treadle as td
     >>> x = torch.linspace(-1, 1, 64)[:, None]
     >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), optimizer="sgd", lr=0.5)
@@ -202,6 +215,10 @@ class Trainer:
         Raises:
             NonFiniteError: A loss or gradient was NaN or infinite. That update was not applied.
 
+        `batch_size` applies to `valid` too. A fit cannot check a stream or a stateful loader in
+        advance, so a fault there shows when its batch arrives. A NaN in evaluation data that spoils
+        the loss brings a warning.
+
         >>> import torch, treadle as td
         >>> x = torch.randn(100, 4)
         >>> train, valid = td.split((x, x.argmax(1)), 0.2)
@@ -244,6 +261,9 @@ class Trainer:
             train, valid, epochs, steps, batch_size, shuffle, drop_last, lr, schedule: As in `fit`.
             valid_every, callbacks, progress, train_metrics, model_kwargs: As in `fit`.
             reuse_features, feature_memory: As in `fit`, but `"auto"` reuses nothing.
+
+        `after_fit` runs after a `break`. If you keep the generator in a variable, the fit ends when
+        you close it or begin another.
 
         >>> import torch, treadle as td
         >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
@@ -302,6 +322,20 @@ class Trainer:
                 the run folder and the loggers.
             per_sample: Whether to add `"losses"`, an array of each sample's loss in input order.
 
+        `at` brings that moment's evaluation weights and `td.Standardize` statistics; other state is
+        the present one. A resuming trainer that has not yet fitted uses the newest checkpoint, with
+        a warning, unless `at="initial"`.
+
+        Test results go to loggers as `test_<name>`, and to
+        `td.Run.open(path).description["tests"]`. Under a torch loss, a sample's loss is the one
+        that it would have as a batch of its own. Under any other, `per_sample` needs `batch_size=1`
+        or a task that returns `losses`.
+
+        Here, in validation and in `predict`, `batch_size="auto"` takes larger batches where only
+        rounding can differ: for 4,096 or more rows in memory, an `nn.Sequential` of torch's linear,
+        activation, dropout and normalization layers, and a torch loss, with no hook, batch
+        transform or `after_batch` callback.
+
         >>> import torch, treadle as td
         >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
         >>> sorted(trainer.evaluate((torch.ones(8, 1), torch.ones(8, 1)), metrics=["mae"]))
@@ -330,6 +364,21 @@ class Trainer:
             with_targets: Whether to split a tuple too, and return `(predictions, targets)`.
             at: Other weights to use, as in `evaluate`.
 
+        Tuples, lists, dicts and dataclasses keep their structure, and half precision becomes
+        float32. Tensors are joined along their batch axis, which in an RNN's state is not the
+        first. Sequences that each batch pads to its own length become a list of arrays, padding
+        included. Lists with an item for each sample are chained. Anything else comes once for each
+        batch.
+
+        If all batches have one size and several axes would fit it, the model is called once more,
+        with one more sample, and its state is restored. If that call fails, so does `predict`,
+        except that batches of one sample are joined along the first axis. Ready-made batches have
+        their samples on the first axis.
+
+        Without `with_targets`, a loader that shuffles, a sampler whose indices ever decrease and
+        `in_order=False` are refused, as they are by `evaluate(per_sample=True)`. To choose another
+        order, pass `batch_sampler=list(sampler)`.
+
         >>> import torch, treadle as td
         >>> td.Trainer(torch.nn.Linear(4, 2)).predict(torch.ones(100, 4)).shape
         (100, 2)
@@ -353,6 +402,19 @@ class Trainer:
             except_: What is to train. `"head"`, the default where no names are given, is the
                 model's `head`, `fc` or `classifier`.
             eval_mode: Whether the frozen modules stay in eval mode during a fit.
+
+        Names are whole and start at the model, and one that matches nothing is an error. `"head"`
+        is the first child that the model has of `head`, `heads`, `classifier` (with any
+        `pre_classifier`), `lm_head`, `qa_outputs`, `score`, `cls` and `fc`; a wrapper with only one
+        child that has parameters is looked into. What is not named stays as it is. Like `unfreeze`,
+        this also works from a callback.
+
+        A head that is tied to a frozen embedding brings a warning, or an error if it has nothing
+        else to train. Name both in `except_` to train both.
+
+        With adapters, a name selects the adapters in that part, or the part itself if it has none.
+        The default head is its copy in peft's `modules_to_save`; without one, that is an error. The
+        base is whatever is frozen and belongs to no adapter.
 
         >>> import treadle as td
         >>> from torch import nn
@@ -435,6 +497,16 @@ class Trainer:
         Returns:
             The history, with all stages.
 
+        Either stage may have 0 epochs, and with `freeze_epochs=0` the model needs no head. A head
+        in the base beneath adapters skips the first stage, unless you name it. Gradual stages go
+        from the top, at `lr / 2`. `layer_decay` leaves the head unscaled, and applies to this call
+        only. A built optimizer must hold the frozen parameters too, or a warning names them.
+
+        Each stage is a fit of its own: the optimizer state and history continue, callbacks get
+        `before_fit`, `stop` ends only that stage, and a run resumes in any of them. `KeepBest`
+        spans the stages, while `EarlyStopping` monitors each. A stage that raises leaves the model
+        frozen as it then was.
+
         >>> import torch, treadle as td
         >>> model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Linear(4, 1))
         >>> trainer = td.Trainer(model, torch.nn.MSELoss())
@@ -492,6 +564,9 @@ class Trainer:
         Returns:
             A `td.RateSweep`, with the losses, a `suggestion` and a `plot()`.
 
+        Like the other methods that undo their training, it leaves no trace in the run folder or the
+        loggers, and refuses a one-shot iterator and lazy layers that have not run.
+
         >>> import torch, treadle as td
         >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
         >>> data = torch.ones(8, 1), torch.ones(8, 1)
@@ -518,6 +593,13 @@ class Trainer:
             train, model_kwargs: As in `fit`, but the data must not be batched already.
             largest: The largest size to try. None above the number of samples is tried.
             memory: On a CPU: the bytes that training may take. By default half of those free.
+
+        It doubles the size until one fails, and then bisects. Each trial is three eager updates
+        without validation, so optimizer state, accumulation, precision and transforms count. An
+        accelerator must raise no out-of-memory error. On a Linux CPU, `memory` is at most half of
+        what is free within any cgroup limit, and a size is tried only if it would be safe were
+        memory to grow with its cube. Call it in one process: for DDP, multiply by the world size,
+        and leave room for the gradient buckets.
 
         >>> import torch, treadle as td
         >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
@@ -586,6 +668,8 @@ class Trainer:
         Returns:
             The `seconds` spent on data, updates, evaluation and callbacks. It prints as a table.
 
+        Compiling, and everything up to the end of the first update, is given apart as `startup`.
+
         >>> import torch, treadle as td
         >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
         >>> data = torch.ones(8, 1), torch.ones(8, 1)
@@ -610,6 +694,8 @@ class Trainer:
         Args:
             data, batch_size, model_kwargs: As in `predict`.
             layers: The modules, chosen as for `td.Activations`.
+
+        It runs in eval mode, and returns NumPy arrays in input order. Packed sequences come padded.
 
         >>> import torch, treadle as td
         >>> model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Linear(4, 1))
@@ -651,6 +737,11 @@ class Trainer:
                 `.safetensors` gets the weights alone. It may be an fsspec URL.
             optimizer: Whether to include the optimizer state.
 
+        A `.pt` file loads with `weights_only=True`. Under FSDP, it gathers the whole state on rank
+        0, while the other two forms hold one whole tensor at a time. A URL is uploaded before this
+        returns; if that fails, the error names the local copy, and a checkpoint that was at the URL
+        still loads.
+
         >>> import tempfile, torch, treadle as td
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     td.Trainer(torch.nn.Linear(1, 1)).save(f"{folder}/model.safetensors").name
@@ -669,6 +760,10 @@ class Trainer:
         Args:
             path: The folder. Its other files, such as a tokenizer's, stay.
             at: Other weights to write, as in `evaluate`.
+
+        It is an error if a weight trains that the adapter would lack, or if a model and an adapter
+        would share a folder. Rank 0 writes. Under FSDP it gathers what is written in host memory:
+        for an adapter, only that and the embeddings.
 
         >>> import tempfile, transformers, treadle as td
         >>> model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1))
@@ -698,6 +793,9 @@ class Trainer:
             path, free_lengths: As in `td.export`.
             at, model_kwargs: As in `predict`.
 
+        The program takes floats in the model's dtype, but float64 stays float64 behind
+        `td.Standardize`. Under FSDP, load the weights into a plain model first.
+
         >>> import tempfile, torch, treadle as td
         >>> trainer = td.Trainer(torch.nn.Linear(3, 2), device="cpu")
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -722,6 +820,10 @@ class Trainer:
         Returns:
             The keys that were `loaded`, `missing`, `unexpected` and `mismatched`.
 
+        A checkpoint that was copied out of its run loads with an empty history, unless it needs the
+        run's frozen weights. A trainer without the averaging transform gets the averaged weights as
+        its model's.
+
         >>> import tempfile, torch, treadle as td
         >>> first, second = td.Trainer(torch.nn.Linear(1, 1)), td.Trainer(torch.nn.Linear(1, 1))
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -735,6 +837,8 @@ class Trainer:
     @exclusive
     def checkpoint(self, name: str) -> None:
         """Add a checkpoint called `name` to the run. It is kept until that name is used again.
+
+        During a fit, it is written after the present update.
 
         >>> import tempfile, torch, treadle as td
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -811,6 +915,9 @@ class Trainer:
         Args:
             to: The snapshot's name. `"initial"` is the state before the first fit.
             keep_snapshots: With `False`, all other snapshots are dropped.
+
+        An optimizer or loss that `configure` set stays. So does an attribute that you set by hand,
+        unless a fit changed it as well.
 
         >>> import torch, treadle as td
         >>> trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())

@@ -1,4 +1,29 @@
-"""Feature caching: run a frozen backbone once for each row of a fit, if that is exact."""
+"""Feature caching: run a frozen backbone once for each row of a fit, if that is exact.
+
+The backbone is the largest frozen module, or series of modules each feeding the next, that takes
+its input straight from the batch. Training and validation rows are cached. Batches, their order and
+the model's keys do not change, and results differ only where a kernel's rounding depends on the
+batch size.
+
+Reuse always needs arrays or DataFrames in memory, in one process, and no lazy layers left to
+initialize. The backbone must get the batch's own tensors unchanged, and return a row for each
+sample. The features must fit in `feature_memory`, by default 1 GiB of CPU memory, if need be
+without the outputs that the model does not use. With `reuse_features=True`, these conditions are
+errors, and you vouch for those that `"auto"` also checks:
+
+- The fit has more than one epoch, its task is `td.Supervised`, and no transform touches batches or
+  weights.
+- There is no callback or schedule of your own, and no scheduled `td.Scalar`.
+- No module has a forward hook, or holds an iterator, a file or a thread.
+- The backbone is in eval mode, draws no random numbers and changes no state.
+- The model's output on a whole batch is the same with cached features, in train and eval mode.
+- A row's cached features equal recomputed ones: in a batch of other rows, for four rows alone, and
+  for the first batch of every epoch.
+
+The checks' extra calls of the model are undone. A batch that was changed in place goes through the
+real backbone. Reuse ends when the backbone is unfrozen, and under `"auto"` when its weights,
+buffers, modes, hooks or plain attributes change, or a comparison fails.
+"""
 
 import sys
 from collections import deque

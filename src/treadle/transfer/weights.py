@@ -64,6 +64,8 @@ def transfer_weights(
     Returns:
         A `td.TransferReport` of the keys that were loaded, and those that were not.
 
+    An excluded weight that is tied to a loaded one is loaded with it.
+
     >>> old = nn.ModuleDict({"body": nn.Linear(4, 8), "fc": nn.Linear(8, 2)})
     >>> new = nn.ModuleDict({"body": nn.Linear(4, 8), "fc": nn.Linear(8, 2)})
     >>> print(transfer_weights(new, old, exclude="head"))

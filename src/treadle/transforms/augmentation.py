@@ -64,6 +64,10 @@ class Mixup(BatchTransform):
     Args:
         alpha: Lambda is drawn from Beta(alpha, alpha). The higher, the more even the mix.
 
+    The larger coefficient goes to the sample itself. The regression losses are MSE, L1, smooth L1,
+    Huber and Poisson. It refuses inputs that are not floating, a task of your own, and a model that
+    computes its own loss.
+
     >>> import treadle as td
     >>> trainer = td.Trainer(nn.Linear(2, 3), F.cross_entropy, callbacks=[Mixup(0.2)])
     >>> _ = trainer.fit((torch.randn(6, 2), [0, 1, 2, 0, 1, 2]), progress=False)

@@ -156,6 +156,14 @@ class EMA(Average):
         in_use: Whether evaluation, prediction and saved weights use the average. With `False` it
             is only maintained.
 
+    Until `start`, the live weights are used. If `start` is a fraction, that fit cannot be resumed
+    with more epochs. The average is kept in float32 or wider, with tied weights once. Frozen
+    parameters join it when they are unfrozen, and other buffers are the model's own.
+
+    An average continues across fits, but starts anew if you replace the model's weights between
+    them. It belongs to one model, so each trainer needs its own. To keep several, give all but one
+    `in_use=False`.
+
     >>> import treadle as td
     >>> model, ema = nn.Linear(1, 1, bias=False), EMA(0.5)
     >>> _ = nn.init.zeros_(model.weight)
@@ -189,6 +197,8 @@ class SMA(Average):
             fraction of that fit (`0.75`) or epochs (`"2 epochs"`).
         in_use: Whether evaluation, prediction and saved weights use the average. With `False` it
             is only maintained.
+
+    It has the methods of `EMA`, and follows the same rules.
 
     >>> import treadle as td
     >>> model, sma = nn.Linear(1, 1, bias=False), SMA(start=1)

@@ -52,6 +52,8 @@ def recompute_batch_norm(
         shuffle: As for `fit`.
         model_kwargs: Keyword arguments for each call of the model.
 
+    Batch transforms apply as in evaluation, and `num_batches_tracked` stays as it was.
+
     >>> import treadle as td
     >>> trainer = td.Trainer(nn.BatchNorm1d(1), nn.MSELoss())
     >>> recompute_batch_norm(trainer, torch.tensor([[1.0], [3.0]]))

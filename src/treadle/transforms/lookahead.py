@@ -18,6 +18,8 @@ class Lookahead(WeightTracker):
         k: The number of updates between synchronisations.
         alpha: The fraction of the way that the slow weights move.
 
+    The cycle carries over from one fit to the next, unless you replace the weights in between.
+
     >>> import treadle as td
     >>> model = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.zeros_(model.weight)

@@ -35,6 +35,15 @@ class Standardize(BatchTransform):
             or axis 1 for images (four or more dimensions). `None` is one mean for a whole tensor.
         refit: Whether every fit measures the statistics again.
 
+    Measuring takes one pass over the training data, so a generator will not do. Sums are in float64
+    and skip NaN, and a constant column is only centred. A two-dimensional batch goes by column,
+    unless `axis` is `None`. float64 data is scaled before it is rounded, and predictions are
+    float64 if the target is float64 or a wide integer. `target` is refused with torch's
+    classification losses.
+
+    Snapshots and `trainer.save` store the statistics too, and a trainer without the transform
+    refuses to load them. `td.export` of a wrapped model takes raw values in the model's dtype.
+
     >>> import treadle as td
     >>> x = torch.linspace(1000, 1001, 64)[:, None]
     >>> scaling = Standardize(target=True)

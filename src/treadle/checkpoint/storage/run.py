@@ -58,6 +58,22 @@ class Run:
         storage_options: For a URL: the arguments of its fsspec file system, such as
             `endpoint_url` or credentials. They are never stored.
 
+    `monitor` is independent of `EarlyStopping`'s. A `save_every` function is asked after each
+    update and each row of the history. With `numbered`, jobs that start together get different
+    numbers, and all ranks of one job the same; to resume such a run, name its folder.
+
+    The config is copied when the `Run` is made, and a run that has none accepts one. Mappings,
+    dataclasses, namespaces, named tuples, pydantic models and partials become dicts. Tuples, sets
+    (sorted) and arrays of up to 1,000 elements become lists. Paths, enums, dates, dtypes, NaN and
+    infinity become text, a device its type, and a class or function its name. Any other object,
+    such as a lambda, is an error.
+
+    Secrets become `<redacted>` in the config, the command line and a crash's error, so changing one
+    does not refuse a resume. They are `storage_options`; values whose name ends in `password`,
+    `secret`, `token`, `api_key`, `credentials` or the like, but not a tokenizer's `pad_token` or
+    `eos_token`; a URL's user, password and signature; and well-known forms of token, such as
+    Hugging Face's, GitHub's or a JWT.
+
     >>> Run("runs/digits", resume=True, save_every="2 epochs").save_every
     Interval(amount=2, unit='epochs')
     """
@@ -180,6 +196,11 @@ class Run:
         Returns:
             A read-only view, with `settings`, `config`, `launches`, `history`, `checkpoints` and
             `checkpoint(which)`.
+
+        `launches` has the `command`, the git `commit` and whether tracked files were `dirty`, for
+        the start and each resume in which they differ. They are never compared. The repository is
+        the script's, else the working directory's; without one, the last two are `None`.
+        `checkpoint("best").weights()` returns a checkpoint's tensors.
 
         >>> import tempfile, torch, treadle as td
         >>> with tempfile.TemporaryDirectory() as folder:

@@ -35,6 +35,21 @@ class CausalLM(Stateful):
         shift: Whether labels are aligned with the ids, as Hugging Face has them. Pass `False` if
             each label is the next token already.
 
+    A token at which `position_ids` start again does not count, and nor does the first real token
+    under prompt tuning, though peft's own loss counts it. Labels that are seen to contradict
+    `shift` are an error. `predict` returns the logits, while other metrics get the predicted ids.
+
+    Chunking needs logits that come straight from one plain `nn.Linear`, with no soft cap, scale,
+    hook or adapter. Packing needs a model that takes `position_ids` and keeps packed sequences
+    apart. It leaves alone a batch with left padding or other inputs than ids and mask, and packed
+    rows draw other dropout masks. Neither is used under FSDP, with weights of a tensor subclass,
+    with reentrant checkpointing, or in a compiled step behind a batch transform. A model whose loss
+    is more than the cross-entropy keeps that loss, on full logits and padded rows.
+
+    The checks run with dropout off, on a part of batches 1, 16, 256 and so on, in each evaluation,
+    and for packing when sequences get twice as long. They leave no trace. A shortcut that differs
+    by more than rounding is dropped for the rest of training.
+
     >>> import torch, treadle as td
     >>> model = nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 5))
     >>> ids = torch.arange(40).view(4, 10) % 5
