@@ -16,7 +16,11 @@ class SettingError(TreadleError, ValueError):
 
 
 class DataError(TreadleError, ValueError):
-    """The data cannot be used as given."""
+    """The data cannot be used as given.
+
+    Examples are unequal lengths, text, a class out of range, and a table with other columns than
+    those trained on.
+    """
 
 
 class ModelError(TreadleError, RuntimeError):

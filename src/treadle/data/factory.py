@@ -1,4 +1,4 @@
-"""Detect the form of the user's data, and create the matching `Source`.
+"""The forms of data that treadle takes, and the choice of a `Source` for each.
 
 **In-memory data** is tensors, NumPy arrays, pandas or polars DataFrames and Series, Arrow tables,
 SciPy sparse matrices and lists of numbers, alone or in tuples and dicts; and a `TensorDataset` or a
