@@ -33,8 +33,8 @@ writer removes it.
 private folder for each run. Its tensors are deleted when a fit ends, so `at="best"` downloads them
 again. You can delete it when no run is in progress and no upload has failed. If anything else has
 written to the run since, it is refilled with all but model files and nested runs, and files that it
-never uploaded move to `*.unsent-*`, with a warning. Readers use a private folder in `TMPDIR` instead,
-and ignore or refuse names that would lead out of it.
+never uploaded move to `*.unsent-*`, with a warning. Readers use a private folder in `TMPDIR`
+instead, and ignore or refuse names that would lead out of it.
 
 **Many ranks** need no shared disk for a URL. Rank 0 uploads its cache. Under FSDP, a rank that
 cannot see that cache uploads its own shards, and the manifest waits for them, as does the next
