@@ -1,15 +1,21 @@
-"""For a graph that autograd differentiates later: the gradients that verification compares."""
+"""Graphs that autograd differentiates later: their gradients, and how those are verified."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 
+from treadle.compile.backends.inductor import Compiled, InductorBackend
 from treadle.compile.errors import CannotCompile
+from treadle.compile.internals.dynamo import keeping_saved_tensors
+from treadle.internals import version
+from treadle.internals.backward_graph import compiled_node, running_node
 from treadle.internals.hooks import apart_from_hooks
-from treadle.internals.interception import nodes_of
+from treadle.internals.interception import autograd_clock, nodes_of
 from treadle.nested import leaves, map_leaves
+from treadle.randomness import RandomState, set_torch_state, torch_state
 
 
 def with_gradients(
@@ -21,6 +27,7 @@ def with_gradients(
     """
     sources = {id(each): each for each in inputs if each.requires_grad}
 
+    @cache  # By identity, so a tensor that is given twice stays one.
     def cut(tensor: Tensor) -> Tensor:  # The graph that made an argument is still needed.
         if tensor.grad_fn is None:
             return tensor
@@ -51,3 +58,71 @@ def with_gradients(
     absent = {key for key, gradient in zip(sources, found, strict=False) if gradient is None}
     compared = {"output": result, "gradient of": gradients, "presence of a gradient for": present}
     return compared, {at for at, each in enumerate(inputs) if id(each) in absent}
+
+
+def as_region(
+    build: Callable[..., Compiled], backend: InductorBackend, traced: fx.GraphModule,
+    examples: list[Any],
+) -> Compiled:  # fmt: skip
+    """Compile part of a forward pass, so that autograd can use its result as it would eager code's.
+
+    That result may get no gradient, or be differentiated twice. A compiled backward pass would
+    take zeros in the first case, and raise in the second.
+    """
+    values = [node.meta.get("example_value") for node in traced.graph.find_nodes(op="placeholder")]
+    if any(each.grad_fn and version(each) for each in leaves(values)):
+        raise CannotCompile("it changes an activation in place")
+    results = [node.meta.get("example_value") for node in traced.graph.output_node().args[0]]  # type: ignore[union-attr]
+    ends = [at for at, each in enumerate(results) if getattr(each, "requires_grad", False)]
+    if len(ends) > 1:
+        raise CannotCompile("it has several differentiable results")
+    # The graph may write to these, and so could not be run again on them.
+    written = [
+        at for at, each in enumerate(values)
+        if isinstance(each, Tensor) and (version(each) or _may_be_statistics(examples[at]))
+    ]  # fmt: skip
+    device = results[ends[0]].device if ends else None
+    with keeping_saved_tensors():
+        compiled = build(traced, examples)
+    if device is None:
+        return compiled
+
+    def after_backward(inputs: list[Any], random: Tensor, found: Any, given: Any) -> Any:
+        if all(each is None for each in given):
+            return (None,) * len(found)
+        if not torch.is_grad_enabled():
+            return None
+        now, node = RandomState(device), running_node()
+        aliases = map_leaves(
+            lambda each: each.view_as(each) if each.requires_grad else each, inputs
+        )
+        try:
+            set_torch_state(device, random)
+            with backend.matching_draws():
+                end = traced(*aliases)[ends[0]]
+        finally:
+            now.restore()
+        seed = next(each for each in given if each is not None)
+        sources = [each for each in leaves(aliases) if each.requires_grad]
+        end = end if end.shape == seed.shape and end._base is None else end._base
+        again = torch.autograd.grad(end, sources, seed, create_graph=True, allow_unused=True)
+        edges = {each.grad_fn.next_functions[0]: g for each, g in zip(sources, again, strict=True)}
+        pairs = zip(found, node.next_functions, strict=True)
+        return tuple(None if old is None else edges.pop(edge, None) for old, edge in pairs)
+
+    def call(*inputs: Any) -> Any:
+        kept, random, start = list(inputs), torch_state(device), autograd_clock()
+        for at in written:
+            kept[at] = kept[at].clone()
+        outputs = compiled(*inputs)
+        if (node := compiled_node(outputs[ends[0]], start)) is not None:
+            node.register_hook(partial(after_backward, kept, random))
+        return outputs
+
+    return call
+
+
+def _may_be_statistics(tensor: Tensor) -> bool:
+    """Batch normalisation changes its running statistics, but not their version counters."""
+    plain = not (tensor.requires_grad or isinstance(tensor, nn.Parameter))
+    return plain and tensor.ndim == 1 and tensor.is_floating_point()

@@ -4,8 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.compile.internals.dynamo import mark_dynamic
-from treadle.nested import map_leaves
 from treadle.protocols import Stateful
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -53,21 +51,12 @@ class ShapePolicy(Stateful):
         self._odd = ()
         return self.admits(tensors)
 
-    def marked(self, batch: Any) -> Any:
-        """Return the batch with its dynamic dimensions marked for the compiler."""
-        if self.pattern == self._first:
-            return batch
-        layouts = zip(self.pattern, self._first, strict=True)
-
-        def mark(tensor: Tensor) -> Tensor:
-            pattern, first = next(layouts)
-            sizes = {dim: max(first[dim], 2) for dim, size in enumerate(pattern) if size == VARIES}
-            if sizes:
-                tensor = tensor.detach().requires_grad_(tensor.requires_grad)  # Not the user's own.
-                mark_dynamic(tensor, sizes)
-            return tensor
-
-        return map_leaves(mark, batch)
+    def dynamic_sizes(self) -> list[dict[int, int]]:
+        """Return, for each tensor, its dynamic dimensions with the sizes to tune the code for."""
+        return [
+            {dim: max(first[dim], 2) for dim, size in enumerate(pattern) if size == VARIES}
+            for pattern, first in zip(self.pattern, self._first, strict=True)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return {"pattern": self.pattern, "first": self._first, "odd": self._odd}

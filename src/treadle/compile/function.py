@@ -56,16 +56,17 @@ class CompiledFunction:
         if unguarded is not None and assume == self._assumed and unguarded.accepts(tensors):
             return unguarded.run(tensors)
         self.unguarded, self.pure = None, False
-        if self.shapes is not None:
-            if not self.shapes.admits(tensors):
-                return self.function(*arguments)
-            arguments = self.shapes.marked(arguments)
+        if self.shapes is not None and not self.shapes.admits(tensors):
+            return self.function(*arguments)
 
         key = self._key()
         if key not in self.programs:
             obstacle = device_obstacle(self.device)
+            dynamic = self.shapes.dynamic_sizes() if self.shapes else []
             self.programs[key] = (
-                CannotCompile(obstacle) if obstacle else Program(self.device, **self.options)
+                CannotCompile(obstacle)
+                if obstacle
+                else Program(self.device, dynamic, **self.options)
             )
         program = self.programs[key]
         if not isinstance(program, Program):
@@ -90,7 +91,8 @@ class CompiledFunction:
 
 def _copy_of(failure: CannotCompile) -> CannotCompile:
     """Drop the traceback, which holds tensors. Only the first failure is a `Mismatch`."""
-    return (KeepsChanging if isinstance(failure, KeepsChanging) else CannotCompile)(str(failure))
+    kind = KeepsChanging if isinstance(failure, KeepsChanging) else CannotCompile
+    return kind(str(failure), failure.places)
 
 
 def verified(functions: Iterable[CompiledFunction]) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import fx, optim
 
 from treadle.compile.backends.inductor import InductorBackend
+from treadle.compile.backward import as_region
 from treadle.compile.errors import CannotCompile, KeepsChanging
 from treadle.compile.graph import Graph
 from treadle.compile.internals import dynamo
@@ -43,6 +44,7 @@ class GraphCompiler:
     pure: bool
     may_collect: bool
     bucket_bytes: int | None
+    region: bool
     arguments: tuple[Any, ...] = ()
     misses: int = 0
     started: bool = False
@@ -83,6 +85,12 @@ class GraphCompiler:
         build: Any = partial(self.backend.compile, whole=self.trace_gradients)
         if self.bucket_bytes is not None:
             build = dynamo.split_into_buckets(build, self.bucket_bytes)
+        if self.region:
+            if not graph.pure:
+                raise CannotCompile("it changes Python state")
+            if any(id(each) not in given for each in attached):
+                raise CannotCompile("it reads an activation that is not among its arguments")
+            build = partial(as_region, build, self.backend)
         graph.compiled = build(traced, examples)
         if capturer is not None:
             moving = [at for at, each in enumerate(examples) if id(each) in given]

@@ -3,8 +3,7 @@
 A graph break is a failure. It then comes before anything has run, so a fallback repeats no effect.
 """
 
-import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -19,6 +18,7 @@ from treadle.compile.errors import CannotCompile, KeepsChanging, Mismatch
 from treadle.compile.graph import Graph, Unverified
 from treadle.compile.graph_compiler import MOST_MISSES, GraphCompiler
 from treadle.compile.internals import dynamo
+from treadle.compile.reasons import explained, first_line
 from treadle.compile.verification import verify
 from treadle.internals import has_global_module_hooks
 from treadle.internals.interception import uncompiled
@@ -30,7 +30,6 @@ from treadle.undo import Undo
 Stage = Callable[..., Any]
 Roots = Callable[[], list[Any]]
 _UNCOMPILED = object()
-_INNER = re.compile(r"/torch/|/weighting/counts\.py")  # Frames that only pass a call on.
 
 
 def _trace(stage: Stage, *arguments: Any) -> Any:
@@ -41,11 +40,13 @@ class Program:
     """Compiles a function with `fullgraph=True`, and verifies each of its graphs when that is due.
 
     Args:
+        dynamic: For each tensor among the arguments, its dynamic dimensions and their usual sizes.
         trace_gradients: Whether the graph holds any backward pass that the function needs.
             Otherwise autograd differentiates the graph later.
         pure: Vouches that the function restores any Python state that it changes.
         may_collect: Whether to accept a function that changes a list or a dict.
         bucket_bytes: If set, each graph is split where so many bytes of gradients are complete.
+        region: Whether the function is part of a forward pass whose other parts are eager.
 
     Attributes:
         checks: How many calls have been verified.
@@ -54,15 +55,17 @@ class Program:
     def __init__(
         self,
         device: torch.device,
+        dynamic: Sequence[dict[int, int]] = (),
         trace_gradients: bool = True,
         pure: bool = False,
         may_collect: bool = True,
         bucket_bytes: int | None = None,
+        region: bool = False,
     ) -> None:
-        self._device, self._trace_gradients = device, trace_gradients
+        self._device, self._dynamic, self._trace_gradients = device, dynamic, trace_gradients
         self._function = dynamo.own_code(_trace)
         self._compiler = GraphCompiler(
-            backend_for(device.type), trace_gradients, pure, may_collect, bucket_bytes
+            backend_for(device.type), trace_gradients, pure, may_collect, bucket_bytes, region
         )
         self._compiled = torch.compile(self._function, backend=self._compiler, fullgraph=True)
         self._forwards: list[tuple[type, Any]] | None = None
@@ -116,7 +119,8 @@ class Program:
         try:
             result = dynamo.without_compiling(self._function, stage, *arguments)
             if result is _UNCOMPILED:
-                with dynamo.dynamo_settings(self._trace_gradients):
+                marks = dynamo.marked_dynamic(leaves(arguments), self._dynamic)
+                with dynamo.dynamo_settings(self._trace_gradients), marks:
                     result = self._compiled(stage, *arguments)
         except Exception as error:
             if compiler.started or isinstance(error, Unverified):
@@ -126,9 +130,7 @@ class Program:
                     "the model or the loss depends on Python state that changes at every step, "
                     "such as a number (hold it in a td.Scalar) or a list that a hook adds to"
                 ) from error
-            cause = getattr(error, "inner_exception", error)
-            kind = type(cause) if isinstance(cause, CannotCompile) else CannotCompile
-            raise kind(_first_line(cause)) from error
+            raise explained(error) from error
         finally:
             compiler.arguments = ()
         return stage(*arguments) if result is _UNCOMPILED else result  # torch's compiler is off.
@@ -162,7 +164,7 @@ class Program:
         except Exception as error:
             with Undo(held, self._device).trial():
                 stage(*arguments)  # If the fault is the model's or the data's, this raises it.
-            raise Mismatch(f"in verification, {_first_line(error)}") from error
+            raise Mismatch(f"in verification, {first_line(error)}") from error
         finally:
             graph.on_trial, self._compiler.latest = False, None
         graph.passed(conclusive)
@@ -220,12 +222,3 @@ def _rebuilder(result: Any, places: dict[int, int]) -> Callable[[list[Any]], Any
     return lambda fresh: map_leaves(
         lambda old: fresh[places[id(old)]] if id(old) in places else old, result
     )
-
-
-def _first_line(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    places = [line for line in lines if line.startswith('File "') and not _INNER.search(line)]
-    reason = lines[0] if lines else type(error).__name__
-    if reason.endswith(":") and len(lines) > 1:
-        reason += " " + lines[1]
-    return f"{reason[:200]} ({places[-1]})" if places else reason[:200]

@@ -4,6 +4,7 @@
 |---|---|
 | step | `update`; with accumulation or many ranks, `forward_backward` and `optimizer_step` |
 | model | `compute_loss`, which autograd differentiates; the optimizer is eager |
+| regions | The parts of the model between its graph breaks, and `optimizer_step` |
 | eager | None |
 
 Dynamo's guards are skipped while nothing can have changed: the trace had no side effects and read
@@ -12,6 +13,7 @@ nothing that the loop changes, the data is in memory, and no user code has run.
 
 import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,9 +23,11 @@ from treadle.compile import cost_model
 from treadle.compile.backends import device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
 from treadle.compile.eager_products import FastProducts, may_pay
-from treadle.compile.errors import CannotCompile, KeepsChanging
+from treadle.compile.errors import CannotCompile, KeepsChanging, Mismatch
 from treadle.compile.function import CompiledFunction, verified
 from treadle.compile.program import Programs, UnguardedCall
+from treadle.compile.regions import Regions
+from treadle.engine.rollback import with_task
 from treadle.engine.runner import CompileSetting, StepRunner, Tier
 from treadle.engine.step import Step, StepResult
 from treadle.errors import TreadleError
@@ -36,6 +40,7 @@ Stage = Callable[..., Any]
 TITLES = {
     "step": "whole step compiled",
     "model": "model and loss compiled, eager optimizer",
+    "regions": "compiled between graph breaks",
     "eager": "eager",
 }
 log = logging.getLogger("treadle")
@@ -84,13 +89,25 @@ class CompiledRunner(StepRunner):
     def tier(self) -> Tier:
         return self._tier
 
+    @cached_property
+    def _regions(self) -> Regions:
+        forward = self.step.forward
+        return Regions(with_task(forward.model, forward.task), self.step.device, self.programs)
+
     def _estimate(self, output: Output) -> None:
         if self.break_even is None:
             work, step = cost_model.work_behind(output.loss), self.step
             self.break_even = cost_model.break_even(work, step.device, step.accumulate)
 
     def explain(self) -> str:
-        tier = f"{TITLES[self._tier]}: {self.reason}{verified(self.functions.values())}"
+        title, functions = TITLES[self._tier], [*self.functions.values()]
+        if self._tier == "regions":
+            count = len(regions := self._regions.functions)
+            title, functions = (
+                f"{title}, in {count} region{'s' * (count != 1)}",
+                functions + regions,
+            )
+        tier = f"{title}: {self.reason}{verified(functions)}"
         return tier + self.step.accumulation.explain()
 
     def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
@@ -98,7 +115,7 @@ class CompiledRunner(StepRunner):
         try:
             return self._update(window, disturbed)
         except RuntimeError as error:
-            if self._tier == "eager" or isinstance(error, TreadleError):
+            if self._tier in ("regions", "eager") or isinstance(error, TreadleError):
                 raise
             failure = error
         self._raise_eagerly(window)
@@ -204,6 +221,9 @@ class CompiledRunner(StepRunner):
     def _run(self, stage: Stage, *arguments: Any) -> Any:
         """Call a stage of the step: compiled, if this tier compiles it."""
         step, function = self.step, self.functions.get(stage)
+        if self._tier == "regions" and stage == step.compute_loss:
+            with self._regions.active():
+                return stage(*arguments)
         if function is None or self._eager_for_now:
             if not self._chosen and stage == step.forward_backward and not step.forward.preprocess:
                 self.shapes.admits(leaves(arguments))
@@ -233,7 +253,7 @@ class CompiledRunner(StepRunner):
         try:
             result = function(*arguments, assume=assume)
         except CannotCompile as error:
-            reason, hopeless = f"cannot compile: {error}", isinstance(error, KeepsChanging)
+            reason, kind = str(error), type(error)
         else:
             if whole:
                 self._unguarded, self.pure = function.unguarded, function.pure
@@ -251,7 +271,10 @@ class CompiledRunner(StepRunner):
             else:
                 self.fall_back("model", reason)
             return result
-        self.fall_back("eager" if hopeless or self._tier == "model" else "model", reason)
+        if self._tier == "step" and kind is not KeepsChanging:
+            self.fall_back("model", reason)
+        else:
+            self.fall_back("eager" if kind is Mismatch else "regions", reason)
         return stage(*arguments)
 
     def _assumed(self, stage: Stage, argument: Any) -> Any:
@@ -289,6 +312,7 @@ class CompiledRunner(StepRunner):
             "unused": sorted(self._unused),
             "fast_products": self._fast_products,
             "shapes": self.shapes.state_dict(),
+            "regions": self._regions.state_dict() if self._tier == "regions" else None,
         }
         return super().state_dict() | {"tiers": tiers}
 
@@ -304,3 +328,5 @@ class CompiledRunner(StepRunner):
             self.shapes.load_state_dict(own["shapes"])
         if self.setting is not False and own["reason"] != "compile=False":
             self._tier, self.reason, self._chosen = own["tier"], own["reason"], own["chosen"]
+            if own.get("regions") and not state.get("resharded"):
+                self._regions.load_state_dict(own["regions"])

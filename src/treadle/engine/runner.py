@@ -11,7 +11,7 @@ from treadle.engine.forward import Forward
 from treadle.engine.step import Step, StepResult
 from treadle.protocols import Stateful
 
-Tier = Literal["step", "model", "eager"]
+Tier = Literal["step", "model", "regions", "eager"]  # The highest first.
 CompileSetting = bool | Literal["auto"]
 Compute = Callable[[Any], Any]
 

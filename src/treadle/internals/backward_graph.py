@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.autograd.function import BackwardCFunction
 
 _MAY_BE_SPARSE = {
@@ -14,6 +15,17 @@ _MAY_BE_SPARSE = {
 def is_custom(node: Any) -> bool:
     """Return whether a node runs a custom `autograd.Function`, other than a compiled graph."""
     return isinstance(node, BackwardCFunction) and type(node).__name__ != "CompiledFunctionBackward"
+
+
+def compiled_node(tensor: torch.Tensor, start: int) -> Any:
+    """Return the node that made a tensor or its base, if it is newer than a reading of the clock."""
+    node = (tensor if tensor._base is None else tensor._base).grad_fn
+    return node if node is not None and node._sequence_nr() >= start else None
+
+
+def running_node() -> Any:
+    """Return the node whose backward pass or hook is running."""
+    return torch._C._current_autograd_node()
 
 
 def is_sparse(node: Any) -> bool:

@@ -19,5 +19,15 @@ def apart_from_hooks(tensors: Sequence[Tensor]) -> Iterator[None]:
         yield
 
 
+def is_plain_forward_pass() -> bool:
+    """Return false under activation checkpointing, in an `autograd.Function` and in `torch.func`."""
+    return (
+        torch._C._is_fwd_grad_enabled()
+        and not torch._C._autograd._top_saved_tensors_default_hooks(True)
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
 def _same(tensor: Tensor) -> Tensor:
     return tensor

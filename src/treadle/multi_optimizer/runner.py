@@ -1,7 +1,7 @@
 """Run a step of several phases atomically, each through its own `StepRunner`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch.optim import Optimizer
@@ -81,8 +81,7 @@ class PhasesRunner(StepRunner):
 
     @property
     def tier(self) -> Tier:
-        tiers = {each.tier for each in self._runners.values()}
-        return "eager" if "eager" in tiers else "model" if "model" in tiers else "step"
+        return max((each.tier for each in self._runners.values()), key=get_args(Tier).index)
 
     def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
         leader, done = self._task.leader, self._status.step

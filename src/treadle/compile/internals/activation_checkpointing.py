@@ -1,4 +1,4 @@
-"""Let a graph hold activation checkpointing, with dropout and with Hugging Face's input hook."""
+"""Let a graph hold activation checkpointing, and a forward pass that sets `requires_grad`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +21,7 @@ _INPUT_HOOKS = {("transformers", "make_inputs_require_grads"), ("peft", "make_in
 @contextmanager
 def traceable() -> Iterator[None]:
     """Patch torch for one compile. On an untested release, such a step falls back instead."""
+    from torch._dynamo.side_effects import SideEffects
     from torch._dynamo.variables import TensorVariable
 
     with ExitStack() as patches:
@@ -28,6 +29,7 @@ def traceable() -> Iterator[None]:
             patches.enter_context(
                 patched(TensorVariable, "method_requires_grad_", _without_input_hooks)
             )
+            patches.enter_context(patched(SideEffects, "store_attr", _until_put_back))
             with suppress(ImportError, AttributeError):  # Earlier releases have no such pass.
                 module = import_module(_RECOMPUTING_PASS)
                 patches.enter_context(patched(module, "has_recomputable_rng_ops", _keeping_draws))
@@ -51,6 +53,27 @@ def _without_input_hooks(usual: Callable[..., Any]) -> Callable[..., Any]:
         return usual(tensor, *arguments, **named)
 
     return requires_grad_
+
+
+def _until_put_back(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a checkpointed block set an attribute that it puts back, as transformers' attention does.
+
+    Dynamo allows that, and checks it at the block's end, only if the value is a constant.
+    """
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.base import is_side_effect_safe
+
+    def store_attr(
+        effects: Any, item: Any, name: str, value: Any, *rest: Any, **named: Any
+    ) -> None:
+        outer = item.mutation_type is not None and not is_side_effect_safe(item.mutation_type)
+        if outer and not value.is_python_constant():
+            usual(effects, item, name, ConstantVariable.create("<changed>"), *rest, **named)
+            effects.store_attr_mutations[item][name] = value
+        else:
+            usual(effects, item, name, value, *rest, **named)
+
+    return store_attr
 
 
 def _keeping_draws(usual: Callable[[fx.GraphModule], bool]) -> Callable[[fx.GraphModule], bool]:

@@ -5,8 +5,9 @@ import logging
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from traceback import FrameSummary
 from typing import Any, cast
 from unittest.mock import patch
 
@@ -98,10 +99,22 @@ def traced_code_draws_privately() -> bool:
 
 def _changes(kind: type) -> bool:
     return any(
-        isinstance(variable.mutation_type, kind)
+        isinstance(variable.mutation_type, kind) and not _is_put_back(variable)
         for variable in _trace_output().side_effects._get_modified_vars()
         # Entering a mode and leaving it counts as a change to the stack of modes.
         if type(variable).__name__ != "TorchFunctionModeStackVariable"
+    )
+
+
+def _is_put_back(variable: Any) -> bool:
+    """Return whether a plain object ends as it began, as Hugging Face's context variables do."""
+    if type(variable).__name__ != "UserDefinedObjectVariable":
+        return False
+    before = getattr(variable.value, "__dict__", {})
+    stores = _trace_output().side_effects.store_attr_mutations.get(variable, {})
+    return bool(stores) and all(
+        name in before and new.is_python_constant() and new.as_python_constant() is before[name]
+        for name, new in stores.items()
     )
 
 
@@ -119,15 +132,35 @@ def split_into_buckets(backend: Callable[..., Any], bucket_bytes: int) -> Callab
     return DDPOptimizer(bucket_bytes, backend, bucket_bytes).compile_fn
 
 
+def keeping_saved_tensors() -> AbstractContextManager[Any]:
+    """Return a context in which a backward pass is compiled so that it can be run twice."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)  # type: ignore[attr-defined]
+
+
 def is_restart(error: Exception) -> bool:
     """Return whether an error is only a backend's request that Dynamo trace again."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
-def mark_dynamic(tensor: Tensor, sizes: dict[int, int]) -> None:
-    """Mark these dimensions as dynamic, with the sizes to tune the code for."""
-    torch._dynamo.maybe_mark_dynamic(tensor, list(sizes))
-    tensor._dynamo_hint_overrides = sizes  # type: ignore[attr-defined]
+@contextmanager
+def marked_dynamic(tensors: Sequence[Tensor], sizes: Sequence[dict[int, int]]) -> Iterator[None]:
+    """Mark dimensions as dynamic for one compile, with the sizes to tune the code for."""
+    with ExitStack() as marks:
+        for tensor, hints in zip(tensors, sizes, strict=False):
+            marks.enter_context(patch.dict(vars(tensor)))
+            # The graph that made the tensor leaves this, but does not if it ran eagerly.
+            vars(tensor).pop("_dynamo_propagated_dynamic_indices", None)
+            if hints:
+                torch._dynamo.maybe_mark_dynamic(tensor, list(hints))
+                vars(tensor)["_dynamo_hint_overrides"] = hints
+        yield
+
+
+def traced_frames(error: BaseException) -> list[FrameSummary]:
+    """Return the frames of the traced code at which Dynamo raised an error, the outermost first."""
+    return list(getattr(error, "real_stack", None) or ())
 
 
 def objects_read() -> list[Any]:

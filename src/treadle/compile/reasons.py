@@ -1,0 +1,67 @@
+"""Turn a compiler's error into the user's own line of code, and what to change there."""
+
+import re
+import sysconfig
+from pathlib import Path
+from traceback import FrameSummary
+
+import torch
+
+from treadle.compile.errors import CannotCompile
+from treadle.compile.internals import dynamo
+
+# A pattern in Dynamo's message, and what to say instead. The first that matches is used.
+_ADVICE = {
+    r"Data.dependent (branching|assertion)|[Cc]ould not (guard on|extract).*data.dependent": (
+        "depends on a tensor's value in Python; use torch.where or a mask, or remove the test"
+    ),
+    r"builtin operator `print`|logging\.Logger|[Ll]ogger\.|_warnings\.warn": (
+        "prints or logs; return the value in td.Output(loss, logs=...), or print from a callback"
+    ),
+    r"numpy\.random|RandomState|numpy.*Generator": (
+        "draws from NumPy; use torch.rand, torch.randn or torch.randint"
+    ),
+    r"[Nn]um[Pp]y|ndarray": "calls NumPy; use torch's functions",
+    r"Tensor\.tolist|Tensor\.item|[Dd]ata.dependent (operator|value)": (
+        "takes a tensor's values into Python; keep them in a tensor"
+    ),
+    r"RNN, GRU,? or LSTM": "calls a recurrent layer that only torch's own kernel can run",
+    r"requires_grad": "changes requires_grad; set it on `x.detach()`, or before the fit",
+    r"marked as skipped|[Uu]nsupported (method|function) call|not know how to trace": (
+        "calls code that cannot be traced; move it to the data loader or to a callback"
+    ),
+}
+_NOT_THE_USERS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), "<nn."
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def explained(error: BaseException) -> CannotCompile:
+    """Return the reason for a fallback, given what Dynamo raised."""
+    cause = getattr(error, "inner_exception", error)
+    if isinstance(cause, CannotCompile):
+        return type(cause)(str(cause))
+    frames, text = dynamo.traced_frames(cause), str(cause).partition("from user code")[0]
+    advice = next((said for pattern, said in _ADVICE.items() if re.search(pattern, text)), None)
+    if (frame := _users(frames)) is None:
+        reason = f"the step {advice}" if advice else first_line(cause)
+    else:
+        advice = advice or f"cannot be traced ({first_line(cause)}); move it out of the step"
+        line = f" (`{frame.line[:80]}`)" if frame.line else ""
+        reason = f"{Path(frame.filename).name}, line {frame.lineno}{line} {advice}"
+    return CannotCompile(reason, [(each.filename, each.lineno or 0) for each in frames])
+
+
+def _users(frames: list[FrameSummary]) -> FrameSummary | None:
+    """Return the innermost frame of the user's own code, or else of the model's library."""
+    frames = [each for each in frames if not each.filename.startswith(_NOT_THE_USERS)]
+    own = [each for each in frames if not each.filename.startswith(_LIBRARIES)]
+    return (own or frames)[-1] if frames else None
+
+
+def first_line(error: BaseException) -> str:
+    """Return the start of an error's message."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    reason = lines[0] if lines else type(error).__name__
+    if reason.endswith(":") and len(lines) > 1:
+        reason += " " + lines[1]
+    return reason[:200]

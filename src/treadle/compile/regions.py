@@ -1,0 +1,295 @@
+"""Compile a model between its graph breaks.
+
+A region is a module's `forward` or a run of its statements. It is a `CompiledFunction` like any
+other: one graph, verified against eager mode. One that cannot be compiled is divided, until only
+the statements at fault run eagerly, and the modules that those call are regions in turn.
+
+| A region | So that |
+|---|---|
+| Has no effect in Python | Each print, counter and append happens once, outside any verification. |
+| Has one differentiable result | An unused result gives no parameter a gradient of zero. |
+| Takes only tensors, modules and constants | It compiles once, whatever the process has seen. |
+| Does enough work | Its call costs less than it saves. |
+
+All that is learnt is in `state_dict`, so a resumed run makes the same calls as an unbroken one.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from inspect import getattr_static
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from treadle import internals
+from treadle.compile import cost_model
+from treadle.compile.dynamic_shapes import ShapePolicy
+from treadle.compile.errors import CannotCompile, Mismatch
+from treadle.compile.function import CompiledFunction
+from treadle.compile.outlining import Piece, Source, source_of
+from treadle.compile.program import Programs
+from treadle.internals.hooks import is_plain_forward_pass
+from treadle.internals.tracing import is_tracing
+from treadle.model.overrides import replaced
+from treadle.nested import leaves, named_items
+from treadle.protocols import Stateful
+
+# In seconds: what a region's call costs, and what it saves for each operation and element.
+CALL, SAVED_PER_OPERATION, SAVED_PER_ELEMENT = 1.5e-4, 8e-6, 1e-9
+_CONSTANTS = int | float | str | slice | range | torch.dtype | torch.device | None
+_ODD = "<odd>"
+log = logging.getLogger("treadle")
+
+
+@dataclass(eq=False)
+class Region:
+    """What is known of a function, when it is called with certain modules.
+
+    Attributes:
+        signature: Describes each of its arguments, without the sizes of tensors.
+        status: A `"new"` one is watched for one forward pass. Then it is `"compiled"` or `"eager"`.
+    """
+
+    signature: list[str]
+    status: Literal["new", "compiled", "eager"] = "new"
+    shapes: ShapePolicy = field(default_factory=ShapePolicy)
+    function: CompiledFunction | None = None
+
+
+class Regions(Stateful):
+    """The regions of a model, which are in use inside `active()`."""
+
+    def __init__(self, model: nn.Module, device: torch.device, programs: Programs) -> None:
+        self._model, self._device, self._programs = model, device, programs
+        self._names = {module: name for name, module in model.named_modules()}
+        left = {m for each in self._names if internals.is_compiled(each) for m in each.modules()}
+        plain = [m for m in self._names if isinstance(getattr_static(m, "forward"), FunctionType)]
+        self._modules = [module for module in plain if module not in left]
+        self._regions: dict[str, Region] = {}
+        # For each divided module: the statements that run eagerly, and those that end a region.
+        self._plans: dict[str, tuple[list[int], list[int]]] = {}
+        self._outlined: dict[nn.Module, tuple[Source, FunctionType, list[Piece]]] = {}
+        self._checks: list[Callable[[], None]] = []
+        self._inside = False
+        self._entry = cache(partial(_entry, self._forward))
+
+    @property
+    def functions(self) -> list[CompiledFunction]:
+        """Those of the regions that have run compiled."""
+        found = [each.function for each in self._regions.values() if each.status == "compiled"]
+        return [function for function in found if function and function.program]
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Return the context of one forward pass."""
+        modules = [each for each in self._modules if "forward" not in vars(each)]
+        try:
+            with replaced({m: MethodType(self._entry(type(m).forward), m) for m in modules}):
+                yield
+            for check in self._checks:
+                check()
+        finally:
+            self._checks.clear()
+
+    def _forward(self, module: nn.Module, forward: Any, inputs: Any, named: Any) -> Any:
+        # What activation checkpointing repeats in the backward pass is eager, so must be now too.
+        if self._inside or not is_plain_forward_pass():
+            return forward(*inputs, **named)
+        while self._names[module] not in self._plans:
+            if function := self._choose(module, forward, _WHOLE, (forward, inputs, named)):
+                try:
+                    return self._call(function, forward, inputs, named)
+                except CannotCompile as failure:
+                    self._failed(module, forward, _WHOLE, function, failure)
+        return self._divided(module, forward)(*inputs, **named)
+
+    def _run(self, module: nn.Module, forward: Any, piece: Piece, *arguments: Any) -> Any:
+        """Call a piece of an outlined `forward`."""
+        current = piece in self._outlined.get(module, (None, None, ()))[2]
+        if current and (function := self._choose(module, forward, piece, arguments)):
+            try:
+                return self._call(function, *arguments)
+            except CannotCompile as failure:
+                self._failed(module, forward, piece, function, failure)
+        return self._call(piece.function, *arguments)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self._inside = True
+        try:
+            return function(*arguments)
+        except RuntimeError:
+            if isinstance(function, CompiledFunction):
+                function.function(*arguments)  # A kernel's error says little, and this says where.
+            raise
+        finally:
+            self._inside = False
+
+    def _choose(
+        self, module: nn.Module, forward: Any, piece: Piece, arguments: Sequence[Any]
+    ) -> Callable[..., Any] | None:
+        """Return what to call for a piece, or `None` if it has just been divided."""
+        modules = [self._names.get(each) for each in arguments if isinstance(each, nn.Module)]
+        key = f"{self._names[module]} {piece.statements} {modules} {torch.is_grad_enabled()}"
+        signature = self._signature(piece, arguments)
+        if (region := self._regions.get(key)) is None:
+            region = self._regions[key] = Region(signature)
+        if region.status == "eager":
+            return piece.function
+        pairs = enumerate(zip(signature, region.signature, strict=False))
+        if varying := [at for at, (new, old) in pairs if new != old or _ODD in new]:
+            self._divide(module, forward, piece, reading=varying)
+            return None
+        if region.status == "new":
+            return partial(self._watch, module, forward, piece, region)
+        if region.function is None:
+            region.function = CompiledFunction(
+                piece.function, self._device, lambda: [self._model], self._programs,
+                lambda: ("region", id(module), key), region.shapes,
+                {"trace_gradients": False, "region": True},
+            )  # fmt: skip
+        return region.function
+
+    def _watch(
+        self, module: nn.Module, forward: Any, piece: Piece, region: Region, *arguments: Any
+    ) -> Any:
+        """Call a new region eagerly, and see whether it can be compiled and is worth it."""
+        tensors = leaves(arguments)
+        region.shapes.admits(tensors)
+        versions = _versions(tensors)
+        result, work = cost_model.run_counting(piece.function, *arguments)
+        made = {id(each): each for each in leaves(result) if each.requires_grad}
+        ends = [made[key] for key in made.keys() - set(map(id, tensors))]
+        versions += _versions(ends)
+        outputs = result if piece.outputs else [result]
+        odd = [at for at, each in enumerate(outputs) if _ODD in self._describe(each)]
+        setting = odd or [at for at, each in enumerate(outputs) if ends[1:] and _holds(each, ends)]
+        faulty = setting or self._signature(piece, arguments) != region.signature
+
+        def check() -> None:
+            saved = work.operations * SAVED_PER_OPERATION + work.elements * SAVED_PER_ELEMENT
+            if region.status != "new":
+                return
+            region.status = "compiled" if saved > CALL else "eager"
+            # A compiled backward pass may need a tensor that the eager one lets others overwrite.
+            if saved > CALL and (faulty or _versions(tensors + ends) != versions):
+                self._divide(module, forward, piece, setting=setting)
+
+        def in_backward(_: Tensor) -> None:
+            if torch.is_grad_enabled():  # For a second derivative, the region would run again.
+                region.status = "eager"
+
+        for end in ends:
+            if end.grad_fn is not None:
+                end.register_hook(in_backward)
+        self._checks.append(check)
+        return result
+
+    def _failed(
+        self, module: nn.Module, forward: Any, piece: Piece, function: Any, failure: CannotCompile
+    ) -> None:
+        for region in self._regions.values():
+            region.status = "eager" if region.function is function else region.status
+        if isinstance(failure, Mismatch):
+            log.warning("treadle: part of %s is not compiled: %s", type(module).__name__, failure)
+        else:
+            self._divide(module, forward, piece, places=failure.places)
+
+    def _divide(
+        self, module: nn.Module, forward: Any, piece: Piece, places: Sequence[tuple[str, int]] = (),
+        reading: Sequence[int] = (), setting: Sequence[int] = (),
+    ) -> None:  # fmt: skip
+        """Replace a piece by smaller ones. If nothing shows where, it is cut in half.
+
+        Args:
+            places: The traceback of a graph break, whose statement is to run eagerly.
+            reading: Inputs, by index, whose readers are to run eagerly.
+            setting: Outputs, by index. The piece is to end once the first of them is set.
+        """
+        breaks, cuts = self._plans.setdefault(self._names[module], ([], []))
+        self._outlined.pop(module, None)
+        if (source := source_of(module, forward)) is None:
+            return
+        found = [at for place in places if (at := source.at(*place)) is not None][:1]
+        if numbers := piece.statements:
+            found += [n for at in reading for n in source.reading(piece, piece.inputs[at])]
+            names = [piece.outputs[at] for at in setting if piece.outputs]
+            ends = [source.assigning(piece, name)[-1] for name in names] or [numbers[-1]]
+            end = min(ends) if setting else numbers[len(numbers) // 2 - 1]
+            if not found:
+                (found if end == numbers[-1] else cuts).append(end)
+        breaks += found
+
+    def _divided(self, module: nn.Module, forward: Any) -> Callable[..., Any]:
+        """Return a module's `forward` with its regions outlined, if that can be done."""
+        if (source := source_of(module, forward)) is None:
+            return forward  # type: ignore[no-any-return]
+        if module not in self._outlined or self._outlined[module][0] is not source:
+            plan, run = self._plans[self._names[module]], partial(self._run, module, forward)
+            self._outlined[module] = source, *source.outlined(*plan, run)
+        return MethodType(self._outlined[module][1], module)
+
+    def _signature(self, piece: Piece, arguments: Sequence[Any]) -> list[str]:
+        return [self._describe(each) for each in (arguments if piece.statements else arguments[1:])]
+
+    def _describe(self, value: Any) -> str:
+        """Say what a graph would take as given in a value, in words that a new process repeats."""
+        if isinstance(value, Tensor):
+            return "tensor" if value.layout == torch.strided and not value.is_nested else _ODD
+        if isinstance(value, _CONSTANTS):
+            return repr(value)
+        if isinstance(value, nn.Module):
+            return self._names.get(value, _ODD)
+        if isinstance(value, tuple | list):
+            return f"[{', '.join(map(self._describe, value))}]"
+        if isinstance(value, BuiltinFunctionType | FunctionType | ModuleType | type):
+            bound = getattr(value, "__closure__", None) or getattr(value, "__self__", None)
+            return value.__name__ if isinstance(bound, ModuleType | None) else _ODD
+        items = named_items(value)
+        return _ODD if items is None else self._describe([*items.items()])
+
+    def state_dict(self) -> dict[str, Any]:
+        regions = {
+            key: [[*each.signature], each.status, each.shapes.state_dict()]
+            for key, each in self._regions.items()
+        }
+        plans = {name: [[*part] for part in plan] for name, plan in self._plans.items()}
+        return {"regions": regions, "plans": plans}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._plans = {name: ([*plan[0]], [*plan[1]]) for name, plan in state["plans"].items()}
+        self._regions, self._outlined = {}, {}
+        for key, (signature, status, shapes) in state["regions"].items():
+            self._regions[key] = Region([*signature], status)
+            self._regions[key].shapes.load_state_dict(shapes)
+
+
+def _entry(run: Callable[..., Any], usual: Any) -> Callable[..., Any]:
+    """Return what stands in for a class's `forward`. A region's trace goes straight through it."""
+
+    def forward(module: nn.Module, /, *inputs: Any, **named: Any) -> Any:
+        if is_tracing():
+            return usual(module, *inputs, **named)
+        return run(module, MethodType(usual, module), inputs, named)
+
+    forward.__wrapped__ = usual  # type: ignore[attr-defined]
+    return forward
+
+
+def _call(forward: Callable[..., Any], inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    return forward(*inputs, **named)
+
+
+_WHOLE = Piece((), (), (), _call)
+
+
+def _holds(value: Any, tensors: list[Tensor]) -> bool:
+    return any(each is tensor for each in leaves(value) for tensor in tensors)
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [internals.version(each) for each in tensors if not each.is_inference()]
