@@ -11,6 +11,7 @@ import treadle as td
 from treadle.compile.kernels import dropout
 
 WHOLE, MODEL, EAGER = "whole step compiled", "model and loss compiled", "eager"
+REGIONS = "compiled between graph breaks"
 quick = pytest.mark.usefixtures("quick_compiler")
 
 

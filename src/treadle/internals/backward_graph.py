@@ -18,7 +18,7 @@ def is_custom(node: Any) -> bool:
 
 
 def compiled_node(tensor: torch.Tensor, start: int) -> Any:
-    """Return the node that made a tensor or its base, if it is newer than a reading of the clock."""
+    """Return the node that made a tensor or its base, if it is newer than an `autograd_clock`."""
     node = (tensor if tensor._base is None else tensor._base).grad_fn
     return node if node is not None and node._sequence_nr() >= start else None
 

@@ -20,7 +20,7 @@ def apart_from_hooks(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def is_plain_forward_pass() -> bool:
-    """Return false under activation checkpointing, in an `autograd.Function` and in `torch.func`."""
+    """Return false under activation checkpointing, `torch.func` or an `autograd.Function`."""
     return (
         torch._C._is_fwd_grad_enabled()
         and not torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -1,0 +1,100 @@
+"""An outlined function computes what the function itself does, wherever it is divided."""
+
+import importlib.util
+import random
+import traceback
+
+import pytest
+from torch import nn
+
+from treadle.compile.outlining import source_of
+
+NAMES = "abcd"
+
+
+def statements(draw, depth, looped=False):
+    lines = []
+    for _ in range(draw.randint(1, 4)):
+        x, y, z = (draw.choice(NAMES) for _ in range(3))
+        simple = [
+            f"{x} = {y} + 2 * {z}", f"{x} += {y}", f"{x}, {y} = {z}, {x} + 1", f"{x} = 3",
+            f"{x} = sum({y} * {z} for {y} in range(3))", f"seen.append({x})",
+            f"{x} = ({y} := {z} + 1) - k", f"{x} = super().base({y})", f"{x}: int = {y} % 5",
+            f"late = lambda: {x}", f"{x} = late()",
+        ]  # fmt: skip
+        jumps = [f"return {x}, {y}", f"del {x}", *["break", "continue"] * looped]
+        heads = [f"if {x} % 2:", f"for {x} in range({y} % 3):", "with nullcontext():"]
+        if depth and draw.random() < 0.4:
+            head = draw.choice(heads)
+            body = statements(draw, depth - 1, looped or head.startswith("for"))
+            lines += [head, *(f" {line}" for line in body)]
+            if not head.startswith("with") and draw.random() < 0.4:
+                lines += ["else:", *(f" {line}" for line in statements(draw, depth - 1, looped))]
+        else:
+            lines.append(draw.choice(jumps if depth < 2 and draw.random() < 0.15 else simple))
+    return lines
+
+
+def module_of(path, body):
+    path.write_text(
+        "from contextlib import nullcontext\nclass Base:\n def base(self, x): return -x\n"
+        "class Model(Base):\n def forward(self, seen, a, b=2, *, c=5, k=7):\n"
+        + "".join(f"  {line}\n" for line in body)
+    )
+    specification = importlib.util.spec_from_file_location(path.stem, path)
+    specification.loader.exec_module(module := importlib.util.module_from_spec(specification))
+    return module.Model()
+
+
+def outcome(function, model, value):
+    seen = []
+    try:
+        return function(model, seen, value), seen
+    except NameError:
+        return None, seen
+
+
+def outlined(source, breaks=(), cuts=()):
+    return source.outlined(breaks, cuts, lambda piece, *inputs: piece.function(*inputs))[0]
+
+
+def test_drawn_functions_give_the_same_results_and_effects(tmp_path):
+    for seed in range(300):
+        draw = random.Random(seed)
+        start = ["d = 1", "late = int"] if seed % 4 else []
+        body = [*start, *statements(draw, 2), *statements(draw, 2), "return a, b, c"]
+        model = module_of(tmp_path / f"drawn{seed}.py", body)
+        source = source_of(model, model.forward)
+        breaks, cuts = (draw.sample(range(len(source.statements)), 2) for _ in range(2))
+        function = outlined(source, breaks, cuts)
+        for value in range(4):
+            wanted = outcome(type(model).forward, model, value)
+            assert outcome(function, model, value) == wanted, "\n".join(body)
+
+
+def test_a_traceback_points_to_the_original_line(tmp_path):
+    model = module_of(tmp_path / "failing.py", ["b = a + 1", "c = b / a", "return c"])
+    with pytest.raises(ZeroDivisionError) as caught:
+        outlined(source_of(model, model.forward))(model, [], 0)
+    assert traceback.extract_tb(caught.tb)[-1].line == "c = b / a"
+
+
+def test_a_file_that_was_edited_after_its_import_is_not_used(tmp_path):
+    model = module_of(path := tmp_path / "edited.py", ["return a + b"])
+    path.write_text(path.read_text().replace("a + b", "a - b"))
+    assert source_of(model, model.forward) is None
+
+
+@pytest.mark.parametrize("line", ["return locals()", "return self.__hidden", "yield a"])
+def test_a_function_that_depends_on_its_frame_is_left_whole(tmp_path, line):
+    model = module_of(tmp_path / "framed.py", [line])
+    assert source_of(model, model.forward) is None
+
+
+def test_a_sequential_is_unrolled_in_order():
+    class Append(nn.Identity):
+        def forward(self, x):
+            return [*x, self]
+
+    model = nn.Sequential(Append(), Append(), Append())
+    assert outlined(source_of(model, model.forward), [1])(model, []) == list(model)

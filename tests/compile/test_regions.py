@@ -1,0 +1,236 @@
+"""A graph break costs only its own statement, and changes nothing that a fit does."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from tiered import REGIONS, assert_compiled_means_the_same, assert_same, fit, quick, rows
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import treadle as td
+from treadle.compile import regions
+from treadle.compile.internals import compiler
+
+pytestmark = quick
+
+
+@pytest.fixture(autouse=True)
+def every_region_pays(monkeypatch):
+    monkeypatch.setattr(regions, "CALL", 0)
+
+
+def compiled_regions(trainer):
+    explained = trainer.explain()
+    assert explained.startswith(REGIONS), explained
+    return int(explained.partition(", in ")[2].split()[0])
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 6).double(), nn.Linear(6, 6).double()
+        self.head, self.calls, self.seen = nn.Linear(6, 3).double(), 0, []
+
+
+class Talkative(Layers):
+    def forward(self, x):
+        x = self.first(x).tanh()
+        self.calls += 1
+        self.seen.append(x.mean().item())
+        print("forward")
+        if np.random.rand() < 2 and self.calls > 7:
+            x = self.second(x).sin()
+        return self.head(x)
+
+
+def test_side_effects_happen_once_and_a_late_branch_is_compiled(capsys):
+    model = Talkative()
+    twin, data = copy.deepcopy(model), rows()
+    trainer = fit(model, data, compile=True)
+    printed = capsys.readouterr().out.count("forward")
+    fit(twin, data, compile=False)
+    assert printed == capsys.readouterr().out.count("forward")
+    assert model.calls == twin.calls == 12
+    assert model.seen == pytest.approx(twin.seen)
+    assert_same(model, twin)
+    assert compiled_regions(trainer) == 3
+    assert '(`print("forward")`) prints or logs' in trainer.explain()
+    assert all("forward" not in vars(module) for module in model.modules())
+
+
+def test_a_wrong_graph_on_a_late_branch_is_never_used(monkeypatch, caplog):
+    build = compiler.inductor
+
+    def wrong(graph, *arguments):
+        for node in graph.graph.find_nodes(op="call_method", target="sin"):
+            node.target = "cos"
+        graph.recompile()
+        return build(graph, *arguments)
+
+    monkeypatch.setattr(compiler, "inductor", wrong)
+    assert_compiled_means_the_same(Talkative(), REGIONS)
+    assert "differed from eager's" in caplog.text
+
+
+class Routed(Layers):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(6, 6).double() for _ in range(2))
+
+    def forward(self, x):
+        x = self.first(x)
+        mixed = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            chosen = (x[:, 0] > 0) == number
+            if chosen.any():
+                mixed[chosen] += F.dropout(expert(x[chosen]), 0.0).tanh()
+        return self.head(mixed)
+
+
+def routed_batches():
+    return [rows(count) for count in (9, 12, 7, 14, 10, 1, 13, 8)]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_sizes_that_depend_on_the_data_do_not_keep_compiling(accumulate, compiles):
+    data = routed_batches()
+    assert_compiled_means_the_same(Routed(), REGIONS, data, steps=16, accumulate=accumulate)
+    assert 2 < len(compiles) < 8
+
+
+def test_a_resumed_run_makes_the_same_calls(tmp_path):
+    class Dropping(Layers):
+        def forward(self, x):
+            x = F.dropout(self.first(x), 0.3)  # Compiled code draws other masks.
+            if x.sum() > 0:
+                x = F.dropout(self.second(x), 0.3)
+            return self.head(x)
+
+    class Stop(td.Callback):
+        def after_step(self, trainer):
+            if trainer.state.step in (2, 4, 7):
+                raise KeyboardInterrupt
+
+    data, unbroken = routed_batches(), Dropping()
+    start = copy.deepcopy(unbroken)
+    assert compiled_regions(fit(unbroken, data, compile=True)) > 1
+    for _ in range(4):
+        model, run = copy.deepcopy(start), td.Run(tmp_path, resume=True, save_every=1)
+        try:
+            fit(model, data, compile=True, run=run, callbacks=[Stop()])
+        except KeyboardInterrupt:
+            continue
+    assert_same(model, unbroken, 0)
+
+
+def test_a_result_that_is_not_used_gives_no_gradient():
+    class Unused(Layers):
+        def forward(self, x):
+            x = self.first(x)
+            spare = (0 * self.second(x)).sqrt().sum()  # Its slope is infinite.
+            if spare > 1:
+                x = x + spare
+            return self.head(x)
+
+    model = Unused()
+    before = model.second.weight.clone()
+    assert_compiled_means_the_same(model, REGIONS)
+    assert torch.equal(model.second.weight, before)
+
+
+def test_a_loss_that_a_module_keeps_has_its_gradient():
+    class Keeping(Layers):
+        def forward(self, x):
+            x = self.first(x)
+            self.penalty = self.second(x).square().mean()
+            return self.head(x)
+
+    def task(model, batch):
+        loss = F.cross_entropy(model[0](batch[0]), batch[1])
+        return loss + model[0].penalty if loss > 0 else loss
+
+    assert_compiled_means_the_same(nn.ModuleList([Keeping()]), REGIONS, loss=None, task=task)
+
+
+@pytest.mark.parametrize("start", [0, 8])
+def test_a_region_can_be_differentiated_twice(start):
+    def task(model, batch, *, step):
+        x = batch[0].detach().requires_grad_()
+        loss = F.cross_entropy(model(x), batch[1])
+        if step >= start:
+            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+        return loss
+
+    model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 3)).double()
+    assert_compiled_means_the_same(model, REGIONS, loss=None, task=task)
+
+
+def test_a_tensor_may_be_overwritten_after_its_region():
+    class Overwriting(Layers):
+        def forward(self, x):
+            x = self.first(x)
+            y = (x + 1).sin()
+            x.relu_()
+            return self.head(x + y) if x.sum() >= 0 else None
+
+    assert_compiled_means_the_same(Overwriting(), REGIONS)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_block_repeats_its_own_draws(reentrant):
+    class Checkpointed(Layers):
+        def __init__(self):
+            super().__init__()
+            self.drop = nn.Sequential(nn.Dropout(0.5), self.second)
+
+        def forward(self, x):
+            x = self.first(x)
+            print(end="")
+            x = checkpoint(self.noisy, x, use_reentrant=reentrant)
+            return self.head(x)
+
+        def noisy(self, x):
+            return self.drop(x) if x.isfinite().all() else x
+
+    assert_compiled_means_the_same(Checkpointed(), REGIONS)
+
+
+def test_a_batch_with_an_odd_object_is_compiled_from_its_tensors_on():
+    class Sample:
+        def __init__(self):
+            self.features, self.name = rows(4)[0], str(random.random())
+
+    class Reading(Layers):
+        def forward(self, sample):
+            self.seen.append(sample.name)
+            x = sample.features
+            return self.head(self.first(x).tanh())
+
+    data, model = [(Sample(), rows(4)[1]) for _ in range(12)], Reading()
+    twin = copy.deepcopy(model)
+    assert compiled_regions(fit(model, data, compile=True)) == 1
+    fit(twin, data, compile=False)
+    assert_same(model, twin)
+    assert model.seen == twin.seen
+
+
+def test_the_layers_of_a_sequential_stay_together_around_a_break(compiles):
+    class Clipped(nn.Module):
+        def forward(self, x):
+            return x / 2 if x.max() > 1 else x
+
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), Clipped(), nn.Tanh(), nn.Linear(6, 3)).double()
+    trainer = fit(model, rows(), compile=True)
+    assert [len(graph.graph.find_nodes(op="placeholder")) for graph in compiles[:2]] == [3, 3]
+    count = len(compiles)
+    trainer.fit(rows(), steps=12, batch_size=4, progress=False)
+    assert len(compiles) == count
+
+
+def test_a_small_region_is_not_compiled(monkeypatch, compiles):
+    monkeypatch.undo()
+    assert compiled_regions(fit(Talkative(), rows(), compile=True)) == 0
