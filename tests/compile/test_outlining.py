@@ -20,6 +20,7 @@ def statements(draw, depth, looped=False):
             f"{x} = {y} + 2 * {z}", f"{x} += {y}", f"{x}, {y} = {z}, {x} + 1", f"{x} = 3",
             f"{x} = sum({y} * {z} for {y} in range(3))", f"seen.append({x})",
             f"{x} = ({y} := {z} + 1) - k", f"{x} = super().base({y})", f"{x}: int = {y} % 5",
+            f"seen.append({y} * 2)", f"seen[0] += {x} * 2", f"seen[{x} % 1] = ({x} := {y}) + 1",
             f"late = lambda: {x}", f"{x} = late()",
         ]  # fmt: skip
         jumps = [f"return {x}, {y}", f"del {x}", *["break", "continue"] * looped]
@@ -47,7 +48,7 @@ def module_of(path, body):
 
 
 def outcome(function, model, value):
-    seen = []
+    seen = [0]
     try:
         return function(model, seen, value), seen
     except NameError:

@@ -112,10 +112,11 @@ def test_a_resumed_run_makes_the_same_calls(tmp_path):
 
     class Stop(td.Callback):
         def after_step(self, trainer):
-            if trainer.state.step in (2, 4, 7):
+            if trainer.state.step in stops:
+                stops.remove(trainer.state.step)
                 raise KeyboardInterrupt
 
-    data, unbroken = routed_batches(), Dropping()
+    data, unbroken, stops = routed_batches(), Dropping(), {3, 4, 8}
     start = copy.deepcopy(unbroken)
     assert compiled_regions(fit(unbroken, data, compile=True)) > 1
     for _ in range(4):
@@ -223,7 +224,9 @@ def test_the_layers_of_a_sequential_stay_together_around_a_break(compiles):
         def forward(self, x):
             return x / 2 if x.max() > 1 else x
 
-    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), Clipped(), nn.Tanh(), nn.Linear(6, 3)).double()
+    model = nn.Sequential(
+        nn.Linear(4, 6), nn.Tanh(), Clipped(), nn.Tanh(), nn.Linear(6, 3)
+    ).double()
     trainer = fit(model, rows(), compile=True)
     assert [len(graph.graph.find_nodes(op="placeholder")) for graph in compiles[:2]] == [3, 3]
     count = len(compiles)

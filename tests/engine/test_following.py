@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tiered import (
-    EAGER,
     MODEL,
+    REGIONS,
     WHOLE,
     assert_compiled_means_the_same,
     assert_same,
@@ -48,10 +48,10 @@ def counter(model, x):
     ("factor", "tier"),
     [
         (lambda model, x: random.uniform(0, 1), WHOLE),
-        (lambda model, x: np.random.rand(), EAGER),
-        (lambda model, x: 1 + (model.rng.random() > 0.9), EAGER),
+        (lambda model, x: np.random.rand(), REGIONS),
+        (lambda model, x: 1 + (model.rng.random() > 0.9), REGIONS),
         (counter, WHOLE),
-        (lambda model, x: 2 if x.sum() > 0 else 1, EAGER),
+        (lambda model, x: 2 if x.sum() > 0 else 1, REGIONS),
     ],
     ids=["random", "numpy", "own generator", "counter", "branch"],
 )
@@ -233,7 +233,7 @@ def test_a_weight_that_forward_rebinds_is_followed(optimizer):
             self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
             return super().forward(x)
 
-    assert_compiled_means_the_same(MaxNorm(4, 3).double(), EAGER, rows(48), optimizer=optimizer)
+    assert_compiled_means_the_same(MaxNorm(4, 3).double(), REGIONS, rows(48), optimizer=optimizer)
 
 
 @quick

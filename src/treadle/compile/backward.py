@@ -5,15 +5,15 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from treadle.compile.backends.inductor import Compiled, InductorBackend
 from treadle.compile.errors import CannotCompile
-from treadle.compile.internals.dynamo import keeping_saved_tensors
+from treadle.compile.internals.dynamo import allow_second_backward, keeping_saved_tensors
 from treadle.internals import version
-from treadle.internals.backward_graph import compiled_node, running_node
+from treadle.internals.backward_graph import is_compiled, running_node
 from treadle.internals.hooks import apart_from_hooks
-from treadle.internals.interception import autograd_clock, nodes_of
+from treadle.internals.interception import nodes_of
 from treadle.nested import leaves, map_leaves
 from treadle.randomness import RandomState, set_torch_state, torch_state
 
@@ -69,60 +69,68 @@ def as_region(
     That result may get no gradient, or be differentiated twice. A compiled backward pass would
     take zeros in the first case, and raise in the second.
     """
-    values = [node.meta.get("example_value") for node in traced.graph.find_nodes(op="placeholder")]
-    if any(each.grad_fn and version(each) for each in leaves(values)):
-        raise CannotCompile("it changes an activation in place")
-    results = [node.meta.get("example_value") for node in traced.graph.output_node().args[0]]  # type: ignore[union-attr]
-    ends = [at for at, each in enumerate(results) if getattr(each, "requires_grad", False)]
-    if len(ends) > 1:
+    *nodes, output = traced.graph.nodes
+    values = [node.meta.get("example_value") for node in nodes[: len(examples)]]
+    if _differentiable(values) != _differentiable(examples):
+        raise CannotCompile("it writes an activation into a tensor that it was given")
+    results = [node.meta.get("example_value") for node in output.args[0]]
+    if len(ends := _differentiable(results)) > 1:
         raise CannotCompile("it has several differentiable results")
-    # The graph may write to these, and so could not be run again on them.
-    written = [
-        at for at, each in enumerate(values)
-        if isinstance(each, Tensor) and (version(each) or _may_be_statistics(examples[at]))
-    ]  # fmt: skip
-    device = results[ends[0]].device if ends else None
+    device, written = leaves(results + values)[0].device, list[int]()
     with keeping_saved_tensors():
         compiled = build(traced, examples)
-    if device is None:
-        return compiled
 
-    def after_backward(inputs: list[Any], random: Tensor, found: Any, given: Any) -> Any:
-        if all(each is None for each in given):
-            return (None,) * len(found)
-        if not torch.is_grad_enabled():
-            return None
-        now, node = RandomState(device), running_node()
-        aliases = map_leaves(
-            lambda each: each.view_as(each) if each.requires_grad else each, inputs
-        )
-        try:
-            set_torch_state(device, random)
-            with backend.matching_draws():
-                end = traced(*aliases)[ends[0]]
-        finally:
-            now.restore()
-        seed = next(each for each in given if each is not None)
-        sources = [each for each in leaves(aliases) if each.requires_grad]
-        end = end if end.shape == seed.shape and end._base is None else end._base
-        again = torch.autograd.grad(end, sources, seed, create_graph=True, allow_unused=True)
-        edges = {each.grad_fn.next_functions[0]: g for each, g in zip(sources, again, strict=True)}
-        pairs = zip(found, node.next_functions, strict=True)
-        return tuple(None if old is None else edges.pop(edge, None) for old, edge in pairs)
+    def first_call(*inputs: Any) -> Any:  # It is a verification's, and is undone.
+        before = [(at, version(each)) for at, each in enumerate(inputs) if torch.is_tensor(each)]
+        outputs = compiled(*inputs)
+        written.extend(at for at, old in before if version(inputs[at]) != old)
+        if set(written) & set(_differentiable(inputs)):
+            raise CannotCompile("it changes an activation or a weight in place")
+        if any(
+            not is_compiled(outputs[at].grad_fn) or id(outputs[at]) in map(id, inputs)
+            for at in ends
+        ):
+            raise CannotCompile("its differentiable result is a view")
+        calls.pop()
+        return outputs
 
-    def call(*inputs: Any) -> Any:
-        kept, random, start = list(inputs), torch_state(device), autograd_clock()
+    def later_call(*inputs: Any) -> Any:
+        kept, random = list(inputs), torch_state(device)
         for at in written:
             kept[at] = kept[at].clone()
         outputs = compiled(*inputs)
-        if (node := compiled_node(outputs[ends[0]], start)) is not None:
-            node.register_hook(partial(after_backward, kept, random))
+        for node in [outputs[at].grad_fn for at in ends]:
+            allow_second_backward(node)
+            node.register_hook(partial(_after_backward, partial(again, random), kept))
         return outputs
 
-    return call
+    def again(random: Tensor, *inputs: Any) -> Tensor:
+        now = RandomState(device)
+        try:
+            set_torch_state(device, random)
+            with backend.matching_draws():
+                return traced(*inputs)[ends[0]]  # type: ignore[no-any-return]
+        finally:
+            now.restore()
+
+    calls = [later_call, first_call]
+    return lambda *inputs: calls[-1](*inputs)
 
 
-def _may_be_statistics(tensor: Tensor) -> bool:
-    """Batch normalisation changes its running statistics, but not their version counters."""
-    plain = not (tensor.requires_grad or isinstance(tensor, nn.Parameter))
-    return plain and tensor.ndim == 1 and tensor.is_floating_point()
+def _after_backward(again: Callable[..., Tensor], inputs: list[Any], found: Any, given: Any) -> Any:
+    """Return the gradients that eager code would give, if they are not the ones `found`."""
+    seed = next((each for each in given if each is not None), None)
+    if seed is None:
+        return (None,) * len(found)
+    if not torch.is_grad_enabled():
+        return None
+    aliases = map_leaves(lambda each: each.view_as(each) if each.requires_grad else each, inputs)
+    sources, end = [aliases[at] for at in _differentiable(aliases)], again(*aliases)
+    gradients = torch.autograd.grad(end, sources, seed, create_graph=True, allow_unused=True)
+    edges = {each.grad_fn.next_functions[0]: g for each, g in zip(sources, gradients, strict=True)}
+    pairs = zip(found, running_node().next_functions, strict=True)
+    return tuple(None if old is None else edges.pop(edge, None) for old, edge in pairs)
+
+
+def _differentiable(values: Sequence[Any]) -> list[int]:
+    return [at for at, each in enumerate(values) if getattr(each, "requires_grad", False)]

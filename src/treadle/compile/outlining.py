@@ -19,7 +19,7 @@ from torch import nn
 
 from treadle.compile.liveness import Names, around, assigned, live, read
 
-_RUN, _GIVEN = "_treadle_run", "_treadle_given"
+_RUN, _GIVEN, _VALUE = "_treadle_run", "_treadle_given", "_treadle_value"
 # A function with any of these is left whole.
 _UNSUPPORTED = ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal, ast.ClassDef
 _READS_THE_FRAME = {"locals", "vars", "eval", "exec", "dir", "_getframe", "currentframe"}
@@ -54,9 +54,7 @@ class Source:
         self._locals = assigned(*tree.body).union(parameters, function.__code__.co_varnames)
         self._locals |= frozenset(function.__code__.co_cellvars) & self._bound_otherwise()
         # A closure reads its variables when it is called, which may be at any later time.
-        scopes = [n for n in ast.walk(tree) if isinstance(n, ast.Lambda | ast.FunctionDef)][1:]
-        kept = [n.value for n in self.statements if isinstance(n, ast.Assign)]
-        self._captured = read(*scopes, *(n for n in kept if isinstance(n, ast.GeneratorExp)))
+        self._captured = read(*_closures(*tree.body)) & assigned(*tree.body)
         self._pieces: dict[tuple[int, ...], Piece] = {}
 
     def _bound_otherwise(self) -> set[str]:
@@ -70,6 +68,7 @@ class Source:
         """Return the innermost statement that holds this line, if any does."""
         same = filename == self._function.__code__.co_filename
         found = [n for n in self.statements if same and n.lineno <= line <= (n.end_lineno or 0)]
+        found.sort(key=lambda n: (n.lineno, n.col_offset, _VALUE not in read(n)))
         return self._numbers[found[-1]] if found else None
 
     def reading(self, piece: Piece, name: str) -> list[int]:
@@ -125,7 +124,8 @@ class Source:
     def _stays(self, statement: ast.stmt, breaks: Collection[int]) -> bool:
         inside = list(ast.walk(statement))
         looped = {n for loop in inside if isinstance(loop, _LOOPS) for n in _nodes(loop.body)}
-        return bool(assigned(statement) & self._captured) or any(
+        shared = assigned(statement) | read(*_closures(statement))
+        return bool(shared & self._captured) or any(
             self._numbers.get(node) in breaks  # type: ignore[call-overload]
             or isinstance(node, _STAYS)
             or (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
@@ -191,7 +191,7 @@ def _source_of(function: FunctionType, code: CodeType) -> Source | None:
     for node in _nodes(tree.body):  # A piece has another first argument.
         if isinstance(node, ast.Call) and ast.unparse(node) == "super()" and code.co_argcount:
             node.args = _parsed(f"__class__, {code.co_varnames[0]}", [node]).value.elts
-    return Source(function, tree)
+    return Source(function, _Hoisting().generic_visit(tree))  # type: ignore[arg-type]
 
 
 @lru_cache(256)
@@ -201,6 +201,42 @@ def _unrolled(length: int) -> Source:
     tree: Any = ast.parse(f"def forward(self, input):\n{calls} return input").body[0]
     code = next(_codes(_compiled([tree], "<nn.Sequential>")))
     return Source(FunctionType(code, globals()), tree)
+
+
+class _Hoisting(ast.NodeTransformer):
+    """Gives the value that a statement stores a statement of its own, which may join a piece."""
+
+    def visit(self, node: ast.AST) -> Any:
+        value = _stored(node)
+        if not isinstance(value, ast.Call | ast.BinOp) or assigned(value):
+            return self.generic_visit(node)
+        first, name = _parsed(f"{_VALUE} = 0", [node]), _parsed(_VALUE, [node]).value
+        # A copy in which the name stands for the value.
+        first.value, second = value, copy.deepcopy(node, {id(value): name})
+        return [first, second]
+
+
+def _stored(statement: ast.AST) -> ast.expr | None:
+    """Return what a statement stores in an object, if that may as well be worked out first."""
+    match statement:
+        case ast.Assign([ast.Attribute() | ast.Subscript()], value):
+            return value
+        case ast.AugAssign(ast.Subscript(ast.Name(name), index), _, value):
+            return value if name not in read(value) and _is_inert(index) else None
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name()), [*early, value], [])):
+            return value if all(map(_is_inert, early)) else None
+    return None
+
+
+def _is_inert(value: ast.expr) -> bool:
+    return not any(isinstance(n, ast.Call | ast.Starred | ast.NamedExpr) for n in ast.walk(value))
+
+
+def _closures(*block: ast.stmt) -> list[ast.AST]:
+    """Return the functions that these statements define, and the generators that they keep."""
+    kept = [n.value for n in _nodes(block) if isinstance(n, ast.Assign)]
+    functions = [n for n in _nodes(block) if isinstance(n, ast.Lambda | ast.FunctionDef)]
+    return [*functions, *(each for each in kept if isinstance(each, ast.GeneratorExp))]
 
 
 def _is_unsupported(node: ast.AST) -> bool:

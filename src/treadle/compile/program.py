@@ -4,6 +4,7 @@ A graph break is a failure. It then comes before anything has run, so a fallback
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -162,7 +163,8 @@ class Program:
         except CannotCompile:
             raise
         except Exception as error:
-            with Undo(held, self._device).trial():
+            recording = nullcontext() if self._trace_gradients else torch.no_grad()
+            with Undo(held, self._device).trial(), recording:
                 stage(*arguments)  # If the fault is the model's or the data's, this raises it.
             raise Mismatch(f"in verification, {first_line(error)}") from error
         finally:

@@ -135,12 +135,11 @@ class Regions(Stateful):
         """Return what to call for a piece, or `None` if it has just been divided."""
         modules = [self._names.get(each) for each in arguments if isinstance(each, nn.Module)]
         key = f"{self._names[module]} {piece.statements} {modules} {torch.is_grad_enabled()}"
-        signature = self._signature(piece, arguments)
         if (region := self._regions.get(key)) is None:
-            region = self._regions[key] = Region(signature)
+            region = self._regions[key] = Region(self._signature(piece, arguments))
         if region.status == "eager":
             return piece.function
-        pairs = enumerate(zip(signature, region.signature, strict=False))
+        pairs = enumerate(zip(self._signature(piece, arguments), region.signature, strict=False))
         if varying := [at for at, (new, old) in pairs if new != old or _ODD in new]:
             self._divide(module, forward, piece, reading=varying)
             return None

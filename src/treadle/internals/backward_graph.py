@@ -14,13 +14,12 @@ _MAY_BE_SPARSE = {
 
 def is_custom(node: Any) -> bool:
     """Return whether a node runs a custom `autograd.Function`, other than a compiled graph."""
-    return isinstance(node, BackwardCFunction) and type(node).__name__ != "CompiledFunctionBackward"
+    return isinstance(node, BackwardCFunction) and not is_compiled(node)
 
 
-def compiled_node(tensor: torch.Tensor, start: int) -> Any:
-    """Return the node that made a tensor or its base, if it is newer than an `autograd_clock`."""
-    node = (tensor if tensor._base is None else tensor._base).grad_fn
-    return node if node is not None and node._sequence_nr() >= start else None
+def is_compiled(node: Any) -> bool:
+    """Return whether a node runs a compiled graph."""
+    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 def running_node() -> Any:

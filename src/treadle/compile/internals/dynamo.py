@@ -139,6 +139,12 @@ def keeping_saved_tensors() -> AbstractContextManager[Any]:
     return config.patch(donated_buffer=False)  # type: ignore[attr-defined]
 
 
+def allow_second_backward(node: Any) -> None:
+    """Tell the node of such a graph so. It would go by the setting at the time that it runs."""
+    if metadata := getattr(getattr(node, "_forward_cls", None), "metadata", None):
+        metadata.bw_donated_idxs = []
+
+
 def is_restart(error: Exception) -> bool:
     """Return whether an error is only a backend's request that Dynamo trace again."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
