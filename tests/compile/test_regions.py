@@ -26,7 +26,7 @@ def every_region_pays(monkeypatch):
 def compiled_regions(trainer):
     explained = trainer.explain()
     assert explained.startswith(REGIONS), explained
-    return int(explained.partition(", in ")[2].split()[0])
+    return int(explained.partition(":")[0].partition(", in ")[2].partition(" ")[0] or 0)
 
 
 class Layers(nn.Module):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from tiered import (
     EAGER,
     MODEL,
+    REGIONS,
     WHOLE,
     Mixed,
     OwnAdamW,
@@ -108,17 +109,15 @@ def test_varying_lengths_share_one_program(compiles):
 
 
 @quick
-def test_a_recurrent_model_falls_with_a_reason(caplog):
-    class Recurrent(nn.GRU):
+def test_a_fallback_logs_one_line_with_the_users_code(caplog):
+    class Branching(nn.Linear):
         def forward(self, x):
-            return super().forward(x)[0][:, -1]
+            return super().forward(x if x.sum() > 0 else -x)
 
-    model = Recurrent(4, 3, batch_first=True).double()
-    assert_compiled_means_the_same(model, EAGER, rows(24, (5, 4)))
+    assert_compiled_means_the_same(Branching(4, 3).double(), REGIONS)
     (line,) = [record.getMessage() for record in caplog.records if record.name == "treadle"]
-    assert "\n" not in line
-    assert line.startswith("treadle: eager: cannot compile: ")
-    assert "GRU" in line or "line" in line  # It names the layer, or else the place.
+    assert line.startswith(f"treadle: {REGIONS}: test_tiers.py, line ")
+    assert "(`return super().forward(x if x.sum() > 0 else -x)`) depends on a tensor's" in line
 
 
 @quick

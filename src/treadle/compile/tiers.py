@@ -101,12 +101,9 @@ class CompiledRunner(StepRunner):
 
     def explain(self) -> str:
         title, functions = TITLES[self._tier], [*self.functions.values()]
-        if self._tier == "regions":
-            count = len(regions := self._regions.functions)
-            title, functions = (
-                f"{title}, in {count} region{'s' * (count != 1)}",
-                functions + regions,
-            )
+        if self._tier == "regions" and (regions := self._regions.functions):
+            title += f", in {len(regions)} region{'s' * (len(regions) > 1)}"
+            functions += regions
         tier = f"{title}: {self.reason}{verified(functions)}"
         return tier + self.step.accumulation.explain()
 
