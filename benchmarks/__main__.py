@@ -17,6 +17,7 @@ BENCHMARKS = {
     "transformer": "races:transformer",
     "toolbox": "races:toolbox",
     "everyday": "races:everyday",
+    "compiling": "compiling:main",
     "jobs": "jobs:short",
     "inference": "inference:main",
     "interfaces": "interfaces:main",
