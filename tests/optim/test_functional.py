@@ -61,7 +61,7 @@ def test_a_rule_matches_its_optimizer_while_the_settings_move(kind, options, dty
         else:
             traceable.read_groups()
             with torch.no_grad():
-                traceable.step(gradients)
+                traceable.step(gradients, torch.tensor(True))
 
     # NAdam keeps a running product in float32, whatever the model's type.
     tolerance = 1e-8 if kind is optim.NAdam else 1e-12

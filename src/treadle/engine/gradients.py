@@ -10,6 +10,7 @@ from torch import Tensor
 from treadle.engine.forward import Forward
 from treadle.engine.rollback import Buffers, Saved
 from treadle.internals import norms
+from treadle.internals.for_each import ForEach, Row
 from treadle.internals.ordered_sums import EagerOrder
 from treadle.internals.tracing import is_tracing
 from treadle.metrics.loss_meter import LossMeter
@@ -50,10 +51,14 @@ class Backward:
 def global_norm(tensors: Iterable[Tensor]) -> Tensor:
     """Return the 2-norm of all the tensors' elements together."""
     dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-    if is_tracing():  # These sums fuse with the kernels that make the tensors.
-        squares = [tensor.abs().square().sum() for tensor in dense]
-        return sum(squares[1:], squares[0]).sqrt()
+    if is_tracing():
+        return _sum_of_squares([{"tensor": tensor} for tensor in dense], {}).sqrt()
     return torch.linalg.vector_norm(torch.stack(list(norms(dense))))
+
+
+@ForEach
+def _sum_of_squares(row: Row, _: Any) -> Tensor:
+    return row["tensor"].abs().square().sum()
 
 
 class BatchGradients(NamedTuple):

@@ -13,18 +13,13 @@ from treadle.model.task_modules import TaskModules
 Saved = list[tuple[Tensor, Tensor]]
 
 
-def only_if(condition: Any, change: Callable[[], None], changed: Callable[[], Any]) -> None:
-    """Make a `change` in place, but only if `condition` holds.
+def only_if(condition: Tensor, change: Callable[[], None], changed: list[Tensor]) -> None:
+    """Make a `change` in place, but only if `condition` holds, in traced code.
 
-    A graph cannot branch, so there the change is always made, and each of the tensors that
-    `changed` lists then takes its new or its old value. The compiler fuses the two, and makes
-    no copies.
+    The change is always made, and each `changed` tensor then takes its new or its old value. The
+    compiler fuses the two, and makes no copies.
     """
-    if not is_tracing():
-        if condition:
-            change()
-        return
-    saved = [(tensor, tensor.clone()) for tensor in changed()]
+    saved = [(tensor, tensor.clone()) for tensor in changed]
     change()
     for tensor, old in saved:
         tensor.copy_(torch.where(condition, tensor, old))

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Sequence
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +69,9 @@ class Step:
         self.device = forward.precision.device
         self.gradient_transforms = overriding(transforms, "on_gradients")
         self.update_transforms = overriding(transforms, "after_update")
+        self._transforms_take_condition = all(
+            "applied" in signature(each.after_update).parameters for each in self.update_transforms
+        )
         self.backward = Backward()
         self.accumulation = Accumulation(self, sync, self.device)
         self.guarded = GuardedOptimizer(optimizer, sync.norm)
@@ -123,21 +127,22 @@ class Step:
     def optimizer_step(self, batch: BatchGradients, saved: Saved) -> StepResult:
         """Update the weights if all is finite; otherwise restore the buffers."""
         gradients, finite, result = self.unscale_and_check(batch)
-
-        def change() -> None:
-            if is_tracing() and self.traceable is not None:
-                self.traceable.step(gradients)
-            else:
-                prepare_step(self.optimizer, self.parameters, gradients)()
+        if is_tracing() and self.traceable is not None:
+            self._traced_update(self.traceable, gradients, finite)
+        elif finite:
+            prepare_step(self.optimizer, self.parameters, gradients)()
             self.after_update()
-
-        def changed() -> list[Tensor]:
-            own = self.traceable.tensors(gradients) if self.traceable else []
-            return own + self.updated_state
-
-        only_if(finite, change, changed)
         self.buffers.restore(saved, unless=finite)
         return result
+
+    def _traced_update(self, rules: TraceableOptimizer, gradients: Gradients, finite: Any) -> None:
+        """A graph cannot branch, so each part leaves its tensors as they are unless `finite`."""
+        rules.step(gradients, finite)
+        if self._transforms_take_condition or not self.update_transforms:
+            for transform in self.update_transforms:
+                transform.after_update(self.forward.model, applied=finite)
+        else:
+            only_if(finite, self.after_update, rules.tensors(gradients) + self.updated_state)
 
     def unscale_and_check(
         self, batch: BatchGradients

@@ -5,14 +5,19 @@ be tensors here. These rules work on the optimizer's own state, so any update ma
 compiled. They use only operators that `vmap` has batching rules for.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
 
+from treadle.internals.for_each import ForEach
+
 Group = dict[str, Any]
 State = dict[str, Tensor]
+# What the rules read of a parameter group, besides its `Hyperparameters`.
+_NUMBERS = ("eps", "dampening", "momentum_decay", "alpha", "lr_decay", "rho")
+_FLAGS = ("maximize", "decoupled_weight_decay", "nesterov", "amsgrad", "centered")
 
 
 class Hyperparameters(NamedTuple):
@@ -53,7 +58,7 @@ def _sgd(grad: Tensor, state: State, group: Group, hyper: Hyperparameters) -> An
     velocity = state.get("momentum_buffer")
     if velocity is not None:
         # Dynamo drops an in-place operation on a float64 scalar if its result is unused.
-        velocity = velocity.mul_(hyper.momentum).add_(grad, alpha=1 - group["dampening"])
+        velocity = velocity.mul_(hyper.momentum).add_(grad * (1 - group["dampening"]))
         grad = grad + hyper.momentum * velocity if group["nesterov"] else velocity
     return hyper.lr * grad
 
@@ -121,6 +126,29 @@ RULES: dict[type, Callable[[Tensor, State, Group, Hyperparameters], Tensor]] = {
     optim.Adagrad: _adagrad,
     optim.Adadelta: _adadelta,
 }
+
+
+@ForEach
+def _update(tensors: State, flags: Sequence[str]) -> None:
+    """Update one parameter and its state. The first flag names the rule.
+
+    It works on copies, which the compiler never makes, and keeps them if the update is `applied`.
+    """
+    rule = next(each for each in RULES.values() if each.__name__ == flags[0])
+    hyper = Hyperparameters(*(tensors[key] for key in Hyperparameters._fields))
+    group = {**tensors, **{key: key in flags for key in _FLAGS}}
+    read = ("grad", "applied", *Hyperparameters._fields, *_NUMBERS)
+    old = {key: _real(tensor) for key, tensor in tensors.items() if key not in read}
+    state = {key: tensor.clone() for key, tensor in old.items()}
+    param, grad = state["param"], _real(tensors["grad"])
+    grad = -grad if group["maximize"] else grad
+    if group["decoupled_weight_decay"]:
+        param.mul_(1 - hyper.lr * hyper.weight_decay)
+    else:
+        grad = grad + hyper.weight_decay * param
+    param.sub_(rule(grad, state, group, hyper))
+    for key, tensor in old.items():
+        tensor.copy_(torch.where(tensors["applied"], state[key], tensor))
 
 
 def place_counts(optimizer: optim.Optimizer, device: torch.device) -> None:
@@ -192,16 +220,17 @@ class TraceableOptimizer:
             if isinstance(tensor, Tensor)
         ]
 
-    def step(self, gradients: Mapping[str, Tensor]) -> None:
-        """Update the parameters that have a gradient, and their state."""
+    def step(self, gradients: Mapping[str, Tensor], applied: Tensor) -> None:
+        """Update the parameters that have a gradient, and their state, if `applied` is true."""
         for index, (group, members) in enumerate(zip(self._groups, self._members, strict=True)):
-            hyper = Hyperparameters(*self._hyperparameters[index].unbind())
-            for name in [name for name in members if name in gradients]:
-                param, grad = _real(members[name][0]), _real(gradients[name])
-                state = {key: _real(value) for key, value in members[name][1].items()}
-                grad = -grad if group["maximize"] else grad
-                if group.get("decoupled_weight_decay", False):
-                    param.mul_(1 - hyper.lr * hyper.weight_decay)
-                else:
-                    grad = grad + hyper.weight_decay * param
-                param.sub_(self._rule(grad, state, group, hyper))
+            hyper = self._hyperparameters[index].unbind()
+            shared = dict(zip(Hyperparameters._fields, hyper, strict=True), applied=applied)
+            zero = self._hyperparameters.new_zeros(())
+            shared.update({key: zero + group[key] for key in _NUMBERS if key in group})
+            flags = [self._rule.__name__, *(key for key in _FLAGS if group.get(key))]
+            rows = []
+            for name, (parameter, state) in members.items():
+                if name in gradients:
+                    own = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+                    rows.append({"grad": gradients[name], "param": parameter, **own})
+            _update(rows, shared, flags)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from treadle.engine.eval_mode import substituted
 from treadle.errors import SettingError
 from treadle.internals import is_norm_layer
+from treadle.internals.for_each import ForEach, Row
 from treadle.internals.switching import replacing_weights
 from treadle.internals.tracing import is_tracing
 from treadle.model.weights import tensors_of
@@ -99,12 +100,13 @@ class Average(WeightTracker):
                 "in_use=False: they are still maintained."
             )
 
-    def after_update(self, model: nn.Module) -> None:
-        count = self._count_update(model)  # It is 0 or less before `start`.
+    def after_update(self, model: nn.Module, applied: Tensor | bool = True) -> None:
+        """Update the average. Traced code cannot branch, and passes whether there was an update."""
+        count = self._count_update(model, applied)  # It is 0 or less before `start`.
         if is_tracing():
-            weight = self._lerp_weight(count.clamp(min=1).double()) * (count > 0)
-            for shadow, live in zip(self._shadows.values(), self._live, strict=True):
-                shadow.lerp_(live.to(shadow.dtype), weight.to(shadow.dtype))
+            weight = self._lerp_weight(count.clamp(min=1).double()) * ((count > 0) & applied)
+            pairs = zip(self._shadows.values(), self._live, strict=True)
+            _move([{"shadow": shadow, "live": live} for shadow, live in pairs], {"weight": weight})
         elif count > 0 and self._live:
             self._lerp(self._lerp_weight(count))
 
@@ -140,6 +142,14 @@ class Average(WeightTracker):
                     "not. Pass the model that was trained, or a copy of it."
                 )
         return {name: weight.to(own[name]) for name, weight in weights.items()}
+
+
+@ForEach
+def _move(row: Row, _: Any) -> None:
+    """The statistics of a failed update are not finite, and have yet to be rolled back."""
+    shadow, weight = row["shadow"], row["weight"]
+    moved = shadow.lerp(row["live"].to(shadow.dtype), weight.to(shadow.dtype))
+    shadow.copy_(torch.where(weight > 0, moved, shadow))
 
 
 class EMA(Average):

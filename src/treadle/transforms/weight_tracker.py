@@ -114,9 +114,9 @@ class WeightTracker(Transform):
         self._waiting = [p for name, p in model.named_parameters() if name not in tracked]
         self._count = self._count.to(next(model.parameters()).device)
 
-    def _count_update(self, model: nn.Module) -> Any:
+    def _count_update(self, model: nn.Module, applied: Tensor | bool = True) -> Any:
         """Count an update, and return the count: a tensor while compiling, else an int."""
-        self._count.add_(1)
+        self._count.add_(applied)
         if is_tracing():
             return self._count
         if any(map(_is_trainable, self._waiting)) or self._structure.changed():

@@ -103,6 +103,7 @@ class CPUBackend(InductorBackend):
             options |= _TUNED_OPTIONS
             decompositions |= TUNED | (SMALL if small else {})
         rewrite = partial(_run_passes, threaded=threads > 1, tuned=tuned, patch=patch)
+        around = None
         with ExitStack() as patches:
             if patch:
                 patches.enter_context(compile_time.shortcuts())
@@ -115,8 +116,13 @@ class CPUBackend(InductorBackend):
                 from treadle.compile.internals.stack_buffers import buffers_on_stack
 
                 patches.enter_context(buffers_on_stack())
+            elif patch:
+                from treadle.compile.internals.repeats import compile_once
+
+                around = compile_once
             tag = cache_tag(tuned, patch, matmul.blas_is_slow())
-            compiled = compiler.inductor(graph, examples, options, decompositions, rewrite, tag)
+            recipe = options, decompositions, rewrite, tag, around
+            compiled = compiler.inductor(graph, examples, *recipe)
         if whole and not small:
             compile_time.release_memory()
         return compiled

@@ -17,7 +17,7 @@ from torch import fx
 
 from treadle.compile.internals import compile_time, compiler, dynamo
 from treadle.compile.kernels import channels_last
-from treadle.internals import ordered_sums
+from treadle.internals import for_each, ordered_sums
 
 Compiled = Callable[..., Any]
 log = logging.getLogger("treadle")
@@ -81,5 +81,5 @@ def _source_hash() -> str:
     package = Path(__file__).parent.parent
     folders = [package / name for name in ("kernels", "backends", "internals")]
     files = sorted(file for folder in folders for file in folder.rglob("*.py"))
-    files.append(Path(ordered_sums.__file__))
+    files += [Path(ordered_sums.__file__), Path(for_each.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -49,8 +49,14 @@ def inductor(
     decompositions: dict[Any, Callable[..., Any]],
     rewrite: Callable[[torch.fx.Graph], None] | None,
     cache_tag: str,
+    around: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Compile a graph, backward pass included. `cache_tag` identifies our rewrites."""
+    """Compile a graph, backward pass included.
+
+    Args:
+        cache_tag: Identifies our rewrites.
+        around: Makes the compile, given a function that does, the graph and all decompositions.
+    """
     from torch._functorch import config as functorch_config
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -83,7 +89,10 @@ def inductor(
         known = torch._inductor.list_options()  # Each only tunes, and older torch lacks some.
         options = {name: value for name, value in options.items() if name in known}
         options["post_grad_custom_post_pass"] = Rewrite()
-        return compile_fx(graph, inputs, config_patches=options, decompositions=table)  # type: ignore[return-value]
+        compile: Any = partial(
+            compile_fx, graph, inputs, config_patches=options, decompositions=table
+        )
+        return compile() if around is None else around(compile, graph, table)
 
 
 @contextmanager

@@ -1,0 +1,193 @@
+"""Compile the body of a `ForEach` once, for flat tensors of any length, and call it on each row.
+
+No tensor is moved or joined to another: the kernel walks each one's own memory.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dynamo.source import ConstantSource
+from torch._inductor import ir
+from torch._inductor.lowering import register_lowering
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from treadle.compile.internals import subroutines
+from treadle.compile.internals.subroutines import library
+from treadle.internals.for_each import Body, Row, added, run_rows, unpack
+
+# Fewer rows are compiled sooner one by one.
+FEWEST_ROWS = 6
+# Longer rows get a kernel that starts threads, and that sums in stages to keep the error small.
+SHORT = 2**12
+_TYPICAL_LENGTH = {False: 2**6, True: 2**20}
+
+
+class _Loop(NamedTuple):
+    """A body as a subroutine. It takes a row, the shared tensors, and then any running total."""
+
+    name: str
+    changed: list[int]  # The places of the inputs that it changes.
+    total: torch.dtype | None
+
+
+def flat_loop(*arguments: Any) -> list[Tensor]:
+    """Do what the operation `for_each` does, with a subroutine for the rows that allow it."""
+    body, rows, shared, flags = unpack(*arguments)
+    alike: dict[Any, list[Row]] = {}
+    scalars = all(subroutines.is_plain(each) and not each.ndim for each in shared.values())
+    suits = scalars and len(rows) >= FEWEST_ROWS
+    for row in rows:
+        alike.setdefault(_kind(row) if suits else None, []).append(row)
+    terms = run_rows(body, alike.pop(None, []), shared, flags)
+    for kind, group in alike.items():
+        key = body, kind, tuple(flags), tuple((k, subroutines.layout(t)) for k, t in shared.items())
+        loop = library().once(key, partial(_trace, body, group[0], shared, flags))
+        written = [at for at in loop.changed if at < len(group[0])]
+        group, others = _split(group, written)
+        terms += run_rows(body, others, shared, flags)
+        if group:
+            terms += _call(loop, group, shared, written)
+    return added(terms)
+
+
+def _kind(row: Row) -> tuple[Any, ...] | None:
+    """Return what rows have in common if one subroutine serves them, or `None` if none can."""
+    if not all(map(subroutines.is_plain, row.values())):
+        return None
+    if not all(isinstance(size, int) for t in row.values() for size in (*t.shape, *t.stride())):
+        return None
+    if len({each.shape for each in row.values() if each.ndim}) != 1 or _length(row) < 2:
+        return None
+    return _length(row) > SHORT, *((key, each.dtype, each.ndim > 0) for key, each in row.items())
+
+
+def _length(row: Row) -> int:
+    return next(each.numel() for each in row.values() if each.ndim)
+
+
+def _order(cells: Sequence[Tensor], written: Sequence[int]) -> tuple[int, ...] | None:
+    """Return the strides by which to walk a row, if all that it changes fill their memory alike."""
+    walked = [cells[at] for at in written if cells[at].ndim] or [max(cells, key=Tensor.numel)]
+    orders = {
+        tuple(gap * (size > 1) for size, gap in zip(each.shape, each.stride(), strict=True))
+        for each in walked
+    }
+    span = 1
+    for gap, size in sorted(zip(walked[0].stride(), walked[0].shape, strict=True)):
+        if size > 1 and gap != span:
+            return None
+        span *= size
+    return walked[0].stride() if len(orders) == 1 else None
+
+
+def _split(rows: list[Row], written: list[int]) -> tuple[list[Row], list[Row]]:
+    fit = [_order(list(row.values()), written) is not None for row in rows]
+    pairs = list(zip(rows, fit, strict=True))
+    return [row for row, fits in pairs if fits], [row for row, fits in pairs if not fits]
+
+
+def _trace(body: Body, row: Row, shared: Row, flags: Sequence[str]) -> _Loop:
+    def once(*tensors: Tensor) -> tuple[()]:
+        result = body(dict(zip([*row, *shared], tensors, strict=False)), flags)
+        if result is not None:
+            tensors[-1].add_(result)
+        return ()
+
+    typical, sizes = _TYPICAL_LENGTH[_length(row) > SHORT], ShapeEnv()
+    with subroutines.apart(), torch.no_grad():
+        symbol = sizes.create_symbol(typical, ConstantSource("length"), DimDynamic.DYNAMIC)
+        length = sizes.create_symintnode(symbol, hint=typical)
+        with torch._subclasses.FakeTensorMode(shape_env=sizes):
+            examples = [torch.empty([length][: t.ndim], dtype=t.dtype) for t in row.values()]
+            examples += [torch.empty((), dtype=t.dtype) for t in shared.values()]
+            trial = dict(zip([*row, *shared], map(torch.empty_like, examples), strict=True))
+            result = body(trial, flags)
+            examples += [] if result is None else [torch.empty((), dtype=torch.float64)]
+        graph, facts = library().trace(once, examples, keep_input_mutations=True)
+    changed = [at for at, each in enumerate(facts.input_info) if each.mutates_data]
+    return _Loop(library().add(graph, typical), changed, None if result is None else result.dtype)
+
+
+def _call(loop: _Loop, rows: list[Row], shared: Row, written: list[int]) -> list[Tensor]:
+    cells = [list(row.values()) for row in rows]
+    changed = [row[at] for row in cells for at in written]
+    read = [each for row in cells for at, each in enumerate(row) if at not in written]
+    total = [] if loop.total is None else [cells[0][0].new_zeros((), dtype=torch.float64)]
+    width = len(cells[0])
+    OPERATION(loop.name, width, written, len(rows), changed + total, [*read, *shared.values()])
+    return [each.to(loop.total) for each in total]
+
+
+class _Calls(ir.ExternKernel):
+    """Calls a subroutine on each row: a list of tensors, and a length."""
+
+    def __init__(self, routine: Any, rows: list[Any], common: list[Any], changed: list[Any]):
+        device = changed[0].get_device()
+        inputs = [*(cell for cells, _ in rows for cell in cells), *common]
+        super().__init__(None, ir.NoneLayout(device=device), inputs)
+        self.routine, self.rows, self.common = routine, rows, common
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+        nothing = partial(ir.NoneLayout, device=device)
+        self.mutation_outputs = [ir.MutationOutput(nothing(), each, self) for each in changed]
+
+    def has_side_effects(self) -> bool:
+        return True
+
+    def codegen(self, wrapper: Any) -> None:
+        examples = subroutines.examples_of(self.routine.graph_module)
+        length = next(each.shape[0] for each in examples if each.ndim)
+        name = subroutines.defined(wrapper, self.routine, [length])
+        for cells, count in self.rows:
+            arguments = ", ".join(map(_address, [*cells, *self.common]))
+            wrapper.writeline(f"{name}({arguments}, {count});")
+
+
+def _address(tensor: Any) -> str:
+    """The kernels take only a tensor's address, so most views need not be made."""
+    return str(tensor.codegen_reference() if tensor.get_layout().offset else tensor.get_name())
+
+
+def _lower(name: str, width: int, written: list[int], count: int, *lists: list[Any]) -> None:
+    """`lists` are what is changed and what is only read, each row by row and then the shared."""
+    nodes = V.graph.current_node.args[-2:] or ()
+    changed, read = (iter(zip(*pair, strict=True)) for pair in zip(lists, nodes, strict=True))
+    rows, mutated = [], []
+    for _ in range(count):
+        pairs = [next(changed if at in written else read) for at in range(width)]
+        boxes, values = [box for box, _ in pairs], [node.meta["val"] for _, node in pairs]
+        strides = _order(values, written)
+        cells = [_in_memory(box, strides if box.get_size() else ()) for box in boxes]
+        if any(cells[at].get_name() != boxes[at].get_name() for at in written):
+            raise NotImplementedError("a copy would be changed in place of the tensor")
+        rows.append((cells, max(map(Tensor.numel, values))))
+        mutated += [cells[at] for at in written]
+    total = [ir.ExternKernel.realize_input(box) for box, _ in changed]
+    shared = [ir.ExternKernel.copy_input(box) for box, _ in read]
+    common = ir.InputsKernel.unwrap_storage(shared + total)
+    _Calls(subroutines.lowered(name), rows, list(common), mutated + total)
+
+
+def _in_memory(box: Any, strides: Any) -> Any:
+    """A gradient that has to be copied into its parameter's layout is copied once for all loops."""
+
+    def place() -> Any:
+        box.realize()
+        found = ir.ExternKernel.require_exact_strides(box, strides) if strides else box
+        return box, ir.ExternKernel.realize_input(found)
+
+    return library().once((id(box), strides), place)[1]
+
+
+torch.library.define(
+    "treadle::flat_loop",
+    "(str name, int width, int[] written, int rows, Tensor(a!)[] changed, Tensor[] read) -> ()",
+    tags=[torch.Tag.flexible_layout],
+)
+torch.library.register_fake("treadle::flat_loop", lambda *_: None)
+OPERATION: Any = torch.ops.treadle.flat_loop.default
+register_lowering(OPERATION, type_promotion_kind=None)(_lower)
