@@ -58,6 +58,7 @@ class Trials(Undo):
             self._holders.append({})
         # On the host, since they may be most of what a device holds.
         self._inputs = {id(t): (t, _copy(t)) for t in inputs if t.layout == torch.strided}
+        self._constants = [each for each in inputs if not each.requires_grad]
         for tensor, old in self._inputs.values():
             if type(tensor) not in (Tensor, nn.Parameter):
                 _same(tensor, old)  # If a subclass cannot do this, let it raise before any trial.
@@ -87,6 +88,9 @@ class Trials(Undo):
         for tensor, old in self._inputs.values():
             if not _same(tensor, old):
                 tensor.data.copy_(old)
+        for tensor in self._constants:
+            if tensor.requires_grad and tensor.is_leaf:  # A loss has differentiated by it.
+                tensor.requires_grad_(False).grad = None
         torch.clear_autocast_cache()  # It may hold casts of moved weights.
 
     def _note(self, item: Any) -> Iterable[Any]:

@@ -22,18 +22,47 @@ _INPUT_HOOKS = {("transformers", "make_inputs_require_grads"), ("peft", "make_in
 def traceable() -> Iterator[None]:
     """Patch torch for one compile. On an untested release, such a step falls back instead."""
     from torch._dynamo.side_effects import SideEffects
-    from torch._dynamo.variables import TensorVariable
+    from torch._dynamo.variables import TensorVariable, builtin
 
     with ExitStack() as patches:
         if may_patch():
-            patches.enter_context(
-                patched(TensorVariable, "method_requires_grad_", _without_input_hooks)
-            )
+            for ours in (_on_the_batch, _without_input_hooks):
+                patches.enter_context(patched(TensorVariable, "method_requires_grad_", ours))
+            if setting := getattr(builtin, "SetAttrBuiltinVariable", None):
+                patches.enter_context(patched(setting, "_call_setattr", _by_the_method))
             patches.enter_context(patched(SideEffects, "store_attr", _until_put_back))
             with suppress(ImportError, AttributeError):  # Earlier releases have no such pass.
                 module = import_module(_RECOMPUTING_PASS)
                 patches.enter_context(patched(module, "has_recomputable_rng_ops", _keeping_draws))
         yield
+
+
+def _on_the_batch(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a whole step differentiate by its batch, as a physics-informed loss does.
+
+    Dynamo cannot change an input's flag, so the rest of the trace gets an alias in its place.
+    """
+
+    def requires_grad_(tensor: Any, tx: Any, *arguments: Any, **named: Any) -> Any:
+        given = tensor.source is not None and str(tensor.source.name).startswith("L['arguments']")
+        if not (given and torch._dynamo.config.trace_autograd_ops) or tensor.requires_grad:
+            return usual(tensor, tx, *arguments, **named)
+        alias = usual(tensor.call_method(tx, "detach", [], {}), tx, *arguments, **named)
+        tensor.proxy, tensor.requires_grad = alias.proxy, alias.requires_grad
+        return tensor
+
+    return requires_grad_
+
+
+def _by_the_method(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Trace `x.requires_grad = True` as `x.requires_grad_(True)`."""
+
+    def set_attribute(builtin: Any, tx: Any, owner: Any, name: Any, value: Any) -> Any:
+        if owner.is_tensor() and name.is_constant_match("requires_grad"):
+            return owner.call_method(tx, "requires_grad_", [value], {})
+        return usual(builtin, tx, owner, name, value)
+
+    return set_attribute
 
 
 def _without_input_hooks(usual: Callable[..., Any]) -> Callable[..., Any]:
