@@ -74,10 +74,11 @@ def test_a_checkpointed_block_may_set_only_what_it_puts_back(restores):
 
         def block(self, x):
             shared.scale = x.abs().mean()
-            x = super().forward(x) * shared.scale
-            if restores:
-                shared.scale = None
-            return x
+            try:
+                return super().forward(x) * shared.scale
+            finally:
+                if restores:
+                    shared.scale = None
 
     assert_compiled_means_the_same(Checkpointed(4, 3).double(), WHOLE if restores else REGIONS)
 
