@@ -1,8 +1,9 @@
 """Whole processes, from start to exit, with an empty compiler cache.
 
-python -m benchmarks.jobs WORKLOAD EPOCHS {tuned,treadle}
+python -m benchmarks.jobs MODEL... [--seconds 2 20]
 """
 
+import argparse
 import compileall
 import contextlib
 import importlib.util
@@ -16,8 +17,12 @@ import time
 import torch
 
 from benchmarks.contenders import tuned_loop
+from benchmarks.everyday import EVERYDAY
 from benchmarks.race import heading, keep_freed_memory, row
 from benchmarks.workloads import THREE, WORKLOADS
+
+MODELS = WORKLOADS | EVERYDAY
+TARGET = 1.1  # treadle's time over the tuned loop's, for a job of any length.
 
 
 def tuned_job(workload, epochs):
@@ -60,29 +65,30 @@ def python(*arguments):
     return seconds, done.stdout.strip().rpartition("\n")[2]
 
 
-def jobs(names, lengths, target):
+def jobs(names, lengths):
     """Time jobs in which the tuned loop trains for about each of `lengths` seconds."""
     heading("whole jobs", "epochs", "tuned loop, s", "treadle, s", "time", "target", "tier")
     for name in names:
-        ends = tuned_job(WORKLOADS[name], 5)
+        ends = tuned_job(MODELS[name], 5)
         epoch = (ends[-1] - ends[1]) / 3
         for length in lengths:
             epochs = str(max(round(length / epoch), 1))
             times, tiers = {"tuned": [], "treadle": []}, {}
             for side in [*times, *reversed(times)] if length < 10 else times:
-                seconds, tiers[side] = python("-m", "benchmarks.jobs", name, epochs, side)
+                job = "-m", "benchmarks.jobs", name, "--job", side, epochs
+                seconds, tiers[side] = python(*job)
                 times[side].append(seconds)
             theirs, ours = map(statistics.mean, times.values())
-            cells = f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}x", f"at most {target}x"
+            cells = f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}x", f"at most {TARGET}x"
             row(f"{name}, {length} s of training", epochs, *cells, tiers["treadle"])
 
 
 def short():
-    jobs(THREE, (2, 20), 1.15)
+    jobs(THREE, (2, 20))
 
 
 def long():
-    jobs(("mlp", "transformer"), (180,), 0.5)
+    jobs(("mlp", "transformer"), (180,))
 
 
 def importing(rounds=5):
@@ -98,6 +104,14 @@ def importing(rounds=5):
 
 
 if __name__ == "__main__":
-    name, epochs, side = sys.argv[1:]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=MODELS)
+    parser.add_argument("--seconds", nargs="+", type=int, default=(2, 20))
+    parser.add_argument("--job", nargs=2, metavar=("SIDE", "EPOCHS"), help="be one timed process")
+    options = parser.parse_args()
     torch.manual_seed(0)
-    {"tuned": tuned_job, "treadle": treadle_job}[side](WORKLOADS[name], int(epochs))
+    if options.job:
+        job = {"tuned": tuned_job, "treadle": treadle_job}[options.job[0]]
+        job(MODELS[options.names[0]], int(options.job[1]))
+    else:
+        jobs(options.names, options.seconds)

@@ -39,11 +39,11 @@ def test_only_rounding_changes_and_not_under_compile_false(products):
     wanted = fit(copy.deepcopy(model), 512, compile=False)
     assert not products
     torch.testing.assert_close(fit(model, 512), wanted, rtol=0, atol=1e-7)
-    assert len(products) == 3 * 3  # Two forwards, and one gradient of an input.
+    assert len(products) == 3 * 5  # Two forwards, and the gradients of two weights and an input.
 
 
 def test_it_ends_after_an_update_that_gains_nothing(products, tmp_path):
     fit(wide(50), 64, steps=2, run=tmp_path)
     resumed = fit(wide(50), 64, steps=4, run=td.Run(tmp_path, resume=True))
-    assert len(products) == 3
+    assert len(products) == 5
     torch.testing.assert_close(resumed, fit(wide(50), 64, steps=4), rtol=0, atol=0)

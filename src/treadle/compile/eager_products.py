@@ -11,10 +11,14 @@ from treadle.internals import is_compiled
 from treadle.internals.interception import _Mode
 
 aten = torch.ops.aten
-LEAST_WEIGHTS = 2**18  # In some matrix of the model.
-LEAST_SIDE = 64
-# Intercepting an operation costs about what oneDNN saves on this many multiplications.
-MULTIPLICATIONS_PER_OPERATION = 2**22
+LEAST_WEIGHTS = 2**16  # In some matrix of the model.
+LEAST_SIDE = 16
+LEAST_MULTIPLICATIONS = 2**22  # In one product. oneDNN takes 10 µs to start.
+# A product with this many columns repays a transposed copy of its left side, as the gradient of a
+# weight needs.
+COLUMNS_FOR_A_COPY = 512
+# Intercepting an operation costs two thirds of what oneDNN saves on this many multiplications.
+MULTIPLICATIONS_PER_OPERATION = 5 * 2**19
 
 
 def may_pay(model: nn.Module) -> bool:
@@ -48,7 +52,7 @@ class FastProducts(_Mode):
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `F.linear` of two matrices, from the faster library. It is not differentiable."""
     if blas_is_slow() and _suits(rows, weight.T):
-        return onednn_linear()(rows, weight, bias, "none", [], "")
+        return onednn_linear()(rows.contiguous(), weight, bias, "none", [], "")
     return nn.functional.linear(rows, weight, bias)
 
 
@@ -61,5 +65,8 @@ def _suits(left: Tensor, right: Tensor) -> bool:
     """oneDNN reads the left side by rows, and the right side by rows or by columns."""
     if not (_is_matrix(left) and _is_matrix(right)) or left.shape[1] != right.shape[0]:
         return False
-    dense = left.is_contiguous() and (right.is_contiguous() or right.T.is_contiguous())
-    return dense and min(*left.shape, right.shape[1]) >= LEAST_SIDE
+    (rows, inner), columns = left.shape, right.shape[1]
+    if min(rows, inner, columns) < LEAST_SIDE or rows * inner * columns < LEAST_MULTIPLICATIONS:
+        return False
+    by_rows = left.is_contiguous() or columns >= COLUMNS_FOR_A_COPY
+    return by_rows and (right.is_contiguous() or right.T.is_contiguous())

@@ -77,6 +77,7 @@ class CompiledRunner(StepRunner):
         self.functions: dict[Any, CompiledFunction] = {}
         self.pure = False
         self._chosen = setting is False
+        self._planned: tuple[int, int] | None = None  # What the latest decision went by.
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
         self._eager_for_now = self._skips_guards = self._fell = False
         # Whether eager updates use oneDNN. The first shows whether that pays.
@@ -150,8 +151,9 @@ class CompiledRunner(StepRunner):
         return result
 
     def plan(self, updates: int) -> None:
-        if self._chosen or self.break_even is None:
+        if self._chosen or self.break_even is None or self._planned == (updates, self.break_even):
             return
+        self._planned = updates, self.break_even
         self._chosen, self.reason = cost_model.decide(self.setting, self.break_even, updates)
         if not self._chosen:
             return
@@ -315,6 +317,7 @@ class CompiledRunner(StepRunner):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        self._planned = None
         self._check_guards_again()
         if not (own := state.get("tiers")):  # It is an eager runner's.
             return

@@ -138,6 +138,10 @@ def count_samples(batch: Any, collated: int | None = None) -> int | None:
     >>> count_samples(graphs), count_samples(graphs, collated=2)
     (None, 2)
     """
+    if type(batch) is tuple and set(map(type, batch)) == {Tensor}:
+        lengths = {each.shape[0] for each in batch if each.ndim}  # The usual batch, quickly.
+        if len(lengths) == 1 and (collated is None or collated in lengths):
+            return lengths.pop()
     sequence = type(batch) in (tuple, list)
     counts = _shared_counts(batch) if sequence else _possible_counts(batch)
     if counts is None and sequence and all(isinstance(item, str) for item in batch):

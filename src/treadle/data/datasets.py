@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -293,16 +294,16 @@ def stack_samples(samples: Sequence[Any]) -> Any:
             [3, 4]]), ['a', 'b'])
     """
     first = samples[0]
-    if any(sample is None for sample in samples) and leaves(list(samples), ARRAYS):
+    if NoneType in map(type, samples) and leaves(list(samples), ARRAYS):
         raise DataError(
             "The samples of a batch cannot be stacked, as some are None. Pass td.Batches(dataset, "
             "collate=...) with a function that drops them, and returns None if none is left."
         )
     try:
-        if isinstance(first, Mapping):
-            return {key: stack_samples([sample[key] for sample in samples]) for key in first}
         if isinstance(first, Tensor):
             return default_collate(list(samples))  # In a worker, straight into shared memory.
+        if isinstance(first, Mapping):
+            return {key: stack_samples([sample[key] for sample in samples]) for key in first}
         if hasattr(first, "__array__") or (is_numbers(first) and not leaves(first)):
             array = np.asarray(samples)
             return from_numpy(array) if array.dtype.kind in NUMERIC_KINDS else list(samples)

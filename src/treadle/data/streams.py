@@ -6,6 +6,7 @@ randomness, and the caller's global RNGs are left as they were.
 
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sized
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -49,6 +50,7 @@ class StreamSource(Source):
         self._data = data
         self._settings = settings
         self._random = RandomStream(derive_seed(settings.seed, "data"), settings.device)
+        self._may_draw = type(data) is not list  # Whether taking a batch runs the user's code.
         self._parts = parts_of(data)
         owned = (getattr(part, "generator", None) for part in self._parts)
         self._generators: list[Any] = [each for each in owned if isinstance(each, torch.Generator)]
@@ -286,7 +288,7 @@ class StreamSource(Source):
 
     def _next_batch(self, iterator: Iterator[Any]) -> CollatedBatch | None:
         """Return the next non-empty batch, or `None` at the end of the epoch."""
-        with self._random:
+        with self._random if self._may_draw else nullcontext():
             for item in iterator:
                 collated = item if isinstance(item, CollatedBatch) else CollatedBatch(item)
                 if not collated.is_empty:

@@ -1,6 +1,7 @@
 """The backward pass, the gradient norm, and the interface that reduces gradients over ranks."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from treadle.engine.forward import Forward
 from treadle.engine.rollback import Buffers, Saved
-from treadle.internals import norms
+from treadle.internals import eager_calls, norms
 from treadle.internals.for_each import ForEach, Row
 from treadle.internals.ordered_sums import EagerOrder
 from treadle.internals.tracing import is_tracing
@@ -18,6 +19,9 @@ from treadle.process_group import Group
 from treadle.protocols import Output
 
 Gradients = dict[str, Tensor]
+# Up to this many elements, a copy of a gradient takes less time than a call of its own.
+SMALL_GRADIENT = 2**14
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 class Backward:
@@ -37,15 +41,19 @@ class Backward:
             return {}
         if is_tracing():
             found: Any = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
+            return {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
+        # Only `backward` runs hooks and re-entrant checkpoints, and gives each gradient its
+        # parameter's strides, which the fused optimizers rely on.
+        self._order.impose(loss)
+        if self._exclusive:
+            loss.backward(inputs=list(trainable.values()))
         else:
-            # Only `backward` runs hooks and re-entrant checkpoints, and gives each gradient its
-            # parameter's strides, which the fused optimizers rely on.
-            self._order.impose(loss)
-            loss.backward(inputs=list(trainable.values()) if self._exclusive else None)
-            found = [parameter.grad for parameter in trainable.values()]
-            for parameter in trainable.values():
-                parameter.grad = None
-        return {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
+            eager_calls.backward(loss)
+        gradients = {}
+        for name, parameter in trainable.items():
+            if (gradient := parameter.grad) is not None:
+                gradients[name], parameter.grad = gradient, None
+        return gradients
 
 
 def global_norm(tensors: Iterable[Tensor]) -> Tensor:
@@ -59,6 +67,23 @@ def global_norm(tensors: Iterable[Tensor]) -> Tensor:
 @ForEach
 def _sum_of_squares(row: Row, _: Any) -> Tensor:
     return row["tensor"].abs().square().sum()
+
+
+def host_norm(tensors: Collection[Tensor]) -> float | None:
+    """Return `global_norm` up to rounding, in half its time, for plain float32 CPU tensors."""
+    small, vectors = [], []
+    for each in tensors:
+        if type(each) is not Tensor or each.dtype is not torch.float32 or not each.is_cpu:
+            return None
+        if each.is_sparse or not each.is_contiguous():
+            return None
+        if each.numel() <= SMALL_GRADIENT:
+            small.append(each)
+        else:
+            vectors.append(each.view(-1))
+    vectors += [eager_calls.flatten(small)] if small else []
+    squares = sum([each.dot(each).item() for each in vectors])
+    return math.inf if squares > _FLOAT32_MAX else math.sqrt(squares)
 
 
 class BatchGradients(NamedTuple):

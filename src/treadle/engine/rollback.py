@@ -1,12 +1,14 @@
 """Roll back what a non-finite step has changed."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.internals import buffer_slots
+from treadle.internals import buffer_slots, copy_each
+from treadle.internals.eager_calls import flatten, unflatten
 from treadle.internals.tracing import is_tracing
 from treadle.model.task_modules import TaskModules
 
@@ -49,16 +51,23 @@ class Buffers:
 
     def save(self) -> Saved:
         """Return each buffer with a copy."""
-        return [(tensor, tensor.detach().clone()) for tensor in _present(self._slots)]
+        if not (tensors := _present(self._slots)):
+            return []
+        if is_tracing() or tensors[0].is_cpu:
+            return [(t, (t.detach() if t.requires_grad else t).clone()) for t in tensors]
+        saved = [(tensor, torch.empty_like(tensor)) for tensor in tensors]
+        with torch.no_grad():
+            for live, copies in _by_kind(saved):  # One kernel for each dtype.
+                copy_each(copies, live)
+        return saved
 
     def magnitudes(self) -> list[Tensor]:
         """Return scalars that are all finite if the buffers are."""
-        watched = _present(self._watched)
-        if not watched:
+        if not (watched := _present(self._watched)):
             return []
         if is_tracing():
             return [tensor.abs().max() for tensor in watched]
-        return [torch.cat([tensor.flatten() for tensor in watched]).abs().max()]
+        return [torch.linalg.vector_norm(flatten(watched), math.inf)]
 
     def restore(self, saved: Saved, unless: Any = None) -> None:
         """Restore the saved values, `unless` the step was finite."""
@@ -66,6 +75,10 @@ class Buffers:
             for tensor, (_, old) in zip(_present(self._slots), saved, strict=True):
                 if tensor.shape == old.shape:
                     tensor.copy_(torch.where(unless, tensor, old))
+        elif saved and isinstance(unless, Tensor) and self._are_in_place(saved, unless.device):
+            kept = unless.bool()  # The host does not wait to learn it.
+            for live, copies in _by_kind(saved):
+                copy_each(live, unflatten(flatten(live).where(kept, flatten(copies)), live))
         elif saved and not unless:
             for (holder, name), (tensor, old) in zip(self._slots, saved, strict=False):
                 if tensor.shape == old.shape:
@@ -73,6 +86,24 @@ class Buffers:
                 else:  # It was resized in place, as an observer's is by its first batch.
                     tensor.data = old.clone()
                 holder[name] = tensor
+
+    def _are_in_place(self, saved: Saved, device: torch.device) -> bool:
+        """Return whether the buffers are all on `device`, and none was replaced or resized."""
+        live = self.present()
+        return len(live) == len(saved) and all(
+            now is tensor and now.shape == old.shape and now.device == device
+            for now, (tensor, old) in zip(live, saved, strict=True)
+        )
+
+
+def _by_kind(saved: Saved) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
+    """Return the buffers and their copies, for each dtype and device."""
+    kinds: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+    for tensor, old in saved:
+        live, copies = kinds.setdefault((old.dtype, old.device), ([], []))
+        live.append(tensor)
+        copies.append(old)
+    return kinds.values()
 
 
 def _present(slots: list[tuple[dict[str, Tensor | None], str]]) -> list[Tensor]:

@@ -12,13 +12,14 @@ from torch import Tensor
 from treadle.engine.accumulation import Accumulation
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
-from treadle.engine.gradients import Backward, BatchGradients, Gradients, GradientSync
+from treadle.engine.gradients import Backward, BatchGradients, Gradients, GradientSync, host_norm
 from treadle.engine.rollback import Buffers, Saved, only_if, with_task
 from treadle.errors import ModelError
+from treadle.internals.eager_calls import flag_non_finite
 from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import RULES, TraceableOptimizer
-from treadle.optim.fused import prepare_step, set_gradients
+from treadle.optim.fused import EagerOptimizer, set_gradients
 from treadle.optim.groups import held_by
 from treadle.optim.guarded import GuardedOptimizer, NotFinite
 from treadle.protocols import Output, Transform
@@ -54,6 +55,7 @@ class Step:
         forward_hooks: Called with each eager output, before the backward pass.
         dispatch: Calls a stage with its arguments.
         halted: If results are read late: set by an update that fails, so that none follows it.
+        queued: Whether an eager update is to leave its check on the device, in `halted`.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Step:
         )
         self.backward = Backward()
         self.accumulation = Accumulation(self, sync, self.device)
+        self.eager = EagerOptimizer(optimizer)
         self.guarded = GuardedOptimizer(optimizer, sync.norm)
         traces = type(optimizer) in RULES and not self.guarded.is_needed
         self.traceable = TraceableOptimizer(optimizer, self.device) if traces else None
@@ -81,6 +84,7 @@ class Step:
         self.forward_hooks: list[Callable[[Output], None]] = []
         self.dispatch: Callable[..., Any] | None = None
         self.halted: Tensor | None = None
+        self.queued = False
         self.refresh_parameters()
 
     def update(self, window: list[Any]) -> StepResult:
@@ -106,7 +110,8 @@ class Step:
     def forward_backward(self, batch: Any) -> BatchGradients:
         """Return the gradients of one batch, still scaled if the loss is."""
         if eager := not is_tracing():
-            set_gradients(self.parameters, {})  # Other code may have left some.
+            for parameter in self.parameters.values():
+                parameter.grad = None  # Other code may have left one.
         if self.forward.training.loss_override is None:
             output = self.run(self.compute_loss, batch)
         else:  # The loss has been called on the whole window's outputs, which is never compiled.
@@ -123,16 +128,20 @@ class Step:
         """Run the batch transforms, the task and the output transforms."""
         return self.sync.call_model(self.forward, batch, True)
 
-    @torch.no_grad()
     def optimizer_step(self, batch: BatchGradients, saved: Saved) -> StepResult:
         """Update the weights if all is finite; otherwise restore the buffers."""
-        gradients, finite, result = self.unscale_and_check(batch)
-        if is_tracing() and self.traceable is not None:
-            self._traced_update(self.traceable, gradients, finite)
-        elif finite:
-            prepare_step(self.optimizer, self.parameters, gradients)()
-            self.after_update()
-        self.buffers.restore(saved, unless=finite)
+        with torch.set_grad_enabled(False):
+            gradients, finite, result = self.unscale_and_check(batch)
+            if is_tracing() and self.traceable is not None:
+                self._traced_update(self.traceable, gradients, finite)
+            elif isinstance(finite, Tensor) and (
+                fused := self.eager.fused(self.parameters, gradients)
+            ):
+                fused(self.halted, finite)
+            elif finite:
+                self.eager.prepare(self.parameters, gradients)()
+                self.after_update()
+            self.buffers.restore(saved, unless=finite)
         return result
 
     def _traced_update(self, rules: TraceableOptimizer, gradients: Gradients, finite: Any) -> None:
@@ -154,15 +163,22 @@ class Step:
         scale = self.forward.precision.scale
         if scale is not None:
             gradients = {name: gradient / scale for name, gradient in gradients.items()}
-        norm = present = self.sync.norm(gradients.values() or [loss])
+        tracing, tensors = is_tracing(), gradients.values() or [loss]
+        only_read = not (tracing or self.queued or self.gradient_transforms)
+        norm: Any = host_norm(tensors) if only_read and self.sync.whole_model else None
+        norm = present = self.sync.norm(tensors) if norm is None else norm
         checked = self.buffers.magnitudes()
         for transform in self.gradient_transforms:
             gradients = transform.on_gradients(gradients, present)
             present = self.sync.norm(gradients.values() or [loss])
             checked.append(present)
         values: list[Any] = [loss, weight, norm, *checked]
+        result = batch.summed, batch.logs, batch.outputs
+        late = self.halted if self.queued and gradients and not tracing else None
+        if late is not None and all(each.device == late.device for each in (loss, norm, *checked)):
+            return gradients, *_check_on_device(late, *values, result=result)
         values += [] if self.halted is None else [self.halted]
-        if not (tracing := is_tracing()):  # Python's arithmetic is far cheaper than torch's.
+        if not tracing:  # Python's arithmetic is far cheaper than torch's.
             values = _read(values)
         ready = True if self.halted is None else values.pop() == 0
         # A loss of zero over no target makes an update, as in a plain loop: momentum and decay act.
@@ -174,7 +190,7 @@ class Step:
             self.halted.fill_(True)
         found = [finite, *values[:3]]
         numbers = torch.stack(found) if tracing else array("d", found)
-        return gradients, finite, StepResult(numbers, batch.summed, batch.logs, batch.outputs)
+        return gradients, finite, StepResult(numbers, *result)
 
     def without_gradients(self) -> None:
         """Refuse a loss that no parameter can change."""
@@ -257,8 +273,21 @@ def _detached(output: Output, gradients: Gradients, keep_output: bool) -> BatchG
     return BatchGradients(gradients, loss, weight, output.reduction == "sum", logs, kept, captured)
 
 
-def _read(scalars: list[Tensor]) -> list[float]:
+def _check_on_device(
+    halted: Tensor, loss: Tensor, weight: Tensor, norm: Tensor, *others: Tensor, result: Any
+) -> tuple[Tensor, StepResult]:
+    """Make the check of `unscale_and_check` in few kernels, each of which the host must launch."""
+    weight = weight.to(loss)
+    # Finite only for a positive weight, or for a weight and a loss that are both zero.
+    counts = weight.add(loss.logical_not(), alpha=1e-30).rsqrt()
+    flag_non_finite(torch.stack([loss, counts, norm, *others]), halted)
+    applied = 1 - halted
+    return applied, StepResult(torch.stack([applied, loss, weight, norm]), *result)
+
+
+def _read(scalars: list[Any]) -> list[float]:
     """Synchronise with the device, once. On a CPU, to stack the scalars would take longer."""
-    if any(scalar.is_cpu for scalar in scalars):
-        return [scalar.item() for scalar in scalars]
+    for scalar in scalars:
+        if type(scalar) is float or scalar.is_cpu:
+            return [each if type(each) is float else each.item() for each in scalars]
     return torch.stack(scalars).tolist()

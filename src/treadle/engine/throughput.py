@@ -34,8 +34,9 @@ class Throughput:
         elif self._unit is not None:
             self._count += weight
         else:
-            for batch in filter(self._source.counts, window):
-                self._count += self._source.samples_in(batch) or math.nan
+            for batch in window:
+                if self._source.counts(batch):
+                    self._count += self._source.samples_in(batch) or math.nan
 
     def measure(self, restart: bool = False) -> dict[str, float]:
         """Return what could be measured so far. All ranks call it together."""

@@ -25,7 +25,6 @@ from treadle.ensemble.vmap_fixes import VmapFixes
 from treadle.internals.tracing import as_if_tracing, is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import hyperparameter_values
-from treadle.optim.fused import prepare_step
 from treadle.randomness import RandomStream, derive_seed
 
 # The longest that members go without seeing to signals, clocks and checkpoints.
@@ -251,7 +250,7 @@ class VmapUpdates:
                     continue
                 if (at, names) not in steps:
                     gradients = {name: stack.gradient_views[at][name] for name in names}
-                    steps[at, names] = prepare_step(step.optimizer, step.parameters, gradients)
+                    steps[at, names] = step.eager.prepare(step.parameters, gradients)
                 steps[at, names]()
                 step.after_update()
         return numbers

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -69,21 +70,23 @@ def checking_operations(check: Callable[[str], None]) -> AbstractContextManager[
     return Mode()
 
 
-def count_up(counts: list[Tensor]) -> None:
-    """Add 1 to each tensor. On a CPU, a plain number would be made a tensor for each."""
-    if counts[0].is_cpu:
-        torch._foreach_add_(counts, _ONE, alpha=1.0)
+def count_up(counts: list[Tensor], by: Tensor | None = None) -> None:
+    """Add 1, or a scalar, to each tensor. On a CPU, a number would be made a tensor for each."""
+    if by is not None or counts[0].is_cpu:
+        torch._foreach_add_(counts, _ONE if by is None else by, alpha=1.0)
     else:
         torch._foreach_add_(counts, 1)
 
 
-def fused_adam(operands: Sequence[list[Tensor]], group: dict[str, Any]) -> None:
-    """Run Adam's kernel on parameters, gradients, the three moments and the counts."""
+def fused_adam(
+    operands: Sequence[list[Tensor]], group: dict[str, Any], skip: Tensor | None
+) -> None:
+    """Run Adam's kernel on parameters, gradients, moments and counts, unless `skip` is 1."""
     kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     kernel(
         *operands, lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1],
         weight_decay=group["weight_decay"], eps=group["eps"], amsgrad=group["amsgrad"],
-        maximize=group["maximize"],
+        maximize=group["maximize"], found_inf=skip,
     )  # fmt: skip
 
 
@@ -116,8 +119,6 @@ def version(tensor: Tensor) -> int:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Return whether anything is to run before or after `optimizer.step`."""
-    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks

@@ -62,6 +62,12 @@ class MultiOptimizer(Combined):
         super().__init__(dict(enumerate(members)), lr)
 
     def step(self) -> None:  # type: ignore[override]
+        self.check_members()
+        for member in self.members.values():
+            step_without_profiling(member)
+
+    def check_members(self) -> None:
+        """Raise unless the members still share this optimizer's groups and state."""
         members = self.members.values()
         shared = all(member.state is self.state for member in members)
         if not shared or sum(len(each.param_groups) for each in members) != len(self.param_groups):
@@ -69,8 +75,6 @@ class MultiOptimizer(Combined):
                 "An optimizer of the list has loaded a state, gained a group or joined another "
                 "trainer since this one took it. Pass them anew: trainer.configure(optimizer=...)."
             )
-        for member in members:
-            step_without_profiling(member)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved, own = (

@@ -6,38 +6,80 @@ kernel is called directly, and any other optimizer is called without its idle pr
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
 from treadle import internals
+from treadle.optim.combined import MultiOptimizer
 
 Tensors = Mapping[str, Tensor]
-# For each parameter group: the kernel's lists of tensors, and the group.
-KernelCalls = list[tuple[list[list[Tensor]], dict[str, Any]]]
+# For each parameter group: the names of its gradients, the kernel's other lists, and the group.
+KernelCalls = list[tuple[list[str], list[Tensor], list[list[Tensor]], dict[str, Any]]]
 # In the order that torch's fused kernel takes them.
 _ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
 
 
-def prepare_step(
-    optimizer: optim.Optimizer, parameters: Tensors, gradients: Tensors
-) -> Callable[[], None]:
-    """Return a function that does what `optimizer.step()` would with these gradients, by name.
+class EagerOptimizer:
+    """Does what `optimizer.step()` would, with gradients that are given by name."""
 
-    It may be called again after the gradients or the hyperparameters have changed in place.
-    """
-    if (calls := _fused_adam_calls(optimizer, parameters, gradients)) is not None:
-        return partial(_run_kernels, calls)
+    def __init__(self, optimizer: optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._several = optimizer if type(optimizer) is MultiOptimizer else None
+        self._members = [*self._several.members.values()] if self._several else [optimizer]
+        self._adam = all(type(each) in (optim.Adam, optim.AdamW) for each in self._members)
+        self._calls: KernelCalls | None = None
+        self._sources: list[object] = []  # All that `_calls` was made from.
 
-    def step() -> None:
+    @property
+    def is_fused(self) -> bool:
+        """Whether the latest update could call the kernel directly."""
+        return self._calls is not None
+
+    def prepare(self, parameters: Tensors, gradients: Tensors) -> Callable[[], None]:
+        """Return the step. It can be called again after the gradients have changed in place."""
+        fused = self.fused(parameters, gradients)
+        return fused or partial(self._plain_step, parameters, gradients)
+
+    def fused(self, parameters: Tensors, gradients: Tensors) -> Callable[..., None] | None:
+        """Return the step, if it would only call Adam's kernel once for each group.
+
+        It takes two optional scalars on the device: `skip`, which is 0 or 1, and `1 - skip`.
+        """
+        optimizer = self._optimizer
+        if not self._adam:
+            return None
+        for each in {optimizer, *self._members}:
+            if "step" in vars(each) or internals.has_step_hooks(each):
+                return None
+        if self._several:
+            self._several.check_members()
+        groups, state = optimizer.param_groups, optimizer.state
+        sources = [parameters, *gradients, *state, *chain(*map(dict.values, state.values()))]
+        for group in groups:
+            sources += group, group["fused"], *group["params"]
+        if len(sources) != len(self._sources) or not all(map(is_, sources, self._sources)):
+            self._sources, self._calls = sources, _kernel_calls(optimizer, parameters, gradients)
+        if self._calls is None:
+            return None
+        operands = []
+        for names, held, moments, group in self._calls:
+            grads = [gradients[name] for name in names]
+            for parameter, grad in zip(held, grads, strict=True):
+                if grad.is_sparse or grad.stride() != parameter.stride():
+                    return None
+            operands.append(([held, grads, *moments], group))
+        return partial(_run_kernels, operands)
+
+    def _plain_step(self, parameters: Tensors, gradients: Tensors) -> None:
         set_gradients(parameters, gradients)
         try:
-            internals.step_without_profiling(optimizer)
+            internals.step_without_profiling(self._optimizer)
         finally:
             set_gradients(parameters, {})
-
-    return step
 
 
 def set_gradients(parameters: Tensors, gradients: Tensors) -> None:
@@ -51,35 +93,29 @@ def set_gradients(parameters: Tensors, gradients: Tensors) -> None:
         parameter.grad = gradient
 
 
-def _fused_adam_calls(
+def _kernel_calls(
     optimizer: optim.Optimizer, parameters: Tensors, gradients: Tensors
 ) -> KernelCalls | None:
-    """Return `None` if `step` would do more than call the kernel once for each group."""
-    if type(optimizer) not in (optim.Adam, optim.AdamW) or "step" in vars(optimizer):
-        return None
-    if internals.has_step_hooks(optimizer):
-        return None
-    by_id = {id(parameters[name]): gradient for name, gradient in gradients.items()}
+    names = {id(parameters[name]): name for name in gradients}
     calls: KernelCalls = []
     for group in optimizer.param_groups:
-        if not (held := [p for p in group["params"] if id(p) in by_id]):
+        if not (held := [p for p in group["params"] if id(p) in names]):
             continue
-        grads, states = [by_id[id(p)] for p in held], [optimizer.state.get(p) for p in held]
-        kinds = {
-            (type(p), p.dtype, p.device, not grad.is_sparse and grad.stride() == p.stride())
-            for p, grad in zip(held, grads, strict=True)
-        }
-        uniform = kinds == {(nn.Parameter, held[0].dtype, held[0].device, True)}
+        states = [optimizer.state.get(p, {}) for p in held]
+        kinds = {(type(p), p.dtype, p.device) for p in held}
+        uniform = kinds == {(nn.Parameter, held[0].dtype, held[0].device)}
         if not (group["fused"] and uniform and all(states)):
             return None
-        moments = [
-            [state[key] for state in states if state and key in state] for key in _ADAM_STATE
-        ]
-        calls.append(([held, grads, *moments], group))
+        moments = [[state[key] for state in states if key in state] for key in _ADAM_STATE]
+        calls.append(([names[id(p)] for p in held], held, moments, group))
     return calls
 
 
-def _run_kernels(calls: KernelCalls) -> None:
+def _run_kernels(
+    calls: list[tuple[list[list[Tensor]], dict[str, Any]]],
+    skip: Tensor | None = None,
+    count: Tensor | None = None,
+) -> None:
     for operands, group in calls:
-        internals.count_up(operands[-1])
-        internals.fused_adam(operands, group)
+        internals.count_up(operands[-1], count)
+        internals.fused_adam(operands, group, skip)

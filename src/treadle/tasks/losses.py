@@ -19,6 +19,9 @@ from treadle.nested import leaves
 from treadle.tasks.any_loss import Loss, LossFunction
 from treadle.weighting.counts import counted_weight
 
+# Up to this many, Python counts a batch's targets in less time than torch.
+FEW_TARGETS = 256
+
 
 class TorchLoss(Loss):
     """A built-in loss, which takes one prediction tensor and one target tensor."""
@@ -158,6 +161,8 @@ class ClassLoss(TorchLoss):
         index = target if target.dtype == torch.int64 else target.long()
         if eager and target.is_cpu and not target.is_floating_point():
             loss = self.function(prediction, index)  # Raises for an index out of range.
+            if len(shape) == 2 and shape[0] <= FEW_TARGETS and self.option("weight") is None:
+                return loss, shape[0] - index.tolist().count(self.ignore_index), index
         else:
             # A kernel would assert on an invalid index, or wrap it around. A NaN loss drops the
             # update instead, and the loop then calls `check` for the message.

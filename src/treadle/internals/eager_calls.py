@@ -1,0 +1,47 @@
+"""Private entry points that save an eager update some Python, or some kernel launches."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
+from torch.overrides import has_torch_function_unary
+
+_C = torch._C._nn
+
+
+def backward(loss: Tensor) -> None:
+    """Do what `loss.backward()` does, without the argument checks that a plain scalar passes."""
+    if has_torch_function_unary(loss) or loss.ndim or not loss.is_floating_point():
+        loss.backward()
+    else:
+        seeds = (torch.ones_like(loss),)
+        _engine_run_backward(
+            (loss,), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """Return all elements in one vector. That of a single tensor may be a view."""
+    return _C.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
+
+
+def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """Return views that invert `flatten(like)`."""
+    return _C.unflatten_dense_tensors(vector, like)  # type: ignore[attr-defined]
+
+
+def flag_non_finite(values: Tensor, flag: Tensor) -> None:
+    """Set a float32 scalar to 1 if any value is not finite, and else leave it, in one kernel."""
+    torch._amp_foreach_non_finite_check_and_unscale_([values], flag, _one(flag.device))
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that tensors share only if they share their memory."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=device)

@@ -1,0 +1,54 @@
+"""Adam's kernel, called directly, against `optimizer.step()`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from treadle.optim.fused import EagerOptimizer
+
+
+def reload(model, optimizer):
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+
+def replace_a_moment(model, optimizer):
+    state = optimizer.state[model.bias]
+    state["exp_avg"] = torch.ones_like(state["exp_avg"])
+
+
+CHANGES = {
+    "reload": reload,
+    "new moment": replace_a_moment,
+    "no state": lambda model, optimizer: optimizer.state.clear(),
+    "frozen": lambda model, optimizer: model.weight.requires_grad_(False),
+    "dropped": lambda model, optimizer: optimizer.param_groups[0]["params"].pop(),
+    "unfused": lambda model, optimizer: optimizer.param_groups[0].update(fused=False),
+    "hook": lambda model, optimizer: optimizer.register_step_pre_hook(
+        lambda *_: optimizer.param_groups[0].update(lr=0.5)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_the_optimizer_is_followed(change):
+    def train(directly):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 2)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, fused=True)
+        eager, named = EagerOptimizer(optimizer), dict(model.named_parameters())
+        for step in range(6):
+            if step == 3:
+                assert eager.is_fused == directly
+                CHANGES[change](model, optimizer)
+            gradients = {name: torch.randn_like(p) for name, p in named.items() if p.requires_grad}
+            if directly:
+                eager.prepare(named, gradients)()
+            else:
+                for name, parameter in named.items():
+                    parameter.grad = gradients.get(name)
+                optimizer.step()
+        return model.state_dict()
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
