@@ -38,6 +38,7 @@ BENCHMARKS = {
 }
 # These run only when they are named.
 LONG = {
+    "layers": "layers:main",
     "lora-gpt2": "fine_tuning:gpt2",
     "lora-llama": "fine_tuning:llama",
     "bert": "fine_tuning:bert",
