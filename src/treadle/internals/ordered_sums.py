@@ -45,10 +45,15 @@ def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
     """Decompose `aten.index_add`, whose usual form counts a negative index from the end."""
     if not (tensor.ndim and source.ndim):
         return NotImplemented
-    shape = [-1 if axis == dim % tensor.ndim else 1 for axis in range(tensor.ndim)]
     # Where the index repeats by a stride of 0, torch sorts the rows and shares them among threads.
-    places = index.long().reshape(shape).expand(source.shape)
+    places = along(index, dim, source.shape)
     return tensor.scatter_add(dim, places, source if alpha == 1 else source * alpha)
+
+
+def along(index: Tensor, dim: int, shape: Sequence[int]) -> Tensor:
+    """Repeat the indices of one dimension over the others, as `gather` and `scatter` take them."""
+    sizes = [-1 if axis == dim % len(shape) else 1 for axis in range(len(shape))]
+    return index.long().reshape(sizes).expand(shape)
 
 
 def put_sums(tensor: Tensor, indices: Indices, values: Tensor, lay_out: Callable[..., Any]) -> Any:

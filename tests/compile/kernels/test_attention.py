@@ -1,5 +1,6 @@
 import copy
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import treadle as td
-from treadle.compile.kernels import attention, matmul
-from treadle.compile.kernels.attention import narrow_attention
+from treadle.compile.kernels import matmul, narrow_attention, wide_attention
+from treadle.compile.kernels.attention import OPERATION, attention
 
 sizes = st.integers(1, 5)
 
@@ -54,14 +55,36 @@ def test_it_equals_torchs(samples, queries, keys, width, values, places_first, k
     }[kind]
     with sdpa_kernel(SDPBackend.MATH):
         expected = F.scaled_dot_product_attention(*inputs, scale=scale, **options)
-    found = narrow_attention(*inputs, scale=scale, **options)
+    found = attention(*inputs, scale=scale, **options)
     torch.testing.assert_close(derivatives(found, inputs), derivatives(expected, inputs))
 
 
-def test_dropout_is_fair_and_reaches_the_gradients():
-    query, key, _ = operands(samples=64, queries=40, keys=8)
-    value = torch.eye(8, dtype=torch.float64).repeat(64, 2, 1, 1).requires_grad_()
-    found = narrow_attention(query, key, value, dropout_p=0.3)  # It shows the weights.
+@given(
+    sizes, sizes, sizes, sizes, sizes, st.booleans(), st.sampled_from([1, 3]),
+    st.sampled_from(["none", "causal", "padding", "pairs", "learned"]),
+)  # fmt: skip
+def test_so_do_the_matmuls(samples, queries, keys, width, values, places_first, shared, kind):
+    query, key, value = operands(samples, queries, keys, width, values, places_first)
+    inputs = [randn(samples, 2 * shared, queries, width).requires_grad_(), key, value]
+    inputs[0] = query if shared == 1 else inputs[0]
+    inputs += [randn(2 * shared, 1, keys).requires_grad_()] if kind == "learned" else []
+    options = {
+        "causal": {"is_causal": True, "scale": 0.3},
+        "padding": {"attn_mask": randn(samples, 1, 1, keys) > 0},
+        "pairs": {"attn_mask": randn(queries, keys) > -1},
+    }.get(kind, {})
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = F.scaled_dot_product_attention(*inputs, enable_gqa=shared > 1, **options)
+    with patch.object(wide_attention, "suits", return_value=True):
+        found = attention(*inputs, enable_gqa=shared > 1, **options)
+    torch.testing.assert_close(derivatives(found, inputs), derivatives(expected, inputs))
+
+
+@pytest.mark.parametrize("samples", [64, 15])
+def test_dropout_is_fair_and_reaches_the_gradients(samples):
+    query, key, _ = operands(samples, queries=40, keys=8)
+    value = torch.eye(8, dtype=torch.float64).repeat(samples, 2, 1, 1).requires_grad_()
+    found = attention(query, key, value, dropout_p=0.3)  # It shows the weights.
     keep = found > 0
     assert abs(keep.double().mean() - 0.7) < 5 * math.sqrt(0.21 / keep.numel())
     expected = ((query @ key.mT / 2).softmax(3) * keep / 0.7) @ value
@@ -69,11 +92,11 @@ def test_dropout_is_fair_and_reaches_the_gradients():
     torch.testing.assert_close(derivatives(found, inputs), derivatives(expected, inputs))
 
 
-@pytest.mark.parametrize("drop", [0, 0.5])
-def test_large_scores_are_safe_and_a_nan_shows(drop):
-    query, key, value = (each.detach() for each in operands())
+@pytest.mark.parametrize(("drop", "samples"), [(0, 16), (0.5, 16), (0.5, 4)])
+def test_large_scores_are_safe_and_a_nan_shows(drop, samples):
+    query, key, value = (each.detach() for each in operands(samples))
     key[3, 1, 2, 0] = torch.nan
-    spoilt = narrow_attention(1e6 * query, key, value, dropout_p=drop).isnan()
+    spoilt = attention(1e6 * query, key, value, dropout_p=drop).isnan()
     assert spoilt[3, 1].all()
     assert spoilt.sum() == spoilt[3, 1].numel()
 
@@ -84,37 +107,39 @@ def test_large_scores_are_safe_and_a_nan_shows(drop):
         lambda: operands(width=16),
         lambda: operands(samples=4),
         lambda: operands(keys=0),
-        lambda: operands(keys=attention.MOST_KEYS + 1),
+        lambda: operands(keys=narrow_attention.MOST_KEYS + 1),
         lambda: [each[:, 0] for each in operands()],
         lambda: [each.bfloat16() for each in operands()],
         lambda: (randn(16, 4, 3, 4), *operands()[1:]),
         lambda: (*operands(), randn(3, 5).requires_grad_()),
         lambda: (*operands(), None, 1.0),
+        lambda: (*operands(queries=1), randn(3, 5), 0.5),
+        lambda: (*operands(), randn(3, 5).float(), 0.5),
     ],
 )
 def test_other_attention_is_left_alone(arguments):
-    assert narrow_attention(*arguments()) is NotImplemented
+    assert attention(*arguments()) is NotImplemented
 
 
 class Encoder(nn.Module):
-    def __init__(self):
+    def __init__(self, heads=4):
         super().__init__()
-        self.layer = nn.TransformerEncoderLayer(16, 4, 128, 0.0, "gelu", batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(16, heads, 128, 0.0, "gelu", batch_first=True)
 
     def forward(self, x):
         return self.layer(x, src_key_padding_mask=x[:, :, 0] > 1).mean(1)
 
 
-def assert_compiled_equals_a_plain_loop(shapes, monkeypatch):
-    served, kernels = [], dict(attention.OPERATION.py_kernels)
+def assert_compiled_equals_a_plain_loop(shapes, monkeypatch, kernel=narrow_attention):
+    served, kernels = [], dict(OPERATION.py_kernels)
 
-    def attend(*arguments, usual=attention._attend):
+    def attend(*arguments, usual=kernel._attend):
         served.append(True)
         return usual(*arguments)
 
-    monkeypatch.setattr(attention, "_attend", attend)
+    monkeypatch.setattr(kernel, "_attend", attend)
     batches = [(torch.randn(*shape, 16), torch.randn(shape[0], 16)) for shape in shapes]
-    model = Encoder()
+    model = Encoder(heads=4 if kernel is narrow_attention else 1)
     twin = copy.deepcopy(model)
     optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
     for x, y in batches:
@@ -128,7 +153,7 @@ def assert_compiled_equals_a_plain_loop(shapes, monkeypatch):
         trainer.fit(batches, epochs=1, progress=False)
     assert trainer.explain().startswith("whole step")
     assert served
-    assert attention.OPERATION.py_kernels == kernels
+    assert OPERATION.py_kernels == kernels
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)
 
 
@@ -139,6 +164,11 @@ def test_a_compiled_encoder_equals_a_plain_loop(monkeypatch):
 
 def test_so_does_one_whose_batches_vary(monkeypatch, quick_compiler):
     assert_compiled_equals_a_plain_loop([(20, 5), (17, 7), (32, 3), (5, 6)], monkeypatch)
+
+
+def test_so_does_one_with_a_wide_head(monkeypatch, quick_compiler):
+    monkeypatch.setattr(matmul, "blas_is_slow", lambda: True)
+    assert_compiled_equals_a_plain_loop([(20, 5), (17, 5), (32, 5)], monkeypatch, wide_attention)
 
 
 def test_so_do_an_ensemble_and_a_checkpointed_layer(quick_compiler):

@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from treadle.compile.backends.inductor import Compiled, InductorBackend, cache_tag
-from treadle.compile.internals import compile_time, compiler, composites
+from treadle.compile.internals import compile_time, compiler, composites, threading_rules
 from treadle.compile.kernels import (
+    activations,
     attention,
     batch_norm,
     channels_last,
@@ -47,7 +48,11 @@ THREADED: Decompositions = {
     aten._unsafe_masked_index_put_accumulate.default: sums.masked_index_put,
 }
 TUNED: Decompositions = {
+    **activations.DECOMPOSITIONS,
     aten.sum.default: sums.sum_by_rows,
+    aten.sum.dim_IntList: sums.sum_columns,
+    aten.scatter_reduce.two: sums.narrow_scatter,
+    aten.embedding_dense_backward.default: sums.embedding_backward,
     aten.bmm.default: matmul_loops.thin_bmm,
     aten.mm.default: matmul_loops.tall_mm,
     aten.addmm.default: matmul_loops.with_bias(matmul_loops.tall_mm),
@@ -98,7 +103,8 @@ class CPUBackend(InductorBackend):
         small = tuned and whole and is_small(graph.graph)
         threads = 1 if small or compiler.mixes_openmp_runtimes() else torch.get_num_threads()
         options: dict[str, Any] = {**_PLAIN_OPTIONS, "cpp.threads": threads}
-        decompositions = PLAIN | (THREADED if threads > 1 else {})
+        serial = patch and 1 < threads <= sums.FEW_THREADS
+        decompositions = PLAIN | (THREADED if threads > 1 and not serial else {})
         if tuned:
             options |= _TUNED_OPTIONS
             decompositions |= TUNED | (SMALL if small else {})
@@ -107,11 +113,14 @@ class CPUBackend(InductorBackend):
         with ExitStack() as patches:
             if patch:
                 patches.enter_context(compile_time.shortcuts())
-                patches.enter_context(
-                    composites.replaced(attention.OPERATION, attention.narrow_attention)
-                )
+                patches.enter_context(composites.replaced(attention.OPERATION, attention.attention))
                 options |= compiler.template_options() if matmul.blas_is_slow() else {}
                 options |= compile_time.wrapper_options(small) if whole else {}
+            if patch and threads > 1:
+                patches.enter_context(threading_rules.outer_loops_first())
+            if serial:
+                patches.enter_context(threading_rules.serial_sums())
+                options["cpp.fallback_scatter_reduce_sum"] = False
             if patch and small:
                 from treadle.compile.internals.stack_buffers import buffers_on_stack
 
@@ -120,7 +129,7 @@ class CPUBackend(InductorBackend):
                 from treadle.compile.internals.repeats import compile_once
 
                 around = compile_once
-            tag = cache_tag(tuned, patch, matmul.blas_is_slow())
+            tag = cache_tag(tuned, patch, serial, matmul.blas_is_slow())
             recipe = options, decompositions, rewrite, tag, around
             compiled = compiler.inductor(graph, examples, *recipe)
         if whole and not small:
@@ -142,6 +151,7 @@ def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> No
     if tuned:
         scalars.share_scalars(graph)
         scalars.hoist_invariants(graph)
+        scalars.hoist_slow_functions(graph)
         channels_last.arrange_gradients(graph)
     index_checks.check_indices(graph, threaded)
     if tuned and matmul.blas_is_slow():

@@ -1,8 +1,7 @@
-"""Attention with narrow heads, for compiled steps on a CPU.
+"""Decompose `scaled_dot_product_attention`, which most transformers call, on a CPU.
 
-A head of four numbers fills a quarter of a vector, and a short row of scores ends in a part of
-one. So each lane of a vector takes a sample of its own: every load is whole, and no sum crosses
-lanes. Inside this module tensors are `(blocks, heads, ..., lanes)`, with a block's samples last.
+Narrow heads go to `narrow_attention`, and others to `wide_attention`. What suits neither is left to
+torch, as are other dtypes than float32 and float64, and attention in an ensemble.
 """
 
 from typing import Any
@@ -11,18 +10,13 @@ import torch
 from torch import Tensor
 
 from treadle.compile.internals import compiler
-from treadle.compile.kernels.dropout import keep_mask
-from treadle.compile.kernels.fx_helpers import stored, surely
+from treadle.compile.kernels import narrow_attention, wide_attention
+from treadle.compile.kernels.fx_helpers import surely
 
 OPERATION = torch.ops.aten.scaled_dot_product_attention.default
-LANES = 16
-# Each number of a head is written out, and a wider head is faster as a matmul.
-NARROW = 8
-# Without dropout torch's own kernel keeps no weights, so only this many for a query are kept here.
-MOST_KEYS = 128
 
 
-def narrow_attention(
+def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -33,126 +27,43 @@ def narrow_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Decompose `scaled_dot_product_attention`."""
-    if not _suits(query, key, value, attn_mask, dropout_p) or (is_causal and attn_mask is not None):
+    """Return what torch's function does, or `NotImplemented` to leave it to torch."""
+    mask, drop = attn_mask, dropout_p
+    if not (_are_usual(query, key, value, enable_gqa) and 0 <= drop < 1):
+        return NotImplemented
+    if mask is not None and (is_causal or not _fits(mask, query, key)):
+        return NotImplemented
+    narrow = narrow_attention.suits(query, key, value, mask, drop)
+    if not (narrow or wide_attention.suits(query, key, drop)):
         return NotImplemented
     if is_causal:
-        attn_mask = query.new_ones((query.shape[2], key.shape[2]), dtype=torch.bool).tril()
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
+        mask = query.new_ones((query.shape[2], key.shape[2]), dtype=torch.bool).tril()
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), -torch.inf)
     scale = query.shape[3] ** -0.5 if scale is None else scale
-    return _Attention.apply(query, key, value, attn_mask, scale, dropout_p)
+    return (narrow_attention if narrow else wide_attention).attend(
+        query, key, value, mask, scale, drop
+    )
 
 
-def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drop: float) -> bool:
-    if any(each.ndim != 4 or each.dtype != query.dtype for each in (query, key, value)):
+def _are_usual(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
+    tensors = query, key, value
+    if any(each.is_nested or each.ndim != 4 or each.dtype != query.dtype for each in tensors):
         return False
     return (
         query.dtype in (torch.float32, torch.float64)
         and query.is_cpu
-        and (mask is None or (mask.dtype in (torch.bool, query.dtype) and not mask.requires_grad))
-        and all(surely(query.shape[n] == each.shape[n]) for each in (key, value) for n in (0, 1))
-        and all(
-            isinstance(width := each.shape[3], int) and width <= NARROW for each in (key, value)
+        and all(compiler.usual_size(each.numel()) for each in tensors)
+        and all(surely(key.shape[dim] == value.shape[dim]) for dim in (0, 1))
+        and surely(query.shape[0] == key.shape[0])
+        and surely(
+            query.shape[1] % key.shape[1] == 0 if grouped else query.shape[1] == key.shape[1]
         )
-        and all(compiler.usual_size(each.numel()) for each in (query, key, value))
-        and compiler.usual_size(query.shape[0]) >= LANES
-        and 0 <= drop < 1
-        and (drop > 0 or compiler.usual_size(key.shape[2]) <= MOST_KEYS)
     )
 
 
-class _Attention(torch.autograd.Function):
-    """Keeps one tensor of the scores' size for the gradient, where torch keeps three."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, ctx.scale, ctx.drop = arguments
-        found = _attend(*arguments)
-        ctx.save_for_backward(*tensors, *found)
-        return _by_sample(found[-1], tensors[0])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        query, key, value, mask, *found = ctx.saved_tensors
-        given, drop = (query, key, value), ctx.drop
-        if torch.is_grad_enabled():  # A second derivative needs to know where these came from.
-            found = _attend(query, key, value, mask, ctx.scale, drop, keep=~found[3].signbit())
-        query, key, value, weights, shares, output = found
-        whole, kept = _read(weights, drop)
-        gradient = stored(_by_lane(gradient) * shares)
-        mean = stored(_dot(gradient, output) * (1 - drop))[:, :, :, None]
-        of_scores = stored(kept * _pairs(gradient, value) - whole * mean)
-        of_query = _mix(of_scores, key) * ctx.scale
-        of_key = _mix(of_scores.transpose(2, 3), query)
-        of_value = _mix(kept.transpose(2, 3), gradient)
-        return *map(_by_sample, (of_query, of_key, of_value), given), None, None, None
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    drop: float,
-    keep: Tensor | None = None,
-) -> list[Tensor]:
-    """Return the operands by lane, the weights, the factor that normalises them, and the output."""
-    shape = (*query.shape[:3], key.shape[2])
-    query, key, value = map(_by_lane, (query * scale, key, value))
-    scores = _pairs(query, key)
-    if mask is not None:
-        mask = mask[(None,) * (4 - mask.ndim)]
-        scores = scores + stored(_blocks(mask))
-    scores = stored(scores)
-    # The two limits give zeros to a query that may attend to nothing, as torch does.
-    peak = scores.detach().amax(3, keepdim=True).clamp_min(torch.finfo(scores.dtype).min)
-    weights = (scores - peak).exp()
-    if drop:
-        keep = keep_mask(shape, 1 - drop, _blocks) if keep is None else keep
-        weights = torch.where(keep, weights, -weights)
-    weights = stored(weights)
-    whole, kept = _read(weights, drop)
-    shares = stored(1 / (whole.sum(3).clamp_min(0.5) * (1 - drop)))[:, :, None]
-    return [query, key, value, weights, shares, stored(_mix(kept, value) * shares)]
-
-
-def _read(weights: Tensor, drop: float) -> tuple[Tensor, Tensor]:
-    """Return the weights before and after dropout. A dropped one is stored with a minus sign."""
-    return (weights.abs(), weights.relu()) if drop else (weights, weights)
-
-
-def _dot(left: Tensor, right: Tensor) -> Tensor:
-    """Sum products over the numbers of a head."""
-    terms = [one * other for one, other in zip(left.unbind(2), right.unbind(2), strict=True)]
-    return sum(terms[1:], terms[0])
-
-
-def _pairs(rows: Tensor, columns: Tensor) -> Tensor:
-    return _dot(rows[:, :, :, :, None], columns[:, :, :, None])
-
-
-def _mix(weights: Tensor, vectors: Tensor) -> Tensor:
-    """Weigh vectors with a sum for each number of a head. The sums fuse into one loop."""
-    return torch.stack([(weights * part[:, :, None]).sum(3) for part in vectors.unbind(2)], 2)
-
-
-def _blocks(tensor: Tensor) -> Tensor:
-    """Split the samples into blocks of one vector each, if they divide so, and put them last."""
-    samples = tensor.shape[0]
-    lanes = LANES if surely(samples % LANES == 0) else samples
-    return tensor.unflatten(0, (-1, lanes)).movedim(1, -1)
-
-
-def _by_lane(tensor: Tensor) -> Tensor:
-    """Store `(samples, heads, places, width)` as `(blocks, heads, width, places, lanes)`."""
-    return stored(_blocks(tensor.mT))
-
-
-def _by_sample(tensor: Tensor, like: Tensor) -> Tensor:
-    """Undo `_by_lane`, into memory laid out as a projection left `like`, which spares a copy."""
-    places_first = compiler.usual_size(like.stride(2)) > compiler.usual_size(like.stride(0))
-    if places_first:
-        return stored(tensor.permute(3, 0, 4, 1, 2)).flatten(1, 2).permute(1, 2, 0, 3)
-    return stored(tensor.permute(0, 4, 3, 1, 2)).flatten(0, 1).transpose(1, 2)
+def _fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+    """Return whether torch takes this mask. A larger one would broadcast the scores."""
+    pairs = zip(mask.shape[::-1], (key.shape[2], *query.shape[2::-1]), strict=False)
+    within = all(compiler.usual_size(size) <= compiler.usual_size(most) for size, most in pairs)
+    return mask.dtype in (torch.bool, query.dtype) and 2 <= mask.ndim <= 4 and within

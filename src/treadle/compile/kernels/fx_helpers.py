@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+aten = torch.ops.aten
+
 
 def add_call(graph: fx.Graph, operation: Any, *arguments: Any, **options: Any) -> fx.Node:
     """Add an operation, with the example result that Inductor expects of each node."""
@@ -22,7 +24,7 @@ def size_of(graph: fx.Graph, tensor: fx.Node, dim: int) -> int | fx.Node:
     size = tensor.meta["val"].shape[dim]
     if isinstance(size, int):
         return size
-    return add_call(graph, torch.ops.aten.sym_size.int, tensor, dim)
+    return add_call(graph, aten.sym_size.int, tensor, dim)
 
 
 def surely(condition: Any) -> bool:
@@ -38,12 +40,26 @@ def stored(tensor: Tensor) -> Tensor:
     return copy.as_strided(copy.shape, copy.stride())
 
 
+def in_memory(graph: fx.Graph, tensor: fx.Node) -> fx.Node:
+    """Add a view of a new tensor, for whose users Inductor writes that tensor to memory."""
+    value = tensor.meta["val"]
+    with graph.inserting_before(tensor.next):
+        sizes = [size_of(graph, tensor, dim) for dim in range(value.ndim)]
+        strides = [
+            gap if isinstance(gap, int) else add_call(graph, aten.sym_stride.int, tensor, dim)
+            for dim, gap in enumerate(value.stride())
+        ]
+        view = graph.call_function(aten.as_strided.default, (tensor, sizes, strides))
+    view.meta["val"] = value
+    return view
+
+
 def keep_offsets(graph: fx.Graph) -> None:
     """Undo `stored` where Inductor has dropped its copy, and left it a part of another tensor.
 
     torch 2.11 would read that tensor from its start.
     """
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         source = node.all_input_nodes[0]
         given, made = source.meta["val"], node.meta["val"]
         same = str((given.shape, given.stride())) == str((made.shape, made.stride()))

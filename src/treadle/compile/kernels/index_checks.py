@@ -6,6 +6,7 @@ torch's scatter kernels. So each index tensor is checked beforehand, on the call
 So is each integer divisor, since a zero there kills the process too.
 """
 
+import math
 import operator
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, fx
 
 from treadle.compile.internals import compiler
 from treadle.compile.kernels.fx_helpers import add_call, size_of
-from treadle.internals.ordered_sums import is_mask
+from treadle.internals.ordered_sums import along, is_mask
 
 aten = torch.ops.aten
 
@@ -24,6 +25,9 @@ _BY_DIMENSION = (aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduc
 # Operations of the form (tensor, indices, ...), which count a negative index from the end.
 _BY_LIST = (aten.index, aten.index_put)
 _DIVISIONS = (aten.div.Tensor_mode, aten.fmod.Tensor, aten.remainder.Tensor)
+_RESHAPES = {
+    each: each for each in (aten.expand.default, aten.unsqueeze.default, aten.reshape.default)
+} | {aten.view.default: aten.reshape.default}
 _PLAIN_WRITES = (aten.scatter.src, aten.scatter.value, aten.index_put.default)
 
 
@@ -36,9 +40,11 @@ def check_indices(graph: fx.Graph, threaded: bool) -> None:
         if index not in varying:
             return index
         indexed: Any = node.args[0]
-        if index.target is aten.expand.default:  # It keeps its stride of 0.
-            narrow, shape = index.args
-            return add_call(graph, index.target, check(node, narrow, dim, signed), shape)
+        if index.target in _RESHAPES:  # One check serves all shapes, and a stride of 0 stays.
+            source, *shape = index.args
+            return add_call(
+                graph, _RESHAPES[index.target], check(node, source, dim, signed), *shape
+            )
         apart = threaded or _may_call_torch(node)
         key = (index, str(indexed.meta["val"].shape[dim]), signed, apart)
         if key not in checked:
@@ -121,8 +127,9 @@ def index_select(tensor: Tensor, dim: int, index: Tensor) -> Any:
     """Decompose `aten.index_select`, whose usual form counts a negative index from the end."""
     if not tensor.ndim:
         return NotImplemented
-    index = torch.where(index < 0, tensor.shape[dim], index.long()).reshape(-1)
-    return aten.index(tensor, [None] * (dim % tensor.ndim) + [index]).contiguous()
+    shape = list(tensor.shape)
+    shape[dim] = math.prod(index.shape)
+    return tensor.gather(dim, along(index, dim, shape))
 
 
 def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:

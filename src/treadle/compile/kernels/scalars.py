@@ -1,11 +1,16 @@
-"""FX passes that compute each scalar of an optimizer step once, and not for every element."""
+"""FX passes that compute a value once, and not for every element that it is broadcast to."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from treadle.compile.kernels.fx_helpers import surely
+from treadle.compile.internals.compiler import usual_size
+from treadle.compile.kernels.fx_helpers import in_memory, surely
 
 aten = torch.ops.aten
+# Slow functions that Inductor takes for cheap ones. It knows of `exp`, `log` and `tanh`.
+_SLOW = (aten.sin, aten.cos, aten.tan, aten.atan, aten.atan2, aten.erf, aten.lgamma, aten.sqrt)
 
 
 def share_scalars(graph: fx.Graph) -> None:
@@ -39,12 +44,39 @@ def hoist_invariants(graph: fx.Graph) -> None:
             value = node.meta["val"]
             users = mapped or [user for user in node.users if _rank(user)]
             if users and all(isinstance(size, int) for size in value.shape):
-                layout = (node, tuple(value.shape), value.stride())
-                with graph.inserting_after(node):
-                    kept = graph.call_function(aten.as_strided.default, layout)
-                kept.meta["val"] = value
+                kept = in_memory(graph, node)
                 for user in users:
                     user.replace_input_with(node, kept)
+
+
+def hoist_slow_functions(graph: fx.Graph) -> None:
+    """Store the slow functions that are broadcast, as the sines of rotary embeddings are."""
+    spread: set[fx.Node] = set()
+    for node in list(reversed(graph.nodes)):
+        if not _rank(node):
+            continue
+        size = usual_size(node.meta["val"].numel())
+        inlining = (user for user in node.users if _rank(user) and _inlines(user))
+        if any(u in spread or usual_size(u.meta["val"].numel()) > 2 * size for u in inlining):
+            if _is_slow(node):
+                users = list(node.users)
+                kept = in_memory(graph, node)
+                for user in users:
+                    user.replace_input_with(node, kept)
+            else:
+                spread.add(node)
+
+
+def _inlines(node: Any) -> bool:
+    if node.target is aten.as_strided.default:
+        return False
+    is_view = getattr(node.target, "is_view", False)
+    return is_view or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _is_slow(node: Any) -> bool:
+    operation = getattr(node.target, "overloadpacket", None)
+    return operation in _SLOW or (operation is aten.pow and not isinstance(node.args[1], int))
 
 
 def _is_column(node: fx.Node) -> bool:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.compile.internals.composites import laid_out_as
-from treadle.compile.kernels.attention import narrow_attention
+from treadle.compile.kernels.attention import attention
 
 # How torch says that a mask is of the keys of each sample, not of pairs of positions.
 _KEY_PADDING = 1
@@ -51,7 +51,7 @@ def encoder_layer(
     def attend(x: Tensor) -> Tensor:
         packed = F.linear(x, in_weight, in_bias).unflatten(2, (3, heads, width // heads))
         query, key, value = packed.permute(2, 0, 3, 1, 4).unbind()
-        mixed = narrow_attention(query, key, value, allowed)
+        mixed = attention(query, key, value, allowed)
         if mixed is NotImplemented:
             mixed = F.scaled_dot_product_attention(query, key, value, allowed)
         return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
