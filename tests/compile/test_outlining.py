@@ -65,7 +65,7 @@ def test_drawn_functions_give_the_same_results_and_effects(tmp_path):
         start = ["d = 1", "late = int"] if seed % 4 else []
         body = [*start, *statements(draw, 2), *statements(draw, 2), "return a, b, c"]
         model = module_of(tmp_path / f"drawn{seed}.py", body)
-        source = source_of(model, model.forward)
+        source = source_of(model.forward)
         breaks, cuts = (draw.sample(range(len(source.statements)), 2) for _ in range(2))
         function = outlined(source, breaks, cuts)
         for value in range(4):
@@ -76,20 +76,20 @@ def test_drawn_functions_give_the_same_results_and_effects(tmp_path):
 def test_a_traceback_points_to_the_original_line(tmp_path):
     model = module_of(tmp_path / "failing.py", ["b = a + 1", "c = b / a", "return c"])
     with pytest.raises(ZeroDivisionError) as caught:
-        outlined(source_of(model, model.forward))(model, [], 0)
+        outlined(source_of(model.forward))(model, [], 0)
     assert traceback.extract_tb(caught.tb)[-1].line == "c = b / a"
 
 
 def test_a_file_that_was_edited_after_its_import_is_not_used(tmp_path):
     model = module_of(path := tmp_path / "edited.py", ["return a + b"])
     path.write_text(path.read_text().replace("a + b", "a - b"))
-    assert source_of(model, model.forward) is None
+    assert source_of(model.forward) is None
 
 
 @pytest.mark.parametrize("line", ["return locals()", "return self.__hidden", "yield a"])
 def test_a_function_that_depends_on_its_frame_is_left_whole(tmp_path, line):
     model = module_of(tmp_path / "framed.py", [line])
-    assert source_of(model, model.forward) is None
+    assert source_of(model.forward) is None
 
 
 def test_a_sequential_is_unrolled_in_order():
@@ -98,4 +98,4 @@ def test_a_sequential_is_unrolled_in_order():
             return [*x, self]
 
     model = nn.Sequential(Append(), Append(), Append())
-    assert outlined(source_of(model, model.forward), [1])(model, []) == list(model)
+    assert outlined(source_of(model.forward), [1])(model, []) == list(model)

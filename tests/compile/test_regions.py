@@ -192,6 +192,7 @@ def test_a_checkpointed_block_repeats_its_own_draws(reentrant):
             x = self.first(x)
             print(end="")
             x = checkpoint(self.noisy, x, use_reentrant=reentrant)
+            x = checkpoint(self.drop.forward, x, use_reentrant=reentrant) if x.any() else x
             return self.head(x)
 
         def noisy(self, x):
@@ -217,6 +218,39 @@ def test_a_batch_with_an_odd_object_is_compiled_from_its_tensors_on():
     fit(twin, data, compile=False)
     assert_same(model, twin)
     assert model.seen == twin.seen
+
+
+def test_a_method_that_forward_calls_is_divided_too(compiles):
+    class Helped(Layers):
+        def forward(self, x):
+            return self.decode(self.second(x @ self.first.weight.T))
+
+        def decode(self, x):
+            x = x.tanh() if x.max() > 1 else x
+            return self.head(x.sin()).cos()
+
+    model = Helped()
+    twin, data = copy.deepcopy(model), rows()
+    trainer = fit(model, data, compile=True)
+    fit(twin, data, compile=False)
+    assert_same(model, twin)
+    assert "decode" not in vars(model)
+    assert compiled_regions(trainer) == 2
+    assert any(node.target == "cos" for graph in compiles for node in graph.graph.nodes)
+
+
+def test_a_loss_inside_the_model_keeps_its_weight_under_accumulation():
+    class Scoring(Layers):
+        def forward(self, x, y):
+            x = self.head(self.first(x))
+            loss = (F.cross_entropy(x, y, reduction="none") * (y > 0)).sum() / (y > 0).sum()
+            if y.sum() % 2:
+                self.seen.append(float(self.second(self.first.bias).sum() / 2 + x.sum() / 3))
+            return loss
+
+    data = [(rows(6)[0], torch.tensor([1, *torch.randint(3, (5,))])) for _ in range(8)]
+    settings = {"loss": None, "task": lambda model, batch: model(*batch), "accumulate": 2}
+    assert_compiled_means_the_same(Scoring(), REGIONS, data, **settings)
 
 
 def test_the_layers_of_a_sequential_stay_together_around_a_break(compiles):

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from treadle.compile.backends.inductor import Compiled, InductorBackend
 from treadle.compile.errors import CannotCompile
-from treadle.compile.internals.dynamo import allow_second_backward, keeping_saved_tensors
+from treadle.compile.internals.dynamo import allow_second_backward, backward_as_in_eager
 from treadle.internals import version
 from treadle.internals.backward_graph import is_compiled, running_node
 from treadle.internals.hooks import apart_from_hooks
@@ -77,7 +77,8 @@ def as_region(
     if len(ends := _differentiable(results)) > 1:
         raise CannotCompile("it has several differentiable results")
     device, written = leaves(results + values)[0].device, list[int]()
-    with keeping_saved_tensors():
+    autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+    with backward_as_in_eager():
         compiled = build(traced, examples)
 
     def first_call(*inputs: Any) -> Any:  # It is a verification's, and is undone.
@@ -108,7 +109,7 @@ def as_region(
         now = RandomState(device)
         try:
             set_torch_state(device, random)
-            with backend.matching_draws():
+            with backend.matching_draws(), torch.autocast(device.type, *autocast):
                 return traced(*inputs)[ends[0]]  # type: ignore[no-any-return]
         finally:
             now.restore()

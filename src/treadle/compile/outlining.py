@@ -12,8 +12,8 @@ import linecache
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import lru_cache
-from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
@@ -42,7 +42,11 @@ class Piece(NamedTuple):
 
 
 class Source:
-    """The statements of a function, numbered from 0 with those in each block included."""
+    """The statements of a function, numbered from 0 with those in each block included.
+
+    Attributes:
+        methods: The attributes of its first argument that it calls.
+    """
 
     def __init__(self, function: FunctionType, tree: ast.FunctionDef) -> None:
         self._function, self._tree = function, tree
@@ -55,6 +59,11 @@ class Source:
         self._locals |= frozenset(function.__code__.co_cellvars) & self._bound_otherwise()
         # A closure reads its variables when it is called, which may be at any later time.
         self._captured = read(*_closures(*tree.body)) & assigned(*tree.body)
+        called = [n.func for n in _nodes(tree.body) if isinstance(n, ast.Call)]
+        first = function.__code__.co_varnames[:1]
+        self.methods = {
+            n.attr for n in called if isinstance(n, ast.Attribute) and ast.unparse(n.value) in first
+        }
         self._pieces: dict[tuple[int, ...], Piece] = {}
 
     def _bound_otherwise(self) -> set[str]:
@@ -152,21 +161,22 @@ class Source:
         cells = dict(zip(old.co_freevars, function.__closure__ or (), strict=True))
         cells[_RUN] = CellType(run)
         outer: Any = _parsed(f"def _({_listed([*cells])}):\n def {_GIVEN}(): pass", [self._tree])
-        outer.body[0].args, outer.body[0].body = parameters, body
+        inner = outer.body[0]
+        inner.args, inner.body, inner.lineno = parameters, body, old.co_firstlineno
         module = _compiled([outer], old.co_filename)
         code = next(each for each in _codes(module) if each.co_name == _GIVEN)
-        code = code.replace(co_name=old.co_name, co_qualname=f"{old.co_qualname}.<outlined>")
+        code = code.replace(co_name=old.co_name, co_qualname=old.co_qualname)
         closure = tuple(cells[name] for name in code.co_freevars)
         return FunctionType(code, function.__globals__, closure=closure)
 
 
-def source_of(module: nn.Module, forward: Any) -> Source | None:
-    """Return the statements of a module's `forward`, if they can be found and outlined."""
-    function = getattr(forward, "__func__", None)
-    if not isinstance(function, FunctionType) or forward.__self__ is not module:
+def source_of(method: MethodType) -> Source | None:
+    """Return the statements of a method, if they can be found and outlined."""
+    function, owner = method.__func__, cast(Any, method.__self__)
+    if not isinstance(function, FunctionType):
         return None
-    if function is nn.Sequential.forward and type(module).__iter__ is nn.Sequential.__iter__:
-        return _unrolled(len(module))  # type: ignore[arg-type]
+    if function is nn.Sequential.forward and type(owner).__iter__ is nn.Sequential.__iter__:
+        return _unrolled(len(owner))
     return _source_of(function, function.__code__)
 
 

@@ -22,6 +22,7 @@ from treadle.compile.internals import dynamo
 from treadle.compile.reasons import explained, first_line
 from treadle.compile.verification import verify
 from treadle.internals import has_global_module_hooks
+from treadle.internals.hooks import function_modes
 from treadle.internals.interception import uncompiled
 from treadle.internals.rng_state import python_state, set_python_state
 from treadle.internals.tracing import is_tracing
@@ -89,7 +90,12 @@ class Program:
             except Unverified as refusal:
                 graph, inputs = refusal.graph, refusal.inputs
             set_python_state(drawn)
-            self._verify(graph, inputs, stage, arguments, roots)
+            # A mode around a region, such as the one that counts targets, would note the trials.
+            modes = Undo(map(vars, function_modes()), self._device)
+            try:
+                self._verify(graph, inputs, stage, arguments, roots)
+            finally:
+                modes.restore()
         if compiler.misses == misses:
             compiler.misses = 0
         latest, compiler.latest = compiler.latest, None

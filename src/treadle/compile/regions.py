@@ -1,8 +1,8 @@
 """Compile a model between its graph breaks.
 
-A region is a module's `forward` or a run of its statements. It is a `CompiledFunction` like any
+A region is a module's method or a run of its statements. It is a `CompiledFunction` like any
 other: one graph, verified against eager mode. One that cannot be compiled is divided, until only
-the statements at fault run eagerly, and the modules that those call are regions in turn.
+the statements at fault run eagerly, and the methods that those call are regions in turn.
 
 | A region | So that |
 |---|---|
@@ -16,12 +16,12 @@ All that is learnt is in `state_dict`, so a resumed run makes the same calls as 
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from inspect import getattr_static
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,13 @@ _ODD = "<odd>"
 log = logging.getLogger("treadle")
 
 
+class Method(NamedTuple):
+    """A module's method, and its name in the model."""
+
+    name: str
+    bound: MethodType
+
+
 @dataclass(eq=False)
 class Region:
     """What is known of a function, when it is called with certain modules.
@@ -68,15 +75,15 @@ class Regions(Stateful):
         self._model, self._device, self._programs = model, device, programs
         self._names = {module: name for name, module in model.named_modules()}
         left = {m for each in self._names if internals.is_compiled(each) for m in each.modules()}
-        plain = [m for m in self._names if isinstance(getattr_static(m, "forward"), FunctionType)]
-        self._modules = [module for module in plain if module not in left]
+        self._modules = [module for module in self._names if module not in left]
         self._regions: dict[str, Region] = {}
-        # For each divided module: the statements that run eagerly, and those that end a region.
+        # For each divided method: the statements that run eagerly, and those that end a region.
         self._plans: dict[str, tuple[list[int], list[int]]] = {}
-        self._outlined: dict[nn.Module, tuple[Source, FunctionType, list[Piece]]] = {}
+        self._outlined: dict[str, tuple[Source, FunctionType, list[Piece]]] = {}
+        # By attribute and module: what stands in for each method that may be a region.
+        self._entries: dict[str, dict[nn.Module, Callable[..., Any]]] = {}
         self._checks: list[Callable[[], None]] = []
-        self._inside = False
-        self._entry = cache(partial(_entry, self._forward))
+        self._between = False  # Whether the code that is running lies between regions.
 
     @property
     def functions(self) -> list[CompiledFunction]:
@@ -87,39 +94,62 @@ class Regions(Stateful):
     @contextmanager
     def active(self) -> Iterator[None]:
         """Return the context of one forward pass."""
-        modules = [each for each in self._modules if "forward" not in vars(each)]
-        try:
-            with replaced({m: MethodType(self._entry(type(m).forward), m) for m in modules}):
-                yield
+        for module in () if self._entries else self._modules:
+            self._add_entry(module, "forward")
+        with ExitStack() as stack:
+            stack.callback(self._checks.clear)
+            for name, entries in self._entries.items():
+                free = {m: entry for m, entry in entries.items() if name not in vars(m)}
+                stack.enter_context(replaced(free, name))
+            stack.callback(setattr, self, "_between", False)
+            self._between = True
+            yield
             for check in self._checks:
                 check()
-        finally:
-            self._checks.clear()
 
-    def _forward(self, module: nn.Module, forward: Any, inputs: Any, named: Any) -> Any:
+    def _add_entry(self, module: nn.Module, attribute: str) -> None:
+        """Stand in for a method and, if it is divided, for the others that it calls."""
+        usual = getattr_static(type(module), attribute, None)
+        entries = self._entries.setdefault(attribute, {})
+        if module in entries or not isinstance(usual, FunctionType):
+            return
+        name = f"{self._names[module]}.{attribute}"
+        entries[module] = MethodType(_entry(partial(self._enter, name), attribute, usual), module)
+        source = source_of(MethodType(usual, module)) if name in self._plans else None
+        for called in source.methods if source else ():
+            if not hasattr(nn.Module, called):
+                self._add_entry(module, called)
+
+    def _enter(self, name: str, bound: MethodType, inputs: Any, named: Any) -> Any:
         # What activation checkpointing repeats in the backward pass is eager, so must be now too.
-        if self._inside or not is_plain_forward_pass():
-            return forward(*inputs, **named)
-        while self._names[module] not in self._plans:
-            if function := self._choose(module, forward, _WHOLE, (forward, inputs, named)):
+        if not (self._between and is_plain_forward_pass()):
+            return bound(*inputs, **named)
+        method = Method(name, bound)
+        while name not in self._plans:
+            if function := self._choose(method, _WHOLE, (bound, inputs, named)):
                 try:
-                    return self._call(function, forward, inputs, named)
+                    return self._call(function, bound, inputs, named)
                 except CannotCompile as failure:
-                    self._failed(module, forward, _WHOLE, function, failure)
-        return self._divided(module, forward)(*inputs, **named)
+                    self._failed(method, _WHOLE, function, failure)
+        if (source := source_of(bound)) is None:
+            return bound(*inputs, **named)
+        if name not in self._outlined or self._outlined[name][0] is not source:
+            run = partial(self._run, method)
+            self._outlined[name] = source, *source.outlined(*self._plans[name], run)
+        return self._outlined[name][1](bound.__self__, *inputs, **named)
 
-    def _run(self, module: nn.Module, forward: Any, piece: Piece, *arguments: Any) -> Any:
-        """Call a piece of an outlined `forward`."""
-        current = piece in self._outlined.get(module, (None, None, ()))[2]
-        if current and (function := self._choose(module, forward, piece, arguments)):
+    def _run(self, method: Method, piece: Piece, *arguments: Any) -> Any:
+        """Call a piece of an outlined method."""
+        current = piece in self._outlined.get(method.name, (None, None, ()))[2]
+        if current and (function := self._choose(method, piece, arguments)):
             try:
                 return self._call(function, *arguments)
             except CannotCompile as failure:
-                self._failed(module, forward, piece, function, failure)
+                self._failed(method, piece, function, failure)
         return self._call(piece.function, *arguments)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        self._inside = True
+        self._between = False
         try:
             return function(*arguments)
         except RuntimeError:
@@ -127,35 +157,33 @@ class Regions(Stateful):
                 function.function(*arguments)  # A kernel's error says little, and this says where.
             raise
         finally:
-            self._inside = False
+            self._between = True
 
     def _choose(
-        self, module: nn.Module, forward: Any, piece: Piece, arguments: Sequence[Any]
+        self, method: Method, piece: Piece, arguments: Sequence[Any]
     ) -> Callable[..., Any] | None:
         """Return what to call for a piece, or `None` if it has just been divided."""
         modules = [self._names.get(each) for each in arguments if isinstance(each, nn.Module)]
-        key = f"{self._names[module]} {piece.statements} {modules} {torch.is_grad_enabled()}"
+        key = f"{method.name} {piece.statements} {modules} {torch.is_grad_enabled()}"
         if (region := self._regions.get(key)) is None:
             region = self._regions[key] = Region(self._signature(piece, arguments))
         if region.status == "eager":
             return piece.function
         pairs = enumerate(zip(self._signature(piece, arguments), region.signature, strict=False))
         if varying := [at for at, (new, old) in pairs if new != old or _ODD in new]:
-            self._divide(module, forward, piece, reading=varying)
+            self._divide(method, piece, reading=varying)
             return None
         if region.status == "new":
-            return partial(self._watch, module, forward, piece, region)
+            return partial(self._watch, method, piece, region)
         if region.function is None:
             region.function = CompiledFunction(
                 piece.function, self._device, lambda: [self._model], self._programs,
-                lambda: ("region", id(module), key), region.shapes,
+                lambda: ("region", id(method.bound.__self__), key), region.shapes,
                 {"trace_gradients": False, "region": True},
             )  # fmt: skip
         return region.function
 
-    def _watch(
-        self, module: nn.Module, forward: Any, piece: Piece, region: Region, *arguments: Any
-    ) -> Any:
+    def _watch(self, method: Method, piece: Piece, region: Region, *arguments: Any) -> Any:
         """Call a new region eagerly, and see whether it can be compiled and is worth it."""
         tensors = leaves(arguments)
         region.shapes.admits(tensors)
@@ -176,7 +204,7 @@ class Regions(Stateful):
             region.status = "compiled" if saved > CALL else "eager"
             # A compiled backward pass may need a tensor that the eager one lets others overwrite.
             if saved > CALL and (faulty or _versions(tensors + ends) != versions):
-                self._divide(module, forward, piece, setting=setting)
+                self._divide(method, piece, setting=setting)
 
         def in_backward(_: Tensor) -> None:
             if torch.is_grad_enabled():  # For a second derivative, the region would run again.
@@ -188,18 +216,16 @@ class Regions(Stateful):
         self._checks.append(check)
         return result
 
-    def _failed(
-        self, module: nn.Module, forward: Any, piece: Piece, function: Any, failure: CannotCompile
-    ) -> None:
+    def _failed(self, method: Method, piece: Piece, function: Any, failure: CannotCompile) -> None:
         for region in self._regions.values():
             region.status = "eager" if region.function is function else region.status
         if isinstance(failure, Mismatch):
-            log.warning("treadle: part of %s is not compiled: %s", type(module).__name__, failure)
+            log.warning("treadle: part of %s runs eagerly: %s", method.bound.__qualname__, failure)
         else:
-            self._divide(module, forward, piece, places=failure.places)
+            self._divide(method, piece, places=failure.places)
 
     def _divide(
-        self, module: nn.Module, forward: Any, piece: Piece, places: Sequence[tuple[str, int]] = (),
+        self, method: Method, piece: Piece, places: Sequence[tuple[str, int]] = (),
         reading: Sequence[int] = (), setting: Sequence[int] = (),
     ) -> None:  # fmt: skip
         """Replace a piece by smaller ones. If nothing shows where, it is cut in half.
@@ -209,9 +235,10 @@ class Regions(Stateful):
             reading: Inputs, by index, whose readers are to run eagerly.
             setting: Outputs, by index. The piece is to end once the first of them is set.
         """
-        breaks, cuts = self._plans.setdefault(self._names[module], ([], []))
-        self._outlined.pop(module, None)
-        if (source := source_of(module, forward)) is None:
+        breaks, cuts = self._plans.setdefault(method.name, ([], []))
+        self._outlined.pop(method.name, None)
+        self._entries = {}
+        if (source := source_of(method.bound)) is None:
             return
         found = [at for place in places if (at := source.at(*place)) is not None][:1]
         if numbers := piece.statements:
@@ -222,15 +249,6 @@ class Regions(Stateful):
             if not found:
                 (found if end == numbers[-1] else cuts).append(end)
         breaks += found
-
-    def _divided(self, module: nn.Module, forward: Any) -> Callable[..., Any]:
-        """Return a module's `forward` with its regions outlined, if that can be done."""
-        if (source := source_of(module, forward)) is None:
-            return forward  # type: ignore[no-any-return]
-        if module not in self._outlined or self._outlined[module][0] is not source:
-            plan, run = self._plans[self._names[module]], partial(self._run, module, forward)
-            self._outlined[module] = source, *source.outlined(*plan, run)
-        return MethodType(self._outlined[module][1], module)
 
     def _signature(self, piece: Piece, arguments: Sequence[Any]) -> list[str]:
         return [self._describe(each) for each in (arguments if piece.statements else arguments[1:])]
@@ -261,22 +279,23 @@ class Regions(Stateful):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._plans = {name: ([*plan[0]], [*plan[1]]) for name, plan in state["plans"].items()}
-        self._regions, self._outlined = {}, {}
+        self._regions, self._outlined, self._entries = {}, {}, {}
         for key, (signature, status, shapes) in state["regions"].items():
             self._regions[key] = Region([*signature], status)
             self._regions[key].shapes.load_state_dict(shapes)
 
 
-def _entry(run: Callable[..., Any], usual: Any) -> Callable[..., Any]:
-    """Return what stands in for a class's `forward`. A region's trace goes straight through it."""
+def _entry(enter: Callable[..., Any], attribute: str, usual: Any) -> Callable[..., Any]:
+    """Return what stands in for a method. A region's trace goes straight through it."""
 
-    def forward(module: nn.Module, /, *inputs: Any, **named: Any) -> Any:
+    def entry(module: nn.Module, /, *inputs: Any, **named: Any) -> Any:
+        present = getattr(type(module), attribute)  # It may have been replaced.
         if is_tracing():
-            return usual(module, *inputs, **named)
-        return run(module, MethodType(usual, module), inputs, named)
+            return present(module, *inputs, **named)
+        return enter(MethodType(present, module), inputs, named)
 
-    forward.__wrapped__ = usual  # type: ignore[attr-defined]
-    return forward
+    entry.__wrapped__ = usual  # type: ignore[attr-defined]
+    return entry
 
 
 def _call(forward: Callable[..., Any], inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:

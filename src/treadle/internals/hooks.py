@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,9 +25,15 @@ def is_plain_forward_pass() -> bool:
     return (
         torch._C._is_fwd_grad_enabled()
         and not torch._C._autograd._top_saved_tensors_default_hooks(True)
+        and torch._C._current_graph_task_id() == -1
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
     )
+
+
+def function_modes() -> list[Any]:
+    """Return the torch function modes that this thread is in."""
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
 def _same(tensor: Tensor) -> Tensor:

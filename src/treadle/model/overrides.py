@@ -15,18 +15,18 @@ Forwards = Mapping[nn.Module, Callable[..., Any]]
 
 
 @contextmanager
-def replaced(forwards: Forwards) -> Iterator[None]:
-    """Have each module run the function given for it, in place of its own `forward`."""
-    before = {module: vars(module).get("forward") for module in forwards}
+def replaced(forwards: Forwards, method: str = "forward") -> Iterator[None]:
+    """Have each module run the function given for it, in place of one of its own methods."""
+    before = {module: vars(module).get(method) for module in forwards}
     for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+        vars(module)[method] = forward
     try:
         yield
     finally:
         for module, own in before.items():
-            del vars(module)["forward"]
+            del vars(module)[method]
             if own is not None:
-                vars(module)["forward"] = own
+                vars(module)[method] = own
 
 
 def recomputing(modules: list[nn.Module]) -> Forwards:

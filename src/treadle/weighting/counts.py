@@ -2,6 +2,9 @@
 
 import sys
 from collections import Counter
+from functools import lru_cache
+from itertools import islice
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +57,7 @@ class CountIndex(NamedTuple):
 
     Attributes:
         from_end: How many counts of its kind follow it.
-        site: The function and bytecode offset of its call.
+        site: The function of its call, and the place in that.
         from_end_at_site: How many of those have the same site.
     """
 
@@ -172,7 +175,14 @@ def _call_site() -> str:
     frame: Any = sys._getframe(3)
     while frame.f_globals.get("__name__", "").startswith(("torch.", "treadle.tasks.inspection")):
         frame = frame.f_back
-    return f"{frame.f_code.co_qualname}:{frame.f_lasti}"
+    return _site(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(1024)
+def _site(code: CodeType, offset: int) -> str:
+    """Name an instruction by its place in the source, which stays if its function is outlined."""
+    line, _, start, end = next(islice(code.co_positions(), offset // 2, None))
+    return f"{code.co_qualname}:{(line or 0) - code.co_firstlineno}:{start}:{end}"
 
 
 def counted_weight(index: Tensor, ignore_index: int, class_weights: Tensor | None) -> Tensor:

@@ -132,11 +132,11 @@ def split_into_buckets(backend: Callable[..., Any], bucket_bytes: int) -> Callab
     return DDPOptimizer(bucket_bytes, backend, bucket_bytes).compile_fn
 
 
-def keeping_saved_tensors() -> AbstractContextManager[Any]:
-    """Return a context in which a backward pass is compiled so that it can be run twice."""
+def backward_as_in_eager() -> AbstractContextManager[Any]:
+    """Return a context in which a backward pass is compiled to run twice, and without autocast."""
     from torch._functorch import config
 
-    return config.patch(donated_buffer=False)  # type: ignore[attr-defined]
+    return config.patch(donated_buffer=False, backward_pass_autocast="off")  # type: ignore[attr-defined]
 
 
 def allow_second_backward(node: Any) -> None:
