@@ -5,35 +5,59 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from layouts import assert_same, laid_out
 from torch import nn
 
 import treadle as td
 from treadle.compile.kernels import convolutions
 
 aten = torch.ops.aten
-few = st.integers(1, 3)
+
+# Kinds of layer: the choices of input channels, output channels and groups, and of the sizes.
+KINDS = {
+    "any": ([2, 6], [2, 4], [1, 2], [5, 8]),
+    "grey": ([1], [1, 4], [1], [5, 8]),
+    "depthwise": ([3], [3], [3], [5, 8]),
+    "few outputs": ([9], [1, 3, 6], [1], [6, 8]),
+    "few inputs": ([1, 3], [9], [1], [6, 8]),
+    "one pixel": ([3], [2], [1], [1]),
+    "heavy weight": ([10], [20], [1], [2]),
+}
 
 
-@given(few, few, few, few, st.booleans(), st.lists(st.booleans(), min_size=3, max_size=3))
-def test_sequences_are_convolved_as_torch_does(stride, padding, dilation, groups, transposed, want):
-    inputs = torch.randn(2, 9, 6, dtype=torch.float64).mT
-    weight = torch.randn(6, 6 // groups, 3, dtype=torch.float64)
-    bias = torch.randn(6, dtype=torch.float64)
-    extra = [stride - 1 if transposed else 0]
-    geometry = ([stride], [padding], [dilation], transposed, extra, groups)
-    expected = aten.convolution(inputs, weight, bias, *geometry)
-    found = convolutions.convolution(inputs, weight, bias, *geometry)
-    torch.testing.assert_close(found, expected, check_stride=True)
+@pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
+@pytest.mark.parametrize("kind", KINDS)
+@given(st.randoms(use_true_random=True))
+def test_convolutions_and_their_gradients_are_torchs(kind, transposed, random):
+    inputs, outputs, groups, _ = map(random.choice, KINDS[kind])
+    dims = random.choice([1, 2, 2, 2, 3])
 
-    arguments = (torch.randn_like(expected), inputs, weight, [6], *geometry, want)
-    pairs = zip(
-        convolutions.convolution_backward(*arguments),
-        aten.convolution_backward(*arguments),
-        strict=True,
-    )
-    for (ours, theirs), wanted in zip(pairs, want, strict=True):
-        if wanted:
-            torch.testing.assert_close(ours, theirs)
+    def each(*choices):
+        return [random.choice(choices) for _ in range(dims)]
+
+    stride, dilation = (each(1, 2, 3) if random.random() < odds else each(1) for odds in (0.4, 0.2))
+    sizes, kernel = each(*KINDS[kind][3]), each(1, 3) if kind == "one pixel" else each(1, 2, 3, 5)
+    padding = [gap * (size // 2) for gap, size in zip(dilation, kernel, strict=True)]
+    if kind == "heavy weight":
+        kernel, padding, dilation = each(3), each(1), each(1)
+    if min(sizes) > 2 and max(dilation) == 1:
+        padding = each(0, 1, 2)
+    extra = [random.randrange(step) if transposed else 0 for step in stride]
+    geometry = (stride, padding, dilation, transposed, extra, groups)
+    channels = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
+    image, weight = laid_out(random, 2, inputs, *sizes), laid_out(random, *channels, *kernel)
+    if transposed:  # torch's float64 kernel refuses some other layouts.
+        weight = weight.clone(memory_format=torch.contiguous_format)
+    bias = random.choice([None, torch.randn(outputs, dtype=torch.float64)])
+
+    expected = aten.convolution(image, weight, bias, *geometry)
+    assert_same(convolutions.convolution(image, weight, bias, *geometry), expected)
+
+    wanted = [random.random() < 0.8 for _ in range(3)]
+    arguments = (laid_out(random, *expected.shape), image, weight, [outputs], *geometry, wanted)
+    found = convolutions.convolution_backward(*arguments)
+    for at, expected in enumerate(aten.convolution_backward(*arguments)):
+        assert_same(found[at], expected if wanted[at] else None)
 
 
 class Signal(nn.Module):

@@ -9,7 +9,13 @@ import torch
 from torch import fx
 
 from treadle.compile.backends.inductor import Compiled, InductorBackend, cache_tag
-from treadle.compile.internals import compile_time, compiler, composites, threading_rules
+from treadle.compile.internals import (
+    compile_time,
+    compiler,
+    composites,
+    decomposing,
+    threading_rules,
+)
 from treadle.compile.kernels import (
     activations,
     attention,
@@ -19,13 +25,16 @@ from treadle.compile.kernels import (
     dropout,
     fx_helpers,
     gelu,
+    group_norm,
     index_checks,
     matmul,
     matmul_loops,
+    padding,
     pooling,
     scalars,
     sums,
     transformer_encoder,
+    upsampling,
 )
 from treadle.internals import ordered_sums
 from treadle.nested import leaves
@@ -62,13 +71,20 @@ TUNED: Decompositions = {
     aten.convolution_backward.default: convolutions.convolution_backward,
     aten._native_batch_norm_legit_functional.default: batch_norm.batch_norm,
     aten.native_batch_norm_backward.default: batch_norm.batch_norm_backward,
-    aten.max_pool2d_with_indices.default: pooling.tiled_pool,
-    aten.max_pool2d_with_indices_backward.default: pooling.tiled_pool_backward,
+    aten.native_group_norm.default: group_norm.group_norm,
+    aten.native_group_norm_backward.default: group_norm.group_norm_backward,
+    **padding.DECOMPOSITIONS,
+    **pooling.DECOMPOSITIONS,
     aten._transformer_encoder_layer_fwd.default: transformer_encoder.encoder_layer,
 }
 SMALL: Decompositions = {
     aten.mm.default: matmul_loops.thin_mm,
     aten.addmm.default: matmul_loops.with_bias(matmul_loops.thin_mm),
+}
+COMPOSITES: Decompositions = {
+    attention.OPERATION: attention.attention,
+    aten.instance_norm.default: group_norm.instance_norm,
+    **upsampling.COMPOSITES,
 }
 # Inductor's defaults, on which the index checks and the order of sums rest.
 _PLAIN_OPTIONS = {
@@ -77,6 +93,8 @@ _PLAIN_OPTIONS = {
     "memory_planning": False,  # Its pools free memory that `weight.data = ...` still points to.
 }
 _TUNED_OPTIONS = {
+    # The decompositions choose the layouts. It would put any 4-D tensor's second dimension last.
+    "layout_optimization": False,
     # Welford's one-pass variance is slower on a CPU than two passes, and no more accurate.
     "cpp.use_two_step_variance_threshold": 2**62,
     # Without AVX-512, a part of a vector is loaded through a copy; plain code is quicker.
@@ -113,7 +131,9 @@ class CPUBackend(InductorBackend):
         with ExitStack() as patches:
             if patch:
                 patches.enter_context(compile_time.shortcuts())
-                patches.enter_context(composites.replaced(attention.OPERATION, attention.attention))
+                patches.enter_context(decomposing.layout_patches())
+                for operation, ours in COMPOSITES.items():
+                    patches.enter_context(composites.replaced(operation, ours))
                 options |= compiler.template_options() if matmul.blas_is_slow() else {}
                 options |= compile_time.wrapper_options(small) if whole else {}
             if patch and threads > 1:
@@ -152,7 +172,10 @@ def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> No
         scalars.share_scalars(graph)
         scalars.hoist_invariants(graph)
         scalars.hoist_slow_functions(graph)
-        channels_last.arrange_gradients(graph)
+        channels_last.stay_last(graph)
+        channels_last.share_copies(graph)
+        channels_last.keep_sizes_dynamic(graph)
+        pooling.keep_torchs_kernels(graph)
     index_checks.check_indices(graph, threaded)
     if tuned and matmul.blas_is_slow():
         matmul.choose_kernels(graph, templates=patch)

@@ -1,35 +1,187 @@
-"""An FX pass that keeps convolutions' gradients in channels-last memory."""
+"""Keep sequences, images and volumes in channels-last memory between convolutions.
+
+A decomposition has its operands stored channels-last, and returns a copy in the layout that torch
+promises. Inductor inlines that copy into whatever reads it, so it moves no data.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from treadle.compile.internals import compiler
-from treadle.compile.kernels.fx_helpers import add_call
+from treadle.compile.internals.decomposing import prefer_channels_last, saved_for_backward
+from treadle.compile.kernels.fx_helpers import add_call, stored, surely
 
 aten = torch.ops.aten
+Sizes = Sequence[int]
+
+_KERNELS = (
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten.max_pool2d_with_indices.default,
+    aten.max_pool2d_with_indices_backward.default,
+)
+_KEEP_ORDER = (aten.clone.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
+_KEEP_LAYOUT = (
+    aten.cat.default,
+    aten.slice.Tensor,
+    aten.constant_pad_nd.default,
+    aten._unsafe_index.Tensor,
+    torch.ops.prims.convert_element_type.default,
+)
+
+
+def pixels(image: Tensor) -> Tensor:
+    """Return a tensor with its channels as the last dimension, stored in that order."""
+    return stored(image.movedim(1, -1))
+
+
+def arranged(image: Tensor) -> Tensor:
+    """Return the same tensor, stored channels-last."""
+    return pixels(image).movedim(-1, 1)
+
+
+def like(example: Tensor, result: Tensor) -> Tensor:
+    """Return a result in the memory format of `example`."""
+    return result.clone(memory_format=compiler.suggest_layout(example))
+
+
+def stay_last(graph: fx.Graph) -> None:
+    """Keep channels-last what Inductor stores, concatenates or saves for a backward graph."""
+    if not any(node.target in _KERNELS for node in graph.nodes):
+        return
+    images: set[fx.Node] = set()
+    for node in list(graph.nodes):
+        value = node.meta.get("val")
+        if not isinstance(value, Tensor) or value.ndim < 3:
+            continue
+        if surely(value.stride(1) == 1) and surely(value.shape[1] > 1):
+            images.add(node)
+        elif any(_inherits(node, image) for image in images.intersection(node.all_input_nodes)):
+            image = _join_last(graph, node) if node.target is aten.cat.default else node
+            prefer_channels_last(image)
+            images.add(image)
+    output: Any = graph.output_node()
+    results = list(output.args[0])
+    for at in saved_for_backward(output):
+        if results[at] in images and results[at].meta["val"].ndim == 4:
+            results[at] = _saved_last(graph, results[at])
+    output.update_arg(0, tuple(results))
+
+
+def _inherits(node: fx.Node, image: fx.Node) -> bool:
+    """Return whether an operation leaves an image's channels as its own second dimension."""
+    made, given = node.meta["val"], image.meta["val"]
+    if node.target in _KEEP_ORDER:
+        return surely(made.shape[1] == given.shape[1])
+    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return (pointwise or node.target in _KEEP_LAYOUT) and made.ndim == given.ndim
+
+
+def _saved_last(graph: fx.Graph, image: fx.Node) -> fx.Node:
+    if _is_channels_last(image):
+        return image
+    with graph.inserting_after(image):
+        return add_call(graph, aten.clone.default, image, memory_format=torch.channels_last)
+
+
+def _join_last(graph: fx.Graph, node: Any) -> fx.Node:
+    parts, dim = (*node.args, 0)[:2]
+    value = node.meta["val"]
+    if node.kwargs or any(part.meta["val"].ndim != value.ndim for part in parts):
+        return node  # type: ignore[no-any-return]
+    order = [0, *range(2, value.ndim), 1]
+    with graph.inserting_before(node):
+        parts = [add_call(graph, aten.permute.default, part, order) for part in parts]
+        joined = add_call(graph, aten.cat.default, parts, order.index(dim % value.ndim))
+        back = add_call(graph, aten.permute.default, joined, [*map(order.index, sorted(order))])
+        same = add_call(
+            graph, aten.clone.default, back, memory_format=compiler.suggest_layout(value)
+        )
+    node.replace_all_uses_with(same)
+    graph.erase_node(node)
+    return same
+
+
+def share_copies(graph: fx.Graph) -> None:
+    """Drop each `stored` copy of values that are already in memory in that order."""
+    known: dict[tuple[fx.Node, tuple[int, ...]], fx.Node] = {}
+    for node in list(graph.nodes):
+        copies = _is_stored(node)
+        if not (copies or _is_buffer(node)):
+            continue
+        value = node.meta["val"]
+        order = sorted(range(value.ndim), key=lambda dim: -compiler.usual_size(value.stride(dim)))
+        if not value.permute(order).is_contiguous():
+            continue
+        first = known.setdefault(_origin(node.all_input_nodes[0] if copies else node, order), node)
+        if copies and first is not node:
+            unused = node.all_input_nodes[0]
+            node.update_arg(0, first)
+            # Inductor would count a dead copy as a reader, and store its source for it.
+            while not unused.users and unused.target in (*_KEEP_ORDER, aten.permute.default):
+                dead, unused = unused, unused.all_input_nodes[0]
+                graph.erase_node(dead)
+
+
+def _is_stored(node: fx.Node) -> bool:
+    if node.target is not aten.as_strided.default or len(node.args) != 3 or node.kwargs:
+        return False
+    given, made = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    return str(given.shape) == str(made.shape) and given.is_contiguous() and made.is_contiguous()
+
+
+def _is_buffer(node: fx.Node) -> bool:
+    """Return whether Inductor surely stores a tensor as its example is stored."""
+    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if maker.target is aten.cat.default:
+        return bool(node.meta["val"].is_contiguous())
+    return maker.target in _KERNELS and isinstance(node.meta.get("val"), Tensor)
+
+
+def _origin(node: Any, order: Sizes) -> tuple[fx.Node, tuple[int, ...]]:
+    """Return the node that this is a copy or a permutation of, and its dimensions in `order`."""
+
+    def long(node: fx.Node) -> list[int]:
+        return [dim for dim, size in enumerate(node.meta["val"].shape) if not surely(size == 1)]
+
+    dims = [dim for dim in order if dim in long(node)]
+    while True:
+        if node.target is aten.permute.default:
+            dims = [node.args[1][dim] % len(node.args[1]) for dim in dims]
+        elif node.target in _KEEP_ORDER or _is_stored(node):
+            dims = [long(node.args[0])[long(node).index(dim)] for dim in dims]
+        else:
+            return node, tuple(dims)
+        node = node.args[0]
+
+
+def keep_sizes_dynamic(graph: fx.Graph) -> None:
+    """Leave to torch each convolution's gradient whose dynamic sizes Inductor would specialise."""
+    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+        if not _is_static(node):
+            compiler.keep_eager(node)
+
+
+def _is_static(node: Any) -> bool:
+    return all(isinstance(size, int) for each in node.args[:2] for size in each.meta["val"].shape)
 
 
 def arrange_gradients(graph: fx.Graph) -> None:
-    """Feed each convolution's gradient in channels-last memory.
+    """Feed each convolution's gradient in channels-last memory, on an accelerator.
 
-    Inductor runs the convolutions channels-last, yet stores what their gradients read in the
-    model's own layout, and so transposes each activation there and back.
+    Inductor runs convolutions of fixed sizes channels-last, yet stores what their gradients read
+    in the model's own layout, and so transposes each activation there and back.
     """
+    keep_sizes_dynamic(graph)
     copies: dict[fx.Node, fx.Node] = {}
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         images = [image for image in node.args[:2] if isinstance(image, fx.Node)]
-        values = [image.meta["val"] for image in images]
-        fixed = all(isinstance(size, int) for value in values for size in value.shape)
-        if not fixed:
-            compiler.keep_eager(node)  # Inductor's own lowering would specialise the sizes.
-        # On a GPU, Inductor leaves convolutions of dynamic sizes in the model's layout.
-        if values[0].ndim == 4 and (fixed or values[0].is_cpu):
+        if images[0].meta["val"].ndim == 4 and _is_static(node):
             _feed(graph, node, images, copies)
-    # On a CPU the convolution itself would otherwise be given a second copy, in the same layout.
-    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
-        image = node.all_input_nodes[0]
-        if image in copies and image.meta["val"].is_cpu:
-            _feed(graph, node, [image], copies)
 
 
 def _feed(
@@ -44,8 +196,7 @@ def _feed(
         node.replace_input_with(image, copies[image])
         changed = True
     # What follows still sees the layout that it was traced with. That alone moves no data.
-    results = [node] if node.target is aten.convolution.default else list(node.users)
-    for result in results if changed else ():
+    for result in list(node.users) if changed else ():
         value = result.meta["val"]
         if value is not None and value.ndim == 4:
             with graph.inserting_after(result):

@@ -1,114 +1,124 @@
-"""Decompositions that keep one-channel and 1-D convolutions in channels-last memory on a CPU."""
+"""Decompositions that run convolutions on a CPU channels-last, or by a quicker route."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.compile.internals import compiler
+from treadle.compile.internals.composites import laid_out_as
+from treadle.compile.internals.decomposing import example_of, traced_whole
+from treadle.compile.kernels import slow_convolutions
+from treadle.compile.kernels.channels_last import Sizes, arranged, like
 from treadle.compile.kernels.fx_helpers import stored, surely
+from treadle.compile.kernels.matmul import LANES
+from treadle.compile.kernels.slow_convolutions import Geometry
 
 aten = torch.ops.aten
-Sizes = Sequence[int]
-
-# Kernels of up to this many cells are written out in full.
-FEW_TAPS = 9
 
 
-def layout_from(*sources: Tensor) -> torch.memory_format:
-    """Return the layout of an image that torch computes from these."""
-    last = any(compiler.suggest_layout(source) == torch.channels_last for source in sources)
-    return torch.channels_last if last else torch.contiguous_format
-
-
-def _taps(image: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes) -> Any:
-    """Return the shifted copies of a grey image that a small kernel's weights each multiply."""
-    if image.ndim != 4 or image.dtype not in (torch.float32, torch.float64):
-        return None
-    high, wide = weight.shape[2:]
-    if not surely(image.shape[1] == 1) or high * wide > FEW_TAPS or {*stride, *dilation} != {1}:
-        return None
-    sides = [padding[-1], padding[-1], padding[0], padding[0]]
-    padded = stored(aten.constant_pad_nd(image[:, 0], sides))
-    height, width = padded.shape[1] - high + 1, padded.shape[2] - wide + 1
-    return [
-        padded[:, y : y + height, x : x + width, None] for y in range(high) for x in range(wide)
-    ]
-
-
-def grey_convolution(
-    image: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    *_: Any,
-) -> Any:
-    """Convolve a one-channel image into channels-last memory, as the layers after it want.
-
-    oneDNN cannot tell the layouts of such an image apart, and answers in the slow one.
-    """
-    taps = None if transposed else _taps(image, weight, stride, padding, dilation)
-    if taps is None:
+def convolution(image: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+    """Decompose `aten.convolution`."""
+    example = example_of(aten.convolution.default, image, weight, bias, *rest)
+    if _is_empty(image, weight):
         return NotImplemented
-    terms = [tap * row for tap, row in zip(taps, stored(weight.flatten(1).T), strict=True)]
-    total = sum(terms[1:], terms[0] if bias is None else terms[0] + bias)
-    return stored(total).permute(0, 3, 1, 2).contiguous(memory_format=layout_from(image, weight))
+    geometry = _geometry(weight, *rest)
+    result = _convolve(_as_image(image), _as_image(weight), bias, geometry)
+    return _as_given(example, stored(result) if _is_head(image, example) else result)
 
 
-def grey_convolution_backward(
-    gradient: Tensor,
-    image: Tensor,
-    weight: Tensor,
-    bias_sizes: Sizes | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-    wanted: Sequence[bool],
+def _convolve(image: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Any:
+    result = slow_convolutions.forward(image, weight, bias, geometry, _convolve)
+    if result is not None:
+        return result
+    store = _layout(image, weight, geometry)
+    return traced_whole(aten.convolution.default, store(image), store(weight), bias, *geometry)
+
+
+def convolution_backward(
+    gradient: Tensor, image: Tensor, weight: Tensor, bias_sizes: Sizes | None, *rest: Any
 ) -> Any:
-    """Differentiate `grey_convolution` where it is the first layer, with no gradient to pass on."""
-    taps = None if transposed or wanted[0] else _taps(image, weight, stride, padding, dilation)
-    if taps is None:
+    """Decompose `aten.convolution_backward`."""
+    operands = gradient, image, weight
+    examples = example_of(aten.convolution_backward.default, *operands, bias_sizes, *rest)
+    if _is_empty(image, weight):
         return NotImplemented
-    gradient = gradient.permute(0, 2, 3, 1)
-    # Each sample has its own sums first, so that the threads can share the samples.
-    sums = torch.stack([(gradient * tap).sum((1, 2)) for tap in taps], 1).sum(0)
-    bias = gradient.sum((1, 2)).sum(0) if wanted[2] else None
-    return None, sums.T.reshape(weight.shape).contiguous() if wanted[1] else None, bias
-
-
-def _as_rows(stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool, extra: Sizes) -> Any:
-    """Return the geometry that does to an image of one row what this one does to a sequence."""
-    return [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra]
-
-
-def _row_kernel(weight: Tensor) -> Tensor:
-    """Make a weight channels-last, so that torch knows the layout: one row alone does not tell."""
-    return stored(weight.mT).unsqueeze(1).permute(0, 3, 1, 2)
-
-
-def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
-    """Convolve a sequence as an image of one row: only images can be channels-last."""
-    if inputs.ndim != 3:
-        return grey_convolution(inputs, weight, bias, *rest)
-    *geometry, groups = rest
-    rows = inputs.unsqueeze(2), _row_kernel(weight)
-    return aten.convolution(*rows, bias, *_as_rows(*geometry), groups).squeeze(2).contiguous()
-
-
-def convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> Any:
-    """Differentiate `convolution`."""
-    if inputs.ndim != 3:
-        return grey_convolution_backward(gradient, inputs, weight, *rest)
-    bias_sizes, *geometry, groups, wanted = rest
-    rows = gradient.unsqueeze(2), inputs.unsqueeze(2), _row_kernel(weight)
-    *found, of_bias = aten.convolution_backward(
-        *rows, bias_sizes, *_as_rows(*geometry), groups, wanted
+    *settings, wanted = rest
+    gradient = stored(gradient) if _is_head(image, gradient) else gradient
+    gradient, image, kernel = map(_as_image, (gradient, image, weight))
+    results = _differentiate(gradient, image, kernel, _geometry(weight, *settings), wanted)
+    return tuple(
+        _as_given(example, result) if asked else None
+        for example, result, asked in zip(examples, results, wanted, strict=True)
     )
-    return *(None if each is None else each.squeeze(2).contiguous() for each in found), of_bias
+
+
+def _differentiate(
+    gradient: Tensor, image: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]
+) -> list[Any]:
+    found: list[Any] = [None, None, None]
+    if wanted[0]:
+        reverse = geometry.reverse(image, gradient, weight)
+        found[0] = slow_convolutions.forward(gradient, weight, None, reverse, _convolve)
+    if wanted[1]:
+        operands = gradient, image, weight, geometry
+        found[1] = slow_convolutions.weight_gradient(*operands, _differentiate)
+    if wanted[2] and (found[1] is not None or not wanted[1]):
+        found[2] = arranged(gradient).sum(list(range(2, image.ndim))).sum(0)
+    left = [asked and each is None for asked, each in zip(wanted, found, strict=True)]
+    if not any(left):
+        return found
+    operands = map(_layout(image, weight, geometry), (gradient, image, weight))
+    rest = traced_whole(
+        aten.convolution_backward.default, *operands, [gradient.shape[1]], *geometry, left
+    )
+    return [theirs if ours is None else ours for ours, theirs in zip(found, rest, strict=True)]
+
+
+def _layout(image: Tensor, weight: Tensor, geometry: Geometry) -> Callable[[Tensor], Tensor]:
+    """Return what stores the operands: channels-last, unless the weight outweighs the images.
+
+    Such a weight takes longer to transpose, and oneDNN reorders it more slowly from that layout.
+    """
+    places = compiler.usual_size(image.shape[0] * math.prod(image.shape[2:]))
+    places //= 1 if geometry.transposed else math.prod(geometry.stride)
+    wide = geometry.groups == 1 and surely(math.prod(weight.shape[2:]) > 1)
+    heavy = wide and places <= 2 * compiler.usual_size(weight.shape[0])
+    return Tensor.contiguous if heavy else arranged
+
+
+def _is_head(image: Tensor, output: Tensor) -> bool:
+    """Return whether a layer narrows to too few channels to fill a vector, as before a loss.
+
+    Its output is better stored in planes, as the targets are.
+    """
+    few = surely(output.shape[1] < LANES) and surely(output.shape[1] < image.shape[1])
+    return few and output.is_contiguous()
+
+
+def _is_empty(*tensors: Tensor) -> bool:
+    return any(surely(tensor.numel() == 0) for tensor in tensors)
+
+
+def _geometry(weight: Tensor, *settings: Any) -> Geometry:
+    """Return the settings with a number for each dimension, and a sequence's as for one row."""
+
+    def each(sizes: Sizes, of_row: int) -> list[int]:
+        return (
+            [of_row, *sizes] if weight.ndim == 3 else [*sizes] * ((weight.ndim - 2) // len(sizes))
+        )
+
+    stride, padding, dilation, transposed, extra, groups = settings
+    sizes = each(stride, 1), each(padding, 0), each(dilation, 1)
+    return Geometry(*sizes, transposed, each(extra, 0), groups)
+
+
+def _as_image(tensor: Tensor) -> Tensor:
+    """Make a sequence an image of one row: only images and volumes can be channels-last."""
+    return tensor.unsqueeze(2) if tensor.ndim == 3 else tensor
+
+
+def _as_given(example: Tensor, result: Tensor) -> Tensor:
+    return laid_out_as(example, result.squeeze(2)) if example.ndim == 3 else like(example, result)

@@ -1,44 +1,50 @@
-"""Max pooling whose windows tile the image, as comparisons that fuse with their neighbours."""
+"""Max pooling as comparisons that take all channels at once, and fuse with their neighbours."""
 
 import itertools
+import math
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from treadle.compile.kernels.convolutions import FEW_TAPS, Sizes, layout_from
+from treadle.compile.internals import compiler
+from treadle.compile.internals.decomposing import traced_whole
+from treadle.compile.kernels.channels_last import Sizes, arranged, like, pixels
 from treadle.compile.kernels.fx_helpers import stored, surely
+from treadle.compile.kernels.slow_convolutions import FEW_TAPS
+
+aten = torch.ops.aten
 
 
-def _tiles(image: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> bool:
-    """Return whether a pooling's few-celled windows cover the image exactly once."""
-    return (
-        image.ndim == 4
-        and list(stride or kernel) == list(kernel)
-        and kernel[0] * kernel[-1] <= FEW_TAPS
-        and not any(padding)
-        and set(dilation) == {1}
-        and surely(image.shape[2] % kernel[0] == 0)
-        and surely(image.shape[3] % kernel[-1] == 0)
-    )
+def _each(dims: int, kernel: Sizes, stride: Sizes, *others: Sizes) -> list[list[int]]:
+    """Return a pooling's settings with a number for each dimension."""
+    return [[*sizes] * (dims // len(sizes)) for sizes in (kernel, stride or kernel, *others)]
 
 
 def _places(image: Tensor) -> Tensor:
     """Number the pixels as max pooling's indices do, in a type that vectorises."""
-    height, width = image.shape[2:]
-    return torch.arange(height * width, dtype=torch.int32).view(1, height, width, 1)
+    sizes = image.shape[2:]
+    return torch.arange(math.prod(sizes), dtype=torch.int32).view(1, *sizes, 1)
 
 
-def _like(image: Tensor, channels_last: Tensor) -> Tensor:
-    """Return a result in the layout that torch promises for `image`. That alone moves no data."""
-    return channels_last.permute(0, 3, 1, 2).contiguous(memory_format=layout_from(image))
+def _fed(image: Tensor) -> Tensor:
+    """Store an operand of torch's kernel. For channels-last volumes it misplaces ties of -inf."""
+    return arranged(image) if image.ndim == 4 else image.contiguous()
 
 
 def _beats(value: Tensor, best: Tensor) -> Tensor:
     return (value > best) | (value != value)  # `isnan` does not vectorise.
 
 
-def tiled_pool(
+def _tiles(kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> bool:
+    """Return whether a pooling's windows have few cells, and lie side by side."""
+    plain = not (any(padding) or ceil_mode) and set(dilation) == {1}
+    return plain and kernel == stride and math.prod(kernel) <= FEW_TAPS
+
+
+def max_pool(
+    dims: int,
     image: Tensor,
     kernel: Sizes,
     stride: Sizes = (),
@@ -46,24 +52,36 @@ def tiled_pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    """Max-pool by comparing the cells of each window, all channels at once."""
-    if not _tiles(image, kernel, stride, padding, dilation):
+    """Return each window's maximum and its index."""
+    if image.ndim != dims + 2:
         return NotImplemented
-    high, wide = kernel[0], kernel[-1]
-    pixels, width = image.permute(0, 2, 3, 1), image.shape[3]
-    best = pixels[:, ::high, ::wide]
+    kernel, *settings = _each(dims, kernel, stride, padding, dilation)
+    if not _tiles(kernel, *settings, ceil_mode):
+        operation = aten.max_pool2d_with_indices if dims == 2 else aten.max_pool3d_with_indices
+        found = traced_whole(operation.default, _fed(image), kernel, *settings, ceil_mode)
+        return tuple(like(image, each) for each in found)
+    sizes = image.shape[2:]
+
+    def at(cells: Tensor, cell: Sizes) -> Tensor:
+        ranges = zip(cell, sizes, kernel, strict=True)
+        return cells[:, *[slice(start, size // step * step, step) for start, size, step in ranges]]
+
+    first, *others = itertools.product(*map(range, kernel))
+    best = at(image.movedim(1, -1), first)
     offset = torch.zeros_like(best, dtype=torch.int32)
     # Inductor would store some of these steps, or a comparison that two of them shared, in a
     # layout of its own choice. Stored in ours they fuse, and only the last reaches memory.
-    for y, x in list(itertools.product(range(high), range(wide)))[1:]:
-        value = pixels[:, y::high, x::wide]
-        offset = stored(torch.where(_beats(value, best), y * width + x, offset))
+    for cell in others:
+        value = at(image.movedim(1, -1), cell)
+        distance = sum(step * math.prod(sizes[dim + 1 :]) for dim, step in enumerate(cell))
+        offset = stored(torch.where(_beats(value, best), distance, offset))
         best = stored(torch.where(_beats(value, best), value, best))
-    indices = offset + _places(image)[:, ::high, ::wide]
-    return _like(image, best), _like(image, indices).long()
+    indices = offset + at(_places(image), first)
+    return like(image, best.movedim(-1, 1)), like(image, indices.movedim(-1, 1)).long()
 
 
-def tiled_pool_backward(
+def max_pool_backward(
+    dims: int,
     gradient: Tensor,
     image: Tensor,
     kernel: Sizes,
@@ -73,15 +91,40 @@ def tiled_pool_backward(
     ceil_mode: bool,
     indices: Tensor,
 ) -> Any:
-    """Differentiate `tiled_pool` with a comparison, in place of a scatter."""
-    if not _tiles(image, kernel, stride, padding, dilation):
+    """Differentiate `max_pool`: for tiles with a comparison, in place of a scatter."""
+    if image.ndim != dims + 2:
         return NotImplemented
-    batch, channels, rows, columns = gradient.shape
-    high, wide = kernel[0], kernel[-1]
+    kernel, *settings = _each(dims, kernel, stride, padding, dilation)
+    if not _tiles(kernel, *settings, ceil_mode):
+        name = f"max_pool{dims}d_with_indices_backward"
+        operands = _fed(gradient), _fed(image), kernel, *settings, ceil_mode
+        return like(image, traced_whole(getattr(aten, name).default, *operands, _fed(indices)))
 
     def spread(pooled: Tensor) -> Tensor:
-        tiles = pooled[:, :, None, :, None].expand(batch, rows, high, columns, wide, channels)
-        return tiles.reshape(batch, *image.shape[2:], channels)
+        """Give each pixel its window's value. One that is in no window takes the last one's."""
+        for dim, (size, step) in enumerate(zip(image.shape[2:], kernel, strict=True), 1):
+            windows = (torch.arange(size) // step).clamp_max(pooled.shape[dim] - 1)
+            if surely(size % step == 0):
+                shape = [*pooled.shape[: dim + 1], step, *pooled.shape[dim + 1 :]]
+                pooled = pooled.unsqueeze(dim + 1).expand(shape).flatten(dim, dim + 1)
+            else:
+                pooled = aten._unsafe_index(pooled, [None] * dim + [windows])
+        return pooled
 
-    chosen = spread(indices.permute(0, 2, 3, 1).int()) == _places(image)
-    return _like(image, torch.where(chosen, spread(stored(gradient.permute(0, 2, 3, 1))), 0))
+    chosen = spread(indices.movedim(1, -1).int()) == _places(image)
+    return like(image, torch.where(chosen, spread(pixels(gradient)), 0).movedim(-1, 1))
+
+
+DECOMPOSITIONS = {
+    aten.max_pool2d_with_indices.default: partial(max_pool, 2),
+    aten.max_pool3d_with_indices.default: partial(max_pool, 3),
+    aten.max_pool2d_with_indices_backward.default: partial(max_pool_backward, 2),
+    aten.max_pool3d_with_indices_backward.default: partial(max_pool_backward, 3),
+}
+
+
+def keep_torchs_kernels(graph: fx.Graph) -> None:
+    """Have Inductor call torch for the poolings that the decompositions have left whole."""
+    for node in graph.nodes:
+        if node.target in DECOMPOSITIONS:
+            compiler.keep_eager(node)
