@@ -24,13 +24,12 @@ from treadle.undo import Undo
 class Purity:
     """Watches one step's eager updates. Once one has had a side effect, it `holds` no more."""
 
-    _state: "_Snapshot | None" = None
-
     def __init__(self, step: Step) -> None:
         self._step = step
         self.holds = True
         self._tried = False
-        self._changed: list[_Snapshot] = []
+        self._state: _Snapshot | None = None
+        self._changed: list[_Snapshot] = []  # By the latest update.
 
     def begin(self) -> bool:
         """Take in what other code has changed. Return whether updates may now be queued."""

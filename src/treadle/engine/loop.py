@@ -464,7 +464,9 @@ class Loop(FitState):
 
     def _track_unfrozen(self) -> bool:
         """Let the weight averages copy newly unfrozen parameters, before these are updated."""
-        tracking = overriding(self.parts.events.transforms, "track_unfrozen")
+        if not (transforms := self.parts.events.transforms):
+            return False
+        tracking = overriding(transforms, "track_unfrozen")
         return sum(transform.track_unfrozen() for transform in tracking) > 0
 
     def start_callback(self, callback: Callback) -> None:

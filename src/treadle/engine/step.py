@@ -19,7 +19,7 @@ from treadle.internals.eager_calls import flag_non_finite
 from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import RULES, TraceableOptimizer
-from treadle.optim.fused import EagerOptimizer, set_gradients
+from treadle.optim.fused import EagerOptimizer, clear_gradients, set_gradients
 from treadle.optim.groups import held_by
 from treadle.optim.guarded import GuardedOptimizer, NotFinite
 from treadle.protocols import Output, Transform
@@ -110,8 +110,7 @@ class Step:
     def forward_backward(self, batch: Any) -> BatchGradients:
         """Return the gradients of one batch, still scaled if the loss is."""
         if eager := not is_tracing():
-            for parameter in self.parameters.values():
-                parameter.grad = None  # Other code may have left one.
+            clear_gradients(self.parameters)  # Other code may have left some.
         if self.forward.training.loss_override is None:
             output = self.run(self.compute_loss, batch)
         else:  # The loss has been called on the whole window's outputs, which is never compiled.
@@ -130,16 +129,15 @@ class Step:
 
     def optimizer_step(self, batch: BatchGradients, saved: Saved) -> StepResult:
         """Update the weights if all is finite; otherwise restore the buffers."""
-        with torch.set_grad_enabled(False):
+        parameters = self.parameters
+        with torch.set_grad_enabled(False):  # As a decorator, it would take twice as long.
             gradients, finite, result = self.unscale_and_check(batch)
             if is_tracing() and self.traceable is not None:
                 self._traced_update(self.traceable, gradients, finite)
-            elif isinstance(finite, Tensor) and (
-                fused := self.eager.fused(self.parameters, gradients)
-            ):
-                fused(self.halted, finite)
+            elif isinstance(finite, Tensor) and (step := self.eager.fused(parameters, gradients)):
+                step(self.halted, finite)  # The device skips it, and the host does not wait.
             elif finite:
-                self.eager.prepare(self.parameters, gradients)()
+                self.eager.prepare(parameters, gradients)()
                 self.after_update()
             self.buffers.restore(saved, unless=finite)
         return result
@@ -227,7 +225,7 @@ class Step:
             results[-1].numbers[0] = 0
             return results[-1]
         finally:
-            set_gradients(self.parameters, {})
+            clear_gradients(self.parameters)
         with torch.no_grad():
             self.after_update()
         return results[0]

@@ -1,4 +1,4 @@
-"""Private entry points that save an eager update some Python, or some kernel launches."""
+"""The private entry points of torch that make eager updates cheaper, and let them be queued."""
 
 from collections.abc import Sequence
 from functools import cache

@@ -29,8 +29,9 @@ class EagerOptimizer:
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._several = optimizer if type(optimizer) is MultiOptimizer else None
-        self._members = [*self._several.members.values()] if self._several else [optimizer]
-        self._adam = all(type(each) in (optim.Adam, optim.AdamW) for each in self._members)
+        members = [*self._several.members.values()] if self._several else [optimizer]
+        self._optimizers = {optimizer, *members}
+        self._adam = all(type(each) in (optim.Adam, optim.AdamW) for each in members)
         self._calls: KernelCalls | None = None
         self._sources: list[object] = []  # All that `_calls` was made from.
 
@@ -52,7 +53,7 @@ class EagerOptimizer:
         optimizer = self._optimizer
         if not self._adam:
             return None
-        for each in {optimizer, *self._members}:
+        for each in self._optimizers:
             if "step" in vars(each) or internals.has_step_hooks(each):
                 return None
         if self._several:
@@ -79,7 +80,13 @@ class EagerOptimizer:
         try:
             internals.step_without_profiling(self._optimizer)
         finally:
-            set_gradients(parameters, {})
+            clear_gradients(parameters)
+
+
+def clear_gradients(parameters: Tensors) -> None:
+    """Set each parameter's `grad` to `None`."""
+    for parameter in parameters.values():
+        parameter.grad = None
 
 
 def set_gradients(parameters: Tensors, gradients: Tensors) -> None:

@@ -114,8 +114,8 @@ class Loss:
                 self.learnt["float64"] = works
             if not self.learnt.get("float64"):
                 target = map_leaves(self._narrowed, target)
-        classes = isinstance(target, Tensor) and target.dtype == torch.int64
-        if not classes or "wrapped" in self.learnt or is_tracing():
+        unseen = "wrapped" not in self.learnt and not is_tracing()
+        if not (unseen and isinstance(target, Tensor) and target.dtype == torch.int64):
             return self.function(prediction, target), target
         with ClassTargets(target) as seen:
             loss = self.function(prediction, target)

@@ -265,24 +265,28 @@ def _is_bookkeeping(owner: Any, name: Any, value: Any) -> bool:
     """Return whether treadle set the attribute, other than to a number that it was given."""
     if isinstance(owner, FunctionType):
         return name == "__wrapped__" or is_treadles(owner)
-    assigned, arguments = _own_names(owner.__class__)
-    if name in arguments and type(value) in (int, float):
+    if type(value) in (int, float) and name in _arguments_of_bases(owner.__class__):
         return False
     if _is_stateful_transform(owner):
         return not is_private(value)
-    return name in assigned or is_wrapper(type(owner))
+    return is_wrapper(type(owner)) or name in _assigned_by_bases(owner.__class__)
 
 
 @lru_cache(256)
-def _own_names(kind: type) -> tuple[set[str], set[str]]:
-    """Return the attributes that treadle's bases of a class assign, and their arguments."""
+def _arguments_of_bases(kind: type) -> set[str]:
+    """Return the arguments of treadle's bases of a class."""
+    inits = [vars(base).get("__init__") for base in filter(is_wrapper, kind.__mro__)]
+    return {name for init in inits if init for name in inspect.signature(init).parameters}
+
+
+@lru_cache(256)
+def _assigned_by_bases(kind: type) -> set[str]:
+    """Return the attributes that treadle's bases of a class assign. It takes milliseconds."""
     assigned: set[str] = set()
-    arguments: set[str] = set()
     for base in filter(is_wrapper, kind.__mro__):
         for method in vars(base).values():
             if isinstance(method, FunctionType):
                 for load, store in pairwise(dis.get_instructions(method)):
                     if store.opname == "STORE_ATTR" and load.argrepr.split()[-1:] == ["self"]:
                         assigned.add(store.argval)
-        arguments |= set(inspect.signature(vars(base).get("__init__", lambda: None)).parameters)
-    return assigned, arguments
+    return assigned
