@@ -209,7 +209,9 @@ class Effect(nn.Module):
         return x * self.total * self.teacher + 0.01 * self.calls
 
 
-@pytest.mark.parametrize("kind", ["counter", "late", "tensor", "data", "new data", "generator"])
+@pytest.mark.parametrize(
+    "kind", ["counter", "late", "tensor", "data", "new data", "generator", "hook"]
+)
 @pytest.mark.parametrize("in_loss", [False, True])
 def test_an_eager_side_effect_is_not_repeated(queueing, kind, in_loss):
     def fit():
@@ -217,6 +219,9 @@ def test_an_eager_side_effect_is_not_repeated(queueing, kind, in_loss):
         effect, (x, y) = Effect(kind), rows([30])
         x[60] = y[60] = 7
         model = nn.Sequential(nn.Identity() if in_loss else effect, nn.Linear(3, 1))
+        if kind == "hook":
+            seen = []
+            model[1].bias.register_hook(lambda grad: seen.append(0) or grad / len(seen))
         loss = (lambda p, y: F.mse_loss(p, effect(y))) if in_loss else F.mse_loss
         trainer = td.Trainer(model, loss, compile=False, seed=0, callbacks=[td.SkipNonFinite()])
         trainer.fit((x, y), batch_size=6, shuffle=False, progress=False)

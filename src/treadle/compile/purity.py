@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treadle.engine.step import Step
 from treadle.generators import get_state
-from treadle.internals import version
+from treadle.internals import has_gradient_hooks, version
 from treadle.internals.eager_calls import storage_id
 from treadle.internals.interception import BeforeWrites
 from treadle.randomness import equal
@@ -38,7 +38,8 @@ class Purity:
             roots = [*step.forward.user_code(), *step.transforms]
             self._state = _Snapshot(roots, step.buffers.present(), step.parameters.values())
             self.holds = self._state.complete
-        return self.holds
+        # What a gradient hook changes is out of a snapshot's reach.
+        return self.holds and not any(map(has_gradient_hooks, step.parameters.values()))
 
     @contextmanager
     def watching(self, window: list[Any]) -> Iterator[None]:

@@ -96,6 +96,7 @@ class QueuedRunner(RunnerWrapper):
         if launched := bool(self._queue):
             self._record(redo=True)
             loop.tick()
+        step.queued = False
         return launched
 
     def _eager_can_queue(self) -> bool:
