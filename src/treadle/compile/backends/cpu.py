@@ -52,6 +52,7 @@ PLAIN: Decompositions = {
     **dropout.DECOMPOSITIONS,
 }
 THREADED: Decompositions = {
+    aten.scatter_add.default: partial(sums.narrow_scatter, reduce="sum"),
     aten.index_put.default: sums.index_put,
     aten._unsafe_index_put.default: sums.index_put,
     aten._unsafe_masked_index_put_accumulate.default: sums.masked_index_put,
