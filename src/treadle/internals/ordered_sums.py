@@ -18,6 +18,7 @@ _TORCH_GRAIN = 2**15
 class EagerOrder:
     """Fixes the order of the sums in the eager gradient of `tensor[index]`.
 
+    Under activation checkpointing it keeps torch's order.
     Searching a graph takes a tenth of a small update, so it stops if the first has no such node.
     """
 

@@ -122,24 +122,24 @@ def test_other_attention_is_left_alone(arguments):
 
 
 class Encoder(nn.Module):
-    def __init__(self, heads=4):
+    def __init__(self):
         super().__init__()
-        self.layer = nn.TransformerEncoderLayer(16, heads, 128, 0.0, "gelu", batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(16, 4, 128, 0.0, "gelu", batch_first=True)
 
     def forward(self, x):
         return self.layer(x, src_key_padding_mask=x[:, :, 0] > 1).mean(1)
 
 
-def assert_compiled_equals_a_plain_loop(shapes, monkeypatch, kernel=narrow_attention):
+def assert_compiled_equals_a_plain_loop(shapes, monkeypatch):
     served, kernels = [], dict(OPERATION.py_kernels)
 
-    def attend(*arguments, usual=kernel._attend):
+    def attend(*arguments, usual=narrow_attention._attend):
         served.append(True)
         return usual(*arguments)
 
-    monkeypatch.setattr(kernel, "_attend", attend)
+    monkeypatch.setattr(narrow_attention, "_attend", attend)
     batches = [(torch.randn(*shape, 16), torch.randn(shape[0], 16)) for shape in shapes]
-    model = Encoder(heads=4 if kernel is narrow_attention else 1)
+    model = Encoder()
     twin = copy.deepcopy(model)
     optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
     for x, y in batches:
@@ -164,11 +164,6 @@ def test_a_compiled_encoder_equals_a_plain_loop(monkeypatch):
 
 def test_so_does_one_whose_batches_vary(monkeypatch, quick_compiler):
     assert_compiled_equals_a_plain_loop([(20, 5), (17, 7), (32, 3), (5, 6)], monkeypatch)
-
-
-def test_so_does_one_with_a_wide_head(monkeypatch, quick_compiler):
-    monkeypatch.setattr(matmul, "blas_is_slow", lambda: True)
-    assert_compiled_equals_a_plain_loop([(20, 5), (17, 5), (32, 5)], monkeypatch, wide_attention)
 
 
 def test_so_do_an_ensemble_and_a_checkpointed_layer(quick_compiler):

@@ -3,6 +3,9 @@
 torch draws a mask one element at a time from one generator, which can take longer than the rest
 of the step. A hash of a fresh key and the element's index is plain integer arithmetic: the
 compiler vectorises it and fuses it into its neighbours. Verification gives eager mode these masks.
+
+This covers any Bernoulli draw with one probability. Each 64-bit key comes from torch's generator,
+so the masks follow the seed and survive a resume. All other draws are torch's own.
 """
 
 from collections.abc import Callable, Sequence

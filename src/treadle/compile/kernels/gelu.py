@@ -1,4 +1,4 @@
-"""GELU in plain arithmetic, for compiled steps on a CPU.
+"""GELU in plain float32 arithmetic, for compiled steps on a CPU.
 
 Inductor's form calls an exponential once for the value and twice for the slope, and each call
 empties the vector registers. These ratios of polynomials are minimax fits, whose error in float32

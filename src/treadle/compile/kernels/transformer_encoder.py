@@ -1,6 +1,7 @@
 """Decompose the fused operator that `nn.TransformerEncoderLayer` runs in evaluation.
 
-Inductor would call torch's kernel for the whole layer, and so have nothing to improve.
+Inductor would call torch's kernel for the whole layer, and so have nothing to improve. Other
+dtypes than float32 and float64 are left to that kernel.
 """
 
 from typing import Any
