@@ -127,7 +127,8 @@ class Program:
             result = dynamo.without_compiling(self._function, stage, *arguments)
             if result is _UNCOMPILED:
                 marks = dynamo.marked_dynamic(leaves(arguments), self._dynamic)
-                with dynamo.dynamo_settings(self._trace_gradients), marks:
+                tracing = compiler.backend.tracing()
+                with dynamo.dynamo_settings(self._trace_gradients), marks, tracing:
                     result = self._compiled(stage, *arguments)
         except Exception as error:
             if compiler.started or isinstance(error, Unverified):

@@ -9,7 +9,9 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import treadle as td
+from treadle.compile.backends.cpu import BACKEND
 from treadle.compile.internals import compile_time, compiler
+from treadle.compile.internals.gemm_template import PRODUCT
 from treadle.compile.kernels import matmul
 
 
@@ -36,6 +38,8 @@ def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
 
     monkeypatch.setattr(matmul, "blas_is_slow", lambda: True)
     monkeypatch.setattr(matmul, "choose_kernels", choose)
+    monkeypatch.setattr(matmul, "BLOCKED", 2**13)
+    monkeypatch.setattr(matmul, "BLOCKED_ROWS", 64)
     model, batch = Mixed(), (torch.randn(34, 300), torch.randn(4, 3))
     twin = copy.deepcopy(model)
     optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
@@ -52,7 +56,7 @@ def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
         trainer.fit([batch], epochs=3, progress=False)
 
     assert trainer.explain().startswith("whole step")
-    assert {compiler.onednn_linear(), compiler.templated_product()} <= set(targets)
+    assert {compiler.onednn_linear(), PRODUCT} <= set(targets)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)
 
 
@@ -99,7 +103,7 @@ def test_onednn_gives_the_product_in_any_layout(sizes, turned):
     )
     bias = torch.randn(sizes[2])
     module = make_fx(lambda *given: torch.addmm(*given), tracing_mode="fake")(bias, left, right)
-    matmul.choose_kernels(module.graph)
+    matmul.choose_kernels(module.graph, templates=False)
     module.recompile()
     assert compiler.onednn_linear() in [node.target for node in module.graph.nodes]
     expected = left @ right + bias
@@ -115,7 +119,47 @@ def test_onednn_takes_windows_that_overlap():
 
     given = torch.randn(128, 128), torch.randn(255)
     module = make_fx(correlate, tracing_mode="fake")(*given)
-    matmul.choose_kernels(module.graph)
+    matmul.choose_kernels(module.graph, templates=False)
     module.recompile()
     assert compiler.onednn_linear() in [node.target for node in module.graph.nodes]
     torch.testing.assert_close(module(*given), correlate(*given), rtol=1e-5, atol=2e-4)
+
+
+@pytest.mark.skipif(not compile_time.may_patch(), reason="the template is a patch")
+def test_the_template_gives_products_of_any_size_and_layout(monkeypatch):
+    def products(tall, wide, weight, batch, bias):
+        return (
+            torch.addmm(bias, tall, weight[:, 3:73].T),  # A last tile that is narrower.
+            tall.T @ tall,  # A long sum, in parts.
+            tall[:5] @ tall.T,  # Few rows, so the threads share the columns.
+            weight[1:, 5:75] @ tall[2:72, :9],
+            torch.baddbmm(bias[:7], batch, batch.mT),
+            wide @ weight.T,  # Rows that vary.
+        )
+
+    def draw(rows):
+        shapes = (600, 70), (rows, 300), (100, 300), (3, 7, 5), (100,)
+        return [torch.randn(shape) for shape in shapes]
+
+    def backend(graph, examples):
+        return BACKEND.build(graph, examples, whole=True, tuned=True)
+
+    monkeypatch.setattr(matmul, "blas_is_slow", lambda: True)
+    torch.set_num_threads(2)
+    try:
+        compiled, first = torch.compile(products, backend=backend, fullgraph=True), draw(5)
+        torch._dynamo.mark_dynamic(first[1], 0)
+        compiled(*first)
+        for given in (first, draw(2), draw(301)):
+            with torch.profiler.profile() as profile:
+                found = [each.double() for each in compiled(*given)]
+            expected = products(*(each.double() for each in given))
+            torch.testing.assert_close(found, list(expected), rtol=1e-5, atol=3e-4)
+            assert not [each for each in profile.events() if each.name.endswith("mm")]
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_a_variable_turns_off_what_is_particular_to_amd(monkeypatch):
+    monkeypatch.setenv("TREADLE_AMD_KERNELS", "0")
+    assert not matmul.blas_is_slow()

@@ -1,7 +1,7 @@
 """The CPU backend: which decompositions, FX passes and settings Inductor gets there."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from treadle.compile.internals import (
     compiler,
     composites,
     decomposing,
+    scan,
     threading_rules,
 )
 from treadle.compile.kernels import (
@@ -29,10 +30,13 @@ from treadle.compile.kernels import (
     index_checks,
     matmul,
     matmul_loops,
+    matmul_sums,
     padding,
     pooling,
+    recurrent,
     scalars,
     sums,
+    tanh,
     transformer_encoder,
     upsampling,
 )
@@ -111,6 +115,15 @@ class CPUBackend(InductorBackend):
             return None
         return "no C++ compiler was found; install g++, or name one in CXX"
 
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if scan.compiles():
+                stack.enter_context(scan.allow_rnn())
+                for operation, ours in recurrent.OVERRIDES.items():
+                    stack.enter_context(composites.overridden(operation, ours))
+            yield
+
     def matching_draws(self) -> AbstractContextManager[Any]:
         return dropout.hashed_masks()
 
@@ -132,10 +145,11 @@ class CPUBackend(InductorBackend):
         with ExitStack() as patches:
             if patch:
                 patches.enter_context(compile_time.shortcuts())
+                patches.enter_context(scan.small_loops_on_one_thread())
                 patches.enter_context(decomposing.layout_patches())
                 for operation, ours in COMPOSITES.items():
                     patches.enter_context(composites.replaced(operation, ours))
-                options |= compiler.template_options() if matmul.blas_is_slow() else {}
+                options["epilogue_fusion"] = False  # Into a matmul's template.
                 options |= compile_time.wrapper_options(small) if whole else {}
             if patch and threads > 1:
                 patches.enter_context(threading_rules.outer_loops_first())
@@ -178,5 +192,15 @@ def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> No
         channels_last.keep_sizes_dynamic(graph)
         pooling.keep_torchs_kernels(graph)
     index_checks.check_indices(graph, threaded)
-    if tuned and matmul.blas_is_slow():
+    if tuned:
+        matmul_sums.merge_products(graph)
+        _choose_kernels(graph, patch)
+    if patch:
+        scan.make_loops(graph, partial(_choose_kernels, patch=True))
+
+
+def _choose_kernels(graph: fx.Graph, patch: bool) -> None:
+    if patch:
+        tanh.replace_tanh(graph)
+    if matmul.blas_is_slow():
         matmul.choose_kernels(graph, templates=patch)

@@ -131,57 +131,20 @@ def onednn_linear() -> Any:
 
 
 @cache
-def templated_product() -> Any:
-    """Return an operation `(left, right, bias)` that Inductor makes from its C++ template."""
-    from torch._inductor.lowering import register_lowering
+def pointwise(formula: Callable[[Any, Any], Any]) -> Any:
+    """Return an operation that Inductor computes as `formula(element, ops)`.
 
-    def example(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-        return left.new_empty((*left.shape[:-1], right.shape[-1]))
+    Given a decomposition instead, it would trace all that comes before once for each use of it.
+    """
+    from torch._inductor.lowering import make_pointwise, register_lowering
+    from torch._inductor.virtualized import ops
 
-    torch.library.define("treadle::product", "(Tensor left, Tensor right, Tensor? bias) -> Tensor")
-    torch.library.register_fake("treadle::product", example)
-    operation = torch.ops.treadle.product.default
-    register_lowering(operation, type_promotion_kind=None)(_lower_product)
+    name = f"treadle::{formula.__name__}"
+    torch.library.define(name, "(Tensor x) -> Tensor", tags=[torch.Tag.pointwise])
+    torch.library.register_fake(name, lambda x: torch.empty_like(x))
+    operation = getattr(torch.ops.treadle, formula.__name__).default
+    register_lowering(operation)(make_pointwise(lambda x: formula(x, ops)))
     return operation
-
-
-def _lower_product(left: Any, right: Any, bias: Any) -> Any:
-    """Offer Inductor the template alone, so that it has nothing to time."""
-    from torch._inductor import config, ir
-    from torch._inductor.lowering import lowerings
-    from torch._inductor.select_algorithm import NoValidChoicesError
-
-    aten = torch.ops.aten
-    flat = len(left.get_size()) == 2
-
-    # Only the batched template takes a right side that is no constant.
-    def batched(matrix: Any) -> Any:
-        matrix = lowerings[aten.unsqueeze](matrix, 0) if flat else matrix
-        matrix = ir.ExternKernel.require_contiguous(matrix)
-        return matrix if isinstance(matrix, ir.TensorBox) else ir.TensorBox(matrix)
-
-    left, right = batched(left), batched(right)
-    try:
-        with config.patch(max_autotune_gemm=True, max_autotune_gemm_backends="CPP"):
-            product = lowerings[aten.bmm](left, right)
-    except NoValidChoicesError:
-        product = lowerings[aten.bmm](left, right)
-    product = lowerings[aten.squeeze](product, 0) if flat else product
-    return product if bias is None else lowerings[aten.add](product, bias)
-
-
-def template_options() -> dict[str, Any]:
-    """Return the settings of Inductor that `templated_product` needs."""
-    from torch._inductor import config, cpp_builder
-
-    options: dict[str, Any] = {"epilogue_fusion": False}  # It fails on an operand's other rank.
-    if cpp_builder.is_gcc():
-        # Without the flag GCC keeps the template's sums in memory, which halves its speed.
-        # Inductor has no setting for flags, but passes this one's text on.
-        contract = config.cpp.enable_floating_point_contract_flag
-        flags = f"{contract} -fno-tree-loop-distribute-patterns"
-        options["cpp.enable_floating_point_contract_flag"] = flags
-    return options
 
 
 def suggest_layout(tensor: Tensor) -> torch.memory_format:

@@ -1,11 +1,16 @@
 """Choose a kernel for each matrix multiplication of a graph, where the BLAS is slow.
 
 On AMD's processors, torch's BLAS leaves AVX-512 unused, and so reaches less than half of what the
-core can do. oneDNN does use it, but takes 10 µs to start. Inductor's template has no such cost,
-but adds half a second to the compile. The choice goes by sizes alone, never by a timing.
+core can do. oneDNN does use it. Its matmul takes 10 µs to start, and first copies the right side
+into blocks, which only the largest products repay. The others call its microkernel from Inductor's
+template. The choice goes by sizes alone, never by a timing.
 """
 
+import math
+import operator
 import os
+from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -13,17 +18,17 @@ import torch
 from torch import Tensor, fx
 
 from treadle.compile.internals import compiler
-from treadle.compile.kernels.fx_helpers import add_call, size_of
+from treadle.compile.kernels.fx_helpers import add_call, size_of, surely
 
 aten = torch.ops.aten
 
 # Multiplications in a product from which oneDNN repays its start.
 LARGE = 2**21
-# The template works on whole vectors.
-LANES = 16
-MOST_TEMPLATES = 12
-# A product that is this long on one side, yet not large, waits for memory in any kernel.
-LONG = 2**10
+# Those from which it also repays generating a kernel, which it does for each new shape.
+HUGE = 2**27
+# A right side of so many elements is worth copying into blocks, if so many rows pass through it.
+BLOCKED, BLOCKED_ROWS = 2**18, 256
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 def blas_is_slow() -> bool:
@@ -53,84 +58,153 @@ def threads_may_be_withheld() -> bool:
 
 
 def choose_kernels(graph: fx.Graph, templates: bool = True) -> None:
-    """Send large float32 matmuls to oneDNN, and the largest of the rest to the C++ template."""
-    small = {}
-    for node in list(graph.nodes):
-        if node.target not in (aten.mm.default, aten.addmm.default, aten.bmm.default):
+    """Send float32 matmuls to the template where it fits, and other large ones to oneDNN."""
+    nodes: list[Any] = [node for node in graph.nodes if _is_product(node)]
+    readers = Counter(_view(side) for node in nodes for side in node.args[-2:])
+    sharing = {node: [readers[_view(side)] for side in node.args[-2:]] for node in nodes}
+    by_rows = partial(_by_rows, graph, {})
+    for node in nodes:
+        *bias, left, right = node.args
+        first, second = left.meta["val"], right.meta["val"]
+        if turn := _better_transposed(first, second, *sharing[node]):
+            first, second = second.mT, first.mT
+        templated = templates and _fits_template(first, second)
+        if not (templated or _fits_onednn(first, second)):
             continue
-        *bias, left, right = (argument.meta["val"] for argument in _operands(node))
-        if node.kwargs or left.dtype != torch.float32 or not node.meta["val"].is_contiguous():
-            continue
-        sizes = (*left.shape, right.shape[-1])
-        rows, inner, columns = usual = [compiler.usual_size(size) for size in sizes][-3:]
-        work = rows * inner * columns
-        if min(usual) < LANES:
-            continue
-        if left.ndim == 2 and work >= LARGE:
-            if all(_is_row(each, columns) for each in bias):
-                _use_onednn(graph, node)
-        elif templates and (left.ndim == 3 or max(usual) < LONG) and _fits_template(sizes):
-            small[node] = work * (len(left) if left.ndim == 3 else 1)
-    for node in sorted(small, key=lambda node: -small[node])[:MOST_TEMPLATES]:
-        *added, first, second = node.args
-        node.target = compiler.templated_product()
-        node.args = (first, second, next(iter(added), None))
+        with graph.inserting_before(node):
+            if turn:
+                left, right = _transposed(right), _transposed(left)
+            if templated:
+                result = _use_template(by_rows, left, right)
+            else:
+                fused = bias and not turn and _is_row(bias[0].meta["val"], second.shape[1])
+                result = _use_onednn(by_rows, left, right, bias.pop() if fused else None)
+            result = by_rows(_transposed(result), dense=True) if turn else result
+            result = add_call(graph, aten.add.Tensor, result, *bias) if bias else result
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
 
 
-def _fits_template(sizes: tuple[Any, ...]) -> bool:
-    return all(isinstance(size, int) for size in sizes) and sizes[-1] % LANES == 0
+def _is_product(node: fx.Node) -> bool:
+    if node.target not in _PRODUCTS or node.kwargs:
+        return False
+    result: Tensor = node.meta["val"]
+    return result.dtype == torch.float32 and result.is_cpu and result.is_contiguous()
 
 
-def _operands(node: fx.Node) -> list[fx.Node]:
-    return [argument for argument in node.args if isinstance(argument, fx.Node)]
+def _use_template(by_rows: Callable[..., fx.Node], left: fx.Node, right: fx.Node) -> fx.Node:
+    from treadle.compile.internals.gemm_template import PRODUCT
+
+    def split(matrix: fx.Node) -> fx.Node:
+        return call(aten.reshape.default, matrix, [parts, -1, matrix.meta["val"].shape[1]])
+
+    call = partial(add_call, left.graph)
+    if parts := _parts(left.meta["val"], right.meta["val"]):
+        left, right = _transposed(split(_transposed(left))), split(right)
+    result = call(PRODUCT, by_rows(left), by_rows(right))
+    return call(aten.sum.dim_IntList, result, [0]) if parts else result
+
+
+def _use_onednn(
+    by_rows: Callable[..., fx.Node], left: fx.Node, right: fx.Node, bias: fx.Node | None
+) -> fx.Node:
+    weight = _transposed(right)
+    if not right.meta["val"].is_contiguous():  # It takes columns too, but no rows that overlap.
+        weight = by_rows(weight, dense=True)
+    left = by_rows(left, dense=True)
+    result = add_call(left.graph, compiler.onednn_linear(), left, weight, bias, "none", [], "")
+    compiler.keep_eager(result)  # Inductor's own lowering would copy a transposed weight.
+    return result
+
+
+def _fits_template(left: Tensor, right: Tensor) -> bool:
+    rows, (inner, columns) = left.shape[-2], right.shape[-2:]
+    if not (isinstance(inner, int) and isinstance(columns, int) and surely(left.numel() > 0)):
+        return False
+    if min(compiler.usual_size(rows), inner, columns) < 2:  # It waits for memory in any kernel.
+        return False
+    few_rows = isinstance(rows, int) and rows < BLOCKED_ROWS
+    return left.ndim == 3 or few_rows or inner * columns < BLOCKED
+
+
+def _parts(left: Tensor, right: Tensor) -> int:
+    """Return into how many parts to split a weight gradient's long sum, or 0.
+
+    Each thread then reads only the rows that it has written in Inductor's loops.
+    """
+    threads, rows, (inner, columns) = torch.get_num_threads(), left.shape[-2], right.shape[-2:]
+    if left.ndim == 3 or not isinstance(rows, int) or _has_rows(left) or threads == 1:
+        return 0
+    return (
+        threads
+        if inner % threads == 0 and inner >= 2 * threads * max(min(rows, columns), 64)
+        else 0
+    )
+
+
+def _fits_onednn(left: Tensor, right: Tensor) -> bool:
+    sizes = (*left.shape, right.shape[-1])
+    usual = list(map(compiler.usual_size, sizes))
+    # A product of sizes, as of samples and their length, takes few values. A count takes any.
+    counted = any(not isinstance(size, int) and size.node.expr.is_Symbol for size in sizes)
+    return left.ndim == 2 and min(usual) >= 8 and math.prod(usual) >= (HUGE if counted else LARGE)
 
 
 def _is_row(bias: Tensor, columns: int) -> bool:
-    return bias.shape == (columns,) and bias.is_contiguous()
+    return bias.ndim == 1 and surely(bias.shape[0] == columns) and bias.is_contiguous()
 
 
-def _use_onednn(graph: fx.Graph, node: fx.Node) -> None:
-    *bias, left, right = _operands(node)
-    call = partial(add_call, graph)
-
-    def linear(rows: fx.Node, weight: fx.Node, bias: fx.Node | None = None) -> fx.Node:
-        if not weight.meta["val"].T.is_contiguous():  # oneDNN refuses rows that overlap.
-            weight = _by_rows(graph, weight)
-        found = call(compiler.onednn_linear(), _by_rows(graph, rows), weight, bias, "none", [], "")
-        compiler.keep_eager(found)  # Inductor's own lowering would copy a transposed weight.
-        return found
-
-    with graph.inserting_before(node):
-        weight = call(aten.permute.default, right, [1, 0])
-        if _better_transposed(left.meta["val"], right.meta["val"]):
-            result = _by_rows(graph, call(aten.permute.default, linear(weight, left), [1, 0]))
-            result = call(aten.add.Tensor, result, *bias) if bias else result
-        else:
-            result = linear(left, weight, *bias)
-    node.replace_all_uses_with(result)
-    graph.erase_node(node)
+def _has_rows(matrix: Tensor) -> bool:
+    return surely(matrix.stride(-1) == 1) and surely(matrix.stride(-2) >= matrix.shape[-1])
 
 
-def _better_transposed(left: Tensor, right: Tensor) -> bool:
+def _better_transposed(left: Tensor, right: Tensor, *readers: int) -> bool:
     """Return whether `(right.T @ left.T).T` has fewer numbers to transpose in memory.
 
-    oneDNN wants both sides by rows. It transposes the right one itself, at about half our cost.
+    `readers` says how many products share a copy of each side.
     """
 
-    def moved(left: Tensor, right: Tensor) -> float:
-        sides = ((left, 1), (right, 0.5))
-        return sum(
-            cost * compiler.usual_size(x.numel()) for x, cost in sides if not x.is_contiguous()
-        )
+    def moved(*sides: Tensor) -> float:
+        pairs = zip(sides, readers, strict=True)
+        return sum(compiler.usual_size(x.numel()) / n for x, n in pairs if not _has_rows(x))
 
-    result = compiler.usual_size(left.shape[0] * right.shape[1])
-    return moved(right.T, left.T) + result < moved(left, right)
+    if isinstance(right.shape[-1], int) and not isinstance(left.shape[-2], int):
+        return False  # Only the rows of a template may vary.
+    result = compiler.usual_size(math.prod((*left.shape[:-1], right.shape[-1])))
+    return moved(left.mT, right.mT) + result < moved(left, right)
 
 
-def _by_rows(graph: fx.Graph, matrix: fx.Node) -> fx.Node:
-    """Have Inductor transpose a matrix in memory: torch would do so on one thread, cell by cell."""
-    if matrix.meta["val"].is_contiguous():
+def _transposed(matrix: fx.Node) -> fx.Node:
+    order = [0, 2, 1] if matrix.meta["val"].ndim == 3 else [1, 0]
+    return add_call(matrix.graph, aten.permute.default, matrix, order)
+
+
+def _view(matrix: fx.Node) -> Hashable:
+    """Return what is the same for each node that transposes one tensor in one way."""
+    source, value = matrix, matrix.meta["val"]
+    while source.target is aten.permute.default:
+        source = source.all_input_nodes[0]
+    return source, str((value.shape, value.stride()))
+
+
+def _by_rows(
+    graph: fx.Graph, copies: dict[Hashable, fx.Node], matrix: fx.Node, dense: bool = False
+) -> fx.Node:
+    """Have Inductor transpose a matrix in memory, once for all the products that read it."""
+    value = matrix.meta["val"]
+    if value.is_contiguous() or (_has_rows(value) and not dense):
         return matrix
-    copy = add_call(graph, aten.clone.default, matrix, memory_format=torch.contiguous_format)
-    rows, columns = (size_of(graph, matrix, dim) for dim in (0, 1))
-    return add_call(graph, aten.as_strided.default, copy, [rows, columns], [columns, 1])
+    if (key := _view(matrix)) not in copies:
+        copy = add_call(graph, aten.clone.default, matrix, memory_format=torch.contiguous_format)
+        sizes = [size_of(graph, matrix, dim) for dim in range(value.ndim)]
+        strides = [_stride_of(graph, copy, dim) for dim in range(value.ndim)]
+        copies[key] = add_call(graph, aten.as_strided.default, copy, sizes, strides)
+    return copies[key]
+
+
+def _stride_of(graph: fx.Graph, tensor: fx.Node, dim: int) -> int | fx.Node:
+    value = tensor.meta["val"]
+    if isinstance(value.stride(dim), int):
+        return value.stride(dim)
+    later = [size_of(graph, tensor, each) for each in range(dim + 1, value.ndim)]
+    return later[0] if len(later) == 1 else add_call(graph, operator.mul, *later)

@@ -17,6 +17,8 @@ from treadle.compile.kernels.fx_helpers import stored, surely
 
 # Up to this size in one dimension, the BLAS spends more on each call than on arithmetic.
 THIN = 4
+# The floats in a vector, and the rows from which a product is tall.
+LANES, LONG = 16, 2**10
 # A weight of fewer elements stays in the L1 cache, beside the rows that pass through.
 SMALL_WEIGHT = 2**12
 # Rows that share each load of the right side, in a product large enough to repay the longer code.
@@ -74,13 +76,13 @@ def tall_mm(left: Tensor, right: Tensor) -> Any:
     if not (fixed and left.dtype == torch.float32 and matmul.blas_is_slow()):
         return NotImplemented
     least, middle, most = sorted(sizes)
-    if least < matmul.LANES or least * middle >= SMALL_WEIGHT or most < matmul.LONG:
+    if least < LANES or least * middle >= SMALL_WEIGHT or most < LONG:
         return NotImplemented
     large = least * middle * most >= matmul.LARGE
-    if rows == most and columns % matmul.LANES == 0:
+    if rows == most and columns % LANES == 0:
         return _loops(stored(left)[None], stored(right)[None], large)[0]
     stretch = next((length for length in STRETCHES if inner % length == 0), None)
-    if inner < most or middle % matmul.LANES or not stretch:
+    if inner < most or middle % LANES or not stretch:
         return NotImplemented
     narrow, wide = (right, left.T) if rows > columns else (left.T, right)
     narrow, wide = (stored(side).unflatten(0, (-1, stretch)) for side in (narrow, wide))

@@ -1,0 +1,155 @@
+"""A loop over time that is traced as one operation, and that Inductor compiles with one body.
+
+torch's own `scan` copies each sequence to run backwards, and has no kernel of its own for a compile
+without rewrites to call.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from treadle.compile.internals import compile_time, compiler
+from treadle.compile.kernels.fx_helpers import add_call, size_of
+
+aten = torch.ops.aten
+# The next state, and what a step emits.
+Stepped = tuple[list[Tensor], list[Tensor]]
+# Multiplications in a step that take no longer than its threads would wait for each other.
+SERIAL = 2**21
+_STEPS: dict[str, Callable[..., Stepped]] = {}
+
+
+def compiles() -> bool:
+    """Return whether Inductor can compile a loop that writes into a tensor which it carries."""
+    return compile_time.may_patch() and torch.__version__ >= "2.13"
+
+
+def allow_rnn() -> AbstractContextManager[Any]:
+    """Return a context in which Dynamo traces recurrent layers."""
+    return torch._dynamo.config.patch(allow_rnn=True)  # type: ignore[attr-defined]
+
+
+def step(function: Callable[..., Stepped]) -> Callable[..., Stepped]:
+    """Let `scan` find a function of the state, an item of each sequence, and the constants."""
+    _STEPS[function.__name__] = function
+    return function
+
+
+def scan(
+    name: str,
+    state: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    constants: Sequence[Tensor],
+    reverse: bool,
+) -> Stepped:
+    """Return the last state, and what a step emitted, stacked in the order of the sequences."""
+    found = _scan(name, [each.contiguous() for each in state], sequences, constants, reverse)
+    return found[: len(state)], found[len(state) :]
+
+
+@torch.library.custom_op("treadle::scan", mutates_args=())
+def _scan(
+    name: str, state: list[Tensor], sequences: list[Tensor], constants: list[Tensor], reverse: bool
+) -> list[Tensor]:
+    order, emitted = -1 if reverse else 1, []
+    for items in list(zip(*sequences, strict=True))[::order]:
+        state, outputs = _STEPS[name](*state, *items, *constants)
+        emitted.append(outputs)
+    stacked = map(torch.stack, zip(*emitted[::order], strict=True))
+    return [each.contiguous() for each in (*state, *stacked)]
+
+
+@_scan.register_fake
+def _example(
+    name: str, state: list[Tensor], sequences: list[Tensor], constants: list[Tensor], reverse: bool
+) -> list[Tensor]:
+    _, outputs = _STEPS[name](*state, *(each[0] for each in sequences), *constants)
+    stacked = [each.new_empty(*sequences[0].shape[:2], each.shape[1]) for each in outputs]
+    return [*(each.new_empty(each.shape) for each in state), *stacked]
+
+
+def make_loops(graph: fx.Graph, rewrite: Callable[[fx.Graph], None]) -> None:
+    """Turn each scan into a `while_loop`, and pass its body to `rewrite`.
+
+    It comes after the passes that take a graph to be free of mutation.
+    """
+    for node in graph.find_nodes(op="call_function", target=torch.ops.treadle.scan.default):
+        with graph.inserting_before(node):
+            _make_loop(graph, node, rewrite)
+
+
+def small_loops_on_one_thread() -> AbstractContextManager[Any]:
+    """Return a context in which Inductor starts no threads in a loop whose steps are small."""
+    from torch._inductor import config, ir
+
+    def codegen(usual: Any, loop: Any, wrapper: Any) -> None:
+        serial = loop.body_subgraph.graph_module.meta.get("serial")
+        with config.patch({"cpp.threads": 1} if serial else {}):  # type: ignore[attr-defined]
+            usual(loop, wrapper)
+
+    return compile_time.patched(ir.WhileLoop, "codegen", lambda usual: partial(codegen, usual))
+
+
+def _make_loop(graph: fx.Graph, node: Any, rewrite: Callable[[fx.Graph], None]) -> None:
+    name, state, sequences, constants, reverse = node.args
+    # Only what is read later is stored, so evaluation saves nothing for a backward pass.
+    read = sorted({user.args[1] for user in node.users if user.args[1] >= len(state)})
+    stores = []
+    for at in read:
+        like = node.meta["val"][at]
+        shape = [size_of(graph, sequences[0], 0), size_of(graph, sequences[0], 1), like.shape[2]]
+        stores.append(add_call(graph, aten.empty.memory_format, shape, dtype=like.dtype))
+    count = add_call(graph, aten.full.default, [1], 0, dtype=torch.int64)
+    carried, fixed = (count, *state, *stores), (*sequences, *constants)
+    sizes = _symbols(graph)
+
+    def condition(count: Tensor, *rest: Any) -> Tensor:
+        return count[0] < rest[len(carried) - 1].shape[0]
+
+    def body(count: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        given = iter(rest)
+        old, stored, read_from, same = (
+            [next(given) for _ in each] for each in (state, stores, sequences, constants)
+        )
+        place = read_from[0].shape[0] - 1 - count if reverse else count
+        items = [aten._unsafe_index(each, [place])[0] for each in read_from]
+        new, outputs = _STEPS[name](*old, *items, *same)
+        for store, at in zip(stored, read, strict=True):
+            torch.ops.prims._unsafe_index_put_(store, [place], outputs[at - len(state)][None])
+        return count + 1, *new, *stored
+
+    examples = [each.meta["val"] for each in carried + fixed + sizes]
+    parts = [_traced(function, examples) for function in (condition, body)]
+    rewrite(parts[1].graph)
+    work = state[0].meta["val"].shape[0] * constants[0].meta["val"].numel()
+    parts[1].meta["serial"] = compiler.usual_size(work) <= SERIAL
+    for role, part in zip(("condition", "body"), parts, strict=True):
+        part.recompile()
+        graph.owning_module.add_submodule(f"{node.name}_{role}", part)  # type: ignore[union-attr]
+    held = [graph.get_attr(f"{node.name}_{role}") for role in ("condition", "body")]
+    loop = graph.call_function(torch.ops.higher_order.while_loop, (*held, carried, fixed + sizes))
+    kept = [*range(len(state)), *read]
+    loop.meta["val"] = (count.meta["val"], *(node.meta["val"][at] for at in kept))
+    for user in list(node.users):
+        user.args = (loop, 1 + kept.index(user.args[1]))
+    graph.erase_node(node)
+
+
+def _symbols(graph: fx.Graph) -> tuple[fx.Node, ...]:
+    """Return the graph's inputs that are dynamic sizes, which a loop's body must be given too."""
+    inputs = graph.find_nodes(op="placeholder")
+    return tuple(each for each in inputs if isinstance(each.meta.get("val"), torch.SymInt))
+
+
+def _traced(function: Callable[..., Any], examples: list[Any]) -> fx.GraphModule:
+    from torch._inductor.decomposition import select_decomp_table
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with examples[0].fake_mode, torch.no_grad():
+        module = make_fx(function, select_decomp_table())(*examples)
+    module.graph.eliminate_dead_code()
+    return module

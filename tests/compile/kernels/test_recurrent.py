@@ -1,0 +1,139 @@
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, rnn
+
+import treadle as td
+from treadle.compile.backends.cpu import BACKEND
+from treadle.compile.internals import dynamo, scan
+from treadle.compile.kernels import recurrent
+from treadle.nested import leaves
+
+pytestmark = pytest.mark.skipif(not scan.compiles(), reason="a graph break on this torch")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_layers_give_torchs_outputs_and_gradients(seed):
+    draw = random.Random(seed)
+    cell = ["lstm", "gru", "rnn_tanh", "rnn_relu"][seed % 4]
+    bias, both, first = (draw.random() < 0.5 for _ in range(3))
+    layers, steps, samples = draw.randint(1, 3), draw.randint(1, 5), draw.randint(1, 3)
+    projection = draw.choice([0, 2]) if cell == "lstm" else 0
+    shapes = nn.RNNBase(cell.upper(), 3, 4, layers, bias, first, 0, both, projection).double()
+    weights, dropout = list(shapes.parameters()), draw.choice([0, 0.3])
+
+    def drawn(*shape):
+        return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+    x = drawn(samples, steps, 3) if first else drawn(steps, samples, 3)
+    state = drawn(layers * (1 + both), samples, projection or 4)
+    state = [state, drawn(len(state), samples, 4)] if cell == "lstm" else state
+
+    def run(function):
+        torch.manual_seed(seed)
+        outputs = function(x, state, weights, bias, layers, dropout, True, both, first)
+        loss = sum(each.sin().sum() for each in outputs)
+        return outputs, torch.autograd.grad(loss, [x, *leaves(state), *weights])
+
+    operation = getattr(torch.ops.aten, cell).input
+    torch.testing.assert_close(run(recurrent.OVERRIDES[operation]), run(operation))
+
+
+def squares(model, batch):
+    return sum(each.square().mean() for each in leaves(model(*batch)))
+
+
+def three_batches():
+    return [(torch.randn(5, 2, 3),) for _ in range(3)]
+
+
+def fit_beside_a_plain_loop(model, batches, task=squares):
+    twin = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        task(twin, batch).backward()
+        optimizer.step()
+    trainer = td.Trainer(model, task=task, optimizer="sgd", lr=0.1, compile=True, device="cpu")
+    trainer.fit(batches, epochs=1, progress=False)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)
+    return trainer.explain()
+
+
+def assert_whole(explanation):
+    assert explanation.startswith("whole step"), explanation
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 20, proj_size=5, batch_first=True)
+        self.gru = nn.GRU(5, 7, bidirectional=True, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(self.lstm(x)[0])
+
+
+def test_one_compile_serves_sequences_of_any_length():
+    def results(x):
+        outputs = model(x)
+        loss = sum(each.sin().sum(0).square().mean() for each in outputs)
+        return [each.detach() for each in outputs], torch.autograd.grad(loss, weights)
+
+    def backend(graph, examples):
+        return BACKEND.build(graph, examples, whole=True, tuned=True)
+
+    model, first = Stack(), torch.randn(4, 7, 3)
+    weights = list(model.parameters())
+    torch._dynamo.mark_dynamic(first, 1)
+    compiled = torch.compile(results, backend=backend, fullgraph=True)
+    with dynamo.dynamo_settings(trace_gradients=True), BACKEND.tracing():
+        compiled(first)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for x in (first, torch.randn(4, 2, 3), torch.randn(4, 50, 3)):
+            torch.testing.assert_close(compiled(x), results(x), rtol=1e-4, atol=1e-5)
+
+
+class Subclass(nn.GRU):
+    def forward(self, x):
+        self.flatten_parameters()
+        return super().forward(x[0])[0]  # One sequence, with no batch dimension.
+
+
+def test_a_subclass_stays_in_the_whole_step(quick_compiler):
+    assert_whole(fit_beside_a_plain_loop(Subclass(3, 4), three_batches()))
+
+
+def test_a_layer_with_weight_norm_compiles(quick_compiler):
+    model = parametrizations.weight_norm(nn.LSTM(3, 4), "weight_hh_l0")
+    assert "verified against eager" in fit_beside_a_plain_loop(model, three_batches())
+
+
+def test_dropout_between_layers_is_verified(quick_compiler):
+    trainer = td.Trainer(nn.LSTM(3, 4, 2, dropout=0.5), task=squares, compile=True, device="cpu")
+    trainer.fit(three_batches(), epochs=1, progress=False)
+    assert_whole(trainer.explain())
+
+
+def packed(model, batch):
+    output, _ = model(rnn.pack_padded_sequence(*batch, [5, 3]))
+    return rnn.pad_packed_sequence(output)[0].square().mean()
+
+
+def penalised(model, batch):
+    (slope,) = torch.autograd.grad(model(*batch)[0].sum(), model.weight_ih_l0, create_graph=True)
+    return slope.square().mean()
+
+
+def in_bfloat16(model, batch):
+    with torch.autocast("cpu"):
+        return model(*batch)[0].float().square().mean()
+
+
+@pytest.mark.parametrize("task", [packed, penalised, in_bfloat16])
+def test_what_the_loops_cannot_do_is_left_to_torch(task, quick_compiler):
+    explanation = fit_beside_a_plain_loop(nn.GRU(3, 4), three_batches(), task)
+    assert not explanation.startswith("whole step")
