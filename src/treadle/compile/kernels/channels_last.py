@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from treadle.compile.internals import compiler
 from treadle.compile.internals.decomposing import prefer_channels_last, saved_for_backward
-from treadle.compile.kernels.fx_helpers import add_call, stored, surely
+from treadle.compile.kernels.fx_helpers import add_call, in_memory, stored, surely
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -24,6 +24,7 @@ _KERNELS = (
     aten.max_pool2d_with_indices.default,
     aten.max_pool2d_with_indices_backward.default,
 )
+_RESHAPES = (aten.reshape.default, aten.view.default)
 _KEEP_ORDER = (aten.clone.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
 _KEEP_LAYOUT = (
     aten.cat.default,
@@ -56,6 +57,8 @@ def stay_last(graph: fx.Graph) -> None:
     images: set[fx.Node] = set()
     for node in list(graph.nodes):
         value = node.meta.get("val")
+        if node.target in _RESHAPES and node.args[0] in images and node.meta["val"].ndim == 2:
+            _transpose_first(graph, node)
         if not isinstance(value, Tensor) or value.ndim < 3:
             continue
         if surely(value.stride(1) == 1) and surely(value.shape[1] > 1):
@@ -79,6 +82,15 @@ def _inherits(node: fx.Node, image: fx.Node) -> bool:
         return surely(made.shape[1] == given.shape[1])
     pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return (pointwise or node.target in _KEEP_LAYOUT) and made.ndim == given.ndim
+
+
+def _transpose_first(graph: fx.Graph, flatten: Any) -> None:
+    """Store an image in planes before it is flattened, or Inductor would read it cell by cell."""
+    image = flatten.args[0]
+    if image.meta["val"].is_contiguous() and not surely(image.meta["val"].stride(1) == 1):
+        with graph.inserting_before(flatten):
+            copy = add_call(graph, aten.clone.default, image, memory_format=torch.contiguous_format)
+        flatten.update_arg(0, in_memory(graph, copy))
 
 
 def _saved_last(graph: fx.Graph, image: fx.Node) -> fx.Node:
