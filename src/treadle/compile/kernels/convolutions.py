@@ -13,7 +13,7 @@ from treadle.compile.internals.decomposing import example_of, traced_whole
 from treadle.compile.kernels import slow_convolutions
 from treadle.compile.kernels.channels_last import Sizes, arranged, like
 from treadle.compile.kernels.fx_helpers import stored, surely
-from treadle.compile.kernels.matmul import LANES
+from treadle.compile.kernels.matmul_loops import LANES
 from treadle.compile.kernels.slow_convolutions import Geometry
 
 aten = torch.ops.aten
