@@ -75,7 +75,7 @@ def host_norm(tensors: Collection[Tensor]) -> float | None:
     for each in tensors:
         if type(each) is not Tensor or each.dtype is not torch.float32 or not each.is_cpu:
             return None
-        if each.is_sparse or not each.is_contiguous():
+        if each.layout is not torch.strided or not each.is_contiguous():
             return None
         if each.numel() <= SMALL_GRADIENT:
             small.append(each)

@@ -1,14 +1,11 @@
 """The private entry points of torch that make eager updates cheaper, and let them be queued."""
 
-from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 from torch.overrides import has_torch_function_unary
-
-_C = torch._C._nn
 
 
 def backward(loss: Tensor) -> None:
@@ -22,14 +19,14 @@ def backward(loss: Tensor) -> None:
         )
 
 
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
+def flatten(tensors: list[Tensor]) -> Tensor:
     """Return all elements in one vector. That of a single tensor may be a view."""
-    return _C.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
-def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+def unflatten(vector: Tensor, like: list[Tensor]) -> list[Tensor]:
     """Return views that invert `flatten(like)`."""
-    return _C.unflatten_dense_tensors(vector, like)  # type: ignore[attr-defined]
+    return torch._C._nn.unflatten_dense_tensors(vector, like)
 
 
 def flag_non_finite(values: Tensor, flag: Tensor) -> None:
