@@ -268,6 +268,11 @@ def test_the_layers_of_a_sequential_stay_together_around_a_break(compiles):
     assert len(compiles) == count
 
 
-def test_a_small_region_is_not_compiled(monkeypatch, compiles):
+def test_a_small_region_is_not_compiled(monkeypatch):
     monkeypatch.undo()
-    assert compiled_regions(fit(Talkative(), rows(), compile=True)) == 0
+    stood_in = []
+    model = Talkative()
+    model.register_forward_pre_hook(lambda *_: stood_in.append("forward" in vars(model)))
+    assert compiled_regions(fit(model, rows(), compile=True)) == 0
+    assert any(stood_in)
+    assert not stood_in[-1]

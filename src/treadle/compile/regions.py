@@ -69,7 +69,11 @@ class Region:
 
 
 class Regions(Stateful):
-    """The regions of a model, which are in use inside `active()`."""
+    """The regions of a model, which are in use inside `active()`.
+
+    Attributes:
+        idle: Whether the latest forward pass had nothing to compile, and nothing left to learn.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device, programs: Programs) -> None:
         self._model, self._device, self._programs = model, device, programs
@@ -83,6 +87,7 @@ class Regions(Stateful):
         # By attribute and module: what stands in for each method that may be a region.
         self._entries: dict[str, dict[nn.Module, Callable[..., Any]]] = {}
         self._checks: list[Callable[[], None]] = []
+        self.idle = False
         self._between = False  # Whether the code that is running lies between regions.
 
     @property
@@ -102,7 +107,7 @@ class Regions(Stateful):
                 free = {m: entry for m, entry in entries.items() if name not in vars(m)}
                 stack.enter_context(replaced(free, name))
             stack.callback(setattr, self, "_between", False)
-            self._between = True
+            self._between = self.idle = True
             yield
             for check in self._checks:
                 check()
@@ -169,6 +174,7 @@ class Regions(Stateful):
             region = self._regions[key] = Region(self._signature(piece, arguments))
         if region.status == "eager":
             return piece.function
+        self.idle = False
         pairs = enumerate(zip(self._signature(piece, arguments), region.signature, strict=False))
         if varying := [at for at, (new, old) in pairs if new != old or _ODD in new]:
             self._divide(method, piece, reading=varying)
@@ -275,11 +281,11 @@ class Regions(Stateful):
             for key, each in self._regions.items()
         }
         plans = {name: [[*part] for part in plan] for name, plan in self._plans.items()}
-        return {"regions": regions, "plans": plans}
+        return {"regions": regions, "plans": plans, "idle": self.idle}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._plans = {name: ([*plan[0]], [*plan[1]]) for name, plan in state["plans"].items()}
-        self._regions, self._outlined, self._entries = {}, {}, {}
+        self._regions, self._outlined, self._entries, self.idle = {}, {}, {}, state["idle"]
         for key, (signature, status, shapes) in state["regions"].items():
             self._regions[key] = Region([*signature], status)
             self._regions[key].shapes.load_state_dict(shapes)

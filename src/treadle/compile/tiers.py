@@ -95,6 +95,10 @@ class CompiledRunner(StepRunner):
         forward = self.step.forward
         return Regions(with_task(forward.model, forward.task), self.step.device, self.programs)
 
+    @property
+    def _in_regions(self) -> bool:
+        return self._tier == "regions" and not self._regions.idle
+
     def _estimate(self, output: Output) -> None:
         if self.break_even is None:
             work, step = cost_model.work_behind(output.loss), self.step
@@ -105,6 +109,8 @@ class CompiledRunner(StepRunner):
         if self._tier == "regions" and (regions := self._regions.functions):
             title += f", in {len(regions)} region{'s' * (len(regions) > 1)}"
             functions += regions
+        elif self._tier == "regions" and self._regions.idle:
+            title += ", but no region is worth it"
         tier = f"{title}: {self.reason}{verified(functions)}"
         return tier + self.step.accumulation.explain()
 
@@ -220,7 +226,7 @@ class CompiledRunner(StepRunner):
     def _run(self, stage: Stage, *arguments: Any) -> Any:
         """Call a stage of the step: compiled, if this tier compiles it."""
         step, function = self.step, self.functions.get(stage)
-        if self._tier == "regions" and stage == step.compute_loss:
+        if self._in_regions and stage == step.compute_loss:
             with self._regions.active():
                 return stage(*arguments)
         if function is None or self._eager_for_now:
@@ -238,7 +244,7 @@ class CompiledRunner(StepRunner):
 
     def _run_on_onednn(self, stage: Stage, batch: Any) -> Any:
         """Ranks may differ in this, so the optimizer, which must round alike on all, stays out."""
-        if self._tier != "eager":
+        if self._tier in ("step", "model") or self._in_regions:
             return stage(batch)
         with FastProducts() as products:
             result = stage(batch)
