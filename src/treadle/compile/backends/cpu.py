@@ -14,6 +14,7 @@ from treadle.compile.internals import (
     compiler,
     composites,
     decomposing,
+    partitioning,
     scan,
     threading_rules,
 )
@@ -151,6 +152,8 @@ class CPUBackend(InductorBackend):
                     patches.enter_context(composites.replaced(operation, ours))
                 options["epilogue_fusion"] = False  # Into a matmul's template.
                 options |= compile_time.wrapper_options(small) if whole else {}
+            if patch and not whole:
+                patches.enter_context(partitioning.recomputing_masks(graph.graph))
             if patch and threads > 1:
                 patches.enter_context(threading_rules.outer_loops_first())
             if serial:
