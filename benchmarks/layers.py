@@ -125,6 +125,7 @@ CASES = {
     "bias, narrow": lambda n: (torch.add, randn(1024 * n, 10), randn(10)),
     "mean over time": on(lambda x: x.mean(1), ROWS),
     "max over time": on(lambda x: x.max(1).values, ROWS),
+    "sum of squares": lambda n: (lambda x: x.square().sum(), randn(200 * n, 32)),
     "std": on(lambda x: x.std(1), ROWS),
     "logsumexp": on(lambda x: x.logsumexp(2), ROWS),
     "softmax": on(nn.Softmax(2), ROWS),

@@ -24,8 +24,9 @@ def test_thin_products(rows, inner, columns, turn_left, turn_right):
         assert result.is_contiguous()
 
 
-def test_only_a_large_matrix_that_is_stored_by_rows_is_summed_by_rows():
+def test_only_a_large_tensor_that_is_stored_by_rows_is_summed_by_rows():
     matrix = torch.rand(300, 500)
-    assert sums.sum_by_rows(matrix).item() == pytest.approx(matrix.double().sum().item())
-    for other in (matrix.T, matrix[:8], matrix.view(-1, 4), matrix.flatten(), matrix > 0.5):
+    for tensor in (matrix, matrix.view(-1, 4), matrix.flatten(), matrix.view(-1, 5, 3)):
+        assert sums.sum_by_rows(tensor).item() == pytest.approx(matrix.double().sum().item())
+    for other in (matrix.T, matrix[:8], matrix.view(2, -1), torch.rand(65_537), matrix > 0.5):
         assert sums.sum_by_rows(other) is NotImplemented

@@ -1,4 +1,4 @@
-"""Sums on a CPU: by index in a fixed order, and of large matrices.
+"""Sums on a CPU: by index in a fixed order, and of large tensors.
 
 Sums by index are the gradients of embeddings, `parameter[index]`, upsampling and padding. Inductor
 adds with atomics, in an order that varies from run to run. With few threads, `threading_rules`
@@ -19,6 +19,8 @@ from treadle.compile.kernels.fx_helpers import surely
 from treadle.internals.ordered_sums import Indices, index_add, put_sums
 
 PLAIN_SUM = 2**12
+# The elements of a tensor that is worth summing in parts, and the fewest of a part.
+LARGE, SHORTEST_PART = 2**16, 128
 # The float32 numbers in a cache line.
 LINE = 16
 # Up to so many threads, one alone adds by index sooner than all do in torch's kernel.
@@ -88,7 +90,7 @@ def sum_columns(
     summed, kept = tensor.shape[: len(dims)], tensor.shape[len(dims) :]
     rows, columns = math.prod(summed), math.prod(kept)
     leading = sorted(dim % tensor.ndim for dim in dims) == list(range(len(dims)))
-    large = usual_size(rows) >= BLOCKS[0] ** 2 and usual_size(rows * columns) >= 16 * PLAIN_SUM
+    large = usual_size(rows) >= BLOCKS[0] ** 2 and usual_size(rows * columns) >= LARGE
     if not (leading and large and usual_size(columns) > 1 and _is_by_rows(tensor)):
         return NotImplemented
     matrix = tensor.reshape(rows, *kept)
@@ -113,18 +115,17 @@ def _is_by_rows(tensor: Tensor) -> bool:
     return gaps == sorted(gaps, reverse=True) and gaps[-1] == 1
 
 
-def sum_by_rows(matrix: Tensor, **options: Any) -> Any:
-    """Add up a large matrix, as for a gradient's norm, a row at a time.
+def sum_by_rows(tensor: Tensor, **options: Any) -> Any:
+    """Add up a large tensor, as for a gradient's norm, a few rows at a time.
 
     In a sum longer than `PLAIN_SUM`, Inductor keeps the error small with a call for each vector.
     """
-    if options or matrix.ndim != 2 or matrix.dtype != torch.float32:
+    fixed = all(isinstance(size, int) for size in tensor.shape)
+    if options or tensor.dtype != torch.float32 or not fixed or tensor.numel() <= LARGE:
         return NotImplemented
-    rows, columns = matrix.shape
-    suits = (
-        rows * columns > 16 * PLAIN_SUM,
-        columns >= 128,
-        columns <= PLAIN_SUM,
-        matrix.stride(1) == 1,
-    )
-    return matrix.sum(1).sum() if all(map(surely, suits)) else NotImplemented
+    width = math.prod(tensor.shape[1:])
+    counts = (count for count in range(PLAIN_SUM // width, 0, -1) if len(tensor) % count == 0)
+    together = next(counts, 0)
+    if together * width < SHORTEST_PART or not _is_by_rows(tensor):
+        return NotImplemented
+    return tensor.unflatten(0, (-1, together)).sum(list(range(1, tensor.ndim + 1))).sum()
