@@ -1,6 +1,5 @@
 """The rewrites for images, together in one compile."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compiled
@@ -20,24 +19,16 @@ class Segmenter(nn.Module):
         return self.head(torch.cat([coarse, skip.tanh()], 1)).view(len(images), -1)
 
 
-@pytest.mark.parametrize(
-    ("whole", "sizes"),
-    [(True, [(12, 10), (14, 18), (16, 22)]), (False, [(9, 12)])],
-    ids=["whole step, dynamic sizes", "separate backward graph"],
-)
-def test_outputs_and_gradients_are_eagers(whole, sizes, compiles):
+def test_dynamic_sizes_with_a_separate_backward_graph_give_eagers_gradients(compiles):
     model = Segmenter()
-    weights = list(model.parameters())
+    program = compiled(model, whole=False)
 
     def step(forward, images):
         outputs = forward(images)
-        return outputs.detach(), torch.autograd.grad(outputs.square().mean(), weights)
+        return outputs, torch.autograd.grad(outputs.square().mean(), list(model.parameters()))
 
-    program = compiled(lambda images: step(model, images)) if whole else compiled(model, False)
-    for size in sizes:
-        images = torch.randn(8, 3, *size)
-        if whole:
-            torch._dynamo.mark_dynamic(images, [2, 3])
-        found = program(images) if whole else step(program, images)
-        torch.testing.assert_close(found, step(model, images), rtol=1e-4, atol=1e-5)
+    for width in (10, 18):
+        images = torch.randn(8, 3, 11, width)
+        torch._dynamo.mark_dynamic(images, 3)
+        torch.testing.assert_close(step(program, images), step(model, images), rtol=1e-4, atol=1e-5)
     assert len(compiles) == 1

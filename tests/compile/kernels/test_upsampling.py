@@ -41,3 +41,14 @@ def test_torchs_rounding_picks_the_same_neighbours(factor):
 @pytest.mark.parametrize("arguments", [([6], None), ([2], None), (None, [1.5])])
 def test_nearest_neighbours_at_other_ratios_are_left_alone(arguments):
     assert upsampling.repeat(torch.ones(1, 1, 4), *arguments) is NotImplemented
+
+
+@given(st.randoms(use_true_random=True))
+def test_grid_sampling_is_torchs_in_any_layout(random):
+    image, grid = laid_out(random, 2, 3, 4, 5), laid_out(random, 2, 3, 4, 2)
+    settings = random.randrange(3), random.randrange(3), random.random() < 0.5
+    expected = torch.grid_sampler_2d(image.requires_grad_(), grid.requires_grad_(), *settings)
+    torch.testing.assert_close(upsampling.grid_sample(image, grid, *settings), expected)
+    gradient = laid_out(random, *expected.shape)
+    found = upsampling.grid_sample_backward(gradient, image, grid, *settings, [True, True])
+    torch.testing.assert_close(found, torch.autograd.grad(expected, (image, grid), gradient))

@@ -79,6 +79,8 @@ TUNED: Decompositions = {
     aten.native_batch_norm_backward.default: batch_norm.batch_norm_backward,
     aten.native_group_norm.default: group_norm.group_norm,
     aten.native_group_norm_backward.default: group_norm.group_norm_backward,
+    aten.grid_sampler_2d.default: upsampling.grid_sample,
+    aten.grid_sampler_2d_backward.default: upsampling.grid_sample_backward,
     **padding.DECOMPOSITIONS,
     **pooling.DECOMPOSITIONS,
     aten._transformer_encoder_layer_fwd.default: transformer_encoder.encoder_layer,
@@ -90,6 +92,7 @@ SMALL: Decompositions = {
 COMPOSITES: Decompositions = {
     attention.OPERATION: attention.attention,
     aten.instance_norm.default: group_norm.instance_norm,
+    aten._pad_circular.default: padding.wrap,
     **upsampling.COMPOSITES,
 }
 # Inductor's defaults, on which the index checks and the order of sums rest.

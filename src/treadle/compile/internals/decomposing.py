@@ -18,6 +18,15 @@ def traced_whole(operation: Any, *arguments: Any) -> Any:
         return operation(*arguments)
 
 
+def with_kernel(operation: Any) -> Any:
+    """Return an operator that Inductor always decomposes, once it can call torch's kernel too."""
+    from torch._inductor.lowering import lowerings, make_fallback
+
+    if operation not in lowerings:
+        make_fallback(operation, warn=False, override_decomp=True)  # type: ignore[no-untyped-call]
+    return operation
+
+
 def example_of(operation: Any, *arguments: Any) -> Any:
     """Return an operator's result, for its sizes and layout, and leave it out of the graph."""
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing

@@ -94,7 +94,10 @@ def _transpose_first(graph: fx.Graph, flatten: Any) -> None:
 
 
 def _saved_last(graph: fx.Graph, image: fx.Node) -> fx.Node:
-    if _is_channels_last(image):
+    # The backward graph may repeat a strided view, which counts on the traced layout.
+    viewed = any(user.target is aten.as_strided.default for user in image.users)
+    # It would also take new strides as numbers, and so specialise dynamic sizes.
+    if viewed or _is_channels_last(image) or not _is_static(image):
         return image
     with graph.inserting_after(image):
         return add_call(graph, aten.clone.default, image, memory_format=torch.channels_last)
@@ -174,12 +177,12 @@ def _origin(node: Any, order: Sizes) -> tuple[fx.Node, tuple[int, ...]]:
 def keep_sizes_dynamic(graph: fx.Graph) -> None:
     """Leave to torch each convolution's gradient whose dynamic sizes Inductor would specialise."""
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        if not _is_static(node):
+        if not _is_static(*node.args[:2]):
             compiler.keep_eager(node)
 
 
-def _is_static(node: Any) -> bool:
-    return all(isinstance(size, int) for each in node.args[:2] for size in each.meta["val"].shape)
+def _is_static(*tensors: Any) -> bool:
+    return all(isinstance(size, int) for each in tensors for size in each.meta["val"].shape)
 
 
 def arrange_gradients(graph: fx.Graph) -> None:
@@ -192,7 +195,7 @@ def arrange_gradients(graph: fx.Graph) -> None:
     copies: dict[fx.Node, fx.Node] = {}
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         images = [image for image in node.args[:2] if isinstance(image, fx.Node)]
-        if images[0].meta["val"].ndim == 4 and _is_static(node):
+        if images[0].meta["val"].ndim == 4 and _is_static(*images):
             _feed(graph, node, images, copies)
 
 

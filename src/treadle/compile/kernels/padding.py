@@ -1,4 +1,4 @@
-"""The gradients of reflection and replication padding, as sums that suit any layout.
+"""Circular padding, and the gradients of reflection and replication, in any layout.
 
 torch mispredicts the layout that its kernel for replication gives a channels-last image.
 """
@@ -30,6 +30,16 @@ def fold(reflects: bool, gradient: Tensor, image: Tensor, padding: Sizes) -> Any
                 margins = [int(reflects), size - border.shape[-dim] - int(reflects)][::side]
                 gradient = gradient + F.pad(border, [0, 0] * (dim - 1) + margins)
     return like(image, gradient)
+
+
+def wrap(image: Tensor, padding: Sizes) -> Any:
+    """Pad circularly by concatenation. torch copies into an empty tensor, a border at a time."""
+    if not all(isinstance(width, int) and width >= 0 for width in padding):
+        return NotImplemented
+    for dim, (first, last) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        before = image.narrow(-dim, image.shape[-dim] - first, first)
+        image = torch.cat([before, image, image.narrow(-dim, 0, last)], -dim)
+    return image
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

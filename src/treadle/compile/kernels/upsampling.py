@@ -1,6 +1,7 @@
 """Interpolation on a CPU, a dimension at a time, whose gradient gathers as the forward pass does.
 
-torch's decomposition leaves autograd to scatter each corner's gradient, cell by cell.
+torch's decomposition leaves autograd to scatter each corner's gradient, cell by cell. Sampling
+by a grid is left to torch's kernels, which beat the decomposition.
 """
 
 import math
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from treadle.compile.internals.compiler import usual_size
+from treadle.compile.internals.decomposing import traced_whole, with_kernel
 from treadle.compile.kernels.channels_last import Sizes
 from treadle.compile.kernels.fx_helpers import stored, surely
 
@@ -136,6 +138,18 @@ def repeat(image: Tensor, sizes: Sizes | None, factors: Sequence[float] | None) 
     for dim in range(1, len(olds) + 1):
         cells = cells.flatten(dim, dim + 1)
     return cells.movedim(-1, 1).clone()
+
+
+def grid_sample(image: Tensor, grid: Tensor, *settings: Any) -> Any:
+    """Leave sampling to torch's kernel, which is quickest on planes."""
+    operation = with_kernel(aten.grid_sampler_2d.default)
+    return traced_whole(operation, stored(image), stored(grid), *settings)
+
+
+def grid_sample_backward(gradient: Tensor, image: Tensor, grid: Tensor, *settings: Any) -> Any:
+    """Differentiate `grid_sample`."""
+    operands = map(stored, (gradient, image, grid))
+    return traced_whole(aten.grid_sampler_2d_backward.default, *operands, *settings)
 
 
 COMPOSITES: dict[Any, Callable[..., Any]] = {
