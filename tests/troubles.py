@@ -26,6 +26,7 @@ from torch.utils.data import (
 )
 
 import treadle as td
+from treadle.compile import regions
 from treadle.compile.internals import compiler
 from treadle.distributed import process_group
 from treadle.engine import timing
@@ -341,6 +342,24 @@ def all_fall_back_to_the_tier_of_one_that_cannot_compile(parallel, folder):
         trainer = make(parallel, compile=True)
         found = fitted(trainer, rows(), batch_size=6)
     assert trainer.explain().startswith("eager")
+    return found
+
+
+@job
+def ranks_take_their_own_branches_between_regions(parallel, folder):
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.tanh() if x[0, 0] > 0 else x)
+
+    def trained(compile):
+        trainer = make(parallel, Branching(*network()), compile=compile)
+        return fitted(trainer, rows(), batch_size=6, epochs=4)["weights"], trainer.explain()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(regions, "CALL", 0)
+        (found, explained), (wanted, _) = trained(True), trained(False)
+    assert explained.startswith("compiled between graph breaks, in "), explained
+    torch.testing.assert_close(found, wanted)
     return found
 
 

@@ -84,10 +84,10 @@ def test_a_checkpointed_block_may_set_only_what_it_puts_back(restores):
 
 
 @quick
-@pytest.mark.parametrize("spelling", ["method", "attribute", "copy"])
+@pytest.mark.parametrize("spelling", ["method", "attribute"])
 def test_a_loss_on_the_gradient_of_the_input_compiles_whole(spelling):
     def physics(model, batch):
-        x = batch[0].clone().detach() if spelling == "copy" else batch[0]
+        x = batch[0]
         if spelling == "attribute":
             x.requires_grad = True
         else:

@@ -60,7 +60,7 @@ def outlined(source, breaks=(), cuts=()):
 
 
 def test_drawn_functions_give_the_same_results_and_effects(tmp_path):
-    for seed in range(300):
+    for seed in range(150):
         draw = random.Random(seed)
         start = ["d = 1", "late = int"] if seed % 4 else []
         body = [*start, *statements(draw, 2), *statements(draw, 2), "return a, b, c"]

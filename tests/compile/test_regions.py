@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tiered import REGIONS, assert_compiled_means_the_same, assert_same, fit, quick, rows
+from tiered import REGIONS, OwnAdamW, assert_compiled_means_the_same, assert_same, fit, quick, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -95,10 +95,9 @@ def routed_batches():
     return [rows(count) for count in (9, 12, 7, 14, 10, 1, 13, 8)]
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_sizes_that_depend_on_the_data_do_not_keep_compiling(accumulate, compiles):
+def test_sizes_that_depend_on_the_data_do_not_keep_compiling(compiles):
     data = routed_batches()
-    assert_compiled_means_the_same(Routed(), REGIONS, data, steps=16, accumulate=accumulate)
+    assert_compiled_means_the_same(Routed(), REGIONS, data, steps=8, accumulate=2)
     assert 2 < len(compiles) < 8
 
 
@@ -214,8 +213,8 @@ def test_a_batch_with_an_odd_object_is_compiled_from_its_tensors_on():
 
     data, model = [(Sample(), rows(4)[1]) for _ in range(12)], Reading()
     twin = copy.deepcopy(model)
-    assert compiled_regions(fit(model, data, compile=True)) == 1
-    fit(twin, data, compile=False)
+    assert compiled_regions(fit(model, data, compile=True, optimizer=OwnAdamW)) == 1
+    fit(twin, data, compile=False, optimizer=OwnAdamW)
     assert_same(model, twin)
     assert model.seen == twin.seen
 

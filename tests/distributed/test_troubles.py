@@ -35,6 +35,7 @@ CASES = [
     *((troubles.JOBS[name], 2, "fsdp") for name in PER_STRATEGY),
     (troubles.an_error_in_one_releases_the_others, 2, "buckets"),
     (troubles.all_fall_back_to_the_tier_of_one_that_cannot_compile, 2, "buckets"),
+    (troubles.ranks_take_their_own_branches_between_regions, 2, "buckets"),
     (troubles.buckets_are_sent_during_the_last_backward_pass, 2, "buckets"),
     (troubles.an_error_in_the_backward_pass_is_printed_and_releases_the_others, 3, "buckets"),
     (troubles.a_resume_adds_up_in_the_same_order, 3, "buckets"),

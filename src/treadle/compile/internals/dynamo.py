@@ -23,6 +23,7 @@ _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # Hooks added between steps.
     "use_numpy_random_stream": True,  # NumPy's draws are not replaced by torch's.
     "allow_unspec_int_on_nn_module": True,  # A counter costs one more compile, not one a step.
+    "optimize_ddp": False,  # It would split a region, which is called inside DDP's forward.
     "suppress_errors": False,
     "use_recursive_dict_tags_for_guards": False,  # With it, torch 2.11 misses changed attributes.
 }
