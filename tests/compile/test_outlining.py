@@ -18,13 +18,15 @@ def statements(draw, depth, looped=False):
         x, y, z = (draw.choice(NAMES) for _ in range(3))
         simple = [
             f"{x} = {y} + 2 * {z}", f"{x} += {y}", f"{x}, {y} = {z}, {x} + 1", f"{x} = 3",
+            f"{x} = 6 // ({y} % 2)",
             f"{x} = sum({y} * {z} for {y} in range(3))", f"seen.append({x})",
             f"{x} = ({y} := {z} + 1) - k", f"{x} = super().base({y})", f"{x}: int = {y} % 5",
             f"seen.append({y} * 2)", f"seen[0] += {x} * 2", f"seen[{x} % 1] = ({x} := {y}) + 1",
             f"late = lambda: {x}", f"{x} = late()",
         ]  # fmt: skip
         jumps = [f"return {x}, {y}", f"del {x}", *["break", "continue"] * looped]
-        heads = [f"if {x} % 2:", f"for {x} in range({y} % 3):", "with nullcontext():"]
+        heads = [f"if {x} % 2:", f"for {x} in range({y} % 3):", "with torch.no_grad():"]
+        heads.append("with suppress(ZeroDivisionError):")
         if depth and draw.random() < 0.4:
             head = draw.choice(heads)
             body = statements(draw, depth - 1, looped or head.startswith("for"))
@@ -38,7 +40,8 @@ def statements(draw, depth, looped=False):
 
 def module_of(path, body):
     path.write_text(
-        "from contextlib import nullcontext\nclass Base:\n def base(self, x): return -x\n"
+        "import torch\nfrom contextlib import suppress\n"
+        "class Base:\n def base(self, x): return -x\n"
         "class Model(Base):\n def forward(self, seen, a, b=2, *, c=5, k=7):\n"
         + "".join(f"  {line}\n" for line in body)
     )
@@ -51,7 +54,7 @@ def outcome(function, model, value):
     seen = [0]
     try:
         return function(model, seen, value), seen
-    except NameError:
+    except (NameError, ZeroDivisionError):
         return None, seen
 
 

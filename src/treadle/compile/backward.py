@@ -110,7 +110,7 @@ def as_region(
         try:
             set_torch_state(device, random)
             with backend.matching_draws(), torch.autocast(device.type, *autocast):
-                return traced(*inputs)[ends[0]]  # type: ignore[no-any-return]
+                return traced(*inputs)[ends[0]]
         finally:
             now.restore()
 

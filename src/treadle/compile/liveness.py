@@ -29,7 +29,8 @@ def live(block: Sequence[ast.stmt], after: Names, jump: Names = frozenset()) -> 
                 after = around(statement, after, jump) | read(values)
             case ast.While():
                 after = around(statement, after, jump)
-            case ast.With(items=items, body=body):
+            # Another context may swallow an error, and so skip the rest of its assignments.
+            case ast.With(items, body) if all(ast.unparse(n).startswith("torch.") for n in items):
                 after = read(*items) | live(body, after, jump)
             case ast.Return():
                 after = read(statement)

@@ -194,7 +194,7 @@ def _source_of(function: FunctionType, code: CodeType) -> Source | None:
     except SyntaxError:
         return None
     trees = [n for n in _nodes(own) if isinstance(n, ast.FunctionDef) and n.name == code.co_name]
-    trees = [n for n in trees if [*n.decorator_list, n][0].lineno == code.co_firstlineno]
+    trees = [n for n in trees if (n.decorator_list or [n])[0].lineno == code.co_firstlineno]
     if not trees or any(map(_is_unsupported, _nodes(trees[0].body))):
         return None
     tree = trees[0]
@@ -267,7 +267,7 @@ def _call_of(piece: Piece, index: int, block: list[ast.stmt]) -> ast.stmt:
         block,
     )
     call.body[1].orelse = block
-    return call  # type: ignore[no-any-return]
+    return call
 
 
 def _parsed(text: str, place: Sequence[ast.AST]) -> Any:
@@ -293,7 +293,7 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(each)
 
 
-def _nodes(block: Sequence[ast.AST]) -> Iterator[ast.AST]:
+def _nodes(block: Sequence[ast.AST]) -> Iterator[Any]:
     return (node for statement in block for node in ast.walk(statement))
 
 

@@ -33,7 +33,7 @@ def is_plain_forward_pass() -> bool:
 
 def function_modes() -> list[Any]:
     """Return the torch function modes that this thread is in."""
-    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+    return torch.overrides._get_current_function_mode_stack()
 
 
 def _same(tensor: Tensor) -> Tensor:

@@ -137,7 +137,7 @@ def backward_as_in_eager() -> AbstractContextManager[Any]:
     """Return a context in which a backward pass is compiled to run twice, and without autocast."""
     from torch._functorch import config
 
-    return config.patch(donated_buffer=False, backward_pass_autocast="off")  # type: ignore[attr-defined]
+    return config.patch(donated_buffer=False, backward_pass_autocast="off")
 
 
 def allow_second_backward(node: Any) -> None:

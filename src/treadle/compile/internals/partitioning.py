@@ -31,7 +31,7 @@ def recomputing_masks(graph: fx.Graph) -> Iterator[None]:
     if not any("conv" in str(node.target) for node in graph.nodes):
         yield
         return
-    with config.patch(_SETTINGS), patched(partitioners, "_size_of", _against_masks):  # type: ignore[attr-defined]
+    with config.patch(_SETTINGS), patched(partitioners, "_size_of", _against_masks):
         yield
 
 
