@@ -8,11 +8,11 @@ from torch.nn.utils import parametrizations, rnn
 
 import treadle as td
 from treadle.compile.backends.cpu import BACKEND
-from treadle.compile.internals import dynamo, scan
+from treadle.compile.internals import dynamo, loops
 from treadle.compile.kernels import recurrent
 from treadle.nested import leaves
 
-pytestmark = pytest.mark.skipif(not scan.compiles(), reason="a graph break on this torch")
+pytestmark = pytest.mark.skipif(not loops.compiles(), reason="a graph break on this torch")
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -80,7 +80,7 @@ class Stack(nn.Module):
 def test_one_compile_serves_sequences_of_any_length():
     def results(x):
         outputs = model(x)
-        loss = sum(each.sin().sum(0).square().mean() for each in outputs)
+        loss = sum(each.sin().mean() for each in outputs)
         return [each.detach() for each in outputs], torch.autograd.grad(loss, weights)
 
     def backend(graph, examples):
@@ -93,7 +93,7 @@ def test_one_compile_serves_sequences_of_any_length():
     with dynamo.dynamo_settings(trace_gradients=True), BACKEND.tracing():
         compiled(first)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for x in (first, torch.randn(4, 2, 3), torch.randn(4, 50, 3)):
+        for x in (first, torch.randn(4, 2, 3), torch.randn(4, 300, 3)):
             torch.testing.assert_close(compiled(x), results(x), rtol=1e-4, atol=1e-5)
 
 

@@ -14,8 +14,8 @@ from treadle.compile.internals import (
     compiler,
     composites,
     decomposing,
+    loops,
     partitioning,
-    scan,
     threading_rules,
 )
 from treadle.compile.kernels import (
@@ -36,6 +36,7 @@ from treadle.compile.kernels import (
     pooling,
     recurrent,
     scalars,
+    scan,
     sums,
     tanh,
     transformer_encoder,
@@ -122,8 +123,8 @@ class CPUBackend(InductorBackend):
     @contextmanager
     def tracing(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if scan.compiles():
-                stack.enter_context(scan.allow_rnn())
+            if loops.compiles():
+                stack.enter_context(loops.allow_rnn())
                 for operation, ours in recurrent.OVERRIDES.items():
                     stack.enter_context(composites.overridden(operation, ours))
             yield
@@ -149,7 +150,7 @@ class CPUBackend(InductorBackend):
         with ExitStack() as patches:
             if patch:
                 patches.enter_context(compile_time.shortcuts())
-                patches.enter_context(scan.small_loops_on_one_thread())
+                patches.enter_context(loops.small_loops_on_one_thread())
                 patches.enter_context(decomposing.layout_patches())
                 for operation, ours in COMPOSITES.items():
                     patches.enter_context(composites.replaced(operation, ours))

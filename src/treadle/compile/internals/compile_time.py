@@ -94,12 +94,24 @@ def shortcuts() -> Iterator[None]:
         (KernelTemplate, "_template_from_string", cache),
         (DtypePropagationOpsHandler, "__init__", cache),  # A singleton, set up for every node.
         (cpp, "stride_at_vec_range", lambda usual: partial(_stride, usual)),
+        (cpp.CppKernel, "need_use_acc_helper", lambda usual: partial(_unguarded, usual)),
         (codecache, "_worker_compile_cpp", lambda usual: partial(_build_together, usual)),
     ]
     with ExitStack() as stack:
         for replacement in replacements:
             stack.enter_context(patched(*replacement))
         yield
+
+
+def _unguarded(usual: Callable[..., bool], *arguments: Any, **named: Any) -> bool:
+    """Choose how to sum by the usual size, and keep that choice for any other.
+
+    A longer batch would compile again for the same usual size, and fail the new guard at once.
+    """
+    from torch._inductor.virtualized import V
+
+    with V.graph.sizevars.shape_env.suppress_guards():
+        return usual(*arguments, **named)
 
 
 def _can_build(usual: Callable[..., bool], instructions: Any, code: str) -> bool:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.compile.internals.scan import Stepped, scan, step
+from treadle.compile.kernels.scan import Stepped, scan, step
 
 aten = torch.ops.aten
 

@@ -5,14 +5,12 @@ without rewrites to call.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from treadle.compile.internals import compile_time, compiler
+from treadle.compile.internals import compiler, loops
 from treadle.compile.kernels.fx_helpers import add_call, size_of
 
 aten = torch.ops.aten
@@ -21,16 +19,6 @@ Stepped = tuple[list[Tensor], list[Tensor]]
 # Multiplications in a step that take no longer than its threads would wait for each other.
 SERIAL = 2**21
 _STEPS: dict[str, Callable[..., Stepped]] = {}
-
-
-def compiles() -> bool:
-    """Return whether Inductor can compile a loop that writes into a tensor which it carries."""
-    return compile_time.may_patch() and torch.__version__ >= "2.13"
-
-
-def allow_rnn() -> AbstractContextManager[Any]:
-    """Return a context in which Dynamo traces recurrent layers."""
-    return torch._dynamo.config.patch(allow_rnn=True)  # type: ignore[attr-defined]
 
 
 def step(function: Callable[..., Stepped]) -> Callable[..., Stepped]:
@@ -82,18 +70,6 @@ def make_loops(graph: fx.Graph, rewrite: Callable[[fx.Graph], None]) -> None:
             _make_loop(graph, node, rewrite)
 
 
-def small_loops_on_one_thread() -> AbstractContextManager[Any]:
-    """Return a context in which Inductor starts no threads in a loop whose steps are small."""
-    from torch._inductor import config, ir
-
-    def codegen(usual: Any, loop: Any, wrapper: Any) -> None:
-        serial = loop.body_subgraph.graph_module.meta.get("serial")
-        with config.patch({"cpp.threads": 1} if serial else {}):  # type: ignore[attr-defined]
-            usual(loop, wrapper)
-
-    return compile_time.patched(ir.WhileLoop, "codegen", lambda usual: partial(codegen, usual))
-
-
 def _make_loop(graph: fx.Graph, node: Any, rewrite: Callable[[fx.Graph], None]) -> None:
     name, state, sequences, constants, reverse = node.args
     # Only what is read later is stored, so evaluation saves nothing for a backward pass.
@@ -116,14 +92,14 @@ def _make_loop(graph: fx.Graph, node: Any, rewrite: Callable[[fx.Graph], None]) 
             [next(given) for _ in each] for each in (state, stores, sequences, constants)
         )
         place = read_from[0].shape[0] - 1 - count if reverse else count
-        items = [aten._unsafe_index(each, [place])[0] for each in read_from]
+        items = [loops.read(each, place) for each in read_from]
         new, outputs = _STEPS[name](*old, *items, *same)
         for store, at in zip(stored, read, strict=True):
-            torch.ops.prims._unsafe_index_put_(store, [place], outputs[at - len(state)][None])
+            loops.write(store, place, outputs[at - len(state)])
         return count + 1, *new, *stored
 
     examples = [each.meta["val"] for each in carried + fixed + sizes]
-    parts = [_traced(function, examples) for function in (condition, body)]
+    parts = [loops.traced(function, examples) for function in (condition, body)]
     rewrite(parts[1].graph)
     work = state[0].meta["val"].shape[0] * constants[0].meta["val"].numel()
     parts[1].meta["serial"] = compiler.usual_size(work) <= SERIAL
@@ -143,13 +119,3 @@ def _symbols(graph: fx.Graph) -> tuple[fx.Node, ...]:
     """Return the graph's inputs that are dynamic sizes, which a loop's body must be given too."""
     inputs = graph.find_nodes(op="placeholder")
     return tuple(each for each in inputs if isinstance(each.meta.get("val"), torch.SymInt))
-
-
-def _traced(function: Callable[..., Any], examples: list[Any]) -> fx.GraphModule:
-    from torch._inductor.decomposition import select_decomp_table
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    with examples[0].fake_mode, torch.no_grad():
-        module = make_fx(function, select_decomp_table())(*examples)
-    module.graph.eliminate_dead_code()
-    return module
