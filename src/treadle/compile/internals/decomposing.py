@@ -23,7 +23,7 @@ def with_kernel(operation: Any) -> Any:
     from torch._inductor.lowering import lowerings, make_fallback
 
     if operation not in lowerings:
-        make_fallback(operation, warn=False, override_decomp=True)  # type: ignore[no-untyped-call]
+        make_fallback(operation, warn=False, override_decomp=True)
     return operation
 
 

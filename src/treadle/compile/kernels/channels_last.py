@@ -104,10 +104,10 @@ def _saved_last(graph: fx.Graph, image: fx.Node) -> fx.Node:
 
 
 def _join_last(graph: fx.Graph, node: Any) -> fx.Node:
-    parts, dim = (*node.args, 0)[:2]
+    parts, dim = node.args[0], node.args[1] if len(node.args) > 1 else 0
     value = node.meta["val"]
     if node.kwargs or any(part.meta["val"].ndim != value.ndim for part in parts):
-        return node  # type: ignore[no-any-return]
+        return node
     order = [0, *range(2, value.ndim), 1]
     with graph.inserting_before(node):
         parts = [add_call(graph, aten.permute.default, part, order) for part in parts]

@@ -63,8 +63,9 @@ def _differentiate(
         reverse = geometry.reverse(image, gradient, weight)
         found[0] = slow_convolutions.forward(gradient, weight, None, reverse, _convolve)
     if wanted[1]:
-        operands = gradient, image, weight, geometry
-        found[1] = slow_convolutions.weight_gradient(*operands, _differentiate)
+        found[1] = slow_convolutions.weight_gradient(
+            gradient, image, weight, geometry, _differentiate
+        )
     if wanted[2] and (found[1] is not None or not wanted[1]):
         found[2] = arranged(gradient).sum(list(range(2, image.ndim))).sum(0)
     left = [asked and each is None for asked, each in zip(wanted, found, strict=True)]

@@ -12,8 +12,6 @@ from torch import Tensor
 from treadle.compile.kernels.channels_last import like
 from treadle.compile.kernels.fx_helpers import stored
 
-aten = torch.ops.aten
-
 
 def _applies(inputs: Tensor) -> bool:
     return inputs.ndim > 2 and inputs.dtype in (torch.float32, torch.float64)

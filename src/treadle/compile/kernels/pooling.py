@@ -37,8 +37,9 @@ def _beats(value: Tensor, best: Tensor) -> Tensor:
     return (value > best) | (value != value)  # `isnan` does not vectorise.
 
 
-def _tiles(kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> bool:
+def _tiles(kernel: Sizes, settings: list[list[int]], ceil_mode: bool) -> bool:
     """Return whether a pooling's windows have few cells, and lie side by side."""
+    stride, padding, dilation = settings
     plain = not (any(padding) or ceil_mode) and set(dilation) == {1}
     return plain and kernel == stride and math.prod(kernel) <= FEW_TAPS
 
@@ -56,7 +57,7 @@ def max_pool(
     if image.ndim != dims + 2:
         return NotImplemented
     kernel, *settings = _each(dims, kernel, stride, padding, dilation)
-    if not _tiles(kernel, *settings, ceil_mode):
+    if not _tiles(kernel, settings, ceil_mode):
         operation = aten.max_pool2d_with_indices if dims == 2 else aten.max_pool3d_with_indices
         found = traced_whole(operation.default, _fed(image), kernel, *settings, ceil_mode)
         return tuple(like(image, each) for each in found)
@@ -95,7 +96,7 @@ def max_pool_backward(
     if image.ndim != dims + 2:
         return NotImplemented
     kernel, *settings = _each(dims, kernel, stride, padding, dilation)
-    if not _tiles(kernel, *settings, ceil_mode):
+    if not _tiles(kernel, settings, ceil_mode):
         name = f"max_pool{dims}d_with_indices_backward"
         operands = _fed(gradient), _fed(image), kernel, *settings, ceil_mode
         return like(image, traced_whole(getattr(aten, name).default, *operands, _fed(indices)))
@@ -103,11 +104,11 @@ def max_pool_backward(
     def spread(pooled: Tensor) -> Tensor:
         """Give each pixel its window's value. One that is in no window takes the last one's."""
         for dim, (size, step) in enumerate(zip(image.shape[2:], kernel, strict=True), 1):
-            windows = (torch.arange(size) // step).clamp_max(pooled.shape[dim] - 1)
             if surely(size % step == 0):
                 shape = [*pooled.shape[: dim + 1], step, *pooled.shape[dim + 1 :]]
                 pooled = pooled.unsqueeze(dim + 1).expand(shape).flatten(dim, dim + 1)
             else:
+                windows = (torch.arange(size) // step).clamp_max(pooled.shape[dim] - 1)
                 pooled = aten._unsafe_index(pooled, [None] * dim + [windows])
         return pooled
 

@@ -64,6 +64,7 @@ def forward(
     """Return a convolution's result. `convolve` does the convolutions that it is made of."""
     if not _applies(image, weight, geometry):
         return None
+    result: Tensor | None
     if _is_one_pixel(image, weight, geometry):
         middle = weight[:, :, geometry.padding[0], geometry.padding[1]]
         result = (image.flatten(1) @ (middle if geometry.transposed else middle.T))[..., None, None]

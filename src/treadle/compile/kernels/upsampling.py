@@ -41,7 +41,7 @@ def _gather(cells: Tensor, dim: int, indices: Tensor, weights: Tensor) -> Tensor
     Along a row of the tables, Inductor would vectorise the sum in place of the channels.
     """
     taken = aten._unsafe_index(stored(cells), [None] * dim + [indices])
-    return (taken * weights[(..., *[None] * (cells.ndim - dim - 1))]).sum(dim)  # type: ignore[no-any-return]
+    return (taken * weights[(..., *[None] * (cells.ndim - dim - 1))]).sum(dim)
 
 
 class _Resample(torch.autograd.Function):
@@ -79,8 +79,8 @@ def interpolate(
         return NotImplemented
     cells = image.movedim(1, -1)
     for dim in range(1, image.ndim - 1):
-        old, factor = cells.shape[dim], factors and factors[dim - 1]
-        new = sizes[dim - 1] if sizes else torch.sym_int(old * factor)
+        old, factor = cells.shape[dim], factors[dim - 1] if factors else None
+        new = sizes[dim - 1] if sizes else torch.sym_int(old * (factor or 1))
         if surely(old == new):
             if factor not in (None, 1):  # torch's kernels differ on whether this moves anything.
                 return NotImplemented
@@ -106,7 +106,7 @@ def _at_least(dividend: Any, divisor: Any) -> int:
     bound = math.ceil(usual / usual_size(divisor))
     while dividend > bound * divisor:
         bound += 1
-    return bound  # type: ignore[no-any-return]
+    return bound
 
 
 class _Stored(torch.autograd.Function):
