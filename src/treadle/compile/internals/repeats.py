@@ -93,11 +93,12 @@ def _block(nodes: list[fx.Node]) -> Block | None:
 
 def _may_be_shared(node: fx.Node) -> bool:
     """Refuse what has an effect on no tensor, such as a change of mode, or is not torch's own."""
-    try:
-        autograd_cache.check_node_safe(node)
+    value, name = value_of(node), getattr(node.target, "__name__", str(node.target))
+    try:  # Its name must say what it does, as for torch's cache.
+        if getattr(torch.Tensor, name, None) is not node.target:
+            autograd_cache.check_node_safe(node)
     except autograd_cache.BypassAOTAutogradCache:
         return False
-    value, name = value_of(node), getattr(node.target, "__name__", str(node.target))
     values = value if isinstance(value, tuple | list) else [value]
     made = [each for each in values if each is not None]
     on_tensors = all(map(is_plain, made)) and (bool(made) or node.target is operator.setitem)

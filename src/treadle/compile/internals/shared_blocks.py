@@ -87,14 +87,19 @@ def _trace(block: Block, inputs: list[Tensor], needs: list[bool], sizes: Any) ->
             examples = [
                 _like(t).requires_grad_(need) for t, need in zip(inputs, needs, strict=True)
             ]
-        joint, facts = library().trace(block.run, [*examples, *sizes], trace_joint=any(needs))
+        try:
+            joint, facts = library().trace(block.run, [*examples, *sizes], trace_joint=any(needs))
+        except RuntimeError:  # It cannot be traced alone. A real fault comes up again in the graph.
+            return None
+        live = _needed([joint.graph.output_node()], ())
         changed = [at for at, each in enumerate(facts.input_info) if each.mutates_data]
         new = (OutputType.non_alias, OutputType.unsafe_view_alias)
         if (
             any(inputs[at].requires_grad for at in changed)
             or any(each.mutates_metadata for each in facts.input_info)
             or any(each.output_type not in new for each in facts.output_info)
-            or any(node.op == "get_attr" or _draws_from_tensor(node) for node in joint.graph.nodes)
+            or any(node.op == "get_attr" for node in live)
+            or any(map(_draws_from_tensor, joint.graph.nodes))
         ):
             return None
         wanted = [False] * len(changed) + [each.requires_grad for each in facts.output_info]
