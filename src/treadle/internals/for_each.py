@@ -67,14 +67,19 @@ def unpack(
     return BODIES[name], rows, dict(zip(shared_keys, shared, strict=True)), flags
 
 
+def _run(*arguments: Any) -> list[Tensor]:
+    body, rows, shared, flags = unpack(*arguments)
+    fake = isinstance(next(iter(rows[0].values())), torch._subclasses.FakeTensor)
+    if fake and torch.fx.experimental.proxy_tensor.get_proxy_mode() is None:
+        # Dynamo only asks for the type of the result.
+        rows = list({tuple(each.dtype for each in row.values()): row for row in rows}.values())
+    return added(run_rows(body, rows, shared, flags))
+
+
 torch.library.define(
     "treadle::for_each",
     "(str name, str[] keys, Tensor(a!)[] cells, str[] shared_keys, Tensor[] shared, str[] flags)"
     " -> Tensor[]",
 )
-torch.library.impl(
-    "treadle::for_each",
-    "CompositeImplicitAutograd",
-    lambda *given: added(run_rows(*unpack(*given))),
-)
+torch.library.impl("treadle::for_each", "CompositeImplicitAutograd", _run)
 OPERATION: Any = torch.ops.treadle.for_each.default

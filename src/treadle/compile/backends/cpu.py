@@ -23,6 +23,7 @@ from treadle.compile.kernels import (
     attention,
     batch_norm,
     channels_last,
+    choices,
     convolutions,
     dropout,
     fx_helpers,
@@ -191,6 +192,7 @@ def is_small(graph: fx.Graph) -> bool:
 def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> None:
     fx_helpers.keep_offsets(graph)
     if tuned:
+        choices.drop_idle_choices(graph)
         scalars.share_scalars(graph)
         scalars.hoist_invariants(graph)
         scalars.hoist_slow_functions(graph)

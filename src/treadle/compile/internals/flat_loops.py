@@ -3,12 +3,13 @@
 No tensor is moved or joined to another: the kernel walks each one's own memory.
 """
 
+import operator
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._dynamo.source import ConstantSource
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
@@ -16,7 +17,8 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from treadle.compile.internals import subroutines
-from treadle.compile.internals.subroutines import library
+from treadle.compile.internals.subroutines import library, value_of
+from treadle.internals import for_each
 from treadle.internals.for_each import Body, Row, added, run_rows, unpack
 
 # Fewer rows are compiled sooner one by one.
@@ -34,9 +36,49 @@ class _Loop(NamedTuple):
     total: torch.dtype | None
 
 
-def flat_loop(*arguments: Any) -> list[Tensor]:
+def replace_loop(node: fx.Node) -> None:
+    """Make a `for_each` of Dynamo's graph a `flat_loop`.
+
+    If its first column is scaled, as clipped gradients are, the loop does that as it reads them.
+    """
+    name, keys, cells, *rest = cast(Any, node.args)
+    column = cells[:: len(keys)]
+    factor = column[0].args[-1] if all(map(_is_scaled, column)) else None
+    cells, options = list(cells), {}
+    if factor is not None and all(each.args[1] is factor for each in column):
+        cells[:: len(keys)], options = [each.args[0] for each in column], {"factor": factor}
+    with node.graph.inserting_before(node):
+        node.replace_all_uses_with(
+            node.graph.call_function(flat_loop, (name, keys, cells, *rest), options)
+        )
+    node.graph.erase_node(node)
+
+
+def _is_scaled(node: Any) -> bool:
+    """Return whether this is a tensor times a scalar tensor, and only the loops read either."""
+    if node.target is not operator.mul or len(node.all_input_nodes) != 2:
+        return False
+    tensor, factor = node.args
+    scalar = isinstance(value_of(factor), Tensor) and not value_of(factor).ndim
+    readers = {user.target for each in (node, tensor, factor) for user in each.users}
+    return scalar and readers <= {operator.mul, for_each.OPERATION, flat_loop}
+
+
+@cache
+def _scaling(body: Body, key: str) -> Body:
+    def scaled(row: Row, flags: Sequence[str]) -> Tensor | None:
+        row = dict(row)
+        row[key] = row[key] * row.pop("factor of the first column")
+        return body(row, flags)
+
+    return scaled
+
+
+def flat_loop(*arguments: Any, factor: Tensor | None = None) -> list[Tensor]:
     """Do what the operation `for_each` does, with a subroutine for the rows that allow it."""
     body, rows, shared, flags = unpack(*arguments)
+    if factor is not None:
+        body, shared["factor of the first column"] = _scaling(body, next(iter(rows[0]))), factor
     alike: dict[Any, list[Row]] = {}
     scalars = all(subroutines.is_plain(each) and not each.ndim for each in shared.values())
     suits = scalars and len(rows) >= FEWEST_ROWS

@@ -154,6 +154,6 @@ def _outlined(original: fx.Graph) -> fx.Graph:
             copy = copies[node] = graph.node_copy(node, copy_of)
             if hasattr(node, "_dynamo_source"):
                 copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
-            if node.target is for_each.OPERATION:
-                copy.target = flat_loops.flat_loop
+    for node in graph.find_nodes(op="call_function", target=for_each.OPERATION):
+        flat_loops.replace_loop(node)
     return graph

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -74,16 +75,25 @@ def library() -> Library:
 @contextmanager
 def collecting(decompositions: dict[Any, Callable[..., Any]]) -> Iterator[Library]:
     """Return a context in which a compile may use subroutines."""
+    auto_functionalize = import_module("torch._higher_order_ops.auto_functionalize")
     _libraries.append(Library(decompositions))
     try:
         with (
             patched(CppWrapperCpu, "codegen_invoke_subgraph", lambda _: _write_call),
             # Dynamo's guards have checked each input, and a line for each is slow to build.
             patched(CppWrapperCpu, "codegen_input_size_asserts", lambda _: lambda _: None),
+            patched(auto_functionalize, "clone_preserve_strides", partial(partial, _clone)),
         ):
             yield library()
     finally:
         _libraries.pop()
+
+
+def _clone(usual: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Each pass over a graph makes a fake copy of all that an operation changes. This is quicker."""
+    fake = type(tensor) is torch._subclasses.FakeTensor and not tensor._has_symbolic_sizes_strides
+    whole = fake and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    return tensor.clone() if whole else usual(tensor)
 
 
 @contextmanager
@@ -106,7 +116,8 @@ def is_plain(tensor: Any) -> bool:
         tensor = torch._from_functional_tensor(tensor.elem)
     if type(tensor) is not torch._subclasses.FakeTensor or tensor.layout != torch.strided:
         return False
-    return tensor.is_cpu and not (tensor.is_complex() or free_unbacked_symbols(tensor))
+    by_values = tensor._has_symbolic_sizes_strides and free_unbacked_symbols(tensor)
+    return tensor.is_cpu and not (tensor.is_complex() or by_values)
 
 
 def value_of(node: fx.Node) -> Any:
