@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from treadle.compile.cost_model import break_even, run_counting, work_behind
+from treadle.compile.internals.compile_time import may_patch
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -33,3 +34,17 @@ def test_more_work_repays_compiling_sooner(measure):
 
 def test_a_loss_without_a_graph_is_hardly_ever_worth_compiling():
     assert break_even(work_behind(torch.ones(())), CPU) > 100_000
+
+
+@pytest.mark.skipif(not may_patch(), reason="needs a tested torch")
+def test_repeated_blocks_repay_compiling_sooner_unless_they_convolve():
+    def estimates(layer, shape):
+        blocks = [nn.Sequential(layer(), nn.ReLU(), layer()) for _ in range(6)]
+        model = nn.Sequential(*blocks)
+        loss = model(torch.ones(shape)).sum()
+        return [break_even(work_behind(loss, known), CPU) for known in (model, None)]
+
+    shared, apart = estimates(lambda: nn.Linear(64, 64), (1024, 64))
+    assert shared < apart
+    shared, apart = estimates(lambda: nn.Conv1d(64, 64, 1), (16, 64, 64))
+    assert shared == apart

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import treadle as td
-from treadle.compile import regions
+from treadle.compile import cost_model, regions
 from treadle.compile.internals import compiler
 
 pytestmark = quick
@@ -275,3 +275,9 @@ def test_a_small_region_is_not_compiled(monkeypatch):
     assert compiled_regions(fit(model, rows(), compile=True)) == 0
     assert any(stood_in)
     assert not stood_in[-1]
+
+
+def test_auto_compiles_between_graph_breaks_only_for_a_longer_job(monkeypatch):
+    monkeypatch.setattr(cost_model, "break_even", lambda *_: 3)
+    assert "too few updates" in fit(Talkative(), rows(), steps=3).explain()
+    assert compiled_regions(fit(Talkative(), rows(), steps=30))

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle import internals
+from treadle.compile.internals.compile_time import SMALL_ELEMENTS, may_patch
 from treadle.engine.runner import CompileSetting
 from treadle.internals.interception import nodes_of
 
@@ -25,6 +26,8 @@ class Work(NamedTuple):
     elements: int  # Of the results that the operations write.
     parameters: int = 0
     weights: int = 0  # The elements of the parameters.
+    largest: int = 0  # The most elements in any of those tensors.
+    repeated: float = 0.0  # The share of the model that repeats an earlier block.
 
 
 class Costs(NamedTuple):
@@ -40,11 +43,16 @@ class Costs(NamedTuple):
 
 # By whether the device is a CPU, and whether the call is training.
 COSTS = {
-    (True, True): Costs(7.0, 0.06, 0.3, 9e-6, 8e-10, 2.5e-10),
+    (True, True): Costs(7.0, 0.06, 0.3, 8e-6, 8e-10, 5e-11),
     (False, True): Costs(22.0, 0.2, 0.0, 4e-5, 4e-12, 4e-12),
     (True, False): Costs(12.0, 0.1, 0.0, 3e-6, 2e-10, 0.0),
     (False, False): Costs(12.0, 0.1, 0.0, 1e-5, 2e-12, 0.0),
 }
+# With subroutines: the shares of the usual cost of a parameter, and of a block that is repeated.
+# A repeat takes less, but only the trace will show whether two blocks are really the same.
+FLAT_PARAMETER, REPEAT = 1 / 2, 1 / 3
+# With graph breaks, each region is a compile of its own, and the code between them saves nothing.
+REGIONS_PAY_LATER = 4
 # Views write nothing, and a convolution runs the same kernel either way.
 _SPARES_NO_MEMORY = (
     "Alias", "AsStrided", "Convolution", "Expand", "Permute", "ReshapeAlias", "Select", "Slice",
@@ -52,17 +60,31 @@ _SPARES_NO_MEMORY = (
 )  # fmt: skip
 
 
-def work_behind(loss: Tensor) -> Work:
+def work_behind(loss: Tensor, model: nn.Module | None = None) -> Work:
     """Count the work of a training step, from the autograd graph of its loss."""
     nodes = nodes_of(loss)
-    parameters = elements = weights = 0
+    parameters = elements = weights = largest = 0
     for node in nodes:
+        sizes = internals.output_sizes(node)
+        largest = max([largest, *sizes])
         if hasattr(node, "variable"):
             parameters += 1
-            weights += sum(internals.output_sizes(node))
+            weights += sum(sizes)
         elif not node.name().startswith(_SPARES_NO_MEMORY):
-            elements += sum(internals.output_sizes(node))
-    return Work(True, len(nodes), elements, parameters, weights)
+            elements += sum(sizes)
+    repeated = 0.0 if model is None else _repeated(model) / max(len([*model.parameters()]), 1)
+    return Work(True, len(nodes), elements, parameters, weights, largest, min(repeated, 1.0))
+
+
+def _repeated(module: nn.Module) -> int:
+    """Count the parameters of the blocks that look like an earlier sibling."""
+    seen, count = set(), 0
+    for child in module.children():
+        shapes = [each.shape for each in child.parameters() if not nn.parameter.is_lazy(each)]
+        is_block = len(shapes) >= 4 and max(map(len, shapes)) <= 2  # Convolutions are not shared.
+        count += len(shapes) if is_block and (type(child), *shapes) in seen else _repeated(child)
+        seen.add((type(child), *shapes))
+    return count
 
 
 def run_counting(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Work]:
@@ -75,11 +97,20 @@ def run_counting(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Wo
 def break_even(work: Work, device: torch.device, batches_per_call: int = 1) -> int:
     """Return the number of calls from which compiling pays."""
     costs, operations = COSTS[device.type == "cpu", work.training], max(work.operations, 1)
-    compiling = costs.compile_base + operations * costs.compile_per_operation
-    compiling += work.parameters * costs.compile_per_parameter
+    tracing = operations * costs.compile_per_operation
+    updating = work.parameters * costs.compile_per_parameter
+    compiling = tracing + updating
+    if device.type == "cpu" and work.largest > SMALL_ELEMENTS and may_patch():
+        compiling = (tracing + FLAT_PARAMETER * updating) * (1 - (1 - REPEAT) * work.repeated)
+    compiling += costs.compile_base
     saved = operations * costs.saved_per_operation + work.elements * costs.saved_per_element
     saved += work.weights * costs.saved_per_weight
     return math.ceil(compiling / (batches_per_call * saved))
+
+
+def regions_pay(setting: CompileSetting, break_even: int, planned: int) -> bool:
+    """Return whether to compile between the graph breaks, should the step turn out to have any."""
+    return setting != "auto" or planned >= REGIONS_PAY_LATER * break_even
 
 
 def decide(setting: CompileSetting, break_even: int, planned: int) -> tuple[bool, str]:

@@ -76,7 +76,7 @@ class CompiledRunner(StepRunner):
         self.break_even: int | None = None
         self.functions: dict[Any, CompiledFunction] = {}
         self.pure = False
-        self._chosen = setting is False
+        self._chosen, self._regions_pay = setting is False, True
         self._planned: tuple[int, int] | None = None  # What the latest decision went by.
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
         self._eager_for_now = self._skips_guards = self._fell = False
@@ -101,7 +101,8 @@ class CompiledRunner(StepRunner):
 
     def _estimate(self, output: Output) -> None:
         if self.break_even is None:
-            work, step = cost_model.work_behind(output.loss), self.step
+            step = self.step
+            work = cost_model.work_behind(output.loss, step.forward.model)
             self.break_even = cost_model.break_even(work, step.device, step.accumulate)
 
     def explain(self) -> str:
@@ -163,6 +164,7 @@ class CompiledRunner(StepRunner):
         self._chosen, self.reason = cost_model.decide(self.setting, self.break_even, updates)
         if not self._chosen:
             return
+        self._regions_pay = cost_model.regions_pay(self.setting, self.break_even, updates)
         self._tier, optimizer = "step", self.step.optimizer
         if obstacle := self.obstacle or device_obstacle(self.step.device):
             self.fall_back("eager", obstacle)
@@ -174,6 +176,8 @@ class CompiledRunner(StepRunner):
         """Go on in a lower tier, with a warning at the end of the update."""
         if self._tier == "step" and self.step.traceable is not None:
             place_counts(self.step.optimizer, torch.device("cpu"))
+        if tier == "regions" and not self._regions_pay:
+            tier, reason = "eager", f"{reason}; too few updates are planned to compile around that"
         self._tier, self.reason, self._fell = tier, reason, True
         self._follow_stages()
 
@@ -314,6 +318,7 @@ class CompiledRunner(StepRunner):
             "reason": self.reason,
             "chosen": self._chosen,
             "break_even": self.break_even,
+            "regions_pay": self._regions_pay,
             "unused": sorted(self._unused),
             "fast_products": self._fast_products,
             "shapes": self.shapes.state_dict(),
@@ -334,5 +339,6 @@ class CompiledRunner(StepRunner):
             self.shapes.load_state_dict(own["shapes"])
         if self.setting is not False and own["reason"] != "compile=False":
             self._tier, self.reason, self._chosen = own["tier"], own["reason"], own["chosen"]
+            self._regions_pay = own.get("regions_pay", True)
             if own.get("regions") and not state.get("resharded"):
                 self._regions.load_state_dict(own["regions"])

@@ -49,9 +49,6 @@ from treadle.nested import leaves
 aten = torch.ops.aten
 Decompositions = dict[Any, Callable[..., Any]]
 
-# The most elements in any tensor of a small graph.
-SMALL_ELEMENTS = 2**15
-
 PLAIN: Decompositions = {
     aten.index_select.default: index_checks.index_select,
     aten.index_copy.default: index_checks.index_copy,
@@ -186,7 +183,8 @@ BACKEND = CPUBackend()
 def is_small(graph: fx.Graph) -> bool:
     """Return whether waking a thread, or allocating a tensor, takes as long as these kernels."""
     values = leaves([node.meta.get("example_value") for node in graph.nodes])
-    return all(isinstance(size := each.numel(), int) and size <= SMALL_ELEMENTS for each in values)
+    sizes = [each.numel() for each in values]
+    return all(isinstance(size, int) and size <= compile_time.SMALL_ELEMENTS for size in sizes)
 
 
 def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> None:

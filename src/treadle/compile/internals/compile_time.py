@@ -25,6 +25,8 @@ from treadle.internals.heap import trim_heap
 
 # The tests of the patches and of the kernels have passed on these, under Linux.
 TESTED_TORCH = ("2.11", "2.13", "2.14")
+# The most elements in any tensor of a small graph. On a CPU, any other has subroutines.
+SMALL_ELEMENTS = 2**15
 _VECTOR_BITS = {"AVX2": 256, "AVX512": 512}
 
 

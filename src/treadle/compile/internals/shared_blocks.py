@@ -99,7 +99,8 @@ def _trace(block: Block, inputs: list[Tensor], needs: list[bool], sizes: Any) ->
             or any(each.mutates_metadata for each in facts.input_info)
             or any(each.output_type not in new for each in facts.output_info)
             or any(node.op == "get_attr" for node in live)
-            or any(map(_draws_from_tensor, joint.graph.nodes))
+            or facts.tokens
+            or any(map(_has_effect, joint.graph.nodes))
         ):
             return None
         wanted = [False] * len(changed) + [each.requires_grad for each in facts.output_info]
@@ -116,8 +117,12 @@ def _draws(node: fx.Node) -> bool:
     return seeded and "flash_attention_for_cpu" not in str(node.target)
 
 
-def _draws_from_tensor(node: fx.Node) -> bool:
-    return _draws(node) and not all(map(is_size, node.all_input_nodes))
+def _has_effect(node: fx.Node) -> bool:
+    """Return whether an operation checks values, or makes a draw that the caller cannot make."""
+    if _draws(node):
+        return not all(map(is_size, node.all_input_nodes))
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and not schema.returns and "metadata" not in schema.name
 
 
 class _Passes:

@@ -90,7 +90,7 @@ def collecting(decompositions: dict[Any, Callable[..., Any]]) -> Iterator[Librar
 
 
 def _clone(usual: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """Each pass over a graph makes a fake copy of all that an operation changes. This is quicker."""
+    """Shorten the fake copy that each pass over a graph makes of all that an operation changes."""
     fake = type(tensor) is torch._subclasses.FakeTensor and not tensor._has_symbolic_sizes_strides
     whole = fake and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
     return tensor.clone() if whole else usual(tensor)
