@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
-from treadle.compile.internals import compile_time, repeats, subroutines
+from treadle.compile.internals import compile_time, repeats, shared_blocks
 
 pytestmark = pytest.mark.skipif(not compile_time.may_patch(), reason="needs a tested torch")
 
@@ -84,8 +84,9 @@ class Deep(nn.Module):
 
 
 def test_a_step_of_subroutines_trains_as_a_plain_loop(monkeypatch, caplog):
-    lowered, lower = [], subroutines._lower
-    monkeypatch.setattr(subroutines, "_lower", lambda name: lowered.append(name) or lower(name))
+    traced, trace = [], shared_blocks._trace
+    monkeypatch.setattr(shared_blocks, "_trace", lambda *a: traced.append(trace(*a)) or traced[-1])
+    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False)
     model = Deep().double()
     twin = copy.deepcopy(model)
     lengths = [5, 6, 7, 5, 9, 6, 8, 7]
@@ -109,8 +110,8 @@ def test_a_step_of_subroutines_trains_as_a_plain_loop(monkeypatch, caplog):
 
     assert trainer.explain().startswith("whole step")
     assert "compiling again" not in caplog.text
-    # None from the cache. Else two passes of a block, and a short and a long norm, Adam and EMA.
-    assert len(lowered) in (0, 8)
+    assert 0 < len(traced) < len(model.blocks)
+    assert all(each.changed for each in traced)  # They hold BatchNorm's statistics.
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
     for name, total in average.items():
