@@ -194,7 +194,8 @@ def _source_of(function: FunctionType, code: CodeType) -> Source | None:
     except SyntaxError:
         return None
     trees = [n for n in _nodes(own) if isinstance(n, ast.FunctionDef) and n.name == code.co_name]
-    trees = [n for n in trees if (n.decorator_list or [n])[0].lineno == code.co_firstlineno]
+    start = code.co_firstlineno  # That of its first decorator, if it has any.
+    trees = [n for n in trees if start in (n.lineno, *(each.lineno for each in n.decorator_list))]
     if not trees or any(map(_is_unsupported, _nodes(trees[0].body))):
         return None
     tree = trees[0]
