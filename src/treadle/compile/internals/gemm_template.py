@@ -41,7 +41,7 @@ class _Microkernel(CppMicroBrgemm):
     def use_local_vnni_blocking(self, should_block_weight: bool) -> None:
         """Do nothing: only 16-bit types are packed."""
 
-    def codegen_call(self, kernel: Any, A: Any, B: Any, C: Any, *rest: Any, **named: Any) -> str:  # type: ignore[override]
+    def codegen_call(self, kernel: Any, A: Any, B: Any, C: Any, *rest: Any, **named: Any) -> str:
         """Keep the last tile within the matrix, which the template takes to be padded."""
         tile = kernel.slice_nd(C, [(), ("0", "n_size")])
         return super().codegen_call(kernel, A, B, tile, *rest, **named)
@@ -51,7 +51,8 @@ class _Flat(cpp_gemm_template.CppGemmTemplate):
     def get_options(self, kernel: Any, *arguments: Any, **named: Any) -> dict[str, Any]:
         self.padded_n = self.n
         name = f"{kernel.kernel_name}_micro_gemm"
-        ours = _Microkernel(name, *[torch.float32] * 4, self.register_blocking)
+        dtype = torch.float32
+        ours = _Microkernel(name, dtype, dtype, dtype, dtype, self.register_blocking)
         with patch.object(cpp_gemm_template, "create_micro_gemm", return_value=ours):
             options = super().get_options(kernel, *arguments, **named)
         # Where the rows vary, tiles are cut to fit these, and each height is generated once.
@@ -83,7 +84,7 @@ def _even_part(size: int, most: int) -> int:
     return -(-size // -(-size // most))
 
 
-@lowering.register_lowering(PRODUCT, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+@lowering.register_lowering(PRODUCT, type_promotion_kind=None)
 def _lower(left: Any, right: Any) -> Any:
     inputs = [_by_rows(left), _by_rows(right)]
     *batch, rows, _ = left.get_size()
@@ -101,7 +102,7 @@ def _lower(left: Any, right: Any) -> Any:
         kernel = CppTemplateKernel(str(Placeholder.KERNEL_NAME), threads)
         return kernel, partial(kernel.render, template, template_buffer_node=node, **options)
 
-    return ir.TensorBox.create(ir.CppTemplateBuffer(layout, inputs, prepare, None, None))
+    return ir.TensorBox.create(ir.CppTemplateBuffer(layout, inputs, prepare, None, None))  # type: ignore[arg-type]
 
 
 def _by_rows(matrix: Any) -> Any:

@@ -18,7 +18,7 @@ def compiles() -> bool:
 
 def allow_rnn() -> AbstractContextManager[Any]:
     """Return a context in which Dynamo traces recurrent layers."""
-    return torch._dynamo.config.patch(allow_rnn=True)  # type: ignore[attr-defined]
+    return torch._dynamo.config.patch(allow_rnn=True)
 
 
 def small_loops_on_one_thread() -> AbstractContextManager[Any]:
@@ -27,7 +27,7 @@ def small_loops_on_one_thread() -> AbstractContextManager[Any]:
 
     def codegen(usual: Any, loop: Any, wrapper: Any) -> None:
         serial = loop.body_subgraph.graph_module.meta.get("serial")
-        with config.patch({"cpp.threads": 1} if serial else {}):  # type: ignore[attr-defined]
+        with config.patch({"cpp.threads": 1} if serial else {}):
             usual(loop, wrapper)
 
     return compile_time.patched(ir.WhileLoop, "codegen", lambda usual: partial(codegen, usual))

@@ -43,7 +43,8 @@ def _terms(node: Any, turned: bool, inside: list[fx.Node]) -> list[Term] | None:
     if node in inside or node.target not in _LINEAR or node.meta["val"].ndim != 2:
         return None
     inside.append(node)
-    parts, terms = list(node.args), []
+    parts: list[Any] = list(node.args)
+    terms = []
     if node.target is aten.permute.default:
         turned ^= parts.pop() == [1, 0]
     elif node.target is not aten.add.Tensor:

@@ -63,13 +63,10 @@ def _packed(*_: Any) -> NoReturn:
     raise NotImplementedError("a recurrent layer does not compile for a packed sequence")
 
 
+_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 OVERRIDES: dict[Any, Callable[..., Any]] = {
-    operation: ours
-    for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
-    for operation, ours in [
-        (getattr(aten, cell).input, partial(_layers, cell)),
-        (getattr(aten, cell).data, _packed),
-    ]
+    **{getattr(aten, cell).input: partial(_layers, cell) for cell in _CELLS},
+    **{getattr(aten, cell).data: _packed for cell in _CELLS},
 }
 
 
