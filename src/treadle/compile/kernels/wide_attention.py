@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.compile.internals.compiler import usual_size
 from treadle.compile.kernels import matmul
 from treadle.compile.kernels.dropout import keep_mask
 from treadle.compile.kernels.fx_helpers import stored
@@ -49,7 +50,8 @@ class _Attention(torch.autograd.Function):
         of_key = _summed(of_scores, query * ctx.scale, key)
         of_value = _summed(kept, gradient, key)
         of_bias = of_scores.sum_to_size(bias.shape) if ctx.needs_input_grad[3] else None
-        return of_query, of_key, of_value, of_bias, None, None
+        gradients = map(_stored_like, (of_query, of_key, of_value), (query, key, value))
+        return *gradients, of_bias, None, None
 
 
 attend: Callable[..., Tensor] = _Attention.apply
@@ -86,6 +88,12 @@ def _summed(weights: Tensor, vectors: Tensor, key: Tensor) -> Tensor:
     turned = stored(vectors.unflatten(1, (key.shape[1], -1)).movedim(4, 2))
     product = turned.flatten(3).flatten(0, 1) @ _grouped(weights, key)
     return product.unflatten(0, key.shape[:2]).mT
+
+
+def _stored_like(gradient: Tensor, like: Tensor) -> Tensor:
+    """Undo the split into heads once. Each loop that read it would do so a number at a time."""
+    order = [*sorted(range(3), key=lambda dim: -usual_size(like.stride(dim))), 3]
+    return stored(gradient.permute(order)).movedim([0, 1, 2, 3], order)
 
 
 def _grouped(by_query: Tensor, by_key: Tensor) -> Tensor:
