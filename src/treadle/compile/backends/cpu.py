@@ -196,7 +196,7 @@ def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> No
         scalars.hoist_slow_functions(graph)
         channels_last.stay_last(graph)
         channels_last.share_copies(graph)
-        channels_last.keep_sizes_dynamic(graph)
+        channels_last.keep_operands(graph)
         pooling.keep_torchs_kernels(graph)
     index_checks.check_indices(graph, threaded)
     if tuned:

@@ -174,11 +174,13 @@ def _origin(node: Any, order: Sizes) -> tuple[fx.Node, tuple[int, ...]]:
         node = node.args[0]
 
 
-def keep_sizes_dynamic(graph: fx.Graph) -> None:
-    """Leave to torch each convolution's gradient whose dynamic sizes Inductor would specialise."""
+def keep_operands(graph: fx.Graph) -> None:
+    """Give torch the operands of each convolution's gradient as they are stored.
+
+    Inductor would order the images' strides as the weight's, which say nothing where a size is 1.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        if not _is_static(*node.args[:2]):
-            compiler.keep_eager(node)
+        compiler.keep_eager(node)
 
 
 def _is_static(*tensors: Any) -> bool:
@@ -191,11 +193,12 @@ def arrange_gradients(graph: fx.Graph) -> None:
     Inductor runs convolutions of fixed sizes channels-last, yet stores what their gradients read
     in the model's own layout, and so transposes each activation there and back.
     """
-    keep_sizes_dynamic(graph)
     copies: dict[fx.Node, fx.Node] = {}
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         images = [image for image in node.args[:2] if isinstance(image, fx.Node)]
-        if images[0].meta["val"].ndim == 4 and _is_static(*images):
+        if not _is_static(*images):
+            compiler.keep_eager(node)  # Inductor's own lowering would specialise the sizes.
+        elif images[0].meta["val"].ndim == 4:
             _feed(graph, node, images, copies)
 
 
