@@ -196,7 +196,7 @@ def _address(tensor: Any) -> str:
 
 def _lower(name: str, width: int, written: list[int], count: int, *lists: list[Any]) -> None:
     """`lists` are what is changed and what is only read, each row by row and then the shared."""
-    nodes = V.graph.current_node.args[-2:] or ()
+    nodes: Any = V.graph.current_node.args[-2:]
     changed, read = (iter(zip(*pair, strict=True)) for pair in zip(lists, nodes, strict=True))
     rows, mutated = [], []
     for _ in range(count):

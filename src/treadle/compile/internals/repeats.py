@@ -126,12 +126,13 @@ def _content(block: Block) -> str:
 
 def _outlined(original: fx.Graph) -> fx.Graph:
     """Return a copy of a graph, with a call in place of each repeat."""
-    ends = {}
+    ends: dict[fx.Node, tuple[str, Block]] = {}
     for content, blocks in repeated_blocks(original).items():
         library().memo[content] = blocks[0]
         ends |= {block.nodes[-1]: (content, block) for block in blocks}
     hidden = {node for _, block in ends.values() for node in block.nodes}
-    graph, copies = fx.Graph(), {}  # type: fx.Graph, dict[fx.Node, fx.Node]
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
 
     def copy_of(node: fx.Node) -> fx.Node:
         if node not in copies:  # A size that was read inside a block.
@@ -153,7 +154,7 @@ def _outlined(original: fx.Graph) -> fx.Graph:
         else:
             copy = copies[node] = graph.node_copy(node, copy_of)
             if hasattr(node, "_dynamo_source"):
-                copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+                copy._dynamo_source = node._dynamo_source
     for node in graph.find_nodes(op="call_function", target=for_each.OPERATION):
         flat_loops.replace_loop(node)
     return graph

@@ -168,7 +168,7 @@ def _kept(forward: list[fx.Node], outputs: list[fx.Node]) -> list[fx.Node]:
         if _is_elementwise(node) and value.is_floating_point():
             size = usual_size(value.numel())
             large = [n for n in sources[node] if usual_size(value_of(n).numel()) >= size]
-            if node in stored or len(large) > 1 or node.target.overloadpacket in _SLOW:
+            if node in stored or len(large) > 1 or _operation(node) in _SLOW:
                 sources[node] = {node}
     return [node for node, found in sources.items() if node in found and _is_tensor(node)]
 
@@ -178,8 +178,12 @@ def _is_tensor(node: fx.Node) -> bool:
 
 
 def _is_elementwise(node: fx.Node) -> bool:
-    cheap = _has_tag(node, "pointwise") or getattr(node.target, "overloadpacket", None) in _CHEAP
+    cheap = _has_tag(node, "pointwise") or _operation(node) in _CHEAP
     return cheap and _is_tensor(node)
+
+
+def _operation(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
 
 
 def _has_tag(node: fx.Node, name: str) -> bool:

@@ -15,18 +15,23 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import suspend_functionalization
 from torch._functorch import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext, tracing
-from torch._inductor import compile_fx, ir
+from torch._inductor import compile_fx, cpp_builder, ir
 from torch._inductor.codegen import wrapper as lines
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.virtualized import V
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
 from treadle.compile.internals.compile_time import patched
+
+# A graph of more inputs takes seconds to optimise, which spares microseconds of a long step.
+MANY_INPUTS = 256
 
 
 @dataclass
@@ -55,7 +60,7 @@ class Library:
         self.graphs[name] = graph
         return name
 
-    def trace(self, function: Any, examples: Sequence[Any], **options: bool) -> tuple[Any, Any]:
+    def trace(self, function: Any, examples: Sequence[Any], **options: Any) -> tuple[Any, Any]:
         """Return a function's graph of ATen operations, and AOTAutograd's facts about it."""
         # A whole step runs its backward pass outside autocast.
         with functorch_config.patch(backward_pass_autocast="off"), fake_context(examples[0]):
@@ -82,11 +87,20 @@ def collecting(decompositions: dict[Any, Callable[..., Any]]) -> Iterator[Librar
             patched(CppWrapperCpu, "codegen_invoke_subgraph", lambda _: _write_call),
             # Dynamo's guards have checked each input, and a line for each is slow to build.
             patched(CppWrapperCpu, "codegen_input_size_asserts", lambda _: lambda _: None),
+            patched(CppWrapperCpu, "write_wrapper_decl", lambda usual: partial(_declare, usual)),
             patched(auto_functionalize, "clone_preserve_strides", partial(partial, _clone)),
         ):
             yield library()
     finally:
         _libraries.pop()
+
+
+def _declare(usual: Callable[[Any], None], wrapper: Any) -> None:
+    """Spare GCC the optimisation of a long entry function, which does little but make calls."""
+    if len(V.graph.graph_inputs) > MANY_INPUTS and cpp_builder.is_gcc():
+        entry = "void inductor_entry_impl(AtenTensorHandle*, AtenTensorHandle*)"
+        wrapper.prefix.writeline(f'__attribute__((optimize("O0"))) {entry};')
+    usual(wrapper)
 
 
 def _clone(usual: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
@@ -99,7 +113,7 @@ def _clone(usual: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 @contextmanager
 def apart() -> Iterator[None]:
     """Hide from the trace that is under way whatever runs in this context."""
-    with _disable_current_modes(), torch._dispatch.python.suspend_functionalization():
+    with _disable_current_modes(), suspend_functionalization():
         yield
 
 
@@ -152,7 +166,7 @@ def _lower(name: str) -> ir.Subgraph:
     graph, examples = fx.GraphModule(kept, copy), examples_of(kept)
     with fake_context(examples[0]):
         graph = compile_fx._recursive_joint_graph_passes(graph) or graph
-        compile_fx.view_to_reshape(graph)
+        view_to_reshape(graph)
         with torch.no_grad():
             mode = compile_fx.fake_tensor_prop(graph, examples)
         compile_fx._recursive_post_grad_passes(graph, V.graph.is_inference)
