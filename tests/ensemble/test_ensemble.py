@@ -78,6 +78,23 @@ def test_members_match_a_plain_torch_loop(compile, quick_compiler):
         assert member[0].weight.untyped_storage().nbytes() == 5 * 8 * 8  # It is its own.
 
 
+def test_a_later_fit_traces_again_only_after_a_change(quick_compiler, compiles):
+    models, train = three(lambda: net(nn.LeakyReLU())), data(64)
+    compiled, eager = (
+        td.Ensemble(copy.deepcopy(models), F.cross_entropy, lr=RATES, seed=0, compile=setting)
+        for setting in (True, False)
+    )
+    for slope, lr in [(0.1, None), (0.1, 0.05), (0.5, None)]:
+        for ensemble in (compiled, eager):
+            for model in ensemble.models:
+                model[1].negative_slope = slope
+            ensemble.fit(train, batch_size=16, lr=lr)
+        assert "whole step" in compiled.explain()
+        assert (len(compiles) == 1) == (slope == 0.1)
+        for one, other in zip(compiled.models, eager.models, strict=True):
+            assert_same(one, other)
+
+
 def test_float32_convolutions_with_batch_norm_match():
     def make():
         layers = nn.Conv2d(2, 3, 3, bias=False), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten()

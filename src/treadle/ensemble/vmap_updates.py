@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from treadle import internals
 from treadle.compile import cost_model
 from treadle.compile.backends import device_obstacle
+from treadle.compile.compiler import Compiler
 from treadle.compile.errors import CannotCompile, Mismatch
 from treadle.compile.function import CompiledFunction, verified
 from treadle.compile.graph import VerificationSchedule
@@ -146,8 +147,10 @@ class VmapUpdates:
             return obstacle
         stack.make_traceable(device)
         roots = [stack.tensors, *stack.step.forward.user_code()]
+        # The first member keeps the program for later fits, and Dynamo's guards say if it serves.
+        programs = cast(Compiler, self._parts.runners).programs
         self._compiled = CompiledFunction(
-            _traced_update, device, roots.copy, options={"pure": True}
+            _traced_update, device, roots.copy, programs, lambda: Stack, options={"pure": True}
         )
         return reason
 
