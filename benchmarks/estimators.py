@@ -1,4 +1,4 @@
-"""One default fit of each scikit-learn estimator, beside skorch with the same network and epochs.
+"""A fit of `MLP` by each scikit-learn estimator, beside skorch with the same network and epochs.
 
 skorch gets the same optimizer (fused), batch size, schedule and validation share, and data that is
 already scaled and in float32. treadle's time includes its checks and its scaling.
@@ -25,8 +25,8 @@ def with_skorch(fitted, x, y):
     import skorch
 
     rows = len(x) - round(len(x) * fitted.validation_fraction)
-    arguments = fitted._fit_arguments(rows, partial=False, validates=False)
-    steps = fitted.epochs * math.ceil(rows / arguments["batch_size"])
+    arguments = fitted._fit_arguments(rows, partial=False, stops=False, table_network=False)
+    steps = arguments["epochs"] * math.ceil(rows / arguments["batch_size"])
     cycle = skorch.callbacks.LRScheduler(
         torch.optim.lr_scheduler.OneCycleLR, step_every="batch", max_lr=arguments["lr"],
         total_steps=steps + 1,
@@ -53,11 +53,11 @@ def compare(title, estimator, x, y):
 
 
 def main():
-    heading("A default fit", "epochs", "skorch, s", "treadle, s", "speed (quartiles)", "target")
+    heading("A fit of MLP", "epochs", "skorch, s", "treadle, s", "speed (quartiles)", "target")
     small = make_classification(1_000, 20, random_state=0)
-    compare("Classifier, 1,000 x 20", Classifier(random_state=0), *small)
+    compare("Classifier, 1,000 x 20", Classifier(MLP, random_state=0), *small)
     large = make_friedman1(16_000, 13, noise=1, random_state=0)
-    compare("Regressor, 16,000 x 13", Regressor(random_state=0), *large)
+    compare("Regressor, 16,000 x 13", Regressor(MLP, random_state=0), *large)
 
 
 if __name__ == "__main__":

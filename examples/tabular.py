@@ -10,23 +10,16 @@ two parts of UCI Adult, which have no header.
 import argparse
 
 import pandas as pd
-from sklearn.compose import make_column_selector, make_column_transformer
-from sklearn.impute import SimpleImputer
 from sklearn.model_selection import train_test_split
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
 
 from treadle.sklearn import Classifier, Regressor
 
 
 def score(estimator, train: pd.DataFrame, test: pd.DataFrame, target: str) -> float:
-    """Fill gaps and encode categories, but scale nothing: the estimators do that."""
-    columns = make_column_transformer(
-        (SimpleImputer(strategy="median"), make_column_selector(dtype_include="number")),
-        (OneHotEncoder(handle_unknown="ignore"), make_column_selector(dtype_exclude="number")),
-    )
-    pipeline = make_pipeline(columns, estimator).fit(train.drop(columns=target), train[target])
-    return pipeline.score(test.drop(columns=target), test[target])
+    """Fit on the table as it is: the estimators encode text, fill gaps and scale."""
+    estimator.fit(train.drop(columns=target), train[target])
+    print(estimator.explain())
+    return estimator.score(test.drop(columns=target), test[target])
 
 
 def read_adult(path: str) -> pd.DataFrame:

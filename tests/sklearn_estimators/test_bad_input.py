@@ -1,7 +1,6 @@
 """What the estimators refuse, and what they then say."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn.exceptions import NotFittedError
 from torch import nn
@@ -13,27 +12,6 @@ X = np.random.default_rng(0).normal(size=(90, 3))
 Y = X @ [1.0, -2.0, 0.5] + np.random.default_rng(1).normal(size=90)
 LABELS = np.digitize(X[:, 0], [-0.5, 0.5])
 QUICK = {"epochs": 3, "random_state": 0}
-
-
-def test_columns_in_another_order_are_refused():
-    frame = pd.DataFrame(X, columns=["a", "b", "c"])
-    with pytest.raises(td.DataError, match="same order"):
-        Regressor(**QUICK).fit(frame, Y).predict(frame[["c", "b", "a"]])
-
-
-@pytest.mark.parametrize(
-    ("column", "message"),
-    [
-        (["red", "blue"] * 45, r"'bad' of X holds 'red'.*OneHotEncoder"),
-        (pd.Categorical(["red", "blue"] * 45), "OneHotEncoder"),
-        (pd.date_range("2020-01-01", periods=90), r"'bad' of X holds '2020"),
-        ([1.0, np.nan] * 45, r"'bad' of X contains NaN.*SimpleImputer"),
-        (pd.array([1, None] * 45, dtype="Int64"), "SimpleImputer"),
-    ],
-)
-def test_a_bad_column_is_named_with_the_remedy(column, message):
-    with pytest.raises(td.DataError, match=message):
-        Regressor().fit(pd.DataFrame({"good": Y, "bad": column}), Y)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +30,9 @@ def test_a_bad_column_is_named_with_the_remedy(column, message):
         ({"validation_fraction": 1}, "below 1"),
         ({"optimizer": td.Optimizer(), "weight_decay": 0.1}, "Set it in"),
         ({"scale": "yes"}, "scale='yes' is unknown"),
+        ({"monitor": "auc"}, "Did you mean 'auroc'"),
+        ({"monitor": "classification"}, "or one metric"),
+        ({"module__heads": 0}, "heads"),
         ({"lr": "fast"}, "lr must be"),
         ({"loss": "hinge"}, "must be a function"),
         ({"module": "mlp"}, "must be an nn.Module"),
@@ -76,6 +57,8 @@ def test_bad_labels_and_weights():
     ("mistake", "message"),
     [
         (lambda: Regressor().fit(X, Y[1:]), "X has 90 rows, but y has 89"),
+        (lambda: Regressor().fit(X, Y, X_val=X), "both X_val and y_val"),
+        (lambda: Regressor().fit(X, Y, X_val=X[:, :2], y_val=Y), "In X_val.* 2 features"),
         (lambda: Classifier().fit(X[:2], ["a", None]), "y holds None"),
         (lambda: Classifier().partial_fit(X, LABELS), "classes must be passed"),
         (lambda: Classifier(class_weight="balanced").partial_fit(X, LABELS), "sees only some"),

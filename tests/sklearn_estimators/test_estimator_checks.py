@@ -1,7 +1,4 @@
-from sklearn.utils.estimator_checks import (
-    check_dataframe_column_names_consistency,
-    parametrize_with_checks,
-)
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from treadle.sklearn import Classifier, Regressor
 
@@ -13,14 +10,9 @@ EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": ROUNDING,
     "check_sample_weight_equivalence_on_sparse_data": ROUNDING,
 }
-ESTIMATORS = [kind(epochs=10, module__width=32) for kind in (Classifier, Regressor)]
+ESTIMATORS = [kind(epochs=8, module__width=16, module__depth=1) for kind in (Classifier, Regressor)]
 
 
 @parametrize_with_checks(ESTIMATORS, expected_failed_checks=lambda estimator: EXPECTED_FAILURES)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
-
-
-def test_scikit_learns_check_of_column_names():
-    for estimator in ESTIMATORS:
-        check_dataframe_column_names_consistency(type(estimator).__name__, estimator)

@@ -61,7 +61,7 @@ def test_an_estimator_whose_device_is_gone_predicts_on_the_cpu():
 @pytest.mark.parametrize("names", [["pear", "apple", "fig"], [9, 3, 7]])
 def test_labels_come_back_as_they_went_in(names):
     y = np.array(names)[LABELS]
-    fitted = Classifier(epochs=20, random_state=0).fit(X, y)
+    fitted = Classifier(MLP, epochs=20, random_state=0).fit(X, y)
     assert fitted.classes_.tolist() == sorted(names)
     assert fitted.predict(X).dtype == y.dtype
     assert (fitted.classes_[fitted.predict_proba(X).argmax(1)] == y).mean() > 0.9
@@ -133,7 +133,7 @@ def test_several_labels():
 
 def test_sparse_equals_dense():
     table = np.column_stack([X + 1e4, np.eye(3)[LABELS]])
-    dense = Regressor(**QUICK).fit(table, Y).predict(table)
+    dense = Regressor(MLP, **QUICK).fit(table, Y).predict(table)
     fitted = Regressor(**QUICK).fit(sparse.csc_matrix(table), Y)
     np.testing.assert_allclose(fitted.predict(sparse.coo_array(table)), dense, atol=1e-4)
 
@@ -171,8 +171,8 @@ def test_early_stopping_ends_on_the_best_weights_and_scales_by_the_training_rows
             seen["valid"] = trainer.state.batch
 
     noise = np.random.default_rng(2).normal(size=90)
-    fitted = Regressor(early_stopping=True, validation_fraction=0.2, patience=3, random_state=0)
-    epochs = fitted.set_params(callbacks=[Spy()]).fit(X, noise).history_.epochs
+    fitted = Regressor(MLP, early_stopping=True, validation_fraction=0.2, patience=3)
+    epochs = fitted.set_params(callbacks=[Spy()], random_state=0).fit(X, noise).history_.epochs
     assert len(epochs) == epochs["valid_loss"].idxmin() + 4 < 60
     x, y = seen["valid"]
     assert len(y) == 18
@@ -213,6 +213,7 @@ def test_members_are_averaged_and_the_first_is_the_lone_model(weights):
 
 def test_members_give_a_spread_and_go_on_through_a_pickle():
     estimator = Regressor(n_members=3, schedule=None, scale="features", epochs=2, random_state=0)
+    estimator.set_params(module__dropout=0)  # A fit's first update draws its own masks.
     whole = clone(estimator).fit(X, Y)
     x = torch.tensor(whole._scaled_features(X)).float()
     each = torch.cat([member(x) for member in whole.members_], 1).detach()
@@ -256,14 +257,16 @@ def test_a_fit_that_goes_on_refuses_another_module(verb, name, value):
 
 def test_a_cold_fit_takes_another_module_and_goes_on_from_it():
     fitted = Regressor(module__width=8, **QUICK).fit(X, Y).set_params(module__width=9).fit(X, Y)
-    assert fitted.partial_fit(X, Y).module_.layers[0].out_features == 9
+    assert fitted.partial_fit(X, Y).module_.weights[0].shape[-1] == 9
 
 
 def test_a_compiled_fit_equals_an_eager_one(quick_compiler, compiles, caplog):
     eager = Classifier(class_weight={0: 3}, batch_size=30, module__depth=1, **QUICK)
+    eager.set_params(module__dropout=0)  # The tiers draw different masks.
     compiled = clone(eager).set_params(compile=True).fit(X, LABELS)
     assert compiles
     assert "cannot compile" not in caplog.text
+    assert compiled.explain().startswith("whole step compiled")
     expected = eager.fit(X, LABELS).predict_proba(X)
     np.testing.assert_allclose(compiled.predict_proba(X), expected, atol=1e-4)
 

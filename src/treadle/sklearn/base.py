@@ -1,11 +1,14 @@
 """What the classifier and the regressor share: validate, split and scale data, then train."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
+from scipy import sparse
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
@@ -14,12 +17,15 @@ from treadle.copies import Detaching, deep_copy
 from treadle.errors import DataError, SettingError
 from treadle.history import History
 from treadle.randomness import derive_seed, seeded
-from treadle.sklearn.inputs import checked_features, checked_weights
+from treadle.sklearn.columns import Columns
+from treadle.sklearn.encoding import Encoding
+from treadle.sklearn.inputs import as_table, checked_features, checked_weights, not_finite, refuse
 from treadle.sklearn.members import Members
 from treadle.sklearn.modules import MLP, build_module, takes_indices
 from treadle.sklearn.objective import Objective
 from treadle.sklearn.parameters import LARGEST_BATCH, PREFIX, Parameters
-from treadle.sklearn.scaling import FeatureScale
+from treadle.sklearn.scaling import FeatureScale, RankScale
+from treadle.sklearn.table_network import TableNetwork
 
 Array = NDArray[Any]
 # With fewer validation rows than this, early_stopping="auto" trains on all the rows.
@@ -31,25 +37,54 @@ class Estimator(Parameters, ABC):
 
     _members: Members | None = None
     _built_from: dict[str, Any] | None = None
+    # An older pickle lacks these.
+    _columns: Columns | None = None
+    _encoding: Encoding | None = None
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
         """Train new modules, or with `warm_start` continue training the current ones.
 
         Args:
-            X: An array, a DataFrame or a sparse matrix, with a row for each sample.
+            X: A pandas or polars DataFrame, an array or a sparse matrix, with a row for each
+                sample. A table may hold text, categories, booleans, dates and missing values.
             y: The target of each row, in one column or several.
-            sample_weight: A weight for each row. Rows of weight 0 are left out.
+            sample_weight: A weight for each row, in the loss. Rows of weight 0 are left out.
+            X_val, y_val, sample_weight_val: A validation set, in place of a random part of `X`.
+                With `early_stopping=False` it is only scored, in `history_`.
 
         Returns:
             The estimator.
         """
         if not self.warm_start:
             self._members = None
-        return self._fit(X, y, sample_weight, partial=False)
+        given = X_val, y_val, sample_weight_val
+        validation = given if any(part is not None for part in given) else None
+        return self._fit(X, y, sample_weight, partial=False, validation=validation)
+
+    def explain(self) -> str:
+        """Return how the latest fit ran, compiled or eager and why, and how it read each column."""
+        lines = [self._fitted().explanation]
+        if self._columns is not None and self._encoding is not None:
+            names: dict[str, list[Any]] = {}
+            for place, kind in enumerate(self._columns.kinds):
+                unused = kind == "category" and place not in self._encoding.categories
+                name = self._columns.names[place]
+                names.setdefault("ignored" if unused else kind, []).append(name)
+            lines += [f"{kind}: {', '.join(map(str, each))}" for kind, each in names.items()]
+        return "\n".join(lines)
 
     @property
     def members_(self) -> list[nn.Module]:
-        """The trained modules. They take scaled features, and return scaled targets."""
+        """The trained modules. They take encoded, scaled features, and return scaled targets."""
         return self._fitted().modules
 
     @property
@@ -72,7 +107,15 @@ class Estimator(Parameters, ABC):
         assert self._members is not None
         return self._members
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, partial: bool, classes: Any = None) -> Self:
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        partial: bool,
+        classes: Any = None,
+        validation: tuple[Any, Any, Any] | None = None,
+    ) -> Self:
         self._check_choices()
         members = self._members
         design = {"module": self.module, "n_members": self.n_members} | self._module_options
@@ -84,21 +127,26 @@ class Estimator(Parameters, ABC):
         target = self._read_target(y, features.shape[0], members is None, classes)
         weights = self._row_weights(target, checked_weights(sample_weight, len(target)))
         task = self._objective(target)
-        train, valid = self._split(weights, target if task.exclusive else None, partial)
+        holds_out = not partial and validation is None
+        train, valid = self._split(weights, target if task.exclusive else None, holds_out)
 
         if members is None:
             self.n_outputs_ = task.outputs
-            members = self._build()
-            self._fit_feature_scale(features[train], weights[train], members.modules[0])
+            members = self._build(_take(features, train), weights[train])
             self._fit_target_scale(target[train], weights[train], members.modules[0])
-            self._sanity_check(members, task, self._scaled_features(features[train[:2]]))
+            self._sanity_check(members, task, self._scaled_features(_take(features, train[:2])))
         data = self._scaled_features(features), self._scaled_target(target)
+        held = _rows_of(data, weights, valid) if len(valid) else None
+        if validation is not None:
+            held = self._read_validation(*validation)
+        stops = held is not None and bool(self.early_stopping)
+        table_network = type(members.modules[0]) is TableNetwork
         members.fit(
             task,
-            self._trainer_arguments(),
+            self._trainer_arguments(table_network),
             train=_rows_of(data, weights, train),
-            valid=_rows_of(data, weights, valid) if len(valid) else None,
-            **self._fit_arguments(len(train), partial, validates=len(valid) > 0),
+            valid=held,
+            **self._fit_arguments(len(train), partial, stops, table_network),
         )
         self._members, self._task = members, task
         return self
@@ -111,7 +159,14 @@ class Estimator(Parameters, ABC):
         return members.predict(features, self._task, self.device, size)
 
     def _read_features(self, X: Any, fresh: bool) -> Any:
-        features = checked_features(self, X, reset=fresh)
+        if fresh:
+            table = as_table(X, None)
+            is_frame = isinstance(table, pd.DataFrame)
+            self._columns = Columns(table, self.module is not None) if is_frame else None
+        else:
+            names = getattr(self._columns, "names", getattr(self, "feature_names_in_", None))
+            table = as_table(X, None if names is None else list(names))
+        features = checked_features(self, table, self._columns, reset=fresh)
         if fresh:
             self._shape = features.shape[1:]
         elif features.shape[1:] != self._shape:
@@ -121,56 +176,90 @@ class Estimator(Parameters, ABC):
             )
         return features
 
-    def _split(self, weights: Array, labels: Array | None, partial: bool) -> tuple[Array, Array]:
+    def _read_validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, ...]:
+        if X is None or y is None:
+            raise DataError("A validation set needs both X_val and y_val. Pass both, or neither.")
+        try:
+            features = self._scaled_features(self._read_features(X, fresh=False))
+            target = self._read_target(y, features.shape[0], fresh=False)
+            weights = self._row_weights(target, checked_weights(sample_weight, len(target)))
+            return _rows_of((features, self._scaled_target(target)), weights, _weighted(weights))
+        except DataError as error:
+            raise DataError(f"In X_val and y_val: {error}") from error
+
+    def _split(self, weights: Array, labels: Array | None, holds_out: bool) -> tuple[Array, Array]:
         """Return the training and the validation rows, stratified by `labels`."""
-        rows = np.flatnonzero(weights)
-        if not len(rows):
-            raise DataError("Every row has a weight of zero. Give some a positive weight.")
-        few = (
-            self.early_stopping == "auto"
-            and len(rows) * self.validation_fraction < MIN_VALIDATION_ROWS
-        )
-        if partial or few or not self.early_stopping:
+        rows = _weighted(weights)
+        optional = self.early_stopping == "auto" and self.monitor == "loss"
+        few = optional and len(rows) * self.validation_fraction < MIN_VALIDATION_ROWS
+        if not holds_out or few or not self.early_stopping:
             return rows, rows[:0]
         mixed = np.random.default_rng(derive_seed(self._seed, "split")).permutation(rows)
         groups = [mixed] if labels is None else [mixed[labels[mixed] == c] for c in set(labels)]
         # Each class keeps a row to train on.
         sizes = [min(round(len(g) * self.validation_fraction), len(g) - 1) for g in groups]
         valid = np.sort(np.concatenate([g[:size] for g, size in zip(groups, sizes, strict=True)]))
-        if not len(valid) and self.early_stopping != "auto":
+        if not len(valid) and not optional:
             raise DataError(
                 f"validation_fraction={self.validation_fraction} of {len(rows)} sample(s) leaves "
                 "none to validate on. Raise it, or set early_stopping=False."
             )
         return np.setdiff1d(rows, valid, assume_unique=True), valid
 
-    def _build(self) -> Members:
+    def _build(self, table: Any, weights: Array) -> Members:
+        """Fit the encoding and the scale to the training rows, and build modules for them."""
+        is_table = table.ndim == 2 and not sparse.issparse(table)
+        self._encoding = Encoding(table, one_hot=self.module is not None) if is_table else None
+        features = table if self._encoding is None else self._encoding(table)
+        make: Any = MLP if self.module is None else self.module
+        self._feature_scale: FeatureScale | RankScale | None = None
+        if self._encoding is not None and self.module is None:
+            counts = [len(each) for each in self._encoding.categories.values()]
+            if self._scales("features", auto=True):
+                self._feature_scale = RankScale(features, features.shape[1] - len(counts))
+                features = self._feature_scale(features)
+            defaults = {"dropout": self._table.dropout, "detail": self._table.detail}
+            make = functools.partial(TableNetwork, features, counts, **defaults)
+
         options = {name.removeprefix(PREFIX): value for name, value in self._module_options.items()}
-        sizes = {"n_features": math.prod(self._shape), "n_outputs": self.n_outputs_}
+        sizes = {"n_features": math.prod(features.shape[1:]), "n_outputs": self.n_outputs_}
         seeds = [derive_seed(self._seed, "member", number) for number in range(self.n_members)]
         modules = []
         for seed in seeds:
             with seeded(seed):
-                modules.append(build_module(self.module, options, sizes))
+                modules.append(build_module(make, options, sizes))
+
+        indexed = takes_indices(modules[0])
+        if indexed:  # A median or a one-hot column would pass for an index.
+            self._encoding, features = None, self._encoded(table, None)
+        self._keeps_integers = indexed and features.dtype.kind != "f"
+        if type(modules[0]) is not TableNetwork and self._scales("features", auto=not indexed):
+            # As td.Standardize does: by the last axis, but for images by channel.
+            axis = 1 if features.ndim > 3 else features.ndim - 1
+            flat = features.ndim == 2 or type(modules[0]) is MLP
+            self._feature_scale = FeatureScale(features, weights, None if flat else axis)
         return Members(modules, seeds)
 
     def _sanity_check(self, members: Members, task: Objective, features: Any) -> None:
         """Run a copy of a module on a few rows, so that errors come before any training."""
         module = members.modules[0]
-        if type(module) is not MLP:
+        if type(module) not in (MLP, TableNetwork):
             trial = Members([deep_copy(module)], members.seeds[:1])
             self._check_module(module, trial.predict(features, task, self.device, None)[0])
 
-    def _fit_feature_scale(self, features: Any, weights: Array, module: nn.Module) -> None:
-        self._keeps_integers = takes_indices(module) and features.dtype.kind != "f"
-        self._feature_scale: FeatureScale | None = None
-        if self._scales("features", auto=not takes_indices(module)):
-            # As td.Standardize does: by the last axis, but for images by channel.
-            axis = 1 if features.ndim > 3 else features.ndim - 1
-            flat = features.ndim == 2 or type(module) is MLP
-            self._feature_scale = FeatureScale(features, weights, None if flat else axis)
+    def _encoded(self, table: Any, encoding: Encoding | None) -> Any:
+        if encoding is not None:
+            return encoding(table.toarray() if sparse.issparse(table) else table)
+        if isinstance(table, pd.DataFrame):
+            raise DataError(
+                "X has categories, and the module has an nn.Embedding. Encode them as the indices "
+                "that it expects, with scikit-learn's OrdinalEncoder in a Pipeline."
+            )
+        refuse(not_finite, table, getattr(self, "feature_names_in_", None))
+        return table
 
-    def _scaled_features(self, features: Any) -> Any:
+    def _scaled_features(self, table: Any) -> Any:
+        features = self._encoded(table, self._encoding)
         if self._feature_scale is not None:
             return self._feature_scale(features)
         if self._keeps_integers:
@@ -209,6 +298,7 @@ class Estimator(Parameters, ABC):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.input_tags.allow_nan = True
         return tags
 
 
@@ -224,6 +314,17 @@ def _check_unchanged(old: dict[str, Any], new: dict[str, Any]) -> None:
                 f"{name} was {before} when the modules were built, and warm_start and partial_fit "
                 "continue with those. To change it, fit a clone."
             )
+
+
+def _take(features: Any, rows: Array) -> Any:
+    return features.iloc[rows] if isinstance(features, pd.DataFrame) else features[rows]
+
+
+def _weighted(weights: Array) -> Array:
+    """Return the rows whose weight is not zero."""
+    if not weights.any():
+        raise DataError("Every row has a weight of zero. Give some a positive weight.")
+    return np.flatnonzero(weights)
 
 
 def _rows_of(data: tuple[Any, Array], weights: Array, rows: Array) -> tuple[Any, ...]:

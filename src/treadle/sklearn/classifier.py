@@ -19,7 +19,7 @@ from treadle.sklearn.base import Array, Estimator
 from treadle.sklearn.inputs import as_data_errors, checked_target
 from treadle.sklearn.modules import last_layer
 from treadle.sklearn.objective import Objective
-from treadle.sklearn.parameters import Auto, Scaling
+from treadle.sklearn.parameters import Auto, Scaling, TableDefaults
 
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
@@ -27,12 +27,14 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     Args:
         module: As for `Regressor`. It returns logits: one for each class, or a single one for two.
+            The default has a `dropout` of 0.15, and its epochs fall from 2,500 rows on.
         loss: Called as torch's functional losses are. By default cross-entropy, which is binary
             for multilabel targets.
-        weight_decay: `"auto"` is 0.3 for AdamW, and otherwise the optimizer's default.
+        weight_decay: As for `Regressor`, but `"auto"` is 0.03 for the default, and otherwise 0.3.
         class_weight: `"balanced"`, or a dict from labels to weights.
         epochs, batch_size, lr, optimizer, schedule: As for `Regressor`.
         early_stopping, validation_fraction, patience: As for `Regressor`; the split is stratified.
+        monitor: As for `Regressor`, such as `"auroc"`, `"accuracy"` or `"f1"`.
         scale, n_members, warm_start, callbacks, compile, device, verbose: As for `Regressor`.
         random_state: As for `Regressor`.
         **module__options: `module__width=64` calls `module` with `width=64`.
@@ -47,12 +49,13 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     """
 
     _adamw_decay = 0.3
+    _table = TableDefaults(weight_decay=0.03, dropout=0.15, detail=0.1, rows=2_500)
 
     def __init__(
         self,
         module: nn.Module | Callable[..., nn.Module] | None = None,
         *,
-        epochs: int = 60,
+        epochs: int | Auto = "auto",
         batch_size: int | Auto | None = "auto",
         lr: float | Auto = "auto",
         weight_decay: float | Auto = "auto",
@@ -62,6 +65,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         early_stopping: bool | Auto = "auto",
         validation_fraction: float = 0.1,
         patience: int | Auto = "auto",
+        monitor: str | Callable[..., Any] = "loss",
         scale: Scaling = "auto",
         n_members: int = 1,
         warm_start: bool = False,
@@ -76,9 +80,10 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         super().__init__(
             module, epochs=epochs, batch_size=batch_size, lr=lr, weight_decay=weight_decay,
             optimizer=optimizer, schedule=schedule, loss=loss, early_stopping=early_stopping,
-            validation_fraction=validation_fraction, patience=patience, scale=scale,
-            n_members=n_members, warm_start=warm_start, callbacks=callbacks, compile=compile,
-            device=device, verbose=verbose, random_state=random_state, **module__options,
+            validation_fraction=validation_fraction, patience=patience, monitor=monitor,
+            scale=scale, n_members=n_members, warm_start=warm_start, callbacks=callbacks,
+            compile=compile, device=device, verbose=verbose, random_state=random_state,
+            **module__options,
         )  # fmt: skip
         self.class_weight = class_weight
 
@@ -86,7 +91,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         """Train for one epoch on these rows, with no schedule or validation. Return the estimator.
 
         Args:
-            X, y, sample_weight: As for `fit`. The first call's rows decide the scaling.
+            X, y, sample_weight: As for `fit`. The first call decides the encoding and scaling.
             classes: Every label that will occur. The first call needs it.
         """
         if self.class_weight == "balanced":
@@ -173,7 +178,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def _objective(self, target: Array) -> Objective:
         exclusive = target.ndim == 1
         default = F.cross_entropy if exclusive else F.binary_cross_entropy_with_logits
-        return Objective(self.loss or default, len(self.classes_), exclusive)
+        return Objective(self.loss or default, len(self.classes_), exclusive, "logits")
 
     def _check_module(self, module: nn.Module, scores: Array) -> None:
         softmax = (scores > 0).all() and np.allclose(scores.sum(1), 1)

@@ -19,6 +19,7 @@ from treadle.nested import map_leaves
 from treadle.randomness import CPU
 from treadle.sklearn.modules import MLP
 from treadle.sklearn.objective import Objective
+from treadle.sklearn.table_network import TableNetwork
 from treadle.trainer import Trainer
 
 # The parts of a trainer's state that a later fit continues from.
@@ -30,6 +31,8 @@ class Members:
 
     A module that diverges is dropped.
     """
+
+    explanation = "no fit has run since this estimator was loaded"  # An older pickle lacks it.
 
     def __init__(self, modules: Sequence[nn.Module], seeds: Sequence[int]) -> None:
         self.modules = list(modules)
@@ -56,6 +59,7 @@ class Members:
         finally:
             for module in self.modules:
                 module.to(CPU)
+        self.explanation = fitter.explain()
         trainers = [trainers[at] for at in getattr(fitter, "healthy", [0])]
         self.modules = [trainer.model for trainer in trainers]
         self.seeds = [trainer.seed for trainer in trainers]
@@ -77,7 +81,8 @@ class Members:
         for module, seed in zip(self.modules, self.seeds, strict=True):
             if chosen != CPU:
                 module = deep_copy(module)
-            elif type(module) is MLP:  # In float32 a row's last digits depend on its batch.
+            elif type(module) in (MLP, TableNetwork):
+                # In float32 a row's last digits depend on its batch.
                 module = deep_copy(module).double()
             trainer = Trainer(
                 module, task=task, compile=False, device=chosen, parallel=False, seed=seed

@@ -1,4 +1,4 @@
-"""The default `MLP`, and how an estimator builds or copies its module."""
+"""`MLP`, and how an estimator builds or copies its module."""
 
 import inspect
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ GAIN_SPEED = 5
 
 
 class MLP(nn.Module):
-    """The estimators' default network: a multilayer perceptron with ReLU activations.
+    """A multilayer perceptron with ReLU activations: the default for sparse data and images.
 
     Each feature is first multiplied by a learned gain, which soon suppresses irrelevant ones.
 

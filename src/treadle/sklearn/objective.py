@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from treadle.copies import deep_copy
 from treadle.errors import ModelError, SettingError
+from treadle.metrics.accumulator import Scores
 from treadle.model.task_modules import TaskModules
 from treadle.protocols import Output
+from treadle.sklearn.table_network import TableNetwork
 from treadle.tasks.losses import unreduced, wrap_loss
 
 
@@ -24,9 +26,15 @@ class Objective:
         loss: Called as torch's functional losses are.
         outputs: How many values the module must return for each row.
         exclusive: Whether they are logits of exclusive classes. One logit then suffices for two.
+        scores: What the outputs are, for metrics.
     """
 
-    def __init__(self, loss: Callable[..., Tensor], outputs: int, exclusive: bool) -> None:
+    scores: Scores = "values"  # An older pickle lacks it.
+
+    def __init__(
+        self, loss: Callable[..., Tensor], outputs: int, exclusive: bool, scores: Scores
+    ) -> None:
+        self.scores = scores
         self.loss = loss
         self.unreduced = unreduced(loss) if _has_reduction(loss) else None
         self.outputs = outputs
@@ -38,20 +46,32 @@ class Objective:
         own = deep_copy(self.loss) if TaskModules(self.loss, nn.Module()).roots else self.loss
         loss = wrap_loss(own)
         loss.to(device, torch.promote_types(dtype, torch.float32))
-        return Objective(loss.function, self.outputs, self.exclusive)
+        return Objective(loss.function, self.outputs, self.exclusive, self.scores)
 
     def __call__(self, model: Any, batch: Any) -> Output:
-        scores, target = self.predict(model, batch), batch[1]
-        if len(batch) == 2:
+        if not (isinstance(model, TableNetwork) and model.training):
+            scores = self.predict(model, batch)
+            return Output(*self._loss(scores, *batch[1:]), prediction=scores, target=batch[1])
+        # Each head is trained alone. To train their mean would let them fit each other's errors.
+        each = model.each_head(batch[0])
+        repeated = (torch.cat([part] * len(each)) for part in batch[1:])
+        loss, count, reduction = self._loss(each.flatten(0, 1), *repeated)
+        loss = loss / len(each) if reduction == "sum" else loss
+        return Output(loss, count, reduction, prediction=each.detach().mean(0), target=batch[1])
+
+    def _loss(
+        self, scores: Tensor, target: Tensor, weights: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | int | None, Literal["mean", "sum"]]:
+        if weights is None:
             loss, count, _ = self._known(scores, target)
-            return Output(loss, count, "sum" if self._known.summed else "mean")
+            return loss, count, "sum" if self._known.summed else "mean"
         if self.unreduced is None:
             raise SettingError(
                 "Weights need the loss of each row. Give the loss an argument `reduction`, and "
                 "when that is 'none', return them."
             )
         terms = self.unreduced(scores, target).reshape(len(target), -1)
-        return Output((terms * batch[2][:, None]).mean(), len(target))
+        return (terms * weights[:, None]).mean(), len(target), "mean"
 
     def predict(self, model: Any, batch: Any) -> Tensor:
         """Return the module's output, of shape `(rows, outputs)`."""

@@ -1,7 +1,8 @@
 """The estimators' parameters: stored as given, and turned into Trainer arguments in `fit`."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from treadle.callbacks.best import EarlyStopping
 from treadle.callbacks.checks import checked_callbacks
 from treadle.errors import SettingError
+from treadle.metrics.registry import named_metrics
 from treadle.optim import OneCycle, Optimizer, OptimizerSpec, ScheduleSpec, checks
 from treadle.protocols import Callback, Transform
 
@@ -21,19 +23,31 @@ PREFIX = "module__"
 # What "auto" stands for.
 PEAK_LR, CONSTANT_LR = 1e-2, 1e-3
 BATCHES_PER_EPOCH, SMALLEST_BATCH, LARGEST_BATCH = 32, 32, 256
-PATIENCE = 10
+EPOCHS, PATIENCE = 60, 10
+TABLE_LR, TABLE_BETAS, LEAST_EPOCHS = 2e-2, (0.9, 0.95), 4
+
+
+class TableDefaults(NamedTuple):
+    """The defaults for a `TableNetwork` that differ between regression and classification."""
+
+    weight_decay: float
+    dropout: float
+    detail: float
+    rows: int  # From so many on, the epochs fall with the square root of the rows.
 
 
 class Parameters(BaseEstimator):  # type: ignore[misc]
     """scikit-learn's parameters, with the module's own arguments as `module__<name>`."""
 
     _adamw_decay = 0.1
+    _table = TableDefaults(weight_decay=0.02, dropout=0.1, detail=0.3, rows=20_000)
+    monitor: str | Callable[..., Any] = "loss"  # An older pickle lacks it.
 
     def __init__(
         self,
         module: nn.Module | Callable[..., nn.Module] | None = None,
         *,
-        epochs: int = 60,
+        epochs: int | Auto = "auto",
         batch_size: int | Auto | None = "auto",
         lr: float | Auto = "auto",
         weight_decay: float | Auto = "auto",
@@ -43,6 +57,7 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
         early_stopping: bool | Auto = "auto",
         validation_fraction: float = 0.1,
         patience: int | Auto = "auto",
+        monitor: str | Callable[..., Any] = "loss",
         scale: Scaling = "auto",
         n_members: int = 1,
         warm_start: bool = False,
@@ -64,6 +79,7 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
         self.early_stopping = early_stopping
         self.validation_fraction = validation_fraction
         self.patience = patience
+        self.monitor = monitor
         self.scale = scale
         self.n_members = n_members
         self.warm_start = warm_start
@@ -102,7 +118,8 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
                 raise SettingError(f"{name}={value!r} is unknown. Pass one of {allowed}.")
         if self.loss is not None and (isinstance(self.loss, type) or not callable(self.loss)):
             raise SettingError(f"loss={self.loss!r} must be a function such as F.huber_loss.")
-        checks.count("epochs", self.epochs, low=1)
+        if self.epochs != "auto":
+            checks.count("epochs", self.epochs, low=1)
         checks.count("n_members", self.n_members, low=1)
         if checks.positive("validation_fraction", self.validation_fraction, high=1) == 1:
             raise SettingError("validation_fraction must be below 1, to leave rows to train on.")
@@ -111,39 +128,55 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
         """Return whether the `"features"` or the `"target"` are to be scaled."""
         return auto if self.scale == "auto" else self.scale in (True, side)
 
-    def _trainer_arguments(self) -> dict[str, Any]:
+    def _trainer_arguments(self, table_network: bool) -> dict[str, Any]:
         optimizer, decay = self.optimizer, self.weight_decay
         is_adamw = optimizer is torch.optim.AdamW or str(optimizer).lower() == "adamw"
         if decay == "auto" and is_adamw:
-            decay = self._adamw_decay
+            decay = self._table.weight_decay if table_network else self._adamw_decay
         if decay != "auto":
             if not isinstance(optimizer, (str, type)):
                 raise SettingError(
                     f"weight_decay={decay!r} goes with an optimizer's name or class. Set it in "
                     f"{optimizer!r} instead."
                 )
-            optimizer = Optimizer(optimizer, weight_decay=checks.number("weight_decay", decay))
-        return {"optimizer": optimizer, "compile": self.compile, "device": self.device}
+            options: dict[str, Any] = {"betas": TABLE_BETAS} if table_network and is_adamw else {}
+            decay = checks.number("weight_decay", decay)
+            optimizer = Optimizer(optimizer, weight_decay=decay, **options)
+        common = {"compile": self.compile, "device": self.device, "metrics": self._metrics()}
+        return {"optimizer": optimizer, **common}
 
-    def _fit_arguments(self, rows: int, partial: bool, validates: bool) -> dict[str, Any]:
+    def _metrics(self) -> dict[str, Any]:
+        """Return the metric to stop on by its name, or nothing for the loss."""
+        metrics = {} if self.monitor == "loss" else named_metrics(self.monitor)
+        if self.monitor != "loss" and len(metrics) != 1:
+            raise SettingError(f"monitor={self.monitor!r} must be 'loss' or one metric.")
+        return metrics
+
+    def _fit_arguments(
+        self, rows: int, partial: bool, stops: bool, table_network: bool
+    ) -> dict[str, Any]:
         schedule = None if partial else OneCycle() if self.schedule == "auto" else self.schedule
-        lr, batch_size, patience = self.lr, self.batch_size, self.patience
+        lr, batch_size, patience, epochs = self.lr, self.batch_size, self.patience, self.epochs
+        if epochs == "auto":
+            affordable = max(round(EPOCHS * math.sqrt(self._table.rows / rows)), LEAST_EPOCHS)
+            epochs = min(EPOCHS, affordable) if table_network else EPOCHS
         if lr == "auto":
-            lr = CONSTANT_LR if schedule is None else PEAK_LR
+            lr = CONSTANT_LR if schedule is None else TABLE_LR if table_network else PEAK_LR
         if batch_size == "auto":
             batch_size = min(max(rows // BATCHES_PER_EPOCH, SMALLEST_BATCH), LARGEST_BATCH)
         if patience == "auto":  # The loss stalls while a schedule is near its peak.
-            patience = PATIENCE if schedule is None else max(self.epochs // 2, PATIENCE)
+            patience = PATIENCE if schedule is None else max(epochs // 2, PATIENCE)
         callbacks = checked_callbacks(self.callbacks)
         if transforms := [item for item in callbacks if isinstance(item, Transform)]:
             raise SettingError(
                 f"callbacks holds the transform {type(transforms[0]).__name__}, which an estimator "
                 "would not apply when it predicts. Put it in the module, or use td.Trainer."
             )
-        if validates and not any(isinstance(item, EarlyStopping) for item in callbacks):
-            callbacks.append(EarlyStopping(patience=patience))
+        if stops and not any(isinstance(item, EarlyStopping) for item in callbacks):
+            name = next(iter(self._metrics()), "loss")
+            callbacks.append(EarlyStopping(f"valid_{name}", patience=patience))
         return {
-            "epochs": 1 if partial else self.epochs,
+            "epochs": 1 if partial else epochs,
             "batch_size": batch_size,
             "lr": lr,
             "schedule": schedule,

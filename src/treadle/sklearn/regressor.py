@@ -28,24 +28,41 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
 
     Args:
         module: An instance, which is copied; a class or a function, which is passed `n_features`
-            and `n_outputs` if it has those parameters; or `None` for `MLP`.
-        epochs: The maximum number of epochs.
+            and `n_outputs` if it has those parameters; or `None` for the default. For a table
+            that is an ensemble of small MLPs on embeddings of the columns, with the options
+            `width` (64), `depth` (3), `dropout` (0.1) and `heads` (up to 8). For a sparse matrix
+            or an array of more dimensions it is `MLP`.
+        epochs: The maximum number of epochs. `"auto"` is 60. For the default on a table of over
+            20,000 rows it falls with the square root of the rows, to no fewer than 4.
         batch_size: `"auto"` is a 32nd of the rows, from 32 to 256; `None` is all of them.
-        lr: The learning rate. `"auto"` is a peak of 0.01 under a schedule, and 0.001 without one.
-        weight_decay: `"auto"` is 0.1 for AdamW, and otherwise the optimizer's default.
+        lr: The learning rate. `"auto"` is 0.001 without a schedule. Under one it is a peak of
+            0.02 for the default on a table, and otherwise 0.01.
+        weight_decay: `"auto"` is 0.02 for the default on a table and 0.1 for other modules, with
+            AdamW. Other optimizers keep their own.
         optimizer: A name, a class, a factory or a `td.Optimizer`.
         schedule: The learning rate schedule. `"auto"` is one cycle. `partial_fit` uses none.
-        loss: Called as torch's functional losses are. By default the mean squared error.
+        loss: Called as torch's functional losses are. By default the mean squared error. With
+            sample weights, it must take `reduction="none"`.
         early_stopping: Whether to hold out `validation_fraction` of the rows, stop after
             `patience` epochs without improvement on them, and restore the best weights. `"auto"`
-            does so if that is 20 rows or more.
+            does so if that is 20 rows or more, or if `monitor` is a metric.
         validation_fraction: The fraction of the rows to hold out.
         patience: `"auto"` is half of `epochs` under a schedule, and at least 10.
+        monitor: What early stopping goes by: `"loss"`, or one of the Trainer's metrics, such as
+            `"mae"` or a function from `sklearn.metrics`. A metric ignores sample weights, and
+            sees the scaled target.
         scale: Whether to scale the `"features"`, the `"target"`, both (`True`) or neither.
-            `"auto"` skips whatever the module or the loss needs in its original units.
-        n_members: How many modules to train from different seeds, and average.
-        warm_start: Whether `fit` continues from the latest fit.
-        callbacks: As for `td.Trainer`, but no transforms.
+            `"auto"` skips whatever the module or the loss needs in its original units: the
+            features if it has an `nn.Embedding`, and the target if the loss is not one of torch's
+            distances or an `nn.Sequential` ends in a bounded activation. The default on a table
+            gets features by their ranks. Other modules get them standardized, but an indicator
+            stays as it is and a mostly zero feature is not centered.
+        n_members: How many modules to train from different seeds, and average. One that
+            diverges is dropped, with a warning.
+        warm_start: Whether `fit` continues from the latest fit, with its weights, optimizer
+            state, encoding and scaling.
+        callbacks: As for `td.Trainer`, but no transforms. A `td.EarlyStopping` replaces the
+            built-in one.
         compile: As for `td.Trainer`.
         device: Where to train and predict. Between calls the modules are on the CPU.
         verbose: Whether to show a progress bar.
@@ -62,7 +79,7 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         """Train for one epoch on these rows, with no schedule or validation. Return the estimator.
 
         Args:
-            X, y, sample_weight: As for `fit`. The first call's rows decide the scaling.
+            X, y, sample_weight: As for `fit`. The first call decides the encoding and scaling.
         """
         return self._fit(X, y, sample_weight, partial=True)
 
@@ -94,7 +111,7 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         return columns
 
     def _objective(self, target: Array) -> Objective:
-        return Objective(self.loss or F.mse_loss, target.shape[1], exclusive=False)
+        return Objective(self.loss or F.mse_loss, target.shape[1], False, "values")
 
     def _fit_target_scale(self, target: Array, weights: Array, module: nn.Module) -> None:
         loss = getattr(self.loss, "func", self.loss or F.mse_loss)

@@ -1,11 +1,14 @@
-"""Scale features, with the same result for dense and sparse input."""
+"""Scale features: by their ranks for the default network, and by their moments for others."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
+from scipy.special import ndtri
 from sklearn.preprocessing import StandardScaler
+
+SAMPLED_VALUES = 2**21
 
 
 class FeatureScale:
@@ -56,3 +59,44 @@ class FeatureScale:
         scaled = sparse.csr_array(features) - ones @ sparse.csr_array(self.centre[None])
         scaled.data /= self.scale[scaled.indices]
         return scaled
+
+
+class RankScale:
+    """Map each feature to a normal distribution by its ranks, so skew and outliers do no harm.
+
+    Tied values get their middle rank, where scikit-learn's `QuantileTransformer` sends a column's
+    zeros to -5.2. A value outside the training range counts as the nearest one inside.
+
+    Args:
+        features: A matrix of the training rows.
+        numbers: How many of its first columns to scale. The others stay as they are.
+
+    >>> features = np.array([[0.0], [0], [0], [4], [1e9]])
+    >>> RankScale(features, 1)(features).round(2).ravel()
+    array([-0.52, -0.52, -0.52,  0.52,  1.28])
+    """
+
+    def __init__(self, features: NDArray[Any], numbers: int) -> None:
+        table = np.sort(sample_of(features[:, :numbers]).T.astype(np.float64))
+        rows = table.shape[1]
+        # Few enough knots that the map is smooth, and does not follow the sample's noise.
+        places = np.linspace(0, rows - 1, min(max(rows // 30, 10), 1000)).astype(int)
+        self.maps = []
+        for column in table:
+            knots = np.unique(column[places])
+            ranks = column.searchsorted(knots, "left") + column.searchsorted(knots, "right")
+            self.maps.append((knots, ndtri(ranks / (2 * rows))))
+
+    def __call__(self, features: NDArray[Any]) -> NDArray[Any]:
+        scaled = features.astype(np.float64)
+        for place, (knots, values) in enumerate(self.maps):
+            scaled[:, place] = np.interp(scaled[:, place], knots, values)
+        return scaled
+
+
+def sample_of(table: NDArray[Any]) -> NDArray[Any]:
+    """Return enough rows for quantiles: the same ones each time, and all of a modest table."""
+    rows = max(SAMPLED_VALUES // max(table.shape[1], 1), 1000)
+    if len(table) <= rows:
+        return table
+    return table[np.random.default_rng(0).choice(len(table), rows, replace=False)]
