@@ -218,7 +218,7 @@ class Estimator(Parameters, ABC):
             if self._scales("features", auto=True):
                 self._feature_scale = RankScale(features, features.shape[1] - len(counts))
                 features = self._feature_scale(features)
-            defaults = {"dropout": self._table.dropout, "detail": self._table.detail}
+            defaults: Any = {"dropout": self._table.dropout, "detail": self._table.detail}
             make = functools.partial(TableNetwork, features, counts, **defaults)
 
         options = {name.removeprefix(PREFIX): value for name, value in self._module_options.items()}
