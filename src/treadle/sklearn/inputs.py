@@ -70,7 +70,7 @@ def checked_features(estimator: Any, X: Any, columns: Columns | None, reset: boo
         features = np.empty((len(X), 0))
         if numbers.shape[1] or not X.shape[1] or not len(X):
             features = check_array(numbers.set_axis(range(numbers.shape[1]), axis=1), **options)
-    refuse(np.isinf, features, [columns.names[place] for place in numbers.columns])
+    refuse(np.isinf, features, [columns.names[int(place)] for place in numbers.columns])
     return features if numbers.shape == table.shape else table
 
 
