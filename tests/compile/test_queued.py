@@ -1,13 +1,10 @@
 """What a GPU does by default, made to happen on a CPU."""
 
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle as td
@@ -116,7 +113,7 @@ def test_a_failure_is_named_and_nothing_follows_it(queueing, compile):
     ahead, found = fit()
     assert found == (13, [50])
     assert_same(ahead, plain)
-    assert max(groups) == queued.MOST_UPDATES
+    assert max(groups, default=0) == (queued.MOST_UPDATES if compile else 0)
 
 
 @pytest.mark.parametrize("compile", [False, True])
@@ -138,98 +135,23 @@ def test_a_batch_that_the_model_changes_is_changed_once(queueing, compile):
     assert_same(fit(), plain)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"compile": "auto"}, {"clip": 0.1}, {"precision": "fp16"}, {"optimizer": "rmsprop"}],
-    ids=str,
-)
-def test_queued_eager_updates_equal_those_that_wait(queueing, settings):
-    def loss(prediction, target):  # Some batches have no target, with a loss of zero or of NaN.
-        known = target.abs() < 0.8
-        total = ((prediction - target).square() * known).sum() * (1 + random.random())
-        count = known.sum()
-        return td.Output(total / (count + (target[0, 0] > 0)), count)
+@pytest.mark.parametrize("compile", [False, "auto"])
+def test_an_eager_forward_pass_runs_once_for_each_batch(queueing, compile, capsys):
+    class Teacher(nn.Linear):
+        def forward(self, x):
+            print("forward")
+            if (x == 7).any():  # A write that no version counter shows, soon after a failure.
+                self.bias.data.mul_(2)
+            return x
 
-    def fit():
-        trainer = td.Trainer(
-            build().model, task=lambda model, batch: loss(model(batch[0]), batch[1]), seed=0,
-            callbacks=[td.SkipNonFinite()], **{"compile": False} | settings,
-        )  # fmt: skip
-        data = rows(spoilt=(30, 37, 101, 159))
-        trainer.fit(data, steps=120, batch_size=3, schedule=td.OneCycle(), progress=False)
-        return trainer
-
-    plain = fit()
-    groups = queueing()
-    ahead = fit()
-    assert_same(ahead, plain)
-    torch.testing.assert_close(*(t.optimizer.state_dict()["state"] for t in (ahead, plain)))
-    assert max(groups, default=0) == (0 if "optimizer" in settings else queued.MOST_UPDATES)
-
-
-def test_a_queued_eager_update_reads_nothing_from_the_device(queueing):
-    class Reads(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            names = ("item", "tolist", "__bool__", "__float__", "__int__", "cpu")
-            self.count += getattr(func, "__name__", "") in names
-            return func(*args, **kwargs or {})
-
-    def reads(steps):
-        trainer, x = build(compile=False), torch.randn(400, 3)
-        with Reads() as seen:
-            trainer.fit((x, x[:, :1]), steps=steps, batch_size=4, progress=False)
-        return seen.count
-
+    torch.manual_seed(0)
+    (x, y), teacher = rows([30]), Teacher(1, 1).requires_grad_(False)
+    x[60], bias = 7, teacher.bias.item()
+    trainer = td.Trainer(nn.Sequential(teacher, nn.Linear(3, 1)), F.mse_loss, compile=compile)
     queueing()
-    assert reads(5 + queued.MOST_UPDATES) - reads(5) == 1
-
-
-class Effect(nn.Module):
-    """Has a side effect on which its output depends."""
-
-    def __init__(self, kind):
-        super().__init__()
-        self.kind, self.calls, self.total = kind, 0, torch.ones(())
-        self.teacher = nn.Parameter(torch.ones(()), requires_grad=False)
-        self.generator = torch.Generator().manual_seed(0)
-
-    def forward(self, x):
-        if self.kind == "counter" or (self.kind == "late" and (x == 7).any()):
-            self.calls += 1
-        elif self.kind == "tensor":
-            self.total += 0.01
-        elif self.kind == "data":
-            self.teacher.data.mul_(0.99)
-        elif self.kind == "new data":
-            self.teacher.data = self.teacher.data * 0.99
-        elif self.kind == "generator":
-            x = x + torch.rand((), generator=self.generator)
-        return x * self.total * self.teacher + 0.01 * self.calls
-
-
-@pytest.mark.parametrize(
-    "kind", ["counter", "late", "tensor", "data", "new data", "generator", "hook"]
-)
-@pytest.mark.parametrize("in_loss", [False, True])
-def test_an_eager_side_effect_is_not_repeated(queueing, kind, in_loss):
-    def fit():
-        torch.manual_seed(0)
-        effect, (x, y) = Effect(kind), rows([30])
-        x[60] = y[60] = 7
-        model = nn.Sequential(nn.Identity() if in_loss else effect, nn.Linear(3, 1))
-        if kind == "hook":
-            seen = []
-            model[1].bias.register_hook(lambda grad: seen.append(0) or grad / len(seen))
-        loss = (lambda p, y: F.mse_loss(p, effect(y))) if in_loss else F.mse_loss
-        trainer = td.Trainer(model, loss, compile=False, seed=0, callbacks=[td.SkipNonFinite()])
-        trainer.fit((x, y), batch_size=6, shuffle=False, progress=False)
-        return trainer
-
-    plain = fit()
-    queueing()
-    assert_same(fit(), plain)
+    trainer.fit((x, y), batch_size=6, shuffle=False, callbacks=[td.SkipNonFinite()], progress=False)
+    assert teacher.bias.item() == 2 * bias
+    assert capsys.readouterr().out.count("forward") == len(x) // 6
 
 
 def test_steps_yields_every_update(queueing):

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle as td
-from treadle.compile import queued
 from treadle.compile.backends import cuda
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and --gpu")
@@ -122,22 +121,6 @@ def test_a_bad_row_is_named_and_never_reaches_the_weights(compile):
         assert (caught.value.step, caught.value.rows) == (13, [50])
     states = [trainer.model.state_dict() for trainer in trainers]
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4, check_device=False)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_queued_eager_updates_give_the_bits_of_those_that_wait(precision, monkeypatch):
-    def fit():
-        settings = {"compile": False, "precision": precision, "callbacks": [td.SkipNonFinite()]}
-        return train(network(nn.Dropout(0.3)), rows([77]), td.OneCycle(), clip=1.0, **settings)
-
-    groups, read = [], queued.QueuedRunner._read
-    monkeypatch.setattr(
-        queued.QueuedRunner, "_read", lambda self: groups.append(len(self._queue)) or read(self)
-    )
-    ahead = fit()
-    assert max(groups) > 2
-    monkeypatch.setattr(queued, "QUEUED_DEVICES", ())
-    assert_alike(ahead, fit(), 0)
 
 
 class Counting(nn.Module):

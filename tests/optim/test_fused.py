@@ -40,7 +40,6 @@ def test_a_change_to_the_optimizer_is_followed(change):
         eager, named = EagerOptimizer(optimizer), dict(model.named_parameters())
         for step in range(6):
             if step == 3:
-                assert eager.is_fused == directly
                 CHANGES[change](model, optimizer)
             gradients = {name: torch.randn_like(p) for name, p in named.items() if p.requires_grad}
             if directly:

@@ -5,24 +5,19 @@ Each update is still one call: unrolling would multiply the compile time, and ma
 
 import time
 from array import array
-from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from treadle.compile.purity import Purity
 from treadle.compile.tiers import CompiledRunner
 from treadle.data.batch_ops import size_in_bytes
-from treadle.data.counting import count_samples
 from treadle.engine.loop import Loop
 from treadle.engine.runner import RunnerWrapper, StepRunner
 from treadle.engine.step import StepResult
 from treadle.internals import version
 from treadle.nested import leaves
-from treadle.randomness import RandomState, set_torch_state, torch_state
+from treadle.randomness import set_torch_state, torch_state
 
 QUEUED_DEVICES = ("cuda", "xpu")
 MOST_UPDATES = 32
@@ -32,8 +27,7 @@ MOST_BYTES = 2**28
 
 def queued(loop: Loop, runner: StepRunner, every_result: bool) -> StepRunner:
     """Return a runner that queues where it can, unless `every_result` is wanted at once."""
-    able = type(runner) in (StepRunner, CompiledRunner) and runner.step.accumulate == 1
-    able = able and loop.parts.group.world_size == 1 and runner.step.sync.whole_model
+    able = type(runner) is CompiledRunner and runner.step.accumulate == 1
     if not able or loop.parts.device.type not in QUEUED_DEVICES:
         return runner
     return QueuedRunner(loop, runner, 0 if every_result else MOST_UPDATES)
@@ -48,30 +42,27 @@ class _Queued(NamedTuple):
     lr: float
     scheduled: dict[str, float]
     rng_before: Any
-    rewind_rng: Callable[[], None]  # To the state after it.
+    rng_after: Tensor
 
 
 class QueuedRunner(RunnerWrapper):
     """Runs ahead of the device for as long as nobody needs a result.
 
     An update that fails halts those behind it, on the device. Once the failure is handled they
-    are made again, so the outcome is that of a loop that reads each result at once. That takes
-    updates without side effects: a compiled step is known to have none, and eager ones are checked.
+    are made again, so the outcome is that of a loop that reads each result at once.
     """
+
+    inner: CompiledRunner
 
     def __init__(self, loop: Loop, inner: StepRunner, most: int) -> None:
         super().__init__(inner)
         self._loop, self._most = loop, most
         self._queue: list[_Queued] = []
-        # Of the type that fused optimizers take as `found_inf`.
-        self._halted = torch.zeros((), dtype=torch.float32, device=self.step.device)
-        self._purity = Purity(self.step)
+        self._halted = self.step.halted = torch.zeros((), dtype=torch.bool, device=self.step.device)
 
     def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
-        step = self.step
-        step.halted = self._halted if step.queued or self.tier != "eager" else None
-        if step.halted is not None and not self._queue:
-            step.halted.zero_()
+        if not self._queue:
+            self._halted.zero_()
         return self.inner.update(window, disturbed, new_epoch)
 
     def run_ahead(self) -> bool:
@@ -79,15 +70,9 @@ class QueuedRunner(RunnerWrapper):
         room = min(self._most, loop.quiet_steps(), loop.parts.precision.steady_updates)
         predictable = loop.forward.step is None and loop.schedulers.can_go_back
         last = loop.position.batches == loop.source.batches
-        eager, done = self.tier == "eager", loop.parts.status.step
-        if eager and (compiles_at := getattr(self.inner, "break_even", None) or 0) > done:
-            room = min(room, compiles_at - done)  # The tier must not depend on the queue's length.
-        if room < 2 or last or step.keep_outputs or not predictable:
-            return False
-        if not (self._eager_can_queue() if eager else self._is_pure()):
+        if room < 2 or last or step.keep_outputs or not (predictable and self.inner.pure):
             return False
         try:
-            step.queued = eager
             while len(self._queue) < room and self._launch_next():
                 pass
         except BaseException:
@@ -96,19 +81,7 @@ class QueuedRunner(RunnerWrapper):
         if launched := bool(self._queue):
             self._record(redo=True)
             loop.tick()
-        step.queued = False
         return launched
-
-    def _eager_can_queue(self) -> bool:
-        """Return whether the device can skip an eager update, and the host need not know of it."""
-        step = self.step
-        skips = step.eager.is_fused and not (step.update_transforms or step.guarded.is_needed)
-        return skips and step.forward.training.rule.settled and self._purity.begin()
-
-    def _is_pure(self) -> bool:
-        if self.step.queued:
-            return self._purity.holds
-        return isinstance(self.inner, CompiledRunner) and self.inner.pure
 
     def _launch_next(self) -> bool:
         """Queue the next update, and return whether another may follow it."""
@@ -118,20 +91,11 @@ class QueuedRunner(RunnerWrapper):
         loop.parts.timing.switch("step")
         loop.position.unreported, status.batch = True, window[-1]
         loop.apply_schedules(ahead=len(queue))
-        step, source = self.step, loop.source
-        with self._purity.watching(window) if step.queued else nullcontext():
-            result = loop.launch(window)
-        rewind: Callable[[], None] = (
-            RandomState(step.device).restore
-            if step.queued
-            else partial(set_torch_state, step.device, torch_state(step.device))
-        )
+        result = loop.launch(window)
         place = loop.position.batches, status.lr, dict(loop.schedulers.logs), loop.rng_state
-        queue.append(_Queued(result, window, *place, rewind))
+        queue.append(_Queued(result, window, *place, torch_state(self.step.device)))
         return (
-            self._is_pure()
-            # The source remembers only its latest count.
-            and (source.in_memory or source.samples_in(window[0]) == count_samples(window[0]))
+            self.inner.pure
             and not any(map(version, leaves(window)))  # Changed in place, it cannot be used again.
             and len(queue) < max(2, MOST_BYTES // max(size_in_bytes(window), 1))
             and loop.position.batches != loop.source.batches
@@ -155,12 +119,9 @@ class QueuedRunner(RunnerWrapper):
         """Record the queued updates. With `redo`, handle a failure and repeat those it halted."""
         loop, status, position = self._loop, self._loop.parts.status, self._loop.position
         taken, failed = position.batches, False
-        eager, self.step.queued = self.step.queued, False
-        for update in (updates := self._read()):
+        for update in self._read():
             if not failed and not update.result.numbers[0]:
-                if eager and update is not updates[-1]:
-                    self._purity.take_back()
-                update.rewind_rng()
+                set_torch_state(self.step.device, update.rng_after)
                 if not redo:  # The fit ends, and a resume is to meet this batch again.
                     position.batches = update.batches - 1
                     return

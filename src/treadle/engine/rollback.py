@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.internals import buffer_slots, copy_each
-from treadle.internals.eager_calls import flatten, unflatten
+from treadle.internals.eager_calls import flatten
 from treadle.internals.tracing import is_tracing
 from treadle.model.task_modules import TaskModules
 
@@ -75,10 +75,6 @@ class Buffers:
             for tensor, (_, old) in zip(_present(self._slots), saved, strict=True):
                 if tensor.shape == old.shape:
                     tensor.copy_(torch.where(unless, tensor, old))
-        elif saved and isinstance(unless, Tensor) and self._are_in_place(saved, unless.device):
-            kept = unless.bool()  # The host does not wait to learn it.
-            for live, copies in _by_kind(saved):
-                copy_each(live, unflatten(flatten(live).where(kept, flatten(copies)), live))
         elif saved and not unless:
             for (holder, name), (tensor, old) in zip(self._slots, saved, strict=False):
                 if tensor.shape == old.shape:
@@ -86,14 +82,6 @@ class Buffers:
                 else:  # It was resized in place, as an observer's is by its first batch.
                     tensor.data = old.clone()
                 holder[name] = tensor
-
-    def _are_in_place(self, saved: Saved, device: torch.device) -> bool:
-        """Return whether the buffers are all on `device`, and none was replaced or resized."""
-        live = self.present()
-        return len(live) == len(saved) and all(
-            now is tensor and now.shape == old.shape and now.device == device
-            for now, (tensor, old) in zip(live, saved, strict=True)
-        )
 
 
 def _by_kind(saved: Saved) -> Iterable[tuple[list[Tensor], list[Tensor]]]:

@@ -15,7 +15,6 @@ from treadle.engine.forward import Forward
 from treadle.engine.gradients import Backward, BatchGradients, Gradients, GradientSync, host_norm
 from treadle.engine.rollback import Buffers, Saved, only_if, with_task
 from treadle.errors import ModelError
-from treadle.internals.eager_calls import flag_non_finite
 from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
 from treadle.optim.functional import RULES, TraceableOptimizer
@@ -55,7 +54,6 @@ class Step:
         forward_hooks: Called with each eager output, before the backward pass.
         dispatch: Calls a stage with its arguments.
         halted: If results are read late: set by an update that fails, so that none follows it.
-        queued: Whether an eager update is to leave its check on the device, in `halted`.
     """
 
     def __init__(
@@ -84,7 +82,6 @@ class Step:
         self.forward_hooks: list[Callable[[Output], None]] = []
         self.dispatch: Callable[..., Any] | None = None
         self.halted: Tensor | None = None
-        self.queued = False
         self.refresh_parameters()
 
     def update(self, window: list[Any]) -> StepResult:
@@ -129,15 +126,12 @@ class Step:
 
     def optimizer_step(self, batch: BatchGradients, saved: Saved) -> StepResult:
         """Update the weights if all is finite; otherwise restore the buffers."""
-        parameters = self.parameters
         with torch.set_grad_enabled(False):  # As a decorator, it would take twice as long.
             gradients, finite, result = self.unscale_and_check(batch)
             if is_tracing() and self.traceable is not None:
                 self._traced_update(self.traceable, gradients, finite)
-            elif isinstance(finite, Tensor) and (step := self.eager.fused(parameters, gradients)):
-                step(self.halted, finite)  # The device skips it, and the host does not wait.
             elif finite:
-                self.eager.prepare(parameters, gradients)()
+                self.eager.prepare(self.parameters, gradients)()
                 self.after_update()
             self.buffers.restore(saved, unless=finite)
         return result
@@ -162,7 +156,7 @@ class Step:
         if scale is not None:
             gradients = {name: gradient / scale for name, gradient in gradients.items()}
         tracing, tensors = is_tracing(), gradients.values() or [loss]
-        only_read = not (tracing or self.queued or self.gradient_transforms)
+        only_read = not (tracing or self.gradient_transforms)
         norm: Any = host_norm(tensors) if only_read and self.sync.whole_model else None
         norm = present = self.sync.norm(tensors) if norm is None else norm
         checked = self.buffers.magnitudes()
@@ -171,10 +165,6 @@ class Step:
             present = self.sync.norm(gradients.values() or [loss])
             checked.append(present)
         values: list[Any] = [loss, weight, norm, *checked]
-        result = batch.summed, batch.logs, batch.outputs
-        late = self.halted if self.queued and gradients and not tracing else None
-        if late is not None and all(each.device == late.device for each in (loss, norm, *checked)):
-            return gradients, *_check_on_device(late, *values, result=result)
         values += [] if self.halted is None else [self.halted]
         if not tracing:  # Python's arithmetic is far cheaper than torch's.
             values = _read(values)
@@ -188,7 +178,7 @@ class Step:
             self.halted.fill_(True)
         found = [finite, *values[:3]]
         numbers = torch.stack(found) if tracing else array("d", found)
-        return gradients, finite, StepResult(numbers, *result)
+        return gradients, finite, StepResult(numbers, batch.summed, batch.logs, batch.outputs)
 
     def without_gradients(self) -> None:
         """Refuse a loss that no parameter can change."""
@@ -269,18 +259,6 @@ def _detached(output: Output, gradients: Gradients, keep_output: bool) -> BatchG
         kept.append(Output(loss, known, output.reduction, prediction, target, logs))
     captured = output.captured if isinstance(output, CapturedOutput) else None
     return BatchGradients(gradients, loss, weight, output.reduction == "sum", logs, kept, captured)
-
-
-def _check_on_device(
-    halted: Tensor, loss: Tensor, weight: Tensor, norm: Tensor, *others: Tensor, result: Any
-) -> tuple[Tensor, StepResult]:
-    """Make the check of `unscale_and_check` in few kernels, each of which the host must launch."""
-    weight = weight.to(loss)
-    # Finite only for a positive weight, or for a weight and a loss that are both zero.
-    counts = weight.add(loss.logical_not(), alpha=1e-30).rsqrt()
-    flag_non_finite(torch.stack([loss, counts, norm, *others]), halted)
-    applied = 1 - halted
-    return applied, StepResult(torch.stack([applied, loss, weight, norm]), *result)
 
 
 def _read(scalars: list[Any]) -> list[float]:

@@ -70,23 +70,21 @@ def checking_operations(check: Callable[[str], None]) -> AbstractContextManager[
     return Mode()
 
 
-def count_up(counts: list[Tensor], by: Tensor | None = None) -> None:
-    """Add 1, or a scalar, to each tensor. On a CPU, a number would be made a tensor for each."""
-    if by is not None or counts[0].is_cpu:
-        torch._foreach_add_(counts, _ONE if by is None else by, alpha=1.0)
+def count_up(counts: list[Tensor]) -> None:
+    """Add 1 to each tensor. On a CPU, a plain number would be made a tensor for each."""
+    if counts[0].is_cpu:
+        torch._foreach_add_(counts, _ONE, alpha=1.0)
     else:
         torch._foreach_add_(counts, 1)
 
 
-def fused_adam(
-    operands: Sequence[list[Tensor]], group: dict[str, Any], skip: Tensor | None
-) -> None:
-    """Run Adam's kernel on parameters, gradients, moments and counts, unless `skip` is 1."""
+def fused_adam(operands: Sequence[list[Tensor]], group: dict[str, Any]) -> None:
+    """Run Adam's kernel on parameters, gradients, moments and counts."""
     kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     kernel(
         *operands, lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1],
         weight_decay=group["weight_decay"], eps=group["eps"], amsgrad=group["amsgrad"],
-        maximize=group["maximize"], found_inf=skip,
+        maximize=group["maximize"],
     )  # fmt: skip
 
 

@@ -1,6 +1,4 @@
-"""The private entry points of torch that make eager updates cheaper, and let them be queued."""
-
-from functools import cache
+"""The private entry points of torch that make eager updates cheaper."""
 
 import torch
 from torch import Tensor
@@ -22,23 +20,3 @@ def backward(loss: Tensor) -> None:
 def flatten(tensors: list[Tensor]) -> Tensor:
     """Return all elements in one vector. That of a single tensor may be a view."""
     return torch._C._nn.flatten_dense_tensors(tensors)
-
-
-def unflatten(vector: Tensor, like: list[Tensor]) -> list[Tensor]:
-    """Return views that invert `flatten(like)`."""
-    return torch._C._nn.unflatten_dense_tensors(vector, like)
-
-
-def flag_non_finite(values: Tensor, flag: Tensor) -> None:
-    """Set a float32 scalar to 1 if any value is not finite, and else leave it, in one kernel."""
-    torch._amp_foreach_non_finite_check_and_unscale_([values], flag, _one(flag.device))
-
-
-def storage_id(tensor: Tensor) -> int:
-    """Return a number that tensors share only if they share their memory."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
-
-
-@cache
-def _one(device: torch.device) -> Tensor:
-    return torch.ones((), dtype=torch.float32, device=device)

@@ -35,21 +35,13 @@ class EagerOptimizer:
         self._calls: KernelCalls | None = None
         self._sources: list[object] = []  # All that `_calls` was made from.
 
-    @property
-    def is_fused(self) -> bool:
-        """Whether the latest update could call the kernel directly."""
-        return self._calls is not None
-
     def prepare(self, parameters: Tensors, gradients: Tensors) -> Callable[[], None]:
         """Return the step. It can be called again after the gradients have changed in place."""
-        fused = self.fused(parameters, gradients)
+        fused = self._fused(parameters, gradients)
         return fused or partial(self._plain_step, parameters, gradients)
 
-    def fused(self, parameters: Tensors, gradients: Tensors) -> Callable[..., None] | None:
-        """Return the step, if it would only call Adam's kernel once for each group.
-
-        It takes two optional scalars on the device: `skip`, which is 0 or 1, and `1 - skip`.
-        """
+    def _fused(self, parameters: Tensors, gradients: Tensors) -> Callable[[], None] | None:
+        """Return the step, if it would only call Adam's kernel once for each group."""
         optimizer = self._optimizer
         if not self._adam:
             return None
@@ -118,11 +110,7 @@ def _kernel_calls(
     return calls
 
 
-def _run_kernels(
-    calls: list[tuple[list[list[Tensor]], dict[str, Any]]],
-    skip: Tensor | None = None,
-    count: Tensor | None = None,
-) -> None:
+def _run_kernels(calls: list[tuple[list[list[Tensor]], dict[str, Any]]]) -> None:
     for operands, group in calls:
-        internals.count_up(operands[-1], count)
-        internals.fused_adam(operands, group, skip)
+        internals.count_up(operands[-1])
+        internals.fused_adam(operands, group)
