@@ -154,6 +154,30 @@ def test_an_eager_forward_pass_runs_once_for_each_batch(queueing, compile, capsy
     assert capsys.readouterr().out.count("forward") == len(x) // 6
 
 
+@pytest.mark.parametrize("kind", ["frozen", "trained", "eager batch"])
+def test_a_compiled_step_repeats_no_write(queueing, kind):
+    class Drifting(nn.Linear):
+        def forward(self, x):
+            if kind != "eager batch" or len(x) < 4:
+                self.bias.data.add_(1)
+            return super().forward(x).relu_()
+
+    def drift():
+        torch.manual_seed(0)
+        model = Drifting(3, 1)
+        model.bias.requires_grad_(kind == "trained")
+        trainer = td.Trainer(model, F.mse_loss, compile=True, callbacks=[td.SkipNonFinite()])
+        for _ in range(2):  # The second finds its graph already verified.
+            trainer.fit(rows([150]), batch_size=4, shuffle=False, progress=False)
+        assert trainer.explain().startswith("whole step")
+        return model.bias.item()
+
+    plain = drift()
+    groups = queueing()
+    assert drift() == plain
+    assert bool(groups) == (kind == "eager batch")
+
+
 def test_steps_yields_every_update(queueing):
     queueing()
     states = build(td.SkipNonFinite()).steps(rows([20]), steps=50, batch_size=4, progress=False)

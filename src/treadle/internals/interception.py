@@ -32,6 +32,11 @@ def uncompiled() -> Iterator[None]:
                 _STANCE.close()
 
 
+def is_uncompiled() -> bool:
+    """Return whether an `uncompiled` block is open, as it is for a verification's reference."""
+    return bool(_STANCE_USERS)
+
+
 class _Mode(TorchDispatchMode):
     """Compiled functions run eagerly inside, or Dynamo would give them up for good."""
 
