@@ -67,3 +67,12 @@ def test_the_draws_after_a_mark_come_again(before, after):
         mark, drawn = stream.mark(), [draw(*GLOBAL) for draw in after]
         assert stream.rewind(mark) == (DRAWS[0] in after)
         assert [draw(*GLOBAL) for draw in after] == drawn
+
+
+@given(st.integers(0, 2**63 - 1) | st.sampled_from([0, 1, 2**32, 2**32 - 1, 7 << 32]))
+def test_a_seed_gives_numpys_own_draws(seed):
+    reference = np.random.RandomState([seed >> 32, seed & 0xFFFFFFFF])
+    with RandomStream(0):
+        np.random.standard_normal()  # The second of its pair must not outlive the seeding.
+        with seeded(seed):
+            assert np.random.standard_normal(701).tolist() == reference.randn(701).tolist()

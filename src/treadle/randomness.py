@@ -17,6 +17,7 @@ from treadle.internals.rng_state import (
     numpy_bits,
     numpy_state,
     python_state,
+    seed_numpy,
     set_numpy_state,
     set_python_state,
 )
@@ -182,7 +183,7 @@ def _seed_generators(seed: int, devices: list[torch.device]) -> None:
     torch.default_generator.manual_seed(seed)
     for device in devices[1:]:
         set_torch_state(device, torch.Generator(device).manual_seed(seed).get_state())
-    np.random.seed(divmod(seed, 2**32))
+    seed_numpy(*divmod(seed, 2**32))
     random.seed(seed)
 
 

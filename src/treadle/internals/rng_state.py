@@ -83,3 +83,16 @@ def set_numpy_state(bits: Any, state: Any) -> None:
         _numpy_memory(bits).raw = state
     elif state is not None:
         np.random.set_state(state)
+
+
+def seed_numpy(first: int, second: int) -> None:
+    """Do what `np.random.seed((first, second))` does, sooner. A Dataset needs it each batch.
+
+    Python seeds an MT19937 from the same words by the same algorithm, but drops a last one of zero.
+    """
+    bits = np.random.mtrand.get_bit_generator()
+    if _AS_KNOWN and isinstance(bits, np.random.MT19937) and second and 0 <= first < 2**32:
+        state, _ = python_state(random.Random(first + (second << 32)))
+        set_numpy_state(bits, state[4:] + state[:4])  # NumPy keeps its place after the words.
+    else:
+        np.random.seed((first, second))
