@@ -215,10 +215,10 @@ def differ_by_a_column(prediction: Any, target: Any) -> bool:
     """Return whether two tensors have shapes such as `(N, 1)` and `(N,)`."""
     if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
         return False
-    if prediction.ndim == target.ndim:
-        return False
-    shorter, longer = sorted((prediction.shape, target.shape), key=len)
-    return len(shorter) > 0 and longer == (*shorter, 1)
+    shorter, longer = prediction.shape, target.shape
+    if len(shorter) > len(longer):
+        shorter, longer = longer, shorter
+    return len(longer) == len(shorter) + 1 > 1 and longer == (*shorter, 1)
 
 
 def _name(func: Callable[..., Any]) -> str:

@@ -161,7 +161,8 @@ class Counts(TorchFunctionMode):
         count = found[-1 - from_end].value
         if not isinstance(count, Tensor):
             return count
-        count = count.detach().reshape(())
+        if count.ndim or count.requires_grad:
+            count = count.detach().reshape(())
         if kind not in ("sum", "total"):
             return count
         # A divisor is often clamped to 1, and its numerator may then still have a gradient.
