@@ -354,3 +354,27 @@ def test_an_iterator_that_restarts_can_validate():
     history = trainer.fit(Restarting(batches), Restarting(batches), epochs=2, progress=False)
     assert history.rows[-1]["step"] == 4
     assert history.rows[-1]["valid_loss"] == trainer.evaluate(batches)["loss"]
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+@pytest.mark.parametrize(
+    "odd", [torch.ones(2, dtype=torch.float64), torch.ones(2, dtype=torch.int64), np.ones(2), 1.0]
+)
+def test_a_list_is_uniform_until_a_batch_differs(kind, odd):
+    data = [kind([torch.ones(size), torch.ones(size)]) for size in (2, 3, 2, 2)]
+    data[2] = kind([torch.ones(2), odd])
+    source, uniform = opened(data), []
+    for batch in source.epoch(0):
+        uniform.append(source.is_uniform)
+        assert type(batch) is tuple
+        assert getattr(batch[1], "dtype", None) in (torch.float32, torch.int64, None)
+        batch[0].zero_()
+    assert uniform == [True, True, False, False]
+    assert all(batch[0].all() for batch in data)
+
+
+def test_every_batch_of_a_list_is_cast_and_a_loader_is_never_uniform():
+    source = opened([(torch.ones(2, dtype=torch.float64),)] * 3)
+    assert [x.dtype for (x,) in source.epoch(0)] == [torch.float32] * 3
+    source = opened(DataLoader(ROWS, 5))
+    assert not any(source.is_uniform for _ in source.epoch(0))

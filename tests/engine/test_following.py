@@ -153,7 +153,9 @@ def test_the_guards_are_skipped_only_while_no_user_code_runs(quick_compiler, mon
     monkeypatch.setattr(dynamo, "without_compiling", lambda *a: guarded.append(1) or run(*a))
     fit(small(), rows(400), steps=100, compile=True)
     assert len(guarded) < 15
-    fit(small(), [rows(4)], steps=100, compile=True)
+    fit(small(), [rows(4)] * 100, steps=100, compile=True)
+    assert len(guarded) < 30
+    fit(small(), iter([rows(4)] * 100), steps=100, compile=True)
     assert len(guarded) >= 99
 
 

@@ -85,6 +85,11 @@ class Source(Stateful, ABC):
     columns: Columns = MappingProxyType({})
     set_epoch_ids: Collection[int] = ()
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the batches so far ran no user code, and differ only in values and sizes."""
+        return self.in_memory
+
     @abstractmethod
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         """Yield the batches of `epoch` on the device, starting at batch index `start`."""

@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from treadle.data.batch_ops import BatchAxisError
@@ -75,10 +76,17 @@ class StreamSource(Source):
         self._latest: Any = None
         self._digest: str | None = None
         self._first_columns: Columns | None = None
+        # The first batch's `_form_of`, whether all have had it, and whether it needs only a copy.
+        self._form: list[Any] | None = None
+        self._one_form = self._form_fits = False
         self._recent = SampleCounts(settings.window)
         self._resuming = self._collated = False
         self._may_end_early = False  # The saved position may lie beyond the epoch's end.
         self._is_shard = False  # Other ranks may have more batches.
+
+    @property
+    def is_uniform(self) -> bool:
+        return self._one_form and not self._may_draw
 
     def join(self, group: Group, same: bool, own_draws: bool) -> None:
         """Set up for distributed training. All ranks must call it.
@@ -230,8 +238,13 @@ class StreamSource(Source):
         return iterate(self._data)
 
     def _convert(self, collated: CollatedBatch) -> Any:
+        form = _form_of(collated)
+        if form != self._form:
+            self._one_form = False
+        elif self._form_fits:
+            return tuple(map(Tensor.clone, collated.batch))
         batch = normalize_batch(collated)
-        if self._first_columns is None:
+        if first := self._first_columns is None:
             for array in leaves(batch, ARRAYS) if self._settings.unknown_roles else ():
                 check_floats(array, self._settings)
             self._first_columns = columns_of(batch)
@@ -239,7 +252,11 @@ class StreamSource(Source):
                 self._settings.on_columns(self._first_columns)
         elif self._first_columns:
             check_columns(self._settings.name, self._first_columns, columns_of(batch))
-        return convert_batch(batch, self._settings)
+        batch = convert_batch(batch, self._settings)
+        if first and form:
+            self._form, self._one_form = form, True
+            self._form_fits = _form_of(CollatedBatch(batch)) == form
+        return batch
 
     def _with_order_check(self, sampler: Any) -> Any:
         """Return the sampler, wrapped in an order check if `require_order` needs one."""
@@ -378,6 +395,15 @@ class IteratorSource(StreamSource):
             f"{type(self._data).__name__}, which is empty or spent, and can be read only once. "
             "Pass something re-iterable: a list, a DataLoader, or an object with __iter__."
         )
+
+
+def _form_of(collated: CollatedBatch) -> list[Any] | None:
+    """Return all but the values and sizes of a batch whose fields are plain tensors."""
+    batch = collated.batch
+    if type(batch) is not tuple and (type(batch) is not list or collated.samples is not None):
+        return None
+    form = [(t.dtype, t.device, t.layout, t.requires_grad) for t in batch if type(t) is Tensor]
+    return form if len(form) == len(batch) else None
 
 
 def is_one_shot(data: Any) -> bool:

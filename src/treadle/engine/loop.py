@@ -174,7 +174,7 @@ class Loop(FitState):
     def launch(self, window: list[Any]) -> StepResult:
         """Start an update, without waiting for the device."""
         events, first = self.parts.events, self._unchecked
-        undisturbed = self.source.in_memory and not self.schedulers.calls_user_code
+        undisturbed = self.source.is_uniform and not self.schedulers.calls_user_code
         disturbed = events.count != self._events_seen or not undisturbed
         self._events_seen = events.count
         if disturbed and self._adopt_new_layers() | self._track_unfrozen():
