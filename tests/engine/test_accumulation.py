@@ -86,3 +86,45 @@ def test_a_non_finite_batch_drops_its_whole_window():
     with pytest.raises(td.NonFiniteError):
         trainer_for(model, accumulate=3).fit(batches((x, y)), progress=False)
     assert_close(model, twin, 0)
+
+
+class Carrying(nn.Module):
+    """Each batch but the first needs the hidden state that the one before it left."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(3, 1, dtype=torch.float64)
+
+    def forward(self, x, first):
+        hidden = self.cell(x, None if first else self.hidden)
+        self.hidden = hidden.detach()
+        return hidden
+
+
+def squared(prediction, target):
+    return (prediction - target).square().mean()
+
+
+@pytest.mark.parametrize("form", ["task", "loss"])
+def test_a_micro_batch_may_need_the_state_that_the_last_one_left(form):
+    model, twin = Carrying(), Carrying()
+    twin.load_state_dict(model.state_dict())
+    chunks = [
+        ({"x": x, "first": at == 0}, x.sum(1, keepdim=True))
+        for at, x in enumerate(torch.randn(6, 4, 3).double())
+    ]
+
+    def task(model, batch):
+        return squared(model(**batch[0]), batch[1])
+
+    scoring = {"task": task} if form == "task" else {"loss": squared}
+    trainer = td.Trainer(model, **scoring, optimizer="sgd", lr=0.1, accumulate=3)
+    trainer.fit(chunks, epochs=2, progress=False)
+
+    optimizer = torch.optim.SGD(twin.parameters(), 0.1)
+    for window in [chunks[:3], chunks[3:]] * 2:
+        optimizer.zero_grad()
+        for chunk in window:
+            (task(twin, chunk) / 3).backward()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())

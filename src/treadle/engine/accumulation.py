@@ -89,7 +89,7 @@ class Accumulation(Stateful):
         if not sync.whole_model:  # All ranks then call the model equally often.
             batches = sync.group.broadcast(lambda: batches)
             batches = map_leaves(lambda tensor: tensor.to(self._device), batches)
-        tried = all(self._try(*pair, roomy=True) for pair in batches[:most])
+        tried = self._try(batches[:most], roomy=True)
         if tried and not task.rule.pure:
             self._try_together(batches)
         # The rule must not change within a window, or in one rank alone.
@@ -105,12 +105,15 @@ class Accumulation(Stateful):
         if len(counts) > 1:
             with suppress(Exception):  # They may not fit each other, the user's code or memory.
                 joined = join([batch for batch, _ in batches[: len(counts)]], counts)
-                self._try(joined, sum(counts), roomy=tiny)
+                self._try([(joined, sum(counts))], roomy=tiny)
 
-    def _try(self, batch: Any, samples: int | None, roomy: bool) -> bool:
-        """Run the task so that it learns its rule, and undo that. Return whether it could be."""
-        forward = self._step.forward
-        if self._task.rule is DECLARED or not self._task.rule.splits:
+    def _try(self, batches: list[tuple[Any, int | None]], roomy: bool) -> bool:
+        """Run the task so that it learns its rule, and undo that. Return whether it could be.
+
+        A batch may need what the one before it left, such as a hidden state, so all share an undo.
+        """
+        forward, task = self._step.forward, self._task
+        if task.rule is DECLARED or not task.rule.splits:
             return True
         alone = self._sync.whole_model
         with (
@@ -118,12 +121,16 @@ class Accumulation(Stateful):
             seeded(0, self._device),
             torch.set_grad_enabled(alone),
         ):
-            undo = Undo([*forward.user_code(), batch], self._device)
-            if undo.complete:
-                with undo.trial():
+            undo = Undo([*forward.user_code(), batches], self._device)
+            if not undo.complete:
+                return False
+            with undo.trial():
+                for batch, samples in batches:
                     batch = forward.transform(batch, True)
-                    self._sync.call_model(self._task.probe, batch, samples, roomy and alone)
-        return undo.complete
+                    self._sync.call_model(task.probe, batch, samples, roomy and alone)
+                    if task.rule is DECLARED or not task.rule.splits:
+                        break
+        return True
 
     def _adopt(self, found: list[rules.Rule]) -> None:
         task = self._task
