@@ -1,0 +1,1 @@
+"""A regular package, so that a `tests` which another library has installed cannot shadow it."""
