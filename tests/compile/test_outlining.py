@@ -76,6 +76,23 @@ def test_drawn_functions_give_the_same_results_and_effects(tmp_path):
             assert outcome(function, model, value) == wanted, "\n".join(body)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        ["late = enumerate(k for _ in 'ab')", "k = k + 1", "return list(late)"],
+        ["seen.append(k for _ in 'ab')", "k = k + 1", "return list(seen.pop())"],
+        ["for a in (k for _ in 'ab'):", " seen.append(a)", " k = a + 1"],
+        ["seen.extend([1, 2])", "seen.insert(seen[-1], seen.pop())"],
+        ["self.n = 0", "seen.insert(self.n, str(setattr(self, 'n', 1)))"],
+    ],
+)
+def test_a_value_is_read_when_the_original_reads_it(tmp_path, body):
+    model = module_of(tmp_path / "ordered.py", body)
+    source = source_of(model.forward)
+    function = outlined(source, cuts=range(len(source.statements)))
+    assert outcome(function, model, 0) == outcome(type(model).forward, model, 0)
+
+
 def test_a_traceback_points_to_the_original_line(tmp_path):
     model = module_of(tmp_path / "failing.py", ["b = a + 1", "c = b / a", "return c"])
     with pytest.raises(ZeroDivisionError) as caught:

@@ -26,6 +26,7 @@ _READS_THE_FRAME = {"locals", "vars", "eval", "exec", "dir", "_getframe", "curre
 # These stay in the function. A call that is a statement is there for its side effect.
 _STAYS = ast.Expr, ast.FunctionDef, ast.Import, ast.ImportFrom, ast.Delete, ast.Try, ast.Match
 _LOOPS = ast.For, ast.While
+_EXHAUSTS = {"sum", "list", "tuple", "dict", "set", "sorted", "min", "max", "any", "all"}
 
 
 class Piece(NamedTuple):
@@ -240,14 +241,17 @@ def _stored(statement: ast.AST) -> ast.expr | None:
 
 
 def _is_inert(value: ast.expr) -> bool:
-    return not any(isinstance(n, ast.Call | ast.Starred | ast.NamedExpr) for n in ast.walk(value))
+    """Return whether this has no effect, and reads no attribute or item that a call may change."""
+    unsafe = ast.Call | ast.Starred | ast.NamedExpr | ast.Attribute | ast.Subscript
+    return not any(isinstance(n, unsafe) for n in ast.walk(value))
 
 
 def _closures(*block: ast.stmt) -> list[ast.AST]:
-    """Return the functions that these statements define, and the generators that they keep."""
-    kept = [n.value for n in _nodes(block) if isinstance(n, ast.Assign)]
-    functions = [n for n in _nodes(block) if isinstance(n, ast.Lambda | ast.FunctionDef)]
-    return [*functions, *(each for each in kept if isinstance(each, ast.GeneratorExp))]
+    """Return the functions that these statements define, and the generators that may be kept."""
+    calls = [n for n in _nodes(block) if isinstance(n, ast.Call)]
+    spent = {each for n in calls if ast.unparse(n.func) in _EXHAUSTS for each in n.args}
+    lazy = ast.Lambda | ast.FunctionDef | ast.GeneratorExp
+    return [n for n in _nodes(block) if isinstance(n, lazy) and n not in spent]
 
 
 def _is_unsupported(node: ast.AST) -> bool:
