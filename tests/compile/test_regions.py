@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from tiered import REGIONS, OwnAdamW, assert_compiled_means_the_same, assert_same, fit, quick, rows
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import checkpoint
 
 import treadle as td
@@ -178,6 +181,31 @@ def test_a_tensor_may_be_overwritten_after_its_region():
             return self.head(x + y) if x.sum() >= 0 else None
 
     assert_compiled_means_the_same(Overwriting(), REGIONS)
+
+
+@pytest.mark.parametrize("unseen", [False, True])
+def test_what_a_backward_pass_recomputes_from_may_be_overwritten_late(monkeypatch, unseen):
+    def recomputing(graph, inputs, *_):
+        options = {"fw_compiler": boxed_nop, "partition_fn": min_cut_rematerialization_partition}
+        return aot_autograd(**options)(graph, inputs)
+
+    class Centring(Layers):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(12).double()[::2])
+
+        def forward(self, x):
+            x = self.first(x)
+            print(end="")
+            y = self.head((x - self.centre).sin())
+            self.calls += 1
+            if y.any() and self.calls > 7:
+                (self.centre.data if unseen else self.centre).add_(1)
+                (x.data if unseen else x).relu_()
+            return y
+
+    monkeypatch.setattr(compiler, "inductor", recomputing)
+    assert_compiled_means_the_same(Centring(), REGIONS)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from treadle.compile.backends.inductor import Compiled, InductorBackend
 from treadle.compile.errors import CannotCompile
 from treadle.compile.internals.dynamo import allow_second_backward, backward_as_in_eager
 from treadle.internals import version
-from treadle.internals.backward_graph import is_compiled, running_node
+from treadle.internals.backward_graph import is_compiled, running_node, saved_by
 from treadle.internals.hooks import apart_from_hooks
 from treadle.internals.interception import nodes_of
 from treadle.nested import leaves, map_leaves
@@ -67,7 +68,8 @@ def as_region(
     """Compile part of a forward pass, so that autograd can use its result as it would eager code's.
 
     That result may get no gradient, or be differentiated twice. A compiled backward pass would
-    take zeros in the first case, and raise in the second.
+    take zeros in the first case, and raise in the second. It may also recompute from an input that
+    eager code is free to overwrite, so it gets a copy of that.
     """
     *nodes, output = traced.graph.nodes
     values = [node.meta.get("example_value") for node in nodes[: len(examples)]]
@@ -77,6 +79,11 @@ def as_region(
     if len(ends := _differentiable(results)) > 1:
         raise CannotCompile("it has several differentiable results")
     device, written = leaves(results + values)[0].device, list[int]()
+    live = _memory(
+        [saved.data for at in ends for n in nodes_of(results[at]) for saved in saved_by(n)]
+    )
+    free = [at for at, each in enumerate(values + results) if _memory(each) - live]
+    copied: list[int] = []
     autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
     with backward_as_in_eager():
         compiled = build(traced, examples)
@@ -92,6 +99,9 @@ def as_region(
             for at in ends
         ):
             raise CannotCompile("its differentiable result is a view")
+        exposed = _memory([[*inputs, *outputs][at] for at in free])
+        saved = [each for at in ends for each in saved_by(outputs[at].grad_fn)]
+        copied.extend(at for at, each in enumerate(saved) if _memory(each.data) & exposed)
         calls.pop()
         return outputs
 
@@ -102,6 +112,9 @@ def as_region(
         outputs = compiled(*inputs)
         for node in [outputs[at].grad_fn for at in ends]:
             allow_second_backward(node)
+            saved = saved_by(node) if copied else []
+            for at in copied:
+                saved[at].register_hooks(_copy_with_strides, lambda copy: copy)
             node.register_hook(partial(_after_backward, partial(again, random), kept))
         return outputs
 
@@ -131,6 +144,18 @@ def _after_backward(again: Callable[..., Tensor], inputs: list[Any], found: Any,
     edges = {each.grad_fn.next_functions[0]: g for each, g in zip(sources, gradients, strict=True)}
     pairs = zip(found, running_node().next_functions, strict=True)
     return tuple(None if old is None else edges.pop(edge, None) for old, edge in pairs)
+
+
+def _memory(value: Any) -> set[StorageWeakRef]:
+    dense = [each for each in leaves(value) if each.layout == torch.strided]
+    return {StorageWeakRef(each.untyped_storage()) for each in dense}
+
+
+def _copy_with_strides(tensor: Tensor) -> Tensor:
+    sizes, strides = tensor.shape, tensor.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1])
+    return memory.clone().as_strided(sizes, strides)
 
 
 def _differentiable(values: Sequence[Any]) -> list[int]:

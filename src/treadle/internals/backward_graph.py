@@ -27,6 +27,12 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def saved_by(node: Any) -> list[Any]:
+    """Return a node's `SavedTensor`s, in a fixed order. Reading their `data` runs no hook."""
+    found = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    return [saved for each in found for saved in (each if isinstance(each, tuple) else [each])]
+
+
 def is_sparse(node: Any) -> bool:
     """Return whether a node makes a sparse gradient."""
     flag = _MAY_BE_SPARSE.get(type(node).__name__)
