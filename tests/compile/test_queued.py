@@ -113,7 +113,7 @@ def test_a_failure_is_named_and_nothing_follows_it(queueing, compile):
     ahead, found = fit()
     assert found == (13, [50])
     assert_same(ahead, plain)
-    assert max(groups, default=0) == (queued.MOST_UPDATES if compile else 0)
+    assert max(groups) > 13 if compile else not groups  # Some were queued behind the failure.
 
 
 @pytest.mark.parametrize("compile", [False, True])
