@@ -21,7 +21,8 @@ def test_an_edit_of_any_kernel_or_backend_changes_the_cache_key(monkeypatch):
     files = {*package.glob("kernels/*.py"), *package.glob("backends/*.py")}
     files |= set(package.glob("internals/*.py"))
     for table in (cpu.PLAIN, cpu.THREADED, cpu.TUNED, cpu.SMALL):
-        files |= {Path(inspect.getfile(function)) for function in table.values()}
+        functions = [getattr(each, "func", each) for each in table.values()]
+        files |= {Path(inspect.getfile(function)) for function in functions}
     source_hash, read = inductor._source_hash.__wrapped__, Path.read_bytes
     before = source_hash()
     for edited in files:

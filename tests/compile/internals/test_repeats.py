@@ -83,10 +83,10 @@ class Deep(nn.Module):
         return x.mean((1, 2)) * self.scalar + self.single
 
 
+@torch._functorch.config.patch(enable_autograd_cache=False)
 def test_a_step_of_subroutines_trains_as_a_plain_loop(monkeypatch, caplog):
     traced, trace = [], shared_blocks._trace
     monkeypatch.setattr(shared_blocks, "_trace", lambda *a: traced.append(trace(*a)) or traced[-1])
-    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False)
     model = Deep().double()
     twin = copy.deepcopy(model)
     lengths = [5, 6, 7, 5, 9, 6, 8, 7]
