@@ -88,6 +88,88 @@ def test_categories_of_integers_survive_a_gap_and_integer_labels_are_names():
     np.testing.assert_allclose(found[:2], regressor.predict(x[:2]))
 
 
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        (["007", "010", "A1"], [7, 10, "A1"]),
+        ([10, 20, 30], ["10.0", "20.0", "30.0"]),
+        ([True, False, None], [1, 0, None]),
+        (["true", "false", "maybe"], [True, False, "maybe"]),
+        (pd.to_datetime(["2020-01-01", "2021-01-01", None]), ["2020-01-01", "2021-01-01", None]),
+    ],
+)
+def test_a_category_is_recognized_in_another_type(first, later):
+    x = pd.DataFrame({"code": pd.Categorical(list(first) * 5)})
+    regressor = Regressor(**QUICK).fit(x, np.arange(15) % 3)
+    found = regressor.predict(pd.DataFrame({"code": later}))
+    np.testing.assert_allclose(found, regressor.predict(x[:3]))
+    assert len(set(found)) == 3
+
+
+def test_codes_that_only_look_alike_stay_apart():
+    columns = Columns(pd.DataFrame({"code": pd.Categorical(["1.1", "02", "002"])}), False)
+    assert columns(pd.DataFrame({"code": ["1.10"]}))[0].tolist() == ["1.10"]
+    assert columns(pd.DataFrame({"code": [2]}))[0].tolist() == ["2"]
+
+
+def test_words_among_dates_become_categories():
+    frame = pd.DataFrame({"paid": ["1970-01-03", "1970-01-11", "never"]})
+    days, *_, words = Columns(frame, False)(frame).T.to_numpy()
+    np.testing.assert_array_equal(days.astype(float), [2, 10, np.nan])
+    assert words.tolist() == ["", "", "never"]
+
+
+def test_durations_dates_and_gaps_held_as_objects():
+    x = TABLE[["count", "day"]].assign(wait=TABLE["day"] - TABLE["day"].min())
+    for frame, objects in [
+        (x, x.astype(object)),
+        *((x[[c]], x[[c]].astype(object).values) for c in x),
+    ]:
+        found = (Regressor(**QUICK).fit(form, Y).predict(form) for form in (frame, objects))
+        np.testing.assert_allclose(*found)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "labels"), [("boolean", [False, True]), ("Int64", [1, 2**53 + 1])]
+)
+def test_nullable_labels_keep_their_type(dtype, labels):
+    classifier = Classifier(**QUICK).fit(TABLE, pd.Series(labels * 80, dtype=dtype))
+    np.testing.assert_array_equal(classifier.classes_, np.array(labels), strict=True)
+
+
+def test_columns_of_a_later_target_are_matched_by_name():
+    y = pd.DataFrame({"a": Y, "b": -Y})
+    found = (
+        Regressor(**QUICK).fit(TABLE, y, X_val=TABLE, y_val=later).partial_fit(TABLE, later)
+        for later in (y, y[["b", "a"]])
+    )
+    np.testing.assert_array_equal(*(each.predict(TABLE) for each in found))
+
+
+def test_rows_of_no_weight_do_not_decide_what_a_column_holds():
+    x = TABLE.assign(size=TABLE["size"].astype(object).mask(TABLE.index >= 120, "broken"))
+    weighted = Regressor(**QUICK).fit(x, Y, sample_weight=TABLE.index < 120)
+    alone = Regressor(**QUICK).fit(x[:120], Y[:120])
+    np.testing.assert_array_equal(weighted.predict(TABLE), alone.predict(TABLE))
+
+
+@pytest.mark.parametrize("factor", [1, 0.25])
+def test_without_dropout_a_weight_equals_repeating_the_row(factor):
+    x, counts = TABLE.drop(columns="name"), np.arange(160) % 3
+    regressor = Regressor(batch_size=None, early_stopping=False, module__dropout=0, **QUICK)
+    weighted = regressor.fit(x, Y, factor * counts).predict(x)
+    repeated = regressor.fit(x.loc[x.index.repeat(counts)], Y.repeat(counts)).predict(x)
+    np.testing.assert_allclose(weighted, repeated, atol=1e-4)
+
+
+def test_ranks_stay_finite_and_ordered_under_extreme_weights():
+    column = np.arange(50.0)[:, None]
+    for weights in (np.logspace(-300, 0), np.logspace(0, -300)):
+        scaled = RankScale(column, 1, weights)(column)[:, 0]
+        assert np.isfinite(scaled).all()
+        assert (np.diff(scaled) > 0).all()
+
+
 def test_words_among_numbers_become_categories():
     frame = pd.DataFrame({"rooms": ["1", "2.5", "3", "many", None]})
     numbers, words = Columns(frame, False)(frame).T.to_numpy()
@@ -132,7 +214,7 @@ def test_what_cannot_be_read_is_reported():
     with pytest.raises(td.DataError, match=r"has NaN.*SimpleImputer"):
         Regressor().fit(sparse.csr_array([[np.nan], [1]]), [0, 1])
     with pytest.warns(td.TreadleWarning, match="'price' of X holds text such as '1,000'"):
-        Columns(pd.DataFrame({"price": [f"{n:,}" for n in range(1000, 1030)]}), False)
+        Columns(pd.DataFrame({"price": [f"{n:,}" for n in range(1000, 1030)] + ["ask"]}), False)
 
 
 def test_a_validation_set_decides_the_stop_and_nothing_else():

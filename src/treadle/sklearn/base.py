@@ -17,7 +17,7 @@ from treadle.copies import Detaching, deep_copy
 from treadle.errors import DataError, SettingError
 from treadle.history import History
 from treadle.randomness import derive_seed, seeded
-from treadle.sklearn.columns import Columns
+from treadle.sklearn.columns import Columns, as_frame
 from treadle.sklearn.encoding import Encoding
 from treadle.sklearn.inputs import as_table, checked_features, checked_weights, not_finite, refuse
 from treadle.sklearn.members import Members
@@ -40,6 +40,7 @@ class Estimator(Parameters, ABC):
     # An older pickle lacks these.
     _columns: Columns | None = None
     _encoding: Encoding | None = None
+    _target_names: list[Any] | None = None
 
     def fit(
         self,
@@ -57,7 +58,8 @@ class Estimator(Parameters, ABC):
             X: A pandas or polars DataFrame, an array or a sparse matrix, with a row for each
                 sample. A table may hold text, categories, booleans, dates and missing values.
             y: The target of each row, in one column or several.
-            sample_weight: A weight for each row, in the loss. Rows of weight 0 are left out.
+            sample_weight: A weight for each row, in the loss, the scaling and the medians that
+                fill gaps. Rows of weight 0 are left out.
             X_val, y_val, sample_weight_val: A validation set, in place of a random part of `X`.
                 With `early_stopping=False` it is only scored, in `history_`.
 
@@ -124,8 +126,13 @@ class Estimator(Parameters, ABC):
             self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         _check_unchanged(self._built_from or design, design)
         features = self._read_features(X, fresh=members is None)
+        y = self._ordered_target(y, fresh=members is None)
         target = self._read_target(y, features.shape[0], members is None, classes)
         weights = self._row_weights(target, checked_weights(sample_weight, len(target)))
+        if members is None and self._columns is not None and not weights.all():
+            kept = _weighted(weights)  # The others have no say in what a column holds.
+            features = self._read_features(_take(as_table(X, None), kept), fresh=True)
+            target, weights = target[kept], weights[kept]
         task = self._objective(target)
         holds_out = not partial and validation is None
         train, valid = self._split(weights, target if task.exclusive else None, holds_out)
@@ -176,12 +183,21 @@ class Estimator(Parameters, ABC):
             )
         return features
 
+    def _ordered_target(self, y: Any, fresh: bool) -> Any:
+        """Return `y` with its columns in the first fit's order, if they have the same names."""
+        frame = as_frame(y)
+        names = None if frame is None else list(frame.columns)
+        if fresh:
+            self._target_names = names
+        first = self._target_names
+        return as_table(y, first) if names and first and set(names) == set(first) else y
+
     def _read_validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, ...]:
         if X is None or y is None:
             raise DataError("A validation set needs both X_val and y_val. Pass both, or neither.")
         try:
             features = self._scaled_features(self._read_features(X, fresh=False))
-            target = self._read_target(y, features.shape[0], fresh=False)
+            target = self._read_target(self._ordered_target(y, False), features.shape[0], False)
             weights = self._row_weights(target, checked_weights(sample_weight, len(target)))
             return _rows_of((features, self._scaled_target(target)), weights, _weighted(weights))
         except DataError as error:
@@ -209,17 +225,18 @@ class Estimator(Parameters, ABC):
     def _build(self, table: Any, weights: Array) -> Members:
         """Fit the encoding and the scale to the training rows, and build modules for them."""
         is_table = table.ndim == 2 and not sparse.issparse(table)
-        self._encoding = Encoding(table, one_hot=self.module is not None) if is_table else None
+        uneven = None if weights.min() == weights.max() else weights
+        self._encoding = Encoding(table, self.module is not None, uneven) if is_table else None
         features = table if self._encoding is None else self._encoding(table)
         make: Any = MLP if self.module is None else self.module
         self._feature_scale: FeatureScale | RankScale | None = None
         if self._encoding is not None and self.module is None:
             counts = [len(each) for each in self._encoding.categories.values()]
             if self._scales("features", auto=True):
-                self._feature_scale = RankScale(features, features.shape[1] - len(counts))
+                self._feature_scale = RankScale(features, features.shape[1] - len(counts), uneven)
                 features = self._feature_scale(features)
             defaults: Any = {"dropout": self._table.dropout, "detail": self._table.detail}
-            make = functools.partial(TableNetwork, features, counts, **defaults)
+            make = functools.partial(TableNetwork, features, counts, row_weights=uneven, **defaults)
 
         options = {name.removeprefix(PREFIX): value for name, value in self._module_options.items()}
         sizes = {"n_features": math.prod(features.shape[1:]), "n_outputs": self.n_outputs_}

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable
+from datetime import timedelta
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.errors import DataError, TreadleWarning
 
-Kind = Literal["number", "date", "category", "number or category", "ignored"]
+Kind = Literal["number", "date", "category", "number or category", "date or category", "ignored"]
 # How files spell a missing value. polars leaves these as text, and with them the whole column.
 GAPS = ["", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null"]
 
@@ -44,6 +45,11 @@ class Columns:
     def __init__(self, frame: pd.DataFrame, numeric_categories: bool) -> None:
         self.names = list(frame.columns)
         self.kinds = [_kind(column, numeric_categories) for _, column in frame.items()]
+        self._spellings = {
+            place: Spellings(frame.iloc[:, place])
+            for place, kind in enumerate(self.kinds)
+            if kind == "category"
+        }
 
     def __call__(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Return columns of numbers, in which a gap is NaN, and of categories, where it is `""`.
@@ -55,9 +61,32 @@ class Columns:
         read = [
             pd.Series(values, name=place)
             for place, (name, kind) in enumerate(zip(self.names, self.kinds, strict=True))
-            for values in _read(frame.iloc[:, place], name, kind)
+            for values in _read(frame.iloc[:, place], name, kind, self._spellings.get(place))
         ]
         return pd.concat(read, axis=1) if read else pd.DataFrame(index=range(len(frame)))
+
+
+class Spellings:
+    """Recognizes a column's categories after a change of type, as from "007" to 7 or 1 to True.
+
+    Text is compared with text by its letters alone: "1.10" is not "1.1".
+    """
+
+    def __init__(self, column: pd.Series) -> None:
+        self.text = _is_text(column)
+        words = _words(column, column.name)[1].drop_duplicates()
+        values = _values(words).dropna().drop_duplicates(keep=False)
+        self.words = dict(zip(values, words[values.index], strict=True))
+
+    def __call__(self, column: pd.Series, words: pd.Series) -> pd.Series:
+        """Return the `words` of a later column as the first fit spelled them."""
+        if not self.words or (self.text and _is_text(column)):
+            return words
+        return pd.Series(map(self.words.get, _values(words), words), dtype=object)
+
+
+def _is_text(column: pd.Series) -> bool:
+    return all(isinstance(value, str | bytes) for value in column.dropna().unique())
 
 
 def _is_plain(dtype: Any) -> bool:
@@ -79,13 +108,17 @@ def _kind(column: pd.Series, numeric_categories: bool) -> Kind:
         return "ignored"
     if numbers[present].all():
         return "number"
-    if _dates(words)[present].notna().all():
+    dates = _dates(words).notna()
+    if dates[present].all():
         return "date"
     if counts[numbers].sum() > counts.sum() / 2:
         return "number or category"
-    if present.sum() > 20 and words[present].str.fullmatch(r"[\W\d]+").all():
+    if counts[dates].sum() > counts.sum() / 2:
+        return "date or category"
+    figures = words.str.fullmatch(r"[\W\d]+")
+    if figures.sum() > 20 and counts[figures].sum() > counts.sum() / 2:
         warnings.warn(
-            f"Column {column.name!r} of X holds text such as {words[present].iloc[0]!r}, so it is "
+            f"Column {column.name!r} of X holds text such as {words[figures].iloc[0]!r}, so it is "
             "read as categories. Convert it if it holds numbers or dates, and otherwise make it "
             "categorical.",
             TreadleWarning,
@@ -94,7 +127,7 @@ def _kind(column: pd.Series, numeric_categories: bool) -> Kind:
     return "category"
 
 
-def _read(column: pd.Series, name: Hashable, kind: Kind) -> list[Any]:
+def _read(column: pd.Series, name: Hashable, kind: Kind, spellings: Spellings | None) -> list[Any]:
     """Return the arrays that stand for a column."""
     if kind == "ignored":
         return []
@@ -105,12 +138,14 @@ def _read(column: pd.Series, name: Hashable, kind: Kind) -> list[Any]:
     if kind == "number" and column.dtype.kind in "biufc":
         return [column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()]
     places, words = _words(column, name)
-    if kind == "category":
-        return [pd.Categorical(words)[places]]
-    parsed = _dates(words) if kind == "date" else _numbers(words)
+    if spellings is not None:
+        return [pd.Categorical(spellings(column, words))[places]]
+    parsed = _dates(words) if kind.startswith("date") else _numbers(words)
     others = words.where(parsed.isna(), "")
     if kind == "number or category":
         return [parsed.to_numpy()[places], pd.Categorical(others)[places]]
+    if kind == "date or category":
+        return [*_calendar(parsed.iloc[places]), pd.Categorical(others)[places]]
     if len(wrong := others[others != ""]):
         raise DataError(
             f"Column {name!r} of X holds {wrong.iloc[0]!r:.40}, but held {kind}s in the first "
@@ -137,10 +172,19 @@ def _words(column: pd.Series, name: Hashable) -> tuple[NDArray[Any], pd.Series]:
 
 
 def _word(value: Any) -> str:
+    if isinstance(value, timedelta | np.timedelta64):
+        value = pd.Timedelta(value).total_seconds()
     # One gap makes floats of a column of integers, which must remain the same categories.
     whole = isinstance(value, float | np.floating) and float(value).is_integer()
     text = value.decode(errors="replace") if isinstance(value, bytes) else value
     return str(int(value) if whole else text).strip()
+
+
+def _values(words: pd.Series) -> pd.Series:
+    """Return the number or the date that each word spells, if any."""
+    numbers = _numbers(words)
+    exact = numbers.abs() < 2**53  # Longer codes would round to each other.
+    return numbers.astype(object).where(exact, _dates(words).astype(object))
 
 
 def _numbers(words: pd.Series) -> pd.Series:

@@ -26,6 +26,7 @@ class Encoding:
     Args:
         table: The training rows: a DataFrame, or an array of numbers.
         one_hot: Whether categories become columns of 0 and 1, and not indices from -1 (unseen).
+        weights: The weight of each row in the medians. Whether a category is rare goes by rows.
 
     Attributes:
         categories: The frequent categories of each column that has some, by its label.
@@ -35,7 +36,7 @@ class Encoding:
     [[1.0, 0.0, 1.0], [2.0, 1.0, 1.0], [3.0, 0.0, 0.0]]
     """
 
-    def __init__(self, table: Any, one_hot: bool) -> None:
+    def __init__(self, table: Any, one_hot: bool, weights: NDArray[Any] | None = None) -> None:
         numbers, words = _parts(table)
         least = min(max(len(table) // 100, 2), LEAST_ROWS)
         self.categories = {}
@@ -52,8 +53,10 @@ class Encoding:
         self._imputer = self._encoder = None
         if numbers.shape[1]:
             imputer = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
-            sample = sample_of(numbers).astype(np.float64)
-            self._imputer = imputer.set_output(transform="default").fit(sample)
+            sample, weights = sample_of(numbers, weights)
+            self._imputer = imputer.set_output(transform="default").fit(sample.astype(np.float64))
+            if weights is not None:
+                imputer.statistics_ = np.array([_median(column, weights) for column in sample.T])
         if known := list(self.categories.values()):
             encoder = (
                 OneHotEncoder(categories=known, handle_unknown="ignore", sparse_output=False)
@@ -75,6 +78,16 @@ class Encoding:
 
     def _kept(self, words: pd.DataFrame) -> NDArray[Any]:
         return words[list(self.categories)].to_numpy(object)
+
+
+def _median(column: NDArray[Any], weights: NDArray[Any]) -> float:
+    """Return the weighted median of the values that are present, or 0 if none is."""
+    order = column.argsort()[: np.count_nonzero(~np.isnan(column))]  # NaN sorts last.
+    if not len(order):
+        return 0.0
+    ends = weights[order].cumsum()
+    middle = [ends.searchsorted(ends[-1] / 2, "left"), ends.searchsorted(ends[-1] / 2, "right")]
+    return float(column[order[middle]].mean())
 
 
 def _parts(table: Any) -> tuple[NDArray[Any], pd.DataFrame]:

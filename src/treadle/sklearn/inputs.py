@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from sklearn.utils.validation import check_array, validate_data
 
 from treadle.errors import DataError
 from treadle.sklearn.columns import Columns, as_frame
+
+# What an array of objects may hold that scikit-learn cannot convert to floats.
+NOT_FLOATS = (str, date, timedelta, type(pd.NA))
 
 
 @contextmanager
@@ -41,7 +45,7 @@ def as_table(X: Any, names: list[Any] | None) -> Any:
         with as_data_errors():
             X = np.asarray(X)
     if isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OSUMm":
-        plain = X.dtype == object and not any(isinstance(value, str) for value in X.flat)
+        plain = X.dtype == object and not any(isinstance(value, NOT_FLOATS) for value in X.flat)
         return X if plain else pd.DataFrame(X)
     return X
 
@@ -101,7 +105,9 @@ def checked_target(estimator: Any, y: Any, rows: int, dtype: Any) -> NDArray[Any
     if np.asarray(y).dtype == object and not sparse.issparse(y) and pd.isna(np.asarray(y)).any():
         raise DataError("y holds None or NaN. Drop the rows that have no label.")
     with as_data_errors():
-        dense = y.toarray() if sparse.issparse(y) else y
+        # Given a nullable Series itself, check_array makes floats of its integers or booleans.
+        nullable = isinstance(y, pd.Series) and y.dtype.kind in "biu"
+        dense = y.toarray() if sparse.issparse(y) else y.to_numpy() if nullable else y
         target = check_array(dense, ensure_2d=False, allow_nd=True, dtype=dtype, input_name="y")
     if len(target) != rows:
         raise DataError(f"X has {rows} rows, but y has {len(target)}. Pass one target for each.")

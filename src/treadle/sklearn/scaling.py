@@ -9,6 +9,8 @@ from scipy.special import ndtri
 from sklearn.preprocessing import StandardScaler
 
 SAMPLED_VALUES = 2**21
+# In ranks, a row weighs at least this share of the heaviest. Less would round to a rank of 0 or 1.
+LEAST_SHARE = 1e-6
 
 
 class FeatureScale:
@@ -70,22 +72,30 @@ class RankScale:
     Args:
         features: A matrix of the training rows.
         numbers: How many of its first columns to scale. The others stay as they are.
+        weights: The weight of each row, above zero.
 
     >>> features = np.array([[0.0], [0], [0], [4], [1e9]])
     >>> RankScale(features, 1)(features).round(2).ravel()
     array([-0.52, -0.52, -0.52,  0.52,  1.28])
     """
 
-    def __init__(self, features: NDArray[Any], numbers: int) -> None:
-        table = np.sort(sample_of(features[:, :numbers]).T.astype(np.float64))
-        rows = table.shape[1]
+    def __init__(
+        self, features: NDArray[Any], numbers: int, weights: NDArray[Any] | None = None
+    ) -> None:
+        table, weights = sample_of(features[:, :numbers], weights)
+        # The lightest row counts as one, so whole weights act as repeated rows.
+        counts = np.ones(len(table)) if weights is None else weights
+        counts = np.maximum(counts, LEAST_SHARE * counts.max())
+        counts /= counts.min()
         # Few enough knots that the map is smooth, and does not follow the sample's noise.
-        places = np.linspace(0, rows - 1, min(max(rows // 30, 10), 1000)).astype(int)
+        places = np.floor(np.linspace(0, counts.sum() - 1, min(max(len(table) // 30, 10), 1000)))
         self.maps = []
-        for column in table:
-            knots = np.unique(column[places])
-            ranks = column.searchsorted(knots, "left") + column.searchsorted(knots, "right")
-            self.maps.append((knots, ndtri(ranks / (2 * rows))))
+        for column in table.T.astype(np.float64):
+            values, which = np.unique(column, return_inverse=True)
+            tied = np.bincount(which, counts)
+            ends = tied.cumsum()
+            knots = np.unique([*ends[:-1].searchsorted(places, "right"), len(values) - 1])
+            self.maps.append((values[knots], ndtri((ends - tied / 2)[knots] / ends[-1])))
 
     def __call__(self, features: NDArray[Any]) -> NDArray[Any]:
         scaled = features.astype(np.float64)
@@ -94,9 +104,12 @@ class RankScale:
         return scaled
 
 
-def sample_of(table: NDArray[Any]) -> NDArray[Any]:
-    """Return enough rows for quantiles: the same ones each time, and all of a modest table."""
+def sample_of(
+    table: NDArray[Any], weights: NDArray[Any] | None
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """Return enough rows for quantiles, and their weights: the same ones each time."""
     rows = max(SAMPLED_VALUES // max(table.shape[1], 1), 1000)
     if len(table) <= rows:
-        return table
-    return table[np.random.default_rng(0).choice(len(table), rows, replace=False)]
+        return table, weights
+    chosen = np.random.default_rng(0).choice(len(table), rows, replace=False)
+    return table[chosen], None if weights is None else weights[chosen]

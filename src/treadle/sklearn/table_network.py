@@ -34,6 +34,7 @@ class NumberEmbedding(nn.Module):
         numbers: Training rows, of shape `(rows, columns)`.
         size: The outputs for each column.
         detail: A factor on the waves, and on their initial frequencies.
+        weights: The weight of each row.
     """
 
     starts: Tensor
@@ -41,10 +42,13 @@ class NumberEmbedding(nn.Module):
     means: Tensor
     phases: Tensor
 
-    def __init__(self, numbers: NDArray[Any], size: int, detail: float) -> None:
+    def __init__(
+        self, numbers: NDArray[Any], size: int, detail: float, weights: NDArray[Any] | None
+    ) -> None:
         super().__init__()
         self.detail = detail
-        table = sample_of(numbers).T.astype(np.float32)
+        sample, weights = sample_of(numbers, weights)
+        table = sample.T.astype(np.float32)
         columns = len(table)
         bins, waves = _share(768, columns, 6, 48), _share(256, columns, 2, 16)
         starts, slopes, means = np.zeros((3, columns, bins, 1))
@@ -53,7 +57,8 @@ class NumberEmbedding(nn.Module):
             cuts = np.quantile(np.unique(column), np.linspace(0, 1, bins + 1), method="nearest")
             for place, (low, high) in enumerate(pairwise(np.unique(cuts))):
                 starts[at, place], slopes[at, place] = low, 1 / (high - low)
-                means[at, place] = (column.clip(low, high) - low).mean() / (high - low)
+                filled = np.average(column.clip(low, high) - low, weights=weights)
+                means[at, place] = filled / (high - low)
         for name, values in {"starts": starts, "slopes": slopes, "means": means}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.get_default_dtype()))
         self.register_buffer("phases", math.tau * torch.rand(columns, waves, 1))
@@ -83,6 +88,7 @@ class TableNetwork(nn.Module):
         dropout: The dropout probability after each hidden layer.
         detail: The strongest periodic embedding. It grows to that with the rows, from 0.1.
         heads: How many MLPs to average. By default 8, or as few as 2.
+        row_weights: The weight of each row of `features`.
 
     >>> features = torch.tensor([[0.5, 0], [-0.5, 1], [0.0, -1]])
     >>> TableNetwork(features.numpy(), [2], 4, dropout=0.1, detail=0.3)(features).shape
@@ -102,6 +108,7 @@ class TableNetwork(nn.Module):
         dropout: float,
         detail: float,
         heads: int | None = None,
+        row_weights: NDArray[Any] | None = None,
     ) -> None:
         super().__init__()
         self.dropout = checks.number("dropout", dropout, high=1)
@@ -111,7 +118,7 @@ class TableNetwork(nn.Module):
         if 0 < self.n_numbers <= MOST_EMBEDDED:
             supported = max(math.sqrt(len(features)) / 400, 0.1)
             detail = min(supported, checks.number("detail", detail))
-            self.numbers = NumberEmbedding(features[:, : self.n_numbers], size, detail)
+            self.numbers = NumberEmbedding(features[:, : self.n_numbers], size, detail, row_weights)
             inputs += size * self.n_numbers
         if category_counts:
             ends = torch.tensor([0, *(count + 1 for count in category_counts)]).cumsum(0)
