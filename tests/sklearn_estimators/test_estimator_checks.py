@@ -3,7 +3,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from treadle.sklearn import Classifier, Regressor
 
 REASON = (
-    "The default network ranks rows without their weights, and has dropout and float32 rounding. "
+    "The default network's dropout draws a mask for each row, and float32 rounds differently. "
     "test_a_weight_equals_repeating_the_row compares another module, in float64."
 )
 EXPECTED_FAILURES = {

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse, stats
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import mean_absolute_percentage_error, roc_auc_score
 from torch import nn
 
 import treadle as td
@@ -230,6 +230,31 @@ def test_a_validation_set_decides_the_stop_and_nothing_else():
     )
     assert "valid_loss" in watched.history_.epochs
     np.testing.assert_array_equal(watched.predict_proba(TABLE), alone.predict_proba(TABLE))
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_monitor_sees_the_target_in_its_own_units(members):
+    y, metric = 100 + 3 * Y, mean_absolute_percentage_error
+    regressor = Regressor(monitor=metric, n_members=members, **QUICK)
+    regressor.fit(TABLE, y, X_val=TABLE, y_val=y)
+    best = [each.epochs[f"valid_{metric.__name__}"].min() for each in regressor.histories_]
+    if members == 1:
+        assert best[0] == pytest.approx(metric(y, regressor.predict(TABLE)), rel=1e-4)
+    else:
+        assert regressor.explain().startswith("2 members vectorised")
+        assert max(best) < metric(y, np.full(160, y.mean()))
+
+
+def test_a_monitor_gets_a_row_of_a_rare_class():
+    classifier = Classifier(monitor="auroc", **QUICK).fit(TABLE, TABLE.index < 4)
+    assert classifier.history_.epochs["valid_auroc"].notna().all()
+
+
+@pytest.mark.parametrize("outliers", [[99999], [-999], [-1e9, 1e9, 1e12]])
+def test_outliers_leave_the_other_values_their_ranks(outliers):
+    column = np.r_[TABLE["size"], outliers][:, None]
+    expected = stats.norm.ppf((stats.rankdata(column) - 0.5) / len(column))
+    np.testing.assert_allclose(RankScale(column, 1)(column)[:160, 0], expected[:160], atol=0.6)
 
 
 def test_members_of_the_default_are_vectorised():

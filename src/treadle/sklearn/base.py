@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.copies import Detaching, deep_copy
 from treadle.errors import DataError, SettingError
@@ -142,6 +142,7 @@ class Estimator(Parameters, ABC):
             members = self._build(_take(features, train), weights[train])
             self._fit_target_scale(target[train], weights[train], members.modules[0])
             self._sanity_check(members, task, self._scaled_features(_take(features, train[:2])))
+        task.units = None if self.monitor == "loss" else self._target_units()
         data = self._scaled_features(features), self._scaled_target(target)
         held = _rows_of(data, weights, valid) if len(valid) else None
         if validation is not None:
@@ -212,8 +213,10 @@ class Estimator(Parameters, ABC):
             return rows, rows[:0]
         mixed = np.random.default_rng(derive_seed(self._seed, "split")).permutation(rows)
         groups = [mixed] if labels is None else [mixed[labels[mixed] == c] for c in set(labels)]
-        # Each class keeps a row to train on.
-        sizes = [min(round(len(g) * self.validation_fraction), len(g) - 1) for g in groups]
+        # Each class keeps a row to train on. A metric such as AUROC needs one to score, too.
+        least = 0 if self.monitor == "loss" else 1
+        wanted = [max(round(len(g) * self.validation_fraction), least) for g in groups]
+        sizes = [min(size, len(g) - 1) for g, size in zip(groups, wanted, strict=True)]
         valid = np.sort(np.concatenate([g[:size] for g, size in zip(groups, sizes, strict=True)]))
         if not len(valid) and not optional:
             raise DataError(
@@ -301,6 +304,9 @@ class Estimator(Parameters, ABC):
 
     def _scaled_target(self, target: Array) -> Array:
         return target
+
+    def _target_units(self) -> Tensor | None:
+        """Return the scale and the mean that undo `_scaled_target`."""
 
     def _check_module(self, module: nn.Module, scores: Array) -> None:
         """Raise if the module's `scores` on a few rows are of the wrong kind."""

@@ -15,6 +15,8 @@ from treadle.protocols import Output
 from treadle.sklearn.table_network import TableNetwork
 from treadle.tasks.losses import unreduced, wrap_loss
 
+Loss = tuple[Tensor, Tensor | int | None, Literal["mean", "sum"]]
+
 
 class Objective:
     """Scores batches of `(features, target)` or `(features, target, weights)`.
@@ -27,9 +29,13 @@ class Objective:
         outputs: How many values the module must return for each row.
         exclusive: Whether they are logits of exclusive classes. One logit then suffices for two.
         scores: What the outputs are, for metrics.
+
+    Attributes:
+        units: The scale and the mean that restore a scaled target, for metrics.
     """
 
     scores: Scores = "values"  # An older pickle lacks it.
+    units: Tensor | None = None
 
     def __init__(
         self, loss: Callable[..., Tensor], outputs: int, exclusive: bool, scores: Scores
@@ -46,22 +52,29 @@ class Objective:
         own = deep_copy(self.loss) if TaskModules(self.loss, nn.Module()).roots else self.loss
         loss = wrap_loss(own)
         loss.to(device, torch.promote_types(dtype, torch.float32))
-        return Objective(loss.function, self.outputs, self.exclusive, self.scores)
+        placed = Objective(loss.function, self.outputs, self.exclusive, self.scores)
+        if self.units is not None:  # MPS has no float64.
+            placed.units = self.units.to(device, torch.float32 if device.type == "mps" else None)
+        return placed
 
     def __call__(self, model: Any, batch: Any) -> Output:
         if not (isinstance(model, TableNetwork) and model.training):
             scores = self.predict(model, batch)
-            return Output(*self._loss(scores, *batch[1:]), prediction=scores, target=batch[1])
+            return self._output(self._loss(scores, *batch[1:]), scores, batch[1])
         # Each head is trained alone. To train their mean would let them fit each other's errors.
         each = model.each_head(batch[0])
         repeated = (torch.cat([part] * len(each)) for part in batch[1:])
         loss, count, reduction = self._loss(each.flatten(0, 1), *repeated)
         loss = loss / len(each) if reduction == "sum" else loss
-        return Output(loss, count, reduction, prediction=each.detach().mean(0), target=batch[1])
+        return self._output((loss, count, reduction), each.detach().mean(0), batch[1])
 
-    def _loss(
-        self, scores: Tensor, target: Tensor, weights: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | int | None, Literal["mean", "sum"]]:
+    def _output(self, loss: Loss, scores: Tensor, target: Tensor) -> Output:
+        if self.units is not None:
+            scale, mean = self.units
+            scores, target = scores * scale + mean, target * scale + mean
+        return Output(*loss, prediction=scores, target=target)
+
+    def _loss(self, scores: Tensor, target: Tensor, weights: Tensor | None = None) -> Loss:
         if weights is None:
             loss, count, _ = self._known(scores, target)
             return loss, count, "sum" if self._known.summed else "mean"

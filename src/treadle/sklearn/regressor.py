@@ -3,10 +3,11 @@
 from typing import Any, Self
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from sklearn.base import RegressorMixin
 from sklearn.preprocessing import StandardScaler
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.errors import DataError, SettingError
 from treadle.sklearn.base import Array, Estimator
@@ -50,7 +51,7 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         patience: `"auto"` is half of `epochs` under a schedule, and at least 10.
         monitor: What early stopping goes by: `"loss"`, or one of the Trainer's metrics, such as
             `"mae"` or a function from `sklearn.metrics`. A metric ignores sample weights, and
-            sees the scaled target.
+            sees the target in its own units.
         scale: Whether to scale the `"features"`, the `"target"`, both (`True`) or neither.
             `"auto"` skips whatever the module or the loss needs in its original units: the
             features if it has an `nn.Embedding`, and the target if the loss is not one of torch's
@@ -123,6 +124,10 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
 
     def _scaled_target(self, target: Array) -> Array:
         return target if self._target_scale is None else self._target_scale.transform(target)
+
+    def _target_units(self) -> Tensor | None:
+        scaler = self._target_scale
+        return None if scaler is None else torch.tensor(np.stack([scaler.scale_, scaler.mean_]))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

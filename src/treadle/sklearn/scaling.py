@@ -1,5 +1,6 @@
 """Scale features: by their ranks for the default network, and by their moments for others."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from sklearn.preprocessing import StandardScaler
 SAMPLED_VALUES = 2**21
 # In ranks, a row weighs at least this share of the heaviest. Less would round to a rank of 0 or 1.
 LEAST_SHARE = 1e-6
+# A gap this many times the spread of the values before it leads to outliers, such as 99999.
+OUTLIER_GAP = 50
 
 
 class FeatureScale:
@@ -94,7 +97,8 @@ class RankScale:
             values, which = np.unique(column, return_inverse=True)
             tied = np.bincount(which, counts)
             ends = tied.cumsum()
-            knots = np.unique([*ends[:-1].searchsorted(places, "right"), len(values) - 1])
+            quantiles = ends[:-1].searchsorted(places, "right")
+            knots = np.unique([*quantiles, len(values) - 1, *_before_outliers(values)])
             self.maps.append((values[knots], ndtri((ends - tied / 2)[knots] / ends[-1])))
 
     def __call__(self, features: NDArray[Any]) -> NDArray[Any]:
@@ -102,6 +106,18 @@ class RankScale:
         for place, (knots, values) in enumerate(self.maps):
             scaled[:, place] = np.interp(scaled[:, place], knots, values)
         return scaled
+
+
+def _before_outliers(values: NDArray[Any]) -> Iterator[int]:
+    """Yield the places in sorted, distinct `values` after which outliers begin, on either side.
+
+    Without a knot there, all values between the nearest knot and an outlier would be scaled alike.
+    """
+    places = np.arange(len(values))
+    for order in (places, places[::-1]):
+        outer = order[len(order) // 2 :]
+        spread = np.abs(values[outer[:-1]] - values[order[len(order) // 4]])
+        yield from outer[:-1][np.abs(np.diff(values[outer])) > OUTLIER_GAP * spread]
 
 
 def sample_of(
