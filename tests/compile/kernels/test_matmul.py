@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import treadle as td
 from treadle.compile.backends.cpu import BACKEND
-from treadle.compile.internals import compile_time, compiler
+from treadle.compile.internals import compile_time, compiler, dynamo
 from treadle.compile.internals.gemm_template import PRODUCT
 from treadle.compile.kernels import matmul
 
@@ -135,6 +135,9 @@ def test_the_template_gives_products_of_any_size_and_layout(monkeypatch):
             weight[1:, 5:75] @ tall[2:72, :9],
             torch.baddbmm(bias[:7], batch, batch.mT),
             wide @ weight.T,  # Rows that vary.
+            wide.T @ wide[:, :60],  # An inner size that varies.
+            (chosen := wide[wide[:, 0] > 0]) @ weight.T,  # Sizes that depend on the data.
+            chosen[:, :40].T @ chosen,
         )
 
     def draw(rows):
@@ -147,15 +150,17 @@ def test_the_template_gives_products_of_any_size_and_layout(monkeypatch):
     monkeypatch.setattr(matmul, "blas_is_slow", lambda: True)
     torch.set_num_threads(2)
     try:
-        compiled, first = torch.compile(products, backend=backend, fullgraph=True), draw(5)
+        compiled, first = torch.compile(products, backend=backend, fullgraph=True), draw(200)
         torch._dynamo.mark_dynamic(first[1], 0)
-        compiled(*first)
-        for given in (first, draw(2), draw(301)):
-            with torch.profiler.profile() as profile:
+        with dynamo.dynamo_settings(trace_gradients=True):
+            compiled(*first)
+        none_chosen = [each if at != 1 else -each.abs() for at, each in enumerate(draw(9))]
+        for given in (first, none_chosen, *map(draw, (2, 62, 63, 64, 301))):
+            with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as seen:
                 found = [each.double() for each in compiled(*given)]
             expected = products(*(each.double() for each in given))
             torch.testing.assert_close(found, list(expected), rtol=1e-5, atol=3e-4)
-            assert not [each for each in profile.events() if each.name.endswith("mm")]
+            assert not [each for each in seen.events() if each.name.endswith("mm")]
     finally:
         torch.set_num_threads(1)
 

@@ -28,6 +28,10 @@ LARGE = 2**21
 HUGE = 2**27
 # A right side of so many elements is worth copying into blocks, if so many rows pass through it.
 BLOCKED, BLOCKED_ROWS = 2**18, 256
+# A size that varies is padded to a multiple of this, so that oneDNN meets few shapes.
+BUCKET = 64
+# What a size that depends on the data is taken to be.
+DATA_DEPENDENT = 256
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
@@ -74,11 +78,18 @@ def choose_kernels(graph: fx.Graph, templates: bool = True) -> None:
         with graph.inserting_before(node):
             if turn:
                 left, right = _transposed(right), _transposed(left)
+            rows = None if surely(first.shape[-2] > 0) else size_of(graph, left, 0)
+            left = left if rows is None else _padded(left, 0)  # Neither kernel takes no rows.
+            if _is_count(first.shape[-1]):
+                left, right = _padded(left, 1), _padded(right, 0)
             if templated:
                 result = _use_template(by_rows, left, right)
             else:
                 fused = bias and not turn and _is_row(bias[0].meta["val"], second.shape[1])
                 result = _use_onednn(by_rows, left, right, bias.pop() if fused else None)
+            if rows is not None:
+                width = second.shape[1]
+                result = add_call(graph, aten.as_strided.default, result, [rows, width], [width, 1])
             result = by_rows(_transposed(result), dense=True) if turn else result
             result = add_call(graph, aten.add.Tensor, result, *bias) if bias else result
         node.replace_all_uses_with(result)
@@ -119,9 +130,11 @@ def _use_onednn(
 
 def _fits_template(left: Tensor, right: Tensor) -> bool:
     rows, (inner, columns) = left.shape[-2], right.shape[-2:]
-    if not (isinstance(inner, int) and isinstance(columns, int) and surely(left.numel() > 0)):
+    if not (isinstance(inner, int) and isinstance(columns, int)):
         return False
-    if min(compiler.usual_size(rows), inner, columns) < 2:  # It waits for memory in any kernel.
+    if min(_usual(rows), inner, columns) < 2:  # It waits for memory in any kernel.
+        return False
+    if not surely(left.numel() > 0) and (left.ndim == 3 or _usual(rows, inner, columns) < LARGE):
         return False
     few_rows = isinstance(rows, int) and rows < BLOCKED_ROWS
     return left.ndim == 3 or few_rows or inner * columns < BLOCKED
@@ -143,11 +156,36 @@ def _parts(left: Tensor, right: Tensor) -> int:
 
 
 def _fits_onednn(left: Tensor, right: Tensor) -> bool:
-    sizes = (*left.shape, right.shape[-1])
-    usual = list(map(compiler.usual_size, sizes))
-    # A product of sizes, as of samples and their length, takes few values. A count takes any.
-    counted = any(not isinstance(size, int) and size.node.expr.is_Symbol for size in sizes)
-    return left.ndim == 2 and min(usual) >= 8 and math.prod(usual) >= (HUGE if counted else LARGE)
+    sizes = rows, inner, columns = (*left.shape[-2:], right.shape[-1])
+    if left.ndim == 3 or min(map(_usual, sizes)) < 8 or not surely(columns > 0):
+        return False
+    if not (surely(rows > 0) or isinstance(columns, int)):
+        return False
+    if _is_count(rows) or _is_count(columns):
+        return _usual(*sizes) >= HUGE
+    return _usual(*sizes) >= LARGE and (not _is_count(inner) or _usual(inner) >= 2 * BUCKET)
+
+
+def _is_count(size: Any) -> bool:
+    """A product of sizes, as of samples and their length, takes few values. A count takes any."""
+    return not isinstance(size, int) and (size.node.expr.is_Symbol or not surely(size > 0))
+
+
+def _usual(*sizes: Any) -> int:
+    """Return the product of some sizes that the code is tuned for."""
+    return math.prod(
+        0 if surely(size == 0) else compiler.usual_size(size) or DATA_DEPENDENT for size in sizes
+    )
+
+
+def _padded(matrix: fx.Node, dim: int) -> fx.Node:
+    """Add zeros, up to a multiple of `BUCKET`: at least two, since a size of one has a guard."""
+    call, value = partial(add_call, matrix.graph), matrix.meta["val"]
+    sizes = [size_of(matrix.graph, matrix, each) for each in (0, 1)]
+    beyond = call(operator.mod, call(operator.add, sizes[dim], 1), BUCKET)
+    sizes[dim] = call(operator.sub, BUCKET + 1, beyond)
+    zeros = call(aten.full.default, sizes, 0, dtype=value.dtype, device=value.device)
+    return call(aten.cat.default, [matrix, zeros], dim)
 
 
 def _is_row(bias: Tensor, columns: int) -> bool:
@@ -166,11 +204,11 @@ def _better_transposed(left: Tensor, right: Tensor, *readers: int) -> bool:
 
     def moved(*sides: Tensor) -> float:
         pairs = zip(sides, readers, strict=True)
-        return sum(compiler.usual_size(x.numel()) / n for x, n in pairs if not _has_rows(x))
+        return sum(_usual(*x.shape) / n for x, n in pairs if not _has_rows(x))
 
     if isinstance(right.shape[-1], int) and not isinstance(left.shape[-2], int):
         return False  # Only the rows of a template may vary.
-    result = compiler.usual_size(math.prod((*left.shape[:-1], right.shape[-1])))
+    result = _usual(*left.shape[:-1], right.shape[-1])
     return moved(left.mT, right.mT) + result < moved(left, right)
 
 
