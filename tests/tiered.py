@@ -12,6 +12,7 @@ from treadle.compile.kernels import dropout
 
 WHOLE, MODEL, EAGER = "whole step compiled", "model and loss compiled", "eager"
 REGIONS = "compiled between graph breaks"
+NO_REGION = "no part of the model is worth compiling"
 quick = pytest.mark.usefixtures("quick_compiler")
 
 
@@ -66,6 +67,7 @@ def assert_compiled_means_the_same(model, tier, data=None, callbacks=tuple, **se
     data, twin = data or rows(), copy.deepcopy(model)
     trainer = fit(model, data, compile=True, callbacks=callbacks(), **settings)
     fit(twin, data, compile=False, callbacks=callbacks(), **settings)
-    assert trainer.explain().startswith(tier), trainer.explain()
+    explained = trainer.explain()
+    assert explained.startswith(tier) or (tier == REGIONS and NO_REGION in explained), explained
     assert_same(model, twin)
     return twin

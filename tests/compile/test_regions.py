@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tiered import REGIONS, OwnAdamW, assert_compiled_means_the_same, assert_same, fit, quick, rows
+from tiered import (
+    NO_REGION,
+    REGIONS,
+    OwnAdamW,
+    assert_compiled_means_the_same,
+    assert_same,
+    fit,
+    quick,
+    rows,
+)
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
@@ -28,7 +37,7 @@ def every_region_pays(monkeypatch):
 
 def compiled_regions(trainer):
     explained = trainer.explain()
-    assert explained.startswith(REGIONS), explained
+    assert explained.startswith(REGIONS) or NO_REGION in explained, explained
     return int(explained.partition(":")[0].partition(", in ")[2].partition(" ")[0] or 0)
 
 
@@ -120,11 +129,11 @@ def test_a_resumed_run_makes_the_same_calls(tmp_path):
 
     data, unbroken, stops = routed_batches(), Dropping(), {3, 4, 8}
     start = copy.deepcopy(unbroken)
-    assert compiled_regions(fit(unbroken, data, compile=True)) > 1
+    assert compiled_regions(fit(unbroken, data, compile=True, optimizer="sgd")) > 1
     for _ in range(4):
         model, run = copy.deepcopy(start), td.Run(tmp_path, resume=True, save_every=1)
         try:
-            fit(model, data, compile=True, run=run, callbacks=[Stop()])
+            fit(model, data, compile=True, optimizer="sgd", run=run, callbacks=[Stop()])
         except KeyboardInterrupt:
             continue
     assert_same(model, unbroken, 0)
@@ -300,7 +309,7 @@ def test_a_small_region_is_not_compiled(monkeypatch):
     stood_in = []
     model = Talkative()
     model.register_forward_pre_hook(lambda *_: stood_in.append("forward" in vars(model)))
-    assert compiled_regions(fit(model, rows(), compile=True)) == 0
+    assert fit(model, rows(), compile=True).explain().startswith("eager: test_regions.py")
     assert any(stood_in)
     assert not stood_in[-1]
 
@@ -309,3 +318,83 @@ def test_auto_compiles_between_graph_breaks_only_for_a_longer_job(monkeypatch):
     monkeypatch.setattr(cost_model, "break_even", lambda *_: 3)
     assert "too few updates" in fit(Talkative(), rows(), steps=3).explain()
     assert compiled_regions(fit(Talkative(), rows(), steps=30))
+
+
+class Branching(Layers):
+    def forward(self, x):
+        x = self.first(x)
+        self.calls += 1
+        if x.isfinite().all() and self.calls % 4 == 3:
+            return self.head(x)
+        return self.head(self.second(x))
+
+
+def logging_task(model, batch):
+    loss = F.cross_entropy(model(batch[0]), batch[1])
+    return td.Output(loss, logs={"seen": loss.item()})
+
+
+def test_a_compiled_optimizer_follows_schedules_and_leaves_out_what_has_no_gradient():
+    class Freeze(td.Callback):
+        def after_step(self, trainer):
+            trainer.optimizer.param_groups[0]["lr"] *= 0.9
+            trainer.model.first.bias.requires_grad_(trainer.state.step < 9)
+
+    def run(model, compile):
+        callbacks = [average := td.EMA(0.5), Freeze()]
+        settings = {"loss": None, "task": logging_task, "clip": 0.1, "callbacks": callbacks}
+        return fit(model, data, compile=compile, **settings), average.weights()
+
+    model, data = Branching(), rows()
+    twin = copy.deepcopy(model)
+    (trainer, average), (eager, wanted) = run(model, True), run(twin, False)
+    assert "the optimizer is compiled" in trainer.explain()
+    assert_same(model, twin)
+    torch.testing.assert_close(average, wanted, rtol=0, atol=1e-8)
+    assert trainer.history.step_columns()["seen"] == pytest.approx(
+        eager.history.step_columns()["seen"]
+    )
+
+
+def test_a_transform_with_a_graph_break_costs_only_the_optimizer():
+    class Halving(td.Transform):
+        def on_gradients(self, gradients, norm):
+            return {name: each / 2 for name, each in gradients.items()} if norm > 0.5 else gradients
+
+    settings = {"callbacks": lambda: [Halving()], "optimizer": "sgd"}
+    assert_compiled_means_the_same(Branching(), f"{REGIONS}, in", **settings)
+
+
+def test_regions_run_under_autocast():
+    model, (x, y) = Talkative().float(), rows()
+    twin, settings = copy.deepcopy(model), {"precision": "bf16", "optimizer": "sgd", "clip": 1.0}
+    assert compiled_regions(fit(model, (x.float(), y), compile=True, **settings)) == 3
+    fit(twin, (x.float(), y), compile=False, **settings)
+    assert_same(model, twin, 1e-6)
+
+
+def test_each_phase_has_its_own_regions():
+    def criticize(model, batch):
+        return model["critic"](model["maker"](batch[0]).detach()).square().mean()
+
+    def make(model, batch):
+        return F.cross_entropy(model["critic"](model["maker"](batch[0])), batch[1])
+
+    critic = nn.Sequential(nn.Linear(3, 4).double(), Branching())
+    model = nn.ModuleDict({"maker": Branching(), "critic": critic})
+    task = td.Phases(critic=td.Phase(criticize, "critic"), maker=td.Phase(make, "maker"))
+    settings = {"loss": None, "task": task, "optimizer": "sgd"}
+    assert_compiled_means_the_same(model, f"critic: {REGIONS}, in", **settings)
+
+
+def test_a_lone_large_matmul_is_a_region_where_the_blas_is_slow(monkeypatch):
+    class Wide(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if x.any() else x
+
+    monkeypatch.setattr(regions, "CALL", 1.5e-4)
+    monkeypatch.setattr(regions, "blas_is_slow", lambda: slow)
+    for slow in (False, True):
+        model = nn.Sequential(nn.Linear(1024, 256), Wide(256, 3)).double()
+        trainer = fit(model, [rows(64, (1024,))], steps=8, compile=True)
+        assert compiled_regions(trainer) == slow

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from treadle import internals
 from treadle.compile.internals.compile_time import SMALL_ELEMENTS, may_patch
 from treadle.engine.runner import CompileSetting
+from treadle.engine.step import Step
 from treadle.internals.interception import nodes_of
 
 
@@ -28,6 +29,7 @@ class Work(NamedTuple):
     weights: int = 0  # The elements of the parameters.
     largest: int = 0  # The most elements in any of those tensors.
     repeated: float = 0.0  # The share of the model that repeats an earlier block.
+    multiplications: int = 0  # In the matmuls of a forward pass.
 
 
 class Costs(NamedTuple):
@@ -53,6 +55,8 @@ COSTS = {
 FLAT_PARAMETER, REPEAT = 1 / 2, 1 / 3
 # With graph breaks, each region is a compile of its own, and the code between them saves nothing.
 REGIONS_PAY_LATER = 4
+# Seconds that the optimizer saves for each parameter, if it is compiled by itself.
+SAVED_PER_PARAMETER = 3e-6
 # Views write nothing, and a convolution runs the same kernel either way.
 _SPARES_NO_MEMORY = (
     "Alias", "AsStrided", "Convolution", "Expand", "Permute", "ReshapeAlias", "Select", "Slice",
@@ -91,7 +95,8 @@ def run_counting(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Wo
     """Return the result and the work of a forward pass, which leaves no autograd graph."""
     with torch.compiler.set_stance("force_eager"), internals.Work() as counted:
         result = function(*arguments)
-    return result, Work(False, counted.operations, counted.elements)
+    counts = counted.operations, counted.elements
+    return result, Work(False, *counts, multiplications=counted.multiplications)
 
 
 def break_even(work: Work, device: torch.device, batches_per_call: int = 1) -> int:
@@ -111,6 +116,22 @@ def break_even(work: Work, device: torch.device, batches_per_call: int = 1) -> i
 def regions_pay(setting: CompileSetting, break_even: int, planned: int) -> bool:
     """Return whether to compile between the graph breaks, should the step turn out to have any."""
     return setting != "auto" or planned >= REGIONS_PAY_LATER * break_even
+
+
+def optimizer_pays(setting: CompileSetting, step: Step, planned: int) -> bool:
+    """Return whether to compile the optimizer by itself, beside the regions between graph breaks.
+
+    That is no quicker than fused Adam, even with clipping, unless a weight average joins it.
+    """
+    adam = type(step.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    fused = adam and all(group["fused"] for group in step.optimizer.param_groups)
+    if step.device.type != "cpu" or (fused and not step.update_transforms):
+        return False
+    costs = COSTS[True, True]
+    held = [p for p in step.parameters.values() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    saved = sum(SAVED_PER_PARAMETER + each.numel() * costs.saved_per_weight for each in held)
+    compiling = costs.compile_base + len(held) * costs.compile_per_parameter
+    return setting != "auto" or planned * saved >= compiling
 
 
 def decide(setting: CompileSetting, break_even: int, planned: int) -> tuple[bool, str]:

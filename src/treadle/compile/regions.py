@@ -31,6 +31,7 @@ from treadle.compile import cost_model
 from treadle.compile.dynamic_shapes import ShapePolicy
 from treadle.compile.errors import CannotCompile, Mismatch
 from treadle.compile.function import CompiledFunction
+from treadle.compile.kernels.matmul import blas_is_slow
 from treadle.compile.outlining import Piece, Source, source_of
 from treadle.compile.program import Programs
 from treadle.internals.hooks import is_plain_forward_pass
@@ -41,6 +42,8 @@ from treadle.protocols import Stateful
 
 # In seconds: what a region's call costs, and what it saves for each operation and element.
 CALL, SAVED_PER_OPERATION, SAVED_PER_ELEMENT = 1.5e-4, 8e-6, 1e-9
+# And for each multiplication of a matmul and of its gradients, where the BLAS is slow.
+SAVED_PER_MULTIPLICATION = 2e-11
 _CONSTANTS = int | float | str | slice | range | torch.dtype | torch.device | None
 _ODD = "<odd>"
 log = logging.getLogger("treadle")
@@ -205,6 +208,8 @@ class Regions(Stateful):
 
         def check() -> None:
             saved = work.operations * SAVED_PER_OPERATION + work.elements * SAVED_PER_ELEMENT
+            if self._device.type == "cpu" and blas_is_slow():
+                saved += work.multiplications * SAVED_PER_MULTIPLICATION
             if region.status != "new":
                 return
             region.status = "compiled" if saved > CALL else "eager"

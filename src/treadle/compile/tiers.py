@@ -4,7 +4,7 @@
 |---|---|
 | step | `update`; with accumulation or many ranks, `forward_backward` and `optimizer_step` |
 | model | `compute_loss`, which autograd differentiates; the optimizer is eager |
-| regions | The parts of the model between its graph breaks, and `optimizer_step` |
+| regions | The parts of the model between its graph breaks; `optimizer_step` where that pays |
 | eager | None |
 
 Dynamo's guards are skipped while nothing can have changed: the trace had no side effects and read
@@ -27,7 +27,8 @@ from treadle.compile.errors import CannotCompile, KeepsChanging, Mismatch
 from treadle.compile.function import CompiledFunction, verified
 from treadle.compile.program import Programs, UnguardedCall
 from treadle.compile.regions import Regions
-from treadle.engine.rollback import with_task
+from treadle.engine.gradients import BatchGradients
+from treadle.engine.rollback import Saved, with_task
 from treadle.engine.runner import CompileSetting, StepRunner, Tier
 from treadle.engine.step import Step, StepResult
 from treadle.errors import TreadleError
@@ -77,6 +78,7 @@ class CompiledRunner(StepRunner):
         self.functions: dict[Any, CompiledFunction] = {}
         self.pure = False
         self._chosen, self._regions_pay = setting is False, True
+        self._optimizer_pays = False  # Whether it is compiled beside regions.
         self._planned: tuple[int, int] | None = None  # What the latest decision went by.
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
         self._eager_for_now = self._skips_guards = self._fell = False
@@ -107,12 +109,17 @@ class CompiledRunner(StepRunner):
 
     def explain(self) -> str:
         title, functions = TITLES[self._tier], [*self.functions.values()]
-        if self._tier == "regions" and (regions := self._regions.functions):
-            title += f", in {len(regions)} region{'s' * (len(regions) > 1)}"
+        reason = self.reason
+        if self._tier == "regions":
+            optimizer = any(each.program for each in functions)
+            if regions := self._regions.functions:
+                title += f", in {len(regions)} region{'s' * (len(regions) > 1)}"
+            elif self._regions.idle:
+                title = title if optimizer else TITLES["eager"]
+                reason += "; no part of the model is worth compiling by itself"
+            title += " (the optimizer is compiled)" * optimizer
             functions += regions
-        elif self._tier == "regions" and self._regions.idle:
-            title += ", but no region is worth it"
-        tier = f"{title}: {self.reason}{verified(functions)}"
+        tier = f"{title}: {reason}{verified(functions)}"
         return tier + self.step.accumulation.explain()
 
     def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
@@ -165,6 +172,7 @@ class CompiledRunner(StepRunner):
         if not self._chosen:
             return
         self._regions_pay = cost_model.regions_pay(self.setting, self.break_even, updates)
+        self._optimizer_pays = cost_model.optimizer_pays(self.setting, self.step, updates)
         self._tier, optimizer = "step", self.step.optimizer
         if obstacle := self.obstacle or device_obstacle(self.step.device):
             self.fall_back("eager", obstacle)
@@ -220,6 +228,9 @@ class CompiledRunner(StepRunner):
     def stages(self) -> tuple[Stage, ...]:
         """Return the stages of the step that the present tier compiles."""
         step = self.step
+        if self._tier == "regions":  # Ranks do not agree on this, and must round alike.
+            able = step.traceable is not None and step.sync.group.world_size == 1
+            return (step.optimizer_step,) if able and self._optimizer_pays else ()
         if self._tier != "step":
             return (step.compute_loss,) if self._tier == "model" else ()
         # With accumulation the model is compiled once, and not for each micro-batch.
@@ -239,6 +250,8 @@ class CompiledRunner(StepRunner):
             if self._fast_products is not False and stage == step.forward_backward:
                 return self._run_on_onednn(stage, *arguments)
             return stage(*arguments)
+        if self._tier == "regions":
+            return self._step_optimizer(function, *arguments)
         if step.forward.preprocess and stage != step.optimizer_step:
             self._check_guards_again()
             batch, context = step.forward.preprocess(*arguments)
@@ -254,6 +267,23 @@ class CompiledRunner(StepRunner):
             result = stage(batch)
         self._fast_products = self._fast_products or products.paid
         return result
+
+    def _step_optimizer(
+        self, function: CompiledFunction, batch: BatchGradients, saved: Saved
+    ) -> StepResult:
+        """A branch may leave any parameters out, so the program is only for updates of them all."""
+        step, unready = self.step, self._refresh_optimizer()
+        ready = {name for name, each in step.parameters.items() if each.requires_grad} - unready
+        if batch.gradients.keys() == ready and not internals.has_step_hooks(step.optimizer):
+            try:  # What eager code has logged may be of another kind each time.
+                result = function(batch._replace(logs={}, outputs=[], captured=None), saved)
+                return StepResult(result.numbers, batch.summed, batch.logs, batch.outputs)
+            except CannotCompile as failure:
+                level = logging.WARNING if isinstance(failure, Mismatch) else logging.INFO
+                log.log(level, "treadle: the optimizer runs eagerly: %s", failure)
+                self._optimizer_pays = False
+                self._follow_stages()
+        return step.optimizer_step(batch, saved)
 
     def _run_compiled(self, function: CompiledFunction, stage: Stage, *arguments: Any) -> Any:
         step = self.step
@@ -319,6 +349,7 @@ class CompiledRunner(StepRunner):
             "chosen": self._chosen,
             "break_even": self.break_even,
             "regions_pay": self._regions_pay,
+            "optimizer_pays": self._optimizer_pays,
             "unused": sorted(self._unused),
             "fast_products": self._fast_products,
             "shapes": self.shapes.state_dict(),
@@ -340,5 +371,6 @@ class CompiledRunner(StepRunner):
         if self.setting is not False and own["reason"] != "compile=False":
             self._tier, self.reason, self._chosen = own["tier"], own["reason"], own["chosen"]
             self._regions_pay = own.get("regions_pay", True)
+            self._optimizer_pays = own.get("optimizer_pays", False)
             if own.get("regions") and not state.get("resharded"):
                 self._regions.load_state_dict(own["regions"])

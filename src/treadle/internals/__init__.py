@@ -144,9 +144,9 @@ def is_norm_layer(module: nn.Module) -> bool:
 
 
 class Work(TorchDispatchMode):
-    """Counts the operations within a block, other than views, and the elements that they write."""
+    """Counts the operations within a block, other than views, and the arithmetic that they do."""
 
-    operations = elements = 0
+    operations = elements = multiplications = 0  # The last are those of matmuls.
     supports_higher_order_operators = True  # Such as `torch.cond`, which counts as one.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,6 +155,8 @@ class Work(TorchDispatchMode):
             first = result[0] if isinstance(result, tuple | list) and result else result
             self.operations += 1
             self.elements += first.numel() if isinstance(first, Tensor) else 0
+        if func.name() in ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"):
+            self.multiplications += args[-2].numel() * args[-1].shape[-1]
         return result
 
 
