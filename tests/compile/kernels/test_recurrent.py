@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, rnn
 import treadle as td
 from treadle.compile.backends.cpu import BACKEND
 from treadle.compile.internals import dynamo, loops
-from treadle.compile.kernels import recurrent
+from treadle.compile.kernels import onednn_lstm, recurrent
 from treadle.nested import leaves
 
 pytestmark = pytest.mark.skipif(not loops.compiles(), reason="a graph break on this torch")
@@ -42,6 +42,24 @@ def test_layers_give_torchs_outputs_and_gradients(seed):
     torch.testing.assert_close(run(recurrent.OVERRIDES[operation]), run(operation))
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs x86's oneDNN")
+@pytest.mark.parametrize("pack", [lambda x: x, torch.clone], ids=["kept", "copied"])
+def test_onednns_layer_gives_torchs_outputs_and_gradients(pack):
+    weights = list(nn.LSTM(3, 48, 2, bidirectional=True).parameters())
+    x = torch.randn(40, 5, 3, requires_grad=True)
+    state = [torch.randn(4, 40, 48, requires_grad=True) for _ in range(2)]
+
+    def run(function):
+        outputs = function(x, state, weights, True, 2, 0.0, True, True, True)
+        loss = sum(each.sin().mean() for each in outputs)
+        return outputs, torch.autograd.grad(loss, [x, *state, *weights])
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        found = run(recurrent.OVERRIDES[torch.ops.aten.lstm.input])
+    assert onednn_lstm.is_quicker(x.transpose(0, 1), weights[1])
+    torch.testing.assert_close(found, run(torch.ops.aten.lstm.input), rtol=1e-4, atol=1e-7)
+
+
 def squares(model, batch):
     return sum(each.square().mean() for each in leaves(model(*batch)))
 
@@ -72,9 +90,11 @@ class Stack(nn.Module):
         super().__init__()
         self.lstm = nn.LSTM(3, 20, proj_size=5, batch_first=True)
         self.gru = nn.GRU(5, 7, bidirectional=True, batch_first=True)
+        self.wide = nn.LSTM(14, 160, batch_first=True)  # oneDNN takes this one.
 
     def forward(self, x):
-        return self.gru(self.lstm(x)[0])
+        x, state = self.gru(self.lstm(x)[0])
+        return self.wide(x)[0], state
 
 
 def test_one_compile_serves_sequences_of_any_length():

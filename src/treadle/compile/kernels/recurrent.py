@@ -2,7 +2,7 @@
 
 torch would unroll the sequence, so that a compile grows with its length. Here the loop over time
 holds only what depends on the step before: one matmul and the gates. The input projection and each
-weight's gradient are single matmuls over all steps.
+weight's gradient are single matmuls over all steps. Some LSTMs are left to oneDNN.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.compile.kernels import onednn_lstm
 from treadle.compile.kernels.scan import Stepped, scan, step
 
 aten = torch.ops.aten
@@ -49,10 +50,14 @@ def _layers(
             if biased and cell != "gru":  # A GRU's reset gate scales its second bias.
                 bias = bias + more.pop(0)  # type: ignore[operator]
             state = [each[at] for each in initial]
-            output, *final = _Recurrence.apply(
-                cell, bool(direction), F.linear(x, of_input, bias), of_hidden,
-                more[0] if more else None, *state,
-            )  # fmt: skip
+            if cell == "lstm" and biased and not more and onednn_lstm.is_quicker(x, of_hidden):
+                given = x, of_input, of_hidden, bias, *state
+                output, *final = onednn_lstm.Layer.apply(bool(direction), *given)
+            else:
+                output, *final = _Recurrence.apply(
+                    cell, bool(direction), F.linear(x, of_input, bias), of_hidden,
+                    more[0] if more else None, *state,
+                )  # fmt: skip
             outputs.append(output)
             finals.append(final)
         x = torch.cat(outputs, 2) if bidirectional else outputs[0]
