@@ -57,7 +57,7 @@ def _operands(given: list[Tensor]) -> list[Tensor]:
 
 
 def _run(given: list[Tensor], reverse: bool) -> tuple[Tensor, ...]:
-    settings = reverse, [], _LSTM, given[-1].shape[1], 1, True, False, False, True
+    settings: Any = reverse, [], _LSTM, given[-1].shape[1], 1, True, False, False, True
     with torch.enable_grad():  # Or it leaves no workspace.
         return aten.mkldnn_rnn_layer(*_operands(given), *settings)
 
@@ -80,7 +80,7 @@ def _backward(
     size = first.untyped_storage().nbytes()
     # A hook on saved tensors may have copied the one byte.
     workspace = first.as_strided([size], [1]) if size > 1 else _run(given, reverse)[-1]
-    settings = reverse, _LSTM, given[-1].shape[1], 1, True, True, False, [], False
+    settings: Any = reverse, _LSTM, given[-1].shape[1], 1, True, True, False, [], False
     dense = [each.contiguous() for each in results + of_results]
     found = aten.mkldnn_rnn_layer_backward(*_operands(given), *dense, *settings, workspace)
     return [*found[:4], *found[5:]]
