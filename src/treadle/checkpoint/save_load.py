@@ -200,7 +200,7 @@ def _restore(parts: Parts, state: StateDict, unused: StateDict, origin: Path) ->
     if "status" in state:
         state["status"] = parts.status.state_dict() | state["status"]
     if "optimizer" in state:
-        padded = trainer_state.with_task_parameters(parts, state["optimizer"])
+        padded = trainer_state.aligned(parts, state["optimizer"])
         state["optimizer"] = _checked_optimizer_state(parts.optimizer, padded, origin)
     trainer_state.restore(parts, None, state)
 

@@ -143,3 +143,51 @@ def test_another_torch_may_describe_a_layer_with_more_options(tmp_path, monkeypa
     else:
         with pytest.raises(td.RunError, match=r"eps=0\.001"):
             fit(trainer)
+
+
+class Summed(nn.Module):
+    """Layers of one shape, defined in the given order, as they would be from a set."""
+
+    def __init__(self, order):
+        super().__init__()
+        for name in order:
+            torch.manual_seed(ord(name))
+            self.add_module(name, nn.Linear(3, 3))
+
+    def forward(self, x, target=None):
+        x = self.a(x).tanh() + self.b(x).sin() + self.c(x)
+        return x if target is None else F.mse_loss(x, target)
+
+
+@pytest.mark.parametrize("allow", [(), "lr"])
+@pytest.mark.parametrize("orders", [("bca", "abc"), ("abc", "cab")])
+def test_optimizer_state_follows_parameters_that_come_in_another_order(tmp_path, orders, allow):
+    batches = [(torch.randn(8, 3), torch.randn(8, 3))]
+
+    def script(model, loss, epochs, lr, run=None):
+        trainer = td.Trainer(Summed(model), Summed(loss), optimizer="adam", lr=lr, run=run)
+        trainer.fit(batches, epochs=epochs, progress=False)
+        return trainer
+
+    lr, run = 0.2 if allow else 0.1, functools.partial(td.Run, tmp_path, resume=True, allow=allow)
+    script("abc", "abc", 3, 0.1, run())
+    resumed = script(*orders, 6, lr, run()).model
+
+    model, loss = Summed("abc"), Summed("abc")
+    optimizer = torch.optim.Adam([*model.parameters(), *loss.parameters()])
+    for optimizer.param_groups[0]["lr"] in [0.1] * 3 + [lr] * 3:
+        optimizer.zero_grad()
+        loss(model(batches[0][0]), batches[0][1]).backward()
+        optimizer.step()
+    torch.testing.assert_close(dict(resumed.state_dict()), dict(model.state_dict()))
+
+
+def test_another_first_validation_set_is_refused(tmp_path):
+    def script(names, epochs):
+        trainer = toys.trainer(run=td.Run(tmp_path, resume=True))
+        toys.fit(trainer, toys.classes(), dict.fromkeys(names, toys.classes()), epochs=epochs)
+
+    script("abc", 1)
+    script("acb", 2)
+    with pytest.raises(td.RunError, match="first validation set was 'a' and is now 'b'"):
+        script("bac", 3)

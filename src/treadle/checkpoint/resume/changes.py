@@ -89,7 +89,7 @@ def adapt(
     if reshaped or ("optimizer" in names and _form(stored) != _form(found) and not regrouped):
         del state["optimizer"]
     elif names & {"optimizer", "lr", "schedule"}:
-        state["optimizer"] = trainer_state.with_task_parameters(parts, state["optimizer"])
+        state["optimizer"] = trainer_state.aligned(parts, state["optimizer"])
         state["optimizer"]["param_groups"] = fresh["optimizer"]["param_groups"]
     if "transforms" in names:
         gone = [each["class"] for each in stored["transforms"] if each not in found["transforms"]]

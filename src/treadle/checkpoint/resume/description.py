@@ -33,11 +33,13 @@ def describe_fit(fit: FitState) -> dict[str, Any]:
     batching = {"batch_size": train.pop("batch size", None), "shuffle": train.pop("shuffle", None)}
     for each in sets.values():
         each.pop("batch size", None)
+    # Checkpoints are ranked by the first set, and dicts are compared without their order.
+    first = {"first validation set": next(iter(sets))} if len(sets) > 1 else {}
     clips = [item for item in parts.events.transforms if isinstance(item, ClipNorm | ClipValue)]
     described = {
         "model": _model(parts.model),
         "frozen": [plain_key(n) for n, p in parts.model.named_parameters() if not p.requires_grad],
-        "data": {"train": train, "valid": sets.get("", sets or None)},
+        "data": {"train": train, "valid": sets.get("", sets or None)} | first,
         "loss": _task(parts.task),
         "optimizer": describe_optimizer(parts.optimizer),
         "lr": base_lr(parts.optimizer) or groups[leading_group(groups)].get("initial_lr", 0.0),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from treadle.checkpoint.state.attributes import Attributes, without
 from treadle.checkpoint.state.extra_state import ExtraState
+from treadle.checkpoint.weights import plain_key
 from treadle.distributed.dtensor import is_sharded, sharded_like
 from treadle.engine.fit import FitState
 from treadle.engine.parts import Parts
@@ -101,12 +103,12 @@ class _OptimizerState(Stateful):
 
     def state_dict(self) -> dict[str, Any]:
         extras = {"outside": self._outside(), "class": type(self._optimizer).__name__}
-        return self._optimizer.state_dict() | extras
+        return self._optimizer.state_dict() | extras | {"names": _names(self._parts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = with_task_parameters(self._parts, state)
+        state = aligned(self._parts, state)
         # torch keeps the very tensors that it is given, and would go on to change them.
-        own = {key: state[key] for key in state.keys() - {"outside", "class"}}
+        own = {key: state[key] for key in state.keys() - {"outside", "class", "names"}}
         own = map_leaves(lambda t: t if self._adopt and is_sharded(t) else t.clone(), own)
         saved_ids = [index for group in own["param_groups"] for index in group["params"]]
         for index, parameter in zip(saved_ids, self._held(), strict=False):
@@ -122,7 +124,39 @@ class _OptimizerState(Stateful):
             parameter.copy_(value)
 
 
-def with_task_parameters(parts: Parts, saved: dict[str, Any]) -> dict[str, Any]:
+def aligned(parts: Parts, saved: dict[str, Any]) -> dict[str, Any]:
+    """Return a saved optimizer state for the parameters that the optimizer now holds."""
+    return _with_task_parameters(parts, _in_present_order(parts, saved))
+
+
+def _names(parts: Parts) -> list[str | None]:
+    """Name each of the optimizer's parameters. A tied one has the first of its sorted names."""
+    named = [*parts.model.named_parameters(remove_duplicate=False)]
+    named += [(f"<{name}>", p) for name, p in parts.modes.task.parameters().items()]
+    ordered = sorted(((plain_key(n), p) for n, p in named), key=itemgetter(0), reverse=True)
+    names: dict[Tensor, str] = {parameter: name for name, parameter in ordered}
+    return [names.get(parameter) for parameter in held_by(parts.optimizer)]
+
+
+def _in_present_order(parts: Parts, saved: dict[str, Any]) -> dict[str, Any]:
+    """torch matches state by position, but layers that are built from a set come in any order."""
+    before, now = saved.get("names", []), _names(parts)
+    place = {name: at for at, name in enumerate(before) if name is not None}
+    sources = [place[name] for name in now if name in place]
+    if sources == sorted(sources):
+        return saved
+    source_of = dict(zip(sorted(sources), sources, strict=True))
+    order = [source_of.get(at, at) for at in range(len(before))]
+    ids = [index for group in saved["param_groups"] for index in group["params"]]
+    moments = {} if needs_closure(parts.optimizer) else saved["state"]  # LBFGS's are flattened.
+    state = {ids[at]: moments[ids[old]] for at, old in enumerate(order) if ids[old] in moments}
+    outer = [at for at, name in enumerate(before) if name is None or name.startswith("<")]
+    values = dict(zip(outer, saved["outside"], strict=False))
+    outside = [values[old] for old in order if old in values]
+    return saved | {"state": state, "outside": outside, "names": [before[old] for old in order]}
+
+
+def _with_task_parameters(parts: Parts, saved: dict[str, Any]) -> dict[str, Any]:
     """Add the task's parameters to the state of an optimizer that held only the others."""
     added, groups = set(parts.modes.task.parameters().values()), parts.optimizer.param_groups
     kept = [[p for p in group["params"] if p not in added] for group in groups]
@@ -144,7 +178,7 @@ def with_task_parameters(parts: Parts, saved: dict[str, Any]) -> dict[str, Any]:
     inside, values = set(parts.model.parameters()), iter(saved.get("outside", ()))
     held = [p for p in held_by(parts.optimizer) if p not in inside]
     outside = [p.detach() if p in added else next(values, p.detach()) for p in held]
-    return saved | own | {"state": state, "outside": outside}
+    return saved | own | {"state": state, "outside": outside, "names": _names(parts)}
 
 
 def _as_it_was(loaded: Tensor, saved: Tensor, parameter: Tensor) -> Tensor:
