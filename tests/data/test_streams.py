@@ -378,3 +378,15 @@ def test_every_batch_of_a_list_is_cast_and_a_loader_is_never_uniform():
     assert [x.dtype for (x,) in source.epoch(0)] == [torch.float32] * 3
     source = opened(DataLoader(ROWS, 5))
     assert not any(source.is_uniform for _ in source.epoch(0))
+
+
+@pytest.mark.parametrize("loader", [DataLoader, lambda dataset: dataset])
+def test_set_epoch_reaches_the_members_of_a_combined_dataset(loader):
+    class Told(torch.utils.data.TensorDataset):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    members = [Told(torch.ones(2, 1), torch.ones(2, 1)) for _ in range(2)]
+    trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+    trainer.fit(loader(members[0] + members[1]), epochs=3, progress=False)
+    assert [each.epoch for each in members] == [2, 2]

@@ -435,10 +435,14 @@ def iterate_with_rng(random: RandomStream, items: Iterable[Any]) -> Iterator[Any
 
 def parts_of(data: Any) -> list[Any]:
     """Return a loader and the distinct samplers and datasets inside it."""
-    parts = [data]
+    parts, known = [data], {id(data), id(None)}
     for part in parts:
-        for name in ("batch_sampler", "sampler", "dataset"):
-            inner = getattr(part, name, None)
-            if inner is not None and not any(inner is known for known in parts):
+        inside = [getattr(part, name, None) for name in ("batch_sampler", "sampler", "dataset")]
+        members = getattr(part, "datasets", None)  # As of a ConcatDataset or a ChainDataset.
+        if isinstance(members, list | tuple | dict):
+            inside += members.values() if isinstance(members, dict) else members
+        for inner in inside:
+            if id(inner) not in known:
+                known.add(id(inner))
                 parts.append(inner)
     return parts
