@@ -192,3 +192,15 @@ def test_only_adapters_train_in_a_model_that_has_them(adapt, arguments):
     named = dict(model.named_parameters())
     assert {name for name in named if not named[name].equal(before[name])} == adapters
     assert {name for name in named if named[name].requires_grad} == adapters
+
+
+def test_fine_tune_asks_before_it_trains_a_fixed_tensor():
+    model = Net()
+    fixed = model.body[0].weight.requires_grad_(False)
+    before, trainer = fixed.clone(), toys.trainer(model)
+    with pytest.raises(td.SettingError, match=r"body\.0\.weight.*keep_frozen"):
+        trainer.fine_tune(DATA, **QUIET)
+    trainer.fine_tune(DATA, keep_frozen="body.0.weight", gradual=1, **QUIET)
+    assert fixed.equal(before)
+    trainer.fine_tune(DATA, keep_frozen=[], **QUIET)
+    assert not fixed.equal(before)

@@ -476,11 +476,12 @@ class Trainer:
         gradual: int = 0,
         layer_decay: float | None = None,
         layers: Layers | None = None,
+        keep_frozen: Patterns | None = None,
         **arguments: Any,
     ) -> History:
         """Run one cycle on the head at `lr`, then one on everything at `lr / 2`.
 
-        Everything ends unfrozen, except the base of a model with adapters, which never trains.
+        Everything ends unfrozen, except `keep_frozen` and the base of a model with adapters.
 
         Args:
             train, valid, **arguments: As in `fit_one_cycle`. `epochs` or `steps` is the length of
@@ -493,6 +494,8 @@ class Trainer:
             layer_decay: Each layer's learning rate is this multiple of the next layer's.
             layers: For those two: a pattern or a list of patterns for each layer, from input to
                 output. By default the layers are found in the model.
+            keep_frozen: The parts that never train. If the backbone is partly frozen other than by
+                `freeze`, as by a fixed table of positions, you must give it. `[]` trains all.
 
         Returns:
             The history, with all stages.
@@ -518,7 +521,7 @@ class Trainer:
         stages.fine_tune(
             self._parts, partial(self.fit_one_cycle, train, valid), arguments, head=head,
             freeze_epochs=freeze_epochs, freeze_steps=freeze_steps, gradual=gradual,
-            layer_decay=layer_decay, layers=layers,
+            layer_decay=layer_decay, layers=layers, keep_frozen=keep_frozen,
         )  # fmt: skip
         return self.history
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from treadle.engine.parts import Parts
 from treadle.errors import SettingError, TreadleWarning
+from treadle.model.modes import Modes
 from treadle.optim import base_lr, checks, needs_closure
 from treadle.optim.groups import Layers, find_layers, held_by, matches
 from treadle.optim.split_groups import scaled_lrs
@@ -31,6 +32,7 @@ def fine_tune(
     gradual: int,
     layer_decay: float | None,
     layers: Layers | None,
+    keep_frozen: Patterns | None,
 ) -> None:
     """Run the stages. `cycle(**arguments)` is `fit_one_cycle` on the data."""
     model, modes = parts.model, parts.modes
@@ -50,6 +52,9 @@ def fine_tune(
     probing = 0 if headless else probing
     needs_head = probing or gradual or head != HEAD
     heads = resolve(model, head) if needs_head else usual_head(model)
+    if keep_frozen is None:
+        _ask_about_frozen(model, modes, base, heads)
+    base |= parameters_in(model, resolve(model, keep_frozen or ()))
     stack = _layers_from_the_top(model, heads, layers)
     scales = {}
     if layer_decay is not None:
@@ -92,6 +97,22 @@ def fine_tune(
             if arguments.get("reuse_features") is True:  # That was for the frozen stages.
                 del arguments["reuse_features"]
             stage(**length, lr=lr / 2)
+
+
+def _ask_about_frozen(model: nn.Module, modes: Modes, base: set[Tensor], heads: list[str]) -> None:
+    """A frozen tensor among trainable ones may be a constant, such as a table of positions."""
+    body = {n: p for n, p in model.named_parameters() if p not in base and not matches(n, heads)}
+    frozen = [
+        name
+        for name, parameter in body.items()
+        if parameter.is_floating_point() and not parameter.requires_grad
+        if name.rpartition(".")[0] not in modes.frozen
+    ]
+    if frozen and any(parameter.requires_grad for parameter in body.values()):
+        raise SettingError(
+            f"{frozen!s:.200} are frozen, and fine_tune would train them. If they must stay fixed, "
+            "pass their names as keep_frozen. To train them, pass keep_frozen=[]."
+        )
 
 
 def _warn_of_untrained(model: nn.Module, optimizer: Optimizer, base: set[Tensor]) -> None:
