@@ -266,3 +266,9 @@ def test_a_sweep_on_two_ranks_equals_one_process(on_ranks, tmp_path):  # noqa: F
     train("--model.drop=0", "--run=alone")
     on_ranks(configured.sweep_twice, 2, "ddp", tmp_path)
     torch.testing.assert_close(weights("runs/a/lr=0.01"), weights("alone"))
+
+
+def test_several_test_sets_are_refused_before_training():
+    several = "def several():\n    return {'train': pair(), 'test': {'a': pair(), 'b': pair()}}\n"
+    Path("parts.py").write_text(MODULE + several)
+    assert "several test sets" in train("data=parts.several", status=1)

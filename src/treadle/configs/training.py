@@ -35,6 +35,7 @@ from treadle.configs.reading import (
     suggestion,
     without_secrets,
 )
+from treadle.engine.validation_sets import validation_sets
 from treadle.errors import NonFiniteError, RunError, SettingError
 from treadle.loggers.logger import Logger
 from treadle.protocols import Callback, TrainerView
@@ -149,6 +150,11 @@ class Experiment:
                 "as {'train': train, 'valid': valid}."
             )
         require_known(data, SETS, "data")
+        if any(validation_sets(data.get("test"), data["train"])):  # A lone set has no name.
+            raise SettingError(
+                "data has several test sets, and a config scores one. Return one, and score the "
+                "others with td.Trainer.from_run(...).evaluate."
+            )
         _seed_everything(seed)  # Again: the weights must not depend on the data's draws.
         model = build(self._model)
         trainer = Trainer(model, **self._trainer.build(), seed=seed, run=run)
