@@ -134,3 +134,12 @@ def test_a_torchscript_model_trains_as_the_plain_one():
 
     with warnings.catch_warnings(action="ignore"):  # torch has deprecated it.
         torch.testing.assert_close(fit(torch.jit.script), fit(lambda model: model))
+
+
+def test_bfloat16_weights_bring_a_warning_only_if_they_train():
+    model = mlp().bfloat16()
+    with pytest.warns(td.TreadleWarning, match="rounded away"):
+        td.Trainer(model, F.cross_entropy)
+    model.requires_grad_(False)[-1].float().requires_grad_(True)
+    with warnings.catch_warnings(action="error"):
+        td.Trainer(model, F.cross_entropy)

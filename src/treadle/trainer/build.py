@@ -97,6 +97,7 @@ def build_parts(
     strategy.check(task, parts.optimizer)
     check_optimizer(parts.optimizer, parts.precision)
     warn_of_unregistered(model, parts.optimizer)
+    _warn_of_rounding(parts.optimizer)
     parts.metric_set(parts.metrics)  # Raises now for an unknown name.
     return parts
 
@@ -153,6 +154,19 @@ def check_optimizer(optimizer: torch.optim.Optimizer, precision: Precision) -> N
         raise SettingError(
             f"{type(optimizer).__name__} cannot work with precision='fp16': its line search "
             "cannot skip an overflow. Use 'fp32' or 'bf16'."
+        )
+
+
+def _warn_of_rounding(optimizer: torch.optim.Optimizer) -> None:
+    """Another library's optimizer may round stochastically, or keep float32 copies."""
+    members = getattr(optimizer, "members", {0: optimizer}).values()
+    plain = [each for each in members if type(each).__module__.startswith("torch.")]
+    if any(p.requires_grad and p.dtype == torch.bfloat16 for o in plain for p in held_by(o)):
+        warnings.warn(
+            "The weights that train are bfloat16, so an update below about 0.3% of a weight is "
+            "rounded away. Call model.float(), and pass precision='bf16' to compute in bfloat16.",
+            TreadleWarning,
+            stacklevel=4,
         )
 
 
