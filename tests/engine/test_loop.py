@@ -171,3 +171,12 @@ def test_a_fit_inside_a_fit_is_refused():
     nested = callback(after_step=lambda trainer: fit(trainer, DATA))
     with pytest.raises(td.SettingError, match="during a fit"):
         fit(toys.trainer(), DATA, callbacks=[nested])
+
+
+def test_a_set_in_which_no_target_counts_is_reported():
+    x, y = classes()
+    ignored = x, torch.full_like(y, -100)
+    with pytest.raises(td.DataError, match="no target in `train` counts"):
+        fit(toys.trainer(), ignored, epochs=2)
+    with pytest.warns(td.TreadleWarning, match="No target of this set counts"):
+        fit(toys.trainer(), (x, y), ignored)

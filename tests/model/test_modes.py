@@ -68,3 +68,27 @@ def test_a_fit_under_inference_mode_is_refused_and_spoils_nothing():
     with torch.inference_mode(), pytest.raises(td.SettingError, match="inference_mode"):
         toys.fit(trainer, toys.classes())
     assert toys.fit(trainer, toys.classes()).step_count == 1
+
+
+def two_norms():
+    body = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False))
+    return nn.Sequential(body, nn.BatchNorm1d(4), nn.Linear(4, 3))
+
+
+@pytest.mark.parametrize("mode", [False, True])
+def test_a_callback_that_samples_after_each_epoch_does_not_change_what_trains(mode):
+    model = two_norms()
+    trainer = toys.trainer(model)
+    trainer.freeze("0")
+    sampling = callback(after_epoch=lambda *_: model.eval().train(mode))
+    history = fit(trainer, classes(), epochs=3, callbacks=[sampling])
+    assert model[0][1].num_batches_tracked == 0
+    assert model[1].num_batches_tracked == len(history.steps)
+
+
+def test_a_second_trainer_keeps_what_the_user_set_to_eval():
+    model = two_norms()
+    model[0].requires_grad_(False).eval()
+    for _ in range(2):
+        fit(toys.trainer(model), classes())
+    assert model[0][1].num_batches_tracked == 0

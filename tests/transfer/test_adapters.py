@@ -2,6 +2,7 @@ import copy
 
 import peft
 import pytest
+import torch
 from adapted import DATA, QUIET, base, lora, trainable
 
 import treadle as td
@@ -78,3 +79,18 @@ def test_a_probe_trains_the_adapters_copy_of_the_head():
     model = lora(base(tie_word_embeddings=False), modules_to_save=["lm_head"])
     td.Trainer(model, compile=False).linear_probe(DATA, **QUIET)
     assert trainable(model) == {"base_model.model.lm_head.modules_to_save.default.weight"}
+
+
+@pytest.mark.filterwarnings("ignore:The normalisation layers")
+@pytest.mark.parametrize("saved", [None, ["1"]])
+def test_the_adapter_holds_the_whole_result_despite_a_norm_without_parameters(tmp_path, saved):
+    def net():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4, affine=False))
+
+    x, config = torch.randn(16, 4), peft.LoraConfig(target_modules=["0"], modules_to_save=saved)
+    trainer = td.Trainer(peft.get_peft_model(net(), config), torch.nn.MSELoss(), lr=0.1)
+    trainer.fit((x, x), epochs=3, progress=False)
+    trainer.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(net(), tmp_path).eval()
+    torch.testing.assert_close(loaded(x), trainer.model(x))

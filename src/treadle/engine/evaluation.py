@@ -97,6 +97,9 @@ def evaluate(
             found = {"loss": meter.loss} | {k: v for k, v in found.items() if k != "loss"}
             if found.pop(NO_LOSS, None):
                 del found["loss"]
+            elif not meter.weight and math.isnan(meter.loss):
+                message = "No target of this set counts, so its loss is NaN. Check its labels."
+                warnings.warn(message, TreadleWarning, stacklevel=2)
             if hasattr(task, "finish_evaluation"):
                 more = strategy.call_model(task.finish_evaluation, parts.model, scalars(found))
                 found |= read_logs(more or {})

@@ -67,7 +67,7 @@ class Loop(FitState):
         self.rng_state: Any = None  # As the latest update began.
         self._draws: bool | None = None  # Whether undisturbed updates draw random numbers.
         self._started: list[Callback] = []
-        self._ready = self._stale = False
+        self._ready = self._stale = self._ignored = False
 
     def run(self) -> Generator[None, None, None]:
         """Train, yielding after each update. However this ends, everything is cleaned up."""
@@ -82,6 +82,7 @@ class Loop(FitState):
                             signals.waiting = True
                             yield
                             signals.waiting = False
+                    self._require_an_update()
                 self.checkpointer.finish(self, "left" if control.left else "finished")
             except GeneratorExit:  # The caller has left a `steps()` loop.
                 signals.waiting = False
@@ -257,6 +258,7 @@ class Loop(FitState):
         for batch in failure.window:
             self.forward.check(batch)
         if weight == 0:  # Nothing to learn from, and nothing wrong.
+            self._ignored = True
             return
         if weight < 0:
             raise ModelError(f"The loss's weight is {weight}. It is a count: make it 0 or more.")
@@ -295,6 +297,13 @@ class Loop(FitState):
                 "would never be reached. Every batch was skipped, or had no target that counts."
             )
 
+    def _require_an_update(self) -> None:
+        if self._ignored and self.parts.status.step == self.plan.first_step:
+            raise DataError(
+                "The fit made no update, because no target in `train` counts: all are ignored, "
+                "masked or of weight 0. Check the labels, and whether truncation has cut them off."
+            )
+
     def _validate_and_log(self) -> None:
         """Validate, and add a row to the history."""
         parts, position, status = self.parts, self.position, self.parts.status
@@ -328,7 +337,8 @@ class Loop(FitState):
         self._row_started = time.perf_counter()
         self.refresh_parameters()
         self.disturb()
-        self._after_epoch()
+        with parts.modes.kept():
+            self._after_epoch()
         self.control.sync()
         parts.timing.switch(None)
         self.control.checkpoint_due = True

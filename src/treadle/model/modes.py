@@ -3,16 +3,19 @@
 import os
 import threading
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle.errors import TreadleWarning
 from treadle.internals import is_norm_layer
-from treadle.internals.switching import in_eval_mode, reversibly, set_modes
+from treadle.internals.switching import in_eval_mode, modes_of, reversibly, set_modes
+from treadle.model.adapters import peft_adapters
 from treadle.model.task_modules import TaskModules
 from treadle.optim.groups import held_by
 from treadle.optim.optimizers import with_modes
@@ -22,6 +25,8 @@ from treadle.protocols import Stateful
 TURN = SimpleNamespace(lock=threading.RLock())
 if hasattr(os, "register_at_fork"):  # The thread that holds it does not exist in a child.
     os.register_at_fork(after_in_child=lambda: setattr(TURN, "lock", threading.RLock()))
+# A fit leaves every module in eval mode, so the model's next trainer cannot see the user's choice.
+_CHOSEN: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
 
 class Modes(Stateful):
@@ -37,7 +42,7 @@ class Modes(Stateful):
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.chosen: list[str] = []
+        self.chosen = list(_CHOSEN.get(model, ()))
         self.frozen: dict[str, bool] = {}
         self.task = TaskModules(None, model)
         self.fitting: int | None = None
@@ -77,8 +82,23 @@ class Modes(Stateful):
         """Set the modes that a fit leaves."""
         self.set_optimizers(False)  # First, as it may move weights that a layer then merges.
         self._model.eval()
+        _CHOSEN[self._model] = self.chosen
         self.task.set_mode(False)
         self.fitting = None
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undo a block's `model.eval()`, and what its `model.train()` does to frozen modules."""
+        before = modes_of(self._model)
+        yield
+        if not before[0][1]:  # The user has chosen to train in eval mode.
+            return
+        if not self._model.training:
+            set_modes(before)
+        elif self.frozen:
+            modules = dict(self._model.named_modules())
+            frozen = {modules[name] for name in self.frozen if _stays_frozen(name, modules)}
+            set_modes([(m, False) for m, trained in before if not trained and m in frozen])
 
     def in_eval_mode(self) -> AbstractContextManager[object]:
         """Return a context with the model and the task's modules in eval mode."""
@@ -126,7 +146,7 @@ class Modes(Stateful):
         names = [
             name
             for name, module in modules.items()
-            if is_norm_layer(module) and module.track_running_stats and is_frozen(module)
+            if self._is_frozen_norm(name, module) and module.track_running_stats
             if name not in self.frozen and not f"{name}.".startswith(inside)
         ]
         self._warn_once(
@@ -136,6 +156,14 @@ class Modes(Stateful):
             "after model.train(). To use each batch's statistics, as a momentum teacher does, call "
             "trainer.freeze(names, eval_mode=False).",
         )
+
+    def _is_frozen_norm(self, name: str, module: nn.Module) -> bool:
+        """One with no parameters is frozen beneath peft's adapters, which omit its statistics."""
+        if not is_norm_layer(module):
+            return False
+        if list(module.parameters()):
+            return is_frozen(module)
+        return bool(peft_adapters(self._model)) and "modules_to_save" not in name.split(".")
 
     def _warn_once(self, names: list[str], message: str) -> None:
         if new := [name for name in names if name not in self._warned]:
@@ -151,7 +179,7 @@ class Modes(Stateful):
             if name in self.chosen:
                 in_eval = _is_single_layer(module) or is_frozen(module)
             else:
-                in_eval = self.frozen.get(name, is_norm_layer(module) and is_frozen(module))
+                in_eval = self.frozen.get(name, self._is_frozen_norm(name, module))
             if in_eval:
                 module.eval()
 
