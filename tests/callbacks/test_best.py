@@ -145,3 +145,13 @@ def test_bad_settings_are_refused():
         td.EarlyStopping(3)
     with pytest.raises(td.SettingError, match="on_best must be a function"):
         td.KeepBest(on_best="save")
+
+
+def test_patience_survives_a_resume_that_adds_another_stopper_in_front(tmp_path):
+    data = torch.ones(4, 1), torch.ones(4, 1)
+    for epochs, added in ((3, []), (20, [td.EarlyStopping("train_loss", patience=50)])):
+        run = td.Run(tmp_path, resume=True)
+        trainer = td.Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), lr=0, run=run)
+        callbacks = [*added, td.EarlyStopping(patience=4)]
+        trainer.fit(data, data, epochs=epochs, callbacks=callbacks, progress=False)
+    assert trainer.state.epoch == 1 + 4

@@ -92,9 +92,12 @@ class _Best(Callback):
         followed = {item.monitor: item.state_dict() for item in self._improvements}
         return {"followed": followed, "step": self._step, "copy": self._copy}
 
+    def owns_state(self, state: dict[str, Any]) -> bool:
+        """Return whether a state has this monitor. The best of another metric means nothing."""
+        return list(state["followed"]) == list(self.state_dict()["followed"])
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # A resume may monitor another metric, for which the old best means nothing.
-        if list(state["followed"]) == list(self.state_dict()["followed"]):
+        if self.owns_state(state):
             for improvement in self._improvements:
                 improvement.load_state_dict(state["followed"][improvement.monitor])
             self._step, self._copy = state["step"], host_copy(state["copy"])

@@ -216,5 +216,9 @@ class _Group(Stateful):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, member in self.members.items():
-            if name in state:
-                member.load_state_dict(state[name])
+            keys = [name] if name in state else []
+            if hasattr(member, "owns_state"):  # Then it may have moved among those of its class.
+                keys += [key for key in state if key.split("#")[0] == type(member).__name__]
+                keys = [key for key in keys if member.owns_state(state[key])]
+            if keys:
+                member.load_state_dict(state[keys[0]])
