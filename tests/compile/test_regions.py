@@ -192,6 +192,36 @@ def test_a_tensor_may_be_overwritten_after_its_region():
     assert_compiled_means_the_same(Overwriting(), REGIONS)
 
 
+@pytest.mark.parametrize("edit", ["replace", "reload", "override"])
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_method_that_is_edited_between_fits_is_followed(edit, breaks):
+    def trained(compile):
+        class Base(Layers):
+            def activate(self, x):
+                return x.tanh()
+
+        class Edited(Base):
+            def forward(self, x):
+                x = self.activate(self.first(x))
+                if breaks:
+                    print(end="")
+                return self.head(x)
+
+        def activate(self, x):
+            return x.cos()
+
+        torch.manual_seed(0)
+        trainer = fit(model := Edited(), rows(), compile=compile)
+        if edit == "reload":
+            Base.activate.__code__ = activate.__code__
+        else:
+            (Base if edit == "replace" else Edited).activate = activate
+        trainer.fit(rows(), batch_size=8, progress=False)
+        return model
+
+    assert_same(trained(True), trained(False))
+
+
 @pytest.mark.parametrize("unseen", [False, True])
 def test_what_a_backward_pass_recomputes_from_may_be_overwritten_late(monkeypatch, unseen):
     def recomputing(graph, inputs, *_):

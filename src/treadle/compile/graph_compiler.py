@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,7 @@ class GraphCompiler:
         misses: Calls in a row that needed a compile.
         started: Whether a graph has begun to run.
         latest: The graph that has run, its inputs and its outputs.
+        methods: The class and the name of each that a graph holds. Dynamo has no guard for them.
     """
 
     backend: InductorBackend
@@ -49,6 +50,7 @@ class GraphCompiler:
     misses: int = 0
     started: bool = False
     latest: tuple[Graph, tuple[Any, ...], Any] | None = None
+    methods: set[tuple[type, str]] = field(default_factory=set)
 
     def __call__(self, traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         self.misses += 1
@@ -80,6 +82,7 @@ class GraphCompiler:
         coarsest = max(types, key=lambda dtype: torch.finfo(dtype).eps)
         graph = Graph(self.pure or dynamo.traced_code_is_pure(), _is_steady(), coarsest)
         graph.changes = [] if graph.pure else dynamo.objects_changed()
+        self.methods |= dynamo.methods_read()
 
         capturer = self.backend.capturer(traced.graph, examples) if self.trace_gradients else None
         build: Any = partial(self.backend.compile, whole=self.trace_gradients)

@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.compile.backends import backend_for
 from treadle.compile.backward import with_gradients
@@ -70,7 +70,7 @@ class Program:
             backend_for(device.type), trace_gradients, pure, may_collect, bucket_bytes, region
         )
         self._compiled = torch.compile(self._function, backend=self._compiler, fullgraph=True)
-        self._forwards: list[tuple[type, Any]] | None = None
+        self._methods: dict[tuple[type, str], Any] = {}
         self.checks = 0
 
     def run(
@@ -80,7 +80,7 @@ class Program:
 
         A pure call runs only a trusted graph, which does not depend on the loop's counters.
         """
-        self._check_unguarded(roots)
+        self._check_unguarded()
         compiler, misses = self._compiler, self._compiler.misses
         drawn = python_state()  # Dynamo makes Python's random draws before it calls a graph.
         while True:
@@ -107,17 +107,16 @@ class Program:
             return result, True, UnguardedCall(*latest, arguments, result)
         return result, True, None
 
-    def _check_unguarded(self, roots: Roots) -> None:
+    def _check_unguarded(self) -> None:
         """Refuse to run after a change that Dynamo has no guard for."""
         if has_global_module_hooks():
             raise KeepsChanging("a hook is registered for all modules")
-        if self._forwards is None:
-            models = [each for each in roots() if isinstance(each, nn.Module)]
-            kinds = {k for model in models for m in model.modules() for k in type(m).__mro__}
-            self._forwards = [(kind, vars(kind).get("forward")) for kind in kinds]
-        for kind, forward in self._forwards:
-            if vars(kind).get("forward") is not forward:
-                raise KeepsChanging(f"{kind.__name__}.forward has been replaced")
+        # Each is noted after its trace, whose patches are then gone. The next call is verified.
+        for kind, name in self._compiler.methods:
+            method = getattr(kind, name, None)
+            now = method, dynamo.code_of(method)  # A notebook's autoreload replaces only the code.
+            if self._methods.setdefault((kind, name), now) != now:
+                raise KeepsChanging(f"{kind.__name__}.{name} has been replaced")
 
     def _guarded(self, stage: Stage, *arguments: Any) -> Any:
         """Run the graph whose guards hold, compiling one if there is none."""

@@ -175,6 +175,23 @@ def objects_read() -> list[Any]:
     return list(_trace_output().side_effects.keepalive)
 
 
+def methods_read() -> set[tuple[type, str]]:
+    """Name the methods and properties that the trace ran, for each class that has them."""
+    traced = set(_trace_output().tracing_context.traced_code)
+    kinds = {kind for each in objects_read() for kind in type(each).__mro__}
+    own = [(k, name) for k in kinds for name, each in vars(k).items() if code_of(each) in traced]
+    return {(kind, name) for base, name in own for kind in kinds if base in kind.__mro__}
+
+
+def code_of(member: Any) -> types.CodeType | None:
+    """Return the code of a method of any kind, or of a property."""
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, staticmethod | classmethod | types.MethodType):
+        member = member.__func__
+    return member.__code__ if isinstance(member, types.FunctionType) else None
+
+
 def paths_read() -> list[str]:
     """List the guarded values, each as an expression such as `L['stage'].groups[0]['eps']`."""
     return [guard.name for guard in _trace_output().guards]
