@@ -1,100 +1,123 @@
-"""Forecast ETTh1: supervised, then by masked pretraining with a linear probe and with fine-tuning.
+"""Forecast ETTh1 with PatchTST: supervised, and pretrained with a linear probe or fine-tuning.
 
     python examples/etth1.py ETTh1.csv
 
-All 7 columns are forecast 96 hours ahead from the 336 before, and scored in scaled units on every
-window. The settings were chosen on the validation part.
+All 7 columns are forecast 96 hours ahead, and scored in scaled units. The models are the paper's.
+The losses, learning rates, epochs and fine-tuning's dropout were chosen on the validation part.
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from patchtst import PATCH_LENGTH, forecaster, reconstructor
-from torch import nn
+from patchtst import Encoder, Forecaster, Reconstructor
+from torch import Tensor, nn
+from torch.utils.data import Subset
 
 import treadle as td
 
-LENGTH, HORIZON = 336, 96
+HORIZON, BATCH_SIZE = 96, 32
 ENDS = 8_640, 11_520, 14_400  # Of the training, validation and test rows.
-BATCH_SIZE = 32
-MODES = "supervised", "probe", "fine-tune"
-EPOCHS = {"supervised": 4, "pretrain": 2, "probe": 6, "fine-tune": 3}
-RATES = {"supervised": 5e-4, "pretrain": 3e-3, "probe": 1e-3, "fine-tune": 1e-3}
+PAPERS_BATCH_SIZE = 128  # Its supervised code leaves out the last, short batch of test windows.
 
 
-def read(path: str, ends: Sequence[int] = ENDS) -> tuple[td.Windows, ...]:
-    """Return the training, validation and test windows, scaled by the training rows."""
+def blended_loss(forecast: Tensor, target: Tensor) -> Tensor:
+    error = forecast - target
+    return (error.square() + error.abs()).mean() / 2
+
+
+class Stage(NamedTuple):
+    length: int
+    patch: int
+    stride: int
+    dropout: float
+    loss: Callable[[Tensor, Tensor], Tensor]
+    lr: float
+    epochs: int
+
+
+STAGES = {
+    "supervised": Stage(336, 16, 8, 0.3, blended_loss, 1e-3, 6),
+    "pretrain": Stage(512, 12, 12, 0.2, F.mse_loss, 5e-3, 8),
+    "probe": Stage(512, 12, 12, 0.2, F.mse_loss, 1e-3, 6),
+    "fine-tune": Stage(512, 12, 12, 0.05, blended_loss, 3e-4, 2),
+}
+
+
+def read(path: str, ends: Sequence[int] = ENDS) -> dict[int, tuple[td.Windows, ...]]:
+    """Return the training, validation and test windows for each input length."""
     table = pd.read_csv(path, index_col="date")[: ends[2]]
     seen = table[: ends[0]]
     values = np.ascontiguousarray((table - seen.mean()) / seen.std(ddof=0), np.float32)
-    return td.Windows(values, LENGTH, HORIZON).split(*ends[:2])
+    lengths = {stage.length for stage in STAGES.values()}
+    return {length: td.Windows(values, length, HORIZON).split(*ends[:2]) for length in lengths}
 
 
-def settings(stage: str, epochs: int | None) -> dict[str, object]:
-    length = EPOCHS[stage] if epochs is None else epochs
-    return {"epochs": length, "lr": RATES[stage], "batch_size": BATCH_SIZE, "progress": False}
+def masked(stage: Stage) -> td.MaskedReconstruction:
+    return td.MaskedReconstruction(stage.patch, 0.4, loss=stage.loss)
 
 
-def trainer_for(seed: int, compile: bool, pretrained: nn.Module | None = None) -> td.Trainer:
-    torch.manual_seed(seed)
-    model = forecaster(LENGTH, HORIZON)
-    if pretrained is not None:
-        td.transfer_weights(model, pretrained, exclude="head")
-    return td.Trainer(model, F.mse_loss, metrics=["mse", "mae"], compile=compile, seed=seed)
+def train(name: str, stage: Stage, model: nn.Module, windows: td.Windows, **options) -> None:
+    objective = {"task": masked(stage)} if name == "pretrain" else {"loss": stage.loss}
+    trainer = td.Trainer(model, lr=stage.lr, **objective, **options)
+    fit = trainer.linear_probe if name == "probe" else trainer.fit_one_cycle
+    fit(windows, epochs=stage.epochs, batch_size=BATCH_SIZE, progress=False)
 
 
-def train_models(
-    train: td.Windows, modes: Sequence[str], seed: int, epochs: int | None, compile: bool
-) -> Iterator[tuple[str, td.Trainer]]:
-    """Train a forecaster in each of `modes`."""
-    if "supervised" in modes:
-        trainer = trainer_for(seed, compile)
-        trainer.fit_one_cycle(train, **settings("supervised", epochs))
-        yield "supervised", trainer
-    if "probe" in modes or "fine-tune" in modes:
+def score(model: nn.Module, valid: td.Windows, test: td.Windows) -> dict[str, float]:
+    trainer = td.Trainer(model, F.mse_loss, metrics=["mse", "mae"])
+    papers = Subset(test, range(len(test) - len(test) % PAPERS_BATCH_SIZE))
+    scores = {}
+    for part, windows in ("valid", valid), ("test", test), ("papers", papers):
+        found = trainer.evaluate(windows, batch_size=BATCH_SIZE)
+        scores |= {f"{part}_{name}": found[name] for name in ("mse", "mae")}
+    return scores
+
+
+def forecasters(
+    windows: dict[int, tuple[td.Windows, ...]], stages: dict[str, Stage], seed: int, train: Callable
+) -> Iterator[tuple[str, dict[str, float]]]:
+    """Train each stage's model, and yield the forecasters' scores."""
+    pretrained = None
+    for name, stage in stages.items():
         torch.manual_seed(seed)
-        pretrained, task = reconstructor(LENGTH), td.MaskedReconstruction(PATCH_LENGTH, 0.4)
-        trainer = td.Trainer(pretrained, task=task, compile=compile, seed=seed)
-        trainer.fit_one_cycle(train, **settings("pretrain", epochs))
-    if "probe" in modes:
-        trainer = trainer_for(seed, False, pretrained)  # Compiling gains one linear layer little.
-        trainer.linear_probe(train, **settings("probe", epochs))
-        yield "probe", trainer
-    if "fine-tune" in modes:
-        trainer = trainer_for(seed, compile, pretrained)
-        trainer.fine_tune(train, **settings("fine-tune", epochs))
-        yield "fine-tune", trainer
+        encoder = Encoder(stage.length, stage.patch, stage.stride, stage.dropout)
+        training, *held_out = windows[stage.length]
+        if name == "pretrain":
+            pretrained = td.RevIN(Reconstructor(encoder))
+            train(name, stage, pretrained, training)
+            continue
+        model = td.RevIN(Forecaster(encoder, HORIZON))
+        if pretrained is not None:
+            td.transfer_weights(model, pretrained, exclude="head")
+        train(name, stage, model, training)
+        yield name, score(model, *held_out)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Forecast ETTh1 with a small PatchTST.")
+    parser = argparse.ArgumentParser(description="Forecast ETTh1 with PatchTST.")
     parser.add_argument("path", help="ETTh1.csv")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--epochs", type=int, help="for every stage, in place of its own number")
     parser.add_argument("--ends", type=int, nargs=3, default=ENDS, help="the row each part ends at")
     parser.add_argument("--eager", action="store_true", help="do not compile")
     arguments = parser.parse_args()
 
-    train, valid, test = read(arguments.path, arguments.ends)
-    print(f"Windows: {len(train):,} / {len(valid):,} / {len(test):,}")
-    rows = []
+    windows = read(arguments.path, arguments.ends)
+    stages = {
+        name: stage._replace(epochs=arguments.epochs or stage.epochs)
+        for name, stage in STAGES.items()
+    }
     for seed in arguments.seeds:
-        models = train_models(train, arguments.modes, seed, arguments.epochs, not arguments.eager)
-        for mode, trainer in models:
-            row = {}
-            for part, windows in (("valid", valid), ("test", test)):
-                scores = trainer.evaluate(windows)
-                row |= {f"{part}_{name}": scores[name] for name in ("mse", "mae")}
-            shown = ", ".join(f"{name} {value:.4f}" for name, value in row.items())
-            print(f"{mode}, seed {seed}: {shown}", flush=True)
-            rows.append({"mode": mode} | row)
-    means = pd.DataFrame(rows).groupby("mode", sort=False).mean()
-    print(f"Means over the seeds:\n{means.round(4).to_string()}")
+        fit = partial(train, compile=not arguments.eager, seed=seed)
+        for name, scores in forecasters(windows, stages, seed, fit):
+            shown = ", ".join(f"{column} {value:.4f}" for column, value in scores.items())
+            print(f"{name}, seed {seed}: {shown}", flush=True)
 
 
 if __name__ == "__main__":

@@ -37,15 +37,14 @@ def test_patches_end_with_the_latest_value():
 
 
 def test_the_etth1_example(tmp_path, monkeypatch, capsys):
-    hours = pd.date_range("2020-01-01", periods=800, freq="h", name="date")
-    waves = np.sin(np.arange(800)[:, None] * 2 * np.pi / 16 + [0, 1])
+    hours = pd.date_range("2020-01-01", periods=1_100, freq="h", name="date")
+    waves = np.sin(np.arange(1_100)[:, None] * 2 * np.pi / 16)
     pd.DataFrame(waves, hours).to_csv(tmp_path / "waves.csv")
-    options = ["--seeds", "0", "--epochs", "3", "--ends", "600", "700", "800", "--eager"]
+    options = ["--epochs", "6", "--ends", "770", "870", "1100", "--eager"]
     monkeypatch.setattr(sys, "argv", ["etth1.py", str(tmp_path / "waves.csv"), *options])
     monkeypatch.syspath_prepend(EXAMPLES)
     runpy.run_path(str(EXAMPLES / "etth1.py"), run_name="__main__")
     printed = capsys.readouterr().out
-    assert "Windows: 169 / 5 / 5" in printed
     errors = [float(found) for found in re.findall(r"test_mse (\d\.\d+)", printed)]
     assert len(errors) == 3
-    assert max(errors) < 0.5
+    assert max(errors) < 0.5  # Forecasting the mean gives 1.
