@@ -16,7 +16,7 @@ BENCHMARKS = {
     "cnn": "races:cnn",
     "transformer": "races:transformer",
     "toolbox": "races:toolbox",
-    "everyday": "races:everyday",
+    "unseen": "races:unseen",
     "compiling": "compiling:main",
     "jobs": "jobs:short",
     "inference": "inference:main",
@@ -38,6 +38,7 @@ BENCHMARKS = {
 }
 # These run only when they are named.
 LONG = {
+    "everyday": "races:everyday",
     "layers": "layers:main",
     "lora-gpt2": "fine_tuning:gpt2",
     "lora-llama": "fine_tuning:llama",

@@ -107,7 +107,8 @@ def _compete(contender, workload, pipe, scratch, cold):
 def take_turns(workload, contenders, rounds=ROUNDS, cold=True):
     """Return each contender's laps: a warm-up and `rounds` more.
 
-    Without `cold` they use the machine's compiler cache, which changes only the warm-up.
+    Without `cold` they use the machine's compiler cache and warm up at once, so that lap's time
+    means nothing.
     """
     context = multiprocessing.get_context("spawn")
     pipes, laps = {}, {name: [] for name in contenders}
@@ -123,7 +124,11 @@ def take_turns(workload, contenders, rounds=ROUNDS, cold=True):
             stack.callback(process.kill)
         for pipe in pipes.values():
             pipe.recv()
-        for _ in range(rounds + 1):
+        if not cold:
+            for pipe in pipes.values():
+                pipe.send("go")
+            laps = {name: [pipe.recv()] for name, pipe in pipes.items()}
+        for _ in range(rounds + cold):
             for name, pipe in pipes.items():
                 if len(pipes) > 1:
                     time.sleep(0.05)  # The last contender's threads spin for a moment.
@@ -137,13 +142,12 @@ def race(title, workload, contenders, rounds=ROUNDS, target=None, cold=True):
     RESULTS[title] = laps = take_turns(workload, contenders, rounds, cold)
     steps = {name: steady(results) for name, results in laps.items()}
     baseline = next(iter(steps.values()))
-    start = "compile and warm-up, s" if cold else "warm-up with a cache, s"
-    heading(title, "µs a step", "speed (quartiles)", start, "peak MB", "tier")
+    heading(title, "µs a step", "speed (quartiles)", "compile and warm-up, s", "peak MB", "tier")
     for name, (first, *rest) in laps.items():
         warm_up = max(first.seconds - statistics.median(lap.seconds for lap in rest), 0)
         row(
             name, f"{statistics.median(steps[name]) * 1e6:,.0f}", speed(baseline, steps[name])[1],
-            f"{warm_up:.1f}", f"{rest[-1].peak:,.0f}", rest[-1].tier,
+            f"{warm_up:.1f}" if cold else "", f"{rest[-1].peak:,.0f}", rest[-1].tier,
         )  # fmt: skip
     peers = [name for name in laps if not name.startswith("treadle")]
     fastest = min(peers, key=lambda name: statistics.median(steps[name]))

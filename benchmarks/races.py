@@ -1,10 +1,19 @@
 """The races of training speed."""
 
+import os
 import statistics
 
-from benchmarks.contenders import KERAS_PYTHON, OURS, PLAIN, TOOLBOX, keras_contenders
+from benchmarks.contenders import (
+    KERAS_PYTHON,
+    OURS,
+    PLAIN,
+    TOOLBOX,
+    compiled_model,
+    keras_contenders,
+)
 from benchmarks.everyday import EVERYDAY
-from benchmarks.race import ROUNDS, heading, race, row, speed, steady, take_turns
+from benchmarks.race import heading, race, row, speed, steady, take_turns
+from benchmarks.unseen import UNSEEN
 from benchmarks.workloads import WORKLOADS
 
 
@@ -35,18 +44,36 @@ def toolbox():
     race("mlp with one cycle, clipping and EMA", WORKLOADS["mlp"], TOOLBOX, 21, cold=False)
 
 
-def everyday(workloads=EVERYDAY, rounds=ROUNDS):
-    heading("everyday models", "tuned loop, µs a step", "compile=True", "eager", "tier reached")
-    speeds = []
+def without_amd_kernels(*arguments):
+    os.environ["TREADLE_AMD_KERNELS"] = "0"
+    OURS["treadle, compiled"](*arguments)
+
+
+def survey(title, workloads, rounds=5):
+    """Race on many models. A lead is over the faster of the tuned loop and `torch.compile`."""
+    contenders = OURS | {"peer": compiled_model, "not AMD": without_amd_kernels}
+    heading(
+        title, "tuned loop, µs a step", "torch.compile(model)", "treadle, compiled", "its lead",
+        "without the AMD kernels", "treadle, eager", "tier",
+    )  # fmt: skip
+    table = []
     for name, workload in workloads.items():
-        laps = take_turns(workload, OURS, rounds, cold=False)
-        baseline, *ours = map(steady, laps.values())
-        ratios, cells = zip(*(speed(baseline, steps) for steps in ours), strict=True)
-        speeds.append(ratios)
+        laps = take_turns(workload, contenders, rounds, cold=False)
+        tuned, compiled, eager, peer, not_amd = map(steady, laps.values())
+        fastest = min(tuned, peer, key=statistics.median)
+        pairs = (tuned, peer), (tuned, compiled), (fastest, compiled), (fastest, not_amd)
+        table.append([speed(*pair)[0] for pair in (*pairs, (tuned, eager))])
+        cells = (f"{ratio:.2f}x" for ratio in table[-1])
         tier = laps["treadle, compiled"][-1].tier
-        row(name, f"{statistics.median(baseline) * 1e6:,.0f}", *cells, tier)
-    for name, summary in (
-        ("geometric mean (target 2x)", statistics.geometric_mean),
-        ("lowest (target 0.95x)", min),
-    ):
-        row(name, "", *(f"{summary(column):.2f}x" for column in zip(*speeds, strict=True)), "")
+        row(name, f"{statistics.median(tuned) * 1e6:,.0f}", *cells, tier)
+    for name, summary in (("geometric mean", statistics.geometric_mean), ("lowest", min)):
+        row(name, "", *(f"{summary(column):.2f}x" for column in zip(*table, strict=True)), "")
+    print("\nThe targets are a lead of 2x on the mean and 1x on each, and 0.95x for eager on each.")
+
+
+def everyday():
+    survey("everyday models", EVERYDAY)
+
+
+def unseen():
+    survey("unseen models", UNSEEN)
