@@ -1,5 +1,6 @@
 """Intercept writes and random draws in torch's dispatcher, and look into autograd's bookkeeping."""
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -115,3 +116,21 @@ def nodes_of(tensor: Tensor) -> set[Any]:
 def reaches_before(tensor: Tensor, time: int) -> bool:
     """Return whether `tensor`'s graph has an operation from before a reading of the clock."""
     return any(node._sequence_nr() < time for node in nodes_of(tensor))
+
+
+def scalar_nodes_of(loss: Tensor) -> set[Any]:
+    """Return the autograd nodes that reach `loss` only through scalars and stacks of them."""
+    nodes = nodes_of(loss)
+    wide = [
+        node
+        for node in nodes
+        if not node.name().startswith(("StackBackward", "CatBackward"))
+        and any(
+            each.is_nested_tensor or math.prod(each.shape) != 1 for each in node._input_metadata
+        )
+    ]
+    while wide:
+        if (node := wide.pop()) in nodes:
+            nodes.remove(node)
+            wide += [each for each, _ in node.next_functions]
+    return nodes

@@ -88,10 +88,16 @@ class Counts(TorchFunctionMode):
     ...     _ = F.cross_entropy(torch.zeros(3, 2), torch.tensor([0, -100, 1]))
     >>> counts.weight("classes", CountIndex(), torch.tensor(0.7))
     tensor(2)
+
+    Attributes:
+        reductions: With `keep`, each reduction to a scalar that has a graph, with a copy of its
+            result, the size of its input, and the first elements of each floating argument.
     """
 
-    def __init__(self, kinds: list[str] | None = None) -> None:
+    def __init__(self, kinds: list[str] | None = None, keep: bool = False) -> None:
         super().__init__()
+        self._keep = keep
+        self.reductions: list[tuple[Count, tuple[Tensor, int, list[Tensor]]]] = []
         self._kinds = [*_NAMES, *_WATCHED] if kinds is None else kinds
         self._families = ["product", *(f for k in self._kinds for f in _WATCHED.get(k, [k]))]
         self.found: list[Count] = []
@@ -134,6 +140,11 @@ class Counts(TorchFunctionMode):
             value = value.numel() // max(result.numel(), 1)
         node, site = (None, "") if is_tracing() else (result.grad_fn, _call_site())
         self.found.append(Count(kind, value, result, node, site))
+        if self._keep and node is not None and kind not in ("divisor", "scale", "axis"):
+            tensors = [each.detach() for each in given if isinstance(each, Tensor)]
+            heads = [_head(t) for t in tensors if t.is_floating_point() and _is_dense(t)]
+            kept = result.detach().clone(), tensors[0].numel(), heads
+            self.reductions.append((self.found[-1], kept))
 
     def of(self, kind: str) -> list[Count]:
         """Return the counts of a kind. A `"total"` is the sum inside a mean, such as a mask's."""
@@ -170,6 +181,17 @@ class Counts(TorchFunctionMode):
         for each in self.of("divisor"):
             empty = torch.where((each.result.abs() > 0) & (each.value <= 1), 1, empty)
         return torch.where(count == 0, empty * (loss.abs() > 0), count).reshape(())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _head(tensor: Tensor, most: int = 4096) -> Tensor:
+    """Return a copy of the first elements, without flattening all of a transposed tensor."""
+    if tensor.numel() > most:
+        tensor = tensor[: most // tensor[0].numel() + 1]
+    return tensor.flatten()[:most].to(torch.float32, copy=True)
 
 
 def _call_site() -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.weighting.counts import Count, CountIndex, Counts
+from treadle.weighting.terms import is_misweighted
 from treadle.weighting.trials import Call, Trials
 
 # If several counts fit, as under a mask of all ones, the one that can vary most comes first.
@@ -111,10 +112,14 @@ def from_trials(trials: Trials, known: Rule, values: float, gradients: float) ->
         for rule in [known] * known.checked + [*_candidates(first)]
         if all(_values_agree(rule, trial, values, margin) for trial in trials.calls)
     ]
-    for rule in fitting[:1]:
+    # With other random numbers, a term's values cannot be compared.
+    noise = math.inf if trials.drew_apart else values
+    exact = (r for r in fitting if all(_terms_agree(r, trial, noise) for trial in trials.calls))
+    best = next(exact, None)
+    for rule in [best] if best else fitting[:1]:
         if rule.kind == "summed" and (given := _batch_constant_rule(first, trials.constants())):
             return given
-        splits = all(_gradients_agree(rule, trial, gradients) for trial in trials.calls)
+        splits = bool(best) and all(_gradients_agree(rule, t, gradients) for t in trials.calls)
         # If only one part has targets, a constant fits as well as a count.
         settled = not splits or any(all(part.loss.abs() > 0 for part in t) for t in trials.calls)
         kinds = {"classes", "nanmean", "mean", "sum", "divisor"}
@@ -159,14 +164,40 @@ def _values_agree(rule: Rule, trial: Sequence[Call], tolerance: float, margin: f
     whole, *parts = trial
     if rule.kind != "summed":
         weight = _weight(rule, whole)
-        if not math.isclose(
-            weight, sum(_weight(rule, p) for p in parts), rel_tol=1e-3, abs_tol=1e-3
-        ):
+        total = sum(_weight(rule, part) for part in parts)
+        if not math.isclose(weight, total, rel_tol=_count_rounding(whole), abs_tol=1e-3):
             return False
         if weight <= 0:
             return weight == 0
     terms = [share * part.loss.item() for share, part in _shares(rule, trial)]
     return abs(whole.loss.item() - sum(terms)) <= margin + tolerance * sum(map(abs, terms))
+
+
+def _terms_agree(rule: Rule, trial: Sequence[Call], tolerance: float) -> bool:
+    """Return whether each term follows the rule by itself, however small it is."""
+    whole, shares = trial[0], _shares(rule, trial)
+    if len(shares) < 2:  # A part without targets may still have a value, but has no weight.
+        return True
+    (share, first), rounding = shares[0], 2 * _count_rounding(whole)
+    for key, term in whole.terms.items():
+        if not all(key in part.terms for _, part in shares):
+            continue
+        wrong = is_misweighted(term, first.terms[key], share, rounding)
+        if wrong is None:
+            values = [each * part.terms[key].value for each, part in shares]
+            # A term that is nearly zero by cancellation is all rounding.
+            size = sum(map(abs, values)) + 0.01 * abs(whole.loss.item())
+            wrong = abs(term.value - sum(values)) > tolerance * size
+        if wrong:
+            return False
+    return True
+
+
+def _count_rounding(call: Call) -> float:
+    """Return the relative error of a count: an epsilon in a divisor, or half precision's."""
+    tensors = [t for each in call.counts.found for t in (each.value, each.result)]
+    dtypes = {t.dtype for t in tensors if isinstance(t, Tensor) and t.is_floating_point()}
+    return max([1e-3, *(torch.finfo(dtype).eps for dtype in dtypes)])
 
 
 def _gradients_agree(rule: Rule, trial: Sequence[Call], tolerance: float) -> bool:

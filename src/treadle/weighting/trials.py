@@ -15,16 +15,18 @@ from treadle.internals.interception import AfterDraws, nodes_of
 from treadle.nested import leaves
 from treadle.undo import Undo
 from treadle.weighting.counts import Counts
+from treadle.weighting.terms import Terms, terms_of
 
 
 class Call(NamedTuple):
-    """The loss of some of a batch's samples, with its counts, gradients and autograd nodes."""
+    """The loss of some of a batch's samples, with its counts, gradients, nodes and terms."""
 
     samples: int
     loss: Tensor
     counts: Counts
     gradients: Sequence[Tensor]
     nodes: set[Any]
+    terms: Terms
 
 
 class Trials:
@@ -96,16 +98,17 @@ class Trials:
             with (
                 no_saved_activations() if self._drop_activations else nullcontext(),
                 AfterDraws(on_draw),
-                Counts() as counts,
+                Counts(keep=True) as counts,
             ):
                 loss = self._function(batch)
             self.drew_apart |= self._undo.drew(torch_too=False)
             self.pure = self.pure and not (self._undo.drew() or self._undo.changed())
+            terms = terms_of(loss, counts)
             if self._inputs and loss.requires_grad:
                 gradients = torch.autograd.grad(loss, self._inputs, materialize_grads=True)
             else:
                 gradients = tuple(map(torch.zeros_like, self._inputs))
-        return Call(len(rows), loss, counts, gradients, nodes_of(loss))
+        return Call(len(rows), loss, counts, gradients, nodes_of(loss), terms)
 
     def _replay(self, drawn: Any, first: Tensor | None, rows: list[int]) -> bool:
         """Overwrite `drawn` with these rows of the first call's draw. Return whether it could."""
@@ -122,9 +125,13 @@ class Trials:
 
 
 def no_saved_activations() -> AbstractContextManager[Any]:
-    """Return a context in which autograd builds its graph but saves no tensors."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_unpack)
+    """Return a context in which autograd builds its graph but saves only scalars."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: tensor.detach() if tensor.numel() == 1 else None, _unpack
+    )
 
 
-def _refuse_unpack(_: None) -> Tensor:
-    raise RuntimeError("This trial keeps no activations.")
+def _unpack(saved: Tensor | None) -> Tensor:
+    if saved is None:
+        raise RuntimeError("This trial keeps no activations.")
+    return saved
