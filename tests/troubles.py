@@ -30,6 +30,7 @@ from treadle.compile import regions
 from treadle.compile.internals import compiler
 from treadle.distributed import process_group
 from treadle.engine import timing
+from treadle.internals import eager_calls
 
 JOBS = {}
 
@@ -403,12 +404,12 @@ def buckets_are_sent_during_the_last_backward_pass(parallel, folder):
         events.extend("B" * options.get("async_op", False))
         return plain_all_reduce(tensor, **options)
 
-    plain_backward, plain_all_reduce = torch.autograd.backward, dist.all_reduce
+    plain_backward, plain_all_reduce = eager_calls._engine_run_backward, dist.all_reduce
     for compile in (False, True):
         events, model = [], network(nn.Tanh(), nn.Linear(7, 7))
         trainer = make(parallel, model, accumulate=2, compile=compile)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.autograd, "backward", backward)
+            patch.setattr(eager_calls, "_engine_run_backward", backward)
             patch.setattr(dist, "all_reduce", all_reduce)
             fitted(trainer, rows(24), batch_size=6)
         assert trainer.explain().startswith("whole step compiled" if compile else "eager")
