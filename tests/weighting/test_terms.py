@@ -1,10 +1,12 @@
 """A small term with another normalizer is told from rounding, and ordinary losses are not."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
+from jobs import on_ranks  # noqa: F401
 from torch import nn
 
 import treadle as td
@@ -103,3 +105,96 @@ def test_an_ordinary_task_is_accepted(name, setting):
     start = reference[-1].bias
     tolerance = 1e-5 if setting == "float32" else 0.03
     torch.testing.assert_close(model[-1].bias, start - start.grad, rtol=0, atol=tolerance)
+
+
+def logged(z):
+    return {"positive": (z > 0).sum() / z.numel(), "size": z.abs().mean()}
+
+
+def by_widths(loss, widths, logs=lambda z: {}):
+    """Train on pairs of batches, and check each update against the loss of their joined outputs."""
+    torch.manual_seed(0)
+    model, batches = nn.Linear(3, 1), [{"x": torch.randn(4, width, 3)} for width in widths]
+    reference = copy.deepcopy(model)
+
+    def task(model, batch):
+        z = model(batch["x"])
+        return td.Output(loss([z]), logs=logs(z))
+
+    trainer = td.Trainer(model, task=task, optimizer="sgd", lr=0.1, accumulate=2)
+    trainer.fit(batches, epochs=1, progress=False)
+    optimizer = torch.optim.SGD(reference.parameters(), 0.1)
+    for at in range(0, len(batches), 2):
+        optimizer.zero_grad()
+        loss([reference(batch["x"]) for batch in batches[at : at + 2]]).backward()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def flat(outputs):
+    return torch.cat([z.flatten() for z in outputs]).square()
+
+
+def rows(outputs):
+    return torch.cat([z.abs().mean(1) for z in outputs])
+
+
+def by_mask(values):
+    return values.sum() / torch.ones_like(values).sum()
+
+
+TWO_NORMALIZERS = {
+    "means": lambda zs: flat(zs).mean() + 0.1 * rows(zs).mean(),
+    "a divisor": lambda zs: flat(zs).mean() + rows(zs).sum() / len(rows(zs)),
+    "a mask and a divisor": lambda zs: by_mask(flat(zs)) + rows(zs).sum() / len(rows(zs)),
+}
+ONE_NORMALIZER = {
+    "elements": lambda zs: flat(zs).mean() + flat(zs).cos().mean(),
+    "an inner mean": lambda zs: rows(zs).mean(),
+    "two inner means": lambda zs: rows(zs).mean() + rows(zs).square().mean(),
+    "a zero": lambda zs: 0 * flat(zs).mean() + rows(zs).mean(),
+}
+
+
+@pytest.mark.parametrize("widths", [(2, 9), (2, 2, 2, 2, 5, 5, 5, 5, 2, 9)])
+@pytest.mark.parametrize("name", TWO_NORMALIZERS)
+def test_normalizers_in_proportion_only_within_each_batch_are_refused(name, widths):
+    with pytest.raises(td.ModelError, match=r"neither a mean nor a sum.*weight="):
+        by_widths(TWO_NORMALIZERS[name], widths)
+
+
+@pytest.mark.parametrize("name", TWO_NORMALIZERS)
+def test_normalizers_in_proportion_within_each_update_are_accepted(name):
+    by_widths(TWO_NORMALIZERS[name], (2, 2, 9, 9, 5, 5))
+
+
+@pytest.mark.parametrize("name", ONE_NORMALIZER)
+def test_counts_that_normalize_no_term_may_vary(name):
+    by_widths(ONE_NORMALIZER[name], (2, 9, 5, 3, 4, 7), logged)
+
+
+@pytest.mark.parametrize("name", ["means", "two inner means"])
+def test_the_same_holds_for_a_loss_whose_outputs_cannot_be_joined(name):
+    loss = (TWO_NORMALIZERS | ONE_NORMALIZER)[name]
+    batches = [(torch.randn(4, width, 3), torch.randn(4, width, 1)) for width in (2, 9)]
+    trainer = td.Trainer(nn.Linear(3, 1), lambda z, y: loss([z - y]), accumulate=2)
+    refused = pytest.raises(td.ModelError, match=r"cannot be joined.*weight=")
+    with refused if name in TWO_NORMALIZERS else nullcontext():
+        trainer.fit(batches, epochs=1, progress=False)
+
+
+def each_rank_has_its_width(parallel, folder):
+    def fit(loss):
+        batches = [{"x": torch.randn(4, 2 + 7 * torch.distributed.get_rank(), 3)}]
+        trainer = td.Trainer(
+            nn.Linear(3, 1), task=lambda m, b: loss([m(b["x"])]), parallel=parallel
+        )
+        trainer.fit(td.Sharded(batches), epochs=1, progress=False)
+
+    fit(ONE_NORMALIZER["two inner means"])
+    with pytest.raises(td.ModelError, match=r"neither a mean nor a sum.*weight="):
+        fit(TWO_NORMALIZERS["means"])
+
+
+def test_all_ranks_refuse_normalizers_that_differ_between_them(on_ranks):  # noqa: F811
+    on_ranks(each_rank_has_its_width, 2, "ddp")

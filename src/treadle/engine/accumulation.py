@@ -139,7 +139,8 @@ class Accumulation(Stateful):
         checks = batches > 1 and task.rule.pure and task.rule.splits and self._joins
         checks = checks and not self._obstacle()
         task.kept_bytes = CHECKED_BYTES // batches if checks else 0
-        task.compares_counts = batches > 1 and not checks
+        # Outputs of different widths cannot be joined, so only their counts can check the terms.
+        task.compares_counts = batches > 1 and (not checks or bool(task.rule.of_terms().others))
 
     def gradients(self, window: list[Any], saved: Saved) -> BatchGradients:
         """Return the loss and the gradients that all ranks' windows would have as one batch."""
@@ -148,7 +149,7 @@ class Accumulation(Stateful):
         ordered = {name: found[name] for name in self._step.parameters if name in found}
         return BatchGradients(ordered, loss, weight, meter.summed, meter.everything, outputs)
 
-    def _reduced(self, window: list[Any], saved: Saved) -> Sums:
+    def _reduced(self, window: list[Any], saved: Saved, rechecked: bool = False) -> Sums:
         rule, several = self._task.rule, len(window) * self._sync.group.world_size > 1
         if len(window) > 1 and rule is not DECLARED and rule.kind != "summed":
             check_proportions(map(self._task.samples_in, window))
@@ -156,7 +157,7 @@ class Accumulation(Stateful):
             self._require_decomposable(obstacle)
         if several and self._calls_once():
             with uncompiled():  # Both passes must make the same draws.
-                sums, doubt = self._joined(window), False
+                sums, doubt = self._joined(window), self._counts_differ
         else:
             sums, pieces, losses = self._weighted(window, compiled=True)
             joins = several and bool(self._task.kept_bytes)
@@ -166,10 +167,13 @@ class Accumulation(Stateful):
         self._step.buffers.restore(saved)
         if self._task.kept_bytes:
             self._adopt([rule._replace(pure=False)])
+        elif rechecked:  # The terms' normalizers are not in proportion within this very update.
+            self._adopt([rule._replace(splits=False)])
         else:
             self._find_rule(window, len(window))
-            self._adopt([self._task.rule._replace(others=())])
-        return self._reduced(window, saved)
+            self._adopt([self._task.rule.of_terms()])
+            rechecked = True
+        return self._reduced(window, saved, rechecked)
 
     def _calls_once(self) -> bool:
         """Return whether to call the loss on the joined outputs, as one with state or draws is."""
@@ -265,7 +269,8 @@ class Accumulation(Stateful):
     def weight_of(self, weight: Any, batches: int) -> float:
         """Return the weight of the batch in the model, given what its output says."""
         if self._task.rule.others and weight is not None and weight < 0:
-            weight, self._counts_differ = -weight, True
+            weight = -weight
+            self._counts_differ |= bool(self._sync.counts(self.batch))
         samples = self._task.samples_in(self.batch) if weight is None else None
         alone = batches * self._sync.group.world_size == 1
         return float(samples_for(weight, samples, alone)) * self._sync.counts(self.batch)
@@ -300,7 +305,7 @@ class Accumulation(Stateful):
             outputs = gradient_cache.joined(pieces)
             loss = self._sync.call_model(self._task.staged.score, outputs).loss
         except Exception:  # They cannot be joined, or the loss takes only real batches.
-            return True
+            return not self._counts_differ
         size = max(whole.logs["size"], abs(whole.loss))
         return abs(loss.item() - whole.loss) <= max(100 * torch.finfo(loss.dtype).eps, 1e-12) * size
 

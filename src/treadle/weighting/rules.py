@@ -30,8 +30,8 @@ class Rule(NamedTuple):
         settled: False until a batch has had targets to score.
         reads_activations: Whether the loss reads results that the model does not return.
         by_position: Whether the loss depends on the order of the samples.
-        others: The counts that also fitted, each with its ratio to this one. If a ratio changes,
-            the loss may have terms with different normalizers.
+        others: The counts that also fitted, each with its ratio to this one, and whether it
+            normalizes one of several terms. If a ratio changes, the rule is in doubt.
     """
 
     kind: str = "samples"
@@ -43,20 +43,23 @@ class Rule(NamedTuple):
     settled: bool = True
     reads_activations: bool = False
     by_position: bool = False
-    others: tuple[tuple[str, CountIndex, float], ...] = ()
+    others: tuple[tuple[str, CountIndex, float, bool], ...] = ()
+
+    def of_terms(self) -> "Rule":
+        """Return this rule without the `others` that normalize no term."""
+        return self._replace(others=tuple(each for each in self.others if each[-1]))
 
 
 def from_state(state: Sequence[Any]) -> Rule:
     """Invert `to_state`."""
     kind, place, *flags, others = state
-    return Rule._make(
-        [kind, CountIndex(*place), *flags, tuple((k, CountIndex(*p), r) for k, p, r in others)]
-    )
+    others = tuple((k, CountIndex(*p), ratio, any(term)) for k, p, ratio, *term in others)
+    return Rule._make([kind, CountIndex(*place), *flags, others])
 
 
 def to_state(rule: Rule) -> list[Any]:
     """Return a rule as nested lists, for a checkpoint."""
-    others = [[kind, [*index], ratio] for kind, index, ratio in rule.others]
+    others = [[kind, [*index], *rest] for kind, index, *rest in rule.others]
     return [rule.kind, [*rule.place], *rule[2:-1], others]
 
 
@@ -122,13 +125,42 @@ def from_trials(trials: Trials, known: Rule, values: float, gradients: float) ->
         splits = bool(best) and all(_gradients_agree(rule, t, gradients) for t in trials.calls)
         # If only one part has targets, a constant fits as well as a count.
         settled = not splits or any(all(part.loss.abs() > 0 for part in t) for t in trials.calls)
-        kinds = {"classes", "nanmean", "mean", "sum", "divisor"}
-        kinds -= {"divisor"} if any(each.kind == "sum" for each in fitting) else set()
-        others = {each[:2]: each for each in fitting if each.kind in kinds and each[:2] != rule[:2]}
-        own = _weight(rule, first) if rule.kind in kinds else 0
-        ratios = tuple((*key, _weight(each, first) / own) for key, each in others.items() if own)
-        return Rule(*rule[:2], splits, trials.pure, True, settled=settled, others=ratios)
+        others = tuple(_others(rule, fitting, first))
+        return Rule(*rule[:2], splits, trials.pure, True, settled=settled, others=others)
     return None if trials.drew_apart else Rule(splits=False, checked=True)
+
+
+def _others(
+    rule: Rule, fitting: list[Rule], call: Call
+) -> Iterator[tuple[str, CountIndex, float, bool]]:
+    """Yield the entries of `Rule.others`."""
+    kinds = ("classes", "nanmean", "mean", "sum", "divisor")
+    if rule.kind not in kinds or not (own := _weight(rule, call)):
+        return
+    counts = {each[:2]: _weight(each, call) for each in fitting if each.kind in kinds}
+    sums = [count for (kind, _), count in counts.items() if kind == "sum"]
+    sites = [site for (site, *_), term in call.terms.items() if term.factor]
+    for (kind, index), count in counts.items():
+        # The sum stands for a divisor made of it, which may be clamped.
+        repeated = kind == "divisor" and any(_is_near(count, each) for each in sums)
+        if (kind, index) != rule[:2] and not repeated:
+            divides = kind in ("sum", "divisor")
+            term = not _divides_aside(Rule(kind, index), call) if divides else index.site in sites
+            yield kind, index, count / own, term and len(sites) > 1
+
+
+def _divides_aside(rule: Rule, call: Call) -> bool:
+    """Return whether a count only divides scalars outside the loss's graph, as in an accuracy."""
+    if rule.kind not in ("sum", "divisor"):
+        return False
+    inside = [each for each in call.counts.of("divisor") if _feeds(each, call.nodes, False)]
+    inside += [each for each in call.counts.of("scale") if _feeds(each, call.nodes, True)]
+    count = _weight(rule, call)
+    return not any(_is_near(float(each.value), count) for each in inside if _is_constant(each))
+
+
+def _is_near(divisor: float, count: float) -> bool:
+    return abs(divisor - count) < 1e-3 * abs(count)
 
 
 def _batch_constant_rule(call: Call, constants: list[float]) -> Rule | None:
@@ -145,18 +177,19 @@ def _candidates(call: Call) -> Iterator[Rule]:
     # Ignore what is only logged. A division of a mask has no graph, but may be the normalizer.
     divisions = call.counts.of("divisor") + call.counts.of("scale")
     divisors = [each for each in divisions if _is_constant(each) and _feeds(each, nodes, True)]
+    rules = []
     for kind in _KINDS:
         found = sorted(call.counts.indexed(kind), key=lambda x: x[1].node not in nodes)
         for index, each in found:
             if not _is_constant(each):
                 continue
             if kind in ("sum", "total"):
-                near = (abs(float(d.value) / float(each.result) - 1) < 1e-3 for d in divisors)
-                likely = bool(each.result != 0 and any(near))
+                likely = any(_is_near(float(d.value), float(each.result)) for d in divisors)
             else:
                 likely = _feeds(each, nodes, kind in ("divisor", "scale"))
             if likely:
-                yield Rule(kind, index)
+                rules.append(Rule(kind, index))
+    yield from sorted(rules, key=lambda rule: _divides_aside(rule, call))
     yield from (Rule("samples"), Rule("summed"))
 
 

@@ -155,7 +155,7 @@ class WeightedTask:
             return output
         kind, place = self.rule[:2]
         weight: Any = None if kind in ("samples", "summed") else counts.weight(kind, place, loss)
-        for other_kind, other_place, ratio in others if weight is not None else ():
+        for other_kind, other_place, ratio, _ in others if weight is not None else ():
             if (count := counts.weight(other_kind, other_place, loss)) is not None:
                 diverged = abs(count - ratio * abs(weight)) > 1e-3 * count + 1e-6
                 # `-abs(weight)` if they diverged, without a branch on a tensor.
