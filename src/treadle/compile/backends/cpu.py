@@ -15,6 +15,7 @@ from treadle.compile.internals import (
     composites,
     decomposing,
     loops,
+    mutation_order,
     partitioning,
     threading_rules,
 )
@@ -148,6 +149,7 @@ class CPUBackend(InductorBackend):
         with ExitStack() as patches:
             if patch:
                 patches.enter_context(compile_time.shortcuts())
+                patches.enter_context(mutation_order.reads_after_writes())
                 patches.enter_context(loops.small_loops_on_one_thread())
                 patches.enter_context(decomposing.layout_patches())
                 for operation, ours in COMPOSITES.items():
