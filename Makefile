@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo docs test coverage check bench
+.PHONY: demo docs test test-all coverage check bench
 
 demo: .venv/sklearn.installed
 	$(BIN)/treadle demo --output out
@@ -11,6 +11,9 @@ docs: .venv/docs.installed
 	$(BIN)/mkdocs build
 
 test: check
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not slow"
+
+test-all: check
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 coverage: .venv/dev.installed

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 # In a process of its own, since an earlier test's fit would hide whatever is done only once.
 SCRIPT = """
 import gc, logging, os, random, signal, sys, threading, warnings
@@ -102,6 +104,7 @@ assert not changes, changes
 """
 
 
+@pytest.mark.slow
 def test_eager_and_compiled_fits_change_no_global_state():
     command, folder = [sys.executable, "-c", SCRIPT], Path(__file__).parent
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)

@@ -4,6 +4,7 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from typer.testing import CliRunner
 
@@ -14,6 +15,7 @@ from treadle.cli import app
 STUDY = Path(__file__).parents[2] / "examples" / "study"
 
 
+@pytest.mark.slow
 def test_the_study_that_was_killed_exports_the_model_of_an_unbroken_one(
     tmp_path, monkeypatch, capsys
 ):

@@ -143,6 +143,7 @@ def test_objects_of_every_kind():
     assert torch.equal(weights("b"), wanted)
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_part_way_and_can_grow(monkeypatch):
     Path("a.yaml").write_text(
         "sweep:\n  trainer.lr: [1e-2, 0.1]\n  seed: [3, 4]\n" + CONFIG, "utf-8"

@@ -87,6 +87,7 @@ def test_ctrl_c_on_windows_leaves_the_workers_time_to_save(tmp_path, monkeypatch
     assert td.Run.open(tmp_path).checkpoint().info["ending"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_two_agents_restart_a_killed_worker_and_end_on_the_same_bits(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -277,6 +277,7 @@ def test_a_fit_leaves_the_global_generators_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_grid_search_in_other_processes():
     pipeline = make_pipeline(StandardScaler(), Regressor(MLP, epochs=10, random_state=0))
     grid = {"regressor__module__width": [16], "regressor__lr": [1e-6, 3e-2]}

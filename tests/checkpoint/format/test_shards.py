@@ -78,6 +78,7 @@ def test_a_run_that_two_ranks_wrote_in_format_1_resumes_in_shards(on_ranks, tmp_
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It forks.")
+@pytest.mark.slow
 def test_a_sharded_run_that_is_killed_ends_on_the_same_bits():
     script = Path(__file__).parents[3] / "benchmarks/kills.py"
     command = [sys.executable, str(script), "--kills=2", "--ranks=2"]

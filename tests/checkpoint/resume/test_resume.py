@@ -200,7 +200,9 @@ def test_a_compiled_run_resumes_in_its_tier(tmp_path, quick_compiler):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It forks a process that has imported torch.")
-@pytest.mark.parametrize("options", ["--kills 12", "--kills 2 --compile"])
+@pytest.mark.parametrize(
+    "options", ["--kills 12", pytest.param("--kills 2 --compile", marks=pytest.mark.slow)]
+)
 def test_a_process_killed_at_random_moments_ends_as_an_unbroken_one(options):
     script = Path(__file__).parents[3] / "benchmarks" / "kills.py"
     command = [sys.executable, script, *options.split()]

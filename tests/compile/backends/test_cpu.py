@@ -21,6 +21,7 @@ def model():
     return nn.Linear(4, 3).double()
 
 
+@pytest.mark.slow
 def test_the_tier_survives_a_patch_that_fails_at_the_last_stage(monkeypatch):
     calls = []
 
@@ -115,6 +116,7 @@ def test_nothing_is_sent_to_onednn_when_openmp_may_start_fewer_threads(monkeypat
     assert not matmul.blas_is_slow()
 
 
+@pytest.mark.slow
 def test_a_product_is_whole_when_openmp_starts_fewer_threads():
     environment = os.environ | {"OMP_THREAD_LIMIT": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", WITHHELD], env=environment, check=True, timeout=300)

@@ -36,6 +36,7 @@ def test_results_are_right_and_outlive_the_next_call():
         program(calls[0][0], torch.full((11,), 9), *calls[0][2:])
 
 
+@pytest.mark.slow
 def test_a_negative_index_of_an_embedding_is_not_wrapped_round():
     layer = nn.Embedding(5, 3).requires_grad_(False)
     program = compiled(layer)

@@ -20,6 +20,7 @@ from treadle.compile.backends import cpu
 from treadle.compile.internals import compile_time
 
 
+@pytest.mark.slow
 def test_a_second_trainer_takes_the_same_code_from_the_cache(monkeypatch):
     def weights():
         torch.manual_seed(0)

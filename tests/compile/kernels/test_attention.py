@@ -162,10 +162,12 @@ def test_a_compiled_encoder_equals_a_plain_loop(monkeypatch):
     assert_compiled_equals_a_plain_loop([(32, 33)] * 3, monkeypatch)
 
 
+@pytest.mark.slow
 def test_so_does_one_whose_batches_vary(monkeypatch, quick_compiler):
     assert_compiled_equals_a_plain_loop([(20, 5), (17, 7), (32, 3), (5, 6)], monkeypatch)
 
 
+@pytest.mark.slow
 def test_so_do_an_ensemble_and_a_checkpointed_layer(quick_compiler):
     class Recomputed(Encoder):
         def forward(self, x):

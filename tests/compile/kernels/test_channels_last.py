@@ -1,5 +1,6 @@
 """The rewrites for images, together in one compile."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compiled
@@ -19,6 +20,7 @@ class Segmenter(nn.Module):
         return self.head(torch.cat([coarse, skip.tanh()], 1)).view(len(images), -1)
 
 
+@pytest.mark.slow
 def test_dynamic_sizes_with_a_separate_backward_graph_give_eagers_gradients(compiles):
     model = Segmenter()
     program = compiled(model, whole=False)

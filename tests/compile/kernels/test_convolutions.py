@@ -76,6 +76,7 @@ class Signal(nn.Module):
 
 
 @pytest.mark.parametrize("lengths", [(12, 12), (12, 9, 17)], ids=["fixed", "varying"])
+@pytest.mark.slow
 def test_compiled_sequences_train_as_in_a_plain_loop(lengths, compiles):
     batches = [(torch.randn(4, 1, length), torch.randn(4, 5)) for length in lengths]
     model = Signal()

@@ -18,6 +18,7 @@ def pass_messages(nodes, table, senders, receivers, kinds, both):
     return torch.zeros_like(nodes).index_add(0, receivers, messages, alpha=0.5)
 
 
+@pytest.mark.slow
 def test_bad_writes_and_divisions_raise_on_one_thread():
     def write(totals, values, index, mask, places, divisor):
         totals = totals.scatter_reduce(0, index, values, "amax").index_put((mask,), values)

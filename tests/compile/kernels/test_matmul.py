@@ -29,6 +29,7 @@ class Mixed(nn.Module):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.skipif(not compile_time.may_patch(), reason="the template is a patch")
+@pytest.mark.slow
 def test_other_kernels_give_the_update_of_a_plain_loop(monkeypatch):
     targets = []
 

@@ -150,6 +150,7 @@ def test_accumulation_weights_by_tokens():
 
 @quick
 @pytest.mark.parametrize("name", ["gpt2", "lora"])
+@pytest.mark.slow
 def test_the_shortcuts_are_compiled(name):
     explanation = assert_plain(MODELS[name][0](), batches(6, rows=8), compile=True)
     assert explanation.startswith("whole step compiled")
