@@ -1,21 +1,13 @@
-import torch
+import pytest
 
-from treadle.compile.backends.cpu import BACKEND
-
-
-def tied_gradient(turned, first, second, rows, other_rows):
-    """The gradient of a table that is looked up twice and is also the output layer."""
-    early = torch.zeros(64, 32).index_add(0, rows, first)
-    partial = (turned.T + early).contiguous()
-    late = torch.zeros(64, 32).index_add(0, other_rows, second @ partial[:32])
-    return partial + late
+import treadle as td
+from benchmarks.unseen import UNSEEN
 
 
-def test_a_sum_by_index_is_complete_before_it_is_read():
-    arguments = [torch.randn(32, 64), *torch.randn(2, 40, 32), *torch.randint(64, (2, 40))]
-
-    def backend(graph, examples):
-        return BACKEND.build(graph, examples, whole=False, tuned=True)
-
-    found = torch.compile(tied_gradient, backend=backend, fullgraph=True)(*arguments)
-    torch.testing.assert_close(found, tied_gradient(*arguments), rtol=1e-4, atol=1e-4)
+@pytest.mark.slow
+def test_the_gradient_of_t5s_tied_embedding_passes_verification():
+    """Its sums by index were read too early, on two threads with the kernels for AMD."""
+    t5 = UNSEEN["T5"]
+    trainer = td.Trainer(t5.model(), t5.loss, compile=True)
+    trainer.fit(t5.data()[:3], progress=False)
+    assert trainer.explain().startswith("whole step compiled"), trainer.explain()
