@@ -175,7 +175,7 @@ def _origin(node: Any, order: Sizes) -> tuple[fx.Node, tuple[int, ...]]:
 
 
 def keep_operands(graph: fx.Graph) -> None:
-    """Give torch the operands of each convolution's gradient as they are stored.
+    """Pass the operands of each convolution's gradient to torch as they are stored.
 
     Inductor would order the images' strides as the weight's, which say nothing where a size is 1.
     """

@@ -102,7 +102,7 @@ def max_pool_backward(
         return like(image, traced_whole(getattr(aten, name).default, *operands, _fed(indices)))
 
     def spread(pooled: Tensor) -> Tensor:
-        """Give each pixel its window's value. One that is in no window takes the last one's."""
+        """Return the value of each pixel's window, or of the last window if it is in none."""
         for dim, (size, step) in enumerate(zip(image.shape[2:], kernel, strict=True), 1):
             if surely(size % step == 0):
                 shape = [*pooled.shape[: dim + 1], step, *pooled.shape[dim + 1 :]]
