@@ -141,7 +141,7 @@ def backward_as_in_eager() -> AbstractContextManager[Any]:
 
 
 def allow_second_backward(node: Any) -> None:
-    """Tell the node of such a graph so. It would go by the setting at the time that it runs."""
+    """Stop a compiled node from reusing its saved buffers, whatever the setting when it runs."""
     if metadata := getattr(getattr(node, "_forward_cls", None), "metadata", None):
         metadata.bw_donated_idxs = []
 
