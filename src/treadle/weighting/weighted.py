@@ -168,23 +168,28 @@ class WeightedTask:
             return with_captured(output, (detached(outputs), output.loss.detach()))
         return output
 
-    def probe(self, batch: Any, samples: int | None, gradients: bool) -> None:
-        """Find or recheck the rule on `batch`. The caller undoes the model's side effects."""
+    def probe(self, batch: Any, samples: int | None, gradients: bool) -> Output:
+        """Find or recheck the rule on `batch`, and return its loss for the strategy to inspect.
 
-        def observe() -> Observation:
+        The caller undoes the model's side effects.
+        """
+
+        def observe() -> tuple[Observation, Tensor]:
             outputs, reads = self._observed_outputs(batch)
             # The loss may consume what the forward pass stored for it.
             with self._loss_state().trial(), Counts() as counts:
                 result = self._call(batch, outputs)
             rule = _single_call_rule(counts, result)
-            return Observation(rule, batch, samples, detached(outputs), reads)
+            seen = Observation(rule, batch, samples, detached(outputs), reads)
+            return seen, _loss_of(result).detach()
 
         try:
             with no_saved_activations():
-                observation = observe()
+                observation, loss = observe()
         except RuntimeError:  # The forward pass may call autograd.
-            observation = observe()
+            observation, loss = observe()
         self._learn(observation, True, gradients)
+        return Output(loss)
 
     def _loss_state(self) -> Undo:
         """Snapshot the state of the user's loss, without what treadle's wrapper has learned."""
