@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,22 @@ from treadle.internals.tracing import is_tracing
 from treadle.model.task_modules import TaskModules
 
 Saved = list[tuple[Tensor, Tensor]]
+Method = TypeVar("Method")
+_CONDITIONAL: list[Any] = []
+
+
+def conditional(after_update: Method) -> Method:
+    """Declare that an `after_update` changes nothing unless its argument `applied` is true.
+
+    Traced code then passes that, and needs no `only_if`. An override does not inherit this.
+    """
+    _CONDITIONAL.append(after_update)
+    return after_update
+
+
+def is_conditional(method: Any) -> bool:
+    """Return whether a bound method has been declared `conditional`."""
+    return getattr(method, "__func__", None) in _CONDITIONAL
 
 
 def only_if(condition: Tensor, change: Callable[[], None], changed: list[Tensor]) -> None:

@@ -3,7 +3,6 @@
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from treadle.engine.accumulation import Accumulation
 from treadle.engine.events import overriding
 from treadle.engine.forward import Forward
 from treadle.engine.gradients import Backward, BatchGradients, Gradients, GradientSync, host_norm
-from treadle.engine.rollback import Buffers, Saved, only_if, with_task
+from treadle.engine.rollback import Buffers, Saved, is_conditional, only_if, with_task
 from treadle.errors import ModelError
 from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
@@ -70,7 +69,7 @@ class Step:
         self.gradient_transforms = overriding(transforms, "on_gradients")
         self.update_transforms = overriding(transforms, "after_update")
         self._transforms_take_condition = all(
-            "applied" in signature(each.after_update).parameters for each in self.update_transforms
+            is_conditional(each.after_update) for each in self.update_transforms
         )
         self.backward = Backward()
         self.accumulation = Accumulation(self, sync, self.device)
@@ -139,7 +138,7 @@ class Step:
     def _traced_update(self, rules: TraceableOptimizer, gradients: Gradients, finite: Any) -> None:
         """A graph cannot branch, so each part leaves its tensors as they are unless `finite`."""
         rules.step(gradients, finite)
-        if self._transforms_take_condition or not self.update_transforms:
+        if self._transforms_take_condition:
             for transform in self.update_transforms:
                 transform.after_update(self.forward.model, applied=finite)
         else:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.engine.eval_mode import substituted
+from treadle.engine.rollback import conditional
 from treadle.errors import SettingError
 from treadle.internals import is_norm_layer
 from treadle.internals.for_each import ForEach, Row
@@ -100,6 +101,7 @@ class Average(WeightTracker):
                 "in_use=False: they are still maintained."
             )
 
+    @conditional
     def after_update(self, model: nn.Module, applied: Tensor | bool = True) -> None:
         """Update the average. Traced code cannot branch, and passes whether there was an update."""
         count = self._count_update(model, applied)  # It is 0 or less before `start`.
