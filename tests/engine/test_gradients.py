@@ -14,3 +14,8 @@ def test_the_hosts_norm_is_torchs(sizes, odd):
     tensors[-1][-1] = odd
     expected = torch.cat(tensors).square().sum().sqrt().item()
     assert host_norm(tensors) == pytest.approx(expected, rel=1e-5, nan_ok=True)
+
+
+@pytest.mark.parametrize("rows", [5, SMALL_GRADIENT])
+def test_the_hosts_norm_takes_any_strides(rows):
+    assert host_norm([torch.full((rows, 8), 3.0).T[::2]]) == pytest.approx(6 * rows**0.5, rel=1e-5)

@@ -19,8 +19,8 @@ from treadle.process_group import Group
 from treadle.protocols import Output
 
 Gradients = dict[str, Tensor]
-# Up to this many elements, a copy of a gradient takes less time than a call of its own.
-SMALL_GRADIENT = 2**14
+# Above this many elements a dot product, which uses all threads, is quicker than a norm.
+SMALL_GRADIENT = 2**17
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -70,19 +70,20 @@ def _sum_of_squares(row: Row, _: Any) -> Tensor:
 
 
 def host_norm(tensors: Collection[Tensor]) -> float | None:
-    """Return `global_norm` up to rounding, in half its time, for plain float32 CPU tensors."""
-    small, vectors = [], []
+    """Return `global_norm` up to rounding, and sooner, for plain float32 CPU tensors."""
+    squares, others = 0.0, []
     for each in tensors:
         if type(each) is not Tensor or each.dtype is not torch.float32 or not each.is_cpu:
             return None
-        if each.layout is not torch.strided or not each.is_contiguous():
+        if each.layout is not torch.strided:
             return None
-        if each.numel() <= SMALL_GRADIENT:
-            small.append(each)
+        if each.numel() > SMALL_GRADIENT and each.is_contiguous():
+            vector = each.view(-1)
+            squares += vector.dot(vector).item()
         else:
-            vectors.append(each.view(-1))
-    vectors += [eager_calls.flatten(small)] if small else []
-    squares = sum([each.dot(each).item() for each in vectors])
+            others.append(each)
+    for each in norms(others) if others else ():
+        squares += each.item() ** 2
     return math.inf if squares > _FLOAT32_MAX else math.sqrt(squares)
 
 
