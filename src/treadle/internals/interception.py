@@ -104,12 +104,14 @@ def autograd_clock() -> int:
 
 def nodes_of(tensor: Tensor) -> set[Any]:
     """Return the nodes of the autograd graph behind `tensor`."""
-    seen, waiting = set(), [tensor.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
+    if (root := tensor.grad_fn) is None:
+        return set()
+    seen, queue = {root}, [root]
+    for node in queue:
+        for source, _ in node.next_functions:
+            if source is not None and source not in seen:
+                seen.add(source)
+                queue.append(source)
     return seen
 
 

@@ -13,6 +13,7 @@ from treadle.internals.interception import nodes_of
 Indices = Sequence[Tensor | None]
 # From this many float32 elements on, torch's own `index_put` adds with atomics too.
 _TORCH_GRAIN = 2**15
+_IndexBackward: Any = torch._C._functions.IndexBackward0  # type: ignore[attr-defined]
 
 
 class EagerOrder:
@@ -28,15 +29,22 @@ class EagerOrder:
     def impose(self, loss: Tensor) -> None:
         """Hook the graph behind `loss`, before its backward pass."""
         if self._indexes is not False and loss.is_cpu and torch.get_num_threads() > 1:
-            found = index_nodes(loss)
+            found = [node for node in nodes_of(loss) if type(node) is _IndexBackward]
             self._indexes = self._indexes or bool(found)
-            for node, shape, indices in found:
+            for node in filter(_needs_order, found):
+                shape, indices = node._saved_self_sym_sizes, node._saved_indices
                 node.register_hook(partial(_sum_again, shape, indices))
 
 
+def _needs_order(node: Any) -> bool:
+    """Under activation checkpointing, to read a node's indices would run the model."""
+    (result,) = node._input_metadata
+    atomic = result.dtype == torch.float32 and math.prod(result.shape) >= _TORCH_GRAIN
+    return atomic and not any(saved.unpack_hook for saved in node._raw_saved_indices)
+
+
 def _sum_again(shape: Sequence[int], indices: Indices, _: Any, incoming: Sequence[Any]) -> Any:
-    values = incoming[0]
-    if values is None or values.dtype != torch.float32 or values.numel() < _TORCH_GRAIN:
+    if (values := incoming[0]) is None:
         return None
     total = put_sums(values.new_zeros(shape), indices, values, lambda _, total: total)
     return None if total is NotImplemented else (total,)
@@ -78,16 +86,3 @@ def put_sums(tensor: Tensor, indices: Indices, values: Tensor, lay_out: Callable
 def is_mask(index: Tensor) -> bool:
     """Return whether an index selects by truth values, not by positions."""
     return index.dtype in (torch.bool, torch.uint8)
-
-
-def index_nodes(loss: Tensor) -> list[tuple[Any, tuple[int, ...], tuple[Tensor | None, ...]]]:
-    """Return each `IndexBackward0` behind `loss`, with the tensor's shape and the indices.
-
-    A node under activation checkpointing is left out: reading its indices would run the model.
-    """
-    return [
-        (node, node._saved_self_sym_sizes, node._saved_indices)
-        for node in nodes_of(loss)
-        if node.name() == "IndexBackward0"
-        and not any(saved.unpack_hook for saved in node._raw_saved_indices)
-    ]
