@@ -193,3 +193,29 @@ def test_a_longer_resume_cannot_move_the_start(start, tmp_path):
             train(4, "broken")
     else:
         torch.testing.assert_close(train(4, "broken"), train(4, "whole"), rtol=0, atol=0)
+
+
+def spectral_norm_of_weight_norm(layer):
+    return nn.utils.parametrizations.spectral_norm(nn.utils.parametrizations.weight_norm(layer))
+
+
+@pytest.mark.parametrize(
+    "normalize",
+    [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm, spectral_norm_of_weight_norm],
+)
+def test_an_averaged_weight_keeps_its_spectral_norm(normalize, tmp_path):
+    def script(folder, epochs, *averages):
+        torch.manual_seed(0)
+        data = torch.randn(64, 16), torch.randn(64, 16)
+        model, run = normalize(nn.Linear(16, 16, bias=False)), td.Run(folder, resume=True)
+        trainer = td.Trainer(model, F.mse_loss, lr=0.03, seed=0, callbacks=averages, run=run)
+        trainer.fit(data, data, epochs=epochs, batch_size=4, progress=False)
+        return trainer
+
+    script(tmp_path / "averaged", 3, td.SMA())
+    trainer = script(tmp_path / "averaged", 6, td.SMA())
+    assert_close(trainer.model, script(tmp_path / "raw", 6).model)
+    saved = normalize(nn.Linear(16, 16, bias=False)).eval()
+    td.load_weights(saved, tmp_path / "averaged")
+    for weight in (torch.tensor(trainer.predict(torch.eye(16))), saved(torch.eye(16))):
+        assert torch.linalg.matrix_norm(weight, 2).item() == pytest.approx(1, abs=2e-3)

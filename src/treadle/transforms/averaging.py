@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.distributed.dtensor import whole
 from treadle.engine.eval_mode import substituted
 from treadle.engine.rollback import conditional
 from treadle.errors import SettingError
 from treadle.internals import is_norm_layer
 from treadle.internals.for_each import ForEach, Row
+from treadle.internals.spectral_norm import singular_vectors
 from treadle.internals.switching import replacing_weights
 from treadle.internals.tracing import is_tracing
 from treadle.model.weights import tensors_of
@@ -25,7 +27,8 @@ class Average(WeightTracker):
     """A running average of one model's weights. A subclass defines `_lerp_weight`.
 
     Trainable parameters are averaged, and so are the running statistics of normalisation layers.
-    Frozen parameters and all other buffers, such as integer counters, are the model's own.
+    Spectral normalization's singular vectors are computed for the averaged weight. Frozen
+    parameters and all other buffers, such as integer counters, are the model's own.
     """
 
     order = 800  # After whatever else changes the weights.
@@ -57,7 +60,9 @@ class Average(WeightTracker):
         if self._model is None:
             return dict(self._shadows)
         own = tensors_of(self._model)
-        return {name: shadow.to(own[name]) for name, shadow in self._shadows.items() if name in own}
+        values = {own[name]: t.to(own[name]) for name, t in self._shadows.items() if name in own}
+        values |= singular_vectors(self._model, lambda t: whole(values[t]) if t in values else None)
+        return {name: values[tensor] for name, tensor in own.items() if tensor in values}
 
     def applied(self, model: nn.Module) -> AbstractContextManager[None]:
         """Return a context in which `model` holds the average in place of its own weights."""
@@ -170,7 +175,8 @@ class EMA(Average):
 
     Until `start`, the live weights are used. If `start` is a fraction, that fit cannot be resumed
     with more epochs. The average is kept in float32 or wider, with tied weights once. Frozen
-    parameters join it when they are unfrozen, and other buffers are the model's own.
+    parameters join it when they are unfrozen. `spectral_norm` gets the singular vectors of the
+    averaged weight, and other buffers are the model's own.
 
     An average continues across fits, but starts anew if you replace the model's weights between
     them. It belongs to one model, so each trainer needs its own. To keep several, give all but one
