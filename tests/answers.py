@@ -1,5 +1,6 @@
 """Jobs that give the same result in one process and on many ranks."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -515,4 +516,27 @@ def reentrant_checkpoints_of_a_shared_layer(parallel, folder):
         model = network(Twice(7, 7))
         model[1].outside = outside
         found.append(fitted(make(parallel, model), rows(), batch_size=6))
+    return found
+
+
+@job
+def sequences_with_time_on_the_first_axis(parallel, folder):
+    class Tagger(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    def loss(prediction, target):
+        return F.cross_entropy(prediction.flatten(0, 1), target.flatten())
+
+    def collate(samples):
+        return tuple(torch.stack(field, 1) for field in zip(*samples, strict=True))
+
+    x, y = rows(72)
+    samples = list(zip(x.view(12, 6, 4), y.view(12, 6), strict=True))
+    ready = [collate(samples[:4]), collate(samples[4:])]
+    found = []
+    for data in (ready, DataLoader(samples, 6, collate_fn=collate)):  # As many samples as steps.
+        torch.manual_seed(0)
+        with warnings.catch_warnings(action="ignore"):  # That the ranks take turns.
+            found.append(fitted(make(parallel, Tagger(4, 3), loss, metrics=()), data, data))
     return found

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import BatchSampler
 
@@ -110,6 +110,31 @@ def can_cut(batch: Any, rows: int, outermost: bool = True) -> bool:
         items = batch.values() if isinstance(batch, Mapping) else batch
         return all(can_cut(item, rows, False) for item in items)
     return isinstance(batch, str | int | float | None)
+
+
+def takes_time_first(model: nn.Module) -> bool:
+    """Return whether the model has a layer that may read a batch's first axis as time."""
+    return any(
+        getattr(module, "batch_first", None) is False or isinstance(module, nn.RNNCellBase)
+        for module in model.modules()
+    )
+
+
+def may_be_time_first(batch: Any, rows: int, counted: bool) -> bool:
+    """Return whether the shapes allow that the samples are on the second axis.
+
+    `counted` says that `rows` is the number of samples collated, and not just the first axis.
+
+    >>> ids, labels = torch.zeros(9, 4), torch.zeros(9)
+    >>> may_be_time_first((ids, ids), 9, False), may_be_time_first((ids, labels), 9, False)
+    (True, False)
+    """
+    if isinstance(rows, ZippedCount):
+        members = batch.values() if isinstance(batch, dict) else batch
+        pairs = zip(members, rows.counts, strict=True)
+        return any(may_be_time_first(member, count, counted) for member, count in pairs)
+    second = {tensor.shape[1:2] for tensor in leaves(batch) if tensor.ndim}
+    return (rows,) in second or (not counted and len(second) == 1 and () not in second)
 
 
 def cut(batch: Any, part: slice, rows: int) -> Any:

@@ -31,6 +31,7 @@ from treadle.distributed.batch_shards import (
     UnpaddedBatches,
     can_cut,
     cut,
+    may_be_time_first,
     real_samples,
 )
 from treadle.distributed.shard_overlap import (
@@ -90,12 +91,14 @@ class ShardedSource(Source):
         own: Whether the user has said that each rank has data of its own.
         whole: Whether to yield every rank's batches whole, in place of shards.
         least: The fewest rows that a shard may have.
+        time_first: Whether the model may take sequences with time as their first axis.
         window: How many of the latest batches `counts` and `samples_in` are asked about.
     """
 
     def __init__(
         self, source: Source, data: Any, group: Group, own: bool, whole: bool,
-        *, name: str, training: bool, least: int, window: int, move: Callable[[Tensor], Tensor],
+        *, name: str, training: bool, least: int, time_first: bool, window: int,
+        move: Callable[[Tensor], Tensor],
     ) -> None:  # fmt: skip
         self._source, self._group, self.whole = source, group, whole
         self._name, self._move = name, move
@@ -106,6 +109,9 @@ class ShardedSource(Source):
         self._padded = self._sampler is not None and type(data.batch_sampler) is not UnpaddedBatches
         self.in_memory, self.shuffled = source.in_memory, source.shuffled
         self.columns, self.stacks = source.columns, source.stacks
+        self._time_first = time_first and not source.stacks
+        loads = isinstance(data, DataLoader) and data.batch_sampler is not None
+        self._counted = (loads and yields_collated(data)) or not is_batched(data)
 
         self._fingerprints, lengths = zip(
             *group.all_gather((source.fingerprint(), source.batches)), strict=True
@@ -285,18 +291,23 @@ class ShardedSource(Source):
         if self.whole or self._order is not None:
             return drawn, self._order is None or self._order.counts(number)
         batch, rows = drawn.batch, drawn.samples
-        if rows is not None and can_cut(batch, rows):
+        if rows is not None and self._can_cut(batch, rows):
             own, counts = self._shard.of(units_in(rows))
             samples = samples_of(own.stop - own.start, rows)
             return CollatedBatch(cut(batch, own, rows), samples), counts
         warnings.warn(
-            f"The batches of `{self._name}` cannot be cut along their first axis, so the ranks "
-            "take turns and gain no speed. Pass td.Batches(dataset, collate=...), or give each "
-            "rank its own batches with td.Sharded.",
+            f"The batches of `{self._name}` cannot be cut along their first axis, which may not "
+            "hold their samples, so the ranks take turns and gain no speed. Pass "
+            "td.Batches(dataset, collate=...), or give each rank its own batches with td.Sharded.",
             TreadleWarning,
             stacklevel=2,
         )
         return drawn, number % self._group.world_size == self._group.rank
+
+    def _can_cut(self, batch: Any, rows: int) -> bool:
+        """A cut along time would start each rank's part of a sequence from a blank state."""
+        unsure = self._time_first and may_be_time_first(batch, rows, self._counted)
+        return not unsure and can_cut(batch, rows)
 
     def _without_padding(self, drawn: CollatedBatch, number: int) -> CollatedBatch | None:
         """Drop the sample that a `DistributedSampler` repeats as padding."""
@@ -306,7 +317,7 @@ class ShardedSource(Source):
         left = real_samples(self._sampler) - number * self._fingerprints[0]["batch size"]
         if left <= 0:
             return None
-        if rows is not None and self._shard.least <= left < rows and can_cut(batch, rows):
+        if rows is not None and self._shard.least <= left < rows and self._can_cut(batch, rows):
             return CollatedBatch(cut(batch, slice(left), rows), left)
         return drawn
 
