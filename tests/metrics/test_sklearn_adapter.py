@@ -66,3 +66,13 @@ def test_errors(score):
         MetricSet(sk.get_scorer("f1"))
     with pytest.raises(SettingError, match="input is 'labels'"):
         from_sklearn(sk.f1_score, input="labels")
+
+
+@pytest.mark.parametrize("form", ["one logit", "two logits", "multi-label"])
+def test_large_logits_keep_their_order(score, form):
+    target = torch.arange(120).view(40, 3) % 2 if form == "multi-label" else torch.arange(40) % 2
+    margin = torch.randn(target.shape).double() + target + 98
+    logits = torch.stack([-margin / 2, margin / 2], 1) if form == "two logits" else margin
+    metrics = [sk.roc_auc_score, sk.average_precision_score]
+    expected = {function.__name__: function(target, margin) for function in metrics}
+    assert score(metrics, logits, target) == pytest.approx(expected)

@@ -74,3 +74,22 @@ def test_small_logits_of_many_classes_go_through_the_softmax(score):
 def test_unknown_scores_are_asked_for(score, metric):
     with pytest.raises(SettingError, match="logits or probabilities"):
         score(metric, SCORES, TARGET, scores=None)
+
+
+@pytest.mark.parametrize("scores", ["logits", "values"])
+def test_large_scores_keep_their_order(score, scores):
+    target = torch.arange(40) % 2
+    given = torch.randn(40) + target + 98
+    metrics = {"area": tm.AUROC("binary"), "mean": tm.AveragePrecision("binary")}
+    expected = {
+        "area": sk.roc_auc_score(target, given),
+        "mean": sk.average_precision_score(target, given),
+    }
+    assert score(metrics, given, target, scores=scores) == pytest.approx(expected)
+
+
+def test_a_confident_softmax_keeps_its_order(score):
+    target, logits = torch.arange(60) % 3, torch.randn(60, 3) + torch.tensor([22.0, 0, 0])
+    expected = sk.roc_auc_score(target, logits.double().softmax(1), multi_class="ovr")
+    found = score({"area": tm.AUROC("multiclass", num_classes=3)}, logits, target)
+    assert found == pytest.approx({"area": expected})

@@ -55,7 +55,8 @@ functions are wrapped with `from_sklearn`.
 **A torchmetrics object** or collection is copied, named by its class in snake case, and updated
 with many batches at a time. Its classification metrics get probabilities and its regression metrics
 float64, also in subclasses, compositions and wrappers. An `update` that you wrote gets the
-prediction as it is.
+prediction as it is. Areas under a curve and label rankings, here and from scikit-learn, get
+element-wise scores in the logits' order, without the ties of a saturated sigmoid.
 
 **Results** that are dicts become `name/key`, and vectors of up to 100 numbers `name/0`, `name/1`
 and so on, which the progress table leaves out. Each is a column of the history. A matrix or a

@@ -17,6 +17,14 @@ from treadle.metrics.regression import whole_columns
 from treadle.protocols import Direction
 
 Input = Literal["auto", "classes", "probabilities", "values"]
+# They read only the order of the scores, which is lost where probabilities round to 1.
+_RANK_BASED = (
+    "roc_auc_score",
+    "average_precision_score",
+    "label_ranking_average_precision_score",
+    "label_ranking_loss",
+    "coverage_error",
+)
 
 
 @dataclass
@@ -57,8 +65,13 @@ class SklearnMetric:
         else:
             inputs = format_whole_set(buffer.chunks, buffer.spec)
             truth, invalid = inputs.truth.long(), bool(inputs.scores.isnan().any())
+            binary = isinstance(inputs, Multilabel) or inputs.scores.shape[1:] == (2,)
             if kind == "classes":
                 given = inputs.predicted.long()
+            elif _is_rank_based(self.function) and buffer.spec.scores == "logits" and binary:
+                given = inputs.scores.double()
+                given = given if isinstance(inputs, Multilabel) else given - given[:, :1]
+                given = given.atan()  # They refuse an infinite logit.
             else:
                 given = probabilities(inputs, buffer.spec)
                 if truth.shape[1:] in [(), (1,)] and _lacks(self.function, "labels"):
@@ -130,6 +143,11 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
         return dict(inspect.signature(function).parameters)
     except ValueError:
         return {}
+
+
+def _is_rank_based(function: Any) -> bool:
+    own = module_of(function).startswith("sklearn.")
+    return own and getattr(unwrap(function), "__name__", "") in _RANK_BASED
 
 
 def _lacks(function: Callable[..., Any], name: str) -> bool:

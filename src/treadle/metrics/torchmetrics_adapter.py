@@ -72,8 +72,13 @@ class TorchmetricsAdapter(Accumulator):
             return prediction, target
         if kind.startswith("Multiclass") and prediction.ndim > 2 and self.spec.class_axis == -1:
             prediction = prediction.movedim(-1, 1)
-        if multilabel and self.spec.scores in (None, "values") and _is_rank_based(part, kind):
-            return prediction.sigmoid(), target
+        if _is_rank_based(part, kind):
+            # A sigmoid or softmax rounds to 1 from 17 on in float32, and from 37 on in float64.
+            prediction = prediction if prediction.is_mps else prediction.double()
+            if multilabel and self.spec.scores != "probabilities" and _reports_no_threshold(part):
+                return 0.5 + prediction.atan() / torch.pi, target
+            if multilabel and self.spec.scores in (None, "values"):
+                return prediction.sigmoid(), target
         if multilabel or kind.endswith(("Curve", "CalibrationError", "HingeLoss")):
             prediction = as_probabilities(prediction, self.spec, exclusive=not multilabel)
         return prediction, target
@@ -120,6 +125,12 @@ def _is_rank_based(metric: Any, kind: str) -> bool:
     """Return whether only the order of the scores matters, so any monotonic map is safe."""
     exact_curve = kind.endswith("Curve") and metric.thresholds is None
     return exact_curve or kind.startswith(("MultilabelRanking", "MultilabelCoverage"))
+
+
+def _reports_no_threshold(metric: Any) -> bool:
+    names = (kind.__name__ for kind in type(metric).__mro__)
+    ends = "AUROC", "AveragePrecision", "RankingLoss", "CoverageError"
+    return any(name.endswith(ends) for name in names)
 
 
 def _leaf_metrics(metric: "torchmetrics.Metric") -> Iterator["torchmetrics.Metric"]:
