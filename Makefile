@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo docs test test-all coverage check bench
+.PHONY: demo docs test pytest test-all coverage check bench
 
 demo: .venv/sklearn.installed
 	$(BIN)/treadle demo --output out
@@ -10,7 +10,9 @@ demo: .venv/sklearn.installed
 docs: .venv/docs.installed
 	$(BIN)/mkdocs build
 
-test: check
+test: check pytest
+
+pytest: .venv/dev.installed
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not slow"
 
 test-all: check
