@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -23,6 +24,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("gpu"):  # The references of the other tests are worked out on a CPU.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Keep the libraries that other files have imported out of each `gc.collect()`.
+
+    They are millions of objects, and every real compile ends with a collection.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -52,11 +52,11 @@ def most_extra_values(callback, model, data, **arguments):
     return max(sizes)
 
 
-def sharded_job():
+def sharded_job(parallel, _):
     kinds = [td.KeepBest, td.EMA, td.Lookahead]
-    sizes = [most_extra_values(kind(), *frozen_base(), parallel="fsdp") for kind in kinds]
+    sizes = [most_extra_values(kind(), *frozen_base(), parallel=parallel) for kind in kinds]
     model, data = frozen_base()
     rising = Rising(lambda model: local(model[0].weight.data).mul_(2))
-    trainer = trainer_for(model, callbacks=[td.KeepBest(), rising], parallel="fsdp")
+    trainer = trainer_for(model, callbacks=[td.KeepBest(), rising], parallel=parallel)
     fit(trainer, data, data, epochs=2)
     return sizes, all(local(v).equal(local(rising.best[k])) for k, v in model.state_dict().items())

@@ -105,22 +105,6 @@ def on_ranks(request, tmp_path):
     return run
 
 
-def run_all(jobs, kinds, folder):
-    """Return the results of many jobs, as the function of one `td.launch`."""
-    results = {}
-    for kind, name in [(kind, name) for kind, names in kinds.items() for name in names]:
-        results[kind, name] = attempt(jobs[name], kind, folder / kind / name)
-        dist.barrier()
-    return results
-
-
-def results_of(results, parallel, name):
-    found = [each[parallel, name] for each in results]
-    if errors := [str(each) for each in found if isinstance(each, Exception)]:
-        pytest.fail("\n".join(errors), pytrace=False)
-    return found
-
-
 def assert_close(found, wanted, tolerance):
     if isinstance(wanted, dict):
         assert found.keys() == wanted.keys()

@@ -4,14 +4,13 @@
 """
 
 import os
-from functools import cache, partial
+from functools import partial
 
 import combinations
 import jobs
 import pytest
 
-import treadle as td
-
+on_ranks = jobs.on_ranks
 DRAWS = int(os.environ.get("TREADLE_DRAWS", 40))
 
 
@@ -22,25 +21,13 @@ def drawn(number):
     return combinations.draw(number, tier, processes)
 
 
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    @cache
-    def launch(size):
-        numbers = [number for number in range(DRAWS) if drawn(number).processes == size]
-        plays = {str(number): partial(combinations.as_job, drawn(number)) for number in numbers}
-        folder = tmp_path_factory.mktemp("many")
-        return td.launch(jobs.run_all, size, plays, {"draws": list(plays)}, folder)
-
-    return launch
-
-
 @pytest.mark.parametrize("number", range(DRAWS))
-def test_features_combine(number, launched, quick_compiler, tmp_path):
+def test_features_combine(number, on_ranks, quick_compiler, tmp_path):
     draw = drawn(number)
     print(draw)
     if draw.processes == 1:
         results = [combinations.play(draw, tmp_path / "run")]
     else:
-        results = jobs.results_of(launched(draw.processes), "draws", str(number))
+        results = on_ranks(partial(combinations.as_job, draw), draw.processes, "ddp")
     for result in results:
         combinations.check(draw, *result)

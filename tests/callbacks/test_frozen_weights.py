@@ -1,3 +1,4 @@
+import jobs
 import pytest
 import torch
 from by_hand import assert_close, fit, trainer_for
@@ -7,6 +8,7 @@ from torch import nn
 import treadle as td
 from treadle.internals.copy_on_write import address
 
+on_ranks = jobs.on_ranks
 KEEPERS = [td.KeepBest, td.EarlyStopping]
 
 
@@ -67,8 +69,8 @@ def test_without_a_lazy_copy_one_real_copy_lasts_while_it_is_equal():
     assert [bool(copy[0, 0] == 5) for copy in copies] == [False, False, True]
 
 
-def test_under_fsdp_each_rank_copies_only_its_trainable_shards():
+def test_under_fsdp_each_rank_copies_only_its_trainable_shards(on_ranks):
     shard = 64 + 1  # One of the head's two rows, with its bias.
-    for sizes, restored in td.launch(sharded_job, 2):
+    for sizes, restored in on_ranks(sharded_job, 2, "fsdp"):
         assert all(shard <= size <= shard + 1 for size in sizes), sizes
         assert restored

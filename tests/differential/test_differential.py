@@ -12,8 +12,7 @@ import torch
 from differential import draws
 from differential.losses import LOSSES
 
-import treadle as td
-
+on_ranks = jobs.on_ranks
 DRAWS = [draws.draw(n) for n in range(int(os.environ.get("TREADLE_DRAWS", 2 * len(LOSSES))))]
 # Far above float64's rounding, since a loss may add 1e-8 to its count.
 TOLERANCE = {"rtol": 1e-7, "atol": 1e-7}
@@ -21,23 +20,11 @@ TOLERANCE = {"rtol": 1e-7, "atol": 1e-7}
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 
 
-@pytest.fixture(scope="module")
-def launched(request, tmp_path_factory):
-    """The results of the selected draws that need two processes, from one launch."""
-    selected = [item for item in request.session.items if item.path == request.path]
-    plays = {
-        str(draw): partial(draws.as_job, draw)
-        for item in selected
-        if (draw := item.callspec.params["draw"]).mode == "processes"
-    }
-    return td.launch(jobs.run_all, 2, plays, {"draws": list(plays)}, tmp_path_factory.mktemp("two"))
-
-
 @pytest.mark.parametrize("draw", DRAWS, ids=str)
-def test_equals_a_plain_loop(draw, request, tmp_path):
+def test_equals_a_plain_loop(draw, on_ranks, tmp_path):
     print(repr(draw))
     if draw.mode == "processes":
-        results = jobs.results_of(request.getfixturevalue("launched"), "draws", str(draw))
+        results = on_ranks(partial(draws.as_job, draw), 2, "ddp")
     else:
         results = [draws.by_treadle(draw, tmp_path / "run")]
 
