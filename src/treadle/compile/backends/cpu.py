@@ -19,6 +19,7 @@ from treadle.compile.internals import (
     partitioning,
     threading_rules,
 )
+from treadle.compile.internals.direct_call import direct
 from treadle.compile.kernels import (
     activations,
     attention,
@@ -176,7 +177,7 @@ class CPUBackend(InductorBackend):
             compiled = compiler.inductor(graph, examples, *recipe)
         if whole and not small:
             compile_time.release_memory()
-        return compiled
+        return direct(compiled) if patch and small else compiled
 
 
 BACKEND = CPUBackend()
