@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from treadle.compile.cost_model import break_even, run_counting, work_behind
+from treadle.compile.cost_model import break_even, model_pays, run_counting, work_behind
 from treadle.compile.internals.compile_time import may_patch
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -30,6 +30,17 @@ def test_more_work_repays_compiling_sooner(measure):
     assert break_even(heavy, CPU) * 50 < break_even(light, CPU)
     assert break_even(heavy, GPU) < break_even(light, GPU)
     assert break_even(light, CPU, 4) == pytest.approx(break_even(light, CPU) / 4, abs=1)
+
+
+def test_a_tiny_model_is_never_worth_compiling_beside_an_eager_optimizer():
+    model = nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 2))
+    tiny, large = (
+        break_even(work_behind(model(torch.ones(n, 32)).sum()), CPU) for n in (64, 2**16)
+    )
+    assert not model_pays("auto", tiny, 10**9, 1)
+    assert model_pays(True, tiny, 1, 1)
+    assert not model_pays("auto", large, large, 1)
+    assert model_pays("auto", large, 2 * large, 1)
 
 
 def test_a_loss_without_a_graph_is_hardly_ever_worth_compiling():

@@ -53,6 +53,9 @@ COSTS = {
 # With subroutines: the shares of the usual cost of a parameter, and of a block that is repeated.
 # A repeat takes less, but only the trace will show whether two blocks are really the same.
 FLAT_PARAMETER, REPEAT = 1 / 2, 1 / 3
+# Beside an eager optimizer, the guards and autograd's call of the graph cost in so many batches as
+# much as the compile did. Both grow with the parameters.
+MODEL_OVERHEAD_BATCHES = 30_000
 # With graph breaks, each region is a compile of its own, and the code between them saves nothing.
 REGIONS_PAY_LATER = 4
 # Seconds that the optimizer saves for each parameter, if it is compiled by itself.
@@ -111,6 +114,12 @@ def break_even(work: Work, device: torch.device, batches_per_call: int = 1) -> i
     saved = operations * costs.saved_per_operation + work.elements * costs.saved_per_element
     saved += work.weights * costs.saved_per_weight
     return math.ceil(compiling / (batches_per_call * saved))
+
+
+def model_pays(setting: CompileSetting, break_even: int, planned: int, accumulate: int) -> bool:
+    """Return whether to compile the model alone, should the optimizer have to run eagerly."""
+    compiles_saved = planned / break_even - planned * accumulate / MODEL_OVERHEAD_BATCHES
+    return setting != "auto" or compiles_saved >= 1
 
 
 def regions_pay(setting: CompileSetting, break_even: int, planned: int) -> bool:
