@@ -84,6 +84,12 @@ def test_drawn_functions_give_the_same_results_and_effects(tmp_path):
         ["for a in (k for _ in 'ab'):", " seen.append(a)", " k = a + 1"],
         ["seen.extend([1, 2])", "seen.insert(seen[-1], seen.pop())"],
         ["self.n = 0", "seen.insert(self.n, str(setattr(self, 'n', 1)))"],
+        ["same = seen", "seen[0] += len([same.insert(0, 5)])"],
+        ["self.n = 0", "self.n += len([setattr(self, 'n', 5)])", "return self.n"],
+        ["seen.clear()", "seen.insert(1 if seen else 0, str(seen.append(3)))"],
+        ["self.use = seen.append", "self.use(str(setattr(self, 'use', id)))"],
+        ["globals()['n'] = 0", "seen.insert(n, str(globals().update(n=1)))"],
+        ["def f(): return 1", "g = lambda: f()", "def f(): return 2", "return g()"],
     ],
 )
 def test_a_value_is_read_when_the_original_reads_it(tmp_path, body):

@@ -11,11 +11,11 @@ import copy
 import linecache
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, update_wrapper
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.compile.liveness import Names, around, assigned, live, read
 
@@ -47,6 +47,7 @@ class Source:
 
     Attributes:
         methods: The attributes of its first argument that it calls.
+        only_called: The variables that it does nothing with but call, or take an attribute of.
     """
 
     def __init__(self, function: FunctionType, tree: ast.FunctionDef) -> None:
@@ -57,14 +58,18 @@ class Source:
         self._numbers = {each: number for number, each in enumerate(self.statements)}
         parameters = [each.arg for each in ast.walk(tree.args) if isinstance(each, ast.arg)]
         self._locals = assigned(*tree.body).union(parameters, function.__code__.co_varnames)
-        self._locals |= frozenset(function.__code__.co_cellvars) & self._bound_otherwise()
+        bound = frozenset(function.__code__.co_cellvars) & self._bound_otherwise()
+        self._locals |= bound
         # A closure reads its variables when it is called, which may be at any later time.
-        self._captured = read(*_closures(*tree.body)) & assigned(*tree.body)
+        self._captured = read(*_closures(*tree.body)) & (assigned(*tree.body) | bound)
         called = [n.func for n in _nodes(tree.body) if isinstance(n, ast.Call)]
         first = function.__code__.co_varnames[:1]
         self.methods = {
             n.attr for n in called if isinstance(n, ast.Attribute) and ast.unparse(n.value) in first
         }
+        harmless = {*called, *(n.value for n in _nodes(tree.body) if isinstance(n, ast.Attribute))}
+        others = [n for n in _nodes(tree.body) if isinstance(n, ast.Name) and n not in harmless]
+        self.only_called = read(*tree.body) - {n.id for n in others}
         self._pieces: dict[tuple[int, ...], Piece] = {}
 
     def _bound_otherwise(self) -> set[str]:
@@ -127,9 +132,7 @@ class Source:
 
         body = [*rewritten(self._tree.body, frozenset(), frozenset())]
         function = self._defined(self._tree.args, body, lambda at, given: run(pieces[at], *given))
-        function.__defaults__ = self._function.__defaults__
-        function.__kwdefaults__ = self._function.__kwdefaults__
-        return function, pieces
+        return _standing_for(self._function, function), pieces
 
     def _stays(self, statement: ast.stmt, breaks: Collection[int]) -> bool:
         inside = list(ast.walk(statement))
@@ -159,8 +162,7 @@ class Source:
     def _defined(self, parameters: ast.arguments, body: list[ast.stmt], run: Any = None) -> Any:
         """Return a function of these statements, with the original's globals, closure and name."""
         function, old = self._function, self._function.__code__
-        cells = dict(zip(old.co_freevars, function.__closure__ or (), strict=True))
-        cells[_RUN] = CellType(run)
+        cells = _cells(function) | {_RUN: CellType(run)}
         outer: Any = _parsed(f"def _({_listed([*cells])}):\n def {_GIVEN}(): pass", [self._tree])
         inner = outer.body[0]
         inner.args, inner.body, inner.lineno = parameters, body, old.co_firstlineno
@@ -172,13 +174,46 @@ class Source:
 
 
 def source_of(method: MethodType) -> Source | None:
-    """Return the statements of a method, if they can be found and outlined."""
+    """Return the statements of a method, inside its decorators, if they can be outlined."""
     function, owner = method.__func__, cast(Any, method.__self__)
     if not isinstance(function, FunctionType):
         return None
     if function is nn.Sequential.forward and type(owner).__iter__ is nn.Sequential.__iter__:
         return _unrolled(len(owner))
+    while name := _decorated_variable(function):
+        function = _cells(function)[name].cell_contents
     return _source_of(function, function.__code__)
+
+
+def decorated_like(function: Any, outlined: FunctionType) -> FunctionType:
+    """Return a copy of the decorators that `source_of` looked through, around an outline."""
+    if (name := _decorated_variable(function)) is None:
+        return outlined
+    cells = _cells(function)
+    cells[name] = CellType(decorated_like(cells[name].cell_contents, outlined))
+    wrapper = FunctionType(function.__code__, function.__globals__, closure=(*cells.values(),))
+    return _standing_for(function, wrapper)
+
+
+def _decorated_variable(wrapper: FunctionType) -> str | None:
+    """Name the variable by which a decorator calls a function, if it could not tell a copy."""
+    inner = getattr(wrapper, "__wrapped__", None)
+    if isinstance(inner, FunctionType) and (source := _source_of(wrapper, wrapper.__code__)):
+        for name, cell in _cells(wrapper).items():
+            if name in source.only_called and cell != CellType() and cell.cell_contents is inner:
+                return name
+    return None
+
+
+def _cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _standing_for(old: FunctionType, new: FunctionType) -> FunctionType:
+    update_wrapper(new, old)
+    new.__defaults__, new.__kwdefaults__ = old.__defaults__, old.__kwdefaults__
+    new.__dict__ = old.__dict__
+    return new
 
 
 @lru_cache(256)
@@ -203,7 +238,7 @@ def _source_of(function: FunctionType, code: CodeType) -> Source | None:
     for node in _nodes(tree.body):  # A piece has another first argument.
         if isinstance(node, ast.Call) and ast.unparse(node) == "super()" and code.co_argcount:
             node.args = _parsed(f"__class__, {code.co_varnames[0]}", [node]).value.elts
-    return Source(function, _Hoisting().generic_visit(tree))  # type: ignore[arg-type]
+    return Source(function, _Hoisting(code).generic_visit(tree))  # type: ignore[arg-type]
 
 
 @lru_cache(256)
@@ -218,8 +253,11 @@ def _unrolled(length: int) -> Source:
 class _Hoisting(ast.NodeTransformer):
     """Gives the value that a statement stores a statement of its own, which may join a piece."""
 
+    def __init__(self, code: CodeType) -> None:
+        self._locals = code.co_varnames + code.co_cellvars
+
     def visit(self, node: ast.AST) -> Any:
-        value = _stored(node)
+        value = self._stored(node)
         if not isinstance(value, ast.Call | ast.BinOp) or assigned(value):
             return self.generic_visit(node)
         first, name = _parsed(f"{_VALUE} = 0", [node]), _parsed(_VALUE, [node]).value
@@ -227,23 +265,22 @@ class _Hoisting(ast.NodeTransformer):
         first.value, second = value, copy.deepcopy(node, {id(value): name})
         return [first, second]
 
+    def _stored(self, statement: ast.AST) -> ast.expr | None:
+        """Return what a statement stores, unless it first reads something that a call may change.
 
-def _stored(statement: ast.AST) -> ast.expr | None:
-    """Return what a statement stores in an object, if that may as well be worked out first."""
-    match statement:
-        case ast.Assign([ast.Attribute() | ast.Subscript()], value):
-            return value
-        case ast.AugAssign(ast.Subscript(ast.Name(name), index), _, value):
-            return value if name not in read(value) and _is_inert(index) else None
-        case ast.Expr(ast.Call(ast.Attribute(ast.Name()), [*early, value], [])):
-            return value if all(map(_is_inert, early)) else None
-    return None
+        `d[k] += f()` reads `d[k]` first, and `self.use(f())` reads `self.use`.
+        """
+        match statement:
+            case ast.Assign([ast.Attribute() | ast.Subscript()], value):
+                return value
+            case ast.Expr(ast.Call(ast.Attribute(owner, method), [*early, value], [])):
+                fixed = hasattr(list, method) or hasattr(Tensor, method)
+                return value if fixed and all(map(self._is_fixed, [owner, *early])) else None
+        return None
 
-
-def _is_inert(value: ast.expr) -> bool:
-    """Return whether this has no effect, and reads no attribute or item that a call may change."""
-    unsafe = ast.Call | ast.Starred | ast.NamedExpr | ast.Attribute | ast.Subscript
-    return not any(isinstance(n, unsafe) for n in ast.walk(value))
+    def _is_fixed(self, value: ast.expr) -> bool:
+        is_local = isinstance(value, ast.Name) and value.id in self._locals
+        return is_local or isinstance(value, ast.Constant)
 
 
 def _closures(*block: ast.stmt) -> list[ast.AST]:
