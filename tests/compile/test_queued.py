@@ -178,6 +178,25 @@ def test_a_compiled_step_repeats_no_write(queueing, kind):
     assert bool(groups) == (kind == "eager batch")
 
 
+def test_a_graph_with_an_effect_in_python_does_not_run_behind_a_failure(queueing):
+    class Counting(nn.Linear):
+        count = 0
+
+        def forward(self, x):
+            if x.dtype == torch.uint8:
+                self.count += 1
+            return super().forward(x.float())
+
+    x, y = rows()
+    usual, other, spoilt = (x[:4], y[:4]), (x[:4].byte(), y[:4]), (x[:4] * torch.nan, y[:4])
+    batches = [usual] * 3 + [other, usual] * 6 + [usual, spoilt, other, usual, usual]
+    trainer = td.Trainer(Counting(3, 1), F.mse_loss, compile=True, callbacks=[td.SkipNonFinite()])
+    queueing()
+    trainer.fit(batches, epochs=1, progress=False)
+    assert trainer.explain().startswith("whole step")
+    assert trainer.model.count == 7
+
+
 def test_steps_yields_every_update(queueing):
     queueing()
     states = build(td.SkipNonFinite()).steps(rows([20]), steps=50, batch_size=4, progress=False)

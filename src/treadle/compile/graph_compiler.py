@@ -38,6 +38,7 @@ class GraphCompiler:
         started: Whether a graph has begun to run.
         latest: The graph that has run, its inputs and its outputs.
         methods: The class and the name of each that a graph holds. Dynamo has no guard for them.
+        all_pure: Whether each graph is pure, and reads nothing that the training loop changes.
     """
 
     backend: InductorBackend
@@ -51,6 +52,7 @@ class GraphCompiler:
     started: bool = False
     latest: tuple[Graph, tuple[Any, ...], Any] | None = None
     methods: set[tuple[type, str]] = field(default_factory=set)
+    all_pure: bool = True
 
     def __call__(self, traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         self.misses += 1
@@ -82,6 +84,7 @@ class GraphCompiler:
         coarsest = max(types, key=lambda dtype: torch.finfo(dtype).eps)
         graph = Graph(self.pure or dynamo.traced_code_is_pure(), _is_steady(), coarsest)
         graph.changes = [] if graph.pure else dynamo.objects_changed()
+        self.all_pure &= graph.pure and graph.steady
         self.methods |= dynamo.methods_read()
 
         capturer = self.backend.capturer(traced.graph, examples) if self.trace_gradients else None

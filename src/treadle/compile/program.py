@@ -73,6 +73,11 @@ class Program:
         self._methods: dict[tuple[type, str], Any] = {}
         self.checks = 0
 
+    @property
+    def may_have_effects(self) -> bool:
+        """Whether some graph of a step has an effect in Python, or reads the loop's counters."""
+        return self._trace_gradients and not self._compiler.all_pure
+
     def run(
         self, stage: Stage, arguments: tuple[Any, ...], roots: Roots, repeatable: bool
     ) -> tuple[Any, bool, "UnguardedCall | None"]:

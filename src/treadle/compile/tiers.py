@@ -4,7 +4,7 @@
 |---|---|
 | step | `update`; with accumulation or many ranks, `forward_backward` and `optimizer_step` |
 | model | `compute_loss`, which autograd differentiates; the optimizer is eager |
-| regions | The parts of the model between its graph breaks; `optimizer_step` where that pays |
+| regions | None: a `RegionsTier` compiles what lies between the graph breaks |
 | eager | None |
 
 Dynamo's guards are skipped while nothing can have changed: the trace had no side effects and read
@@ -13,7 +13,6 @@ nothing that the loop changes, the data is in memory, and no user code has run.
 
 import logging
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,10 +24,8 @@ from treadle.compile.dynamic_shapes import ShapePolicy
 from treadle.compile.eager_products import FastProducts, may_pay
 from treadle.compile.errors import CannotCompile, KeepsChanging, Mismatch
 from treadle.compile.function import CompiledFunction, verified
-from treadle.compile.program import Programs, UnguardedCall
-from treadle.compile.regions import Regions
-from treadle.engine.gradients import BatchGradients
-from treadle.engine.rollback import Saved, with_task
+from treadle.compile.program import Program, Programs, UnguardedCall
+from treadle.compile.regions_tier import TITLE, RegionsTier
 from treadle.engine.runner import CompileSetting, StepRunner, Tier
 from treadle.engine.step import Step, StepResult
 from treadle.errors import TreadleError
@@ -41,7 +38,7 @@ Stage = Callable[..., Any]
 TITLES = {
     "step": "whole step compiled",
     "model": "model and loss compiled, eager optimizer",
-    "regions": "compiled between graph breaks",
+    "regions": TITLE,
     "eager": "eager",
 }
 log = logging.getLogger("treadle")
@@ -57,8 +54,7 @@ class CompiledRunner(StepRunner):
         reason: Why this is the tier.
         obstacle: Why nothing can be compiled, if a subclass knows of a reason.
         break_even: Updates from which compiling pays; `None` until the first has been measured.
-        functions: The compiled functions of this tier, by the stage or module that each replaces.
-        pure: Whether the latest update was one program, with no effect on anything in Python.
+        functions: The compiled functions of this tier, by the stage that each replaces.
     """
 
     # Whether `forward_backward` and `optimizer_step` are always compiled apart.
@@ -76,9 +72,8 @@ class CompiledRunner(StepRunner):
         self.obstacle: str | None = None
         self.break_even: int | None = None
         self.functions: dict[Any, CompiledFunction] = {}
-        self.pure = False
-        self._chosen, self._regions_pay = setting is False, True
-        self._optimizer_pays = False  # Whether it is compiled beside regions.
+        self._chosen, self._pure = setting is False, False
+        self._regions = RegionsTier(step, programs, self._compile, self._refresh_optimizer)
         self._planned: tuple[int, int] | None = None  # What the latest decision went by.
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
         self._eager_for_now = self._skips_guards = self._fell = False
@@ -92,14 +87,14 @@ class CompiledRunner(StepRunner):
     def tier(self) -> Tier:
         return self._tier
 
-    @cached_property
-    def _regions(self) -> Regions:
-        forward = self.step.forward
-        return Regions(with_task(forward.model, forward.task), self.step.device, self.programs)
-
     @property
-    def _in_regions(self) -> bool:
-        return self._tier == "regions" and not self._regions.idle
+    def pure(self) -> bool:
+        """Whether the latest update was one graph, and no graph has an effect in Python.
+
+        The next batch may run any graph that has been verified.
+        """
+        programs = (each for each in self.programs.values() if isinstance(each, Program))
+        return self._pure and not any(each.may_have_effects for each in programs)
 
     def _estimate(self, output: Output) -> None:
         if self.break_even is None:
@@ -108,18 +103,10 @@ class CompiledRunner(StepRunner):
             self.break_even = cost_model.break_even(work, step.device, step.accumulate)
 
     def explain(self) -> str:
-        title, functions = TITLES[self._tier], [*self.functions.values()]
-        reason = self.reason
         if self._tier == "regions":
-            optimizer = any(each.program for each in functions)
-            if regions := self._regions.functions:
-                title += f", in {len(regions)} region{'s' * (len(regions) > 1)}"
-            elif self._regions.idle:
-                title = title if optimizer else TITLES["eager"]
-                reason += "; no part of the model is worth compiling by itself"
-            title += " (the optimizer is compiled)" * optimizer
-            functions += regions
-        tier = f"{title}: {reason}{verified(functions)}"
+            tier = self._regions.explain(self.reason)
+        else:
+            tier = f"{TITLES[self._tier]}: {self.reason}{verified(self.functions.values())}"
         return tier + self.step.accumulation.explain()
 
     def update(self, window: list[Any], disturbed: bool, new_epoch: bool = False) -> StepResult:
@@ -151,7 +138,7 @@ class CompiledRunner(StepRunner):
         functions = self.functions.values()
         # Kept outputs go to metrics, which may be the user's code.
         self._skips_guards = self._tier == "step" and not disturbed and not step.keep_outputs
-        self._unguarded, self.pure, self._eager_for_now = None, False, False
+        self._unguarded, self._pure, self._eager_for_now = None, False, False
         if self._skips_guards and functions and all(each.unguarded for each in functions):
             step.traceable.read_groups()  # type: ignore[union-attr]
         else:
@@ -171,8 +158,7 @@ class CompiledRunner(StepRunner):
         self._chosen, self.reason = cost_model.decide(self.setting, self.break_even, updates)
         if not self._chosen:
             return
-        self._regions_pay = cost_model.regions_pay(self.setting, self.break_even, updates)
-        self._optimizer_pays = cost_model.optimizer_pays(self.setting, self.step, updates)
+        self._regions.plan(self.setting, self.break_even, updates)
         self._tier, optimizer = "step", self.step.optimizer
         if obstacle := self.obstacle or device_obstacle(self.step.device):
             self.fall_back("eager", obstacle)
@@ -184,7 +170,7 @@ class CompiledRunner(StepRunner):
         """Go on in a lower tier, with a warning at the end of the update."""
         if self._tier == "step" and self.step.traceable is not None:
             place_counts(self.step.optimizer, torch.device("cpu"))
-        if tier == "regions" and not self._regions_pay:
+        if tier == "regions" and not self._regions.pays:
             tier, reason = "eager", f"{reason}; too few updates are planned to compile around that"
         self._tier, self.reason, self._fell = tier, reason, True
         self._follow_stages()
@@ -228,9 +214,6 @@ class CompiledRunner(StepRunner):
     def stages(self) -> tuple[Stage, ...]:
         """Return the stages of the step that the present tier compiles."""
         step = self.step
-        if self._tier == "regions":  # Ranks do not agree on this, and must round alike.
-            able = step.traceable is not None and step.sync.group.world_size == 1
-            return (step.optimizer_step,) if able and self._optimizer_pays else ()
         if self._tier != "step":
             return (step.compute_loss,) if self._tier == "model" else ()
         # With accumulation the model is compiled once, and not for each micro-batch.
@@ -241,17 +224,14 @@ class CompiledRunner(StepRunner):
     def _run(self, stage: Stage, *arguments: Any) -> Any:
         """Call a stage of the step: compiled, if this tier compiles it."""
         step, function = self.step, self.functions.get(stage)
-        if self._in_regions and stage == step.compute_loss:
-            with self._regions.active():
-                return stage(*arguments)
+        if self._tier == "regions" and self._regions.compiles(stage):
+            return self._regions.run(stage, *arguments)
         if function is None or self._eager_for_now:
             if not self._chosen and stage == step.forward_backward and not step.forward.preprocess:
                 self.shapes.admits(leaves(arguments))
             if self._fast_products is not False and stage == step.forward_backward:
                 return self._run_on_onednn(stage, *arguments)
             return stage(*arguments)
-        if self._tier == "regions":
-            return self._step_optimizer(function, *arguments)
         if step.forward.preprocess and stage != step.optimizer_step:
             self._check_guards_again()
             batch, context = step.forward.preprocess(*arguments)
@@ -261,29 +241,12 @@ class CompiledRunner(StepRunner):
 
     def _run_on_onednn(self, stage: Stage, batch: Any) -> Any:
         """Ranks may differ in this, so the optimizer, which must round alike on all, stays out."""
-        if self._tier in ("step", "model") or self._in_regions:
+        if self._tier != "eager" and not self._regions.idle:
             return stage(batch)
         with FastProducts() as products:
             result = stage(batch)
         self._fast_products = self._fast_products or products.paid
         return result
-
-    def _step_optimizer(
-        self, function: CompiledFunction, batch: BatchGradients, saved: Saved
-    ) -> StepResult:
-        """A branch may leave any parameters out, so the program is only for updates of them all."""
-        step, unready = self.step, self._refresh_optimizer()
-        ready = {name for name, each in step.parameters.items() if each.requires_grad} - unready
-        if batch.gradients.keys() == ready and not internals.has_step_hooks(step.optimizer):
-            try:  # What eager code has logged may be of another kind each time.
-                result = function(batch._replace(logs={}, outputs=[], captured=None), saved)
-                return StepResult(result.numbers, batch.summed, batch.logs, batch.outputs)
-            except CannotCompile as failure:
-                level = logging.WARNING if isinstance(failure, Mismatch) else logging.INFO
-                log.log(level, "treadle: the optimizer runs eagerly: %s", failure)
-                self._optimizer_pays = False
-                self._follow_stages()
-        return step.optimizer_step(batch, saved)
 
     def _run_compiled(self, function: CompiledFunction, stage: Stage, *arguments: Any) -> Any:
         step = self.step
@@ -295,7 +258,7 @@ class CompiledRunner(StepRunner):
             reason, kind = str(error), type(error)
         else:
             if whole:
-                self._unguarded, self.pure = function.unguarded, function.pure
+                self._unguarded, self._pure = function.unguarded, function.pure
             if function.unguarded is None:  # It may have changed what the other stage reads.
                 self._check_guards_again()
             return result
@@ -348,12 +311,10 @@ class CompiledRunner(StepRunner):
             "reason": self.reason,
             "chosen": self._chosen,
             "break_even": self.break_even,
-            "regions_pay": self._regions_pay,
-            "optimizer_pays": self._optimizer_pays,
             "unused": sorted(self._unused),
             "fast_products": self._fast_products,
             "shapes": self.shapes.state_dict(),
-            "regions": self._regions.state_dict() if self._tier == "regions" else None,
+            **self._regions.state_dict(),
         }
         return super().state_dict() | {"tiers": tiers}
 
@@ -366,11 +327,9 @@ class CompiledRunner(StepRunner):
         self.break_even, self._unused = own["break_even"], set(own["unused"])
         if self._fast_products is not False:
             self._fast_products = own.get("fast_products", False)
-        if not state.get("resharded"):  # Otherwise this rank's batches are now of another size.
+        resharded = state.get("resharded")  # This rank's batches are then of another size.
+        if not resharded:
             self.shapes.load_state_dict(own["shapes"])
         if self.setting is not False and own["reason"] != "compile=False":
             self._tier, self.reason, self._chosen = own["tier"], own["reason"], own["chosen"]
-            self._regions_pay = own.get("regions_pay", True)
-            self._optimizer_pays = own.get("optimizer_pays", False)
-            if own.get("regions") and not state.get("resharded"):
-                self._regions.load_state_dict(own["regions"])
+            self._regions.load_state_dict(own | {"regions": None} if resharded else own)
