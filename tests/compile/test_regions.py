@@ -1,6 +1,8 @@
 """A graph break costs only its own statement, and changes nothing that a fit does."""
 
 import copy
+import functools
+import inspect
 import random
 
 import numpy as np
@@ -21,10 +23,11 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import treadle as td
-from treadle.compile import cost_model, regions
+from treadle.compile import backward, cost_model, regions
 from treadle.compile.internals import compiler
 
 pytestmark = quick
@@ -181,6 +184,85 @@ def test_a_region_can_be_differentiated_twice(start):
     assert_compiled_means_the_same(model, REGIONS, loss=None, task=task)
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * ctx.saved_tensors[0] ** 2 * gradient
+
+
+class Penalised(Layers):
+    """From its eighth call on, it differentiates a gradient of `inner`, after `disturb`."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        self.register_buffer("centre", torch.zeros(6).double())
+        self.register_buffer("table", torch.randn(99, 6).double())
+        if kind == "spectral norm":
+            nn.utils.parametrizations.spectral_norm(self.second)
+
+    def forward(self, x):
+        start = self.first(x)
+        x = start * 2
+        self.calls += 1
+        with sdpa_kernel(SDPBackend.MATH):
+            y = self.inner(x)
+        if self.calls > 7:
+            self.disturb(x)
+            for part in y.unbind(1)[:2]:
+                y = y + torch.autograd.grad(part.sum(), start, create_graph=True)[0].square()
+        print(end="")
+        return self.head(y)
+
+    def inner(self, x):
+        x = self.second(x - self.centre + self.table[0]).sin()
+        if self.kind == "attention":
+            x = F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]
+        if self.kind == "checkpoint":
+            x = checkpoint(torch.sin, x, use_reentrant=False)
+        return Cube.apply(x).sin() if self.kind == "function" else x
+
+    def disturb(self, x):
+        if self.kind == "activation":
+            x.relu_()
+        if self.kind == "buffer":
+            self.centre.data.add_(1)
+        if self.kind == "table":
+            self.table.data.add_(1)
+
+
+@pytest.mark.parametrize(
+    "kind", ["activation", "buffer", "spectral norm", "attention", "checkpoint", "function"]
+)
+def test_a_late_second_derivative_is_of_the_forward_pass_that_was_made(kind):
+    assert_compiled_means_the_same(Penalised(kind), REGIONS, steps=9)
+
+
+def test_a_table_that_is_too_large_to_copy_is_read_eagerly(monkeypatch, compiles):
+    monkeypatch.setattr(backward, "CHEAP_TO_COPY", 100)
+    assert_compiled_means_the_same(Penalised("table"), REGIONS, steps=9)
+    assert not any("table" in each.code for each in compiles if "for_each" not in each.code)
+
+
+def test_an_item_is_read_before_the_call_that_is_added_to_it():
+    class Summing(Layers):
+        def forward(self, x):
+            parts = self.parts = {"sum": self.first(x) * 2}
+            parts["sum"] += self.replace(x)
+            return self.head(parts["sum"])
+
+        def replace(self, x):
+            self.parts["sum"] = self.first(x).cos()
+            return self.second(self.parts["sum"]) if x.any() else 0
+
+    assert_compiled_means_the_same(Summing(), REGIONS, steps=7)
+
+
 def test_a_tensor_may_be_overwritten_after_its_region():
     class Overwriting(Layers):
         def forward(self, x):
@@ -303,6 +385,46 @@ def test_a_method_that_forward_calls_is_divided_too(compiles):
     assert "decode" not in vars(model)
     assert compiled_regions(trainer) == 2
     assert any(node.target == "cos" for graph in compiles for node in graph.graph.nodes)
+
+
+@pytest.mark.parametrize("kind", ["plain", "recomputing", "registering"])
+def test_a_decorated_forward_is_divided_if_its_decorator_cannot_tell(kind, compiles):
+    def plain(function):
+        @functools.wraps(function)
+        def wrapper(self, x, *, gain=2):
+            function.calls += 1
+            return function(self, x) * gain
+
+        function.calls = 0
+        return wrapper
+
+    def recomputing(function):
+        @functools.wraps(function)
+        def wrapper(self, x):
+            return checkpoint(lambda x: function(self, x), x, use_reentrant=False)
+
+        return wrapper
+
+    def registering(function):
+        @functools.wraps(function)
+        def wrapper(self, x):
+            return function(self, x) * gains.get(function, 1)
+
+        gains = {function: 2}
+        return wrapper
+
+    class Decorated(Layers):
+        @torch.enable_grad()
+        @{"plain": plain, "recomputing": recomputing}.get(kind, registering)
+        def forward(self, x):
+            x = self.first(x).cos()
+            print(end="")
+            return x[:, :3]
+
+    assert_compiled_means_the_same(Decorated(), REGIONS, steps=6)
+    found = any(node.target == "cos" for graph in compiles for node in graph.graph.nodes)
+    assert found == (kind == "plain")
+    assert kind != "plain" or inspect.unwrap(Decorated.forward).calls >= 12
 
 
 def test_a_loss_inside_the_model_keeps_its_weight_under_accumulation():

@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treadle.compile.backends.inductor import Compiled, InductorBackend
 from treadle.compile.errors import CannotCompile
-from treadle.compile.internals.dynamo import allow_second_backward, backward_as_in_eager
+from treadle.compile.internals.compiler import usual_size
+from treadle.compile.internals.dynamo import allow_second_backward, backward_as_in_eager, places_of
 from treadle.internals import version
 from treadle.internals.backward_graph import is_compiled, running_node, saved_by
 from treadle.internals.hooks import apart_from_hooks
 from treadle.internals.interception import nodes_of
 from treadle.nested import leaves, map_leaves
 from treadle.randomness import RandomState, set_torch_state, torch_state
+
+# A region copies an input of up to so many elements, or a quarter of all that it computes.
+CHEAP_TO_COPY = 2**20
 
 
 def with_gradients(
@@ -68,10 +73,14 @@ def as_region(
     """Compile part of a forward pass, so that autograd can use its result as it would eager code's.
 
     That result may get no gradient, or be differentiated twice. A compiled backward pass would
-    take zeros in the first case, and raise in the second. It may also recompute from an input that
-    eager code is free to overwrite, so it gets a copy of that.
+    take zeros in the first case, and raise in the second, for which the region is run again eagerly.
+    Either may recompute from an input that eager code is free to overwrite, so gets a copy of that.
     """
     *nodes, output = traced.graph.nodes
+    for part in traced.modules():
+        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
+            if str(node.target) == "autograd_function_apply":
+                raise CannotCompile("it loses a Function's second derivative", places_of(node))
     values = [node.meta.get("example_value") for node in nodes[: len(examples)]]
     if _differentiable(values) != _differentiable(examples):
         raise CannotCompile("it writes an activation into a tensor that it was given")
@@ -83,15 +92,20 @@ def as_region(
         [saved.data for at in ends for n in nodes_of(results[at]) for saved in saved_by(n)]
     )
     free = [at for at, each in enumerate(values + results) if _memory(each) - live]
+    perishable = {at for at in free if ends and at < len(values)}
+    made = leaves([node.meta.get("example_value") for node in nodes[len(values) :]])
+    most = max(CHEAP_TO_COPY, sum(usual_size(each.numel()) for each in made) // 4)
+    for at in perishable:
+        if examples[at].numel() > most and (reader := next(iter(nodes[at].users), None)):
+            raise CannotCompile("it reads a table that is too large to copy", places_of(reader))
     copied: list[int] = []
     autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
     with backward_as_in_eager():
         compiled = build(traced, examples)
 
     def first_call(*inputs: Any) -> Any:  # It is a verification's, and is undone.
-        before = [(at, version(each)) for at, each in enumerate(inputs) if torch.is_tensor(each)]
-        outputs = compiled(*inputs)
-        written.extend(at for at, old in before if version(inputs[at]) != old)
+        before, outputs = versions_of(inputs), compiled(*inputs)
+        written.extend(at for at, new in enumerate(versions_of(inputs)) if new != before[at])
         if set(written) & set(_differentiable(inputs)):
             raise CannotCompile("it changes an activation or a weight in place")
         if any(
@@ -102,48 +116,56 @@ def as_region(
         exposed = _memory([[*inputs, *outputs][at] for at in free])
         saved = [each for at in ends for each in saved_by(outputs[at].grad_fn)]
         copied.extend(at for at, each in enumerate(saved) if _memory(each.data) & exposed)
+        perishable.update(written if ends else ())
         calls.pop()
         return outputs
 
     def later_call(*inputs: Any) -> Any:
-        kept, random = list(inputs), torch_state(device)
-        for at in written:
-            kept[at] = kept[at].clone()
+        kept = [each.clone() if at in perishable else each for at, each in enumerate(inputs)]
+        differentiate = partial(again, kept, torch_state(device))
         outputs = compiled(*inputs)
         for node in [outputs[at].grad_fn for at in ends]:
             allow_second_backward(node)
             saved = saved_by(node) if copied else []
             for at in copied:
                 saved[at].register_hooks(_copy_with_strides, lambda copy: copy)
-            node.register_hook(partial(_after_backward, partial(again, random), kept))
+            node.register_hook(partial(_after_backward, differentiate))
         return outputs
 
-    def again(random: Tensor, *inputs: Any) -> Tensor:
-        now = RandomState(device)
+    def again(kept: list[Any], random: Tensor, seed: Tensor) -> dict[Any, Any]:
+        """Run eagerly, and return differentiable gradients by the edge that each is for."""
+        inputs = [each.clone() if at in written else each for at, each in enumerate(kept)]
+        for at in set(_differentiable(kept)) - perishable:
+            inputs[at] = kept[at].view_as(kept[at])
+        sources, now = [inputs[at] for at in _differentiable(inputs)], RandomState(device)
         try:
             set_torch_state(device, random)
-            with backend.matching_draws(), torch.autocast(device.type, *autocast):
-                return traced(*inputs)[ends[0]]
+            attention = sdpa_kernel(SDPBackend.MATH)  # No other has a second derivative.
+            with backend.matching_draws(), torch.autocast(device.type, *autocast), attention:
+                end = traced(*inputs)[ends[0]]
         finally:
             now.restore()
+        found = torch.autograd.grad(end, sources, seed, create_graph=True, allow_unused=True)
+        return {each.grad_fn.next_functions[0]: g for each, g in zip(sources, found, strict=True)}
 
     calls = [later_call, first_call]
     return lambda *inputs: calls[-1](*inputs)
 
 
-def _after_backward(again: Callable[..., Tensor], inputs: list[Any], found: Any, given: Any) -> Any:
+def _after_backward(again: Callable[[Tensor], dict[Any, Any]], found: Any, given: Any) -> Any:
     """Return the gradients that eager code would give, if they are not the ones `found`."""
     seed = next((each for each in given if each is not None), None)
     if seed is None:
         return (None,) * len(found)
     if not torch.is_grad_enabled():
         return None
-    aliases = map_leaves(lambda each: each.view_as(each) if each.requires_grad else each, inputs)
-    sources, end = [aliases[at] for at in _differentiable(aliases)], again(*aliases)
-    gradients = torch.autograd.grad(end, sources, seed, create_graph=True, allow_unused=True)
-    edges = {each.grad_fn.next_functions[0]: g for each, g in zip(sources, gradients, strict=True)}
-    pairs = zip(found, running_node().next_functions, strict=True)
+    edges, pairs = again(seed), zip(found, running_node().next_functions, strict=True)
     return tuple(None if old is None else edges.pop(edge, None) for old, edge in pairs)
+
+
+def versions_of(values: Sequence[Any]) -> list[int | None]:
+    """Return how often each value has been changed in place, if it is a tensor."""
+    return [version(each) if isinstance(each, Tensor) else None for each in values]
 
 
 def _memory(value: Any) -> set[StorageWeakRef]:

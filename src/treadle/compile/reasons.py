@@ -39,7 +39,7 @@ def explained(error: BaseException) -> CannotCompile:
     """Return the reason for a fallback, given what Dynamo raised."""
     cause = getattr(error, "inner_exception", error)
     if isinstance(cause, CannotCompile):
-        return type(cause)(str(cause))
+        return type(cause)(str(cause), cause.places)
     frames, text = dynamo.traced_frames(cause), str(cause).partition("from user code")[0]
     advice = next((said for pattern, said in _ADVICE.items() if re.search(pattern, text)), None)
     if (frame := _users(frames)) is None:

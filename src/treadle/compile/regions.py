@@ -28,11 +28,12 @@ from torch import Tensor, nn
 
 from treadle import internals
 from treadle.compile import cost_model
+from treadle.compile.backward import versions_of
 from treadle.compile.dynamic_shapes import ShapePolicy
 from treadle.compile.errors import CannotCompile, Mismatch
 from treadle.compile.function import CompiledFunction
 from treadle.compile.kernels.matmul import blas_is_slow
-from treadle.compile.outlining import Piece, Source, source_of
+from treadle.compile.outlining import Piece, Source, decorated_like, source_of
 from treadle.compile.program import Programs
 from treadle.internals.hooks import is_plain_forward_pass
 from treadle.internals.tracing import is_tracing
@@ -128,9 +129,12 @@ class Regions(Stateful):
             if not hasattr(nn.Module, called):
                 self._add_entry(module, called)
 
-    def _enter(self, name: str, bound: MethodType, inputs: Any, named: Any) -> Any:
+    def _may_compile(self) -> bool:
         # What activation checkpointing repeats in the backward pass is eager, so must be now too.
-        if not (self._between and is_plain_forward_pass()):
+        return self._between and is_plain_forward_pass()
+
+    def _enter(self, name: str, bound: MethodType, inputs: Any, named: Any) -> Any:
+        if not self._may_compile():
             return bound(*inputs, **named)
         method = Method(name, bound)
         while name not in self._plans:
@@ -144,10 +148,13 @@ class Regions(Stateful):
         if name not in self._outlined or self._outlined[name][0] is not source:
             run = partial(self._run, method)
             self._outlined[name] = source, *source.outlined(*self._plans[name], run)
-        return self._outlined[name][1](bound.__self__, *inputs, **named)
+        outlined = decorated_like(bound.__func__, self._outlined[name][1])
+        return outlined(bound.__self__, *inputs, **named)
 
     def _run(self, method: Method, piece: Piece, *arguments: Any) -> Any:
         """Call a piece of an outlined method."""
+        if not self._may_compile():  # A decorator may have changed that.
+            return piece.function(*arguments)
         current = piece in self._outlined.get(method.name, (None, None, ()))[2]
         if current and (function := self._choose(method, piece, arguments)):
             try:
@@ -196,11 +203,11 @@ class Regions(Stateful):
         """Call a new region eagerly, and see whether it can be compiled and is worth it."""
         tensors = leaves(arguments)
         region.shapes.admits(tensors)
-        versions = _versions(tensors)
+        versions = versions_of(tensors)
         result, work = cost_model.run_counting(piece.function, *arguments)
         made = {id(each): each for each in leaves(result) if each.requires_grad}
         ends = [made[key] for key in made.keys() - set(map(id, tensors))]
-        versions += _versions(ends)
+        versions += versions_of(ends)
         outputs = result if piece.outputs else [result]
         odd = [at for at, each in enumerate(outputs) if _ODD in self._describe(each)]
         setting = odd or [at for at, each in enumerate(outputs) if ends[1:] and _holds(each, ends)]
@@ -214,7 +221,7 @@ class Regions(Stateful):
                 return
             region.status = "compiled" if saved > CALL else "eager"
             # A compiled backward pass may need a tensor that the eager one lets others overwrite.
-            if saved > CALL and (faulty or _versions(tensors + ends) != versions):
+            if saved > CALL and (faulty or versions_of(tensors + ends) != versions):
                 self._divide(method, piece, setting=setting)
 
         def in_backward(_: Tensor) -> None:
@@ -318,7 +325,3 @@ _WHOLE = Piece((), (), (), _call)
 
 def _holds(value: Any, tensors: list[Tensor]) -> bool:
     return any(each is tensor for each in leaves(value) for tensor in tensors)
-
-
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [internals.version(each) for each in tensors if not each.is_inference()]

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import sys
 import types
 import weakref
@@ -168,6 +169,12 @@ def marked_dynamic(tensors: Sequence[Tensor], sizes: Sequence[dict[int, int]]) -
 def traced_frames(error: BaseException) -> list[FrameSummary]:
     """Return the frames of the traced code at which Dynamo raised an error, the outermost first."""
     return list(getattr(error, "real_stack", None) or ())
+
+
+def places_of(node: torch.fx.Node) -> list[tuple[str, int]]:
+    """Return the files and lines of the calls that made a traced operation, the outermost first."""
+    found = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+    return [(filename, int(line)) for filename, line in found]
 
 
 def objects_read() -> list[Any]:
