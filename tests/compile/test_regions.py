@@ -246,7 +246,7 @@ def test_a_late_second_derivative_is_of_the_forward_pass_that_was_made(kind):
 def test_a_table_that_is_too_large_to_copy_is_read_eagerly(monkeypatch, compiles):
     monkeypatch.setattr(backward, "CHEAP_TO_COPY", 100)
     assert_compiled_means_the_same(Penalised("table"), REGIONS, steps=9)
-    assert not any("table" in each.code for each in compiles if "for_each" not in each.code)
+    assert not any("table" in each.code and "linear" in each.code for each in compiles)
 
 
 def test_an_item_is_read_before_the_call_that_is_added_to_it():

@@ -73,7 +73,7 @@ def as_region(
     """Compile part of a forward pass, so that autograd can use its result as it would eager code's.
 
     That result may get no gradient, or be differentiated twice. A compiled backward pass would
-    take zeros in the first case, and raise in the second, for which the region is run again eagerly.
+    take zeros in the first case, and raise in the second, so the region then runs again eagerly.
     Either may recompute from an input that eager code is free to overwrite, so gets a copy of that.
     """
     *nodes, output = traced.graph.nodes

@@ -19,5 +19,9 @@ class KeepsChanging(CannotCompile):
     """No single graph can hold it, as when each call would need a compile of its own."""
 
 
+class BrokenCompiler(CannotCompile):
+    """The machine's compiler cannot build any kernel, so no other graph is worth trying."""
+
+
 class Mismatch(CannotCompile):
     """Compiled code failed its verification. Its results have been undone."""

@@ -8,7 +8,7 @@ import torch
 
 from treadle.compile.backends import device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
-from treadle.compile.errors import CannotCompile, KeepsChanging
+from treadle.compile.errors import CannotCompile, Mismatch
 from treadle.compile.program import Program, Programs, Roots, UnguardedCall
 from treadle.nested import leaves
 
@@ -91,7 +91,7 @@ class CompiledFunction:
 
 def _copy_of(failure: CannotCompile) -> CannotCompile:
     """Drop the traceback, which holds tensors. Only the first failure is a `Mismatch`."""
-    kind = KeepsChanging if isinstance(failure, KeepsChanging) else CannotCompile
+    kind = CannotCompile if isinstance(failure, Mismatch) else type(failure)
     return kind(str(failure), failure.places)
 
 

@@ -19,6 +19,7 @@ from treadle.compile.errors import CannotCompile, KeepsChanging, Mismatch
 from treadle.compile.graph import Graph, Unverified
 from treadle.compile.graph_compiler import MOST_MISSES, GraphCompiler
 from treadle.compile.internals import dynamo
+from treadle.compile.internals.distributions import keeping_validation
 from treadle.compile.reasons import explained, first_line
 from treadle.compile.verification import verify
 from treadle.internals import has_global_module_hooks
@@ -69,7 +70,8 @@ class Program:
         self._compiler = GraphCompiler(
             backend_for(device.type), trace_gradients, pure, may_collect, bucket_bytes, region
         )
-        self._compiled = torch.compile(self._function, backend=self._compiler, fullgraph=True)
+        with keeping_validation():
+            self._compiled = torch.compile(self._function, backend=self._compiler, fullgraph=True)
         self._methods: dict[tuple[type, str], Any] = {}
         self.checks = 0
 

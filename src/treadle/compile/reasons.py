@@ -1,5 +1,6 @@
 """Turn a compiler's error into the user's own line of code, and what to change there."""
 
+import logging
 import re
 import sysconfig
 from pathlib import Path
@@ -12,7 +13,15 @@ from treadle.compile.internals import dynamo
 
 # A pattern in Dynamo's message, and what to say instead. The first that matches is used.
 _ADVICE = {
-    r"Data.dependent (branching|assertion)|[Cc]ould not (guard on|extract).*data.dependent": (
+    r"autograd\.grad consumed returned": (
+        "makes a tensor that the model keeps with its autograd graph, as a weight-normed recurrent "
+        "layer does; detach what you keep"
+    ),
+    r"[Cc]ould not (guard on|extract).*data.dependent": (
+        "depends on a tensor's value, through .item() or a size after a boolean mask; use "
+        "torch.where, or multiply by the mask and keep the shape"
+    ),
+    r"Data.dependent (branching|assertion)": (
         "depends on a tensor's value in Python; use torch.where or a mask, or remove the test"
     ),
     r"builtin operator `print`|logging\.Logger|[Ll]ogger\.|_warnings\.warn": (
@@ -27,12 +36,13 @@ _ADVICE = {
     ),
     r"RNN, GRU,? or LSTM": "calls a recurrent layer that only torch's own kernel can run",
     r"requires_grad": "changes requires_grad; set it on `x.detach()`, or before the fit",
-    r"marked as skipped|[Uu]nsupported (method|function) call|not know how to trace": (
-        "calls code that cannot be traced; move it to the data loader or to a callback"
-    ),
 }
+_UNTRACEABLE = "calls code that cannot be traced; move it to the data loader or to a callback"
+_VALIDATES = "validates a distribution's arguments; pass validate_args=False"
+_SEE_THE_LOG = 'for its error, set the "treadle" logger to DEBUG'
 _NOT_THE_USERS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), "<nn."
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+log = logging.getLogger("treadle")
 
 
 def explained(error: BaseException) -> CannotCompile:
@@ -42,13 +52,20 @@ def explained(error: BaseException) -> CannotCompile:
         return type(cause)(str(cause), cause.places)
     frames, text = dynamo.traced_frames(cause), str(cause).partition("from user code")[0]
     advice = next((said for pattern, said in _ADVICE.items() if re.search(pattern, text)), None)
+    log.debug("treadle: torch's compiler raised an error", exc_info=error)
+    if any(_is_validation(each) for each in frames):
+        advice = _VALIDATES
     if (frame := _users(frames)) is None:
-        reason = f"the step {advice}" if advice else first_line(cause)
+        reason = f"the step {advice}" if advice else f"torch's compiler failed; {_SEE_THE_LOG}"
     else:
-        advice = advice or f"cannot be traced ({first_line(cause)}); move it out of the step"
         line = f" (`{frame.line[:80]}`)" if frame.line else ""
-        reason = f"{Path(frame.filename).name}, line {frame.lineno}{line} {advice}"
+        reason = f"{Path(frame.filename).name}, line {frame.lineno}{line} {advice or _UNTRACEABLE}"
     return CannotCompile(reason, [(each.filename, each.lineno or 0) for each in frames])
+
+
+def _is_validation(frame: FrameSummary) -> bool:
+    in_base = Path(frame.filename).match("torch/distributions/distribution.py")
+    return in_base and frame.name in ("__init__", "_validate_sample")
 
 
 def _users(frames: list[FrameSummary]) -> FrameSummary | None:

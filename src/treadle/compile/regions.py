@@ -30,7 +30,7 @@ from treadle import internals
 from treadle.compile import cost_model
 from treadle.compile.backward import versions_of
 from treadle.compile.dynamic_shapes import ShapePolicy
-from treadle.compile.errors import CannotCompile, Mismatch
+from treadle.compile.errors import BrokenCompiler, CannotCompile, Mismatch
 from treadle.compile.function import CompiledFunction
 from treadle.compile.kernels.matmul import blas_is_slow
 from treadle.compile.outlining import Piece, Source, decorated_like, source_of
@@ -77,6 +77,7 @@ class Regions(Stateful):
 
     Attributes:
         idle: Whether the latest forward pass had nothing to compile, and nothing left to learn.
+        obstacle: Why nothing can be compiled, once a region has shown that.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, programs: Programs) -> None:
@@ -92,6 +93,7 @@ class Regions(Stateful):
         self._entries: dict[str, dict[nn.Module, Callable[..., Any]]] = {}
         self._checks: list[Callable[[], None]] = []
         self.idle = False
+        self.obstacle: str | None = None
         self._between = False  # Whether the code that is running lies between regions.
 
     @property
@@ -131,7 +133,7 @@ class Regions(Stateful):
 
     def _may_compile(self) -> bool:
         # What activation checkpointing repeats in the backward pass is eager, so must be now too.
-        return self._between and is_plain_forward_pass()
+        return self._between and self.obstacle is None and is_plain_forward_pass()
 
     def _enter(self, name: str, bound: MethodType, inputs: Any, named: Any) -> Any:
         if not self._may_compile():
@@ -239,6 +241,8 @@ class Regions(Stateful):
             region.status = "eager" if region.function is function else region.status
         if isinstance(failure, Mismatch):
             log.warning("treadle: part of %s runs eagerly: %s", method.bound.__qualname__, failure)
+        elif isinstance(failure, BrokenCompiler):
+            self.obstacle = str(failure)
         else:
             self._divide(method, piece, places=failure.places)
 

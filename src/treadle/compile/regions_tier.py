@@ -45,6 +45,11 @@ class RegionsTier(Stateful):
         """Whether the model has turned out to have no region that is worth compiling."""
         return self._regions is not None and self._regions.idle
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why nothing can be compiled, if a region has shown that."""
+        return self._regions.obstacle if self._regions else None
+
     def plan(self, setting: CompileSetting, break_even: int, updates: int) -> None:
         """Decide what so many updates would repay."""
         self.pays = cost_model.regions_pay(setting, break_even, updates)

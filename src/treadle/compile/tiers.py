@@ -22,7 +22,7 @@ from treadle.compile import cost_model
 from treadle.compile.backends import device_obstacle
 from treadle.compile.dynamic_shapes import ShapePolicy
 from treadle.compile.eager_products import FastProducts, may_pay
-from treadle.compile.errors import CannotCompile, KeepsChanging, Mismatch
+from treadle.compile.errors import BrokenCompiler, CannotCompile, KeepsChanging, Mismatch
 from treadle.compile.function import CompiledFunction, verified
 from treadle.compile.program import Program, Programs, UnguardedCall
 from treadle.compile.regions_tier import TITLE, RegionsTier
@@ -144,6 +144,8 @@ class CompiledRunner(StepRunner):
         else:
             self._prepare()
         result: StepResult = self._run(step.update, window)
+        if self._tier == "regions" and self._regions.obstacle:
+            self.fall_back("eager", self._regions.obstacle)
         if self._fell:  # One line, even for a fallback through two tiers.
             self._fell = False
             log.warning("treadle: %s", self.explain())
@@ -262,6 +264,9 @@ class CompiledRunner(StepRunner):
             if function.unguarded is None:  # It may have changed what the other stage reads.
                 self._check_guards_again()
             return result
+        if kind is BrokenCompiler:
+            self.fall_back("eager", reason)
+            return stage(*arguments)
         if self._unused and stage in (step.update, step.optimizer_step):
             # It may be only that a parameter has its first gradient, and no state yet.
             self._eager_for_now = True

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from treadle.compile.errors import BrokenCompiler
 from treadle.compile.internals import compile_time, compiler, dynamo
 from treadle.compile.kernels import channels_last
 from treadle.internals import for_each, ordered_sums
@@ -41,6 +42,11 @@ class InductorBackend:
         except Exception as error:
             if dynamo.is_restart(error):
                 raise
+            if fault := compiler.build_fault(error):
+                raise BrokenCompiler(
+                    f"the C++ compiler cannot build a kernel ({fault}); install g++ and Python's "
+                    "headers, or name another compiler in CXX"
+                ) from error
             log.info("treadle: compiling again without rewrites and patches", exc_info=True)
         return self.build(graph, examples, whole, tuned=False)
 

@@ -1,7 +1,9 @@
 """The private names of Inductor that treadle uses."""
 
 import logging
+import re
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -20,6 +22,24 @@ def has_cpp_compiler() -> bool:
     except Exception:  # Of many kinds, above all on Windows.
         return False
     return True
+
+
+def build_fault(error: BaseException) -> str | None:
+    """If a compile failed because not even an empty kernel can be built, return what that says."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+    from torch._inductor.exc import CppCompileError
+
+    kinds = CppCompileError, ImportError, OSError
+    if not isinstance(getattr(error, "inner_exception", error), kinds):
+        return None
+    header = f"// {uuid.uuid4()}\n#include <torch/csrc/inductor/cpp_prefix.h>"  # Never in a cache.
+    try:
+        CppPythonBindingsCodeCache.load_pybinding([], f'{header}\nextern "C" void kernel() {{}}')
+    except kinds as fault:
+        output = str(getattr(fault, "output", fault)).strip()
+        found = re.search(r"error: (.*)", output)
+        return (found[1] if found else output.partition("\n")[0])[:120] or "it gives no message"
+    return None
 
 
 def mixes_openmp_runtimes() -> bool:

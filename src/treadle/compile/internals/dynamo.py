@@ -8,14 +8,20 @@ import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from traceback import FrameSummary
+from functools import partial
+from traceback import FrameSummary, StackSummary
 from typing import Any, cast
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from treadle.compile.internals import activation_checkpointing, compile_time, compiler
+from treadle.compile.internals import (
+    activation_checkpointing,
+    compile_time,
+    compiler,
+    distributions,
+)
 
 _programs = itertools.count()
 
@@ -57,7 +63,12 @@ def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
     with compile_lock, config.patch(settings), quiet, compile_time.seldom_collecting():
         depth = sys.getrecursionlimit()  # Inductor raises it, and leaves it so.
         try:
-            with _tracing_cross_entropy(), activation_checkpointing.traceable():
+            with (
+                _tracing_cross_entropy(),
+                _locating_kept_tensors(),
+                activation_checkpointing.traceable(),
+                distributions.tracing_validation(),
+            ):
                 yield
         finally:
             sys.setrecursionlimit(depth)
@@ -213,6 +224,28 @@ def objects_changed() -> list[tuple[Any, list[str]]]:
         for each, variable in tracked
         if variable is not None and variable.source and effects.is_modified(variable)
     ]
+
+
+def _locating_kept_tensors() -> AbstractContextManager[Any]:
+    """Blame the line that made a tensor which outlives the backward pass, and not that pass."""
+    from torch._dynamo.exc import RestartAnalysis, Unsupported
+    from torch._dynamo.output_graph import OutputGraph
+
+    def check(usual: Callable[..., None], output: Any, results: Any, tx: Any) -> None:
+        try:
+            usual(output, results, tx)
+        except RestartAnalysis:
+            names = getattr(tx.speculation_log, "autograd_grad_leaked_tensors", ())
+            if not (kept := [node for node in output.graph.nodes if node.name in names]):
+                raise
+            error: Any = Unsupported("autograd.grad consumed returned tensor's grad_fn")
+            error.real_stack = StackSummary(FrameSummary(*at, "") for at in places_of(kept[0]))
+            raise error from None
+
+    name = "_validate_outputs_safe_for_autograd_nodes"
+    if not (compile_time.may_patch() and hasattr(OutputGraph, name)):
+        return nullcontext()
+    return compile_time.patched(OutputGraph, name, partial(partial, check))
 
 
 def _tracing_cross_entropy() -> AbstractContextManager[Any]:
