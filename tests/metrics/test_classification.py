@@ -198,3 +198,17 @@ def test_batches_that_disagree_on_the_class_axis(score):
     target = torch.zeros(2, 5)
     with pytest.raises(DataError, match="batches disagree"):
         score.batches("f1", [(torch.ones(2, 3, 5), target), (torch.ones(2, 5, 3), target)])
+
+
+def test_an_ignored_class_has_no_part_in_a_macro_average(score):
+    logits, target = torch.randn(80, 4), torch.arange(80) % 4
+    pair = target[target > 0], logits.argmax(1)[target > 0]
+    assert 0 in pair[1]
+    functions = {
+        "precision": sk.precision_score,
+        "recall": sk.recall_score,
+        "f1": sk.f1_score,
+        "iou": sk.jaccard_score,
+    }
+    expected = {name: f(*pair, labels=[1, 2, 3], average="macro") for name, f in functions.items()}
+    assert score(list(functions), logits, target, ignore_index=0) == pytest.approx(expected)

@@ -94,7 +94,10 @@ class ConfusionCounts(_Counts):
         scores = _class_scores(name, counts)
         if not exclusive or scores.isnan().any():
             return scores.mean()
-        return scores[1] if len(scores) == 2 else scores[counts[1] + counts[2] > 0].mean()
+        # An ignored class is never true, so one stray prediction of it would add a score of 0.
+        scored = torch.arange(len(scores), device=scores.device) != self.spec.ignore_index
+        scored &= counts[1] + counts[2] > 0
+        return scores[1] if len(scores) == 2 else scores[scored].mean()
 
     def per_class(self, name: str) -> Tensor:
         counts, exclusive = self.result()

@@ -23,7 +23,7 @@
 about a million numbers, or one batch if that is more.
 
 **Shapes** of the prediction and the target decide the kind of classification. Targets equal to the
-loss's `ignore_index`, or else -100, are left out.
+loss's `ignore_index`, or else -100, are left out, and that class has no part in a macro average.
 
 - `(N,)` or `(N, 1)` against the same, from 0 to 1: binary. A soft target above 0.5 is class 1.
 - `(N, C)` against `(N,)` or `(N, 1)`: one of C classes. `(N, C, ...)` or `(N, ..., C)` against
