@@ -101,6 +101,40 @@ def with_targets(loss):
     return lambda n: (loss, randn(64 * n, 64), randint(2, (64 * n, 64)))
 
 
+def between(layer, *shape):
+    """Return a layer between two pointwise convolutions, which settle its layouts as a model would."""
+
+    def case(n):
+        pointwise = getattr(nn, f"Conv{len(shape) - 1}d")
+        first, inputs = pointwise(shape[0], shape[0], 1), randn(n, *shape)
+        last = pointwise(layer(inputs).shape[1], 16, 1)
+        return nn.Sequential(
+            first, layer if isinstance(layer, nn.Module) else Call(layer), last
+        ), inputs
+
+    return case
+
+
+class Call(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def normalise_channels(x):
+    centred = x - x.mean(1, keepdim=True)
+    return centred / (centred.square().mean(1, keepdim=True) + 1e-6).sqrt()
+
+
+def gate(x):
+    value, switch = x.chunk(2, 1)
+    return value.tanh() * switch.sigmoid()
+
+
+SIGNAL, IMAGE, VOLUME = (32, 512), (32, 32, 32), (16, 8, 16, 16)
 ROWS, HEADS, PAIR = (64, 256), (4, 64, 32), [(64, 64)] * 2
 ACTIVATIONS = (
     "relu", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "softplus", "tanh", "sigmoid",
@@ -190,6 +224,51 @@ CASES = {
     "cdist, p=1": lambda n: (partial(torch.cdist, p=1), randn(8 * n, 64), randn(64, 64)),
     "einsum": on(partial(torch.einsum, "bihd,bjhd->bhij"), *[(64, 4, 32)] * 2),
     "Bilinear": lambda n: (nn.Bilinear(32, 32, 16), randn(8 * n, 32), randn(8 * n, 32)),
+    "Conv1d": between(nn.Conv1d(32, 64, 5, padding=2), *SIGNAL),
+    "Conv1d, causal, dilated": between(
+        nn.Sequential(nn.ConstantPad1d((16, 0), 0), nn.Conv1d(32, 32, 3, dilation=8)), *SIGNAL
+    ),
+    "Conv1d, depthwise": between(nn.Conv1d(32, 32, 15, padding=7, groups=32), *SIGNAL),
+    "Conv1d, waveform": on(nn.Conv1d(1, 32, 80, 4), (1, 4_000)),
+    "ConvTranspose1d": between(nn.ConvTranspose1d(32, 16, 8, 4, 2), *SIGNAL),
+    "Conv2d": between(nn.Conv2d(128, 128, 3, padding=1), 128, 16, 16),
+    "Conv2d, strided": between(nn.Conv2d(32, 64, 4, 2, 1), *IMAGE),
+    "Conv2d, dilated": between(nn.Conv2d(32, 32, 3, padding=4, dilation=4), *IMAGE),
+    "Conv2d, grouped": between(nn.Conv2d(32, 32, 3, padding=1, groups=8), *IMAGE),
+    "Conv2d, depthwise": between(nn.Conv2d(32, 32, 5, 2, 2, groups=32), *IMAGE),
+    "Conv2d, reflected": between(nn.Conv2d(32, 32, 3, 1, 1, padding_mode="reflect"), *IMAGE),
+    "Conv2d, patches": on(nn.Conv2d(3, 96, 4, 4), (3, 64, 64)),
+    "Conv2d, stem": on(nn.Conv2d(3, 64, 7, 2, 3), (3, 64, 64)),
+    "ConvTranspose2d": between(nn.ConvTranspose2d(64, 32, 2, 2), 64, 16, 16),
+    "ConvTranspose2d, to colours": on(nn.ConvTranspose2d(32, 3, 4, 2, 1), IMAGE),
+    "Conv3d": between(nn.Conv3d(16, 16, 3, padding=1), *VOLUME),
+    "Conv3d, grey": on(nn.Conv3d(1, 16, 3, padding=1), (1, 8, 16, 16)),
+    "MaxPool1d": between(nn.MaxPool1d(4), *SIGNAL),
+    "MaxPool2d": between(nn.MaxPool2d(2), *IMAGE),
+    "MaxPool2d, overlapping": between(nn.MaxPool2d(3, 2, 1), *IMAGE),
+    "MaxPool3d": between(nn.MaxPool3d(2), *VOLUME),
+    "AvgPool1d": between(nn.AvgPool1d(25, 1, 12), *SIGNAL),
+    "AvgPool2d": between(nn.AvgPool2d(2), *IMAGE),
+    "AvgPool2d, overlapping": between(nn.AvgPool2d(3, 1, 1), *IMAGE),
+    "AvgPool3d": between(nn.AvgPool3d(2), *VOLUME),
+    "AdaptiveAvgPool2d": between(nn.AdaptiveAvgPool2d(4), *IMAGE),
+    "AdaptiveAvgPool2d, uneven": between(nn.AdaptiveAvgPool2d(7), *IMAGE),
+    "AdaptiveMaxPool1d, global": between(nn.AdaptiveMaxPool1d(1), *SIGNAL),
+    "max over points": between(lambda x: x.relu().max(2, keepdim=True).values, *SIGNAL),
+    "squeeze and excitation": between(lambda x: x * F.adaptive_avg_pool2d(x, 1).sigmoid(), *IMAGE),
+    "gated channels": between(gate, *SIGNAL),
+    "BatchNorm1d": between(nn.BatchNorm1d(32), *SIGNAL),
+    "BatchNorm2d": between(nn.BatchNorm2d(32), *IMAGE),
+    "GroupNorm": between(nn.GroupNorm(8, 32), *IMAGE),
+    "InstanceNorm2d": between(nn.InstanceNorm2d(32, affine=True), *IMAGE),
+    "LayerNorm, channels first": between(normalise_channels, *IMAGE),
+    "LocalResponseNorm": between(nn.LocalResponseNorm(5), *IMAGE),
+    "Dropout2d": between(nn.Dropout2d(0.1), *IMAGE),
+    "PixelShuffle": between(nn.PixelShuffle(2), 64, 16, 16),
+    "ChannelShuffle": between(nn.ChannelShuffle(2), *IMAGE),
+    "Upsample, nearest": between(nn.Upsample(scale_factor=2), 32, 16, 16),
+    "Upsample, bilinear": between(nn.Upsample(scale_factor=2, mode="bilinear"), 32, 16, 16),
+    "Unfold": on(nn.Unfold(3, padding=1), (16, 16, 16)),
 }
 
 
