@@ -1,13 +1,11 @@
-"""The private names of torch, transformers and glibc that initialising and sharding need."""
+"""The private names of torch and transformers that initialising and sharding need."""
 
-import ctypes
-import platform
 import sys
 from collections.abc import Callable
 
 from torch import Tensor, nn
 
-_M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
+from treadle.internals.heap import set_mmap_threshold
 
 
 def reset_method(module: nn.Module) -> Callable[[nn.Module], object] | None:
@@ -35,8 +33,7 @@ def is_view(tensor: Tensor) -> bool:
 
 def release_freed_memory(least_bytes: int) -> None:
     """From now on, have glibc return each block of this size to the system as it is freed."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, least_bytes)
+    set_mmap_threshold(least_bytes)
 
 
 def shard_and_wrapper(tensor: Tensor) -> tuple[object, object]:
