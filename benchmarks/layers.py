@@ -102,7 +102,7 @@ def with_targets(loss):
 
 
 def between(layer, *shape):
-    """Return a layer between two pointwise convolutions, which settle its layouts as a model would."""
+    """Put a layer between pointwise convolutions, which settle its layouts as in a model."""
 
     def case(n):
         pointwise = getattr(nn, f"Conv{len(shape) - 1}d")
