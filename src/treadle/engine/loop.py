@@ -23,6 +23,7 @@ from treadle.engine.sanity_check import sanity_check
 from treadle.engine.signals import Abandoned
 from treadle.engine.step import SAMPLES, Step, StepResult
 from treadle.errors import DataError, ModelError, NonFiniteError, SettingError
+from treadle.internals.heap import keeping_freed_memory
 from treadle.metrics.logs import read_logs, scalars
 from treadle.metrics.loss_meter import LossMeter
 from treadle.model.sync_param_groups import Structure
@@ -430,6 +431,7 @@ class Loop(FitState):
             self.start_callback(callback)
 
         warm_allocator()
+        exits.enter_context(keeping_freed_memory())
         self.forward = parts.forward(settings.model_kwargs)
         self._structure = Structure(parts.model)
         self.runner = self._build_runner(self)
