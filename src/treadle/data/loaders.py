@@ -27,7 +27,13 @@ from treadle.data.fingerprints import describe_content
 from treadle.data.source import Settings
 from treadle.data.streams import Opened, StreamSource, parts_of
 from treadle.errors import DataError, TreadleWarning
-from treadle.internals.loading import fresh_copy, has_workers, stop_workers, yields_collated
+from treadle.internals.loading import (
+    fresh_copy,
+    has_workers,
+    iterate_without_profiling,
+    stop_workers,
+    yields_collated,
+)
 from treadle.nested import leaves
 
 Position = dict[str, Any]
@@ -145,7 +151,7 @@ class LoaderSource(StreamSource):
                 list(checked)
         columns = tensors_of(data.dataset) if _only_stacks_rows(data) else None
         if not columns or not all(map(_is_dense, columns)):
-            return iter(self._loader())
+            return iterate_without_profiling(self._loader())
         # One index operation makes the same batch much faster. DataLoader first draws a base
         # seed for its workers, so draw one here too, to leave the sampler the same RNG state.
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=data.generator)

@@ -1,8 +1,11 @@
 """The private attributes of `DataLoader` that treadle uses."""
 
 import copy
+from collections.abc import Iterator
+from itertools import repeat, starmap
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 
@@ -10,6 +13,20 @@ def yields_collated(loader: Any) -> bool:
     """Return whether a loader, perhaps of a subclass, yields just what its `collate_fn` returns."""
     kind = type(loader)
     return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
+
+
+def iterate_without_profiling(loader: Any) -> Iterator[Any]:
+    """Return `iter(loader)`, less the profiler's label on each batch if the profiler is off.
+
+    The label takes a fifteenth of a small model's update.
+    """
+    batches: Any = iter(loader)
+    if type(loader) is not DataLoader or loader.num_workers:
+        return batches
+    # Its `__next__` would also warn of a stream that is longer than it has claimed.
+    if batches._IterableDataset_len_called is not None or torch._C._autograd._profiler_enabled():
+        return batches
+    return starmap(batches._next_data, repeat(()))
 
 
 def fresh_copy(loader: Any, **attributes: Any) -> Any:
