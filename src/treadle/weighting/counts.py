@@ -1,5 +1,6 @@
 """Record the reductions and divisions in a loss: the candidates for its normalizer."""
 
+import math
 import sys
 from collections import Counter
 from functools import lru_cache
@@ -17,7 +18,11 @@ from treadle.internals.tracing import is_tracing
 _ELEMENTWISE = (
     "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss",
     "soft_margin_loss", "hinge_embedding_loss", "kl_div", "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
+    "binary_cross_entropy_with_logits", "margin_ranking_loss",
+)  # fmt: skip
+_BY_ROWS = (
+    "ctc_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss", "cosine_embedding_loss",
+    "multi_margin_loss", "multilabel_margin_loss", "multilabel_soft_margin_loss",
 )  # fmt: skip
 _NAMES = {
     "classes": ("cross_entropy", "nll_loss"),
@@ -26,8 +31,8 @@ _NAMES = {
     "divisor": ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"),
     "reciprocal": ("reciprocal", "__rdiv__", "__rtruediv__"),
     "mean": ("mean", *_ELEMENTWISE),
-    "samples": ("ctc_loss", "triplet_margin_loss", "cosine_embedding_loss", "margin_ranking_loss"),
-    "product": ("mul", "__mul__", "__rmul__"),
+    "rows": _BY_ROWS,
+    "factor": ("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"),
 }
 _FAMILIES = {
     getattr(owner, name): family
@@ -41,11 +46,12 @@ _FAMILIES = {
 NEGLIGIBLE_WEIGHT = 1e-12
 # The families to record for a kind of count, where its own is not enough.
 _WATCHED = {
-    "sum": ("sum", "divisor", "mean", "classes", "samples"),  # A loss may have reduction="sum".
+    "sum": ("sum", "divisor", "mean", "classes", "rows"),  # A loss may have reduction="sum".
     "total": ("mean", "divisor"),
     "divisor": ("divisor", "reciprocal"),
     "scale": ("divisor",),
     "axis": ("mean",),
+    "rows": ("rows", "mean"),  # A loss may have reduction="batchmean".
 }
 
 
@@ -70,7 +76,8 @@ class Count(NamedTuple):
     """One call that reduces or divides.
 
     Attributes:
-        value: The number of things that it averages, the sum that it makes, or its divisor.
+        value: The number of things that it averages, the sum that it makes, or its divisor. To
+            multiply by a scalar, a `"factor"`, is to divide by its reciprocal.
         node: The autograd node that it made, if any.
     """
 
@@ -99,22 +106,33 @@ class Counts(TorchFunctionMode):
         self._keep = keep
         self.reductions: list[tuple[Count, tuple[Tensor, int, list[Tensor]]]] = []
         self._kinds = [*_NAMES, *_WATCHED] if kinds is None else kinds
-        self._families = ["product", *(f for k in self._kinds for f in _WATCHED.get(k, [k]))]
+        self._families = ["factor", *(f for k in self._kinds for f in _WATCHED.get(k, [k]))]
         self.found: list[Count] = []
         self._zeros: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func in _FAMILIES and _FAMILIES[func] in self._families and isinstance(result, Tensor):
-            self._record(_FAMILIES[func], result, args, kwargs or {})
+            record = self._record_factors if _FAMILIES[func] == "factor" else self._record
+            record(func, result, args, kwargs or {})
         return result
 
-    def _record(self, kind: str, result: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
-        given = [*args, *kwargs.values()]
-        if kind == "product":
-            if not result.ndim and any(type(each) in (int, float) and not each for each in given):
-                self._zeros.append(result)
-            return
+    def _record_factors(self, func: Any, result: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
+        if not result.ndim and any(type(each) in (int, float) and not each for each in args):
+            self._zeros.append(result)
+        for each in args if "factor" in self._kinds else ():
+            if isinstance(each, Tensor):
+                if each.ndim or each.is_complex():
+                    continue
+            elif not isinstance(each, (int, float)):
+                continue
+            value = 1 / each if isinstance(each, Tensor) or each != 0 else math.inf
+            node, site = (None, "") if is_tracing() else (result.grad_fn, _call_site())
+            kept = result if result.numel() == 1 else torch.empty(0)  # It may be an activation.
+            self.found.append(Count("factor", value, kept, node, site))
+
+    def _record(self, func: Any, result: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
+        kind, given = _FAMILIES[func], [*args, *kwargs.values()]
         options = [each for each in given if isinstance(each, str)]
         value = given[1] if kind == "divisor" else given[0]
         if kind in ("divisor", "reciprocal"):
@@ -126,7 +144,7 @@ class Counts(TorchFunctionMode):
         elif "sum" in options or kind == "sum":
             kind, value = "sum", result
         elif "batchmean" in options:
-            kind = "samples"
+            kind = "rows"
         elif result.numel() != 1:
             kind = "axis"
         # Dynamo forbids appending to a list inside an activation-checkpointed block.
@@ -136,7 +154,10 @@ class Counts(TorchFunctionMode):
             value = _class_count(*args, **kwargs)
         elif kind == "nanmean":
             value = (~value.isnan()).sum()
-        elif kind in ("mean", "axis", "samples"):
+        elif kind == "rows":
+            axes = slice(1) if "batchmean" in options else slice(int(func is F.ctc_loss), -1)
+            value = math.prod(value.shape[axes])
+        elif kind in ("mean", "axis"):
             value = value.numel() // max(result.numel(), 1)
         node, site = (None, "") if is_tracing() else (result.grad_fn, _call_site())
         self.found.append(Count(kind, value, result, node, site))

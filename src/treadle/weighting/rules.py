@@ -12,7 +12,11 @@ from treadle.weighting.terms import is_misweighted
 from treadle.weighting.trials import Call, Trials
 
 # If several counts fit, as under a mask of all ones, the one that can vary most comes first.
-_KINDS = ("classes", "nanmean", "sum", "total", "divisor", "mean", "axis", "scale")
+_KINDS = (
+    "classes", "nanmean", "sum", "total", "divisor", "rows", "mean", "axis", "scale", "factor",
+)  # fmt: skip
+# The kinds that divide by a number, which may have been computed anywhere.
+DIVISIONS = ("divisor", "scale", "factor")
 
 
 class Rule(NamedTuple):
@@ -32,6 +36,7 @@ class Rule(NamedTuple):
         by_position: Whether the loss depends on the order of the samples.
         others: The counts that also fitted, each with its ratio to this one, and whether it
             normalizes one of several terms. If a ratio changes, the rule is in doubt.
+        misfits: The counts that a batch has shown to normalize nothing, though they fit others.
     """
 
     kind: str = "samples"
@@ -44,6 +49,13 @@ class Rule(NamedTuple):
     reads_activations: bool = False
     by_position: bool = False
     others: tuple[tuple[str, CountIndex, float, bool], ...] = ()
+    misfits: frozenset[tuple[str, CountIndex]] = frozenset()
+
+    def without(self, misfits: frozenset[tuple[str, CountIndex]]) -> "Rule":
+        """Return this rule with more `misfits`, which are then not among its `others`."""
+        misfits |= self.misfits
+        others = tuple(each for each in self.others if each[:2] not in misfits)
+        return self._replace(others=others, misfits=misfits)
 
     def of_terms(self) -> "Rule":
         """Return this rule without the `others` that normalize no term."""
@@ -52,21 +64,24 @@ class Rule(NamedTuple):
 
 def from_state(state: Sequence[Any]) -> Rule:
     """Invert `to_state`."""
-    kind, place, *flags, others = state
+    kind, place, *flags, others = state[:10]
+    misfits = frozenset((k, CountIndex(*p)) for k, p in state[10:])
     others = tuple((k, CountIndex(*p), ratio, any(term)) for k, p, ratio, *term in others)
-    return Rule._make([kind, CountIndex(*place), *flags, others])
+    return Rule._make([kind, CountIndex(*place), *flags, others, misfits])
 
 
 def to_state(rule: Rule) -> list[Any]:
     """Return a rule as nested lists, for a checkpoint."""
     others = [[kind, [*index], *rest] for kind, index, *rest in rule.others]
-    return [rule.kind, [*rule.place], *rule[2:-1], others]
+    misfits = [[kind, [*index]] for kind, index in sorted(rule.misfits)]
+    return [rule.kind, [*rule.place], *rule[2:-2], others, *misfits]
 
 
 def agreed(rules: Sequence[Rule]) -> Rule:
     """Return the most cautious of the settled rules that the ranks have found."""
     order = (*_KINDS, "samples", "summed").index
-    return min(rules, key=lambda r: (not r.settled, r.splits, not r.checked, r.pure, order(r.kind)))
+    best = min(rules, key=lambda r: (not r.settled, r.splits, not r.checked, r.pure, order(r.kind)))
+    return best.without(frozenset().union(*(rule.misfits for rule in rules)))
 
 
 def from_single_call(counts: Counts, loss: Tensor) -> Rule:
@@ -77,7 +92,7 @@ def from_single_call(counts: Counts, loss: Tensor) -> Rule:
     if loss == 0 or not loss.isfinite():
         kind = "mean" if counts.of("mean") else "divisor"
         return _zero_count_rule(counts, set()) or Rule(kind, settled=False)
-    for kind in ("classes", "nanmean", "mean", "samples", "sum"):
+    for kind in ("classes", "nanmean", "mean", "rows", "sum"):
         for index, each in counts.indexed(kind):
             if each.result is loss and each.node is loss.grad_fn:
                 return Rule("summed" if kind == "sum" else kind, index)
@@ -110,9 +125,10 @@ def from_trials(trials: Trials, known: Rule, values: float, gradients: float) ->
         return empty
     sizes = [abs(call.loss.item()) / call.samples for trial in trials.calls for call in trial]
     margin = values * max(filter(math.isfinite, sizes), default=0.0)
+    candidates = [*_candidates(first)]
     fitting = [
         rule
-        for rule in [known] * known.checked + [*_candidates(first)]
+        for rule in [known] * known.checked + candidates
         if all(_values_agree(rule, trial, values, margin) for trial in trials.calls)
     ]
     # With other random numbers, a term's values cannot be compared.
@@ -126,7 +142,10 @@ def from_trials(trials: Trials, known: Rule, values: float, gradients: float) ->
         # If only one part has targets, a constant fits as well as a count.
         settled = not splits or any(all(part.loss.abs() > 0 for part in t) for t in trials.calls)
         others = tuple(_others(rule, fitting, first))
-        return Rule(*rule[:2], splits, trials.pure, True, settled=settled, others=others)
+        # Such as the size of a mean that is divided by a mask's mean, once the mask has gaps.
+        misfits = {each[:2] for each in candidates if each.kind == "mean" and each not in fitting}
+        found = Rule(*rule[:2], splits, trials.pure, True, settled=settled, others=others)
+        return found.without(known.misfits.union(misfits if splits and settled else ()))
     return None if trials.drew_apart else Rule(splits=False, checked=True)
 
 
@@ -134,29 +153,33 @@ def _others(
     rule: Rule, fitting: list[Rule], call: Call
 ) -> Iterator[tuple[str, CountIndex, float, bool]]:
     """Yield the entries of `Rule.others`."""
-    kinds = ("classes", "nanmean", "mean", "sum", "divisor")
-    if rule.kind not in kinds or not (own := _weight(rule, call)):
+    if rule.kind not in _KINDS or not (own := _weight(rule, call)):
         return
-    counts = {each[:2]: _weight(each, call) for each in fitting if each.kind in kinds}
-    sums = [count for (kind, _), count in counts.items() if kind == "sum"]
     sites = [site for (site, *_), term in call.terms.items() if term.factor]
-    for (kind, index), count in counts.items():
-        # The sum stands for a divisor made of it, which may be clamped.
-        repeated = kind == "divisor" and any(_is_near(count, each) for each in sums)
-        if (kind, index) != rule[:2] and not repeated:
-            divides = kind in ("sum", "divisor")
-            term = not _divides_aside(Rule(kind, index), call) if divides else index.site in sites
-            yield kind, index, count / own, term and len(sites) > 1
+    for (kind, index), each in {each[:2]: each for each in fitting}.items():
+        if kind in _KINDS and (kind, index) != rule[:2]:
+            reduces = kind in ("classes", "nanmean", "mean", "rows")
+            term = index.site in sites if reduces else not _divides_aside(each, call)
+            yield kind, index, _weight(each, call) / own, term and len(sites) > 1
 
 
 def _divides_aside(rule: Rule, call: Call) -> bool:
     """Return whether a count only divides scalars outside the loss's graph, as in an accuracy."""
-    if rule.kind not in ("sum", "divisor"):
+    if rule.kind not in ("sum", "total", "divisor", "factor"):
         return False
-    inside = [each for each in call.counts.of("divisor") if _feeds(each, call.nodes, False)]
-    inside += [each for each in call.counts.of("scale") if _feeds(each, call.nodes, True)]
     count = _weight(rule, call)
-    return not any(_is_near(float(each.value), count) for each in inside if _is_constant(each))
+    if rule.kind == "total":  # The divisor is the mean.
+        count /= _weight(rule._replace(kind="mean"), call) or 1
+    inside = (
+        e for e in _divisions(call, DIVISIONS) if _feeds(e, call.nodes, e.result.numel() != 1)
+    )
+    return not any(_is_near(float(each.value), count) for each in inside)
+
+
+def _divisions(call: Call, kinds: Sequence[str]) -> list[Count]:
+    """Return those by a constant. One of a mask has no graph, but may be the normalizer."""
+    found = (each for each in call.counts.found if each.kind in kinds)
+    return [each for each in found if _is_constant(each) and _feeds(each, call.nodes, True)]
 
 
 def _is_near(divisor: float, count: float) -> bool:
@@ -174,23 +197,29 @@ def _batch_constant_rule(call: Call, constants: list[float]) -> Rule | None:
 def _candidates(call: Call) -> Iterator[Rule]:
     """Yield the rules that this call allows, the likeliest to hold for other batches first."""
     nodes = call.nodes
-    # Ignore what is only logged. A division of a mask has no graph, but may be the normalizer.
-    divisions = call.counts.of("divisor") + call.counts.of("scale")
-    divisors = [each for each in divisions if _is_constant(each) and _feeds(each, nodes, True)]
+    # A coefficient of 1 is no sign that the mean of a full mask divides anything.
+    divisors = {"sum": _divisions(call, DIVISIONS), "total": _divisions(call, ("divisor", "scale"))}
     rules = []
     for kind in _KINDS:
         found = sorted(call.counts.indexed(kind), key=lambda x: x[1].node not in nodes)
         for index, each in found:
             if not _is_constant(each):
                 continue
-            if kind in ("sum", "total"):
-                likely = any(_is_near(float(d.value), float(each.result)) for d in divisors)
-            else:
-                likely = _feeds(each, nodes, kind in ("divisor", "scale"))
+            if kind in divisors:
+                likely = any(_is_near(float(d.value), float(each.result)) for d in divisors[kind])
+            else:  # Ignore what is only logged.
+                likely = _feeds(each, nodes, kind in DIVISIONS)
             if likely:
                 rules.append(Rule(kind, index))
     yield from sorted(rules, key=lambda rule: _divides_aside(rule, call))
     yield from (Rule("samples"), Rule("summed"))
+    # But it may multiply something, so the rule is in doubt once that mask has gaps.
+    if any(float(each.value) == 1 for each in _divisions(call, ["factor"])):
+        yield from (Rule("total", i) for i, each in call.counts.indexed("total") if _is_full(each))
+
+
+def _is_full(total: Count) -> bool:
+    return _is_constant(total) and float(total.result) == 1
 
 
 def _values_agree(rule: Rule, trial: Sequence[Call], tolerance: float, margin: float) -> bool:

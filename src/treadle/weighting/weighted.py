@@ -158,6 +158,8 @@ class WeightedTask:
         for other_kind, other_place, ratio, _ in others if weight is not None else ():
             if (count := counts.weight(other_kind, other_place, loss)) is not None:
                 diverged = abs(count - ratio * abs(weight)) > 1e-3 * count + 1e-6
+                if other_kind in rules.DIVISIONS:  # Without targets, one is often clamped to 1.
+                    diverged = diverged & (count + abs(weight) * ratio > 1.001 * ratio)
                 # `-abs(weight)` if they diverged, without a branch on a tensor.
                 weight = weight - diverged * (weight + abs(weight))
         output = Output(
