@@ -76,14 +76,52 @@ def two_norms():
 
 
 @pytest.mark.parametrize("mode", [False, True])
-def test_a_callback_that_samples_after_each_epoch_does_not_change_what_trains(mode):
+@pytest.mark.parametrize("event", ["after_epoch", "after_step", "on_log", "steps"])
+def test_code_that_samples_between_updates_does_not_change_what_trains(event, mode):
     model = two_norms()
     trainer = toys.trainer(model)
     trainer.freeze("0")
-    sampling = callback(after_epoch=lambda *_: model.eval().train(mode))
-    history = fit(trainer, classes(), epochs=3, callbacks=[sampling])
+    if event == "steps":
+        for _ in trainer.steps(classes(), epochs=3, progress=False):
+            model.eval().train(mode)
+    else:
+        sampling = callback(**{event: lambda *_: model.eval().train(mode)})
+        fit(trainer, classes(), epochs=3, callbacks=[sampling])
     assert model[0][1].num_batches_tracked == 0
-    assert model[1].num_batches_tracked == len(history.steps)
+    assert model[1].num_batches_tracked == len(trainer.history.steps)
+
+
+@pytest.mark.parametrize(
+    ("event", "part", "updates"),
+    [
+        ("after_step", "0", [4, 4]),
+        ("after_step", "1", [4, 1]),
+        ("before_epoch", "", [0, 0]),
+        ("before_step", "0", [0, 4]),
+    ],
+)
+def test_eval_mode_lasts_on_a_single_layer_or_if_set_before_training(event, part, updates):
+    model = two_norms()
+    setting = callback(**{event: lambda *_: model.get_submodule(part).eval()})
+    fit(toys.trainer(model), classes(), steps=4, callbacks=[setting])
+    assert [model[0][1].num_batches_tracked, model[1].num_batches_tracked] == updates
+
+
+def test_a_callback_may_freeze_and_then_sample():
+    model = two_norms()
+    both = callback(after_step=lambda trainer: (trainer.freeze("0"), model.eval()))
+    fit(toys.trainer(model), classes(), steps=4, callbacks=[both])
+    assert [model[0][1].num_batches_tracked, model[1].num_batches_tracked] == [1, 4]
+
+
+def test_a_loop_that_samples_and_breaks_resumes_in_train_mode(tmp_path):
+    for stop in (2, None):
+        trainer = toys.trainer(model := two_norms(), run=td.Run(tmp_path, resume=True))
+        for state in trainer.steps(classes(), steps=4, progress=False):
+            model.eval()
+            if state.step == stop:
+                break
+    assert model[1].num_batches_tracked == 4
 
 
 def test_a_second_trainer_keeps_what_the_user_set_to_eval():

@@ -16,6 +16,8 @@ EVENTS = (
     "before_evaluate", "after_batch", "after_evaluate", "after_epoch", "after_checkpoint",
     "after_fit",
 )  # fmt: skip
+# These lead into training, so a mode that they set is meant for it.
+_SET_MODES = ("before_fit", "before_epoch", "before_step")
 
 
 def overriding(callbacks: Iterable[Any], method: str) -> list[Any]:
@@ -37,6 +39,7 @@ class Events:
         started: The ids of the callbacks that have had `before_fit`.
         timing: Where the time goes, that of the callbacks included.
         around: Makes a context for each call of a callback of the user's.
+        keeping_modes: Makes a context that undoes an `eval()` which the user's code leaves behind.
     """
 
     def __init__(self, trainer: TrainerView, group: Group | None = None) -> None:
@@ -46,6 +49,7 @@ class Events:
         self.started: set[int] = set()
         self.timing = Timing()
         self.around: Callable[[], AbstractContextManager[Any]] | None = None
+        self.keeping_modes: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.use(())
 
     def use(self, callbacks: Iterable[Callback]) -> None:
@@ -64,12 +68,13 @@ class Events:
 
     def call(self, callback: Callback, event: str, *details: Any) -> None:
         """Call one callback."""
-        users = self.around and not is_treadles(type(callback))
+        users = not is_treadles(type(callback))
         if not (users or callback.main_process_only):
             getattr(callback, event)(self._trainer, *details)
             return
         with (
             self._group.alone() if callback.main_process_only else nullcontext(),
+            self.keeping_modes() if users and event not in _SET_MODES else nullcontext(),
             self.around() if users and self.around else nullcontext(),
         ):
             getattr(callback, event)(self._trainer, *details)

@@ -69,7 +69,7 @@ class Modes(Stateful):
             for name in self.chosen
             if (module := modules.get(name)) is not None
             and not module.training
-            and (_is_single_layer(module) or is_frozen(module))
+            and _may_stay_in_eval(module)
         ]
         self.apply()
         self._warn_of_frozen_norms(modules)
@@ -88,17 +88,35 @@ class Modes(Stateful):
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Undo a block's `model.eval()`, and what its `model.train()` does to frozen modules."""
-        before = modes_of(self._model)
-        yield
-        if not before[0][1]:  # The user has chosen to train in eval mode.
-            return
-        if not self._model.training:
-            set_modes(before)
-        elif self.frozen:
-            modules = dict(self._model.named_modules())
-            frozen = {modules[name] for name in self.frozen if _stays_frozen(name, modules)}
-            set_modes([(m, False) for m, trained in before if not trained and m in frozen])
+        """Undo the changes of mode in a block that would not outlast the start of a fit.
+
+        Those are `eval()` on the model or on a part of it that trains, as before sampling, and what
+        a `train()` after it does to frozen modules.
+        """
+        before, frozen = modes_of(self._model), dict(self.frozen)
+        try:
+            yield
+        finally:  # A `break` from a `steps` loop is followed by a checkpoint.
+            # With the root in eval mode, the user has chosen to train like that.
+            if before[0][1] and any(module.training != mode for module, mode in before):
+                if frozen == self.frozen:
+                    self._undo_modes(dict(before))
+                elif not self._model.training:  # `freeze` has set the modes since.
+                    self.apply()
+
+    def _undo_modes(self, was: dict[nn.Module, bool]) -> None:
+        modules = dict(self._model.named_modules())
+        undone: set[nn.Module] = set()
+        for name, module in modules.items():
+            if module.training:
+                frozen = name in self.frozen and _stays_frozen(name, modules)
+                undo = self.frozen[name] if frozen else self._is_frozen_norm(name, module)
+                undo = undo and not was.get(module, True)
+            else:
+                undo = was.get(module, False) and not (name and _may_stay_in_eval(module))
+            if undo:
+                undone.update(module.modules())
+        set_modes([(m, was.get(m, True) if m in undone else m.training) for m in modules.values()])
 
     def in_eval_mode(self) -> AbstractContextManager[object]:
         """Return a context with the model and the task's modules in eval mode."""
@@ -177,7 +195,7 @@ class Modes(Stateful):
         self._model.train()
         for name, module in modules.items():
             if name in self.chosen:
-                in_eval = _is_single_layer(module) or is_frozen(module)
+                in_eval = _may_stay_in_eval(module)
             else:
                 in_eval = self.frozen.get(name, self._is_frozen_norm(name, module))
             if in_eval:
@@ -214,8 +232,10 @@ def _stays_frozen(name: str, modules: dict[str, nn.Module]) -> bool:
     return not all(parameter.requires_grad for parameter in modules[name].parameters())
 
 
-def _is_single_layer(module: nn.Module) -> bool:
-    return next(module.children(), None) is None or isinstance(module, nn.MultiheadAttention)
+def _may_stay_in_eval(module: nn.Module) -> bool:
+    """Return whether this is a single layer, or frozen."""
+    single = next(module.children(), None) is None or isinstance(module, nn.MultiheadAttention)
+    return single or is_frozen(module)
 
 
 def is_frozen(module: nn.Module) -> bool:

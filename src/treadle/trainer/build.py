@@ -94,6 +94,7 @@ def build_parts(
         changes=Changes(),
     )
     parts.modes.follow(task, parts.optimizer)
+    parts.events.keeping_modes = parts.modes.kept
     strategy.check(task, parts.optimizer)
     check_optimizer(parts.optimizer, parts.precision)
     warn_of_unregistered(model, parts.optimizer)

@@ -75,7 +75,8 @@ class Fitter:
                     self._parts.random.swap()  # The caller's loop body has the caller's RNG state.
                     self.paused = reference
                     try:
-                        yield self._parts.status.view()
+                        with self._parts.modes.kept():
+                            yield self._parts.status.view()
                     except GeneratorExit:
                         raise
                     except BaseException as error:  # The caller's `throw` ends the fit unsaved.
