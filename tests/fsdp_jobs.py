@@ -201,6 +201,33 @@ def calling_the_model_by_hand(kind, folder):
     return found
 
 
+def writes_to_some_rows(kind, folder):
+    class Editing(td.Transform):
+        def before_fit(self, trainer):
+            self.row = trainer.model[0].weight.data[5]
+
+        def after_step(self, trainer):
+            weight, bias = trainer.model[0].weight, trainer.model[0].bias
+            self.row.mul_(0.5)
+            weight.data[0] = 0
+            weight.data[1:3] *= 2
+            weight.data[3][1] = 0.25
+            weight.data[torch.tensor([2, 6]), 0] = torch.tensor([0.5, -0.5])
+            weight.data[:, 2].clamp_(-0.1, 0.1)
+            weight[4].data.add_(weight.data[6], alpha=0.1)
+            weight.data.diagonal().add_(0.01)
+            nn.init.constant_(bias.data.chunk(2)[1], 0.125)
+            with torch.no_grad():
+                bias[1] = 1
+                bias[:1].clone().zero_()
+                weight.narrow(0, 2, 3).T[1].mul_(0.9)
+                weight.t()[:, 1].neg_()
+
+    trainer = make(kind, callbacks=[Editing()])
+    trainer.model[0].weight.data[6].fill_(0.3)
+    return fitted(trainer, rows())
+
+
 def refusals(kind, folder):
     refused = partial(pytest.raises, td.SettingError)
     hooked = nn.Linear(4, 3)

@@ -19,6 +19,7 @@ from fsdp_jobs import (
     mixed_precision,
     refusals,
     timeout_of_the_mesh,
+    writes_to_some_rows,
 )
 from jobs import assert_close
 from safetensors.torch import save_file
@@ -65,6 +66,7 @@ def test_a_hugging_face_folder_loads_before_and_after_sharding(on_ranks, tmp_pat
         an_in_place_change_to_a_blocks_output,
         a_loss_that_reads_the_models_weights,
         calling_the_model_by_hand,
+        writes_to_some_rows,
     ],
 )
 def test_three_ranks_give_the_answer_of_one(on_ranks, tmp_path, job):

@@ -48,7 +48,10 @@ class FSDPStrategy(DDPStrategy):
     def __init__(self, model: nn.Module, options: FSDP, group: Group, device: torch.device) -> None:
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
+        from treadle.distributed import shard_views
+
         super().__init__(model, options, group, device)
+        shard_views.install()
         if hooked := [name for name, p in model.named_parameters() if has_gradient_hooks(p)]:
             raise SettingError(
                 f"FSDP replaces the model's parameters, so the gradient hook on {hooked[0]} would "

@@ -39,3 +39,8 @@ def release_freed_memory(least_bytes: int) -> None:
 def shard_and_wrapper(tensor: Tensor) -> tuple[object, object]:
     """Return a `DTensor`'s shard, and its wrapper's storage: all that `tensor.data = x` sets."""
     return tensor._local_tensor, tensor.untyped_storage()  # type: ignore[attr-defined]
+
+
+def shares_shard(one: Tensor, other: Tensor) -> bool:
+    """Return whether the local tensors of two `DTensor`s are in the same memory."""
+    return one._local_tensor.untyped_storage() is other._local_tensor.untyped_storage()  # type: ignore[attr-defined]
