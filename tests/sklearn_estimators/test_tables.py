@@ -106,6 +106,25 @@ def test_a_category_is_recognized_in_another_type(first, later):
     assert len(set(found)) == 3
 
 
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        (["Ely", "Rye", None], [0, 1, None]),
+        (["Ely", "Rye", "1"], pd.Categorical([0, 1, 2])),
+        (["yes", "no", "no"], [True, False, False]),
+        ([0, 1, 2], ["Ely", "Rye", None]),
+    ],
+)
+def test_codes_in_place_of_labels_are_refused_and_so_is_the_reverse(first, later):
+    x = pd.DataFrame({"town": pd.Categorical(first * 5)})
+    regressor = Regressor(**QUICK).fit(x, np.arange(15) % 3)
+    with pytest.raises(td.DataError, match=r"'town' of X holds .* in the first fit it held"):
+        regressor.predict(pd.DataFrame({"town": later}))
+    unseen = "Hay" if isinstance(first[0], str) else 7
+    for fine in ([np.nan], [unseen], [first[0], "other"]):
+        assert np.isfinite(regressor.predict(pd.DataFrame({"town": fine}))).all()
+
+
 def test_codes_that_only_look_alike_stay_apart():
     columns = Columns(pd.DataFrame({"code": pd.Categorical(["1.1", "02", "002"])}), False)
     assert columns(pd.DataFrame({"code": ["1.10"]}))[0].tolist() == ["1.10"]

@@ -77,12 +77,27 @@ class Spellings:
         words = _words(column, column.name)[1].drop_duplicates()
         values = _values(words).dropna().drop_duplicates(keep=False)
         self.words = dict(zip(values, words[values.index], strict=True))
+        present = words[words != ""]
+        self.known, self.numerals = {"", *present}, _values(present).notna().mean()
 
-    def __call__(self, column: pd.Series, words: pd.Series) -> pd.Series:
+    def __call__(self, column: pd.Series, words: pd.Series, name: Hashable) -> pd.Series:
         """Return the `words` of a later column as the first fit spelled them."""
-        if not self.words or (self.text and _is_text(column)):
+        if self.text and _is_text(column):
             return words
-        return pd.Series(map(self.words.get, _values(words), words), dtype=object)
+        if self.words:
+            words = pd.Series(map(self.words.get, _values(words), words), dtype=object)
+        # Codes in place of labels, or the reverse, would all pass for unseen categories.
+        unseen = words[~words.isin(self.known)]
+        numerals = _values(unseen).notna()
+        codes = self.text and self.numerals < 0.5 and numerals.any() and numerals.all()
+        labels = self.numerals == 1 and not numerals.any() and len(unseen) == (words != "").sum()
+        if len(unseen) and (codes or labels):
+            raise DataError(
+                f"Column {name!r} of X holds {unseen.iloc[0]:.40}, but in the first fit it held "
+                f"{'text' if codes else 'codes'} such as {max(self.known)!r:.40}. Pass its "
+                "categories in the form that they had then."
+            )
+        return words
 
 
 def _is_text(column: pd.Series) -> bool:
@@ -139,7 +154,7 @@ def _read(column: pd.Series, name: Hashable, kind: Kind, spellings: Spellings | 
         return [column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()]
     places, words = _words(column, name)
     if spellings is not None:
-        return [pd.Categorical(spellings(column, words))[places]]
+        return [pd.Categorical(spellings(column, words, name))[places]]
     parsed = _dates(words) if kind.startswith("date") else _numbers(words)
     others = words.where(parsed.isna(), "")
     if kind == "number or category":
