@@ -101,8 +101,9 @@ class Task(Protocol):
     on it.
 
     `prepare` runs without gradients. It does not run on a later fit, a resume or after `load`, but
-    does after `reset`; what it stores belongs in `state_dict`. Weights from `td.transfer_weights`
-    or `td.load_weights`, and those that `freeze` froze, are restored after it, with a warning.
+    does after `reset`; what it stores belongs in `state_dict`. Weights from `td.transfer_weights`,
+    `td.load_weights` or transformers' `from_pretrained`, those that another trainer trained, and
+    those that `freeze` froze, are restored after it, with a warning.
     `batches` has been through the transforms with `training` false, and can be read many times
     without changing the fit's data order or RNG state. Reading a generator there is an error, and
     in a fit by `steps` a stream ends after the batches that the fit will use.

@@ -161,18 +161,44 @@ def layers():
     )
 
 
-@pytest.mark.parametrize("way", ["own initialisation", "load_state_dict", "another trainer"])
+@pytest.mark.parametrize(
+    "way", ["own initialisation", "load_state_dict", "a trainer that was reset"]
+)
 def test_prepare_sets_what_treadle_did_not_load_whatever_has_written_to_it(way):
     model = layers()
     if way == "load_state_dict":
         model.load_state_dict(layers().state_dict())
-    elif way == "another trainer":
-        td.Trainer(model, F.mse_loss).fit(DATA, epochs=2, progress=False)
+    elif way == "a trainer that was reset":
+        (trainer := td.Trainer(model, F.mse_loss)).fit(DATA, epochs=2, progress=False)
+        trainer.reset()
     else:
         for parameter in model.parameters():
             nn.init.normal_(parameter)
     td.Trainer(model, task=Sevens()).fit(DATA, steps=0, progress=False)
     assert all(parameter.eq(7).all() for parameter in model.parameters())
+
+
+def test_prepare_leaves_what_another_trainer_trained_and_sets_a_new_head():
+    td.Trainer(model := layers(), F.mse_loss).fit(DATA, epochs=2, progress=False)
+    trained, model[1] = model[0][0].weight.clone(), nn.Linear(3, 1)
+    with pytest.warns(td.TreadleWarning, match="put back"):
+        td.Trainer(model, task=Sevens()).fit(DATA, steps=0, progress=False)
+    assert model[0][0].weight.equal(trained)
+    assert model[1].weight.eq(7).all()
+
+
+def test_prepare_leaves_what_from_pretrained_read_and_sets_what_it_lacked(tmp_path):
+    from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2Model
+
+    config = GPT2Config(vocab_size=8, n_positions=4, n_layer=1, n_embd=4, n_head=1)
+    (source := GPT2Model(config)).save_pretrained(tmp_path)
+    model = GPT2ForSequenceClassification.from_pretrained(tmp_path)
+    with pytest.warns(td.TreadleWarning, match="put back"):
+        td.Trainer(model, task=Sevens()).fit(DATA, steps=0, progress=False)
+    torch.testing.assert_close(model.transformer.state_dict(), source.state_dict())
+    assert model.score.weight.eq(7).all()
+    td.Trainer(source, task=Sevens()).fit(DATA, steps=0, progress=False)
+    assert source.wte.weight.eq(7).all()
 
 
 def test_the_copies_of_a_cross_validation_are_as_loaded_as_their_model():

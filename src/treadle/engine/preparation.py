@@ -17,13 +17,14 @@ from treadle.engine.fit import FitSettings
 from treadle.engine.forward import transformed
 from treadle.engine.parts import Parts
 from treadle.errors import DataError, TreadleWarning
-from treadle.model.provenance import loaded_keys
+from treadle.model.provenance import loaded_keys, note_trainer
 from treadle.protocols import Transform
 from treadle.randomness import derive_seed, seeded
 
 
 def prepare(parts: Parts, settings: FitSettings) -> None:
     """Show the training data to each transform that asks, and in a first fit to the task."""
+    note_trainer(parts.model, parts.status)
     transforms = parts.events.transforms
     readers: list[tuple[Any, tuple[Any, ...], Sequence[Transform]]] = [
         (transform, (), transforms[:index])
@@ -47,7 +48,7 @@ def prepare(parts: Parts, settings: FitSettings) -> None:
 
 @contextmanager
 def _keeping_pretrained(parts: Parts) -> Iterator[None]:
-    """Put back what the block changes of the tensors that treadle loaded, or `freeze` froze."""
+    """Put back what the block changes of the tensors that were loaded, trained or frozen."""
     loaded, frozen = set(loaded_keys(parts.model)), parts.modes.frozen
     kept = [
         (key, module, name, tensor.clone())
@@ -67,7 +68,7 @@ def _keeping_pretrained(parts: Parts) -> Iterator[None]:
                 changed.append(key)
     if changed:
         warnings.warn(
-            f"The task's prepare changed {changed!s:.200}, which were loaded or frozen, "
+            f"The task's prepare changed {changed!s:.200}, which were loaded, trained or frozen, "
             "so they have been put back. To initialise them all the same, call prepare yourself "
             "before the first fit.",
             TreadleWarning,

@@ -1,4 +1,4 @@
-"""The private attributes of `DataLoader` that treadle uses."""
+"""The private attributes of `DataLoader` and of transformers' `from_pretrained` that treadle uses."""
 
 import copy
 from collections.abc import Iterator
@@ -44,3 +44,8 @@ def has_workers(loader: Any) -> bool:
 def stop_workers(loader: Any) -> None:
     """Release a loader's persistent workers, so that its next pass starts new ones."""
     loader._iterator = None
+
+
+def is_from_pretrained(tensor: object) -> bool:
+    """Return whether transformers read a tensor from a checkpoint, and did not initialize it."""
+    return getattr(tensor, "_is_hf_initialized", False)
