@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import random
 import secrets
 import signal
 import stat
@@ -76,6 +77,41 @@ def intercept(monkeypatch, action):
 
 def cut_off(name):
     raise td.RunError("The link is down.")
+
+
+BACKEND = """
+import random
+from random import uniform
+
+from fsspec.implementations.memory import MemoryFileSystem
+
+class Jittery(MemoryFileSystem):
+    protocol, pauses = "jittery", []
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("jittery:/"))
+
+    def put_file(self, *arguments, **options):
+        self.pauses.append(random.random() + uniform(0, 1))
+        return super().put_file(*arguments, **options)
+"""
+
+
+def test_a_backend_that_draws_its_jitter_leaves_trainings_numbers_alone(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "jitteryfs.py").write_text(BACKEND)
+    monkeypatch.syspath_prepend(folder)
+    fsspec.register_implementation("jittery", backend := __import__("jitteryfs").Jittery, True)
+
+    def draws(run):
+        found = []
+        # A listener to `after_checkpoint` waits for the upload, which then surely comes between.
+        train(run, 2, [toys.callback(after_checkpoint=lambda _: found.append(random.random()))])
+        return found
+
+    assert draws(f"jittery://{secrets.token_hex(4)}/run") == draws(tmp_path / "local")
+    assert len(set(backend.pauses)) == len(backend.pauses) > 0
 
 
 def test_other_machines_resume_bit_for_bit_and_a_stale_cache_is_not_used(url, machine, tmp_path):

@@ -26,8 +26,9 @@ writer removes it.
 - During a fit, only a callback with `after_checkpoint`, and `at=`, wait for uploads.
 - A failed request is retried for a minute. Then the next checkpoint, or the end of the fit, raises
   a `RunError` that names the local copy. Resuming on that machine uploads the rest.
-- A backend that draws from Python's global `random` when it retries, as gcsfs may, changes the
-  numbers that training draws from it. For S3, treadle makes its own retries instead of botocore's.
+- Retries do not change what training draws from Python's `random`: in the backend's package and
+  the cloud providers' clients, treadle rebinds that name to a private generator. A file system
+  that you wrote must use a `random.Random` of its own.
 
 **The cache** is in `TREADLE_CACHE`, else `$XDG_CACHE_HOME/treadle` or `~/.cache/treadle`, with a
 private folder for each run. Its tensors are deleted when a fit ends, so `at="best"` downloads them

@@ -12,6 +12,8 @@ from urllib.parse import unquote
 
 from treadle.checkpoint.redaction import REDACTED, redact
 from treadle.errors import RunError, SettingError
+from treadle.internals.private_random import isolate_draws
+from treadle.introspection import is_framework, is_users, package_of
 from treadle.paths import URL, bare_urls
 
 # A failed request is repeated for this long, with pauses that double.
@@ -179,7 +181,7 @@ class Bucket:
 
         options = self._options
         if OBJECT_STORES.get(self._protocol) == "s3fs":
-            # botocore's retries draw from Python's global RNG, which training may be using.
+            # botocore's own retries would multiply those of `_call`.
             given = (fsspec.config.conf.get("s3", {}) | options).get("config_kwargs") or {}
             options = options | {"config_kwargs": {"retries": {"total_max_attempts": 1}} | given}
         fs, path = fsspec.url_to_fs(self._base + self._query, **options)
@@ -205,6 +207,7 @@ class Bucket:
         while True:
             try:
                 fs = self._connection[0]
+                isolate_draws(*_libraries_of(type(fs)))
                 fs.invalidate_cache()  # Other processes write there too.
                 result = request(fs, self._key(name))
                 self._has_answered = True
@@ -238,6 +241,12 @@ def is_safe(name: str) -> bool:
     parts = name.split("/")
     plain = all(part.strip(". ") and len(part.encode(errors="replace")) < 256 for part in parts)
     return plain and not set(name) & set("\\\0") and ":" not in (part[1:2] for part in parts)
+
+
+def _libraries_of(backend: type) -> list[str]:
+    """Return the installed packages that a file system's class comes from."""
+    packages = map(package_of, backend.__mro__)
+    return [name for name in packages if not (is_users(name) or is_framework(name))]
 
 
 def _texts(options: Mapping[str, Any]) -> Iterator[str]:
