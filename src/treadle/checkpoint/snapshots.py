@@ -4,6 +4,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from treadle.checkpoint.state import trainer_state
+from treadle.checkpoint.state.callback_names import SETTINGS
 from treadle.checkpoint.state.copying import (
     StateDict,
     at_rest,
@@ -76,7 +77,7 @@ class SnapshotStore:
         parts = self._parts
         try:
             for group, states in trainer_state.collect(parts, None, GROUPS).items():
-                new = states.keys() - self._seen[group]
+                new = states.keys() - self._seen[group] - {SETTINGS}
                 self._seen[group] |= trainer_state.members(parts, group).keys()
                 self.unused[group] |= host_copy({name: states[name] for name in new})
             self._initial = self._initial or self._copy_initial()

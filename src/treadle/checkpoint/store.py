@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from numbers import Integral
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -17,6 +17,7 @@ from treadle.checkpoint.format.checkpoint import Checkpoint
 from treadle.checkpoint.resume.checkpointer import RunCheckpointer
 from treadle.checkpoint.snapshots import INITIAL, SnapshotStore
 from treadle.checkpoint.state import trainer_state
+from treadle.checkpoint.state.callback_names import renamed
 from treadle.checkpoint.state.tracking import StateTracker
 from treadle.checkpoint.storage import retention
 from treadle.checkpoint.storage.reader import StoredRun
@@ -110,6 +111,7 @@ class Store:
             return
         if isinstance(place, str) and (place == INITIAL or place in self.shelf.named):
             state, weights, *_ = self.shelf.get(place)
+            state = self._by_present_names(state)
         else:
             weights, state, _ = self._read(place)
         save_load.check_essential(self._parts, state, bare_urls(str(getattr(place, "path", place))))
@@ -127,7 +129,14 @@ class Store:
             yield
 
     def _read(self, place: Place) -> save_load.Saved:
-        return save_load.read(self._locate(place), first_shard(self._parts.model))
+        saved = save_load.read(self._locate(place), first_shard(self._parts.model))
+        return saved._replace(state=self._by_present_names(saved.state))
+
+    def _by_present_names(self, state: dict[str, Any]) -> dict[str, Any]:
+        if "transforms" not in state:
+            return state
+        members = trainer_state.members(self._parts, "transforms")
+        return state | {"transforms": renamed(state["transforms"], members)}
 
     def _locate(self, place: Place) -> PathLike | Checkpoint:
         """Return the run's checkpoint of this name or step, or else the path that `place` is."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from treadle.callbacks.checks import checked_callbacks
+from treadle.checkpoint.state.callback_names import settings_of
 from treadle.engine.events import Events
 from treadle.errors import SettingError
 from treadle.loggers.logger import Logger
@@ -88,3 +89,5 @@ class CallbackList:
 
     def _apply(self) -> None:
         self._events.use([*self._own, *self._for_fit, *self._clip])
+        for callback in self._events.callbacks:
+            settings_of(callback)  # Before a fit changes its attributes.

@@ -18,6 +18,9 @@ larger.
 - A module with `get_extra_state`, or a task or optimizer with its own `state_dict`, is taken to
   save such things itself. Of a transform with `state_dict`, only the generators are added.
 
+Several callbacks or transforms of one class are told apart by the attributes that each had when a
+trainer first got it, so they can be reordered, added or removed. Identical ones go by position.
+
 If the script now starts a changed attribute from another value, the run's value wins, with a
 warning, unless `allow` has `"attributes"` or an allowed change of `"model"`. Each rank gets its own
 values back. At another world size, those that differed between ranks start from the script's, with

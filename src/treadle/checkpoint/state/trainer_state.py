@@ -1,6 +1,5 @@
 """The whole state of a trainer: what checkpoints, snapshots and `KeepBest` save and load."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 from operator import itemgetter
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint.state.attributes import Attributes, without
+from treadle.checkpoint.state.callback_names import SETTINGS, named, renamed, settings_of
 from treadle.checkpoint.state.extra_state import ExtraState
 from treadle.checkpoint.weights import plain_key
 from treadle.distributed.dtensor import is_sharded, sharded_like
@@ -131,9 +131,9 @@ def aligned(parts: Parts, saved: dict[str, Any]) -> dict[str, Any]:
 
 def _names(parts: Parts) -> list[str | None]:
     """Name each of the optimizer's parameters. A tied one has the first of its sorted names."""
-    named = [*parts.model.named_parameters(remove_duplicate=False)]
-    named += [(f"<{name}>", p) for name, p in parts.modes.task.parameters().items()]
-    ordered = sorted(((plain_key(n), p) for n, p in named), key=itemgetter(0), reverse=True)
+    pairs = [*parts.model.named_parameters(remove_duplicate=False)]
+    pairs += [(f"<{name}>", p) for name, p in parts.modes.task.parameters().items()]
+    ordered = sorted(((plain_key(n), p) for n, p in pairs), key=itemgetter(0), reverse=True)
     names: dict[Tensor, str] = {parameter: name for name, parameter in ordered}
     return [names.get(parameter) for parameter in held_by(parts.optimizer)]
 
@@ -197,12 +197,7 @@ class _Group(Stateful):
 
     def __init__(self, callbacks: Iterable[Callback], started: Collection[int]) -> None:
         self._started = started
-        self.members = {}
-        counts: Counter[str] = Counter()
-        for callback in callbacks:
-            name = type(callback).__name__
-            counts[name] += 1
-            self.members[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
+        self.members = named(callbacks)
 
     def state_dict(self) -> dict[str, Any]:
         states = {}
@@ -212,9 +207,11 @@ class _Group(Stateful):
             except AttributeError:
                 if id(member) in self._started:  # Otherwise `before_fit` is yet to make its state.
                     raise
-        return states
+        settings = {name: found for name in states if (found := settings_of(self.members[name]))}
+        return states | ({SETTINGS: settings} if settings else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = renamed(state, self.members)
         for name, member in self.members.items():
             keys = [name] if name in state else []
             if hasattr(member, "owns_state"):  # Then it may have moved among those of its class.
