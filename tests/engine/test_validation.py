@@ -199,3 +199,16 @@ def test_cross_validation_averages_the_scalars_alone():
         toys.mlp(), F.cross_entropy, TRAIN, cv=2, metrics=metrics, progress=False
     )
     assert list(found.scores) == ["loss", *(f"recall_per_class/{at}" for at in range(3))]
+
+
+def test_evaluate_takes_the_sets_that_fit_does():
+    sets = {"near": toys.classes(9), "far": toys.classes(14)}
+    trainer = toys.trainer()
+    wrapped = {"near": LOADER}
+    wrapped["far"] = td.ValidationSet(sets["far"], metrics=["accuracy"])
+    assert list(trainer.evaluate(wrapped)) == ["near/loss", "far/loss", "far/accuracy"]
+    toys.fit(trainer, toys.classes(), sets)
+    loss = F.cross_entropy
+    wanted = {f"{name}/loss": loss(trainer.model(x), y).item() for name, (x, y) in sets.items()}
+    assert trainer.evaluate(sets, stage="test") == pytest.approx(wanted)
+    assert trainer.state.metrics["test_far/loss"] == pytest.approx(wanted["far/loss"])

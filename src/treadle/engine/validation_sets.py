@@ -1,6 +1,6 @@
 """Read `fit`'s `valid` argument as one validation set, or as several named ones."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Number
 from typing import Any
@@ -72,6 +72,19 @@ def validation_sets(valid: Any, train: Any) -> dict[str, ValidationSet]:
     if isinstance(valid, Sharded):
         return {name: replace(each, data=Sharded(each.data)) for name, each in sets.items()}
     return sets
+
+
+def evaluation_sets(data: Any, columns: Collection[str]) -> dict[str, ValidationSet]:
+    """Return the sets in `evaluate`'s data. Earlier results' `columns` stand in for `train`."""
+    given = unmarked(data)
+    if isinstance(given, Mapping) and given:
+        known = {column.partition("/")[0] for column in columns if "/" in column}
+        if all(_is_loader(each) or f"valid_{name}" in known for name, each in given.items()):
+            sets = {name: _as_set(each) for name, each in given.items()}
+            return validation_sets(Sharded(sets) if isinstance(data, Sharded) else sets, None)
+    elif isinstance(given, list):
+        return validation_sets(data, None)
+    return {"": _as_set(data)}
 
 
 def _as_set(data: Any) -> ValidationSet:

@@ -9,6 +9,8 @@ from treadle.checkpoint.store import Place, Store
 from treadle.data.sharded import unmarked
 from treadle.engine import evaluation
 from treadle.engine.parts import Parts
+from treadle.engine.validation import naming_set
+from treadle.engine.validation_sets import evaluation_sets
 from treadle.errors import DataError, SettingError
 from treadle.predict.predict import predict as run_predictor
 from treadle.predict.predictor import Predictor
@@ -28,15 +30,21 @@ def evaluate(
     """Return the loss and the metrics on `data`, and record those of a test in the run."""
     if stage not in ("evaluate", "test"):
         raise SettingError(f"stage={stage!r} is unknown. Pass 'test', or leave it out.")
-    chosen = parts.metric_set(parts.metrics if metrics is None else metrics)
-    with parts.group.together():
-        source = parts.shard(data, "data", batch_size, scored=True)
-    if per_sample:
-        source.require_order("loss", "")
-    forward = parts.forward(model_kwargs, stage)
-    forward.per_sample = per_sample
-    with store.weights_from(at):
-        results = evaluation.evaluate(parts, forward, source, chosen, stage)
+    results: dict[str, Any] = {}
+    for name, each in evaluation_sets(data, parts.status.metrics).items():
+        wanted = next((m for m in (each.metrics, metrics) if m is not None), parts.metrics)
+        with naming_set(name):
+            chosen = parts.metric_set(wanted)
+            size = batch_size if each.data is data else each.size(batch_size)
+            with parts.group.together():
+                source = parts.shard(each.data, "data", size, scored=True)
+            if per_sample:
+                source.require_order("loss", "")
+            forward = parts.forward(model_kwargs, stage)
+            forward.per_sample = per_sample
+            with store.weights_from(at):
+                found = evaluation.evaluate(parts, forward, source, chosen, stage, set_name=name)
+        results |= {f"{name}/{key}" if name else key: value for key, value in found.items()}
     if stage == "test" and store.checkpointer is not None:
         stored = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in results.items()}
         store.checkpointer.record_test(parts, at, stored)

@@ -199,7 +199,7 @@ class RunCheckpointer(StateTracker):
         entry = {
             "step": parts.status.step,
             "at": None if at is None else _label(at),
-            "results": {name: value for name, value in results.items() if name != "losses"},
+            "results": {k: v for k, v in results.items() if k.split("/")[-1] != "losses"},
         }
         with self._writing(parts) as folder:
             tests = folder.description().get("tests", [])
