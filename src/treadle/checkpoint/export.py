@@ -11,18 +11,20 @@ from torch import Tensor, nn
 
 from treadle.checkpoint import files
 from treadle.checkpoint.files import PathLike
+from treadle.checkpoint.storage.transfers import uploading
 from treadle.checkpoint.weights import check_model
 from treadle.errors import ModelError, SettingError
 from treadle.extras import require
 from treadle.internals.switching import in_eval_mode
 from treadle.nested import leaves, map_leaves
+from treadle.paths import is_url
 
 FreeLengths = bool | Literal["auto"]
 
 
 def export(
     model: nn.Module, example: Any, path: PathLike, *, free_lengths: FreeLengths = "auto"
-) -> Path:
+) -> Path | str:
     """Write `model`, in eval mode, as a program that takes batches of any size.
 
     `Trainer.export` also builds in the averaged weights and the transforms that `predict` uses.
@@ -31,15 +33,15 @@ def export(
         model: The model. Its modes are put back afterwards.
         example: A batch of inputs: a tensor, a tuple of positional arguments or a dict of keyword
             arguments. Tensors whose first axis is as long as the first one's hold the batch.
-        path: Ends in `.pt2`, for `torch.export.load`, or in `.onnx`. A file there is replaced
-            once the new one is complete.
+        path: Ends in `.pt2`, for `torch.export.load`, or in `.onnx`. It may be a URL. A file
+            there is replaced once the new one is complete.
         free_lengths: Whether the batch's other axes, such as a sequence's length, are dynamic too,
             where the model allows it and the example has more than one element. `"auto"` tries
             that for `.pt2`, which refuses any size that the model would treat differently. ONNX
             has no such checks, so there it must be asked for with `True`.
 
     Returns:
-        The path of the file.
+        The path of the file, or its URL.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -53,11 +55,16 @@ def export(
 
 def write_program(
     model: nn.Module, example: Any, path: PathLike, free_lengths: FreeLengths
-) -> Path:
+) -> Path | str:
     """Trace `model` on tensors that it takes as they are, and write the program."""
-    path = files.as_path(path)
+    with uploading(path) as (local, _):
+        _write(model, example, local, free_lengths)
+    return str(path) if is_url(path) else local
+
+
+def _write(model: nn.Module, example: Any, path: Path, free_lengths: FreeLengths) -> None:
     if path.suffix not in (".pt2", ".onnx"):
-        raise SettingError(f"path must end in .pt2 or .onnx, but is {str(path)!r}.")
+        raise SettingError(f"path must end in .pt2 or .onnx, but is {path.name!r}.")
     if not isinstance(free_lengths, bool) and free_lengths != "auto":
         raise SettingError(f"free_lengths={free_lengths!r} is unknown. Pass True, False or 'auto'.")
     if path.suffix == ".onnx":
@@ -76,7 +83,6 @@ def write_program(
             else:
                 with (draft / path.name).open("wb") as file:
                     torch.export.save(program, file)
-    return path
 
 
 def _prepare(model: nn.Module, example: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The private attributes of `DataLoader` and of transformers' `from_pretrained` that treadle uses."""
+"""The private attributes of `DataLoader` and `from_pretrained` that treadle uses."""
 
 import copy
 from collections.abc import Iterator

@@ -29,7 +29,7 @@ def export(
     free_lengths: FreeLengths,
     model_kwargs: Mapping[str, Any] | None,
     at: Place | None,
-) -> Path:
+) -> Path | str:
     """Write a program that returns what `predict` does. All ranks call it together."""
     parts.strategy.require_whole_model("export")
     batch = parts.open(example, "example", "auto").peek()

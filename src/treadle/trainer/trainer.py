@@ -313,7 +313,9 @@ class Trainer:
         """Return the loss and the metrics on all of `data`, by name. A matrix is an array.
 
         Args:
-            data: Inputs and targets, in any form that `fit` takes.
+            data: Inputs and targets, in any form that `fit` takes, or several sets: a dict or list
+                of loaders, Datasets or `td.ValidationSet`s, or a dict with the names of sets that
+                a fit validated on. Results are then named as in `news/loss`.
             batch_size, model_kwargs: As in `fit`.
             metrics: The metrics to compute instead of the trainer's.
             at: Other weights to use, leaving the model's own alone: a snapshot's name, `"initial"`,
@@ -754,14 +756,14 @@ class Trainer:
         return save_load.save(self._parts, self._fitter.loop, path, optimizer)
 
     @exclusive
-    def save_pretrained(self, path: PathLike, *, at: Place | None = None) -> Path:
+    def save_pretrained(self, path: PathLike, *, at: Place | None = None) -> Path | str:
         """Write the weights that `evaluate` uses as a Hugging Face folder, and return its path.
 
         A peft model writes its adapter, for `PeftModel.from_pretrained`, and any other its config
         and weights, for `from_pretrained`. All ranks call it together.
 
         Args:
-            path: The folder. Its other files, such as a tokenizer's, stay.
+            path: The folder, or a URL. Its other files, such as a tokenizer's, stay.
             at: Other weights to write, as in `evaluate`.
 
         It is an error if a weight trains that the adapter would lack, or if a model and an adapter
@@ -785,7 +787,7 @@ class Trainer:
         at: Place | None = None,
         free_lengths: FreeLengths = "auto",
         model_kwargs: Mapping[str, Any] | None = None,
-    ) -> Path:
+    ) -> Path | str:
         """Write a program that returns what `predict` does, and return its path.
 
         It holds the evaluation weights, such as an EMA, and transforms such as `td.Standardize`.

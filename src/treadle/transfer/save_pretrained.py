@@ -7,6 +7,8 @@ from typing import Any
 from treadle.checkpoint import files
 from treadle.checkpoint.files import PathLike
 from treadle.checkpoint.state.copying import evaluation_state, unwrapped
+from treadle.checkpoint.storage.remote import bucket_of
+from treadle.checkpoint.storage.transfers import uploading
 from treadle.checkpoint.store import Place, Store
 from treadle.checkpoint.weights import plain_key
 from treadle.distributed.dtensor import gathered
@@ -14,11 +16,14 @@ from treadle.engine.eval_mode import evaluating
 from treadle.engine.parts import Parts
 from treadle.errors import ModelError, RunError
 from treadle.model.adapters import file_keys, peft_adapters
+from treadle.paths import is_url
+
+CARD, WEIGHTS = "README.md", "model.safetensors"
 
 
-def save_pretrained(parts: Parts, store: Store, path: PathLike, at: Place | None) -> Path:
+def save_pretrained(parts: Parts, store: Store, path: PathLike, at: Place | None) -> Path | str:
     """Have the model write itself, with the weights of `at`. All ranks call it together."""
-    path, model = files.as_path(path), unwrapped(parts.model)
+    path, model = path if is_url(path) else files.as_path(path), unwrapped(parts.model)
     model = getattr(model, "_orig_mod", model)
     if not hasattr(model, "save_pretrained"):
         raise ModelError(
@@ -67,18 +72,23 @@ def _adapter_options(model: Any) -> dict[str, bool]:
     )
 
 
-def _write(model: Any, weights: dict[str, Any], path: Path, **options: Any) -> Path:
-    with files.adding_to(path) as draft:
-        if (card := path / "README.md").is_file():  # peft updates the model card that it finds.
-            (draft / card.name).write_bytes(card.read_bytes())
+def _write(model: Any, weights: dict[str, Any], target: PathLike, **options: Any) -> Path | str:
+    bucket = bucket_of(target)
+    with uploading(target) as (path, _), files.adding_to(path) as draft:
+        present = bucket.names() if bucket else [each.name for each in path.iterdir()]
+        if CARD in present:  # peft updates the model card that it finds.
+            card = bucket.read(CARD) if bucket else (path / CARD).read_bytes()
+            (draft / CARD).write_bytes(card or b"")
         model.save_pretrained(str(draft), state_dict=weights, **options)
         kinds = ("config.json", "adapter_config.json")
         written = [name for name in kinds if (draft / name).exists()]
-        if written and (other := [n for n in kinds if n not in written and (path / n).exists()]):
+        if written and (other := [n for n in kinds if n not in written and n in present]):
             raise RunError(
-                f"{path} has {other[0]}, and from_pretrained would mix a model and an adapter that "
-                "share a folder. Nothing was changed. Choose another folder."
+                f"{bucket.location if bucket else path} has {other[0]}, and from_pretrained would "
+                "mix a model and an adapter that share a folder. Nothing was changed. Choose "
+                "another folder."
             )
-        if any(draft.glob("model.safetensors.index.json")):  # An older one would be preferred.
-            (path / "model.safetensors").unlink(missing_ok=True)
-    return path
+        in_shards = (draft / f"{WEIGHTS}.index.json").exists()
+    if in_shards:  # An older single file would be preferred.
+        bucket.delete(WEIGHTS) if bucket else (path / WEIGHTS).unlink(missing_ok=True)
+    return str(target) if bucket else path

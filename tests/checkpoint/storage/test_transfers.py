@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import runs_by_trainer as runs
 import safetensors.torch
+import torch
 import toys
 
 import treadle as td
@@ -96,13 +97,11 @@ def test_a_failed_save_keeps_the_old_checkpoint_and_a_local_copy(url, monkeypatc
 
 
 def test_paths_that_must_be_local_refuse_urls(url, tmp_path):
-    trainer, x = trained(run=tmp_path / "run"), toys.classes()[0]
+    trainer = trained(run=tmp_path / "run")
     uses = [
         lambda url: td.CSVLogger(f"{url}/log.csv"),
         lambda url: td.report(tmp_path / "run", f"{url}/report.html"),
-        lambda url: td.export(trainer.model, x, f"{url}/model.pt2"),
         lambda url: trainer.history.plot(f"{url}/history.png"),
-        lambda url: trainer.save_pretrained(url),
         lambda url: td.Run(Path(url)),
         lambda url: trainer.save(Path(url)),
     ]
@@ -120,3 +119,23 @@ def test_a_missing_backend_says_what_to_install(monkeypatch):
         td.Run("gs://bucket/run")
     with pytest.raises(td.SettingError, match="does not know"):
         td.Run("s4://bucket/run")
+
+
+def test_a_program_is_exported_to_a_url(url):
+    trainer, x = toys.trainer(), toys.classes()[0]
+    assert trainer.export(x, f"{url}/model.pt2") == f"{url}/model.pt2"
+    with fsspec.open(f"{url}/model.pt2") as file:
+        torch.testing.assert_close(torch.export.load(file).module()(x), trainer.model(x))
+
+
+def test_a_hugging_face_folder_is_saved_to_a_url_beside_its_other_files(url):
+    from transformers import GPT2Config, GPT2Model
+
+    model = GPT2Model(GPT2Config(vocab_size=8, n_positions=4, n_layer=1, n_embd=4, n_head=1))
+    MEMORY.pipe({f"{url}/model/tokenizer.json": b"{}", f"{url}/lora/adapter_config.json": b"{}"})
+    assert td.Trainer(model).save_pretrained(f"{url}/model") == f"{url}/model"
+    MEMORY.get(f"{url}/model", "copy", recursive=True)
+    torch.testing.assert_close(GPT2Model.from_pretrained("copy").state_dict(), model.state_dict())
+    assert Path("copy/tokenizer.json").exists()
+    with pytest.raises(td.RunError, match=f"{url}/lora has adapter_config"):
+        td.Trainer(model).save_pretrained(f"{url}/lora")

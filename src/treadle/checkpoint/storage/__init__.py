@@ -8,8 +8,8 @@ writer that wakes fails at its next write. At a URL, the claim is in `.treadle/`
 every 4 s, which needs a store whose listings show new files at once, as S3's, Google's and Azure's
 do.
 
-**URLs** are taken wherever a run or weights are saved or read, but not for a logger, a plot, the
-report's file, `export` or `save_pretrained`. Pass a `str`, since `pathlib.Path` drops a slash.
+**URLs** are taken wherever a run or weights are saved, exported or read, but not for a logger, a
+plot or the report's file. Pass a `str`, since `pathlib.Path` drops a slash.
 `file://` is a local path. The store holds an ordinary run folder, which any tool can copy once the
 run has finished. For S3, credentials come from the `AWS_*` variables, `~/.aws` or the instance's
 role, and `FSSPEC_S3_ENDPOINT_URL` chooses another server. A `Run` with `storage_options` can stand
