@@ -114,4 +114,4 @@ def install() -> None:
     """Give `DTensor` these methods. They leave tensors on other meshes as they are."""
     for name in _VIEWS:
         setattr(DTensor, name, _viewing(getattr(Tensor, name)))
-    DTensor.__setitem__ = _assign  # type: ignore[method-assign, assignment]
+    DTensor.__setitem__ = _assign  # type: ignore[method-assign]

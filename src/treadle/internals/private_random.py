@@ -10,10 +10,10 @@ import sys
 from functools import lru_cache
 from types import ModuleType
 
-# What the backends for S3, Google Cloud Storage and Azure send their requests through.
+# The backends for S3, Google Cloud Storage and Azure, and what they send their requests through.
 _CLIENTS = (
-    "botocore", "aiobotocore", "google.auth", "google.api_core", "google.cloud.storage", "azure",
-    "urllib3",
+    "s3fs.", "botocore.", "aiobotocore.", "gcsfs.", "google.auth.", "google.api_core.",
+    "google.cloud.storage.", "adlfs.", "azure.core.", "azure.storage.", "urllib3.",
 )  # fmt: skip
 _GLOBAL, _PRIVATE = random.getstate.__self__, random.Random()  # type: ignore[attr-defined]
 if hasattr(os, "register_at_fork"):
@@ -29,15 +29,15 @@ _MODULE = ModuleType("random")
 vars(_MODULE).update({name: _private(value) for name, value in vars(random).items()})
 
 
-def isolate_draws(*packages: str) -> None:
-    """Rebind `random` and its functions in the loaded modules of these packages and the clients."""
-    _isolate(tuple(f"{name}." for name in (*packages, *_CLIENTS)), len(sys.modules))
+def isolate_draws(*modules: str) -> None:
+    """Rebind `random` and its functions in these modules, and in the clients that are loaded."""
+    _isolate(modules, len(sys.modules))
 
 
 @lru_cache(8)
-def _isolate(prefixes: tuple[str, ...], modules_loaded: int) -> None:
+def _isolate(modules: tuple[str, ...], _loaded: int) -> None:
     for path, module in sys.modules.copy().items():
-        if f"{path}.".startswith(prefixes) and isinstance(module, ModuleType):
+        if (path in modules or f"{path}.".startswith(_CLIENTS)) and isinstance(module, ModuleType):
             for name, value in vars(module).copy().items():
                 if (new := _MODULE if value is random else _private(value)) is not value:
                     vars(module)[name] = new

@@ -4,6 +4,7 @@ import hashlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from enum import Enum
 from itertools import islice
 from numbers import Number
@@ -41,17 +42,17 @@ def settings_of(callback: Callback) -> Settings:
     if type(callback).state_dict is Callback.state_dict or hasattr(callback, "owns_state"):
         return {}
     if callback not in _SETTINGS:
-        _SETTINGS[callback] = {
-            str(name): hashlib.sha256(ascii(_summary(value, 3)).encode()).hexdigest()[:8]
-            for name, value in attributes_of(callback).items()
-        }
+        digests = _SETTINGS.setdefault(callback, {})
+        for name, value in attributes_of(callback).items():
+            with suppress(Exception):  # Such as a sparse tensor, or a proxy of a dead object.
+                digests[name] = hashlib.sha256(ascii(_summary(value, 3)).encode()).hexdigest()[:8]
     return _SETTINGS[callback]
 
 
 def _summary(value: Any, depth: int) -> Any:
-    if isinstance(value, str | bytes | Number | PurePath | Enum | range | type | None):
+    if isinstance(value, str | bytes | Number | np.generic | PurePath | Enum | range | type | None):
         return value
-    if type(value) is np.ndarray or (type(value) is Tensor and not value.is_nested):
+    if type(value) is np.ndarray or type(value) is Tensor:
         return str(value[(slice(2),) * value.ndim]), tuple(value.shape)
     if isinstance(value, set | frozenset):
         return sorted(ascii(_summary(item, 0)) for item in value)

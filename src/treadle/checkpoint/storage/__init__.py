@@ -26,7 +26,7 @@ writer removes it.
 - During a fit, only a callback with `after_checkpoint`, and `at=`, wait for uploads.
 - A failed request is retried for a minute. Then the next checkpoint, or the end of the fit, raises
   a `RunError` that names the local copy. Resuming on that machine uploads the rest.
-- Retries do not change what training draws from Python's `random`: in the backend's package and
+- Retries do not change what training draws from Python's `random`: in the backend's module and
   the cloud providers' clients, treadle rebinds that name to a private generator. A file system
   that you wrote must use a `random.Random` of its own.
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from treadle.checkpoint.redaction import REDACTED, redact
 from treadle.errors import RunError, SettingError
 from treadle.internals.private_random import isolate_draws
-from treadle.introspection import is_framework, is_users, package_of
+from treadle.introspection import home_of, is_framework, is_users, package_of
 from treadle.paths import URL, bare_urls
 
 # A failed request is repeated for this long, with pauses that double.
@@ -207,7 +207,7 @@ class Bucket:
         while True:
             try:
                 fs = self._connection[0]
-                isolate_draws(*_libraries_of(type(fs)))
+                isolate_draws(*_library_modules(type(fs)))
                 fs.invalidate_cache()  # Other processes write there too.
                 result = request(fs, self._key(name))
                 self._has_answered = True
@@ -243,10 +243,10 @@ def is_safe(name: str) -> bool:
     return plain and not set(name) & set("\\\0") and ":" not in (part[1:2] for part in parts)
 
 
-def _libraries_of(backend: type) -> list[str]:
-    """Return the installed packages that a file system's class comes from."""
-    packages = map(package_of, backend.__mro__)
-    return [name for name in packages if not (is_users(name) or is_framework(name))]
+def _library_modules(backend: type) -> list[str]:
+    """Return the installed modules that define a file system. Others may draw for training."""
+    homes = {home_of(base): package_of(base) for base in backend.__mro__}
+    return [home for home, name in homes.items() if not (is_users(name) or is_framework(name))]
 
 
 def _texts(options: Mapping[str, Any]) -> Iterator[str]:
