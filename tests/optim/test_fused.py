@@ -1,6 +1,7 @@
-"""Adam's kernel, called directly, against `optimizer.step()`."""
+"""Fused kernels, called directly, against `optimizer.step()`."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ def reload(model, optimizer):
 
 def replace_a_moment(model, optimizer):
     state = optimizer.state[model.bias]
-    state["exp_avg"] = torch.ones_like(state["exp_avg"])
+    key = "exp_avg" if "exp_avg" in state else "momentum_buffer"
+    state[key] = torch.ones_like(state[key])
 
 
 CHANGES = {
@@ -25,18 +27,28 @@ CHANGES = {
     "frozen": lambda model, optimizer: model.weight.requires_grad_(False),
     "dropped": lambda model, optimizer: optimizer.param_groups[0]["params"].pop(),
     "unfused": lambda model, optimizer: optimizer.param_groups[0].update(fused=False),
+    "no momentum": lambda model, optimizer: optimizer.param_groups[0].update(momentum=0),
+    "maximize": lambda model, optimizer: optimizer.param_groups[0].update(maximize=True),
     "hook": lambda model, optimizer: optimizer.register_step_pre_hook(
         lambda *_: optimizer.param_groups[0].update(lr=0.5)
     ),
 }
 
 
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "nesterov": partial(torch.optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "dampened": partial(torch.optim.SGD, momentum=0.9, dampening=0.3),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_to_the_optimizer_is_followed(change):
+def test_a_change_to_the_optimizer_is_followed(change, kind):
     def train(directly):
         torch.manual_seed(0)
         model = nn.Linear(3, 2)
-        optimizer = torch.optim.AdamW(model.parameters(), 0.1, fused=True)
+        optimizer = OPTIMIZERS[kind](model.parameters(), 0.1, fused=True)
         eager, named = EagerOptimizer(optimizer), dict(model.named_parameters())
         for step in range(6):
             if step == 3:

@@ -88,6 +88,16 @@ def fused_adam(operands: Sequence[list[Tensor]], group: dict[str, Any]) -> None:
     )  # fmt: skip
 
 
+def fused_sgd(operands: Sequence[list[Tensor]], group: dict[str, Any]) -> None:
+    """Run SGD's kernel on parameters, gradients and momentum buffers from an earlier step."""
+    parameters, gradients, buffers = operands
+    torch._fused_sgd_(
+        parameters, gradients, buffers if group["momentum"] else [], lr=group["lr"],
+        momentum=group["momentum"], dampening=group["dampening"], nesterov=group["nesterov"],
+        weight_decay=group["weight_decay"], maximize=group["maximize"], is_first_step=False,
+    )  # fmt: skip
+
+
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     """Return the names of the module's own non-persistent buffers."""
     return module._non_persistent_buffers_set

@@ -1,7 +1,8 @@
 """The eager optimizer step, without the overhead of `Optimizer.step` where that is safe.
 
-For a small model, `step` spends far longer finding its tensors than updating them. So fused Adam's
-kernel is called directly, and any other optimizer is called without its idle profiler wrapper.
+For a small model, `step` spends far longer finding its tensors than updating them. So the fused
+kernels of Adam and of SGD with momentum are called directly, and any other optimizer is called
+without its idle profiler wrapper.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,8 +20,10 @@ from treadle.optim.combined import MultiOptimizer
 Tensors = Mapping[str, Tensor]
 # For each parameter group: the names of its gradients, the kernel's other lists, and the group.
 KernelCalls = list[tuple[list[str], list[Tensor], list[list[Tensor]], dict[str, Any]]]
-# In the order that torch's fused kernel takes them.
+Operands = list[tuple[list[list[Tensor]], dict[str, Any]]]
+# In the order that torch's fused kernels take them.
 _ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+_SGD_STATE = ("momentum_buffer",)
 
 
 class EagerOptimizer:
@@ -31,7 +34,8 @@ class EagerOptimizer:
         self._several = optimizer if type(optimizer) is MultiOptimizer else None
         members = [*self._several.members.values()] if self._several else [optimizer]
         self._optimizers = {optimizer, *members}
-        self._adam = all(type(each) in (optim.Adam, optim.AdamW) for each in members)
+        kinds = set(map(type, members))
+        self._adam, self._sgd = kinds <= {optim.Adam, optim.AdamW}, kinds == {optim.SGD}
         self._calls: KernelCalls | None = None
         self._sources: list[object] = []  # All that `_calls` was made from.
 
@@ -41,9 +45,9 @@ class EagerOptimizer:
         return fused or partial(self._plain_step, parameters, gradients)
 
     def _fused(self, parameters: Tensors, gradients: Tensors) -> Callable[[], None] | None:
-        """Return the step, if it would only call Adam's kernel once for each group."""
+        """Return the step, if it would only call a fused kernel once for each group."""
         optimizer = self._optimizer
-        if not self._adam:
+        if not (self._adam or self._sgd):
             return None
         for each in self._optimizers:
             if "step" in vars(each) or internals.has_step_hooks(each):
@@ -55,7 +59,9 @@ class EagerOptimizer:
         for group in groups:
             sources += group, group["fused"], *group["params"]
         if len(sources) != len(self._sources) or not all(map(is_, sources, self._sources)):
-            self._sources, self._calls = sources, _kernel_calls(optimizer, parameters, gradients)
+            keys = _ADAM_STATE if self._adam else _SGD_STATE
+            self._calls = _kernel_calls(optimizer, parameters, gradients, keys)
+            self._sources = sources
         if self._calls is None:
             return None
         operands = []
@@ -65,7 +71,7 @@ class EagerOptimizer:
                 if grad.is_sparse or grad.stride() != parameter.stride():
                     return None
             operands.append(([held, grads, *moments], group))
-        return partial(_run_kernels, operands)
+        return partial(_run_adam if self._adam else _run_sgd, operands)
 
     def _plain_step(self, parameters: Tensors, gradients: Tensors) -> None:
         set_gradients(parameters, gradients)
@@ -93,7 +99,7 @@ def set_gradients(parameters: Tensors, gradients: Tensors) -> None:
 
 
 def _kernel_calls(
-    optimizer: optim.Optimizer, parameters: Tensors, gradients: Tensors
+    optimizer: optim.Optimizer, parameters: Tensors, gradients: Tensors, keys: tuple[str, ...]
 ) -> KernelCalls | None:
     names = {id(parameters[name]): name for name in gradients}
     calls: KernelCalls = []
@@ -103,14 +109,19 @@ def _kernel_calls(
         states = [optimizer.state.get(p, {}) for p in held]
         kinds = {(type(p), p.dtype, p.device) for p in held}
         uniform = kinds == {(nn.Parameter, held[0].dtype, held[0].device)}
-        if not (group["fused"] and uniform and all(states)):
+        if not (group["fused"] and uniform and all(s.get(keys[0]) is not None for s in states)):
             return None
-        moments = [[state[key] for state in states if key in state] for key in _ADAM_STATE]
+        moments = [[state[key] for state in states if key in state] for key in keys]
         calls.append(([names[id(p)] for p in held], held, moments, group))
     return calls
 
 
-def _run_kernels(calls: list[tuple[list[list[Tensor]], dict[str, Any]]]) -> None:
+def _run_adam(calls: Operands) -> None:
     for operands, group in calls:
         internals.count_up(operands[-1])
         internals.fused_adam(operands, group)
+
+
+def _run_sgd(calls: Operands) -> None:
+    for operands, group in calls:
+        internals.fused_sgd(operands, group)
