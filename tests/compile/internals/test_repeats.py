@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle as td
-from treadle.compile.internals import compile_time, repeats, shared_blocks
+from treadle.compile.internals import compile_time, flat_loops, repeats, shared_blocks
+from treadle.internals.for_each import ForEach
 
+CHANGE = ForEach(lambda row, flags: None)
 pytestmark = pytest.mark.skipif(not compile_time.may_patch(), reason="needs a tested torch")
 
 
@@ -66,6 +68,26 @@ def test_a_block_that_changes_a_mode_is_not_shared():
     assert shared(Pauses(), Pauses(), Pauses()) == []
 
 
+def test_a_column_is_private_only_if_nothing_else_can_see_it():
+    def step(rows, applied):
+        before = rows[1]["read"] * 2
+        CHANGE(rows, {"applied": applied})
+        return before
+
+    def backend(module, _):
+        loops = repeats._outlined(module.graph).find_nodes(
+            op="call_function", target=flat_loops.flat_loop
+        )
+        found.extend(loops[0].kwargs["private"])
+        return module
+
+    keys, found = ("own", "read", "twice", "aliased"), []
+    rows = [{key: torch.ones(2) for key in keys} for _ in range(2)]
+    rows[1]["twice"], rows[1]["aliased"] = rows[0]["twice"], rows[0]["aliased"].detach()
+    torch.compile(step, backend=backend, fullgraph=True)(rows, torch.ones(()))
+    assert found == ["own"]
+
+
 class Deep(nn.Module):
     """Has tied blocks, an output that is changed in place, and parameters of odd kinds."""
 
@@ -87,6 +109,7 @@ class Deep(nn.Module):
 def test_a_step_of_subroutines_trains_as_a_plain_loop(monkeypatch, caplog):
     traced, trace = [], shared_blocks._trace
     monkeypatch.setattr(shared_blocks, "_trace", lambda *a: traced.append(trace(*a)) or traced[-1])
+    monkeypatch.setattr(flat_loops, "MOST_ROWS", 4)
     model = Deep().double()
     twin = copy.deepcopy(model)
     lengths = [5, 6, 7, 5, 9, 6, 8, 7]

@@ -4,6 +4,7 @@ Inductor has no settings for most of this, so a few of its functions are replace
 compiling thread. That halves a cold compile. After any failure the graph is compiled without them.
 """
 
+import copy
 import gc
 import inspect
 import re
@@ -70,7 +71,7 @@ def wrapper_options(small: bool) -> dict[str, Any]:
 def seldom_collecting() -> Iterator[None]:
     """Spare a compile the garbage collector's full passes, which take a tenth of its time."""
     young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, 50_000), *older)  # Zero means never.
+    gc.set_threshold(young and max(young, 50_000), *(100 * each for each in older))  # 0 is never.
     try:
         yield
     finally:
@@ -86,7 +87,7 @@ def release_memory() -> None:
 @contextmanager
 def shortcuts() -> Iterator[None]:
     """Have Inductor probe the compiler lightly, repeat less work, and build on two cores."""
-    from torch._inductor import codecache, cpu_vec_isa
+    from torch._inductor import codecache, compile_fx, cpu_vec_isa, pattern_matcher
     from torch._inductor.codegen import cpp
     from torch._inductor.codegen.common import KernelTemplate
     from torch._inductor.dtype_propagation import DtypePropagationOpsHandler
@@ -98,6 +99,10 @@ def shortcuts() -> Iterator[None]:
         (cpp, "stride_at_vec_range", lambda usual: partial(_stride, usual)),
         (cpp.CppKernel, "need_use_acc_helper", lambda usual: partial(_unguarded, usual)),
         (codecache, "_worker_compile_cpp", lambda usual: partial(_build_together, usual)),
+        (pattern_matcher.PatternMatcherPass, "apply", lambda usual: partial(_match, usual)),
+        # Two aids to debugging: a copy of the whole graph, and a hash of each of its inputs.
+        (compile_fx, "wrap_compiler_debug", lambda _: lambda compile, compiler_name: compile),
+        (codecache.FxGraphCachePickler, "debug_lines", lambda _: lambda *_: []),
     ]
     with ExitStack() as stack:
         for replacement in replacements:
@@ -114,6 +119,18 @@ def _unguarded(usual: Callable[..., bool], *arguments: Any, **named: Any) -> boo
 
     with V.graph.sizevars.shape_env.suppress_guards():
         return usual(*arguments, **named)
+
+
+def _match(usual: Callable[..., int], patterns: Any, module: Any) -> int:
+    """Try the hundred patterns of attention on each view only if the graph has their `bmm`."""
+    graph = getattr(module, "graph", module)
+    if not graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default):
+        patterns = copy.copy(patterns)
+        patterns.patterns = {
+            key: [each for each in entries if "_sfdp_" not in str(getattr(each, "pattern_name", 0))]
+            for key, entries in patterns.patterns.items()
+        }
+    return usual(patterns, module)
 
 
 def _can_build(usual: Callable[..., bool], instructions: Any, code: str) -> bool:

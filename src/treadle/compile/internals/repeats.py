@@ -9,13 +9,17 @@ import logging
 import operator
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._functorch._aot_autograd import autograd_cache
+from torch._inductor.fx_passes import post_grad
 
 from treadle.compile.internals import flat_loops, subroutines
+from treadle.compile.internals.compile_time import patched
+from treadle.compile.internals.flat_loops import call_in_place
 from treadle.compile.internals.shared_blocks import Block, call_block, known_size
 from treadle.compile.internals.subroutines import is_plain, is_size, layout, library, value_of
 from treadle.internals import for_each
@@ -37,6 +41,7 @@ def compile_once(
     cacheable |= torch._inductor.config.unsafe_marked_cacheable_functions
     with (
         subroutines.collecting(decompositions) as used,
+        patched(post_grad, "decompose_auto_functionalized", partial(partial, call_in_place)),
         torch._inductor.config.patch(unsafe_marked_cacheable_functions=cacheable),
     ):
         try:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -25,6 +25,7 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.virtualized import V
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -107,7 +108,14 @@ def _clone(usual: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """Shorten the fake copy that each pass over a graph makes of all that an operation changes."""
     fake = type(tensor) is torch._subclasses.FakeTensor and not tensor._has_symbolic_sizes_strides
     whole = fake and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-    return tensor.clone() if whole else usual(tensor)
+    if not whole or get_proxy_mode() is not None:
+        return tensor.clone() if whole else usual(tensor)
+    mode, device = cast(Any, tensor).fake_mode, tensor.device
+    with torch._C._DisableTorchDispatch():
+        empty = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+        )
+    return mode.fake_tensor_converter.from_meta_and_device(mode, empty, device)
 
 
 @contextmanager
