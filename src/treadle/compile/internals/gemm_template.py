@@ -35,6 +35,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 _product.register_fake(lambda left, right: left.new_empty((*left.shape[:-1], right.shape[-1])))
 # Of two float32 matrices, or two batches of them. The size of a right matrix must be fixed.
 PRODUCT = torch.ops.treadle.product.default
+lowering.add_needs_realized_inputs(PRODUCT)  # So that a bias's gradient reads the stored operand.
 
 
 class _Microkernel(CppMicroBrgemm):
