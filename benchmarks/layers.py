@@ -237,6 +237,7 @@ CASES = {
     "Conv2d, grouped": between(nn.Conv2d(32, 32, 3, padding=1, groups=8), *IMAGE),
     "Conv2d, depthwise": between(nn.Conv2d(32, 32, 5, 2, 2, groups=32), *IMAGE),
     "Conv2d, reflected": between(nn.Conv2d(32, 32, 3, 1, 1, padding_mode="reflect"), *IMAGE),
+    "Conv2d, shortcut": between(nn.Conv2d(32, 64, 1, 2), *IMAGE),
     "Conv2d, patches": on(nn.Conv2d(3, 96, 4, 4), (3, 64, 64)),
     "Conv2d, stem": on(nn.Conv2d(3, 64, 7, 2, 3), (3, 64, 64)),
     "ConvTranspose2d": between(nn.ConvTranspose2d(64, 32, 2, 2), 64, 16, 16),

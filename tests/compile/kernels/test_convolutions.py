@@ -20,7 +20,10 @@ KINDS = {
     "depthwise": ([3], [3], [3], [5, 8]),
     "few outputs": ([9], [1, 3, 6], [1], [6, 8]),
     "few inputs": ([1, 3], [9], [1], [6, 8]),
+    "narrow windows": ([1, 2], [30], [1], [6, 7]),
+    "narrow windows, reversed": ([30], [1, 2], [1], [6, 7]),
     "one pixel": ([3], [2], [1], [1]),
+    "patches": ([1, 3, 6], [2, 4], [1], [6, 7, 8]),
     "heavy weight": ([10], [20], [1], [2]),
 }
 
@@ -42,6 +45,9 @@ def test_convolutions_and_their_gradients_are_torchs(kind, transposed, random):
         kernel, padding, dilation = each(3), each(1), each(1)
     if min(sizes) > 2 and max(dilation) == 1:
         padding = each(0, 1, 2)
+    if kind == "patches":
+        kernel, padding, dilation = each(1, 1, 2, 3), each(0), each(1)
+        stride = [size + random.choice([0, 0, 1]) for size in kernel]
     extra = [random.randrange(step) if transposed else 0 for step in stride]
     geometry = (stride, padding, dilation, transposed, extra, groups)
     channels = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)

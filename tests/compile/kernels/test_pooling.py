@@ -30,3 +30,13 @@ def test_max_pooling_with_ties_and_nans(dims, tiled, random):
     backward = getattr(aten, f"max_pool{dims}d_with_indices_backward").default
     arguments = (laid_out(random, *values.shape), image, *geometry, indices)
     assert_same(pooling.DECOMPOSITIONS[backward](*arguments), backward(*arguments))
+
+
+@given(st.randoms(use_true_random=True))
+def test_the_gradient_of_a_maximum_over_one_dimension(random):
+    values = laid_out(random, *[random.choice([1, 3]) for _ in range(random.randint(2, 3))]).round()
+    dim, keepdim = random.randrange(-values.ndim, values.ndim), random.random() < 0.5
+    best, indices = values.max(dim, keepdim)
+    arguments = torch.randn_like(best), dim, indices, values.shape, keepdim
+    expected = aten.value_selecting_reduction_backward(*arguments)
+    torch.testing.assert_close(pooling.selection_backward(*arguments), expected)

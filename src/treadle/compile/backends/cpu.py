@@ -17,6 +17,7 @@ from treadle.compile.internals import (
     loops,
     mutation_order,
     partitioning,
+    realizing,
     threading_rules,
 )
 from treadle.compile.internals.direct_call import direct
@@ -94,6 +95,7 @@ COMPOSITES: Decompositions = {
     attention.OPERATION: attention.attention,
     aten.instance_norm.default: group_norm.instance_norm,
     aten._pad_circular.default: padding.wrap,
+    aten.value_selecting_reduction_backward.default: pooling.selection_backward,
     **upsampling.COMPOSITES,
 }
 # Inductor's defaults, on which the index checks and the order of sums rest.
@@ -153,6 +155,7 @@ class CPUBackend(InductorBackend):
                 patches.enter_context(mutation_order.reads_after_writes())
                 patches.enter_context(loops.small_loops_on_one_thread())
                 patches.enter_context(decomposing.layout_patches())
+                patches.enter_context(realizing.ignoring_broadcasts())
                 for operation, ours in COMPOSITES.items():
                     patches.enter_context(composites.replaced(operation, ours))
                 options["epilogue_fusion"] = False  # Into a matmul's template.
@@ -198,6 +201,7 @@ def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> No
         scalars.hoist_invariants(graph)
         scalars.hoist_slow_functions(graph)
         channels_last.stay_last(graph)
+        channels_last.share_windows(graph)
         channels_last.share_copies(graph)
         channels_last.keep_operands(graph)
         pooling.keep_torchs_kernels(graph)

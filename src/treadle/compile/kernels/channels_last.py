@@ -26,6 +26,7 @@ _KERNELS = (
 )
 _RESHAPES = (aten.reshape.default, aten.view.default)
 _KEEP_ORDER = (aten.clone.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
+_WINDOWS = (aten.unfold.default, aten.constant_pad_nd.default)
 _KEEP_LAYOUT = (
     aten.cat.default,
     aten.slice.Tensor,
@@ -52,7 +53,7 @@ def like(example: Tensor, result: Tensor) -> Tensor:
 
 def stay_last(graph: fx.Graph) -> None:
     """Keep channels-last what Inductor stores, concatenates or saves for a backward graph."""
-    if not any(node.target in _KERNELS for node in graph.nodes):
+    if not any(map(_is_of_kernel, graph.nodes)):
         return
     images: set[fx.Node] = set()
     for node in list(graph.nodes):
@@ -73,6 +74,12 @@ def stay_last(graph: fx.Graph) -> None:
         if results[at] in images and results[at].meta["val"].ndim == 4:
             results[at] = _saved_last(graph, results[at])
     output.update_arg(0, tuple(results))
+
+
+def _is_of_kernel(node: fx.Node) -> bool:
+    """Return whether this is a convolution or a pooling, or a part of its decomposition."""
+    # The operator in `meta` may be a copy, which equals no other.
+    return node.target in _KERNELS or str(node.meta.get("original_aten")) in map(str, _KERNELS)
 
 
 def _inherits(node: fx.Node, image: fx.Node) -> bool:
@@ -119,6 +126,24 @@ def _join_last(graph: fx.Graph, node: Any) -> fx.Node:
     node.replace_all_uses_with(same)
     graph.erase_node(node)
     return same
+
+
+def share_windows(graph: fx.Graph) -> None:
+    """Cut an image into windows once, for a convolution and for its weight's gradient."""
+    first: dict[str, fx.Node] = {}
+    for node in list(graph.nodes):
+        moves = node.target in (*_WINDOWS, *_KEEP_ORDER, aten.permute.default) or _is_stored(node)
+        if moves and _is_of_kernel(node) and not _is_output(node):
+            twin = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if twin is not node:
+                node.replace_all_uses_with(twin)
+                graph.erase_node(node)
+
+
+def _is_output(node: fx.Node) -> bool:
+    """Return whether the graph returns this tensor, or a view of it."""
+    views = (user for user in node.users if getattr(user.target, "is_view", False))
+    return any(user.op == "output" for user in node.users) or any(map(_is_output, views))
 
 
 def share_copies(graph: fx.Graph) -> None:

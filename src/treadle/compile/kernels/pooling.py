@@ -1,4 +1,4 @@
-"""Max pooling as comparisons that take all channels at once, and fuse with their neighbours."""
+"""Max pooling, and `max` over a dimension, as comparisons that fuse with their neighbours."""
 
 import itertools
 import math
@@ -114,6 +114,21 @@ def max_pool_backward(
 
     chosen = spread(indices.movedim(1, -1).int()) == _places(image)
     return like(image, torch.where(chosen, spread(pixels(gradient)), 0).movedim(-1, 1))
+
+
+def selection_backward(
+    gradient: Tensor, dim: int, indices: Tensor, sizes: Sizes, keepdim: bool
+) -> Any:
+    """Differentiate `max(dim)` and its kin with a comparison, in place of a scatter into zeros."""
+    if not sizes or not surely(sizes[dim] < 2**31):
+        return NotImplemented
+    if not keepdim:
+        gradient, indices = gradient.unsqueeze(dim), indices.unsqueeze(dim)
+    if not surely(indices.shape[dim] == 1):  # It serves `topk` and `sort` too.
+        return NotImplemented
+    places = torch.arange(sizes[dim], dtype=torch.int32, device=indices.device)
+    places = places.view(-1, *[1] * (len(sizes) - 1 - dim % len(sizes)))
+    return torch.where(places == stored(indices.int()), stored(gradient), 0)
 
 
 DECOMPOSITIONS = {

@@ -1,10 +1,12 @@
 """Other routes for the convolutions of images that oneDNN is slow at.
 
 It fills its vectors with output channels, so a few of them waste most of each. It has no kernel
-for the weight gradient of a wide or dilated depthwise convolution, and takes 35 µs to start.
+for the weight gradient of a wide or dilated depthwise convolution, and takes 35 µs to start, so
+a pointwise or patch convolution is quicker as a matmul.
 Each function returns `None` for a convolution that is best left to it.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.compile.kernels.channels_last import Sizes, pixels
+from treadle.compile.kernels import matmul
+from treadle.compile.kernels.channels_last import Sizes, arranged, pixels
 from treadle.compile.kernels.fx_helpers import stored, surely
 
 # Kernels of up to this many cells are written out in full.
@@ -21,6 +24,8 @@ FEW_TAPS = 9
 FEW_CHANNELS = 8
 # The widest depthwise kernel whose weight gradient oneDNN vectorises.
 NARROW = 3
+# Multiplications that any BLAS finishes before oneDNN's convolution has started.
+BRIEF = 2**21
 
 
 class Geometry(NamedTuple):
@@ -68,6 +73,10 @@ def forward(
     if _is_one_pixel(image, weight, geometry):
         middle = weight[:, :, geometry.padding[0], geometry.padding[1]]
         result = (image.flatten(1) @ (middle if geometry.transposed else middle.T))[..., None, None]
+    elif _is_product(image, weight, geometry) and not geometry.transposed:
+        result = _map_patches(image, weight, geometry)
+    elif _is_product(image, weight, geometry) and _are_apart(weight, geometry):
+        result = _spread_patches(image, weight, geometry)
     elif geometry.transposed:
         result = _untransposed(image, weight, geometry, convolve)
     elif _is_grey(weight, geometry):
@@ -85,12 +94,19 @@ def weight_gradient(
     differentiate: Callable[..., Any],
 ) -> Any:
     """Return the gradient of a convolution's weight, given that of its output."""
-    if geometry.transposed or not _applies(image, weight, geometry):
+    if not _applies(image, weight, geometry):
         return None
     outputs, inputs, _, wide = weight.shape
+    coarse, fine = (image, gradient) if geometry.transposed else (gradient, image)
     if _is_one_pixel(image, weight, geometry):
-        middle = (gradient.flatten(1).T @ image.flatten(1))[..., None, None]
+        middle = (coarse.flatten(1).T @ fine.flatten(1))[..., None, None]
         return F.pad(middle, _sides(geometry.padding))
+    if _is_product(image, weight, geometry):
+        patches = _patches(fine, weight, geometry)
+        total = pixels(coarse).flatten(0, 2).T @ patches.flatten(3).flatten(0, 2)
+        return total.unflatten(1, patches.shape[3:]).movedim(_channel_dim(weight), 1)
+    if geometry.transposed:
+        return None
     unusual = wide > NARROW or set(geometry.dilation) != {1}
     if _is_grey(weight, geometry) or (_is_depthwise(weight, geometry) and unusual):
         return _summed_windows(gradient, image, weight, geometry)
@@ -116,6 +132,24 @@ def _is_one_pixel(image: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     return centred and plain and all(surely(size == 1) for size in ones)
 
 
+def _are_apart(weight: Tensor, geometry: Geometry) -> bool:
+    sides = zip(weight.shape[2:], geometry.stride, strict=True)
+    return all(size <= step for size, step in sides) and not any(geometry.padding)
+
+
+def _is_product(image: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """Return whether a copy of the windows is small, and its matmul the quicker route."""
+    narrow = math.prod(weight.shape[1:]) <= len(weight) and not _is_grey(weight, geometry)
+    plain = {*geometry.dilation, geometry.groups} == {1}
+    fixed = all(isinstance(size, int) for size in image.shape)
+    if not (plain and fixed and (narrow or _are_apart(weight, geometry))):
+        return False
+    places = image.numel() // image.shape[1]
+    places //= 1 if geometry.transposed else math.prod(geometry.stride)
+    ours = image.dtype == torch.float32 and matmul.blas_is_slow()
+    return ours or places * weight.numel() <= BRIEF
+
+
 def _is_grey(weight: Tensor, geometry: Geometry) -> bool:
     plain = {*geometry.stride, *geometry.dilation, geometry.groups, weight.shape[1]} == {1}
     return plain and weight.shape[2] * weight.shape[3] <= FEW_TAPS
@@ -135,6 +169,38 @@ def _windows(image: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     for dim, span, stride in zip((1, 2), geometry.spans(weight), geometry.stride, strict=True):
         windows = windows.unfold(dim, span + 1, stride)
     return windows[..., :: geometry.dilation[0], :: geometry.dilation[1]].movedim(3, -1)
+
+
+def _channel_dim(weight: Tensor) -> int:
+    """Return where a patch has its channels: last, unless they are an input's few planes."""
+    return -3 if weight.shape[1] <= weight.shape[3] else -1
+
+
+def _patches(image: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """Store what each output reads: (batch, y, x), and then a window's dimensions."""
+    if any(geometry.padding):
+        image = F.pad(image, _sides(geometry.padding))
+        image = arranged(image) if _channel_dim(weight) == -1 else stored(image)
+    for dim, size, step in zip((2, 3), weight.shape[2:], geometry.stride, strict=True):
+        image = image.unfold(dim, size, step)
+    return stored(image.movedim(1, _channel_dim(weight)))
+
+
+def _map_patches(image: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """Convolve by applying a linear layer to each window."""
+    patches = _patches(image, weight, geometry)
+    result = patches.flatten(3).flatten(0, 2) @ weight.movedim(1, _channel_dim(weight)).flatten(1).T
+    return result.unflatten(0, patches.shape[:3]).movedim(-1, 1)
+
+
+def _spread_patches(image: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """Do the transpose of `_map_patches`, for windows that do not overlap."""
+    (high, wide), (down, across) = weight.shape[2:], geometry.stride
+    cells = pixels(image).flatten(0, 2) @ weight.movedim(1, -1).flatten(1)
+    cells = cells.view(len(image), *image.shape[2:], high, wide, -1).transpose(2, 3)
+    cells = F.pad(cells, [0, 0, 0, across - wide, 0, 0, 0, down - high]).flatten(3, 4).flatten(1, 2)
+    bottom, right = geometry.output_padding
+    return F.pad(cells, [0, 0, 0, right + wide - across, 0, bottom + high - down]).movedim(-1, 1)
 
 
 def _grey(image: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
