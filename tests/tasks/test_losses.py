@@ -147,3 +147,32 @@ def test_a_subclass_that_only_sets_options_is_understood():
 
     found = toys.trainer(loss=Weighted()).evaluate((X, Y), batch_size=3)["loss"]
     assert found == pytest.approx(Weighted()(mlp()(X), Y).item())
+
+
+class Pooled(nn.Module):
+    """Has a row for each group, as a network that classifies graphs does."""
+
+    def __init__(self, outputs):
+        super().__init__()
+        self.linear = nn.Linear(3, outputs)
+
+    def forward(self, x, groups):
+        x = self.linear(x)
+        return x.new_zeros(int(groups.max()) + 1, x.shape[1]).index_add(0, groups, x)
+
+
+@pytest.mark.parametrize(("loss", "outputs"), [(F.cross_entropy, 2), (F.mse_loss, 1)])
+@pytest.mark.parametrize("counts", [(3, 3, 3), (3, 4, 5, 6)], ids=["fixed", "varying"])
+def test_rows_that_depend_on_the_data_compile_and_are_checked(
+    loss, outputs, counts, quick_compiler
+):
+    def batch(groups, targets):
+        return (torch.randn(9, 3), torch.arange(9) % groups), torch.randint(2, (targets,))
+
+    batches = [batch(count, count) for count in counts]
+    trainer = td.Trainer(Pooled(outputs), loss, compile=True)
+    trainer.fit(batches, progress=False)
+    assert trainer.explain().startswith("whole step"), trainer.explain()
+    for groups in 2, 4:
+        with pytest.raises((RuntimeError, td.DataError)):
+            trainer.fit([*batches, *batches, batch(groups, 3)], progress=False)

@@ -1,7 +1,7 @@
 """Whether the calling code is being traced into a graph."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,3 +48,22 @@ def around_compiles(start: Callable[[Any], None], end: Callable[[Any], None]) ->
             (callback_handler.end_callbacks, end),
         ):
             listed[:] = [each for each in listed if each is not ours]
+
+
+def with_sizes(tensor: torch.Tensor, dims: Iterable[int], sizes: Iterable[int]) -> torch.Tensor:
+    """Let a trace assume some sizes of a tensor, where eager code goes on to raise for any others.
+
+    A size that depends on the data, as a batch's number of graphs does, cannot be compared while
+    tracing. The compiled graph compares it, and raises.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return tensor
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    for dim, size in zip(dims, sizes, strict=False):
+        if not guard_or_false(tensor.shape[dim] == size):
+            # Given an equation, torch would substitute one side for the other, and drop the check.
+            torch._check(tensor.shape[dim] >= size)
+            torch._check(tensor.shape[dim] <= size)
+            tensor = tensor.narrow(dim, 0, size)
+    return tensor

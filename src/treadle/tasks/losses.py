@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.errors import DataError
-from treadle.internals.tracing import is_tracing
+from treadle.internals.tracing import is_tracing, with_sizes
 from treadle.metrics.accumulator import Scores
 from treadle.nested import leaves
 from treadle.tasks.any_loss import Loss, LossFunction
@@ -78,6 +78,10 @@ class ElementLoss(TorchLoss):
 
     def __call__(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor | int | None, Any]:
         prediction, target = self.tensors(prediction, target)
+        if is_tracing() and prediction.ndim >= target.ndim > 0:
+            rest = prediction.shape[target.ndim :]
+            if not rest or (target.ndim == 1 and rest == (1,)):
+                prediction = with_sizes(prediction, range(target.ndim), target.shape)
         if prediction.shape != target.shape:
             longer, shorter = sorted((prediction.shape, target.shape), key=len, reverse=True)
             if longer not in ((*shorter, 1), (1, *shorter), (1, *shorter, 1)):
@@ -148,14 +152,16 @@ class ClassLoss(TorchLoss):
                 "score for each class. Give the last layer one output for each class, or use "
                 "F.binary_cross_entropy_with_logits."
             )
-        classes = shape[1]
+        classes, eager = shape[1], not is_tracing()
+        if not eager and target.ndim == len(shape) - 1:
+            prediction = with_sizes(prediction, (0, *range(2, len(shape))), target.shape)
+            shape = prediction.shape
         if target.shape != (shape[0],) or len(shape) > 2:
             if target.shape == shape:  # Probabilities, or one-hot.
                 loss = self.function(prediction, target.to(prediction.dtype))
                 return loss, target.numel() // classes, target
             target = self._one_for_each_row(prediction, target)
 
-        eager = not is_tracing()
         if eager:
             self.learnt["classes"] = classes
         index = target if target.dtype == torch.int64 else target.long()
