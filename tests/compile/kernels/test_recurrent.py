@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, rnn
+from torch.nn.utils import parametrizations
 
 import treadle as td
 from treadle.compile.backends.cpu import BACKEND
@@ -138,11 +138,6 @@ def test_dropout_between_layers_is_verified(quick_compiler):
     assert_whole(trainer.explain())
 
 
-def packed(model, batch):
-    output, _ = model(rnn.pack_padded_sequence(*batch, [5, 3]))
-    return rnn.pad_packed_sequence(output)[0].square().mean()
-
-
 def penalised(model, batch):
     (slope,) = torch.autograd.grad(model(*batch)[0].sum(), model.weight_ih_l0, create_graph=True)
     return slope.square().mean()
@@ -153,7 +148,7 @@ def in_bfloat16(model, batch):
         return model(*batch)[0].float().square().mean()
 
 
-@pytest.mark.parametrize("task", [packed, penalised, in_bfloat16])
+@pytest.mark.parametrize("task", [penalised, in_bfloat16])
 def test_what_the_loops_cannot_do_is_left_to_torch(task, quick_compiler):
     explanation = fit_beside_a_plain_loop(nn.GRU(3, 4), three_batches(), task)
     assert not explanation.startswith("whole step")

@@ -18,6 +18,7 @@ from treadle.compile.internals import (
     mutation_order,
     partitioning,
     realizing,
+    substitutes,
     threading_rules,
 )
 from treadle.compile.internals.direct_call import direct
@@ -36,6 +37,7 @@ from treadle.compile.kernels import (
     matmul,
     matmul_loops,
     matmul_sums,
+    packed_sequences,
     padding,
     pooling,
     recurrent,
@@ -127,6 +129,7 @@ class CPUBackend(InductorBackend):
         with ExitStack() as stack:
             if loops.compiles():
                 stack.enter_context(loops.allow_rnn())
+                stack.enter_context(substitutes.traced_instead(packed_sequences.SUBSTITUTES))
                 for operation, ours in recurrent.OVERRIDES.items():
                     stack.enter_context(composites.overridden(operation, ours))
             yield

@@ -7,13 +7,13 @@ weight's gradient are single matmuls over all steps. Some LSTMs are left to oneD
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.compile.kernels import onednn_lstm
+from treadle.compile.kernels import onednn_lstm, packed_sequences
 from treadle.compile.kernels.scan import Stepped, scan, step
 
 aten = torch.ops.aten
@@ -29,7 +29,8 @@ def _layers(
     dropout: float,
     training: bool,
     bidirectional: bool,
-    batch_first: bool,
+    batch_first: bool = False,
+    batch_sizes: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Decompose `aten.lstm`, `aten.gru`, `aten.rnn_tanh` or `aten.rnn_relu`."""
     exact = inputs.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
@@ -39,9 +40,12 @@ def _layers(
     directions = 1 + bidirectional
     share = len(weights) // (layers * directions)
     x = inputs.transpose(0, 1) if batch_first else inputs
-    finals = []
+    finals, present = [], None
     for layer in range(layers):
         x = F.dropout(x, dropout) if layer and dropout and training else x.contiguous()
+        if batch_sizes is not None:
+            present = packed_sequences.presence(batch_sizes, initial[0].shape[1])
+            x = packed_sequences.padded(x, batch_sizes, initial[0].shape[1])
         outputs = []
         for direction in range(directions):
             at = layer * directions + direction
@@ -50,64 +54,69 @@ def _layers(
             if biased and cell != "gru":  # A GRU's reset gate scales its second bias.
                 bias = bias + more.pop(0)  # type: ignore[operator]
             state = [each[at] for each in initial]
-            if cell == "lstm" and biased and not more and onednn_lstm.is_quicker(x, of_hidden):
+            usual = cell == "lstm" and biased and not more and present is None
+            if usual and onednn_lstm.is_quicker(x, of_hidden):
                 given = x, of_input, of_hidden, bias, *state
                 output, *final = onednn_lstm.Layer.apply(bool(direction), *given)
             else:
                 output, *final = _Recurrence.apply(
-                    cell, bool(direction), F.linear(x, of_input, bias), of_hidden,
+                    cell, bool(direction), present, F.linear(x, of_input, bias), of_hidden,
                     more[0] if more else None, *state,
                 )  # fmt: skip
             outputs.append(output)
             finals.append(final)
         x = torch.cat(outputs, 2) if bidirectional else outputs[0]
+        if batch_sizes is not None:
+            x = x[packed_sequences.places(batch_sizes, inputs.shape[0])]
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
 
 
-def _packed(*_: Any) -> NoReturn:
-    raise NotImplementedError("a recurrent layer does not compile for a packed sequence")
+def _packed(cell: str, data: Tensor, batch_sizes: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return _layers(cell, data, *others, batch_sizes=batch_sizes)  # type: ignore[misc]
 
 
 _CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 OVERRIDES: dict[Any, Callable[..., Any]] = {
     **{getattr(aten, cell).input: partial(_layers, cell) for cell in _CELLS},
-    **{getattr(aten, cell).data: _packed for cell in _CELLS},
+    **{getattr(aten, cell).data: partial(_packed, cell) for cell in _CELLS},
 }
 
 
 class _Recurrence(torch.autograd.Function):
     """One direction of one layer, from its projected inputs, `(steps, samples, gates)`.
 
-    `extra` is a GRU's hidden bias or an LSTM's projection, if there is one.
+    `extra` is a GRU's hidden bias or an LSTM's projection, if there is one. `present` masks the
+    steps that a packed sequence lacks.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, cell: str, reverse: bool, inputs: Tensor, weight: Tensor, extra: Any, *state: Any
-    ) -> tuple[Tensor, ...]:
+        ctx: Any, cell: str, reverse: bool, present: Tensor | None, inputs: Tensor, weight: Tensor,
+        extra: Any, *state: Any,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
         ctx.cell, ctx.reverse = cell, reverse
         constants = [each.t().contiguous() for each in (weight, extra) if each is not None]
-        final, (output, *saved) = scan(cell, state, [inputs], constants, reverse)
-        ctx.save_for_backward(weight, extra, *saved)
+        final, (output, *saved) = scan(cell, state, [inputs], constants, reverse, present)
+        ctx.save_for_backward(present, weight, extra, *saved)
         return output, *final
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor, *of_final: Tensor) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError("a recurrent layer's second derivative does not compile")
-        weight, extra, before, *saved = ctx.saved_tensors
+        present, weight, extra, before, *saved = ctx.saved_tensors
         projects = ctx.cell == "lstm" and extra is not None
         constants = [weight, extra] if projects else [weight]
         sequences = [of_output, before, *saved]
         of_state, (of_gates, *more) = scan(
-            f"{ctx.cell}_backward", of_final, sequences, constants, not ctx.reverse
+            f"{ctx.cell}_backward", of_final, sequences, constants, not ctx.reverse, present
         )
         of_inputs, of_extra = more[0] if ctx.cell == "gru" else of_gates, None
         if projects:
             of_extra = _weight_gradient(*more)
         elif extra is not None:
             of_extra = of_gates.sum((0, 1))
-        return None, None, of_inputs, _weight_gradient(of_gates, before), of_extra, *of_state
+        return None, None, None, of_inputs, _weight_gradient(of_gates, before), of_extra, *of_state
 
 
 def _weight_gradient(of_outputs: Tensor, inputs: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ Stepped = tuple[list[Tensor], list[Tensor]]
 # Multiplications in a step that take no longer than its threads would wait for each other.
 SERIAL = 2**21
 _STEPS: dict[str, Callable[..., Stepped]] = {}
+_MASKED = " with a mask"
 
 
 def step(function: Callable[..., Stepped]) -> Callable[..., Stepped]:
@@ -33,10 +34,25 @@ def scan(
     sequences: Sequence[Tensor],
     constants: Sequence[Tensor],
     reverse: bool,
+    present: Tensor | None = None,
 ) -> Stepped:
-    """Return the last state, and what a step emitted, stacked in the order of the sequences."""
+    """Return the last state, and what a step emitted, stacked in the order of the sequences.
+
+    Where `present`, of `(steps, samples, 1)`, is false, a sample keeps its state and emits zeros.
+    """
+    if present is not None:
+        name, sequences = name + _MASKED, [*sequences, present]
     found = _scan(name, [each.contiguous() for each in state], sequences, constants, reverse)
     return found[: len(state)], found[len(state) :]
+
+
+def _take_step(name: str, state: Any, items: Any, constants: Any) -> Stepped:
+    if not name.endswith(_MASKED):
+        return _STEPS[name](*state, *items, *constants)
+    *items, present = items
+    new, emitted = _take_step(name.removesuffix(_MASKED), state, items, constants)
+    new = [torch.where(present, *pair) for pair in zip(new, state, strict=True)]
+    return new, [each.masked_fill(~present, 0) for each in emitted]
 
 
 @torch.library.custom_op("treadle::scan", mutates_args=())
@@ -45,7 +61,7 @@ def _scan(
 ) -> list[Tensor]:
     order, emitted = -1 if reverse else 1, []
     for items in list(zip(*sequences, strict=True))[::order]:
-        state, outputs = _STEPS[name](*state, *items, *constants)
+        state, outputs = _take_step(name, state, items, constants)
         emitted.append(outputs)
     stacked = map(torch.stack, zip(*emitted[::order], strict=True))
     return [each.contiguous() for each in (*state, *stacked)]
@@ -55,7 +71,7 @@ def _scan(
 def _example(
     name: str, state: list[Tensor], sequences: list[Tensor], constants: list[Tensor], reverse: bool
 ) -> list[Tensor]:
-    _, outputs = _STEPS[name](*state, *(each[0] for each in sequences), *constants)
+    _, outputs = _take_step(name, state, [each[0] for each in sequences], constants)
     stacked = [each.new_empty(*sequences[0].shape[:2], each.shape[1]) for each in outputs]
     return [*(each.new_empty(each.shape) for each in state), *stacked]
 
@@ -81,7 +97,7 @@ def _make_loop(graph: fx.Graph, node: Any, rewrite: Callable[[fx.Graph], None]) 
         stores.append(add_call(graph, aten.empty.memory_format, shape, dtype=like.dtype))
     count = add_call(graph, aten.full.default, [1], 0, dtype=torch.int64)
     carried, fixed = (count, *state, *stores), (*sequences, *constants)
-    sizes = _symbols(graph)
+    sizes = _symbols(graph, sequences[0])
 
     def condition(count: Tensor, *rest: Any) -> Tensor:
         return count[0] < rest[len(carried) - 1].shape[0]
@@ -93,7 +109,7 @@ def _make_loop(graph: fx.Graph, node: Any, rewrite: Callable[[fx.Graph], None]) 
         )
         place = read_from[0].shape[0] - 1 - count if reverse else count
         items = [loops.read(each, place) for each in read_from]
-        new, outputs = _STEPS[name](*old, *items, *same)
+        new, outputs = _take_step(name, old, items, same)
         for store, at in zip(stored, read, strict=True):
             loops.write(store, place, outputs[at - len(state)])
         return count + 1, *new, *stored
@@ -115,7 +131,10 @@ def _make_loop(graph: fx.Graph, node: Any, rewrite: Callable[[fx.Graph], None]) 
     graph.erase_node(node)
 
 
-def _symbols(graph: fx.Graph) -> tuple[fx.Node, ...]:
-    """Return the graph's inputs that are dynamic sizes, which a loop's body must be given too."""
+def _symbols(graph: fx.Graph, sequence: fx.Node) -> tuple[fx.Node, ...]:
+    """Return the dynamic sizes, which a loop's body must be given too."""
+    own = [each for dim in (0, 1) if isinstance(each := size_of(graph, sequence, dim), fx.Node)]
     inputs = graph.find_nodes(op="placeholder")
-    return tuple(each for each in inputs if isinstance(each.meta.get("val"), torch.SymInt))
+    sizes = [each for each in inputs if isinstance(each.meta.get("val"), torch.SymInt)]
+    found = {each.meta["val"].node.expr: each for each in own + sizes}
+    return tuple(each for expression, each in found.items() if expression.is_Symbol)
