@@ -521,9 +521,9 @@ def reentrant_checkpoints_of_a_shared_layer(parallel, folder):
 
 @job
 def sequences_with_time_on_the_first_axis(parallel, folder):
-    class Tagger(nn.GRU):
+    class Tagger(nn.Linear):
         def forward(self, x):
-            return super().forward(x)[0]
+            return super().forward(x.cumsum(0))
 
     def loss(prediction, target):
         return F.cross_entropy(prediction.flatten(0, 1), target.flatten())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import BatchSampler
 
@@ -110,14 +110,6 @@ def can_cut(batch: Any, rows: int, outermost: bool = True) -> bool:
         items = batch.values() if isinstance(batch, Mapping) else batch
         return all(can_cut(item, rows, False) for item in items)
     return isinstance(batch, str | int | float | None)
-
-
-def takes_time_first(model: nn.Module) -> bool:
-    """Return whether the model has a layer that may read a batch's first axis as time."""
-    return any(
-        getattr(module, "batch_first", None) is False or isinstance(module, nn.RNNCellBase)
-        for module in model.modules()
-    )
 
 
 def may_be_time_first(batch: Any, rows: int, counted: bool) -> bool:

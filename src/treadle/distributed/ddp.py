@@ -9,7 +9,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from treadle.data import Source
-from treadle.distributed.batch_shards import takes_time_first
 from treadle.distributed.control_sync import SyncedControl
 from treadle.distributed.dtensor import is_sharded
 from treadle.distributed.evaluation import DistributedEvaluation
@@ -88,8 +87,7 @@ class DDPStrategy(Strategy):
         least = 2 if training and any(map(is_norm_layer, self.model.modules())) else 1
         return shard(
             data, batch_size, opener, self.data_group, name=name, training=training, least=least,
-            time_first=takes_time_first(self.model), window=window,
-            move=lambda tensor: tensor.to(self.device),
+            window=window, move=lambda tensor: tensor.to(self.device),
         )  # fmt: skip
 
     def runners(self, runners: Runners) -> Runners:

@@ -91,14 +91,12 @@ class ShardedSource(Source):
         own: Whether the user has said that each rank has data of its own.
         whole: Whether to yield every rank's batches whole, in place of shards.
         least: The fewest rows that a shard may have.
-        time_first: Whether the model may take sequences with time as their first axis.
         window: How many of the latest batches `counts` and `samples_in` are asked about.
     """
 
     def __init__(
         self, source: Source, data: Any, group: Group, own: bool, whole: bool,
-        *, name: str, training: bool, least: int, time_first: bool, window: int,
-        move: Callable[[Tensor], Tensor],
+        *, name: str, training: bool, least: int, window: int, move: Callable[[Tensor], Tensor],
     ) -> None:  # fmt: skip
         self._source, self._group, self.whole = source, group, whole
         self._name, self._move = name, move
@@ -109,7 +107,6 @@ class ShardedSource(Source):
         self._padded = self._sampler is not None and type(data.batch_sampler) is not UnpaddedBatches
         self.in_memory, self.shuffled = source.in_memory, source.shuffled
         self.columns, self.stacks = source.columns, source.stacks
-        self._time_first = time_first and not source.stacks
         loads = isinstance(data, DataLoader) and data.batch_sampler is not None
         self._counted = (loads and yields_collated(data)) or not is_batched(data)
 
@@ -306,7 +303,7 @@ class ShardedSource(Source):
 
     def _can_cut(self, batch: Any, rows: int) -> bool:
         """A cut along time would start each rank's part of a sequence from a blank state."""
-        unsure = self._time_first and may_be_time_first(batch, rows, self._counted)
+        unsure = not self.stacks and may_be_time_first(batch, rows, self._counted)
         return not unsure and can_cut(batch, rows)
 
     def _without_padding(self, drawn: CollatedBatch, number: int) -> CollatedBatch | None:
