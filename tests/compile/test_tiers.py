@@ -139,6 +139,8 @@ def test_auto_goes_by_the_planned_work(monkeypatch):
     monkeypatch.setattr(cost_model, "break_even", lambda *_: 20)
     assert fit(small(), rows(), steps=19).explain().startswith(EAGER)
     assert fit(small(), rows(), steps=20).explain().startswith(WHOLE)
+    assert fit(small(), rows(), steps=20, optimizer=OwnAdamW).explain().startswith(EAGER)
+    assert fit(small(), rows(), steps=21, optimizer=OwnAdamW).explain().startswith(MODEL)
 
 
 @quick

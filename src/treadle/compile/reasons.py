@@ -22,7 +22,7 @@ _ADVICE = {
         "torch.where, or multiply by the mask and keep the shape"
     ),
     r"Data.dependent (branching|assertion)": (
-        "depends on a tensor's value in Python; use torch.where or a mask, or remove the test"
+        "depends on a tensor's value or a random draw; use torch.where or a mask, or drop the test"
     ),
     r"builtin operator `print`|logging\.Logger|[Ll]ogger\.|_warnings\.warn": (
         "prints or logs; return the value in td.Output(loss, logs=...), or print from a callback"

@@ -74,6 +74,7 @@ class CompiledRunner(StepRunner):
         self.functions: dict[Any, CompiledFunction] = {}
         self._chosen, self._pure = setting is False, False
         self._regions = RegionsTier(step, programs, self._compile, self._refresh_optimizer)
+        self._model_pays = True
         self._planned: tuple[int, int] | None = None  # What the latest decision went by.
         self._unused: set[str] = set()  # Parameters that an eager update gave no gradient.
         self._eager_for_now = self._skips_guards = self._fell = False
@@ -160,7 +161,9 @@ class CompiledRunner(StepRunner):
         self._chosen, self.reason = cost_model.decide(self.setting, self.break_even, updates)
         if not self._chosen:
             return
-        self._regions.plan(self.setting, self.break_even, updates)
+        facts = self.setting, self.break_even, updates
+        self._regions.plan(*facts)
+        self._model_pays = cost_model.model_pays(*facts, self.step.accumulate)
         self._tier, optimizer = "step", self.step.optimizer
         if obstacle := self.obstacle or device_obstacle(self.step.device):
             self.fall_back("eager", obstacle)
@@ -172,6 +175,8 @@ class CompiledRunner(StepRunner):
         """Go on in a lower tier, with a warning at the end of the update."""
         if self._tier == "step" and self.step.traceable is not None:
             place_counts(self.step.optimizer, torch.device("cpu"))
+        if tier == "model" and not self._model_pays:
+            tier, reason = "eager", f"{reason}; too few updates are planned for the model alone"
         if tier == "regions" and not self._regions.pays:
             tier, reason = "eager", f"{reason}; too few updates are planned to compile around that"
         self._tier, self.reason, self._fell = tier, reason, True
@@ -316,6 +321,7 @@ class CompiledRunner(StepRunner):
             "reason": self.reason,
             "chosen": self._chosen,
             "break_even": self.break_even,
+            "model_pays": self._model_pays,
             "unused": sorted(self._unused),
             "fast_products": self._fast_products,
             "shapes": self.shapes.state_dict(),
@@ -337,4 +343,5 @@ class CompiledRunner(StepRunner):
             self.shapes.load_state_dict(own["shapes"])
         if self.setting is not False and own["reason"] != "compile=False":
             self._tier, self.reason, self._chosen = own["tier"], own["reason"], own["chosen"]
+            self._model_pays = own.get("model_pays", True)
             self._regions.load_state_dict(own | {"regions": None} if resharded else own)

@@ -34,6 +34,7 @@ def tracing_validation() -> Iterator[None]:
         (variables.SkipFunctionVariable, "call_function", _call),
         (variables.TorchInGraphFunctionVariable, "call_function", _call),
         (variables.UserDefinedClassVariable, "var_getattr", _class_attribute),
+        (variables.UserDefinedClassVariable, "tp_getattro_impl", _class_attribute),  # torch 2.14.
     ]
     with ExitStack() as patches:
         for kind, name, ours in replacements:
