@@ -33,6 +33,7 @@ from treadle.compile.kernels import (
     fx_helpers,
     gelu,
     group_norm,
+    grouped_matmul,
     index_checks,
     matmul,
     matmul_loops,
@@ -149,7 +150,7 @@ class CPUBackend(InductorBackend):
         decompositions = PLAIN | (THREADED if threads > 1 and not serial else {})
         if tuned:
             options |= _TUNED_OPTIONS
-            decompositions |= TUNED | (SMALL if small else {})
+            decompositions |= TUNED | (SMALL if small else {}) | grouped_matmul.decompositions()
         rewrite = partial(_run_passes, threaded=threads > 1, tuned=tuned, patch=patch)
         around = None
         with ExitStack() as patches:
