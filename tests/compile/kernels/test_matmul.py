@@ -169,3 +169,32 @@ def test_the_template_gives_products_of_any_size_and_layout(monkeypatch):
 def test_a_variable_turns_off_what_is_particular_to_amd(monkeypatch):
     monkeypatch.setenv("TREADLE_AMD_KERNELS", "0")
     assert not matmul.blas_is_slow()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compile_time.may_patch(), reason="the template is a patch")
+def test_one_graph_sums_over_any_number_of_rows(monkeypatch):
+    def gradients(model, x):
+        return torch.autograd.grad(model(x).sin().mean(), list(model.parameters()))
+
+    def backend(graph, examples):
+        return BACKEND.build(graph, examples, whole=True, tuned=True)
+
+    monkeypatch.setattr(matmul, "blas_is_slow", lambda: True)
+    model = nn.Sequential(nn.Linear(20, 70), nn.BatchNorm1d(70), nn.Tanh(), nn.Linear(70, 9))
+    twin, first = copy.deepcopy(model).double(), torch.randn(1500, 20)
+    torch.set_num_threads(2)
+    try:
+        compiled = torch.compile(gradients, backend=backend, fullgraph=True)
+        torch._dynamo.mark_dynamic(first, 0)
+        with dynamo.dynamo_settings(trace_gradients=True):
+            compiled(model, first)
+        for rows in 1500, 5, 127, 128, 129, 256, 9_000:
+            x = torch.randn(rows, 20) + 3
+            with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as seen:
+                found = [each.double() for each in compiled(model, x)]
+            expected = list(gradients(twin, x.double()))
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-6)
+            assert not [each for each in seen.events() if each.name.endswith(("mm", "pointwise"))]
+    finally:
+        torch.set_num_threads(1)

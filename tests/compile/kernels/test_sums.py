@@ -75,6 +75,14 @@ def test_column_sums_equal_torchs(samples, rows, keepdim):
     assert sums.sum_columns(tensor.mT, [0, 1]) is NotImplemented
 
 
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_column_moments_equal_torchs(keepdim):
+    tensor, options = torch.randn(1001, 70) + 100, {"correction": 0, "keepdim": keepdim}
+    expected = [each.float() for each in torch.var_mean(tensor.double(), [0], **options)]
+    torch.testing.assert_close(list(sums.column_moments(tensor, [0], **options)), expected)
+    assert sums.column_moments(tensor, [0]) is NotImplemented
+
+
 def test_assignments_and_masks_are_left_alone():
     tensor, one = torch.zeros(4), torch.ones(())
     assert sums.index_put(tensor, [ROWS], one) is NotImplemented

@@ -71,6 +71,7 @@ TUNED: Decompositions = {
     **activations.DECOMPOSITIONS,
     aten.sum.default: sums.sum_by_rows,
     aten.sum.dim_IntList: sums.sum_columns,
+    aten.var_mean.correction: sums.column_moments,
     aten.scatter_reduce.two: sums.narrow_scatter,
     aten.embedding_dense_backward.default: sums.embedding_backward,
     aten.bmm.default: matmul_loops.thin_bmm,

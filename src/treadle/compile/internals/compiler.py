@@ -145,6 +145,11 @@ def usual_size(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 0
 
 
+def unchecked_index(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Return `tensor[rows]`, with no bounds check."""
+    return torch.ops.aten._unsafe_index(tensor, [rows])
+
+
 def onednn_linear() -> Any:
     """Return oneDNN's `x @ weight.T + bias`."""
     return torch.ops.mkldnn._linear_pointwise.default

@@ -30,6 +30,8 @@ HUGE = 2**27
 BLOCKED, BLOCKED_ROWS = 2**18, 256
 # A size that varies is padded to a multiple of this, so that oneDNN meets few shapes.
 BUCKET = 64
+# The rows in a part of a long sum whose length varies, and the largest result that is worth it.
+PART, PARTIAL = 128, 2**14
 # What a size that depends on the data is taken to be.
 DATA_DEPENDENT = 256
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
@@ -70,6 +72,11 @@ def choose_kernels(graph: fx.Graph, templates: bool = True) -> None:
     for node in nodes:
         *bias, left, right = node.args
         first, second = left.meta["val"], right.meta["val"]
+        if templates and not bias and _is_long_sum(first, second):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(_sum_in_parts(by_rows, left, right))
+            graph.erase_node(node)
+            continue
         if turn := _better_transposed(first, second, *sharing[node]):
             first, second = second.mT, first.mT
         templated = templates and _fits_template(first, second)
@@ -114,6 +121,36 @@ def _use_template(by_rows: Callable[..., fx.Node], left: fx.Node, right: fx.Node
         left, right = _transposed(split(_transposed(left))), split(right)
     result = call(PRODUCT, by_rows(left), by_rows(right))
     return call(aten.sum.dim_IntList, result, [0]) if parts else result
+
+
+def _is_long_sum(left: Tensor, right: Tensor) -> bool:
+    """Return whether this is the gradient of a small weight, over many rows whose number varies."""
+    sizes = rows, columns = left.shape[-2], right.shape[-1]
+    if left.ndim == 3 or not all(isinstance(size, int) and size > 1 for size in sizes):
+        return False
+    varies = not isinstance(inner := left.shape[1], int) and _usual(inner) >= 8 * PART
+    return varies and rows * columns <= PARTIAL and _has_rows(left.mT) and _has_rows(right)
+
+
+def _sum_in_parts(by_rows: Callable[..., fx.Node], left: fx.Node, right: fx.Node) -> fx.Node:
+    """Give the template parts of a fixed length. Each thread reads the rows that it has written."""
+    from treadle.compile.internals.gemm_template import PRODUCT
+
+    def split(matrix: fx.Node) -> fx.Node:
+        width = matrix.meta["val"].shape[1]
+        zeros = call(aten.full.default, [missing, width], 0, dtype=torch.float32, device="cpu")
+        whole = call(aten.cat.default, [matrix, zeros])
+        return call(aten.as_strided.default, whole, [parts, PART, width], [PART * width, width, 1])
+
+    call, rows = partial(add_call, left.graph), size_of(left.graph, right, 0)
+    parts = call(operator.add, call(operator.floordiv, rows, PART), 2)  # One would have a guard.
+    missing = call(operator.sub, 2 * PART, call(operator.mod, rows, PART))
+    sides = [split(_transposed(left)), split(right)]
+    if turn := left.meta["val"].shape[0] > right.meta["val"].shape[1]:
+        sides.reverse()
+    products = call(PRODUCT, by_rows(_transposed(sides[0])), sides[1])
+    total = call(aten.sum.dim_IntList, products, [0])
+    return by_rows(_transposed(total), dense=True) if turn else total
 
 
 def _use_onednn(

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.compile.internals.compiler import usual_size
+from treadle.compile.internals.compiler import unchecked_index, usual_size
 from treadle.compile.internals.composites import laid_out_as
-from treadle.compile.kernels.fx_helpers import surely
+from treadle.compile.kernels.fx_helpers import stored, surely
 from treadle.internals.ordered_sums import Indices, index_add, put_sums
 
 PLAIN_SUM = 2**12
@@ -101,9 +101,29 @@ def sum_columns(
         total = most.sum(0) + rest.sum(0)
     elif len(dims) > 1:
         total = tensor.sum(list(range(1, len(dims)))).sum(0)
+    elif surely(rows > 0):
+        parts = rows // SHORTEST_PART + 2  # A size of one would have a guard.
+        places = torch.arange(parts * SHORTEST_PART, device=tensor.device).view(-1, SHORTEST_PART)
+        terms = unchecked_index(matrix, places.clamp_max(rows - 1))
+        total = torch.where((places < rows)[(..., *[None] * len(kept))], terms, 0).sum(1).sum(0)
     else:
         return NotImplemented
     return total[(None,) * len(dims)] if keepdim else total
+
+
+def column_moments(
+    tensor: Tensor,
+    dims: Sequence[int] | None = None,
+    *,
+    correction: Any = None,
+    keepdim: bool = False,
+) -> Any:
+    """Decompose `aten.var_mean` of many rows, as in `BatchNorm1d`, into two sums of columns."""
+    if correction != 0 or (total := sum_columns(tensor, dims, keepdim)) is NotImplemented:
+        return NotImplemented
+    count = math.prod(tensor.shape[: len(dims or ())])
+    mean = stored(total / count)
+    return (tensor - mean).square().sum(dims, keepdim) / count, mean
 
 
 def _is_by_rows(tensor: Tensor) -> bool:
