@@ -94,3 +94,19 @@ def test_one_graph_serves_any_lengths_and_refuses_those_that_torch_does(compiles
         with pytest.raises((RuntimeError, td.DataError)):
             trainer.fit([*batches[:3], wrong], epochs=1, progress=False)
     assert len(compiles) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_order", [False, True])
+def test_a_batch_that_comes_packed_keeps_the_tuned_recipe(in_order, caplog):
+    def task(model, batch):
+        return model(batch[0])[1][0].square().mean()
+
+    lengths = (5, 3, 2), (6, 6, 1), (9, 4, 1), (3, 1, 1), (7, 7, 7)
+    drawn = [[torch.randn(length, 3) for length in each] for each in lengths]
+    batches = [(rnn.pack_sequence(each, enforce_sorted=in_order),) for each in drawn]
+    trainer = td.Trainer(nn.LSTM(3, 4), task=task, compile=True)
+    with caplog.at_level("INFO", "treadle"):
+        trainer.fit(batches, progress=False)
+    assert trainer.explain().startswith("whole step"), trainer.explain()
+    assert "compiling again" not in caplog.text
