@@ -25,7 +25,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """Return those of the operators that transformers has registered by now."""
     ours = {"grouped_mm_fallback": _forward, "grouped_mm_fallback_backward": _backward}
     known = [name for name in ours if hasattr(torch.ops.transformers, name)]
-    found = {getattr(torch.ops.transformers, name).default: ours[name] for name in known}
+    found: dict[Any, Any] = {
+        getattr(torch.ops.transformers, name).default: ours[name] for name in known
+    }
     return found if matmul.blas_is_slow() else {}
 
 

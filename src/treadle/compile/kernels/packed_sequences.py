@@ -90,7 +90,8 @@ def _forward(layer: nn.RNNBase, input: rnn.PackedSequence, hx: Any = None) -> An
         data, batch_sizes, state if lstm else state[0], weights, layer.bias, layer.num_layers,
         layer.dropout, layer.training, layer.bidirectional,
     )  # fmt: skip
-    hidden = layer.permute_hidden(tuple(final) if lstm else final[0], unsorted)
+    hidden: Any = tuple(final) if lstm else final[0]
+    hidden = layer.permute_hidden(hidden, unsorted)
     return rnn.PackedSequence(output, batch_sizes, order, unsorted), hidden
 
 

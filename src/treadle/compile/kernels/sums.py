@@ -121,9 +121,10 @@ def column_moments(
     """Decompose `aten.var_mean` of many rows, as in `BatchNorm1d`, into two sums of columns."""
     if correction != 0 or (total := sum_columns(tensor, dims, keepdim)) is NotImplemented:
         return NotImplemented
-    count = math.prod(tensor.shape[: len(dims or ())])
+    leading = list(dims or ())
+    count = math.prod(tensor.shape[: len(leading)])
     mean = stored(total / count)
-    return (tensor - mean).square().sum(dims, keepdim) / count, mean
+    return (tensor - mean).square().sum(leading, keepdim) / count, mean
 
 
 def _is_by_rows(tensor: Tensor) -> bool:
