@@ -106,7 +106,8 @@ def between(layer, *shape):
 
     def case(n):
         pointwise = getattr(nn, f"Conv{len(shape) - 1}d")
-        first, inputs = pointwise(shape[0], shape[0], 1), randn(n, *shape)
+        # Before a norm, a bias's gradient would be rounding error alone.
+        first, inputs = pointwise(shape[0], shape[0], 1, bias=False), randn(n, *shape)
         last = pointwise(layer(inputs).shape[1], 16, 1)
         return nn.Sequential(
             first, layer if isinstance(layer, nn.Module) else Call(layer), last
