@@ -26,8 +26,11 @@ def traceable() -> Iterator[None]:
 
     with ExitStack() as patches:
         if may_patch():
+            # From 2.14, Dynamo looks a tensor's methods up in a table.
+            entry = getattr(TensorVariable, "tp_methods", {}).get("requires_grad_")
+            owner, name = (entry, "handler") if entry else (TensorVariable, "method_requires_grad_")
             for ours in (_on_the_batch, _without_input_hooks):
-                patches.enter_context(patched(TensorVariable, "method_requires_grad_", ours))
+                patches.enter_context(patched(owner, name, ours))
             if setting := getattr(builtin, "SetAttrBuiltinVariable", None):
                 patches.enter_context(patched(setting, "_call_setattr", _by_the_method))
             patches.enter_context(patched(SideEffects, "store_attr", _until_put_back))
