@@ -26,6 +26,12 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_collection_modifyitems(items):
+    """Put the files that need ranks first, so that only one xdist worker has to start any."""
+    files = {item.path for item in items if "on_ranks" in item.fixturenames}
+    items.sort(key=lambda item: item.path not in files)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def frozen_heap():
     """Keep the libraries that other files have imported out of each `gc.collect()`.
@@ -48,6 +54,13 @@ def quick_compiler(monkeypatch):
     What a compiled step means is settled in tracing, which is ten times quicker than building.
     """
     monkeypatch.setattr(compiler, "inductor", without_building)
+
+
+@pytest.fixture(params=["traced", pytest.param("built", marks=pytest.mark.slow)])
+def either_compiler(request):
+    """Run a test with `quick_compiler`, and again with Inductor among the slow tests."""
+    if request.param == "traced":
+        request.getfixturevalue("quick_compiler")
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def test_optimizers_of_the_top_tier_match_a_plain_loop(name, options):
     assert_matches_a_plain_loop(model, rows(), getattr(torch.optim, name), WHOLE, **options)
 
 
-def test_a_short_last_batch_and_a_second_fit_compile_nothing_more(compiles):
+def test_a_short_last_batch_and_a_second_fit_compile_nothing_more(either_compiler, compiles):
     x, y = rows(22)
     data, model = (x.float(), y), nn.Linear(4, 3)
     twin, counts = copy.deepcopy(model), []

@@ -129,12 +129,8 @@ def test_a_fault_that_depends_on_the_draws(seed, accumulate):
     assert "other draws" not in str(error)
 
 
-@pytest.mark.parametrize(
-    ("tier", "accumulate", "real"), [("step", 1, True), ("step", 2, False), ("model", 1, False)]
-)
-def test_the_draws_of_a_compiled_step(tier, accumulate, real, request):
-    if not real:
-        request.getfixturevalue("quick_compiler")
+@pytest.mark.parametrize(("tier", "accumulate"), [("step", 1), ("step", 2), ("model", 1)])
+def test_the_draws_of_a_compiled_step(tier, accumulate, either_compiler):
     model = mlp(3, nn.Dropout(0.35), Apply(lambda x: x / x.abs().sum(1, True)))
     trainer = toys.trainer(model, accumulate=accumulate, **TIERS[tier])
     error = failure(trainer, epochs=2000)

@@ -49,7 +49,7 @@ def test_a_short_last_window_is_an_update_of_its_own(compiled, quick_compiler):
     assert check(model, batches(data), 4, F.mse_loss, compiled=compiled).step_count == 2
 
 
-def test_batches_weigh_as_many_targets_as_count_in_the_real_compiled_step():
+def test_batches_weigh_as_many_targets_as_count_in_the_compiled_step(either_compiler):
     counts = [3, 30, 0, 5, 30, 3, 0, 0, 7, 0, 1]
     pieces = [masked([index < count for index in range(32)]) for count in counts]
     check(nn.Linear(2, 3).double(), pieces, 2, F.cross_entropy, compiled=True, clip=0.5)

@@ -140,7 +140,7 @@ def test_a_skipped_update_reaches_neither_average_nor_lookahead(compiled, quick_
     assert_close(ema.weights(), expected.weights())
 
 
-def test_one_cycle_clipping_and_ema_compile_once(compiles):
+def test_one_cycle_clipping_and_ema_compile_once(either_compiler, compiles):
     class Count(td.Callback):
         def after_epoch(self, trainer):
             counts.append(len(compiles))

@@ -74,7 +74,11 @@ class Picture(nn.Module):
         return self.second(self.first(image).relu() + image).view(len(tokens), -1)[:, :3]
 
 
-@pytest.mark.parametrize("widths", [(32,) * 4, (30, 21, 27, 24)], ids=["fixed", "varying"])
+@pytest.mark.parametrize(
+    "widths",
+    [pytest.param((32,) * 4, marks=pytest.mark.slow), (30, 21, 27, 24)],
+    ids=["fixed", "varying"],
+)
 def test_convolutions_and_embeddings_match_eager_and_repeat_on_two_threads(widths):
     batches = [(torch.randint(5, (16, 32, width)), torch.randn(16, 3)) for width in widths]
 
