@@ -227,15 +227,15 @@ def test_a_batch_that_requires_grad_gets_its_gradient():
     torch.testing.assert_close(run(True), run(False))
 
 
-@quick
-@pytest.mark.parametrize("optimizer", ["sgd", torch.optim.Adamax])
-def test_a_weight_that_forward_rebinds_is_followed(optimizer):
+@pytest.mark.parametrize(("optimizer", "best"), [("sgd", WHOLE), (torch.optim.Adamax, MODEL)])
+def test_a_weight_that_forward_rebinds_is_followed(optimizer, best, either_compiler):
     class MaxNorm(nn.Linear):
         def forward(self, x):
             self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
             return super().forward(x)
 
-    assert_compiled_means_the_same(MaxNorm(4, 3).double(), REGIONS, rows(48), optimizer=optimizer)
+    tier = best if torch.__version__ >= "2.14" else REGIONS  # From then, Dynamo traces it.
+    assert_compiled_means_the_same(MaxNorm(4, 3).double(), tier, rows(48), optimizer=optimizer)
 
 
 @quick
