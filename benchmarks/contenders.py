@@ -4,6 +4,7 @@ A contender calls `lap()` after each epoch, and goes on until that raises. The p
 progress bars, loggers and checkpoints off, and every AdamW is fused.
 """
 
+import ctypes
 import logging
 import os
 import subprocess
@@ -48,7 +49,15 @@ class Batches:
         return iter(shuffled(self.data))
 
 
+def never_trim_the_heap():
+    """Spare each step its page faults, with the settings of glibc that a treadle fit uses."""
+    trim_threshold, mmap_threshold = -1, -3
+    for option, value in (trim_threshold, -1), (mmap_threshold, 2**25):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
 def tuned_loop(model, loss, data, lap, device="cpu", precision="fp32"):
+    never_trim_the_heap()
     if device != "cpu":
         model, data = model.to(device), tuple(column.to(device) for column in data)
     optimizer = adamw(model)
