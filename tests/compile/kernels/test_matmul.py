@@ -13,6 +13,7 @@ from treadle.compile.backends.cpu import BACKEND
 from treadle.compile.internals import compile_time, compiler, dynamo
 from treadle.compile.internals.gemm_template import PRODUCT
 from treadle.compile.kernels import matmul
+from treadle.compile.kernels.fx_helpers import stored
 
 
 class Mixed(nn.Module):
@@ -202,3 +203,20 @@ def test_one_graph_sums_over_any_number_of_rows(monkeypatch):
             assert not [each for each in seen.events() if each.name.endswith(("mm", "pointwise"))]
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_no_view_assumes_a_layout_that_depends_on_the_data():
+    def gradient(x, count):
+        torch._check((steps := count.item()) > 0)
+        rows = x.repeat(steps, 1)
+        return rows.T @ rows.sin(), stored(rows.T)
+
+    given = torch.randn(32, 128), torch.tensor(3)
+    module = make_fx(gradient, tracing_mode="fake")(*given)
+    matmul.choose_kernels(module.graph, templates=False)
+    module.recompile()
+    targets = [node.target for node in module.graph.nodes]
+    assert compiler.onednn_linear() in targets
+    assert torch.ops.aten.as_strided.default not in targets
+    torch.testing.assert_close(module(*given), gradient(*given), rtol=1e-5, atol=2e-4)

@@ -34,16 +34,28 @@ def surely(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def keeps_layout(tensor: Tensor) -> bool:
+    """Return whether Inductor lays a tensor out as traced, which `as_strided` relies on.
+
+    Where a stride depends on the data, it chooses any layout.
+    """
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return not free_unbacked_symbols(tensor.stride())
+
+
 def stored(tensor: Tensor) -> Tensor:
     """Have a contiguous copy written to memory, as Inductor does for any strided view."""
     copy = tensor.clone(memory_format=torch.contiguous_format)
-    return copy.as_strided(copy.shape, copy.stride())
+    return copy.as_strided(copy.shape, copy.stride()) if keeps_layout(copy) else copy
 
 
 def in_memory(graph: fx.Graph, tensor: fx.Node) -> fx.Node:
     """Add a view of a new tensor, for whose users Inductor writes that tensor to memory."""
     value = tensor.meta["val"]
     with graph.inserting_before(tensor.next):
+        if not keeps_layout(value):
+            return add_call(graph, aten.alias.default, tensor)
         sizes = [size_of(graph, tensor, dim) for dim in range(value.ndim)]
         strides = [
             gap if isinstance(gap, int) else add_call(graph, aten.sym_stride.int, tensor, dim)

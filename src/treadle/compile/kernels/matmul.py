@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx
 
 from treadle.compile.internals import compiler
-from treadle.compile.kernels.fx_helpers import add_call, size_of, surely
+from treadle.compile.kernels.fx_helpers import add_call, keeps_layout, size_of, surely
 
 aten = torch.ops.aten
 
@@ -87,7 +87,8 @@ def choose_kernels(graph: fx.Graph, templates: bool = True) -> None:
                 left, right = _transposed(right), _transposed(left)
             rows = None if surely(first.shape[-2] > 0) else size_of(graph, left, 0)
             left = left if rows is None else _padded(left, 0)  # Neither kernel takes no rows.
-            if _is_count(first.shape[-1]):
+            inner = first.shape[-1]  # Padding also fixes a layout that depends on the data.
+            if _is_count(inner) or not (surely(inner == 0) or compiler.usual_size(inner)):
                 left, right = _padded(left, 1), _padded(right, 0)
             if templated:
                 result = _use_template(by_rows, left, right)
@@ -271,6 +272,8 @@ def _by_rows(
         return matrix
     if (key := _view(matrix)) not in copies:
         copy = add_call(graph, aten.clone.default, matrix, memory_format=torch.contiguous_format)
+        if not keeps_layout(copy.meta["val"]):  # Each kernel then makes a copy if it needs one.
+            return copy
         sizes = [size_of(graph, matrix, dim) for dim in range(value.ndim)]
         strides = [_stride_of(graph, copy, dim) for dim in range(value.ndim)]
         copies[key] = add_call(graph, aten.as_strided.default, copy, sizes, strides)
