@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils import parametrizations
 
 import treadle as td
@@ -115,6 +116,13 @@ def test_one_compile_serves_sequences_of_any_length():
     with torch.compiler.set_stance("fail_on_recompile"):
         for x in (first, torch.randn(4, 2, 3), torch.randn(4, 300, 3)):
             torch.testing.assert_close(compiled(x), results(x), rtol=1e-4, atol=1e-5)
+
+
+def test_a_loop_keeps_apart_two_states_that_start_as_one_tensor():
+    with FakeTensorMode():
+        zeros = torch.zeros(3)
+    body = loops.traced(lambda hidden, cell: hidden - cell, [zeros, zeros])
+    assert body(torch.ones(3), torch.zeros(3)).tolist() == [1, 1, 1]
 
 
 class Subclass(nn.GRU):

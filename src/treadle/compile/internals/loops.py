@@ -39,7 +39,9 @@ def traced(function: Callable[..., Any], examples: list[Any]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with examples[0].fake_mode, torch.no_grad():
-        module = make_fx(function, select_decomp_table())(*examples)
+        # One tensor given twice, as zeros are for both of an LSTM's states, would be one input.
+        apart = [each.detach() if isinstance(each, Tensor) else each for each in examples]
+        module = make_fx(function, select_decomp_table())(*apart)
     module.graph.eliminate_dead_code()
     return module
 
