@@ -18,11 +18,12 @@ import torch
 
 from benchmarks.contenders import tuned_loop
 from benchmarks.everyday import EVERYDAY
+from benchmarks.profiled import PROFILED
 from benchmarks.race import heading, keep_freed_memory, row
 from benchmarks.unseen import UNSEEN
 from benchmarks.workloads import THREE, WORKLOADS
 
-MODELS = WORKLOADS | EVERYDAY | UNSEEN
+MODELS = WORKLOADS | EVERYDAY | PROFILED | UNSEEN
 TARGET = 1.1  # treadle's time over the tuned loop's, for a job of any length.
 
 

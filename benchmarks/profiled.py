@@ -1,7 +1,4 @@
-"""Ten models of ten kinds that played no part in tuning treadle. Their speed is the headline.
-
-Whoever profiles one moves it to `everyday.py`, and writes a new one here.
-"""
+"""Models that were once the unseen ones, and have since been profiled."""
 
 from functools import partial
 
@@ -173,7 +170,7 @@ def impressions(rows):
     return columns, torch.randint(2, (rows, 1)).float()
 
 
-UNSEEN = {
+PROFILED = {
     "T5": Workload(Summariser, F.cross_entropy, partial(batches, 8, words, 16, 64, 16, VOCABULARY)),
     "Mixtral": Workload(
         partial(

@@ -12,6 +12,7 @@ from benchmarks.contenders import (
     keras_contenders,
 )
 from benchmarks.everyday import EVERYDAY
+from benchmarks.profiled import PROFILED
 from benchmarks.race import heading, race, row, speed, steady, take_turns
 from benchmarks.unseen import UNSEEN
 from benchmarks.workloads import WORKLOADS
@@ -72,7 +73,7 @@ def survey(title, workloads, rounds=5):
 
 
 def everyday():
-    survey("everyday models", EVERYDAY)
+    survey("everyday models", EVERYDAY | PROFILED)
 
 
 def unseen():
