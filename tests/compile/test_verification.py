@@ -314,6 +314,18 @@ def test_a_cuda_graph_is_verified_before_a_replay_is_used(faulty, monkeypatch):
     assert len(replays) > (1 if faulty else 10)
 
 
+def test_results_whose_norms_underflow_are_no_mismatch():
+    def check(eager, compiled):
+        cpu = torch.device("cpu")
+        return verify(
+            lambda: torch.full([50], eager), lambda: torch.full([50], compiled), [], [], cpu
+        )
+
+    assert check(1e-24, 1e-22)
+    with pytest.raises(Mismatch):
+        check(1e-17, 1e-15)
+
+
 def test_a_steady_rounding_error_may_vanish_but_a_small_true_result_may_not():
     weight = nn.Parameter(torch.rand(50))
 

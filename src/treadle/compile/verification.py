@@ -24,6 +24,8 @@ ALL_ROUNDING = 100
 UNSTEADY = 1e-3
 # How far the inputs of those runs move, in ulps of float32 or float64. A 16-bit type moves by one.
 ULPS = 8
+# A norm below this is lost to underflow, as is that of the square of a gradient that is rounding.
+UNDERFLOW = torch.finfo(torch.float32).tiny ** 0.5
 _ZERO = torch.zeros((), device="cpu")
 
 
@@ -69,7 +71,7 @@ def verify(
         error = _distance(wanted.get(key), found.get(key), failed)
         size = finite_norm(wanted[key].change) if key in wanted else 0.0
         allowed = max(NEGLIGIBLE, 2 * ulp) * size + 2 * (wanted.get(key) or found[key]).rounding
-        if error > allowed:
+        if error > max(allowed, UNDERFLOW):
             doubts[key] = error, size, allowed
     del found
 
