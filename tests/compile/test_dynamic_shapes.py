@@ -1,4 +1,6 @@
 import torch
+from tiered import WHOLE, assert_compiled_means_the_same, quick, rows
+from torch import nn
 
 from treadle.compile.dynamic_shapes import VARIES, ShapePolicy
 
@@ -33,3 +35,15 @@ def test_a_loaded_policy_decides_alike():
     admitted(policy, (4, 3), (4, 5), (2, 9))
     resumed.load_state_dict(policy.state_dict())
     assert admitted(resumed, (2, 4), (4, 8)) == [0, 1]
+
+
+@quick
+def test_an_object_whose_rows_vary_with_the_targets_keeps_the_whole_step():
+    from torch_geometric.data import Data
+
+    class NodeClassifier(nn.Linear):
+        def forward(self, graph):
+            return super().forward(graph.x)
+
+    data = [(Data(x), y) for x, y in map(rows, (9, 5, 7, 6, 11, 8))]
+    assert_compiled_means_the_same(NodeClassifier(4, 3).double(), WHOLE, data)

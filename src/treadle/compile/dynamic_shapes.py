@@ -2,12 +2,24 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from treadle.nested import leaves, named_items
 from treadle.protocols import Stateful
 
 Shapes = tuple[tuple[int, ...], ...]
 VARIES = -1
+
+
+def hides_tensors(value: Any) -> bool:
+    """Return whether an object in a batch, such as a graph, holds tensors that `leaves` misses."""
+    if isinstance(value, Tensor | nn.Module):
+        return False
+    if isinstance(value, tuple | list):
+        return any(map(hides_tensors, value))
+    if (named := named_items(value)) is not None:
+        return any(map(hides_tensors, named.values()))
+    return bool(leaves(getattr(value, "__dict__", None)))
 
 
 class ShapePolicy(Stateful):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from treadle.compile.backends import backend_for
 from treadle.compile.backward import with_gradients
+from treadle.compile.dynamic_shapes import hides_tensors
 from treadle.compile.effects import names_of
 from treadle.compile.errors import CannotCompile, KeepsChanging, Mismatch
 from treadle.compile.graph import Graph, Unverified
@@ -132,7 +133,9 @@ class Program:
         try:
             result = dynamo.without_compiling(self._function, stage, *arguments)
             if result is _UNCOMPILED:
-                marks = dynamo.marked_dynamic(leaves(arguments), self._dynamic)
+                # Hidden tensors keep their real sizes, which the usual ones would contradict.
+                tuned = not hides_tensors(arguments)
+                marks = dynamo.marked_dynamic(leaves(arguments), self._dynamic, tuned)
                 tracing = compiler.backend.tracing()
                 with dynamo.dynamo_settings(self._trace_gradients), marks, tracing:
                     result = self._compiled(stage, *arguments)

@@ -164,8 +164,10 @@ def is_restart(error: Exception) -> bool:
 
 
 @contextmanager
-def marked_dynamic(tensors: Sequence[Tensor], sizes: Sequence[dict[int, int]]) -> Iterator[None]:
-    """Mark dimensions as dynamic for one compile, with the sizes to tune the code for."""
+def marked_dynamic(
+    tensors: Sequence[Tensor], sizes: Sequence[dict[int, int]], tuned: bool
+) -> Iterator[None]:
+    """Mark dimensions as dynamic for one compile. If `tuned`, the trace takes on these sizes."""
     with ExitStack() as marks:
         for tensor, hints in zip(tensors, sizes, strict=False):
             marks.enter_context(patch.dict(vars(tensor)))
@@ -173,6 +175,7 @@ def marked_dynamic(tensors: Sequence[Tensor], sizes: Sequence[dict[int, int]]) -
             vars(tensor).pop("_dynamo_propagated_dynamic_indices", None)
             if hints:
                 torch._dynamo.maybe_mark_dynamic(tensor, list(hints))
+            if hints and tuned:
                 vars(tensor)["_dynamo_hint_overrides"] = hints
         yield
 
