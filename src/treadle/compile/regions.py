@@ -214,9 +214,11 @@ class Regions(Stateful):
         odd = [at for at, each in enumerate(outputs) if _ODD in self._describe(each)]
         setting = odd or [at for at, each in enumerate(outputs) if ends[1:] and _holds(each, ends)]
         faulty = setting or self._signature(piece, arguments) != region.signature
+        # Fusion spares only what lies within: arguments are still read, and results written.
+        inner = max(work.elements - sum(each.numel() for each in tensors + leaves(result)), 0)
 
         def check() -> None:
-            saved = work.operations * SAVED_PER_OPERATION + work.elements * SAVED_PER_ELEMENT
+            saved = work.operations * SAVED_PER_OPERATION + inner * SAVED_PER_ELEMENT
             if self._device.type == "cpu" and blas_is_slow():
                 saved += work.multiplications * SAVED_PER_MULTIPLICATION
             if region.status != "new":
