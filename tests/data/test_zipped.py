@@ -177,4 +177,4 @@ def test_errors_name_the_remedy():
 def test_a_list_of_loaders_is_not_read_as_batches():
     loader = DataLoader(TensorDataset(*toys.classes()), 4)
     with pytest.raises(td.DataError, match="list of loaders"):
-        toys.trainer().evaluate([loader, loader])
+        toys.trainer().fit([loader, loader])

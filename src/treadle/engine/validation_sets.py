@@ -79,7 +79,9 @@ def evaluation_sets(data: Any, columns: Collection[str]) -> dict[str, Validation
     given = unmarked(data)
     if isinstance(given, Mapping) and given:
         known = {column.partition("/")[0] for column in columns if "/" in column}
-        if all(_is_loader(each) or f"valid_{name}" in known for name, each in given.items()):
+        # A dict of loaders may also be one set, with a batch of each for every step.
+        declared = any(isinstance(each, ValidationSet) for each in given.values())
+        if declared or all(f"valid_{name}" in known for name in given):
             sets = {name: _as_set(each) for name, each in given.items()}
             return validation_sets(Sharded(sets) if isinstance(data, Sharded) else sets, None)
     elif isinstance(given, list):

@@ -313,9 +313,9 @@ class Trainer:
         """Return the loss and the metrics on all of `data`, by name. A matrix is an array.
 
         Args:
-            data: Inputs and targets, in any form that `fit` takes, or several sets: a dict or list
-                of loaders, Datasets or `td.ValidationSet`s, or a dict with the names of sets that
-                a fit validated on. Results are then named as in `news/loss`.
+            data: Inputs and targets, in any form that `fit` takes, or several sets: a list of
+                loaders or Datasets, a dict of `td.ValidationSet`s, or a dict with the names of sets
+                that a fit validated on. Results are then named as in `news/loss`.
             batch_size, model_kwargs: As in `fit`.
             metrics: The metrics to compute instead of the trainer's.
             at: Other weights to use, leaving the model's own alone: a snapshot's name, `"initial"`,
