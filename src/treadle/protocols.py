@@ -239,9 +239,10 @@ class Callback(Stateful):
         main_process_only: Whether only rank 0 runs it, as for printing and writing. What it asks
             of the trainer, such as `evaluate`, rank 0 then does alone.
 
-    At equal `order`, the trainer's callbacks run before the fit's. One with `state_dict` and
-    `load_state_dict` is carried by checkpoints. `evaluate` and `predict` leave the fit unchanged
-    but send their own events, so check `state.stage` before you call them from an evaluation event.
+    At equal `order`, the trainer's callbacks run before the fit's. A resume restores the attributes
+    that the fit changed after `before_fit`, unless `state_dict` and `load_state_dict` say what to
+    save. `evaluate` and `predict` leave the fit unchanged but send their own events, so check
+    `state.stage` before you call them from an evaluation event.
 
     >>> import torch, treadle as td
     >>> class Announce(td.Callback):

@@ -453,7 +453,7 @@ def test_a_task_that_saves_itself_is_believed(tmp_path):
 
 
 def test_a_tensor_that_was_too_large_to_copy_is_named_on_a_reset(monkeypatch):
-    monkeypatch.setattr(tracking, "COPIED_BYTES", 0)
+    monkeypatch.setattr(tracking.Changes, "copied_bytes", 0)
     made = fit(trainer(**HOLDERS["task"](tensor_in_place)))
     with pytest.warns(td.TreadleWarning, match=r"task\.bank, task\.view could not be set"):
         made.reset()

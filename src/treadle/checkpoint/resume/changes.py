@@ -106,6 +106,7 @@ def adapt(
         "random": "seed" in names,
         "transforms": reshaped,
         "callbacks": reshaped,
+        "callback_attributes": reshaped,
     }.items():
         if is_stale:
             state.pop(part, None)

@@ -27,6 +27,7 @@ from treadle.checkpoint.resume.description import (
 from treadle.checkpoint.resume.saver import Saver, capture, watched_metric
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
+from treadle.checkpoint.state.callback_attributes import CallbackAttributes
 from treadle.checkpoint.state.copying import at_rest
 from treadle.checkpoint.state.tracking import StateTracker
 from treadle.checkpoint.storage import retention
@@ -126,8 +127,9 @@ class RunCheckpointer(StateTracker):
     def resume(self, fit: FitState) -> bool:
         super().resume(fit)
         folder, checkpoint = cast(RunFolder, self._folder), self._checkpoint
+        callbacks = CallbackAttributes(fit.parts)
         if checkpoint is not None:
-            self._load(fit, checkpoint)
+            self._load(fit, checkpoint, callbacks)
         elif self._skipping:
             self._load_later_fit(fit.parts)
         if checkpoint is not None or self._skipping:
@@ -154,7 +156,7 @@ class RunCheckpointer(StateTracker):
             "named_metrics": _named(fit.parts.metrics),
             "machine": describe_machine(fit.parts),
         }
-        self._saver = Saver(self.run, folder, fit, fit_info)
+        self._saver = Saver(self.run, folder, fit, fit_info, callbacks)
         if self._unfinished and fit.parts.status.step:  # So that a resume does not go on with it.
             self._saver.maybe_save(force=True)
         self._unfinished = True
@@ -319,7 +321,7 @@ class RunCheckpointer(StateTracker):
                 f"{'; '.join(other)}. Run(allow='machine') accepts this."
             )
 
-    def _load(self, fit: FitState, checkpoint: Checkpoint) -> None:
+    def _load(self, fit: FitState, checkpoint: Checkpoint, callbacks: CallbackAttributes) -> None:
         try:
             state = checkpoint.state(first_shard(fit.parts.model))
         except DamagedError as error:
@@ -333,11 +335,11 @@ class RunCheckpointer(StateTracker):
             state["status"]["stop_reason"] = None
         ranks.select_own(fit.parts, state)
         changes.adapt(state, checkpoint.info["settings"], self._settings, self._changed, fit)
+        keep_edits = None if self._approximate else "attributes" in self.run.allow
+        callbacks.resume(state.get("callback_attributes", {}), keep_edits)
         if "attributes" in state:
-            keep_edits = "attributes" in self.run.allow or "model" in self._changed
-            state["attributes"] = Attributes(fit.parts).to_resume(
-                state["attributes"], None if self._approximate else keep_edits
-            )
+            keep_edits = None if self._approximate else keep_edits or "model" in self._changed
+            state["attributes"] = Attributes(fit.parts).to_resume(state["attributes"], keep_edits)
         trainer_state.restore(fit.parts, fit, state, adopt=True)
         self._approximate = False
 

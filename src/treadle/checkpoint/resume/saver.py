@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from treadle.checkpoint.format.codec import encode
 from treadle.checkpoint.state import ranks, trainer_state
 from treadle.checkpoint.state.attributes import Attributes
+from treadle.checkpoint.state.callback_attributes import CallbackAttributes
 from treadle.checkpoint.state.copying import StateDict, copied, evaluation_state, frozen_keys, size
 from treadle.checkpoint.storage import retention
 from treadle.checkpoint.storage.folder import RunFolder
@@ -49,8 +50,8 @@ class Contents(NamedTuple):
         folder.save(self.weights, self.state, self.info, name, self.frozen)
 
 
-def capture(parts: Parts, fit: FitState | None, fit_info: dict[str, Any]) -> Contents:
-    """Return what a checkpoint of the present state holds, with live tensors."""
+def capture(parts: Parts, fit: FitState | None, fit_info: dict[str, Any], **more: Any) -> Contents:
+    """Return what a checkpoint of the present state holds, with live tensors and `more` parts."""
     status, history = parts.status, parts.history
     info = {
         "step": status.step,
@@ -58,7 +59,7 @@ def capture(parts: Parts, fit: FitState | None, fit_info: dict[str, Any]) -> Con
         "metrics": dict(status.metrics),
         "extent": [history.step_count, len(history.rows), history.best_step],
     }
-    state = _stored_state(parts, fit)
+    state = _stored_state(parts, fit) | more
     weights, state = ranks.gather(parts, evaluation_state(parts), state)
     return Contents(weights, state, info | fit_info, frozen_keys(parts))
 
@@ -81,8 +82,10 @@ class Saver:
     """
 
     def __init__(
-        self, run: Run, folder: RunFolder, fit: FitState, fit_info: dict[str, Any]
-    ) -> None:
+        self, run: Run, folder: RunFolder, fit: FitState, fit_info: dict[str, Any],
+        callbacks: CallbackAttributes,
+    ) -> None:  # fmt: skip
+        self._callbacks = callbacks
         self._group, self._names = fit.parts.group, fit.control.checkpoint_names
         self.saved = self.ended = False
         self._run, self._folder, self._fit, self._fit_info = run, folder, fit, fit_info
@@ -114,15 +117,16 @@ class Saver:
         if not self._checked and self.trained:
             self._checked = True
             encode(_stored_state(parts, self._fit), lambda tensor, place: None)
+            self._callbacks.state_dict()
 
         score = self._score() if new_row else {}
         if force or ending or self._names or self._is_due(before, now, new_row):
             self._refuse_nan()
-            contents = capture(parts, self._fit, self._fit_info | score | {"ending": ending})
+            contents = self._capture(score | {"ending": ending})
             names, self._names[:] = self._names[:], []
             self._write(contents, names)
         elif score:
-            self._hold(capture(parts, self._fit, self._fit_info | score | {"ending": None}))
+            self._hold(self._capture(score | {"ending": None}))
         if self._held and self._has_waited(now, ROW_SECONDS):
             self._write()
         elif now - self._recorded_at >= HISTORY_SECONDS:
@@ -155,6 +159,10 @@ class Saver:
         while self._held:
             self._save_once(self._held.pop(0))
             self.saved = True
+
+    def _capture(self, info: dict[str, Any]) -> Contents:
+        info, attributes = self._fit_info | info, self._callbacks.state_dict()
+        return capture(self._parts, self._fit, info, callback_attributes=attributes)
 
     def _refuse_nan(self) -> None:
         """An update's own check comes before the optimizer, and no resume could get past a NaN."""

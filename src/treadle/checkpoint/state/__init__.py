@@ -18,6 +18,10 @@ larger.
 - A module with `get_extra_state`, or a task or optimizer with its own `state_dict`, is taken to
   save such things itself. Of a transform with `state_dict`, only the generators are added.
 
+A run's checkpoints also hold what a fit changes, after `before_fit`, in the attributes of a
+callback of your own that has no `state_dict`. The search there leaves out its class and its
+globals. Snapshots do not hold these, and at another world size all ranks get rank 0's.
+
 Several callbacks or transforms of one class are told apart by the attributes that each had when a
 trainer first got it, so they can be reordered, added or removed. Identical ones go by position.
 

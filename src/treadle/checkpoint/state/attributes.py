@@ -28,9 +28,9 @@ SHOWN = 5
 class Attributes(Stateful):
     """The part `"attributes"` of a checkpoint. One that no fit changed is a setting, and stays."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, changes: Changes | None = None) -> None:
         self._parts = parts
-        self._changes: Changes = parts.changes
+        self._changes: Changes = changes or parts.changes
 
     def state_dict(self) -> dict[str, Any]:
         entries, lost, start = [], [], self._changes.start or {}
@@ -175,8 +175,8 @@ class Attributes(Stateful):
             self._unreported(state["lost"]),
             "{} changed during the fit and cannot be stored, so a resume would start from the "
             "script's values. Hold state as numbers, strings and tensors, or lists and dicts of "
-            "them; or save it yourself, in a module's get_extra_state or a task's state_dict. "
-            "Make layers before the fit.",
+            "them; or save it yourself, in a module's get_extra_state or in the state_dict of a "
+            "task or a callback. Make layers before the fit.",
         )
 
     def _unreported(self, lost: list[dict[str, Any]]) -> list[str]:

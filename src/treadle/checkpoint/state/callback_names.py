@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from treadle.errors import TreadleWarning
-from treadle.introspection import attributes_of
+from treadle.introspection import attributes_of, is_treadles
 from treadle.protocols import Callback
 
 # Beside the states of a group, each member's `settings_of`.
@@ -37,9 +37,16 @@ def named(callbacks: Iterable[Callback]) -> dict[str, Callback]:
     return members
 
 
+def is_undeclared(callback: Callback) -> bool:
+    """Return whether a callback is the user's own, and does not say what its state is."""
+    ours = [base for base in type(callback).__mro__ if is_treadles(base)]
+    return ours[0] is Callback and type(callback).state_dict is Callback.state_dict
+
+
 def settings_of(callback: Callback) -> Settings:
     """Return a digest of each attribute as it was at the first call, which must precede any fit."""
-    if type(callback).state_dict is Callback.state_dict or hasattr(callback, "owns_state"):
+    stateless = type(callback).state_dict is Callback.state_dict and not is_undeclared(callback)
+    if stateless or hasattr(callback, "owns_state"):
         return {}
     if callback not in _SETTINGS:
         digests = _SETTINGS.setdefault(callback, {})

@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.checkpoint.state.attributes import common
 from treadle.checkpoint.state.copying import StateDict
+from treadle.checkpoint.state.packing import digest
 from treadle.engine.parts import Parts
 from treadle.randomness import RandomStream, derive_seed
 
@@ -20,6 +21,10 @@ def gather(parts: Parts, weights: StateDict, state: StateDict) -> tuple[StateDic
         own = {
             "/".join(path): _holder(state, path)[path[-1]] for path in PER_RANK if path[0] in state
         }
+        # Those of callbacks are often a copy of the weights, and the same on all ranks.
+        mark = digest((state.get("callback_attributes"),))
+        if mark != parts.group.broadcast(lambda: mark):
+            own["callback_attributes"] = state["callback_attributes"]
         state = state | {"ranks": parts.group.all_gather(own)}
     return parts.strategy.state_to_save((weights, state))
 

@@ -26,9 +26,6 @@ from treadle.nested import leaves
 from treadle.optim.groups import held_by, members_of
 from treadle.optim.scalar import Scalar
 
-# So much of the attributes' tensors is copied at the start of a fit, for `reset` to go back to.
-COPIED_BYTES = 2**28
-
 Key = tuple[str, Any]  # The path of a holder, and the attribute's name.
 
 
@@ -52,6 +49,9 @@ class Changes:
         reported: The attributes that a warning has named.
     """
 
+    # So much of the attributes' tensors is copied at the start of a fit, for `reset` to go back to.
+    copied_bytes = 2**28
+
     def __init__(self) -> None:
         self.origins: dict[Key, Origin] = {}
         self.start: dict[str, Holder] | None = None
@@ -71,12 +71,12 @@ class Changes:
 
     def add(self, parts: Parts, key: Key, reading: Reading) -> Origin:
         """Make an attribute state. `reading` is its value before any change."""
-        self.origins[key] = Origin(reading, _trained(parts).get(key[0].partition(".")[0]))
+        self.origins[key] = Origin(reading, self._searched(parts).get(key[0].partition(".")[0]))
         return self.origins[key]
 
     def scan(self, parts: Parts) -> dict[str, Holder]:
         """Read all attributes. During a fit, those that differ from its start become state."""
-        roots = _trained(parts)
+        roots = self._searched(parts)
         holders = AttributeScan(roots, self._saved_elsewhere(parts)).holders
         if parts.strategy.whole_model:
             _read_structure(parts, holders)
@@ -88,7 +88,7 @@ class Changes:
                 del self.origins[key]
         if self.start is None:
             return holders
-        room = COPIED_BYTES
+        room = self.copied_bytes
         for path, holder in holders.items():
             if (first := self.start.get(path)) is None:
                 self.start[path] = first = holder._replace(readings={})
@@ -106,6 +106,11 @@ class Changes:
                 ):
                     self.add(parts, (path, name), before)
         return holders
+
+    def _searched(self, parts: Parts) -> dict[str, Any]:
+        """Return what runs in an update, less the transforms that treadle adds for a while."""
+        transforms = parts.events.transforms
+        return _roots(parts, (t for t in transforms if is_wrapper(t) or not is_treadles(t)))
 
     def _saved_elsewhere(self, parts: Parts) -> set[int]:
         saved: list[Any] = [*held_by(parts.optimizer), *parts.model.parameters()]
@@ -162,13 +167,6 @@ def _roots(parts: Parts, callbacks: Iterable[Any]) -> dict[str, Any]:
             name += "+"
         roots[name] = callback
     return roots
-
-
-def _trained(parts: Parts) -> dict[str, Any]:
-    """Return what runs in an update, less the transforms that treadle adds for a while."""
-    return _roots(
-        parts, (t for t in parts.events.transforms if is_wrapper(t) or not is_treadles(t))
-    )
 
 
 def _read_structure(parts: Parts, holders: dict[str, Holder]) -> None:

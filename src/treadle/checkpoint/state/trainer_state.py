@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint.state.attributes import Attributes, without
-from treadle.checkpoint.state.callback_names import SETTINGS, named, renamed, settings_of
+from treadle.checkpoint.state.callback_names import (
+    SETTINGS,
+    is_undeclared,
+    named,
+    renamed,
+    settings_of,
+)
 from treadle.checkpoint.state.extra_state import ExtraState
 from treadle.checkpoint.weights import plain_key
 from treadle.distributed.dtensor import is_sharded, sharded_like
@@ -207,7 +213,8 @@ class _Group(Stateful):
             except AttributeError:
                 if id(member) in self._started:  # Otherwise `before_fit` is yet to make its state.
                     raise
-        settings = {name: found for name in states if (found := settings_of(self.members[name]))}
+        declared = (name for name in states if not is_undeclared(self.members[name]))
+        settings = {name: found for name in declared if (found := settings_of(self.members[name]))}
         return states | ({SETTINGS: settings} if settings else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
