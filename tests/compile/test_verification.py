@@ -162,6 +162,7 @@ def test_a_fault_that_begins_later_is_found_while_the_guards_are_skipped(monkeyp
         trainer.fit(batches, batch_size=4, progress=False)
     assert trainer.explain().startswith(MODEL)
     assert "'bias'" in trainer.explain()
+    assert "may be wrong too" in trainer.explain()
     assert_same(model, twin)
 
 

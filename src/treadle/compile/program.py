@@ -34,6 +34,7 @@ from treadle.undo import Undo
 Stage = Callable[..., Any]
 Roots = Callable[[], list[Any]]
 _UNCOMPILED = object()
+_LATE = "the steps since it last agreed may be wrong too, so run again with compile=False"
 
 
 def _trace(stage: Stage, *arguments: Any) -> Any:
@@ -176,6 +177,10 @@ class Program:
             candidate = partial(run, partial(self._guarded, stage))
             facts = batch, graph.coarsest, graph.changes
             conclusive = verify(reference, candidate, held, inputs, self._device, *facts)
+        except Mismatch as mismatch:
+            if graph.is_trusted:
+                raise Mismatch(f"{mismatch}; {_LATE}") from None
+            raise
         except CannotCompile:
             raise
         except Exception as error:

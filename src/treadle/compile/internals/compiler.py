@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.compile.kernels.overwritten_inputs import save_old_values
+
 
 def has_cpp_compiler() -> bool:
     """Return whether Inductor finds a C++ compiler."""
@@ -84,6 +86,7 @@ def inductor(
 
     class Rewrite(CustomGraphPass):
         def __call__(self, graph: torch.fx.Graph) -> None:
+            save_old_values(graph)
             if rewrite is not None:
                 rewrite(graph)
 
