@@ -105,9 +105,28 @@ def target_network(self):
     return self.targets[0].bias.detach().sum()
 
 
+def shared_record(self):
+    if not self.seen:
+        self.current = {"calls": 0, "sum": torch.zeros(1)}
+        self.seen += [self.current, (self.current["sum"], self.current["sum"])]
+    self.current["calls"] += 1
+    self.seen[1][0].add_(1)
+    return self.seen[0]["calls"] + self.current["sum"][0] + self.seen[1][1][0]
+
+
+def shared_with_a_setting(self):
+    self.calls += 1
+    if self.calls == 1:
+        self.hidden = self.bank
+    if self.calls > 7:  # The checkpoints before this see no change in `bank`.
+        self.hidden += 1
+    return self.bank.sum()
+
+
 HABITS = [
     counter, flag_and_text, carried_tensor, tensor_in_place, large_tensor_in_place, containers,
-    created_and_deleted, generators, helpers, stage, target_network,
+    created_and_deleted, generators, helpers, stage, target_network, shared_record,
+    shared_with_a_setting,
 ]  # fmt: skip
 
 

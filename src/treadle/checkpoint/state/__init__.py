@@ -10,7 +10,8 @@ larger.
   that they hold, including those that the fit creates or deletes. For your own code, it also covers
   the closures, default arguments, classes and globals that it uses.
 - It stores numbers, strings, `None`, enum members, dtypes, devices, tensors (detached), NumPy
-  arrays and random generators, in lists, tuples, sets, dicts and deques.
+  arrays and random generators, in lists, tuples, sets, dicts and deques. One that attributes share
+  stays shared, but a view that the fit made of another tensor comes back as a copy.
 - A warning names what it cannot store: an object or function that the fit creates or exchanges, a
   library's object whose attributes change, and a container of over 100,000 items. It comes after
   the first update or at the next save, and again on a resume, which also names a missing hook that

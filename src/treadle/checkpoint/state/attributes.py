@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from treadle.checkpoint.state import structure
+from treadle.checkpoint.state import aliases, structure
 from treadle.checkpoint.state.attribute_scan import HOOK, UNSTORABLE, Holder, Reading, place_of, put
 from treadle.checkpoint.state.packing import NotPlainError, digest, unpack
 from treadle.checkpoint.state.structure import GROUPS, LAYERS, STRUCTURE, TENSORS
@@ -35,6 +35,7 @@ class Attributes(Stateful):
     def state_dict(self) -> dict[str, Any]:
         entries, lost, start = [], [], self._changes.start or {}
         holders = self._changes.scan(self._parts) if self._changes.origins or start else {}
+        shared = aliases.find(holders, self._changes.origins) if self._changes.origins else {}
         for (path, name), origin in self._changes.origins.items():
             if path not in holders:
                 continue
@@ -55,6 +56,7 @@ class Attributes(Stateful):
                 "value": now.packed,
                 "in_place": now.value is origin.reading.value,
                 "inner": [places.get(id(each), -1) for each in now.inner] if places else [],
+                "aliases": shared.get((path, name), []),
                 "buffer": isinstance(owner, nn.Module) and name in unsaved_buffer_names(owner),
                 "origin": _setting(origin.reading),
                 "start": _setting(first),
@@ -130,8 +132,20 @@ class Attributes(Stateful):
                 self._put(holder, key[1], entry["value"], targets, like.value, entry["buffer"])
             except NotPlainError:
                 failed.append(entry["place"])
+        self._share_again([entry for entry in state["changed"] if entry.get("aliases")])
         _warn_of(replaced, "The loaded state replaces the values that were set for {}.")
         _warn_of(failed, "{} could not be set to the loaded state, and kept the present values.")
+
+    def _share_again(self, entries: list[dict[str, Any]]) -> None:
+        """Replace the copies that were loaded by the objects that they are copies of."""
+        holders = self._changes.scan(self._parts) if entries else {}
+        for entry in entries:
+            if holder := _holder_of(entry, holders):
+                now = holder.reading(entry["name"])
+                if now.digest == digest(entry["value"]):
+                    into = aliases.targets(now, entry["aliases"], holders)
+                    value = unpack(entry["value"], self._parts.device, iter(into))
+                    put(holder.owner, entry["name"], value)
 
     def to_resume(self, state: dict[str, Any], keep_edits: bool | None) -> dict[str, Any]:
         """Return what to load of a checkpoint's `state`, and warn of what differs from the run.
