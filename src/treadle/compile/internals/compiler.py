@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.compile.kernels.overwritten_inputs import save_old_values
+from treadle.compile.internals.overwritten_inputs import save_old_values
 
 
 def has_cpp_compiler() -> bool:

@@ -9,8 +9,6 @@ import operator
 import torch
 from torch import fx
 
-from treadle.compile.kernels.fx_helpers import add_call
-
 aten = torch.ops.aten
 
 
@@ -20,7 +18,8 @@ def save_old_values(graph: fx.Graph) -> None:
         given = write.all_input_nodes[0]
         if given.op == "placeholder" and (readers := _returning(given)):
             with graph.inserting_before(min(given.users)):
-                copy = add_call(graph, aten.clone.default, given)
+                copy = graph.call_function(aten.clone.default, (given,))
+            copy.meta["val"] = given.meta["val"].clone()
             for reader in readers:
                 reader.replace_input_with(given, copy)
 
