@@ -253,6 +253,14 @@ def share_memory(trainer, undo):
     trainer.model.slow.data = trainer.model.bias.data
 
 
+def move_a_view(trainer, undo):
+    trainer.model.row = trainer.model.table[1]
+
+
+def become_a_view(trainer, undo):
+    trainer.model.slow = trainer.model.table[2]
+
+
 def hook_all_modules(trainer, undo):
     undo.enter_context(nn.modules.module.register_module_forward_hook(lambda m, x, y: 2 * y))
 
@@ -263,17 +271,21 @@ def patch_the_class(trainer, undo):
 
 
 @quick
-@pytest.mark.parametrize("change", [share_memory, hook_all_modules, patch_the_class])
+@pytest.mark.parametrize(
+    "change", [share_memory, move_a_view, become_a_view, hook_all_modules, patch_the_class]
+)
 def test_a_change_that_no_guard_sees_is_followed(change):
     class Trailing(nn.Linear):
         def forward(self, x):
             self.slow.mul_(0.9)
-            return super().forward(x) + self.slow
+            return super().forward(x) + self.slow + self.row + self.table.sum(0)
 
     def run(compile):
         torch.manual_seed(0)
         model = Trailing(4, 3).double()
         model.register_buffer("slow", torch.ones(3).double())
+        model.register_buffer("table", torch.randn(3, 3).double())
+        model.row = model.table[0]
         trainer = td.Trainer(model, F.cross_entropy, lr=0.1, compile=compile)
         with ExitStack() as undo:
             for state in trainer.steps(rows(48), steps=12, batch_size=4, progress=False):

@@ -1,7 +1,7 @@
 """The `torch.compile` backend: refuse a trace that is unsound, and compile any other."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from treadle.compile.backward import as_region
 from treadle.compile.errors import CannotCompile, KeepsChanging
 from treadle.compile.graph import Graph
 from treadle.compile.internals import dynamo
+from treadle.compile.internals.compiler import has_memory, shared_storage
 from treadle.engine.status import Status
 from treadle.history import History
 from treadle.nested import leaves
@@ -102,13 +103,11 @@ class GraphCompiler:
             moving = [at for at, each in enumerate(examples) if id(each) in given]
             graph.compiled = capturer(graph.compiled, moving, graph.may_change)
 
-        held = [at for at, each in enumerate(examples) if isinstance(each, torch.Tensor)]
-        held = [at for at in held if id(examples[at]) not in given and _has_memory(examples[at])]
-        distinct = len({_address(examples[at]) for at in held})
+        held = [at for at, each in enumerate(examples) if id(each) not in given]
+        memory = _SharedMemory([at for at in held if has_memory(examples[at])], examples)
 
         def run(*inputs: Any) -> Any:
-            if len({_address(inputs[at]) for at in held}) < distinct:  # No guard sees this.
-                raise KeepsChanging("two of its tensors have come to share their memory")
+            memory.check(inputs)
             graph.admit(inputs)
             self.started = True
             outputs = graph.run(inputs)
@@ -118,10 +117,20 @@ class GraphCompiler:
         return run
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor's address tells it from others."""
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return plain and tensor.numel() > 0
+class _SharedMemory:
+    """Guards how the inputs of a graph at these indices share their memory. Dynamo does not."""
+
+    def __init__(self, indices: list[int], examples: Sequence[Any]) -> None:
+        self._indices, tensors = indices, [examples[at] for at in indices]
+        self._addresses, self._views = list(map(_address, tensors)), shared_storage(tensors)
+        self._distinct = len(set(self._addresses))
+
+    def check(self, inputs: Sequence[Any]) -> None:
+        tensors = [inputs[at] for at in self._indices]
+        if (addresses := list(map(_address, tensors))) != self._addresses:
+            if len(set(addresses)) < self._distinct or shared_storage(tensors) != self._views:
+                raise KeepsChanging("two of its tensors have come to share memory in another way")
+            self._addresses = addresses
 
 
 def _is_steady() -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from treadle.compile.errors import CannotCompile
 from treadle.compile.internals import dynamo
+from treadle.compile.internals.custom_functions import SKIPS_BACKWARD
 
 # A pattern in Dynamo's message, and what to say instead. The first that matches is used.
 _ADVICE = {
@@ -34,6 +35,7 @@ _ADVICE = {
     r"Tensor\.tolist|Tensor\.item|[Dd]ata.dependent (operator|value)": (
         "takes a tensor's values into Python; keep them in a tensor"
     ),
+    SKIPS_BACKWARD: "calls an autograd.Function whose backward torch's compiler would skip",
     r"RNN, GRU,? or LSTM": "calls a recurrent layer that only torch's own kernel can run",
     r"requires_grad": "changes requires_grad; set it on `x.detach()`, or before the fit",
 }

@@ -177,7 +177,8 @@ class Attributes(Stateful):
         _warn_of(
             missing + self._unreported(lost),
             "The run had changed {}, which cannot be restored. It goes on with the script's "
-            "values, and so may differ from an unbroken run.",
+            "values, and so may differ from an unbroken run. To keep such state, save it in a "
+            "module's get_extra_state or in the state_dict of a task or a callback.",
         )
         # What this process's `before_fit` has set, and the run knows nothing of, stays.
         keys = self._changes.origins.keys() - set(map(_key, kept))

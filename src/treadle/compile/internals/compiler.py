@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -93,7 +93,7 @@ def inductor(
         def uuid(self) -> str:
             return cache_tag
 
-    tag = torch.compiler.config.cache_key_tag + cache_tag
+    tag = f"{torch.compiler.config.cache_key_tag}{cache_tag}{shared_storage(inputs)}"
     # A hit in AOTAutograd's cache lacks the guard on a Python float that was made a constant.
     values = (node.meta.get("example_value") for node in graph.graph.nodes)
     floats = any(isinstance(value, torch.SymFloat) for value in values)
@@ -116,6 +116,24 @@ def inductor(
             compile_fx, graph, inputs, config_patches=options, decompositions=table
         )
         return compile() if around is None else around(compile, graph, table)
+
+
+def shared_storage(inputs: Sequence[Any]) -> list[list[tuple[int, int]]]:
+    """List the indices and offsets of the tensors that share a storage, for each such storage.
+
+    AOTAutograd builds these into a graph that writes to one, with no guard or cache key for them.
+    """
+    views: dict[int, list[tuple[int, int]]] = {}
+    for at, each in enumerate(inputs):
+        if has_memory(each):
+            views.setdefault(each.untyped_storage()._cdata, []).append((at, each.storage_offset()))
+    return [each for each in views.values() if len(each) > 1]
+
+
+def has_memory(value: Any) -> bool:
+    """Return whether this is a tensor whose address tells it from others."""
+    plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return plain and value.numel() > 0
 
 
 @contextmanager

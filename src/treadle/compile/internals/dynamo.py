@@ -20,6 +20,7 @@ from treadle.compile.internals import (
     activation_checkpointing,
     compile_time,
     compiler,
+    custom_functions,
     distributions,
 )
 
@@ -67,6 +68,7 @@ def dynamo_settings(trace_gradients: bool) -> Iterator[None]:
                 _tracing_cross_entropy(),
                 _locating_kept_tensors(),
                 activation_checkpointing.traceable(),
+                custom_functions.keeping_backward(),
                 distributions.tracing_validation(),
             ):
                 yield
