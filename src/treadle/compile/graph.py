@@ -12,12 +12,13 @@ from torch import Tensor
 
 from treadle.nested import leaves
 
-# A graph is verified at its first two calls, and then whenever its calls have grown this much.
-GROWTH = 16
+# A graph is verified at its first two calls, at this one, and whenever its calls have grown this
+# much. So a fault in a term that is switched on in the first quarter of a long fit is found.
+THIRD, GROWTH = 32, 4
 
 
 class VerificationSchedule:
-    """When a verification is due: at calls 1, 2, 32, 512, 8,192 and so on.
+    """When a verification is due: at calls 1, 2, 32, 128, 512 and so on.
 
     Attributes:
         calls: The calls made so far, which the caller counts.
@@ -40,7 +41,7 @@ class VerificationSchedule:
     def passed(self, conclusive: bool = True) -> None:
         """Allow the next call. A batch that gives NaN shows little, but some models always do."""
         self._evidence += 1 if conclusive else 1 / 8
-        self.due = (self.calls + 1) * GROWTH - 1 if self.is_trusted else self.calls + 1
+        self.due = max(THIRD, (self.calls + 1) * GROWTH) - 1 if self.is_trusted else self.calls + 1
 
 
 class Graph(VerificationSchedule):
