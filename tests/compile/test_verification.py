@@ -157,12 +157,14 @@ def test_a_fault_that_begins_later_is_found_while_the_guards_are_skipped(monkeyp
     monkeypatch.setattr(compiler, "inductor", decaying)
     model, batches = nn.Linear(4, 3).double(), rows(160)
     twin = copy.deepcopy(model)
-    for trained, compile in ((twin, False), (model, True)):
-        trainer = td.Trainer(trained, F.cross_entropy, compile=compile, seed=0)
+    td.Trainer(twin, F.cross_entropy, compile=False, seed=0).fit(
+        batches, batch_size=4, progress=False
+    )
+    trainer = td.Trainer(model, F.cross_entropy, compile=True, seed=0)
+    with pytest.warns(td.TreadleWarning, match="may have been wrong too"):
         trainer.fit(batches, batch_size=4, progress=False)
     assert trainer.explain().startswith(MODEL)
     assert "'bias'" in trainer.explain()
-    assert "may be wrong too" in trainer.explain()
     assert_same(model, twin)
 
 

@@ -13,6 +13,7 @@ from treadle.compile.backends.inductor import InductorBackend
 from treadle.compile.backward import as_region
 from treadle.compile.errors import CannotCompile, KeepsChanging
 from treadle.compile.graph import Graph
+from treadle.compile.handled_errors import refuse_handled_errors
 from treadle.compile.internals import dynamo
 from treadle.compile.internals.compiler import has_memory, shared_storage
 from treadle.engine.status import Status
@@ -78,6 +79,7 @@ class GraphCompiler:
             raise KeepsChanging(
                 "it assigns to a tensor's `.data`; write `.data.copy_(...)` instead"
             )
+        refuse_handled_errors(nodes)
         if dynamo.traced_code_draws_privately():
             raise KeepsChanging("it draws from a `random.Random` of its own")
         values = leaves([node.meta.get("example_value") for node in nodes])

@@ -3,6 +3,7 @@
 A graph break is a failure. It then comes before anything has run, so a fallback repeats no effect.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -23,6 +24,7 @@ from treadle.compile.internals import dynamo
 from treadle.compile.internals.distributions import keeping_validation
 from treadle.compile.reasons import explained, first_line
 from treadle.compile.verification import verify
+from treadle.errors import TreadleWarning
 from treadle.internals import has_global_module_hooks
 from treadle.internals.hooks import function_modes
 from treadle.internals.interception import uncompiled
@@ -34,7 +36,10 @@ from treadle.undo import Undo
 Stage = Callable[..., Any]
 Roots = Callable[[], list[Any]]
 _UNCOMPILED = object()
-_LATE = "the steps since it last agreed may be wrong too, so run again with compile=False"
+_LATE = (
+    "Compiled code that had agreed with eager mode no longer does: {}. The calls since it last "
+    "agreed may have been wrong too. To be sure of the result, run again with compile=False."
+)
 
 
 def _trace(stage: Stage, *arguments: Any) -> Any:
@@ -177,11 +182,9 @@ class Program:
             candidate = partial(run, partial(self._guarded, stage))
             facts = batch, graph.coarsest, graph.changes
             conclusive = verify(reference, candidate, held, inputs, self._device, *facts)
-        except Mismatch as mismatch:
-            if graph.is_trusted:
-                raise Mismatch(f"{mismatch}; {_LATE}") from None
-            raise
-        except CannotCompile:
+        except CannotCompile as failure:
+            if isinstance(failure, Mismatch) and graph.is_trusted:
+                warnings.warn(_LATE.format(failure), TreadleWarning, stacklevel=2)
             raise
         except Exception as error:
             recording = nullcontext() if self._trace_gradients else torch.no_grad()

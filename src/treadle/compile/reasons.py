@@ -35,6 +35,9 @@ _ADVICE = {
     r"Tensor\.tolist|Tensor\.item|[Dd]ata.dependent (operator|value)": (
         "takes a tensor's values into Python; keep them in a tensor"
     ),
+    r"RecompileLimit|recompile limit": (
+        "has needed too many graphs, as for a Python number that changes; hold it in a td.Scalar"
+    ),
     SKIPS_BACKWARD: "calls an autograd.Function whose backward torch's compiler would skip",
     r"RNN, GRU,? or LSTM": "calls a recurrent layer that only torch's own kernel can run",
     r"requires_grad": "changes requires_grad; set it on `x.detach()`, or before the fit",
@@ -42,7 +45,7 @@ _ADVICE = {
 _UNTRACEABLE = "calls code that cannot be traced; move it to the data loader or to a callback"
 _VALIDATES = "validates a distribution's arguments; pass validate_args=False"
 _SEE_THE_LOG = 'for its error, set the "treadle" logger to DEBUG'
-_NOT_THE_USERS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), "<nn."
+NOT_THE_USERS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), "<nn."
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 log = logging.getLogger("treadle")
 
@@ -52,7 +55,8 @@ def explained(error: BaseException) -> CannotCompile:
     cause = getattr(error, "inner_exception", error)
     if isinstance(cause, CannotCompile):
         return type(cause)(str(cause), cause.places)
-    frames, text = dynamo.traced_frames(cause), str(cause).partition("from user code")[0]
+    frames, text = dynamo.traced_frames(cause), f"{type(cause).__name__} {cause}"
+    text = text.partition("from user code")[0]
     advice = next((said for pattern, said in _ADVICE.items() if re.search(pattern, text)), None)
     log.debug("treadle: torch's compiler raised an error", exc_info=error)
     if any(_is_validation(each) for each in frames):
@@ -72,7 +76,7 @@ def _is_validation(frame: FrameSummary) -> bool:
 
 def _users(frames: list[FrameSummary]) -> FrameSummary | None:
     """Return the innermost frame of the user's own code, or else of the model's library."""
-    frames = [each for each in frames if not each.filename.startswith(_NOT_THE_USERS)]
+    frames = [each for each in frames if not each.filename.startswith(NOT_THE_USERS)]
     own = [each for each in frames if not each.filename.startswith(_LIBRARIES)]
     return (own or frames)[-1] if frames else None
 

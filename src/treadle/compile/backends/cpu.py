@@ -38,6 +38,7 @@ from treadle.compile.kernels import (
     matmul,
     matmul_loops,
     matmul_sums,
+    narrow_integers,
     packed_sequences,
     padding,
     pooling,
@@ -147,6 +148,7 @@ class CPUBackend(InductorBackend):
         small = tuned and whole and is_small(graph.graph)
         threads = 1 if small or compiler.mixes_openmp_runtimes() else torch.get_num_threads()
         options: dict[str, Any] = {**_PLAIN_OPTIONS, "cpp.threads": threads}
+        options["pattern_matcher"] = patch  # `shortcuts` takes out those that are unsound.
         serial = patch and 1 < threads <= sums.FEW_THREADS
         decompositions = PLAIN | (THREADED if threads > 1 and not serial else {})
         if tuned:
@@ -200,6 +202,7 @@ def is_small(graph: fx.Graph) -> bool:
 
 def _run_passes(graph: fx.Graph, threaded: bool, tuned: bool, patch: bool) -> None:
     fx_helpers.keep_offsets(graph)
+    narrow_integers.keep_torchs_reductions(graph)
     if tuned:
         choices.drop_idle_choices(graph)
         scalars.share_scalars(graph)

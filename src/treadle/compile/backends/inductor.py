@@ -56,13 +56,15 @@ class InductorBackend:
         """Compile a graph with one of the two recipes."""
         rewrite = channels_last.arrange_gradients if tuned else None
         convolves = any(node.target is torch.conv2d for node in graph.graph.nodes)
+        patch = tuned and compile_time.may_patch()
         options = {
+            "pattern_matcher": patch,  # `shortcuts` takes out those that are unsound.
             # Otherwise Inductor times the ways to lay out a sum, and the winner sets the rounding.
             "deterministic": True,
             # Each parameter's tiny kernels then share launches. Those by a convolution get slower.
             "combo_kernels": tuned and not convolves,
         }
-        with compile_time.shortcuts() if tuned and compile_time.may_patch() else nullcontext():
+        with compile_time.shortcuts() if patch else nullcontext():
             return compiler.inductor(graph, examples, options, {}, rewrite, cache_tag(tuned))
 
     def capturer(self, graph: fx.Graph, examples: list[Any]) -> Callable[..., Compiled] | None:

@@ -122,14 +122,12 @@ def _unguarded(usual: Callable[..., bool], *arguments: Any, **named: Any) -> boo
 
 
 def _match(usual: Callable[..., int], patterns: Any, module: Any) -> int:
-    """Try the hundred patterns of attention on each view only if the graph has their `bmm`."""
-    graph = getattr(module, "graph", module)
-    if not graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default):
-        patterns = copy.copy(patterns)
-        patterns.patterns = {
-            key: [each for each in entries if "_sfdp_" not in str(getattr(each, "pattern_name", 0))]
-            for key, entries in patterns.patterns.items()
-        }
+    """Leave out the patterns of attention, which take a softmax along any axis for theirs."""
+    patterns = copy.copy(patterns)
+    patterns.patterns = {
+        key: [each for each in entries if "_sfdp_" not in str(getattr(each, "pattern_name", 0))]
+        for key, entries in patterns.patterns.items()
+    }
     return usual(patterns, module)
 
 
