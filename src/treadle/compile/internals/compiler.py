@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.compile.internals.overwritten_inputs import save_old_values
+from treadle.compile.internals.overwrites import keep_old_values
 
 
 def has_cpp_compiler() -> bool:
@@ -86,7 +86,7 @@ def inductor(
 
     class Rewrite(CustomGraphPass):
         def __call__(self, graph: torch.fx.Graph) -> None:
-            save_old_values(graph)
+            keep_old_values(graph)
             if rewrite is not None:
                 rewrite(graph)
 
