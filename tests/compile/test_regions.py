@@ -550,3 +550,18 @@ def test_a_lone_large_matmul_is_a_region_where_the_blas_is_slow(monkeypatch):
         model = nn.Sequential(nn.Linear(1024, 256), Wide(256, 3)).double()
         trainer = fit(model, [rows(64, (1024,))], steps=8, compile=True)
         assert compiled_regions(trainer) == slow
+
+
+@pytest.mark.parametrize("start", [0, 7])
+def test_a_weight_that_is_swapped_around_its_layer_is_differentiated_as_in_eager_mode(start):
+    class BinaryConnect(Layers):
+        def forward(self, x):
+            print("forward")
+            x, self.calls, real = self.first(x), self.calls + 1, self.second.weight.data
+            if self.calls > start:
+                self.second.weight.data = real.sign()
+            x = self.second(x)
+            self.second.weight.data = real
+            return self.head(x)
+
+    assert_compiled_means_the_same(BinaryConnect(), "eager")

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tiered import (
+    EAGER,
     MODEL,
     REGIONS,
     WHOLE,
@@ -234,7 +235,7 @@ def test_a_weight_that_forward_rebinds_is_followed(optimizer, best, either_compi
             self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
             return super().forward(x)
 
-    tier = best if torch.__version__ >= "2.14" else REGIONS  # From then, Dynamo traces it.
+    tier = best if torch.__version__ >= "2.14" else EAGER  # From then, Dynamo traces it.
     assert_compiled_means_the_same(MaxNorm(4, 3).double(), tier, rows(48), optimizer=optimizer)
 
 
@@ -261,6 +262,10 @@ def become_a_view(trainer, undo):
     trainer.model.slow = trainer.model.table[2]
 
 
+def hide_a_buffer(trainer, undo):
+    object.__setattr__(trainer.model, "slow", torch.arange(3.0).double())
+
+
 def hook_all_modules(trainer, undo):
     undo.enter_context(nn.modules.module.register_module_forward_hook(lambda m, x, y: 2 * y))
 
@@ -272,7 +277,8 @@ def patch_the_class(trainer, undo):
 
 @quick
 @pytest.mark.parametrize(
-    "change", [share_memory, move_a_view, become_a_view, hook_all_modules, patch_the_class]
+    "change",
+    [share_memory, move_a_view, become_a_view, hide_a_buffer, hook_all_modules, patch_the_class],
 )
 def test_a_change_that_no_guard_sees_is_followed(change):
     class Trailing(nn.Linear):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import fx, optim
+from torch import fx, nn, optim
 
 from treadle.compile.backends.inductor import InductorBackend
 from treadle.compile.backward import as_region
@@ -40,6 +40,7 @@ class GraphCompiler:
         started: Whether a graph has begun to run.
         latest: The graph that has run, its inputs and its outputs.
         methods: The class and the name of each that a graph holds. Dynamo has no guard for them.
+        modules: Those that a graph holds.
         all_pure: Whether each graph is pure, and reads nothing that the training loop changes.
     """
 
@@ -54,6 +55,7 @@ class GraphCompiler:
     started: bool = False
     latest: tuple[Graph, tuple[Any, ...], Any] | None = None
     methods: set[tuple[type, str]] = field(default_factory=set)
+    modules: set[nn.Module] = field(default_factory=set)
     all_pure: bool = True
 
     def __call__(self, traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
@@ -89,6 +91,7 @@ class GraphCompiler:
         graph.changes = [] if graph.pure else dynamo.objects_changed()
         self.all_pure &= graph.pure and graph.steady
         self.methods |= dynamo.methods_read()
+        self.modules |= {each for each in dynamo.objects_read() if isinstance(each, nn.Module)}
 
         capturer = self.backend.capturer(traced.graph, examples) if self.trace_gradients else None
         build: Any = partial(self.backend.compile, whole=self.trace_gradients)

@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.compile.backends import backend_for
 from treadle.compile.backward import with_gradients
@@ -28,6 +28,7 @@ from treadle.errors import TreadleWarning
 from treadle.internals import has_global_module_hooks
 from treadle.internals.hooks import function_modes
 from treadle.internals.interception import uncompiled
+from treadle.internals.module_attributes import hidden_members
 from treadle.internals.rng_state import python_state, set_python_state
 from treadle.internals.tracing import is_tracing
 from treadle.nested import leaves, map_leaves
@@ -80,6 +81,7 @@ class Program:
         with keeping_validation():
             self._compiled = torch.compile(self._function, backend=self._compiler, fullgraph=True)
         self._methods: dict[tuple[type, str], Any] = {}
+        self._attributes: dict[nn.Module, tuple[int, set[str]]] = {}
         self.checks = 0
 
     @property
@@ -131,6 +133,12 @@ class Program:
             now = method, dynamo.code_of(method)  # A notebook's autoreload replaces only the code.
             if self._methods.setdefault((kind, name), now) != now:
                 raise KeepsChanging(f"{kind.__name__}.{name} has been replaced")
+        for module in self._compiler.modules:
+            known, count = self._attributes.get(module), len(vars(module))
+            if known is None or known[0] != count:
+                self._attributes[module] = count, (hidden := hidden_members(module))
+                if known and hidden != known[1]:
+                    raise KeepsChanging(f"an attribute hides a member of {type(module).__name__}")
 
     def _guarded(self, stage: Stage, *arguments: Any) -> Any:
         """Run the graph whose guards hold, compiling one if there is none."""

@@ -32,6 +32,7 @@ from treadle.compile.backward import versions_of
 from treadle.compile.dynamic_shapes import ShapePolicy
 from treadle.compile.errors import BrokenCompiler, CannotCompile, Mismatch
 from treadle.compile.function import CompiledFunction
+from treadle.compile.internals.compiler import has_memory, storage_id
 from treadle.compile.kernels.matmul import blas_is_slow
 from treadle.compile.outlining import Piece, Source, decorated_like, source_of
 from treadle.compile.program import Programs
@@ -92,6 +93,8 @@ class Regions(Stateful):
         # By attribute and module: what stands in for each method that may be a region.
         self._entries: dict[str, dict[nn.Module, Callable[..., Any]]] = {}
         self._checks: list[Callable[[], None]] = []
+        self._weights: list[Tensor] = []  # With the buffers, as this forward pass found them.
+        self._storages: list[int] = []
         self.idle = False
         self.obstacle: str | None = None
         self._between = False  # Whether the code that is running lies between regions.
@@ -107,6 +110,10 @@ class Regions(Stateful):
         """Return the context of one forward pass."""
         for module in () if self._entries else self._modules:
             self._add_entry(module, "forward")
+        slots = internals.parameter_slots, internals.buffer_slots
+        held = (each for module in self._modules for of in slots for each in of(module).values())
+        self._weights = list(filter(has_memory, held))
+        self._storages = list(map(storage_id, self._weights))
         with ExitStack() as stack:
             stack.callback(self._checks.clear)
             for name, entries in self._entries.items():
@@ -115,8 +122,14 @@ class Regions(Stateful):
             stack.callback(setattr, self, "_between", False)
             self._between = self.idle = True
             yield
+            self._check_storages()
             for check in self._checks:
                 check()
+
+    def _check_storages(self) -> None:
+        """Eager code saves some weights as views, which keep their values. A region does not."""
+        if list(map(storage_id, self._weights)) != self._storages:
+            self.obstacle = "the model assigns to the `.data` of a parameter or a buffer"
 
     def _add_entry(self, module: nn.Module, attribute: str) -> None:
         """Stand in for a method and, if it is divided, for the others that it calls."""
@@ -185,6 +198,9 @@ class Regions(Stateful):
         if (region := self._regions.get(key)) is None:
             region = self._regions[key] = Region(self._signature(piece, arguments))
         if region.status == "eager":
+            return piece.function
+        self._check_storages()
+        if self.obstacle:
             return piece.function
         self.idle = False
         pairs = enumerate(zip(self._signature(piece, arguments), region.signature, strict=False))

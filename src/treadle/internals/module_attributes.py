@@ -56,3 +56,8 @@ def pruned_names(module: nn.Module) -> list[str]:
 def layer_slots(module: nn.Module) -> dict[str, nn.Module | None]:
     """Return the live dict in which a module keeps its children."""
     return module._modules
+
+
+def hidden_members(module: nn.Module) -> set[str]:
+    """Name the layers, parameters and buffers that `object.__setattr__` has put something over."""
+    return vars(module).keys() & {*module._modules, *module._parameters, *module._buffers}

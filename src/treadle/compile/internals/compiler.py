@@ -14,6 +14,9 @@ from torch import Tensor
 
 from treadle.compile.internals.overwrites import keep_old_values
 
+# Tells a tensor's storage from others, and stays the same when a lazy copy becomes real.
+storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
 
 def has_cpp_compiler() -> bool:
     """Return whether Inductor finds a C++ compiler."""
@@ -126,7 +129,7 @@ def shared_storage(inputs: Sequence[Any]) -> list[list[tuple[int, int]]]:
     views: dict[int, list[tuple[int, int]]] = {}
     for at, each in enumerate(inputs):
         if has_memory(each):
-            views.setdefault(each.untyped_storage()._cdata, []).append((at, each.storage_offset()))
+            views.setdefault(storage_id(each), []).append((at, each.storage_offset()))
     return [each for each in views.values() if len(each) > 1]
 
 
