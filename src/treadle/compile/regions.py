@@ -93,7 +93,7 @@ class Regions(Stateful):
         # By attribute and module: what stands in for each method that may be a region.
         self._entries: dict[str, dict[nn.Module, Callable[..., Any]]] = {}
         self._checks: list[Callable[[], None]] = []
-        self._weights: list[Tensor] = []  # With the buffers, as this forward pass found them.
+        self._weights: list[Any] = []  # With the buffers, as this forward pass found them.
         self._storages: list[int] = []
         self.idle = False
         self.obstacle: str | None = None
@@ -112,7 +112,7 @@ class Regions(Stateful):
             self._add_entry(module, "forward")
         slots = internals.parameter_slots, internals.buffer_slots
         held = (each for module in self._modules for of in slots for each in of(module).values())
-        self._weights = list(filter(has_memory, held))
+        self._weights = [each for each in held if has_memory(each)]
         self._storages = list(map(storage_id, self._weights))
         with ExitStack() as stack:
             stack.callback(self._checks.clear)
