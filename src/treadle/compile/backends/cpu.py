@@ -148,7 +148,7 @@ class CPUBackend(InductorBackend):
         small = tuned and whole and is_small(graph.graph)
         threads = 1 if small or compiler.mixes_openmp_runtimes() else torch.get_num_threads()
         options: dict[str, Any] = {**_PLAIN_OPTIONS, "cpp.threads": threads}
-        options["pattern_matcher"] = patch  # `shortcuts` takes out those that are unsound.
+        options["pattern_matcher"] = patch and compile_time.FILTERS_PATTERNS
         serial = patch and 1 < threads <= sums.FEW_THREADS
         decompositions = PLAIN | (THREADED if threads > 1 and not serial else {})
         if tuned:

@@ -58,7 +58,7 @@ class InductorBackend:
         convolves = any(node.target is torch.conv2d for node in graph.graph.nodes)
         patch = tuned and compile_time.may_patch()
         options = {
-            "pattern_matcher": patch,  # `shortcuts` takes out those that are unsound.
+            "pattern_matcher": patch and compile_time.FILTERS_PATTERNS,
             # Otherwise Inductor times the ways to lay out a sum, and the winner sets the rounding.
             "deterministic": True,
             # Each parameter's tiny kernels then share launches. Those by a convolution get slower.

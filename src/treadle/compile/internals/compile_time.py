@@ -28,6 +28,8 @@ from treadle.internals.heap import trim_heap
 TESTED_TORCH = ("2.11", "2.13", "2.14")
 # The most elements in any tensor of a small graph. On a CPU, any other has subroutines.
 SMALL_ELEMENTS = 2**15
+# Whether `shortcuts` can take Inductor's unsound patterns out. Before this, they have no names.
+FILTERS_PATTERNS = torch.__version__ >= "2.13"
 _VECTOR_BITS = {"AVX2": 256, "AVX512": 512}
 
 
