@@ -57,7 +57,7 @@ class CallbackAttributes:
         return {name: states[name] for name in settings} | {SETTINGS: settings}
 
     def resume(self, states: dict[str, Any], keep_edits: bool | None) -> None:
-        """Give each callback its own state, if there is one. See `Attributes.to_resume`."""
+        """Load the saved attributes of each callback that has any. See `Attributes.to_resume`."""
         for name, state in renamed(states, self._members).items():
             if attributes := self._attributes.get(name):
                 attributes.load_state_dict(attributes.to_resume(state, keep_edits))
